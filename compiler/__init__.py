@@ -1,0 +1,1 @@
+"""What a program is: specs, meshes, layouts, captured graphs, op rules, costs and pictures."""

@@ -1,0 +1,23 @@
+"""The errors that users see. This module does not import torch."""
+
+from __future__ import annotations
+
+
+class ShardfxError(Exception):
+    """The base of every error that shardfx raises on purpose."""
+
+
+class SpecError(ShardfxError):
+    """A mistake in a spec, with its file, line and column."""
+
+
+class CompileError(ShardfxError):
+    """A model that cannot be compiled to give one process's numbers."""
+
+
+class RunError(ShardfxError):
+    """Ranks that disagree, or that stopped answering."""
+
+
+class ShardfxWarning(UserWarning):
+    """Something that is correct but probably slower than the user meant."""

@@ -1,0 +1,66 @@
+"""Named axes over ranks. This module does not import torch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+Axes = tuple[str, ...]
+Coordinates = Mapping[str, int]
+
+# The microbatch index is one more axis, laid out in time. No spec can spell this name.
+MICROBATCH = "~microbatch"
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Axes with their sizes. The last axis varies fastest over ranks."""
+
+    axes: Axes
+    sizes: tuple[int, ...]
+
+    @property
+    def world_size(self) -> int:
+        return math.prod(self.sizes)
+
+    def size(self, *axes: str) -> int:
+        """The number of ranks in a group over `axes`."""
+        return math.prod(self.sizes[self.axes.index(axis)] for axis in axes)
+
+    def ordered(self, axes: Iterable[str]) -> Axes:
+        """`axes` in the mesh's order."""
+        return tuple(sorted(set(axes), key=self.axes.index))
+
+    def coordinates(self, rank: int) -> dict[str, int]:
+        found = {}
+        for axis, size in zip(reversed(self.axes), reversed(self.sizes), strict=True):
+            rank, found[axis] = divmod(rank, size)
+        return {axis: found[axis] for axis in self.axes}
+
+    def index(self, axes: Axes, at: Coordinates) -> int:
+        """The place of `at` in its group over `axes`, the first axis being major."""
+        index = 0
+        for axis in axes:
+            index = index * self.size(axis) + at[axis]
+        return index
+
+    def rank(self, at: Coordinates) -> int:
+        return self.index(self.axes, at)
+
+    def members(self, axes: Axes, at: Coordinates) -> list[dict[str, int]]:
+        """The coordinates that differ from `at` only along `axes`, the first axis being major."""
+        steps = itertools.product(*(range(self.size(axis)) for axis in axes))
+        return [{**at, **dict(zip(axes, step, strict=True))} for step in steps]
+
+    def group(self, axes: Axes, rank: int) -> tuple[int, ...]:
+        """The ranks that differ from `rank` only along `axes`, ascending."""
+        return tuple(self.rank(at) for at in self.members(self.ordered(axes), self.coordinates(rank)))
+
+    def with_axis(self, axis: str, size: int) -> Mesh:
+        """This mesh under one more, major, axis. Ranks keep their numbers at its coordinate 0."""
+        return Mesh((axis, *self.axes), (size, *self.sizes))
+
+    def __str__(self) -> str:
+        return " ".join(f"{axis}={size}" for axis, size in zip(self.axes, self.sizes, strict=True))

@@ -1,0 +1,60 @@
+"""What the passes give to the runtime: where parameters are stored, and one program a rank."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from shardfx.compiler.graph import Port
+from shardfx.compiler.layout import Layout, Shape
+from shardfx.compiler.mesh import Axes, Mesh
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Where a parameter, its gradient and its optimizer state live. It never changes after `compile`."""
+
+    shape: Shape
+    dtype: torch.dtype
+    dims: tuple[Axes, ...]  # each dim is cut by `torch.chunk` once an axis, in the mesh's order
+    fsdp_axes: Axes = ()  # those among `dims` that only split storage, not compute
+    owner: tuple[str, int] | None = None  # under a pipeline: its axis, and the coordinate that stores it
+
+    def layout(self, mesh: Mesh) -> Layout:
+        return Layout.chunked(mesh, self.dims, self.shape)
+
+    def region(self, mesh: Mesh, rank: int) -> tuple[slice, ...] | None:
+        """The part of the whole tensor that `rank` stores, or None on another stage."""
+        at, layout = mesh.coordinates(rank), self.layout(mesh)
+        if self.owner is not None and at[self.owner[0]] != self.owner[1]:
+            return None
+        runs = [layout.ranges(dim, size, mesh, at) or [(size, size)] for dim, size in enumerate(self.shape)]
+        return tuple(slice(run[0][0], run[-1][1]) for run in runs)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Everything that one rank does in one call, as a straight line with microbatches unrolled.
+
+    The graph takes one tensor for each of `inputs`: this rank's shard of a parameter, and anything else
+    as the caller has it. It changes none of them. It gives one tensor for each of `outputs`: the shard
+    of a gradient (only for parameters stored here), and results and buffers whole. No output shares
+    memory with an input or with another output.
+
+    Calls are torch ops, plain Python functions of tensors, `operator.getitem`, and `exchange.start` and
+    `exchange.wait`. Each `start` has an `Exchange` in its `Info`, and exactly one `wait`.
+    """
+
+    mesh: Mesh
+    rank: int
+    graph: fx.Graph
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    # The axes of every collective of every rank, in an order that all ranks share, to make groups from.
+    groups: tuple[Axes, ...]
+    # The (sender, receiver) coordinates on the pipeline's axis of every send of every rank, likewise.
+    links: tuple[tuple[int, int], ...]
+    pipeline_axis: str | None
+    fingerprint: str  # equal on ranks that compiled the same plan

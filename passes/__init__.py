@@ -1,0 +1,1 @@
+"""What rewrites a program. `driver` lists the passes in order."""

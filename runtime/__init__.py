@@ -1,0 +1,1 @@
+"""What runs a program on a rank. Nothing else touches process groups."""

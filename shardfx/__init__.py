@@ -1,0 +1,1 @@
+"""A JAX-style sharding compiler for PyTorch."""
