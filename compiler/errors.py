@@ -8,7 +8,11 @@ class ShardfxError(Exception):
 
 
 class SpecError(ShardfxError):
-    """A mistake in a spec, with its file, line and column."""
+    """A mistake in a spec, with its file, line and column, which count from 1."""
+
+    def __init__(self, message: str, file: str = "<spec>", line: int = 1, column: int = 1) -> None:
+        super().__init__(message)
+        self.file, self.line, self.column = file, line, column
 
 
 class CompileError(ShardfxError):

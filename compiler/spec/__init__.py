@@ -1,0 +1,37 @@
+"""The spec language: its grammar, its values, and how its patterns meet a model. It imports no torch."""
+
+from shardfx.compiler.spec.matching import match_layouts
+from shardfx.compiler.spec.parser import load_spec, parse, parse_layout
+from shardfx.compiler.spec.patterns import Pattern
+from shardfx.compiler.spec.source import Span
+from shardfx.compiler.spec.values import (
+    Annotation,
+    Bucket,
+    Fsdp,
+    LayoutSpec,
+    MeshSpec,
+    Microbatches,
+    Pipeline,
+    Precision,
+    Prefetch,
+    Spec,
+)
+
+__all__ = [
+    "Annotation",
+    "Bucket",
+    "Fsdp",
+    "LayoutSpec",
+    "MeshSpec",
+    "Microbatches",
+    "Pattern",
+    "Pipeline",
+    "Precision",
+    "Prefetch",
+    "Span",
+    "Spec",
+    "load_spec",
+    "match_layouts",
+    "parse",
+    "parse_layout",
+]

@@ -1,0 +1,198 @@
+"""Turn text into a `Spec`, checking everything that can be checked without a model."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable
+from decimal import Decimal
+from typing import TypeVar, get_args
+
+from shardfx.compiler.mesh import Mesh
+from shardfx.compiler.spec import syntax
+from shardfx.compiler.spec.source import MAX_TEXT_BYTES, Source, Span
+from shardfx.compiler.spec.syntax import Tree, subtrees, tokens
+from shardfx.compiler.spec.values import (
+    MAX_RANKS,
+    UNIT_BYTES,
+    Annotation,
+    Bucket,
+    Dtype,
+    Fsdp,
+    LayoutSpec,
+    MeshSpec,
+    Microbatches,
+    Moment,
+    Pipeline,
+    Precision,
+    Prefetch,
+    Schedule,
+    Spec,
+)
+from shardfx.compiler.spec.words import WHOLE_WORDS, Reader
+
+MAX_AXES = 16
+MAX_COUNT = 4096  # of microbatches, chunks and prefetched buckets
+MAX_BUCKET_BYTES = 2**40
+
+_Value = TypeVar("_Value")
+
+
+def parse(text: str | bytes, file: str = "<spec>") -> Spec:
+    """The `Spec` that `text` writes. Raises `SpecError`, in which the text is called `file`."""
+    if not isinstance(text, str | bytes):
+        raise TypeError(f"a spec's text is a str or bytes, not {type(text).__name__}")
+    read = Reader(Source(text, file))
+    statements = syntax.statements(read.source)
+
+    def each(keyword: str) -> list[Tree]:
+        return [statement for statement in statements if statement.data == keyword]
+
+    def one(keyword: str, build: Callable[[Reader, Tree], _Value]) -> _Value | None:
+        found = each(keyword)
+        if len(found) > 1:
+            raise read.span(found[1]).error(
+                f"{keyword} is already given on line {found[0].meta.line}", "Keep one of the two."
+            )
+        return build(read, found[0]) if found else None
+
+    mesh = one("mesh", _mesh)
+    if mesh is None:
+        span = read.span(statements[0]) if statements else Span(file)
+        raise span.error("this spec has no mesh", "Add a line such as: mesh dp=*")
+    read.mesh_axes = mesh.axes
+    pipeline = one("pipeline", _pipeline)
+    read.pipeline_axis = pipeline.axis if pipeline else None
+    return Spec(
+        mesh=mesh,
+        inputs=tuple(_annotation(read, statement) for statement in each("input")),
+        params=tuple(_annotation(read, statement) for statement in each("param")),
+        outputs=tuple(_annotation(read, statement) for statement in each("output")),
+        fsdp=one("fsdp", _fsdp),
+        bucket=one("bucket", _bucket),
+        prefetch=one("prefetch", _prefetch) or Prefetch(span=mesh.span),
+        microbatches=one("microbatches", _microbatches) or Microbatches(span=(pipeline or mesh).span),
+        pipeline=pipeline,
+        recompute=tuple(read.pattern(tokens(statement)[1]) for statement in each("recompute")),
+        precision=one("precision", _precision),
+    )
+
+
+def load_spec(spec: Spec | str | os.PathLike[str]) -> Spec:
+    """A spec from a `Spec`, a path or text. A one-line `str` that ends in `.shard` is a path."""
+    if isinstance(spec, Spec):
+        return spec
+    if not isinstance(spec, str | bytes | os.PathLike):
+        raise TypeError(f"a spec is a Spec, a path or text, not {type(spec).__name__}")
+    is_name = isinstance(spec, str) and spec.endswith(".shard") and len(spec.splitlines()) == 1
+    if isinstance(spec, str | bytes) and not is_name:
+        return parse(spec)
+    path = os.fspath(spec)
+    try:
+        with open(path, "rb") as stream:
+            data = stream.read(MAX_TEXT_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise Span(path).error(
+            f"cannot read this spec: {getattr(error, 'strerror', error)}",
+            f"Check the path. The working directory is {os.getcwd()}.",
+        ) from None
+    return parse(data, path)
+
+
+def parse_layout(text: str, mesh: Mesh) -> LayoutSpec:
+    """One layout by itself, like `(dp, _, tp)`."""
+    if not isinstance(text, str):
+        raise TypeError(f'a layout is a str like "(dp, _)", not {type(text).__name__}')
+    source = Source(text.strip(), "<layout>")
+    return Reader(source, mesh.axes).layout(syntax.layout(source))
+
+
+def _mesh(read: Reader, statement: Tree) -> MeshSpec:
+    sizes: dict[str, int | None] = {}
+    for option in subtrees(statement):
+        axis, size = tokens(option)
+        if axis.lower() in WHOLE_WORDS:
+            raise read.span(axis).error(f"{axis} means a whole dim, so it cannot name an axis", "Rename it.")
+        if axis in sizes:
+            raise read.span(axis).error(f"axis {axis} is declared twice", "Rename or remove one of the two.")
+        if len(sizes) == MAX_AXES:
+            raise read.span(axis).error(f"this mesh has more than the limit of {MAX_AXES} axes")
+        if size == "*" and None in sizes.values():
+            raise read.span(size).error("only one size can be *", "Write a number for the other.")
+        hint = "Write * for the size that fills the world size."
+        sizes[str(axis)] = None if size == "*" else read.number(size, "an axis's size", 1, MAX_RANKS, hint)
+    ranks = math.prod(count or 1 for count in sizes.values())
+    if ranks > MAX_RANKS:
+        raise read.span(statement).error(f"this mesh has {ranks} ranks, more than the limit of {MAX_RANKS}")
+    return MeshSpec(tuple(sizes), tuple(sizes.values()), span=read.span(statement))
+
+
+def _annotation(read: Reader, statement: Tree) -> Annotation:
+    pattern = read.pattern(tokens(statement)[1])
+    layout = read.layout(subtrees(statement)[0], in_mesh_order=statement.data == "param")
+    return Annotation(pattern, layout, span=read.span(statement))
+
+
+def _fsdp(read: Reader, statement: Tree) -> Fsdp:
+    axes = read.ordered(read.axes(subtrees(statement)[0], []))
+    options = read.options(statement, "stage")
+    stage = read.number(options["stage"][0], "stage", 1, 3) if options else None
+    return Fsdp(axes, stage, span=read.span(statement))
+
+
+def _bucket(read: Reader, statement: Tree) -> Bucket:
+    _, size, *unit = tokens(statement)
+    hint = "Write a size such as 25MiB or 512KB, or off."
+    if size.lower() == "off":
+        return Bucket(None, span=read.span(statement))
+    if not unit:
+        raise read.span(size).error("a bucket's size needs a number and a unit", hint)
+    scale = UNIT_BYTES[read.choice(unit[0], UNIT_BYTES, "unit")]
+    if not 1 / Decimal(scale) <= Decimal(size) <= MAX_BUCKET_BYTES / Decimal(scale):
+        raise read.span(size).error("a bucket's size must be from 1B to 1024GiB", hint)
+    return Bucket(round(Decimal(size) * scale), span=read.span(statement))
+
+
+def _prefetch(read: Reader, statement: Tree) -> Prefetch:
+    options = read.options(statement, "forward", "backward", "at")
+    forward, backward = (
+        read.number(options[name][0], name, 0, MAX_COUNT) if name in options else 1
+        for name in ("forward", "backward")
+    )
+    at: Moment = read.choice(options["at"][0], get_args(Moment), "value") if "at" in options else "pre"
+    return Prefetch(forward, backward, at, span=read.span(statement))
+
+
+def _microbatches(read: Reader, statement: Tree) -> Microbatches:
+    count = read.number(tokens(statement)[1], "the number of microbatches", 1, MAX_COUNT)
+    options = read.options(statement, "exact")
+    exact = not options or read.choice(options["exact"][0], ("true", "false"), "value") == "true"
+    return Microbatches(count, exact, span=read.span(statement))
+
+
+def _pipeline(read: Reader, statement: Tree) -> Pipeline:
+    axis = read.axis(tokens(statement)[1])
+    options = read.options(statement, "schedule", "split", "chunks", lists=["split"])
+    schedule: Schedule = "1f1b"
+    if "schedule" in options:
+        schedule = read.choice(options["schedule"][0], get_args(Schedule), "schedule")
+    chunks = usual = 2 if schedule in ("interleaved", "zbv") else 1
+    if "chunks" in options:
+        chunks = read.number(options["chunks"][0], "chunks", 1, MAX_COUNT)
+        if chunks != usual and schedule != "interleaved":
+            raise read.span(options["chunks"][0]).error(
+                f"the {schedule} schedule has {'two stages' if usual == 2 else 'one stage'} a rank",
+                "Remove chunks, or write schedule=interleaved.",
+            )
+    split = tuple(map(read.pattern, options.get("split", ())))
+    return Pipeline(axis, schedule, split, chunks, span=read.span(statement))
+
+
+def _precision(read: Reader, statement: Tree) -> Precision:
+    options = read.options(statement, "compute", "reduce")
+    dtypes: dict[str, Dtype] = {
+        name: read.choice(values[0], get_args(Dtype), "dtype") for name, values in options.items()
+    }
+    if "compute" not in dtypes:
+        raise read.span(statement).error("precision needs a compute dtype", "Add compute=bf16.")
+    return Precision(dtypes["compute"], dtypes.get("reduce"), span=read.span(statement))

@@ -1,0 +1,198 @@
+"""A parsed spec as frozen values. Each prints as the canonical text that parses back to it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardfx.compiler.mesh import Axes, Mesh
+from shardfx.compiler.spec.patterns import Pattern
+from shardfx.compiler.spec.source import Span
+
+MAX_RANKS = 2**20
+UNIT_BYTES = {"B": 1, "KB": 10**3, "KiB": 2**10, "MB": 10**6, "MiB": 2**20, "GB": 10**9, "GiB": 2**30}
+
+Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
+Dtype = Literal["bf16", "fp16", "fp32"]
+Moment = Literal["pre", "post"]
+
+
+@dataclass(frozen=True)
+class _Written:
+    """Something with a place in the text, which plays no part in equality."""
+
+    span: Span = field(default=Span(), compare=False, repr=False, kw_only=True)
+
+
+@dataclass(frozen=True)
+class MeshSpec(_Written):
+    axes: Axes
+    sizes: tuple[int | None, ...]  # None for `*`
+
+    def __str__(self) -> str:
+        sizes = (f"{axis}={size or '*'}" for axis, size in zip(self.axes, self.sizes, strict=True))
+        return f"mesh {' '.join(sizes)}"
+
+
+@dataclass(frozen=True)
+class LayoutSpec(_Written):
+    entries: tuple[Axes | None, ...]  # () for `_`, and None for `...`
+
+    def dims(self, name: str, shape: tuple[int, ...]) -> tuple[Axes, ...]:
+        """The axes of each dim of the tensor `name`."""
+        written = [entry for entry in self.entries if entry is not None]
+        missing = len(shape) - len(written)
+        if missing < 0 or (missing and None not in self.entries):
+            fix = "Write one entry a dim, or ... for the rest" if missing > 0 else "Write one entry a dim"
+            raise self.span.error(
+                f"this layout is for {len(written)}-d tensors, but {name} is {len(shape)}-d, "
+                f"with shape {tuple(shape)}",
+                f"{fix}. To give {name} a layout of its own, name it in a later statement.",
+            )
+        at = self.entries.index(None) if missing else 0
+        return (*written[:at], *[()] * missing, *written[at:])
+
+    def __str__(self) -> str:
+        return f"({', '.join('...' if entry is None else _axes_text(entry) for entry in self.entries)})"
+
+
+@dataclass(frozen=True)
+class Annotation(_Written):
+    """An `input`, `param` or `output` statement."""
+
+    pattern: Pattern
+    layout: LayoutSpec
+
+    def __str__(self) -> str:
+        return f"{self.pattern} {self.layout}"
+
+
+@dataclass(frozen=True)
+class Fsdp(_Written):
+    axes: Axes  # in the mesh's order
+    stage: int | None = None
+
+    def __str__(self) -> str:
+        return f"fsdp {_axes_text(self.axes)}" + (f" stage={self.stage}" if self.stage else "")
+
+
+@dataclass(frozen=True)
+class Bucket(_Written):
+    limit_bytes: int | None  # None for `off`
+
+    def __str__(self) -> str:
+        if self.limit_bytes is None:
+            return "bucket off"
+        unit = [unit for unit, size in UNIT_BYTES.items() if self.limit_bytes % size == 0][-1]
+        return f"bucket {self.limit_bytes // UNIT_BYTES[unit]}{unit}"
+
+
+@dataclass(frozen=True)
+class Prefetch(_Written):
+    forward: int = 1
+    backward: int = 1
+    at: Moment = "pre"
+
+    def __str__(self) -> str:
+        return f"prefetch forward={self.forward} backward={self.backward} at={self.at}"
+
+
+@dataclass(frozen=True)
+class Microbatches(_Written):
+    count: int = 1
+    exact: bool = True
+
+    def __str__(self) -> str:
+        return f"microbatches {self.count}" + ("" if self.exact else " exact=false")
+
+
+@dataclass(frozen=True)
+class Pipeline(_Written):
+    axis: str
+    schedule: Schedule = "1f1b"
+    split: tuple[Pattern, ...] = ()
+    chunks: int = 1  # stages a rank
+
+    def __str__(self) -> str:
+        split = f" split={','.join(map(str, self.split))}" if self.split else ""
+        chunks = f" chunks={self.chunks}" if self.schedule == "interleaved" else ""
+        return f"pipeline {self.axis} schedule={self.schedule}{split}{chunks}"
+
+
+@dataclass(frozen=True)
+class Precision(_Written):
+    compute: Dtype
+    reduce: Dtype | None = None
+
+    def __str__(self) -> str:
+        return f"precision compute={self.compute}" + (f" reduce={self.reduce}" if self.reduce else "")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """How to spread a model over ranks. `str(spec)` parses back to an equal spec."""
+
+    mesh: MeshSpec
+    inputs: tuple[Annotation, ...] = ()
+    params: tuple[Annotation, ...] = ()
+    outputs: tuple[Annotation, ...] = ()
+    fsdp: Fsdp | None = None
+    bucket: Bucket | None = None
+    prefetch: Prefetch = Prefetch()
+    microbatches: Microbatches = Microbatches()
+    pipeline: Pipeline | None = None
+    recompute: tuple[Pattern, ...] = ()
+    precision: Precision | None = None
+
+    @property
+    def fsdp_stage(self) -> int:
+        """The stage that is written or else its default, and 0 without `fsdp`."""
+        if self.fsdp is None:
+            return 0
+        return self.fsdp.stage or (1 if self.pipeline else 3)
+
+    def build_mesh(self, world_size: int | None) -> Mesh:
+        """The mesh for `world_size` ranks. None accepts the size that the spec gives."""
+        mesh, fixed = self.mesh, math.prod(size or 1 for size in self.mesh.sizes)
+        if world_size is not None and not 1 <= world_size <= MAX_RANKS:
+            raise mesh.span.error(f"the world size must be from 1 to {MAX_RANKS}, not {world_size}")
+        if None not in mesh.sizes:
+            if world_size not in (None, fixed):
+                raise mesh.span.error(
+                    f"this mesh has {fixed} rank{'s' * (fixed > 1)}, but the world size is {world_size}",
+                    f"Start {fixed} (torchrun --nproc-per-node {fixed}), or change the sizes. "
+                    "One of them may be *, which fills the world size.",
+                )
+            world_size = fixed
+        elif world_size is None:
+            raise mesh.span.error(
+                "the * in this mesh needs a world size",
+                "Give one (world_size=N, or --world-size N on the command line), or write a number for *.",
+            )
+        elif world_size % fixed:
+            raise mesh.span.error(
+                f"this mesh needs a multiple of {fixed} ranks, but the world size is {world_size}",
+                "Change the number of ranks, or the sizes.",
+            )
+        return Mesh(mesh.axes, tuple(size or world_size // fixed for size in mesh.sizes))
+
+    def __str__(self) -> str:
+        statements = [
+            self.mesh,
+            *(f"input {annotation}" for annotation in self.inputs),
+            *(f"param {annotation}" for annotation in self.params),
+            *(f"output {annotation}" for annotation in self.outputs),
+            self.fsdp,
+            self.bucket,
+            self.prefetch if self.prefetch != Prefetch() else None,
+            self.microbatches if self.microbatches != Microbatches() else None,
+            self.pipeline,
+            *(f"recompute {pattern}" for pattern in self.recompute),
+            self.precision,
+        ]
+        return "".join(f"{statement}\n" for statement in statements if statement is not None)
+
+
+def _axes_text(axes: Axes) -> str:
+    return "_" if not axes else axes[0] if len(axes) == 1 else f"({', '.join(axes)})"
