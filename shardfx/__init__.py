@@ -1,1 +1,67 @@
 """A JAX-style sharding compiler for PyTorch."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardfx.compiler.errors import CompileError, RunError, ShardfxError, ShardfxWarning, SpecError
+
+if TYPE_CHECKING:
+    from shardfx.compiler.capture import constrain
+    from shardfx.compiler.rules import register_rule
+    from shardfx.compiler.spec import Spec, parse
+    from shardfx.plans import Plan, plan
+    from shardfx.saving import empty_weights, load, load_safetensors, save
+    from shardfx.sharded import ShardedModel, compile
+    from shardfx.verification import verify
+
+__all__ = [
+    "CompileError",
+    "Plan",
+    "RunError",
+    "ShardedModel",
+    "ShardfxError",
+    "ShardfxWarning",
+    "Spec",
+    "SpecError",
+    "compile",
+    "constrain",
+    "empty_weights",
+    "load",
+    "load_safetensors",
+    "parse",
+    "plan",
+    "register_rule",
+    "save",
+    "verify",
+]
+
+# Imported on first use, because importing torch takes seconds and checking a spec does not need it.
+_HOMES = {
+    "Plan": "shardfx.plans",
+    "ShardedModel": "shardfx.sharded",
+    "Spec": "shardfx.compiler.spec",
+    "compile": "shardfx.sharded",
+    "constrain": "shardfx.compiler.capture",
+    "empty_weights": "shardfx.saving",
+    "load": "shardfx.saving",
+    "load_safetensors": "shardfx.saving",
+    "parse": "shardfx.compiler.spec",
+    "plan": "shardfx.plans",
+    "register_rule": "shardfx.compiler.rules",
+    "save": "shardfx.saving",
+    "verify": "shardfx.verification",
+}
+
+if not TYPE_CHECKING:  # so that type checkers still flag a misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shardfx' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
