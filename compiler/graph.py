@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -60,6 +61,15 @@ class Origin:
                 if segment.isdigit():
                     return ".".join(segments[: index + 1])
         return ""
+
+    def within(self, modules: Collection[str]) -> str | None:
+        """The outermost of `modules` that the node is in. A container counts, though it is never called."""
+        for module in self.modules:
+            segments = module.split(".")
+            for count in range(1, len(segments) + 1):
+                if (name := ".".join(segments[:count])) in modules:
+                    return name
+        return None
 
     def __str__(self) -> str:
         place = f" ({self.file}:{self.line})" if self.file else ""
@@ -137,12 +147,19 @@ def operands(node: fx.Node) -> list[fx.Node]:
     return found
 
 
+@functools.cache
+def argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(formal.name for formal in op._schema.arguments)
+
+
 def argument(node: fx.Node, name: str) -> Any:
     """An op's argument by its name in the schema, or its default."""
-    for index, formal in enumerate(node.target._schema.arguments):  # type: ignore[union-attr]
-        if formal.name == name:
-            return node.args[index] if index < len(node.args) else node.kwargs.get(name, formal.default_value)
-    raise KeyError(f"{node.target} has no argument {name}")
+    index = argument_names(node.target).index(name)
+    if index < len(node.args):
+        return node.args[index]
+    if name in node.kwargs:
+        return node.kwargs[name]
+    return node.target._schema.arguments[index].default_value  # type: ignore[union-attr]
 
 
 def op_name(node: fx.Node) -> str:

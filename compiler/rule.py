@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import operands, result_types, shape
+from shardfx.compiler.graph import TensorType, operands, result_types, shape
 from shardfx.compiler.layout import Layout, Reduction, Shape, Split
 from shardfx.compiler.mesh import Axes
 
@@ -21,9 +21,18 @@ class Place(NamedTuple):
     stride: int = 1
 
 
+class Factor(NamedTuple):
+    """A named part of a dim."""
+
+    name: str
+    size: int
+    stride: int = 1
+
+
 Places = Mapping[str, Place]
-# The names of a tensor's dims. None is a dim that must be whole.
-Names = Sequence[str | None]
+# What a dim is called: one name, names for parts of it, or None if it must be whole.
+Name = str | tuple[Factor, ...] | None
+Names = Sequence[Name]
 
 
 class Local(Protocol):
@@ -54,6 +63,9 @@ class Local(Protocol):
     def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
         """Call an op or a module-level function of tensors that gives the op's local results."""
 
+    def prepare(self, kind: TensorType, target: Callable[..., Any], *args: Any) -> fx.Node:
+        """Like `call`, for a tensor of type `kind` that the op then takes as an operand."""
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -75,16 +87,20 @@ class Rule:
 
     @staticmethod
     def of(node: fx.Node, ins: Sequence[Names], outs: Sequence[Names], **facts: Any) -> Rule:
-        """A rule in which each dim is one factor. A dim of size 1 is never split, so it may broadcast."""
+        """A rule from the names of dims. A dim of size 1 is never split, so it may broadcast."""
         sizes: dict[str, int] = {}
 
         def places(names: Names, dims: Shape) -> Places:
             found = {}
-            for dim, (name, size) in enumerate(zip(names, dims, strict=True)):
-                if name is not None and size > 1:
+            for dim, (called, length) in enumerate(zip(names, dims, strict=True)):
+                if called is None or length <= 1:
+                    continue
+                for name, size, stride in [(called, length, 1)] if isinstance(called, str) else called:
+                    if size <= 1:
+                        continue
                     if sizes.setdefault(name, size) != size or name in found:
                         raise ValueError(f"factor {name} cannot be dim {dim} of shape {list(dims)}")
-                    found[name] = Place(dim)
+                    found[name] = Place(dim, stride)
             return found
 
         in_places = tuple(places(names, shape(at)) for names, at in zip(ins, operands(node), strict=True))

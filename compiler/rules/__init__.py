@@ -1,0 +1,42 @@
+"""The rule of each op, in a file for each kind of op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from shardfx.compiler.rule import Rule
+from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the table)
+    attention,
+    convolutions,
+    factories,
+    lookups,
+    losses,
+    matmuls,
+    norms,
+    reductions,
+    scatters,
+    slices,
+    views,
+)
+from shardfx.compiler.rules.custom import register_rule
+from shardfx.compiler.rules.pointwise import is_tagged_pointwise, pointwise
+from shardfx.compiler.rules.table import EXPANSIONS, RULES
+
+__all__ = ["expansion_for", "register_rule", "rule_for"]
+
+
+def rule_for(node: fx.Node) -> Rule | None:
+    """How a call may be split, or None if nothing is known and it must run on whole tensors."""
+    maker = RULES.get(node.target)
+    if maker is None and is_tagged_pointwise(node.target):
+        maker = pointwise
+    return maker(node) if maker else None
+
+
+def expansion_for(node: fx.Node) -> Callable[..., Any] | None:
+    """A function that does what a call does in smaller ops, or returns `NotImplemented`."""
+    found = EXPANSIONS.get(node.target)
+    return found.function if found and found.covers(node) else None

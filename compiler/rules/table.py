@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import fx
 
@@ -13,8 +13,14 @@ RuleMaker = Callable[[fx.Node], Rule | None]
 _Maker = TypeVar("_Maker", bound=RuleMaker)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
+
+class Expansion(NamedTuple):
+    function: Callable[..., Any]
+    covers: Callable[[fx.Node], bool]
+
+
 RULES: dict[Any, RuleMaker] = {}
-EXPANSIONS: dict[Any, Callable[..., Any]] = {}
+EXPANSIONS: dict[Any, Expansion] = {}
 
 
 def rule(*ops: Any) -> Callable[[_Maker], _Maker]:
@@ -27,15 +33,18 @@ def rule(*ops: Any) -> Callable[[_Maker], _Maker]:
     return register
 
 
-def expansion(*ops: Any) -> Callable[[_Function], _Function]:
+def expansion(
+    *ops: Any, when: Callable[[fx.Node], bool] = lambda node: True
+) -> Callable[[_Function], _Function]:
     """Register an op's meaning in smaller ops, as a function with the op's signature.
 
-    It replaces the op only where a split reaches a dim that the op's rule needs whole, so fused kernels
-    stay wherever they can. It may return `NotImplemented` for a call that it does not cover.
+    It replaces an op that has a rule only where a split reaches a dim that the rule needs whole, so fused
+    kernels stay wherever they can. It covers the calls that `when` accepts, and may still return
+    `NotImplemented`. Repeated expansion must end, so `when` refuses any call of the op that it makes itself.
     """
 
     def register(function: _Function) -> _Function:
-        EXPANSIONS.update(dict.fromkeys(ops, function))
+        EXPANSIONS.update(dict.fromkeys(ops, Expansion(function, when)))
         return function
 
     return register

@@ -1,0 +1,96 @@
+"""Layer, group, batch and weight norms. Over a split dim, torch's decompositions turn them into sums."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import fx
+
+from shardfx.compiler.graph import argument, argument_names, result_types
+from shardfx.compiler.rule import Local, Name, Rule
+from shardfx.compiler.rules.naming import alike, aten, contiguous, dims, product, relate, shape_of
+from shardfx.compiler.rules.table import expansion, rule
+from shardfx.compiler.torch_private import decomposition
+
+
+def _rows(node: fx.Node) -> list[Name]:
+    count, normalized = len(shape_of(node, "input")), len(argument(node, "normalized_shape"))
+    return dims(count, whole=range(count - normalized, count))
+
+
+@rule(aten.native_layer_norm.default)
+def layer_norm(node: fx.Node) -> Rule:
+    return alike(node, _rows(node))
+
+
+@rule(aten.native_layer_norm_backward.default)
+def layer_norm_backward(node: fx.Node) -> Rule:
+    return alike(node, _rows(node), local=lambda local: local.same(**contiguous(local, "mean", "rstd")))
+
+
+def _grouped(node: fx.Node) -> tuple[list[Name], list[Name]]:
+    """Names for a group norm's input, and for a tensor with one element a channel."""
+    groups = argument(node, "group")
+    channels = product(("group", groups), (None, argument(node, "C") // groups))
+    return ["n", channels, *[None] * (len(shape_of(node, "input")) - 2)], [channels]
+
+
+def _group_norm_shard(local: Local) -> fx.Node:
+    node = local.node
+    rows, channels = local.operand_shape(0)[:2]
+    groups = channels * argument(node, "group") // max(argument(node, "C"), 1)
+    tensors = [name for name in ("grad_out", "input", "mean", "rstd") if name in argument_names(node.target)]
+    return local.same(N=rows, C=channels, group=groups, **contiguous(local, *tensors))
+
+
+@rule(aten.native_group_norm.default)
+def group_norm(node: fx.Node) -> Rule:
+    x, channel = _grouped(node)
+    ins = {"input": x, "weight": channel, "bias": channel}
+    return relate(node, ins, x, ["n", "group"], ["n", "group"], local=_group_norm_shard)
+
+
+@rule(aten.native_group_norm_backward.default)
+def group_norm_backward(node: fx.Node) -> Rule:
+    x, channel = _grouped(node)
+    statistics: list[Name] = ["n", "group"]
+    ins = {"grad_out": x, "input": x, "mean": statistics, "rstd": statistics, "weight": channel}
+    return relate(node, ins, x, channel, channel, local=_group_norm_shard)
+
+
+def _channels(node: fx.Node, training: bool) -> dict[str, list[Name]]:
+    """Names for a batch norm's arguments. Training takes statistics over every dim but the channels."""
+    count = len(shape_of(node, "input"))
+    x = [None] * count if training else dims(count)
+    names: list[Name] = [x[0], "c", *x[2:]]
+    return {key: names if key in ("input", "grad_out") else ["c"] for key in argument_names(node.target)}
+
+
+@rule(
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten._native_batch_norm_legit_no_training.default,
+    aten.native_batch_norm.default,
+)
+def batch_norm(node: fx.Node) -> Rule:
+    ins = _channels(node, "training" in argument_names(node.target) and argument(node, "training"))
+    return relate(node, ins, ins["input"], *[["c"]] * (len(result_types(node)) - 1))
+
+
+@rule(aten.native_batch_norm_backward.default)
+def batch_norm_backward(node: fx.Node) -> Rule:
+    ins = _channels(node, argument(node, "train"))
+    return relate(node, ins, ins["input"], ["c"], ["c"])
+
+
+_DECOMPOSED: tuple[Any, ...] = (
+    aten._native_batch_norm_legit.no_stats,
+    aten._native_batch_norm_legit_functional.default,
+    aten.native_batch_norm_backward.default,
+    aten.native_group_norm.default,
+    aten.native_group_norm_backward.default,
+    aten.native_layer_norm.default,
+    aten.native_layer_norm_backward.default,
+)
+for _op in _DECOMPOSED:
+    expansion(_op)(decomposition(_op))

@@ -1,0 +1,74 @@
+"""Ops in which each element of the result comes from the same element of each operand."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler.graph import argument, result_types, tensor_type
+from shardfx.compiler.rule import Rule
+from shardfx.compiler.rules.naming import alike, aten, dims, is_lossless, result_type
+from shardfx.compiler.rules.table import rule
+
+_LINEAR: dict[Any, tuple[str, ...]] = {
+    aten.add.Tensor: ("self other",),
+    aten.sub.Tensor: ("self other",),
+    aten.rsub.Tensor: ("self other",),
+    aten.where.self: ("self other",),
+    aten.mul.Tensor: ("self", "other"),
+    aten.mul.Scalar: ("self",),
+    aten.div.Tensor: ("self",),
+    aten.div.Scalar: ("self",),
+    aten.neg.default: ("self",),
+    aten.clone.default: ("self",),
+    aten.alias.default: ("self",),
+    aten.detach.default: ("self",),
+    aten.lift_fresh_copy.default: ("self",),
+}
+
+
+@functools.cache
+def is_tagged_pointwise(op: Any) -> bool:
+    tags = getattr(op, "tags", ())
+    return torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+
+
+@rule(
+    *_LINEAR,
+    aten._conj.default,
+    aten._prelu_kernel.default,
+    aten._prelu_kernel_backward.default,
+    aten.complex.default,
+    aten.elu_backward.default,
+    aten.floor_divide.default,
+    aten.floor_divide.Scalar,
+    aten.hardshrink_backward.default,
+    aten.hardsigmoid_backward.default,
+    aten.hardswish.default,
+    aten.hardswish_backward.default,
+    aten.hardtanh_backward.default,
+    aten.isin.Tensor_Scalar,
+    aten.leaky_relu_backward.default,
+    aten.masked_fill.Tensor,
+    aten.polar.default,
+    aten.softplus_backward.default,
+    aten.softshrink_backward.default,
+)
+def pointwise(node: fx.Node) -> Rule | None:
+    if not any(result_types(node)):
+        return None
+    return alike(node, dims(len(result_type(node).shape)), linear=_LINEAR.get(node.target, ()))
+
+
+@rule(aten._to_copy.default)
+def cast(node: fx.Node) -> Rule:
+    source, target = tensor_type(argument(node, "self")), tensor_type(node)
+    return alike(node, dims(len(target.shape)), linear=["self"] * is_lossless(source.dtype, target.dtype))
+
+
+@rule(aten.masked_fill.Scalar)
+def masked_fill(node: fx.Node) -> Rule:
+    return alike(node, dims(len(result_type(node).shape)), linear=["self"] * (argument(node, "value") == 0))

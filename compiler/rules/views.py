@@ -1,0 +1,168 @@
+"""Ops that rearrange or repeat a tensor's elements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import operator
+
+import torch
+from torch import fx
+
+from shardfx.compiler.graph import argument, shape
+from shardfx.compiler.layout import Shape
+from shardfx.compiler.rule import Local, Place, Rule
+from shardfx.compiler.rules.naming import (
+    alike,
+    aten,
+    contiguous,
+    dim_of,
+    dims,
+    product,
+    relate,
+    resized,
+    shape_of,
+)
+from shardfx.compiler.rules.table import expansion, rule
+
+
+def _spans(sizes: Shape) -> list[tuple[int, int, int]]:
+    """(dim, its stride, the stride above it) in a contiguous tensor, for the dims longer than 1."""
+    strides = list(itertools.accumulate(reversed(sizes), operator.mul, initial=1))[::-1]
+    return [(dim, strides[dim + 1], strides[dim]) for dim, size in enumerate(sizes) if size > 1]
+
+
+@rule(
+    aten.reshape.default,
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+    aten.unsqueeze.default,
+)
+def reshape(node: fx.Node) -> Rule:
+    """Two dims share a factor where they hold the same digit of the flat index."""
+    sizes: dict[str, int] = {}
+    before: dict[str, Place] = {}
+    after: dict[str, Place] = {}
+    pairs = itertools.product(_spans(shape_of(node)), _spans(shape(node))) if all(shape(node)) else ()
+    for (source, source_low, source_high), (target, target_low, target_high) in pairs:
+        low, high = math.lcm(source_low, target_low), math.gcd(source_high, target_high)
+        if high > low and high % low == 0:
+            name = f"d{source}.{target}"
+            sizes[name] = high // low
+            before[name] = Place(source, low // source_low)
+            after[name] = Place(target, low // target_low)
+    return Rule(sizes, (before,), (after,), linear=((0,),), local=_reshape_shard)
+
+
+def _reshape_shard(local: Local) -> fx.Node:
+    return local.call(aten.reshape.default, local.arg("self"), list(local.result_shape()))
+
+
+@rule(aten.permute.default)
+def permute(node: fx.Node) -> Rule:
+    names = dims(len(shape(node)))
+    return relate(node, {"self": names}, [names[dim] for dim in argument(node, "dims")], linear=["self"])
+
+
+@rule(aten.transpose.int)
+def transpose(node: fx.Node) -> Rule:
+    names = dims(len(shape(node)))
+    first, second = dim_of(node, len(names), "dim0"), dim_of(node, len(names), "dim1")
+    swapped = [names[{first: second, second: first}.get(dim, dim)] for dim in range(len(names))]
+    return relate(node, {"self": names}, swapped, linear=["self"])
+
+
+@rule(aten.t.default)
+def transpose_matrix(node: fx.Node) -> Rule:
+    names = dims(len(shape(node)))
+    return relate(node, {"self": names}, names[::-1], linear=["self"])
+
+
+@rule(aten.expand.default)
+def expand(node: fx.Node) -> Rule:
+    return alike(node, dims(len(shape(node))), linear=["self"], local=resized("size"))
+
+
+@rule(aten.repeat.default)
+def repeat(node: fx.Node) -> Rule:
+    repeats = argument(node, "repeats")
+    names = dims(len(repeats))
+    sizes = (1,) * (len(repeats) - len(shape_of(node))) + shape_of(node)
+    tiled = [
+        product((f"copy{dim}", count), (f"d{dim}", size))
+        for dim, (count, size) in enumerate(zip(repeats, sizes, strict=True))
+    ]
+
+    def shard(local: Local) -> fx.Node:
+        held = (1,) * (len(repeats) - len(local.operand_shape(0))) + local.operand_shape(0)
+        lengths = zip(local.result_shape(), held, strict=True)
+        return local.same(repeats=[total // max(size, 1) for total, size in lengths])
+
+    if not all(shape(node)):
+        return relate(node, {})
+    return relate(node, {"self": names}, tiled, linear=["self"], local=shard)
+
+
+@rule(aten.flip.default, aten.roll.default)
+def reorder(node: fx.Node) -> Rule:
+    count = len(shape(node))
+    return alike(node, dims(count, whole=argument(node, "dims") or range(count)), linear=["self"])
+
+
+@rule(aten.tril.default, aten.triu.default)
+def triangle(node: fx.Node) -> Rule:
+    return alike(node, dims(len(shape(node)), whole=(-2, -1)), linear=["self"])
+
+
+def _diagonal_numbers(x: torch.Tensor) -> torch.Tensor:
+    rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
+    return columns - rows[:, None]
+
+
+@expansion(aten.tril.default)
+def _tril(x: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return x.masked_fill(_diagonal_numbers(x) > diagonal, 0)
+
+
+@expansion(aten.triu.default)
+def _triu(x: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return x.masked_fill(_diagonal_numbers(x) < diagonal, 0)
+
+
+@rule(aten.diagonal.default, aten.diagonal_backward.default, aten.diag_embed.default)
+def diagonal(node: fx.Node) -> Rule:
+    reads = node.target is aten.diagonal.default
+    count = len(shape_of(node) if reads else shape(node))
+    matrices = dims(count, whole=(argument(node, "dim1"), argument(node, "dim2")))
+    vectors = [*filter(None, matrices), None]
+    if reads:
+        return relate(node, {"self": matrices}, vectors, linear=["self"])
+    if node.target is aten.diag_embed.default:
+        return relate(node, {"self": vectors}, matrices, linear=["self"])
+    local = resized("input_sizes")
+    return relate(node, {"grad_output": vectors}, matrices, linear=["grad_output"], local=local)
+
+
+@rule(aten.unfold.default)
+def unfold(node: fx.Node) -> Rule:
+    names = dims(len(shape_of(node)), whole=[argument(node, "dimension")])
+    return relate(node, {"self": names}, [*names, None], linear=["self"])
+
+
+@rule(aten.unfold_backward.default)
+def unfold_backward(node: fx.Node) -> Rule:
+    names = dims(len(shape(node)), whole=[argument(node, "dim")])
+    return relate(node, {"grad_in": [*names, None]}, names, linear=["grad_in"], local=resized("input_sizes"))
+
+
+@rule(aten.view_as_real.default)
+def view_as_real(node: fx.Node) -> Rule:
+    return Rule.parse(node, "... -> ... _")
+
+
+@rule(aten.view_as_complex.default)
+def view_as_complex(node: fx.Node) -> Rule:
+    return Rule.parse(node, "... _ -> ...", local=lambda local: local.same(**contiguous(local, "self")))
