@@ -1,0 +1,78 @@
+"""Layouts that the user asks for inside the model: `constrain` calls and `output` statements."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardfx.compiler.capture.trees import flatten, unflatten
+from shardfx.compiler.errors import CompileError, SpecError
+from shardfx.compiler.mesh import Axes, Mesh
+from shardfx.compiler.ops.constraint import Constrain
+from shardfx.compiler.spec import Spec, match_layouts, parse_layout
+
+ACTIVE: ContextVar[Constraints | None] = ContextVar("constraints", default=None)
+
+
+class Constraints:
+    """The constraints of one trace."""
+
+    def __init__(self, model: nn.Module, spec: Spec, mesh: Mesh) -> None:
+        self.sites: list[tuple[Axes, ...]] = []
+        self.mesh, self.spec = mesh, spec
+        self._names: dict[int, tuple[str, ...]] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            # Containers like ModuleList are never called.
+            if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+                self._names[id(module)] = (*self._names.get(id(module), ()), name)
+        names = [name for aliases in self._names.values() for name in aliases]
+        for annotation in spec.outputs:
+            if not any(map(annotation.pattern.matches, names)):
+                raise annotation.pattern.unmatched([name for name in names if name], "module")
+
+    def apply(self, x: Tensor, dims: tuple[Axes, ...]) -> Tensor:
+        if dims not in self.sites:
+            self.sites.append(dims)
+        constrained: Tensor = Constrain.apply(x, self.sites.index(dims))  # type: ignore[no-untyped-call]
+        return constrained
+
+    def on_output(self, module: nn.Module, args: Any, output: Any) -> Any:
+        """A forward hook that applies the spec's `output` statements."""
+        names = self._names.get(id(module), ())
+        if not any(annotation.pattern.matches(name) for annotation in self.spec.outputs for name in names):
+            return None
+        leaves: dict[str, Any] = {}
+        tree = flatten(output, "output", leaves)
+        first = next((leaf for leaf in leaves.values() if isinstance(leaf, Tensor)), None)
+        if first is None:
+            return None
+        shapes, aliases = {names[0]: tuple(first.shape)}, {names[0]: names}
+        found = match_layouts(self.spec.outputs, shapes, "module", aliases=aliases, required=False)
+        if not found:
+            return None
+        constrained = self.apply(first, found[names[0]])
+        return unflatten(
+            tree, {name: constrained if leaf is first else leaf for name, leaf in leaves.items()}
+        )
+
+
+def constrain(x: Tensor, layout: str) -> Tensor:
+    """Ask for `x` and its gradient to have `layout`, like `"(dp, _, tp)"`. Outside a compile, return `x`."""
+    constraints = ACTIVE.get()
+    if constraints is None:
+        return x
+    try:
+        dims = parse_layout(layout).dims("the tensor", tuple(x.shape))
+    except SpecError as error:
+        raise CompileError(f"constrain cannot use this layout. {error}") from None
+    pipeline = constraints.spec.pipeline
+    usable = [axis for axis in constraints.mesh.axes if pipeline is None or axis != pipeline.axis]
+    for axis in (axis for axes in dims for axis in axes):
+        if axis not in usable:
+            raise CompileError(
+                f"constrain names the axis {axis}, which cannot split tensors under `mesh {constraints.mesh}`. "
+                f"Use one of: {', '.join([*usable, '_'])}."
+            )
+    return constraints.apply(x, dims)

@@ -1,0 +1,54 @@
+"""Trace a decomposition of one node, for the passes to inline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler.capture.functional import finish
+from shardfx.compiler.capture.recorder import Recorder
+from shardfx.compiler.graph import Origin, operands, result_types, tensor_type
+
+_GRAPHS: dict[Hashable, fx.Graph | None] = {}
+_MOST_GRAPHS = 4096
+
+
+def expand(
+    function: Callable[..., Any], node: fx.Node, device: torch.device | None = None
+) -> fx.Graph | None:
+    """`function` of the node's arguments as a functional graph, or None if it gives NotImplemented.
+
+    The graph has one placeholder for each of the node's operands, and one output (None where the node
+    has none) for each of its results. Tensors that it creates are on `device`, by default the node's or
+    the CPU. It is shared between callers, who must not change it.
+    """
+    named: Any = node.kwargs.get("device")
+    device = device or named or torch.device("cpu")
+    key = (function, device, repr(fx.map_arg((node.args, node.kwargs), tensor_type)))  # type: ignore[type-var]
+    if key not in _GRAPHS:
+        if len(_GRAPHS) >= _MOST_GRAPHS:
+            _GRAPHS.clear()
+        _GRAPHS[key] = _trace(function, node, device)
+    return _GRAPHS[key]
+
+
+def _trace(function: Callable[..., Any], node: fx.Node, device: torch.device) -> fx.Graph | None:
+    recorder = Recorder(lambda op, tensors: Origin(op=op), device)
+    fakes = iter([recorder.placeholder(tensor_type(operand), None) for operand in operands(node)])
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(fakes))  # type: ignore[type-var]
+    no_autocast = torch.autocast(recorder.fake_device.type, enabled=False)
+    with torch.inference_mode(False), torch.no_grad(), no_autocast, recorder.fakes, recorder:
+        found = function(*args, **kwargs)
+    if found is NotImplemented:
+        return None
+    assert not recorder.constants, f"{function} makes a tensor from data; use torch.full or torch.arange"
+    values = list(found) if isinstance(found, list | tuple) else [found]
+    assert len(values) == len(result_types(node)), f"{function} does not give the results of {node.target}"
+    graph = finish(recorder, [recorder.node(value) for value in values if value is not None])
+    output = graph.output_node()
+    nodes = iter(output.args[0])  # type: ignore[arg-type]
+    output.args = (tuple(None if value is None else next(nodes) for value in values),)
+    return graph

@@ -1,0 +1,113 @@
+"""The torch functions that capture replaces before they fall apart into ATen ops."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from shardfx.compiler.ops.attention import Attention
+from shardfx.compiler.ops.attention_kernels import additive, repeat_heads, scores
+
+
+def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """On the CPU, torch's own writes in place and keeps a float mask for backward."""
+    if not training or not 0 < p < 1:
+        return functional.dropout(input, p, training, inplace)
+    dropped = torch.native_dropout(input, p, True)[0]
+    return input.copy_(dropped) if inplace else dropped
+
+
+def _autocast(x: Tensor) -> Tensor:
+    device = x.device.type
+    casts = torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64
+    return x.to(torch.get_autocast_dtype(device)) if casts else x
+
+
+def _four_dims(x: Tensor, batch: torch.Size) -> Tensor:
+    """With the leading dims broadcast to `batch` and merged into one, unless all of them are 1."""
+    if x.dim() < 4:
+        return x.view((1,) * (4 - x.dim()) + x.shape)
+    if x.dim() == 4 and len(batch) == 1:
+        return x
+    return x.expand(*batch, *x.shape[-3:]).flatten(0, -4)
+
+
+def _attention(
+    fused_dropout: bool,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    query, key, value = map(_autocast, (query, key, value))
+    if not query.dtype == key.dtype == value.dtype:
+        raise TypeError(f"attention needs one dtype, but has {query.dtype}, {key.dtype} and {value.dtype}")
+    mask = None if attn_mask is None else additive(_autocast(attn_mask), query.dtype)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    if enable_gqa and key.shape[-3] != value.shape[-3]:
+        key, value = repeat_heads(key, query.shape[-3]), repeat_heads(value, query.shape[-3])
+    own = 3 if enable_gqa else 2  # the dims that do not broadcast
+    leading = torch.broadcast_shapes(*(x.shape[:-own] for x in (query, key, value)))
+    query, key, value = (
+        x if x.shape[:-own] == leading else x.expand(*leading, *x.shape[-own:]) for x in (query, key, value)
+    )
+    if dropout_p and not fused_dropout:
+        if enable_gqa:
+            key, value = repeat_heads(key, query.shape[-3]), repeat_heads(value, query.shape[-3])
+        with torch.autocast(query.device.type, enabled=False):
+            logits = scores(query, key, mask, is_causal, scale)
+            # Only a mask can hide every key from a query, which then gets zeros.
+            weights = logits.softmax(-1) if mask is None else torch.ops.aten._safe_softmax(logits, -1)
+            return (_dropout(weights, dropout_p) @ value.to(weights.dtype)).to(query.dtype)
+    shape = (*query.shape[:-1], value.shape[-1])
+    query, key, value = (_four_dims(x, query.shape[:-3]) for x in (query, key, value))
+    mask = None if mask is None else _four_dims(mask, torch.Size(shape[:-3]))
+    seeds = None
+    if dropout_p:
+        seeds = torch.randint(-(2**31), 2**31, query.shape[:3], dtype=torch.int32, device=query.device)
+    options = (float(dropout_p), bool(is_causal), float(scale))
+    out: Tensor = Attention.apply(query, key, value, mask, seeds, *options)  # type: ignore[no-untyped-call]
+    return out if len(shape) == 4 else out.reshape(shape)
+
+
+def _unchecked(function: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that does not offer itself to the mode again."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = function.__globals__ | dict.fromkeys(checks, lambda *args: False)
+    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+# torch turns a mode off inside the function that it handles, but these call functions that must be replaced.
+_OUTER = (functional.multi_head_attention_forward, torch.autograd.backward, torch.autograd.grad)
+
+
+class Replacements(TorchFunctionMode):
+    def __init__(self, device: torch.device, assign: Callable[[Tensor, Tensor], None]) -> None:
+        """`assign` handles `tensor.data = value`, which reaches no dispatcher."""
+        super().__init__()
+        self._outer = {function: _unchecked(function) for function in _OUTER}
+        self._table: dict[Any, Callable[..., Any]] = {
+            functional.dropout: _dropout,
+            functional.scaled_dot_product_attention: lambda *args, **kwargs: _attention(
+                device.type == "cuda", *args, **kwargs
+            ),
+            Tensor.data.__set__: assign,  # type: ignore[attr-defined]
+        }
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self._outer:
+            with self:
+                return self._outer[func](*args, **kwargs or {})
+        return self._table.get(func, func)(*args, **kwargs or {})

@@ -1,0 +1,217 @@
+"""Record the ATen ops that run on fake tensors as an FX graph.
+
+This is `make_fx` without proxies or symbolic shapes, and with each node's `Info` filled in as it is made.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from shardfx.compiler.capture.known import Known
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.graph import Info, Origin, Port, TensorType, call, info, set_info
+from shardfx.compiler.torch_private import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    real_tensors,
+    schema,
+    storage_id,
+)
+
+aten = torch.ops.aten
+
+# Gives the origin of an op from its name and its tensor operands.
+Locate = Callable[[str, Sequence[Tensor]], Origin]
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, list | tuple):
+        return [tensor for item in value for tensor in tensors_in(item)]
+    return tensors_in(list(value.values())) if isinstance(value, dict) else []
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, list):
+        return [map_tensors(item, function) for item in value]
+    if isinstance(value, tuple):
+        return tuple(map_tensors(item, function) for item in value)
+    if isinstance(value, dict):
+        return {key: map_tensors(item, function) for key, item in value.items()}
+    return value
+
+
+def _written(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    return tensors_in(
+        [
+            args[at] if at < len(args) else kwargs.get(formal.name)
+            for at, formal in enumerate(schema(op).arguments)
+            if formal.alias_info is not None and formal.alias_info.is_write
+        ]
+    )
+
+
+def _declared_batch_norm(args: tuple[Any, ...]) -> tuple[OpOverload, tuple[Any, ...]]:
+    """`native_batch_norm` writes to its running statistics without saying so."""
+    x, weight, bias, mean, variance, training, momentum, eps = args
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats, (x, weight, bias, training, momentum, eps)
+    if training:
+        return aten._native_batch_norm_legit.default, args
+    return aten._native_batch_norm_legit_no_training.default, (x, weight, bias, mean, variance, momentum, eps)
+
+
+class Recorder(TorchDispatchMode):
+    """Enter `fakes`, then this. All tensors are on one device, which the graph calls `device`."""
+
+    def __init__(self, locate: Locate, device: torch.device) -> None:
+        super().__init__()
+        self.fakes = FakeTensorMode()
+        self.graph = fx.Graph()
+        self.device = device
+        # Autograd on fake CUDA tensors aborts a process that has no GPU.
+        usable = device.type == "cuda" and torch.cuda.is_available()
+        self.fake_device = device if usable else torch.device("cpu")
+        self.constants: dict[str, Tensor] = {}
+        self.known = Known()
+        self.writes: list[tuple[int, fx.Node]] = []  # the storage that each mutating node changes
+        self.read_only: dict[int, str] = {}  # by storage: the error for a write to it
+        self._locate = locate
+        # Tensors are kept so that their ids stay theirs.
+        self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
+        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._last_placeholder: fx.Node | None = None
+
+    def node(self, tensor: Tensor) -> fx.Node:
+        return self._nodes[id(self._fake(tensor))][1]
+
+    def track(self, tensor: Tensor, node: fx.Node) -> None:
+        self._nodes[id(tensor)] = tensor, node
+
+    def placeholder(self, kind: TensorType, port: Port | None, real: Tensor | None = None) -> Tensor:
+        """A new input of the graph. It also stands in for `real` wherever an op is given that."""
+        with real_tensors(), self.fakes:
+            if kind.stride is None:
+                fake = torch.empty(kind.shape, dtype=kind.dtype, device=self.fake_device)
+            else:
+                fake = torch.empty_strided(kind.shape, kind.stride, dtype=kind.dtype, device=self.fake_device)
+        last = self._last_placeholder
+        with self.graph.inserting_after(last) if last else self.graph.inserting_before():
+            name = f"{port.kind}_{port.name}" if port else "operand"
+            node = self._last_placeholder = self.graph.placeholder(name)
+        node.target = node.name  # the name has been made an identifier
+        self.track(fake, set_info(node, Info(TensorType.of(fake), Origin(), port)))
+        if real is not None:
+            self._stand_ins[id(real)] = real, fake
+        return fake
+
+    def _constant(self, real: Tensor) -> Tensor:
+        name = str(len(self.constants))
+        with real_tensors():
+            self.constants[name] = real.detach()
+        fake = self.placeholder(TensorType.of(real), Port("constant", name), real)
+        self.known.add_constant(self.node(fake), fake, self.constants[name])
+        return fake
+
+    def _fake(self, tensor: Tensor) -> Tensor:
+        if id(tensor) in self._nodes:
+            return tensor
+        if id(tensor) in self._stand_ins:
+            return self._stand_ins[id(tensor)][1]
+        if isinstance(tensor, FakeTensor):
+            raise CompileError(
+                "this uses a tensor that an earlier trace left behind, or that no torch op made. "
+                "Keep cached tensors in an attribute of a module, and not in functools.cache or the like."
+            )
+        fake = self._constant(tensor)
+        self.read_only[storage_id(fake)] = (
+            "this changes a tensor that the model does not register. Register it with register_buffer."
+        )
+        return fake
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace in ("prim", "profiler"):
+            return func(*args, **kwargs)
+        if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            return self._constant(args[0])
+        if func is aten.native_batch_norm.default:
+            func, args = _declared_batch_norm(args)
+        operands = tensors_in((args, kwargs))
+        if any(id(tensor) not in self._nodes for tensor in operands):
+            if torch.is_grad_enabled() and func is not aten.detach.default:
+                _refuse_trainable([tensor for tensor in operands if not isinstance(tensor, FakeTensor)])
+            args, kwargs = map_tensors((args, kwargs), self._fake)
+            operands = tensors_in((args, kwargs))
+        if kwargs.get("device") is not None:
+            kwargs = {**kwargs, "device": self.fake_device}
+        try:
+            result = func(*args, **kwargs)
+        except (DataDependentOutputException, DynamicOutputShapeException) as error:
+            with real_tensors():
+                value = self.known.evaluate(func, args, kwargs, operands, self.node, error)
+            return map_tensors(value, self._constant)
+        if func in (aten.detach.default, aten.detach_.default, aten.lift_fresh.default):
+            self.track(result, self.node(args[0]))
+        elif schema(func).is_mutable or tensors_in(result):
+            self._record(func, args, kwargs, operands, result)
+        return result
+
+    def _record(self, op: Any, args: Any, kwargs: Any, operands: Sequence[Tensor], result: Any) -> None:
+        name = op.__name__.partition(".")[0]
+        results = tensors_in(result)
+        if any(tensor.layout != torch.strided or tensor.is_nested for tensor in results):
+            raise CompileError("sparse and nested tensors cannot be split. Use dense ones (sparse=False).")
+        written = []
+        if torch.Tag.inplace_view in op.tags and name not in ("resize_", "resize_as_", "set_"):
+            # Like `squeeze_`: no value changes, and the tensor is from now on a view of its former self.
+            op = getattr(getattr(aten, name[:-1]), op.__name__.partition(".")[2], None) or aten.transpose.int
+        elif schema(op).is_mutable:
+            written = _written(op, args, kwargs)
+        node_args, node_kwargs = map_tensors((args, kwargs), self.node)
+        if node_kwargs.get("device") is not None:
+            node_kwargs["device"] = self.device
+        origin = self._locate(name, operands)
+        node = call(self.graph, op, node_args, Info(_type_of(result), origin), node_kwargs)
+        self.known.add(node, operands, results, written)
+        for storage in map(storage_id, written):
+            if storage in self.read_only:
+                raise CompileError(self.read_only[storage])
+            self.writes.append((storage, node))
+        if isinstance(result, Tensor):
+            self.track(result, node)
+            return
+        for index, part in enumerate(result or ()):
+            if isinstance(part, Tensor):
+                facts = replace(info(node), type=TensorType.of(part))
+                self.track(part, call(self.graph, operator.getitem, (node, index), facts))
+
+
+def _type_of(result: Any) -> TensorType | tuple[TensorType | None, ...] | None:
+    if isinstance(result, list | tuple):
+        return tuple(TensorType.of(part) if isinstance(part, Tensor) else None for part in result)
+    return None if result is None else TensorType.of(result)
+
+
+UNREGISTERED = (
+    "this uses a trainable tensor that is not one of the model's parameters, so it would get no gradient. "
+    "Make it an nn.Parameter of the model and reach it through its module, or detach() it."
+)
+
+
+def _refuse_trainable(outsiders: Sequence[Tensor]) -> None:
+    if any(tensor.requires_grad for tensor in outsiders):
+        raise CompileError(UNREGISTERED)

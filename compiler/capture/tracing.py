@@ -1,0 +1,92 @@
+"""Trace one call of a model, and leave the model as it was."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardfx.compiler.capture.call import Call, Loss
+from shardfx.compiler.capture.functional import finish
+from shardfx.compiler.capture.refusals import PlacedError, refusal
+from shardfx.compiler.capture.repeatable import check_repeatable
+from shardfx.compiler.capture.state import State
+from shardfx.compiler.capture.step import Step
+from shardfx.compiler.capture.trees import Tree, flatten, unflatten
+from shardfx.compiler.errors import CompileError, SpecError
+from shardfx.compiler.graph import Port, info, placeholders
+from shardfx.compiler.mesh import Mesh
+from shardfx.compiler.spec import Spec
+from shardfx.compiler.trace import Trace
+
+
+@dataclass(frozen=True)
+class _Rebuild:
+    """Puts real tensors where the traced result had fake ones."""
+
+    tree: Tree
+    others: dict[str, object]
+    numbers: dict[str, int]
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Any:
+        return unflatten(self.tree, self.others | {name: tensors[at] for name, at in self.numbers.items()})
+
+
+def _take_apart(result: Any) -> tuple[list[Tensor], _Rebuild]:
+    leaves: dict[str, object] = {}
+    tree = flatten(result, "result", leaves)
+    tensors = {id(leaf): leaf for leaf in leaves.values() if isinstance(leaf, Tensor)}
+    order = {key: at for at, key in enumerate(tensors)}
+    numbers = {name: order[id(leaf)] for name, leaf in leaves.items() if id(leaf) in order}
+    others = {name: leaf for name, leaf in leaves.items() if name not in numbers}
+    return list(tensors.values()), _Rebuild(tree, others, numbers)
+
+
+def _trace(step: Step) -> Trace:
+    recorder = step.recorder
+    step.swap_in()
+    before = State(step.model, step.loss)
+    outcome = step.run(backward=step.call.mode == "train")
+    results, rebuild = _take_apart(outcome.result)
+    outputs = {Port("result", str(at)): tensor for at, tensor in enumerate(results)}
+    outputs |= {Port("grad", name): grad for name, grad in outcome.grads.items()}
+    outputs |= {Port("buffer", name): value for name, value in step.changed_buffers().items()}
+    nodes = {port: recorder.node(tensor) for port, tensor in outputs.items()}
+    check_repeatable(step, before, nodes, lambda result: _take_apart(result)[0])
+    graph = finish(recorder, list(nodes.values()))
+    constants = {}
+    for node in placeholders(graph):
+        port = info(node).port
+        if port is not None and port.kind in ("constant", "key") and not node.users:
+            graph.erase_node(node)
+        elif port is not None and port.kind == "constant":
+            constants[port.name] = recorder.constants[port.name]
+    return Trace(graph, tuple(outputs), constants, tuple(step.constraints.sites), rebuild)
+
+
+def capture(
+    model: nn.Module, call: Call, *, loss: Loss | None, spec: Spec, mesh: Mesh, device: torch.device
+) -> Trace:
+    """Trace `call` for `device`. Only the shapes and dtypes of the model's and the call's tensors are read."""
+    original = State(model, loss)
+    try:
+        with torch.inference_mode(False):
+            step = Step(model, call, loss, spec, mesh, device)
+            try:
+                return _trace(step)
+            except (PlacedError, SpecError):
+                raise
+            except CompileError as error:
+                raise refusal(step.origins.of_error(error), str(error)) from None
+            except Exception as error:
+                message = (
+                    f"tracing raised {type(error).__name__}. {error}\n"
+                    "If the model runs in plain PyTorch, write this line with torch ops alone, "
+                    "or wrap it in a torch.library.custom_op that has a fake implementation."
+                )
+                raise refusal(step.origins.of_error(error), message) from error
+    finally:
+        original.restore()

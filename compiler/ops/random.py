@@ -1,0 +1,78 @@
+"""Random bits as a hash of a key and each element's global coordinates.
+
+A rank computes only its shard, and gets the values that one process would. There is no generator state:
+`call_key` gives each call its key, and `site_key` derives one from it for each random op of the model.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardfx.compiler.ops.library import define
+
+
+def _signed(value: int, bits: int) -> int:
+    return (value + (1 << bits - 1)) % (1 << bits) - (1 << bits - 1)
+
+
+def _folded(x: Tensor, shift: int) -> Tensor:
+    """`x ^ (x >> shift)` as if `x` were unsigned."""
+    return x ^ ((x >> shift) & ((1 << 8 * x.element_size() - shift) - 1))
+
+
+def _mix64(x: Tensor) -> Tensor:
+    """SplitMix64's finalizer, a bijection."""
+    x = _folded(x, 30) * _signed(0xBF58476D1CE4E5B9, 64)
+    return _folded(_folded(x, 27) * _signed(0x94D049BB133111EB, 64), 31)
+
+
+def call_key(seed: int, step: int) -> Tensor:
+    """The key of the `step`th call."""
+    digest = hashlib.blake2b(f"{seed} {step}".encode(), digest_size=8).digest()
+    return torch.tensor(int.from_bytes(digest, "little", signed=True), dtype=torch.int64, device="cpu")
+
+
+def site_key(key: Tensor, site: int) -> Tensor:
+    """Both arguments are already pseudo-random, and `random_bits` hashes the result."""
+    return key ^ site
+
+
+def random_bits(key: Tensor, indices: Sequence[Tensor], extents: Sequence[int]) -> Tensor:
+    """Uniform int32 values at the broadcast `indices` of a tensor of shape `extents`.
+
+    Rows and columns are hashed apart and thoroughly, which is cheap because there are few of each. That
+    leaves five passes over the full size to combine them. The high bits are the best.
+    """
+    row = column = torch.zeros_like(key)
+    if indices:
+        column = indices[-1]
+    for dim, index in enumerate(indices[:-1]):
+        row = row + index * math.prod(extents[dim + 1 : -1])
+    # Columns count down from -1, so that none is hashed like a row.
+    rows, columns = _mix64(row ^ key), _mix64(~column ^ key)
+    bits = rows.to(torch.int32) ^ columns.to(torch.int32)
+    bits *= _signed(0x7FEB352D, 32)
+    bits ^= bits >> 15
+    bits *= _signed(0x846CA68B, 32)
+    # A second word of the row's hash keeps apart the rows whose first words collide.
+    bits += (rows >> 32).to(torch.int32)
+    return bits
+
+
+def _random_bits_type(key: Tensor, indices: Sequence[Tensor], extents: Sequence[int]) -> Tensor:
+    shape = torch.broadcast_shapes(*(index.shape for index in indices))
+    return (indices[0] if indices else key).new_empty(shape, dtype=torch.int32)
+
+
+SITE_KEY = define("site_key(Tensor key, int site) -> Tensor", site_key, site_key, [torch.Tag.pointwise])
+RANDOM_BITS = define(
+    "random_bits(Tensor key, Tensor[] indices, int[] extents) -> Tensor",
+    random_bits,
+    _random_bits_type,
+    [torch.Tag.pointwise],
+)
