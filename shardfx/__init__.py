@@ -9,6 +9,7 @@ from shardfx.compiler.errors import CompileError, RunError, ShardfxError, Shardf
 
 if TYPE_CHECKING:
     from shardfx.compiler.capture import constrain
+    from shardfx.compiler.hardware import Hardware
     from shardfx.compiler.rules import register_rule
     from shardfx.compiler.spec import Spec, parse
     from shardfx.plans import Plan, plan
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "CompileError",
+    "Hardware",
     "Plan",
     "RunError",
     "ShardedModel",
@@ -39,6 +41,7 @@ __all__ = [
 
 # Imported on first use, because importing torch takes seconds and checking a spec does not need it.
 _HOMES = {
+    "Hardware": "shardfx.compiler.hardware",
     "Plan": "shardfx.plans",
     "ShardedModel": "shardfx.sharded",
     "Spec": "shardfx.compiler.spec",

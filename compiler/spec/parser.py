@@ -8,8 +8,10 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import TypeVar, get_args
 
+from shardfx.compiler.errors import SpecError
 from shardfx.compiler.mesh import Mesh
 from shardfx.compiler.spec import syntax
+from shardfx.compiler.spec.patterns import Pattern
 from shardfx.compiler.spec.source import MAX_TEXT_BYTES, Source, Span
 from shardfx.compiler.spec.syntax import Tree, subtrees, tokens
 from shardfx.compiler.spec.values import (
@@ -34,7 +36,9 @@ from shardfx.compiler.spec.words import WHOLE_WORDS, Reader
 MAX_AXES = 16
 MAX_COUNT = 4096  # of microbatches, chunks and prefetched buckets
 MAX_BUCKET_BYTES = 2**40
+MAX_ERRORS = 10
 
+_NO_MESH = "this spec has no mesh"
 _Value = TypeVar("_Value")
 
 
@@ -42,7 +46,25 @@ def parse(text: str | bytes, file: str = "<spec>") -> Spec:
     """The `Spec` that `text` writes. Raises `SpecError`, in which the text is called `file`."""
     if not isinstance(text, str | bytes):
         raise TypeError(f"a spec's text is a str or bytes, not {type(text).__name__}")
-    read = Reader(Source(text, file))
+    return _spec(Source(text, file))
+
+
+def find_errors(text: str | bytes, file: str) -> list[SpecError]:
+    """The first error of each faulty line, as far as the other lines make sense without it."""
+    errors: dict[int, SpecError] = {}
+    while len(errors) < MAX_ERRORS:
+        try:
+            _spec(Source(text, file, skipped=errors))
+            break
+        except SpecError as error:
+            if error.line in errors or (errors and _NO_MESH in str(error)):
+                break
+            errors[error.line] = error
+    return [errors[line] for line in sorted(errors)]
+
+
+def _spec(source: Source) -> Spec:
+    read = Reader(source)
     statements = syntax.statements(read.source)
 
     def each(keyword: str) -> list[Tree]:
@@ -58,8 +80,8 @@ def parse(text: str | bytes, file: str = "<spec>") -> Spec:
 
     mesh = one("mesh", _mesh)
     if mesh is None:
-        span = read.span(statements[0]) if statements else Span(file)
-        raise span.error("this spec has no mesh", "Add a line such as: mesh dp=*")
+        span = read.span(statements[0]) if statements else Span(source.file)
+        raise span.error(_NO_MESH, "Add a line such as: mesh dp=*")
     read.mesh_axes = mesh.axes
     pipeline = one("pipeline", _pipeline)
     read.pipeline_axis = pipeline.axis if pipeline else None
@@ -87,16 +109,19 @@ def load_spec(spec: Spec | str | os.PathLike[str]) -> Spec:
     is_name = isinstance(spec, str) and spec.endswith(".shard") and len(spec.splitlines()) == 1
     if isinstance(spec, str | bytes) and not is_name:
         return parse(spec)
-    path = os.fspath(spec)
+    return parse(read_spec(os.fspath(spec)), os.fspath(spec))
+
+
+def read_spec(path: str) -> bytes:
+    """A file's bytes, or enough of them to know that it is too long."""
     try:
         with open(path, "rb") as stream:
-            data = stream.read(MAX_TEXT_BYTES + 1)
+            return stream.read(MAX_TEXT_BYTES + 1)
     except (OSError, ValueError) as error:
         raise Span(path).error(
             f"cannot read this spec: {getattr(error, 'strerror', error)}",
             f"Check the path. The working directory is {os.getcwd()}.",
         ) from None
-    return parse(data, path)
 
 
 def parse_layout(text: str, mesh: Mesh) -> LayoutSpec:
@@ -104,7 +129,13 @@ def parse_layout(text: str, mesh: Mesh) -> LayoutSpec:
     if not isinstance(text, str):
         raise TypeError(f'a layout is a str like "(dp, _)", not {type(text).__name__}')
     source = Source(text.strip(), "<layout>")
-    return Reader(source, mesh.axes).layout(syntax.layout(source))
+    return Reader(source, mesh.axes).layout(syntax.alone(source, "layout"))
+
+
+def parse_pattern(text: str) -> Pattern:
+    """One pattern by itself, like `layers.{0,1}.mlp`."""
+    source = Source(text.strip(), "<pattern>")
+    return Reader(source).pattern(tokens(syntax.alone(source, "pattern"))[0])
 
 
 def _mesh(read: Reader, statement: Tree) -> MeshSpec:

@@ -57,7 +57,7 @@ class Span:
 class Source:
     """Lines without their comments, and with every blank a space. Columns stay as they were typed."""
 
-    def __init__(self, text: str | bytes, file: str) -> None:
+    def __init__(self, text: str | bytes, file: str, skipped: Collection[int] = ()) -> None:
         self.file = file
         data = text.encode(errors="replace") if isinstance(text, str) else text
         if len(data) > MAX_TEXT_BYTES:
@@ -72,11 +72,14 @@ class Source:
         lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
         self.lines = [_BLANK.sub(" ", line.partition("#")[0]) for line in lines]
         for number, line in enumerate(self.lines, 1):
-            if found := _UNREADABLE.search(line):
+            if number in skipped:
+                self.lines[number - 1] = ""
+            elif found := _UNREADABLE.search(line):
                 raise self.span(number, found.start() + 1).error(
                     "this character is not readable text", "Save the spec as plain text in UTF-8."
                 )
-            self._check_brackets(number, line)
+            else:
+                self._check_brackets(number, line)
 
     def span(self, line: int, column: int, length: int = 1) -> Span:
         return Span(self.file, line, column, length, self.lines[line - 1])

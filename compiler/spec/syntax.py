@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from importlib import resources
+from typing import Literal
 
 import lark
 
@@ -26,6 +27,7 @@ _FORMS = {
     "recompute": "recompute PATTERN, as in recompute layers.*",
     "precision": "precision compute=bf16 [reduce=fp32]",
 }
+_EXAMPLES = {"layout": "(dp, _, tp)", "pattern": "layers.*.{attn,mlp}"}
 _WORD = re.compile(r"\w+|\S")
 
 
@@ -33,7 +35,7 @@ _WORD = re.compile(r"\w+|\S")
 def _parser() -> lark.Lark:
     grammar = resources.files(__package__).joinpath("grammar.lark").read_text(encoding="utf-8")
     return lark.Lark(
-        grammar, parser="lalr", lexer="contextual", start=["spec", "layout"], propagate_positions=True
+        grammar, parser="lalr", lexer="contextual", start=["spec", *_EXAMPLES], propagate_positions=True
     )
 
 
@@ -52,11 +54,11 @@ def statements(source: Source) -> list[Tree]:
         raise span.error(f"unknown statement {first[0][:40]}", hint) from None
 
 
-def layout(source: Source) -> Tree:
+def alone(source: Source, rule: Literal["layout", "pattern"]) -> Tree:
     try:
-        return _parser().parse("\n".join(source.lines).rstrip(), start="layout")
+        return _parser().parse("\n".join(source.lines).rstrip(), start=rule)
     except lark.UnexpectedInput as error:
-        raise _unexpected(source, error, "A layout has one entry a dim, as in (dp, _, tp).") from None
+        raise _unexpected(source, error, f"A {rule} looks like {_EXAMPLES[rule]}.") from None
 
 
 def subtrees(tree: Tree) -> list[Tree]:

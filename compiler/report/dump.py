@@ -1,0 +1,20 @@
+"""Write a graph to a folder, for reading what a pass did."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from torch import fx
+
+from shardfx.compiler.report.dot import to_dot
+from shardfx.compiler.report.overview import overview
+from shardfx.compiler.report.text import listing
+
+
+def write_dump(folder: str | os.PathLike[str], index: int, pass_name: str, graph: fx.Graph) -> None:
+    """Write `03-name.txt`, which lists every node, and `03-name.dot`, which draws an overview."""
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    texts = {"txt": listing(graph), "dot": to_dot(overview(graph), f"after {pass_name}")}
+    for suffix, text in texts.items():
+        Path(folder, f"{index:02}-{pass_name}.{suffix}").write_text(text, "utf-8", "backslashreplace")

@@ -1,0 +1,168 @@
+"""A whole graph on a screen or two: runs of local ops are merged, and repeated blocks are folded."""
+
+from __future__ import annotations
+
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import fx
+
+from shardfx.compiler import costs, exchange
+from shardfx.compiler.graph import TensorType, info, op_name
+from shardfx.compiler.report import parts
+from shardfx.compiler.report.dot import Box, Diagram
+from shardfx.compiler.report.text import (
+    bytes_text,
+    collective_text,
+    counted,
+    flops_text,
+    is_local,
+    numberless,
+    value_text,
+)
+
+_Place = tuple[str, str]  # a section, and a block or ""
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """Consecutive blocks that repeat earlier ones."""
+
+    blocks: tuple[str, ...]
+    originals: tuple[str, ...]
+
+
+def overview(graph: fx.Graph) -> Diagram:
+    nodes, note = parts.one_microbatch(graph)
+    sections, local, overlaps = parts.sections(nodes), is_local(graph), parts.overlaps(graph)
+    places = {node: (sections[node], info(parts.subject(node)).origin.block) for node in nodes}
+    folds = _folds(places)
+
+    diagram = Diagram(note=note)
+    boxes: dict[fx.Node, Box] = {}
+    members: dict[Box, list[fx.Node]] = {}
+    age: dict[Box, int] = {}
+    latest: dict[_Place | tuple[str, _Fold], Box] = {}
+    for time, node in enumerate(nodes):
+        place = section, block = places[node]
+        clusters = (section, block) if block else (section,)
+        tails = [boxes[operand] for operand in node.all_input_nodes if operand in boxes]
+        if node.target is exchange.wait and tails[0].look != "repeat":
+            overlap = overlaps[parts.subject(node)]
+            box = parts.add_wait(diagram, tails[0], overlap) if overlap else tails[0]
+        elif costs.is_view(node) or op_name(node) == "emit":
+            if not tails:
+                continue
+            box = tails[0]
+        elif place in folds:
+            key = section, folds[place]
+            box = latest[key] = latest.get(key) or diagram.add("repeat", (section,))
+            age[box] = time
+        elif parts.communicates(node):
+            box = parts.add_transfer(diagram, node, clusters, local)
+        elif place in latest and all(age[tail] <= age[latest[place]] for tail in tails):
+            box = latest[place]
+        else:  # it needs something newer than the latest run, so joining that run would draw a cycle
+            box = latest[place] = diagram.add("compute", clusters)
+        boxes[node] = box
+        age.setdefault(box, time)
+        members.setdefault(box, []).append(node)
+        parts.join(diagram, tails, box)
+
+    for box, group in members.items():
+        if box.look == "compute":
+            box.lines = _run_lines(group, local)
+        elif box.look == "repeat":
+            box.lines = _fold_lines(folds[places[group[0]]], group)
+    _thin_arrows(diagram)
+    return diagram
+
+
+def _folds(places: dict[fx.Node, _Place]) -> dict[_Place, _Fold]:
+    """The blocks that do the same work as an earlier one of their section."""
+    contents: dict[_Place, list[fx.Node]] = {}
+    for node, place in places.items():
+        if place[1] and costs.is_compute(node) and not parts.communicates(node):
+            contents.setdefault(place, []).append(node)
+    first: dict[object, str] = {}
+    runs: dict[str, list[list[tuple[str, str]]]] = {}
+    for (section, block), group in contents.items():
+        original = first.setdefault((section, numberless(block), _signature(group)), block)
+        if original == block:
+            runs.setdefault(section, []).append([])
+        else:
+            runs[section][-1].append((block, original))
+    found = {}
+    for section, of_section in runs.items():
+        for run in filter(None, of_section):
+            blocks, originals = zip(*run, strict=True)
+            found |= dict.fromkeys(((section, block) for block in blocks), _Fold(blocks, originals))
+    return found
+
+
+def _signature(group: Sequence[fx.Node]) -> object:
+    # Only the heavy ops, where there are any: a first block often has a few light ones of its own.
+    heavy = [node for node in group if costs.flops(node)] or group
+    return frozenset(Counter((op_name(node), value_text(node, True)) for node in heavy).items())
+
+
+def _run_lines(group: Sequence[fx.Node], local: bool) -> list[str]:
+    ops = [node for node in group if costs.is_compute(node)]
+    names = parts.some(map(_part, ops), 5) or parts.some(map(op_name, ops))
+    flops = sum(map(costs.flops, ops))
+    inside = set(group)
+    leaving = [
+        node
+        for node in group
+        if isinstance(info(node).type, TensorType)
+        and any(user not in inside and _phase(user) in (None, _phase(node)) for user in node.users)
+    ]
+    return [
+        *textwrap.wrap(", ".join(names), 44, break_long_words=False),
+        counted(len(ops), "op") + (f", {flops_text(flops)}" if flops else ""),
+        value_text((leaving or group)[-1], local),
+    ]
+
+
+def _phase(node: fx.Node) -> str | None:
+    return None if node.op == "output" else info(node).origin.phase
+
+
+def _part(node: fx.Node) -> str:
+    """The child of the node's block that it is in, or outside blocks its module."""
+    origin = info(node).origin
+    if not origin.block:
+        return origin.module
+    prefix = origin.block + "."
+    return next((it.removeprefix(prefix) for it in origin.modules if it.startswith(prefix)), "")
+
+
+def _fold_lines(fold: _Fold, group: Sequence[fx.Node]) -> list[str]:
+    counts, sent = Counter[str](), Counter[str]()
+    for facts in (info(node) for node in group if parts.communicates(node)):
+        kind = collective_text(facts.collective) if facts.collective else "reshard"
+        counts[kind] += 1
+        sent[kind] += facts.exchange.sent_bytes if facts.exchange else 0
+    first, last = fold.blocks[0], fold.blocks[-1]
+    return [
+        first if first == last else f"{first} to {last}",
+        f"{len(fold.blocks)} more like {', '.join(parts.some(fold.originals))}",
+        flops_text(sum(map(costs.flops, group))),
+        *(
+            f"{counts[kind]} x {kind}" + (f": sends {bytes_text(size)}" if size else "")
+            for kind, size in sent.items()
+        ),
+    ]
+
+
+def _thin_arrows(diagram: Diagram) -> None:
+    """Keep one arrow into each section: every box of backward reads something that forward saved."""
+    entered = set()
+    order = {box: index for index, box in enumerate(diagram.boxes)}
+    crossing = [arrow for arrow, link in diagram.arrows.items() if link == "saved"]
+    for tail, head in sorted(crossing, key=lambda arrow: (order[arrow[1]], -order[arrow[0]])):
+        if head.clusters[0] in entered:
+            del diagram.arrows[tail, head]
+        entered.add(head.clusters[0])

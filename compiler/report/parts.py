@@ -1,0 +1,116 @@
+"""What the overview and the op-by-op drawing have in common: which nodes show, and how a transfer reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from torch import fx
+
+from shardfx.compiler import costs, exchange
+from shardfx.compiler.graph import body, info, op_name, result_types
+from shardfx.compiler.report.dot import Box, Diagram, Look
+from shardfx.compiler.report.text import (
+    bytes_text,
+    collective_text,
+    counted,
+    flops_text,
+    place_text,
+    value_text,
+)
+
+_NAMES_SHOWN = 3
+
+
+def subject(node: fx.Node) -> fx.Node:
+    """The node that says where `node` belongs: a wait, or a part of a result, goes with its source."""
+    while node.target is exchange.wait or op_name(node) == "getitem":
+        node = node.all_input_nodes[0]
+    return node
+
+
+def communicates(node: fx.Node) -> bool:
+    return node.target is not exchange.wait and (bool(info(node).collective) or op_name(node) == "reshard")
+
+
+def one_microbatch(graph: fx.Graph) -> tuple[list[fx.Node], str]:
+    """The calls of the last microbatch that has work and those that happen once, and a note that says so."""
+    nodes = body(graph)
+    working = {info(node).microbatch for node in nodes if costs.flops(node)}
+    microbatches = {info(node).microbatch for node in nodes}
+    count = len(microbatches - {None})
+    if count < 2:
+        return nodes, ""
+    chosen = max(index for index in (working - {None} or microbatches) if index is not None)
+
+    def errand(node: fx.Node) -> object:
+        return info(node).collective, info(node).origin.phase
+
+    repeated = {errand(node) for node in nodes if info(node).microbatch == chosen}
+
+    def shows(node: fx.Node) -> bool:
+        # Weights that only the first microbatch gathers are still this one's.
+        once = communicates(node) and errand(node) not in repeated
+        return info(node).microbatch in (None, chosen) or once
+
+    return [node for node in nodes if shows(subject(node))], f"microbatch {chosen} of {count}"
+
+
+def sections(nodes: Sequence[fx.Node]) -> dict[fx.Node, str]:
+    """The title of each node's outermost frame."""
+    staged = any(info(node).stage for node in nodes)
+    facts = {node: info(subject(node)) for node in nodes}
+    return {node: f"stage {it.stage} " * staged + it.origin.phase for node, it in facts.items()}
+
+
+def add_transfer(diagram: Diagram, node: fx.Node, clusters: tuple[str, ...], local: bool) -> Box:
+    """A box for a node that communicates, with its kind, axes, bytes and cargo."""
+    facts, operands = info(node), node.all_input_nodes
+    if facts.collective is None:
+        lines = ["reshard", *(value_text(it, local) for it in operands[:1]), f"to {value_text(node, local)}"]
+        return diagram.add("activation", clusters, lines)
+    if facts.exchange is None:
+        size = f"{bytes_text(sum(kind.nbytes for kind in result_types(node) if kind))} in all"
+    elif facts.collective.kind == "recv":
+        size = bytes_text(sum(parcel.nbytes for parcel in facts.exchange.parcels))
+    else:
+        size = f"sends {bytes_text(facts.exchange.sent_bytes)}"
+    look: Look = facts.collective.cargo
+    params = facts.collective.params
+    if len(params) > 1:
+        cargo = [f"{counted(len(params), look if look != 'activation' else 'parameter')} from", params[0]]
+    else:
+        cargo = [*params] or [*(value_text(it, local) for it in operands[:1]), place_text(node)]
+    return diagram.add(look, clusters, [f"{collective_text(facts.collective)}: {size}", *cargo])
+
+
+def overlaps(graph: fx.Graph) -> dict[fx.Node, int]:
+    """For each `start`, the FLOPs between it and its wait."""
+    found: dict[fx.Node, int] = {}
+    done = 0
+    for node in body(graph):
+        done += costs.flops(node)
+        if node.target is exchange.start:
+            found[node] = done
+        elif node.target is exchange.wait:
+            found[subject(node)] = done - found[subject(node)]
+    return found
+
+
+def add_wait(diagram: Diagram, start: Box, overlap_flops: int) -> Box:
+    text = f"wait, {flops_text(overlap_flops)} later" if overlap_flops else "wait"
+    box = diagram.add("wait", start.clusters, [text])
+    diagram.arrows[start, box] = "flight"
+    return box
+
+
+def join(diagram: Diagram, tails: Iterable[Box], head: Box) -> None:
+    for tail in tails:
+        if tail is not head:
+            same_section = tail.clusters[:1] == head.clusters[:1] or not (tail.clusters and head.clusters)
+            diagram.arrows.setdefault((tail, head), "data" if same_section else "saved")
+
+
+def some(names: Iterable[str], count: int = _NAMES_SHOWN) -> list[str]:
+    """The distinct names, cut short if there are many."""
+    found = list(dict.fromkeys(filter(None, names)))
+    return found if len(found) <= count + 1 else [*found[:count], f"and {len(found) - count} more"]

@@ -1,0 +1,173 @@
+"""A plan's figures as text for people, and as JSON."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import textwrap
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+
+from shardfx.compiler.report.figures import Communication, Figures, RankFigures
+from shardfx.compiler.report.text import bytes_text, counted, flops_text, numberless, seconds_text
+
+_CAUSES_SHOWN = 4
+_COLUMNS = 100
+
+
+def summary(figures: Figures) -> str:
+    sections = [
+        [_heading(figures)],
+        _memory(figures),
+        _time(figures),
+        *(_traffic(figures, rank) for rank in figures.ranks),
+        _fallbacks(figures),
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def as_json(figures: Figures) -> str:
+    def of_rank(it: RankFigures) -> dict[str, object]:
+        return {
+            "rank": it.rank,
+            "coordinates": figures.mesh.coordinates(it.rank),
+            "stands_for": it.stands_for,
+            **asdict(it.memory),
+            "adamw_bytes": it.memory.adamw_bytes,
+            "flops": it.flops,
+            "sent_bytes": _sent_bytes(it.collectives),
+            "estimate": {
+                "compute_seconds": it.compute_seconds,
+                "exposed_seconds": it.exposed_seconds,
+                "bubble": it.bubble,
+            },
+            "collectives": [vars(collective) for collective in it.collectives],
+        }
+
+    data = {
+        "spec": str(figures.spec),
+        "mesh": dict(zip(figures.mesh.axes, figures.mesh.sizes, strict=True)),
+        "world_size": figures.mesh.world_size,
+        "parameter_count": figures.parameter_count,
+        "estimate": {"step_seconds": figures.step_seconds, "hardware": asdict(figures.hardware)},
+        "fallbacks": [*dict.fromkeys(map(str, figures.fallbacks))],
+        "ranks": [of_rank(rank) for rank in figures.ranks],
+    }
+    return json.dumps(data, indent=2)
+
+
+def _heading(figures: Figures) -> str:
+    spec = figures.spec
+    facts = [
+        f"mesh {figures.mesh}: {counted(figures.mesh.world_size, 'rank')}",
+        counted(figures.parameter_count, "parameter"),
+        f"fsdp stage {spec.fsdp_stage}" if spec.fsdp else "",
+        f"{spec.pipeline.schedule} pipeline" if spec.pipeline else "",
+        counted(spec.microbatches.count, "microbatch") if spec.microbatches.count > 1 else "",
+    ]
+    return ", ".join(filter(None, facts))
+
+
+def _memory(figures: Figures) -> list[str]:
+    rows = [["Memory", "parameters", "gradients", "activations", "peak", "AdamW state", "peak + AdamW"]]
+    for rank in figures.ranks:
+        it = rank.memory
+        sizes = it.parameter_bytes, it.gradient_bytes, it.activation_bytes, it.peak_bytes, it.adamw_bytes
+        rows.append([f"  {_who(rank)}", *map(bytes_text, (*sizes, it.peak_bytes + it.adamw_bytes))])
+    most = max(rank.memory.peak_bytes + rank.memory.adamw_bytes for rank in figures.ranks)
+    limit = figures.hardware.memory_gb
+    if most <= limit * 1e9:
+        verdict = f"Fits: tensors take {most / limit / 1e9:.0%} of {limit:g} GB a rank."
+    else:
+        verdict = (
+            f"Does not fit: tensors take {most / 1e9:,.3g} GB, of {limit:g} GB a rank. "
+            "Try fsdp, recompute, more microbatches or more ranks."
+        )
+    return [*_table(rows), f"  {verdict}"]
+
+
+def _time(figures: Figures) -> list[str]:
+    columns: dict[str, Callable[[RankFigures], str]] = {
+        "FLOPs": lambda rank: flops_text(rank.flops),
+        "sent": lambda rank: bytes_text(_sent_bytes(rank.collectives)),
+        "computing*": lambda rank: seconds_text(rank.compute_seconds),
+        "awaiting collectives*": lambda rank: seconds_text(rank.exposed_seconds),
+    }
+    if figures.spec.pipeline:
+        columns["pipeline bubble*"] = lambda rank: f"{rank.bubble:.1%}"
+    rows = [[f"  {_who(rank)}", *(cell(rank) for cell in columns.values())] for rank in figures.ranks]
+    hardware = " ".join(f"{name}={value:g}" for name, value in asdict(figures.hardware).items())
+    model = (
+        "* An estimate, not a measurement. An op takes max(FLOPs / rate, bytes / memory bandwidth), and a "
+        f"collective takes hops * latency + bytes / link bandwidth, beside compute. Hardware: {hardware}"
+    )
+    return [
+        *_table([["Work", *columns], *rows]),
+        f"  Estimated step time*: {seconds_text(figures.step_seconds)}, without the optimizer.",
+        *textwrap.wrap(model, _COLUMNS, initial_indent="  ", subsequent_indent="    "),
+    ]
+
+
+def _traffic(figures: Figures, rank: RankFigures) -> list[str]:
+    at = " ".join(f"{axis}={index}" for axis, index in figures.mesh.coordinates(rank.rank).items())
+    if not rank.collectives:
+        return [f"Rank {rank.rank} ({at}) does not communicate."]
+    lines = [f"Sent by rank {rank.rank} ({at})"]
+    for kind, group in _grouped(rank.collectives, lambda it: f"{it.kind} over {', '.join(it.axes)}"):
+        lines.append(_traffic_line(group, kind))
+        causes = _grouped(group, _cause)
+        if len(causes) > _CAUSES_SHOWN + 1:
+            rest = [it for _, members in causes[_CAUSES_SHOWN:] for it in members]
+            causes[_CAUSES_SHOWN:] = [(f"{len(causes) - _CAUSES_SHOWN} other causes", rest)]
+        lines += [_traffic_line(members, f"  {cause}") for cause, members in causes]
+    return lines
+
+
+def _traffic_line(group: Sequence[Communication], text: str) -> str:
+    return f"  {bytes_text(_sent_bytes(group)):>9} in {len(group):<5} {text}"
+
+
+def _cause(collective: Communication) -> str:
+    cargo = "" if collective.cargo == "activation" else f"{collective.cargo}s for "
+    return f"{collective.phase}: {cargo}{_short(collective.cause)}"
+
+
+def _fallbacks(figures: Figures) -> list[str]:
+    counts = Counter(f"{origin.phase}: {_short(str(origin))}" for origin in figures.fallbacks)
+    if not counts:
+        return ["No op falls back to whole tensors."]
+    return [
+        "Ops with no sharding rule, which fall back to whole tensors (see shardfx.register_rule)",
+        *(f"  {count:>5} x {place}" for place, count in counts.items()),
+    ]
+
+
+def _short(cause: str) -> str:
+    """A cause without its block's number and its file's folder, so that repeats read alike."""
+    what, bracket, place = cause.partition(" (")
+    return " ".join(map(numberless, what.split(" "))) + bracket + re.sub(f".*{re.escape(os.sep)}", "", place)
+
+
+def _grouped(
+    collectives: Iterable[Communication], key: Callable[[Communication], str]
+) -> list[tuple[str, list[Communication]]]:
+    """Groups, with the most bytes first."""
+    groups: dict[str, list[Communication]] = {}
+    for collective in collectives:
+        groups.setdefault(key(collective), []).append(collective)
+    return sorted(groups.items(), key=lambda group: -_sent_bytes(group[1]))
+
+
+def _sent_bytes(collectives: Iterable[Communication]) -> int:
+    return sum(collective.sent_bytes for collective in collectives)
+
+
+def _who(rank: RankFigures) -> str:
+    return f"rank {rank.rank}" + (f" and {rank.stands_for - 1:,} like it" if rank.stands_for > 1 else "")
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]
