@@ -110,9 +110,14 @@ class Source:
 
 def suggestion(word: str, valid: Collection[str], plural: str) -> str:
     """A sentence that lists the valid words, after one that names the nearest if any is near."""
-    folded = {choice.lower(): choice for choice in valid}
-    near = difflib.get_close_matches(word[:_SHOWN_COLUMNS].lower(), folded, n=1, cutoff=0.5)
-    guess = f"Did you mean {folded[near[0]]}? " if near else ""
+
+    def likeness(choice: str) -> float:
+        # `quick_ratio` ignores order, so swapped letters count as nearer than wrong ones.
+        matcher = difflib.SequenceMatcher(None, word[:_SHOWN_COLUMNS].lower(), choice.lower())
+        return (matcher.ratio() + matcher.quick_ratio()) / 2
+
+    nearest = max(valid, key=likeness)
+    guess = f"Did you mean {nearest}? " if likeness(nearest) >= 0.5 else ""
     return f"{guess}The {plural} are: {', '.join(valid)}."
 
 
