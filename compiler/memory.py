@@ -181,7 +181,7 @@ def _effect(node: fx.Node, arguments: Any) -> _Effect:
     except (RuntimeError, NotImplementedError):
         # The op has no meta kernel, or reads a value. Its schema and its recorded types are all there is.
         shares = 0 if is_view(node) else None
-        return tuple(kind and (kind, shares) for kind in result_types(node))
+        return tuple((kind, shares) if kind else None for kind in result_types(node))
     return tuple(map(described, results if isinstance(results, list | tuple) else [results]))
 
 

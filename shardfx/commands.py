@@ -20,7 +20,9 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh, progress: Progress)
     """What to print, and the exit status."""
     # Options are checked first, because the rest can take a minute.
     try:
-        hardware = Hardware(**{it.name: getattr(options, it.name, it.default) for it in fields(Hardware)})
+        hardware = Hardware(
+            **{it.name: vars(options)[it.name] for it in fields(Hardware) if it.name in options}
+        )
         if options.command == "graph":
             _check_graph_options(options, mesh)
     except ValueError as error:

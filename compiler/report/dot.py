@@ -17,11 +17,11 @@ FONT = "Helvetica"
 _LINE_CHARACTERS = 200
 
 Look = Literal["compute", "repeat", "activation", "weight", "gradient", "wait", "port"]
-Link = Literal["data", "saved", "flight"]
+Link = Literal["data", "across", "flight"]
 
 _BOXES: dict[Look, dict[str, str]] = {
     "compute": {},
-    "repeat": {"shape": "box3d", "style": "filled", "fillcolor": "#e9ecef"},
+    "repeat": {"shape": "box3d", "style": "filled", "fillcolor": "#e9ecef", "margin": "0.15,0.1"},
     "activation": {"fillcolor": "#ffd8a8", "color": "#d9480f", "penwidth": "1.6", "style": "filled"},
     "weight": {"fillcolor": "#bfe0ff", "color": "#1864ab", "penwidth": "1.6", "style": "filled"},
     "gradient": {"fillcolor": "#c3f0ca", "color": "#2b8a3e", "penwidth": "1.6", "style": "filled"},
@@ -30,8 +30,7 @@ _BOXES: dict[Look, dict[str, str]] = {
 }
 _ARROWS: dict[Link, dict[str, str]] = {
     "data": {},
-    # These would push all of backward below forward, if they had a say in the ranks.
-    "saved": {"constraint": "false", "color": "#adb5bd", "style": "dotted"},
+    "across": {"constraint": "false"},  # so that stages stand side by side
     "flight": {"style": "dashed", "penwidth": "1.6", "weight": "4"},
 }
 

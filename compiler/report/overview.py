@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from shardfx.compiler import costs, exchange
-from shardfx.compiler.graph import TensorType, info, op_name
+from shardfx.compiler.graph import Phase, TensorType, info, op_name, tensor_type
 from shardfx.compiler.report import parts
 from shardfx.compiler.report.dot import Box, Diagram
 from shardfx.compiler.report.text import (
@@ -48,7 +48,8 @@ def overview(graph: fx.Graph) -> Diagram:
     for time, node in enumerate(nodes):
         place = section, block = places[node]
         clusters = (section, block) if block else (section,)
-        tails = [boxes[operand] for operand in node.all_input_nodes if operand in boxes]
+        # Arrows for all that backward reads from forward would hide the rest.
+        tails = [boxes[it] for it in node.all_input_nodes if it in boxes and _phase(it) == _phase(node)]
         if node.target is exchange.wait and tails[0].look != "repeat":
             overlap = overlaps[parts.subject(node)]
             box = parts.add_wait(diagram, tails[0], overlap) if overlap else tails[0]
@@ -76,7 +77,6 @@ def overview(graph: fx.Graph) -> Diagram:
             box.lines = _run_lines(group, local)
         elif box.look == "repeat":
             box.lines = _fold_lines(folds[places[group[0]]], group)
-    _thin_arrows(diagram)
     return diagram
 
 
@@ -94,7 +94,7 @@ def _folds(places: dict[fx.Node, _Place]) -> dict[_Place, _Fold]:
             runs.setdefault(section, []).append([])
         else:
             runs[section][-1].append((block, original))
-    found = {}
+    found: dict[_Place, _Fold] = {}
     for section, of_section in runs.items():
         for run in filter(None, of_section):
             blocks, originals = zip(*run, strict=True)
@@ -112,22 +112,29 @@ def _run_lines(group: Sequence[fx.Node], local: bool) -> list[str]:
     ops = [node for node in group if costs.is_compute(node)]
     names = parts.some(map(_part, ops), 5) or parts.some(map(op_name, ops))
     flops = sum(map(costs.flops, ops))
-    inside = set(group)
-    leaving = [
-        node
-        for node in group
-        if isinstance(info(node).type, TensorType)
-        and any(user not in inside and _phase(user) in (None, _phase(node)) for user in node.users)
-    ]
     return [
         *textwrap.wrap(", ".join(names), 44, break_long_words=False),
         counted(len(ops), "op") + (f", {flops_text(flops)}" if flops else ""),
-        value_text((leaving or group)[-1], local),
+        value_text(_main_result(group), local),
     ]
 
 
-def _phase(node: fx.Node) -> str | None:
-    return None if node.op == "output" else info(node).origin.phase
+def _main_result(group: Sequence[fx.Node]) -> fx.Node:
+    """The largest tensor that a run hands on within its phase, and of those the last."""
+    inside = set(group)
+
+    def carries_on(node: fx.Node, user: fx.Node) -> bool:
+        if user in inside or user.op == "output" or _phase(user) != _phase(node) or info(user).port:
+            return False
+        return (collective := info(user).collective) is None or collective.cargo == "activation"
+
+    tensors = [node for node in reversed(group) if isinstance(info(node).type, TensorType)]
+    handed = [node for node in tensors if any(carries_on(node, user) for user in node.users)]
+    return max(handed, key=lambda node: tensor_type(node).nbytes, default=(tensors or group)[0])
+
+
+def _phase(node: fx.Node) -> Phase:
+    return info(parts.subject(node)).origin.phase
 
 
 def _part(node: fx.Node) -> str:
@@ -155,14 +162,3 @@ def _fold_lines(fold: _Fold, group: Sequence[fx.Node]) -> list[str]:
             for kind, size in sent.items()
         ),
     ]
-
-
-def _thin_arrows(diagram: Diagram) -> None:
-    """Keep one arrow into each section: every box of backward reads something that forward saved."""
-    entered = set()
-    order = {box: index for index, box in enumerate(diagram.boxes)}
-    crossing = [arrow for arrow, link in diagram.arrows.items() if link == "saved"]
-    for tail, head in sorted(crossing, key=lambda arrow: (order[arrow[1]], -order[arrow[0]])):
-        if head.clusters[0] in entered:
-            del diagram.arrows[tail, head]
-        entered.add(head.clusters[0])

@@ -106,8 +106,8 @@ def add_wait(diagram: Diagram, start: Box, overlap_flops: int) -> Box:
 def join(diagram: Diagram, tails: Iterable[Box], head: Box) -> None:
     for tail in tails:
         if tail is not head:
-            same_section = tail.clusters[:1] == head.clusters[:1] or not (tail.clusters and head.clusters)
-            diagram.arrows.setdefault((tail, head), "data" if same_section else "saved")
+            same_section = tail.clusters[:1] == head.clusters[:1]
+            diagram.arrows.setdefault((tail, head), "data" if same_section else "across")
 
 
 def some(names: Iterable[str], count: int = _NAMES_SHOWN) -> list[str]:
