@@ -57,10 +57,10 @@ class Local(Protocol):
     def positions(self, factor: str) -> fx.Node:
         """An int64 vector of the digits of `factor` that this rank holds, ascending and never empty."""
 
-    def same(self, **changed: Any) -> fx.Node:
+    def same(self, /, **changed: Any) -> fx.Node:
         """Call the op itself, with some arguments changed."""
 
-    def call(self, target: Callable[..., Any], *args: Any, **kwargs: Any) -> fx.Node:
+    def call(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> fx.Node:
         """Call an op or a module-level function of tensors that gives the op's local results."""
 
     def prepare(self, kind: TensorType, target: Callable[..., Any], *args: Any) -> fx.Node:
@@ -162,6 +162,7 @@ class Assignment:
     rule: Rule
     claims: tuple[Claim, ...] = ()
     carried: tuple[tuple[str, tuple[int, ...]], ...] = ()  # (axis, the operands pending over it)
+    has_rule: bool = True  # if not, `rule` only says that everything is whole
 
     @property
     def axes(self) -> Axes:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from shardfx.compiler.graph import result_types
 from shardfx.compiler.rule import Rule
 from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the table)
     attention,
@@ -22,6 +23,7 @@ from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the t
     views,
 )
 from shardfx.compiler.rules.custom import register_rule
+from shardfx.compiler.rules.decomposed import decomposed, is_known
 from shardfx.compiler.rules.pointwise import is_tagged_pointwise, pointwise
 from shardfx.compiler.rules.table import EXPANSIONS, RULES
 
@@ -39,4 +41,6 @@ def rule_for(node: fx.Node) -> Rule | None:
 def expansion_for(node: fx.Node) -> Callable[..., Any] | None:
     """A function that does what a call does in smaller ops, or returns `NotImplemented`."""
     found = EXPANSIONS.get(node.target)
-    return found.function if found and found.covers(node) else None
+    if found:
+        return found.function if found.covers(node) else None
+    return None if is_known(node.target) else decomposed(node.target, result_types(node))

@@ -11,7 +11,17 @@ from torch import fx
 from shardfx.compiler.graph import argument, argument_names, shape
 from shardfx.compiler.layout import Shape
 from shardfx.compiler.rule import Local, Name, Rule
-from shardfx.compiler.rules.naming import alike, aten, dims, product, relate, resized, result_type, shape_of
+from shardfx.compiler.rules.naming import (
+    alike,
+    aten,
+    compacting,
+    dims,
+    product,
+    relate,
+    resized,
+    result_type,
+    shape_of,
+)
 from shardfx.compiler.rules.table import expansion, rule
 
 
@@ -89,6 +99,8 @@ def _bias_gradient_apart(grad: torch.Tensor, *args: Any) -> tuple[Any, ...]:
 def _spatial(count: int, node: fx.Node) -> Rule:
     """An op that works on each channel of each image alone, in the last `count` dims."""
     names = dims(len(result_type(node).shape), whole=range(-count, 0))
+    if node.target is aten.adaptive_max_pool3d_backward.default:
+        return alike(node, names, local=compacting("grad_output", "self", "indices"))
     sized = "input_size" in argument_names(node.target)
     return alike(node, names, local=resized("input_size") if sized else None)
 

@@ -15,7 +15,7 @@ from shardfx.compiler.rules.table import expansion, rule
 
 # What each op that borrows a tensor's shape or dtype fills its result with, unless an argument says.
 # Empty tensors get zeros, so that ranks which should hold the same values do.
-_FILLS = {
+_FILLS: dict[Any, int | str] = {
     aten.empty_like.default: 0,
     aten.zeros_like.default: 0,
     aten.zero.default: 0,

@@ -87,7 +87,7 @@ def index_select(node: fx.Node) -> Rule:
         places = slots(local, local.arg("index"), "row", sizes[dim])
         return local.call(index_select_shard, local.arg("self"), dim, places)
 
-    ins = {"self": source, "index": ["pick"]}
+    ins: dict[str, list[Name]] = {"self": source, "index": ["pick"]}
     return relate(node, ins, result, reduction=_joined_by(node), linear=_linear(node, "self"), local=shard)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import argument, result_types
+from shardfx.compiler.graph import argument, shape
 from shardfx.compiler.rule import Local, Name, Rule
-from shardfx.compiler.rules.naming import alike, aten, by_name, dims, relate, shape_of
+from shardfx.compiler.rules.naming import alike, aten, by_name, contiguous, dims, relate, shape_of
 from shardfx.compiler.rules.shards import slots
 from shardfx.compiler.rules.table import expansion, rule
 
@@ -29,13 +29,14 @@ def _classified(node: fx.Node) -> tuple[dict[str, list[Name]], list[Name]]:
 
 
 def _nll_shard(local: Local) -> fx.Node:
+    # The backward kernel for images lays its result out like the scores, and then demands it contiguous.
+    changed = contiguous(local, "self") if local.node.target is aten.nll_loss2d_backward.default else {}
     if not local.is_split("class"):
-        return local.same()
+        return local.same(**changed)
     sizes = shape_of(local.node)
     dim = min(1, len(sizes) - 1)
     target = slots(local, local.arg("target"), "class", sizes[dim], ignored=local.arg("ignore_index"))
-    scores = 0 if len(result_types(local.node)) > 1 else 1
-    return local.same(target=target, ignore_index=local.operand_shape(scores)[dim])
+    return local.same(**changed, target=target, ignore_index=shape(local.arg("self"))[dim])
 
 
 @rule(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)

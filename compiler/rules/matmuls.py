@@ -8,8 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
+from shardfx.compiler.graph import argument
 from shardfx.compiler.rule import Rule
-from shardfx.compiler.rules.naming import aten, relate
+from shardfx.compiler.rules.naming import aten, compacting, dims, relate, shape_of
 from shardfx.compiler.rules.table import expansion, rule
 
 
@@ -44,9 +45,26 @@ def biased_batched_matmul(node: fx.Node) -> Rule:
     return relate(node, {"self": result, "batch1": ["b", "m", None], "batch2": ["b", None, "n"]}, result)
 
 
-@rule(aten._euclidean_dist.default)
+@rule(aten._trilinear.default)
+def trilinear(node: fx.Node) -> Rule:
+    """Each argument lists the dims, out of one common set, that an operand or the result lacks."""
+    names = dims(len(shape_of(node, "i1")) + len(argument(node, "expand1")))
+    *ins, result = (
+        [name for dim, name in enumerate(names) if dim not in argument(node, lacking)]
+        for lacking in ("expand1", "expand2", "expand3", "sumdim")
+    )
+    return Rule.of(node, ins, [result])
+
+
+@rule(aten._euclidean_dist.default, aten._cdist_forward.default)
 def distances(node: fx.Node) -> Rule:
     return Rule.parse(node, "... m _, ... n _ -> ... m n")
+
+
+@rule(aten._cdist_backward.default)
+def distances_backward(node: fx.Node) -> Rule:
+    local = compacting("grad", "x1", "x2", "cdist")
+    return Rule.parse(node, "... m n, ... m _, ... n _, ... m n -> ... m _", local=local)
 
 
 def _add_bias(

@@ -107,6 +107,11 @@ def contiguous(local: Local, *names: str) -> dict[str, fx.Node]:
     }
 
 
+def compacting(*names: str) -> Callable[[Local], fx.Node]:
+    """The local call of an op that needs the arguments `names` to be contiguous."""
+    return lambda local: local.same(**contiguous(local, *names))
+
+
 def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments that a call gives, by their names in the schema."""
     return {**dict(zip(argument_names(op), args, strict=False)), **kwargs}

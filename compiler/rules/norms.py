@@ -4,11 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import fx
 
 from shardfx.compiler.graph import argument, argument_names, result_types
 from shardfx.compiler.rule import Local, Name, Rule
-from shardfx.compiler.rules.naming import alike, aten, contiguous, dims, product, relate, shape_of
+from shardfx.compiler.rules.naming import (
+    alike,
+    aten,
+    compacting,
+    contiguous,
+    dim_of,
+    dims,
+    product,
+    relate,
+    result_type,
+    shape_of,
+    widened,
+)
 from shardfx.compiler.rules.table import expansion, rule
 from shardfx.compiler.torch_private import decomposition
 
@@ -25,7 +38,7 @@ def layer_norm(node: fx.Node) -> Rule:
 
 @rule(aten.native_layer_norm_backward.default)
 def layer_norm_backward(node: fx.Node) -> Rule:
-    return alike(node, _rows(node), local=lambda local: local.same(**contiguous(local, "mean", "rstd")))
+    return alike(node, _rows(node), local=compacting("mean", "rstd"))
 
 
 def _grouped(node: fx.Node) -> tuple[list[Name], list[Name]]:
@@ -58,6 +71,28 @@ def group_norm_backward(node: fx.Node) -> Rule:
     return relate(node, ins, x, channel, channel, local=_group_norm_shard)
 
 
+@expansion(aten.native_group_norm.default)
+def _group_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    rows: int,
+    channels: int,
+    places: int,
+    groups: int,
+    eps: float,
+) -> tuple[torch.Tensor, ...]:
+    grouped = widened(x).reshape(rows, groups, channels // groups * places)
+    variance, mean = torch.var_mean(grouped, 2, correction=0)
+    rstd = (variance + eps).rsqrt()
+    result = ((grouped - mean[..., None]) * rstd[..., None]).reshape(x.shape)
+    spread = (channels, *[1] * (x.ndim - 2))
+    result = result if weight is None else result * weight.reshape(spread)
+    result = result if bias is None else result + bias.reshape(spread)
+    dtype = x.dtype if weight is None else weight.dtype
+    return result.to(x.dtype), mean.to(dtype), rstd.to(dtype)
+
+
 def _channels(node: fx.Node, training: bool) -> dict[str, list[Name]]:
     """Names for a batch norm's arguments. Training takes statistics over every dim but the channels."""
     count = len(shape_of(node, "input"))
@@ -73,7 +108,11 @@ def _channels(node: fx.Node, training: bool) -> dict[str, list[Name]]:
     aten.native_batch_norm.default,
 )
 def batch_norm(node: fx.Node) -> Rule:
-    ins = _channels(node, "training" in argument_names(node.target) and argument(node, "training"))
+    # Running statistics among the results are no sums over the batch, even where they stay as they were.
+    tracks = node.target is aten._native_batch_norm_legit_functional.default
+    ins = _channels(
+        node, tracks or ("training" in argument_names(node.target) and argument(node, "training"))
+    )
     return relate(node, ins, ins["input"], *[["c"]] * (len(result_types(node)) - 1))
 
 
@@ -83,11 +122,17 @@ def batch_norm_backward(node: fx.Node) -> Rule:
     return relate(node, ins, ins["input"], ["c"], ["c"])
 
 
+@rule(aten._weight_norm_interface.default, aten._weight_norm_interface_backward.default)
+def weight_norm(node: fx.Node) -> Rule:
+    count = len(result_type(node).shape)
+    names: list[Name] = ["kept" if dim == dim_of(node, count) else None for dim in range(count)]
+    return alike(node, names, local=compacting(*argument_names(node.target)[:-1]))
+
+
 _DECOMPOSED: tuple[Any, ...] = (
     aten._native_batch_norm_legit.no_stats,
     aten._native_batch_norm_legit_functional.default,
     aten.native_batch_norm_backward.default,
-    aten.native_group_norm.default,
     aten.native_group_norm_backward.default,
     aten.native_layer_norm.default,
     aten.native_layer_norm_backward.default,

@@ -11,7 +11,7 @@ from torch import fx
 from shardfx.compiler.graph import argument, result_types, tensor_type
 from shardfx.compiler.rule import Rule
 from shardfx.compiler.rules.naming import alike, aten, dims, is_lossless, result_type
-from shardfx.compiler.rules.table import rule
+from shardfx.compiler.rules.table import expansion, rule
 
 _LINEAR: dict[Any, tuple[str, ...]] = {
     aten.add.Tensor: ("self other",),
@@ -26,6 +26,7 @@ _LINEAR: dict[Any, tuple[str, ...]] = {
     aten.clone.default: ("self",),
     aten.alias.default: ("self",),
     aten.detach.default: ("self",),
+    aten.lift_fresh.default: ("self",),
     aten.lift_fresh_copy.default: ("self",),
 }
 
@@ -53,6 +54,7 @@ def is_tagged_pointwise(op: Any) -> bool:
     aten.isin.Tensor_Scalar,
     aten.leaky_relu_backward.default,
     aten.masked_fill.Tensor,
+    aten.mish_backward.default,
     aten.polar.default,
     aten.softplus_backward.default,
     aten.softshrink_backward.default,
@@ -72,3 +74,21 @@ def cast(node: fx.Node) -> Rule:
 @rule(aten.masked_fill.Scalar)
 def masked_fill(node: fx.Node) -> Rule:
     return alike(node, dims(len(result_type(node).shape)), linear=["self"] * (argument(node, "value") == 0))
+
+
+@rule(aten.view.dtype)
+def reinterpret(node: fx.Node) -> Rule | None:
+    same_width = tensor_type(argument(node, "self")).dtype.itemsize == tensor_type(node).dtype.itemsize
+    return pointwise(node) if same_width else None
+
+
+# These two have no rule, because the shape of the buffer between them depends on the device.
+@expansion(aten.log_sigmoid_forward.default)
+def _log_sigmoid(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    buffer = (-x.abs()).exp()
+    return x.clamp(max=0) - buffer.log1p(), buffer
+
+
+@expansion(aten.log_sigmoid_backward.default)
+def _log_sigmoid_backward(grad: torch.Tensor, x: torch.Tensor, buffer: torch.Tensor) -> torch.Tensor:
+    return grad * (-x).sigmoid()

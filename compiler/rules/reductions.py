@@ -106,6 +106,7 @@ def reducing(node: fx.Node) -> Rule:
     aten.cummin.default,
     aten.cumprod.default,
     aten.cumsum.default,
+    aten.linalg_cross.default,
     aten.logcumsumexp.default,
     aten.sort.default,
     aten.sort.stable,
@@ -117,6 +118,11 @@ def along(node: fx.Node) -> Rule:
 
 def _count(x: torch.Tensor, dim: Dims) -> int:
     return math.prod(x.shape[at] for at in _listed(dim, x.ndim))
+
+
+@rule(aten._fft_c2c.default, aten._fft_c2r.default, aten._fft_r2c.default)
+def fourier(node: fx.Node) -> Rule:
+    return alike(node, dims(len(result_type(node).shape), whole=argument(node, "dim")))
 
 
 @expansion(aten.mean.default, aten.mean.dim)
@@ -207,7 +213,7 @@ expansion(aten.min.dim)(functools.partial(_extreme, pick=torch.amin, with_value=
 
 def _shifted(x: torch.Tensor, dim: int) -> torch.Tensor:
     wide = widened(x)
-    return wide - wide.amax(dim, keepdim=True)
+    return wide - wide.amax(dim, keepdim=True) if x.numel() else wide
 
 
 @expansion(aten._softmax.default)

@@ -18,6 +18,7 @@ def find_slots(
     """
     count = positions.shape[0]
     table = positions.new_full((size,), count).scatter(0, positions, torch.arange(count, device=index.device))
+    index = index.long()
     wanted = torch.where(index < 0, index + size, index) if wrap else index
     wanted = wanted if ignored is None else wanted.masked_fill(index == ignored, 0)
     found = table.index_select(0, wanted.reshape(-1)).reshape(index.shape)

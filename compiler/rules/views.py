@@ -15,7 +15,7 @@ from shardfx.compiler.rule import Local, Place, Rule
 from shardfx.compiler.rules.naming import (
     alike,
     aten,
-    contiguous,
+    compacting,
     dim_of,
     dims,
     product,
@@ -146,6 +146,13 @@ def diagonal(node: fx.Node) -> Rule:
     return relate(node, {"grad_output": vectors}, matrices, linear=["grad_output"], local=local)
 
 
+@rule(aten.diagonal_scatter.default)
+def diagonal_scatter(node: fx.Node) -> Rule:
+    matrices = dims(len(shape(node)), whole=(argument(node, "dim1"), argument(node, "dim2")))
+    vectors = [*filter(None, matrices), None]
+    return relate(node, {"self": matrices, "src": vectors}, matrices, linear=["self src"])
+
+
 @rule(aten.unfold.default)
 def unfold(node: fx.Node) -> Rule:
     names = dims(len(shape_of(node)), whole=[argument(node, "dimension")])
@@ -165,4 +172,4 @@ def view_as_real(node: fx.Node) -> Rule:
 
 @rule(aten.view_as_complex.default)
 def view_as_complex(node: fx.Node) -> Rule:
-    return Rule.parse(node, "... _ -> ...", local=lambda local: local.same(**contiguous(local, "self")))
+    return Rule.parse(node, "... _ -> ...", local=compacting("self"))
