@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -85,7 +85,7 @@ MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 SHORTCUT_PROBES = frozenset({torch.nn.modules.transformer._detect_is_causal_mask.__code__})
 
 
-def decomposition(op: OpOverload) -> Any:
+def decomposition(op: Any) -> Any:
     """torch's own meaning of an op in smaller ops, or None."""
     return torch._decomp.decomposition_table.get(op)
 
@@ -110,13 +110,13 @@ def replaying_views() -> contextlib.AbstractContextManager[Any]:
     return torch.autograd.grad_mode._force_original_view_tracking(True)
 
 
-def bare_call(target: Any) -> Any:
+def bare_call(target: Callable[..., Any]) -> Callable[..., Any]:
     """An op without the Python frame that calling it goes through. Any other function is given back."""
     return target._op if type(target) is OpOverload else target
 
 
 def profiling() -> bool:
-    return torch.autograd._profiler_enabled()
+    return torch._C._autograd._profiler_enabled()
 
 
 def local_shard(dtensor: Any) -> torch.Tensor:

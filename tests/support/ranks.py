@@ -70,8 +70,8 @@ def launch(world_size, function, *args, timeout=120.0, frozen=(), agent_store=Tr
     """Call `function` in fresh processes with torchrun's environment, and give an `Outcome` for each rank.
 
     No process group is made. A rank stays alive until all have answered; then each must exit by itself, with
-    the code in its outcome. `frozen` ranks are not waited for. Without `agent_store`, rank 0 serves the store,
-    as under `srun`.
+    the code in its outcome. `frozen` ranks are not waited for. Without `agent_store`, rank 0 serves the
+    store, as under `srun`.
     """
     workers = [_Worker() for _ in range(world_size)]
     try:

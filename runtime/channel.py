@@ -1,0 +1,66 @@
+"""The `start` and `wait` of one exchange, by the lowering that suits the backend."""
+
+from __future__ import annotations
+
+import torch
+
+from shardfx.compiler.exchange import Exchange, Kind
+from shardfx.runtime import native, pairwise
+from shardfx.runtime.flight import Flight, Group
+from shardfx.runtime.lowering import Finish, Lowering
+from shardfx.runtime.world import Sent, World
+
+_NATIVE: dict[Kind, type[Lowering]] = {
+    "all_reduce": native.AllReduce,
+    "all_gather": native.AllGather,
+    "reduce_scatter": native.ReduceScatter,
+    "all_to_all": native.AllToAll,
+    "send": pairwise.Send,
+    "recv": pairwise.Receive,
+}
+_PAIRWISE: dict[Kind, type[Lowering]] = {
+    **_NATIVE,
+    "all_reduce": pairwise.RingAllReduce,
+    "all_gather": pairwise.AllGather,
+    "reduce_scatter": pairwise.ReduceScatter,
+    "all_to_all": pairwise.AllToAll,
+}
+
+
+class Channel:
+    def __init__(self, world: World, exchange: Exchange, group: Group) -> None:
+        assert group.ranks == exchange.group, f"{describe(exchange)} is not over the ranks {group.ranks}"
+        kind, count = exchange.collective.kind, len(exchange.group)
+        lowering = (_NATIVE if world.native or count == 1 else _PAIRWISE)[kind]
+        if lowering is pairwise.RingAllReduce and count == 2:
+            lowering = pairwise.PairAllReduce
+        self._lowering = lowering(exchange, group, world.wire_device)
+        self._world = world
+        self._through_host = world.wire_device != world.device
+        self.activity = describe(exchange)
+
+    def start(self, *operands: torch.Tensor) -> tuple[Flight, Finish]:
+        if self._through_host:
+            operands = tuple(operand.cpu() for operand in operands)
+        flight = Flight(self._lowering.group, self.activity)
+        finish = self._lowering.start(flight, operands)
+        if self._world.log is not None:
+            self._world.log.append(Sent(self._lowering.exchange, flight.sent_bytes))
+        return flight, finish
+
+    def wait(self, handle: tuple[Flight, Finish]) -> list[torch.Tensor]:
+        flight, finish = handle
+        flight.land()
+        results = finish()
+        return [result.to(self._world.device) for result in results] if self._through_host else results
+
+
+def describe(exchange: Exchange) -> str:
+    """Like `all_gather over dp of layers.0.weight and 2 more, for mm in layers.0 (model.py:12)`."""
+    collective = exchange.collective
+    text = f"{collective.kind} over {', '.join(collective.axes)}"
+    if collective.params:
+        more = len(collective.params) - 1
+        text += f" of {'the gradient of ' if collective.cargo == 'gradient' else ''}{collective.params[0]}"
+        text += f" and {more} more" if more else ""
+    return f"{text}, for {exchange.cause}"

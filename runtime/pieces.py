@@ -1,0 +1,85 @@
+"""Reads and writes the parts of a tensor that travel, and packs small ones into one message."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from shardfx.compiler.exchange import Cut
+
+# Below this size a copy costs less than a message of its own.
+PACK_BELOW_BYTES = 64 * 1024
+
+
+class Piece:
+    """One member's piece of a cut tensor."""
+
+    def __init__(self, cut: Cut, member: int, device: torch.device) -> None:
+        runs = [(start, stop) for start, stop in cut.runs[member] if start < stop]
+        outer, middle, inner = self._view = cut.view
+        self._start = runs[0][0] if runs else 0
+        self._length = sum(stop - start for start, stop in runs)
+        self._shape = (outer, self._length, inner)
+        self._indices = (
+            torch.cat([torch.arange(*run, device=device) for run in runs]) if len(runs) > 1 else None
+        )
+        self.numel = math.prod(self._shape)
+        # Whether the piece is one stretch of memory, so that it can be sent or received where it lies.
+        self.in_place = self._indices is None and (outer == 1 or self._length == middle)
+
+    def take(self, whole: torch.Tensor) -> torch.Tensor:
+        """The piece of a contiguous tensor, as three dims. It is a view unless it has several runs."""
+        if self._indices is not None:
+            return whole.view(self._view).index_select(1, self._indices)
+        _, middle, inner = self._view
+        offset = int(whole.storage_offset()) + self._start * inner
+        return whole.as_strided(self._shape, (middle * inner, inner, 1), offset)
+
+    def put(self, whole: torch.Tensor, values: torch.Tensor) -> None:
+        if self._indices is not None:
+            whole.view(self._view).index_copy_(1, self._indices, values.reshape(self._shape))
+        else:
+            self.take(whole).copy_(values.reshape(self._shape))
+
+
+@dataclass(frozen=True)
+class Message:
+    """The parcels that travel as one tensor, by their index, with their element counts."""
+
+    parcels: tuple[int, ...]
+    numels: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def packed(self) -> bool:
+        return len(self.parcels) > 1
+
+    def pack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The message's part of `tensors`, contiguous. It is the tensor itself where that is possible."""
+        if self.packed:
+            return torch.cat([tensors[index].reshape(-1) for index in self.parcels])
+        return tensors[self.parcels[0]].contiguous()
+
+    def empty(self, device: torch.device) -> torch.Tensor:
+        return torch.empty(sum(self.numels), dtype=self.dtype, device=device)
+
+    def unpack(self, buffer: torch.Tensor) -> list[tuple[int, torch.Tensor]]:
+        return list(zip(self.parcels, buffer.view(-1).split_with_sizes(self.numels), strict=True))
+
+
+def plan_messages(numels: Sequence[int], dtypes: Sequence[torch.dtype]) -> list[Message]:
+    """One message for the small pieces of each dtype, and one for each large piece. Both ends plan alike."""
+    small: dict[torch.dtype, list[int]] = {}
+    large = []
+    for index, (numel, dtype) in enumerate(zip(numels, dtypes, strict=True)):
+        if numel * dtype.itemsize >= PACK_BELOW_BYTES:
+            large.append([index])
+        elif numel:
+            small.setdefault(dtype, []).append(index)
+    return [
+        Message(tuple(indices), tuple(numels[index] for index in indices), dtypes[indices[0]])
+        for indices in (*small.values(), *large)
+    ]
