@@ -1,0 +1,33 @@
+"""Calls that only passes understand. Localizing turns each into torch ops or communication.
+
+Each stands for its operand's whole value. What it does is the difference between the two layouts.
+"""
+
+from __future__ import annotations
+
+import torch
+
+
+def emit(value: torch.Tensor) -> torch.Tensor:
+    """Leave the graph through the port in the node's `Info`."""
+    return value
+
+
+def reshard(value: torch.Tensor) -> torch.Tensor:
+    """Reach the node's layout by any means."""
+    return value
+
+
+def communicate(value: torch.Tensor) -> torch.Tensor:
+    """Reach the node's layout by the one collective in its `Info`."""
+    return value
+
+
+def shard(value: torch.Tensor) -> torch.Tensor:
+    """Reach the node's layout by keeping a part of what the rank already holds."""
+    return value
+
+
+def collect(*pieces: torch.Tensor) -> torch.Tensor:
+    """Sum or join over microbatches. Once they are unrolled, it has one operand for each."""
+    return pieces[0]

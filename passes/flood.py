@@ -1,0 +1,178 @@
+"""Spread a split through the graph along the factors that rules name.
+
+A split flows from a value to every user that can take it. It flows back into the op that made a value
+only if that costs nothing: when all users want it, so that nobody has to gather it again.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import fx
+
+from shardfx.compiler.graph import info, shape, tensor_type
+from shardfx.compiler.layout import Split, chunk
+from shardfx.compiler.rule import Claim, Places
+from shardfx.passes.claims import Claims, Op
+from shardfx.passes.sources import Sources
+
+_MAX_TRIALS = 12
+
+
+class Offer(NamedTuple):
+    """A split of one of `op`'s tensors, and where it came from."""
+
+    op: Op
+    places: Places  # of that tensor in `op`'s rule
+    value: fx.Node
+    dim: int
+    split: Split
+    forward: bool
+    sender: tuple[Offer, Places] | None  # the offer that the neighbouring op took, and the tensor there
+
+
+@dataclass
+class Flood:
+    """One spreading of splits, which can be scored and undone."""
+
+    state: Claims
+    sources: Sources
+    insistent: bool = False  # enter the makers of activations even if other users disagree
+    blocked: list[Offer] = field(default_factory=list)
+    taken: list[tuple[Op, Claim, tuple[Claim, ...]]] = field(default_factory=list)
+    _queue: list[tuple[int, bool, int, int, Offer]] = field(default_factory=list)
+    _ticket: itertools.count[int] = field(default_factory=itertools.count)
+
+    def to_users(
+        self, value: fx.Node, dim: int, split: Split, sender: tuple[Offer, Places] | None = None
+    ) -> Flood:
+        for op, index in self.state.users[value]:
+            if sender is None or op is not sender[0].op:
+                self._push(Offer(op, op.rule.operands[index], value, dim, split, True, sender), index)
+        return self
+
+    def to_maker(
+        self, value: fx.Node, dim: int, split: Split, sender: tuple[Offer, Places] | None = None
+    ) -> Flood:
+        if value in self.state.makers:
+            op, index = self.state.makers[value]
+            self._push(Offer(op, op.rule.results[index], value, dim, split, False, sender), len(op.operands))
+        return self
+
+    def _push(self, offer: Offer, index: int) -> None:
+        # In graph order, so an op hears from all its operands before it chooses. It prefers the first,
+        # and an activation to a mask: attention scores are then split by query, not by key.
+        minor = offer.value not in self.sources.params
+        heapq.heappush(self._queue, (offer.op.index, minor, index, next(self._ticket), offer))
+
+    def run(self) -> Flood:
+        while self._queue:
+            offer = heapq.heappop(self._queue)[-1]
+            op, before = offer.op, offer.op.claims
+            claim = op.rule.claim(offer.places, offer.dim, offer.split)
+            if claim in before:
+                continue
+            if claim and (offer.forward or self._may_enter(op, claim)) and self.state.admit(op, claim):
+                self.taken.append((op, claim, before))
+                self._pass_on(offer, claim)
+            elif offer.forward:
+                self.blocked.append(offer)
+        return self
+
+    def _pass_on(self, offer: Offer, claim: Claim) -> None:
+        op = offer.op
+        # A constant has no layout of its own: passing one on would tie its unrelated users together.
+        if op.node in self.sources.params or op.node in self.sources.inputs:
+            for index, value in op.results.items():
+                if found := claim.on(op.rule.results[index]):
+                    self.to_users(value, *found, (offer, op.rule.results[index]))
+        for value, places in zip(op.operands, op.rule.operands, strict=True):
+            if not (offer.forward and value is offer.value) and (found := claim.on(places)):
+                self.to_maker(value, *found, (offer, places))
+
+    def _may_enter(self, op: Op, claim: Claim) -> bool:
+        if self.insistent and self.sources.is_activation(op.node):
+            return True
+        # Users in the other phase are not asked: a gradient follows its forward value.
+        phase = info(op.node).origin.phase
+        return all(
+            found in self.state.wanted(user, position)
+            for index, value in op.results.items()
+            if (found := claim.on(op.rule.results[index]))
+            for user, position in self.state.users[value]
+            if info(user.node).origin.phase == phase
+        )
+
+    def undo(self) -> None:
+        for op, _, before in reversed(self.taken):
+            op.claims = before
+
+    def score(self, split: Split) -> tuple[bool, float]:
+        """Lower is better: nothing to gather, then little to reduce on the busiest rank, or else a long reach."""
+        if self.blocked:
+            return True, -len(self.taken)
+        reduced_bytes = sum(
+            tensor_type(value).nbytes
+            for op, claim, _ in self.taken
+            for index, value in op.results.items()
+            if claim.factor not in op.rule.results[index]
+        )
+        return False, (1 + reduced_bytes) * max(split.shares) / split.size
+
+    def repairs(self) -> list[Split]:
+        """Other splits of the seed's dim that would get past an op which factors that dim differently."""
+        found = []
+        for offer in self.blocked:
+            rule = offer.op.rule
+            if rule.claim(offer.places, offer.dim, offer.split):
+                continue
+            for name, place in sorted(offer.places.items(), key=lambda item: -item[1].stride):
+                splits = chunk(self.state.mesh, offer.split.axes, rule.sizes[name])
+                if place.dim == offer.dim and len(splits) == 1:
+                    found.append(_at_seed(offer, splits[0].restrided(splits[0].stride * place.stride)))
+        return [split for split in found if split]
+
+
+def _at_seed(offer: Offer, split: Split) -> Split | None:
+    """Carry `split`, of the offer's dim, back along the path that the offer came."""
+    while offer.sender:
+        earlier, places = offer.sender
+        claim = earlier.op.rule.claim(places, offer.dim, split)
+        found = claim and claim.on(earlier.places)
+        if not found or found[0] != earlier.dim:
+            return None
+        offer, split = earlier, found[1]
+    return split
+
+
+def flood_best(state: Claims, sources: Sources, param: fx.Node, dim: int, split: Split) -> Flood:
+    """Spread the split of a parameter's dim, or the refactoring of it that suits the model best.
+
+    Halving a fused qkv dim would give one rank q and half of k. The op that cuts it in three proposes
+    `3 x (width on tp)` instead, and the view into heads may then propose `3 x (heads on tp) x 64`.
+    """
+    candidates, scores = [split], []
+    for candidate in candidates:
+        flood = Flood(state, sources).to_users(param, dim, candidate).run()
+        for repair in flood.repairs():
+            if repair not in candidates and len(candidates) < _MAX_TRIALS:
+                candidates.append(repair)
+        if len(candidates) == 1:
+            return flood
+        scores.append(flood.score(candidate))
+        flood.undo()
+    best = candidates[scores.index(min(scores))]
+    return Flood(state, sources).to_users(param, dim, best).run()
+
+
+def resume_after_fallbacks(flood: Flood) -> None:
+    """Split again after an op without a rule, guessing that a dim which kept its size kept its meaning."""
+    for offer in flood.blocked:  # grows while this runs
+        size = shape(offer.value)[offer.dim]
+        for value in () if offer.op.has_rule else offer.op.results.values():
+            if shape(value)[offer.dim : offer.dim + 1] == (size,) and math.prod(shape(value)):
+                flood.to_users(value, offer.dim, offer.split).run()

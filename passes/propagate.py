@@ -1,0 +1,227 @@
+"""Give every op an assignment and every tensor a layout, from the few that the spec states.
+
+Splits spread in order of priority: microbatches, the inputs' axes, the parameters' axes, and then the
+constraints'. An op takes at most one factor for an axis, and keeps the first that it is offered.
+Neighbours that disagree are no error: the `reshard` pass puts communication between them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from shardfx.compiler import markers
+from shardfx.compiler.graph import Origin, info, outputs, result_types, tensor_type, update
+from shardfx.compiler.mesh import MICROBATCH, Mesh
+from shardfx.compiler.rule import Claim, Rule
+from shardfx.passes.annotate import Seeds, is_constraint
+from shardfx.passes.claims import Claims, Op, coarsenings
+from shardfx.passes.expand import expand
+from shardfx.passes.flood import Flood, Offer, flood_best, resume_after_fallbacks
+from shardfx.passes.sources import REARRANGEMENTS, Sources, is_cast, is_view, parameter_behind
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fallbacks: tuple[Origin, ...]  # ops without a rule that a split ran into, and that run on whole tensors
+    working_axes: frozenset[str]  # the axes that split some op
+
+
+def propagate(graph: fx.Graph, mesh: Mesh, find_seeds: Callable[[], Seeds], device: torch.device) -> Outcome:
+    rules: dict[fx.Node, Rule | None] = {}
+    tried: set[fx.Node] = set()
+    while True:
+        state, sources = Claims(graph, mesh, rules), Sources.of(graph)
+        blocked = _spread(graph, state, sources, find_seeds())
+        # A fused op stays unless a split that it has no use for runs into a dim that it needs whole.
+        stuck = {offer.op.node for offer in blocked if _needs_whole(offer)} - tried
+        tried |= stuck
+        if not expand(graph, sorted(stuck), device):
+            break
+    working_axes = frozenset(axis for op in state.ops for claim in op.claims for axis in claim.split.axes)
+    _settle(state, sources)
+    _carry_sums(state)
+    for op in state.ops:
+        assignment = op.assignment
+        update(op.node, assignment=assignment)
+        for index, value in op.results.items():
+            update(value, layout=assignment.result_layout(index))
+    fallbacks = sorted({offer.op.node for offer in blocked if not offer.op.has_rule})
+    return Outcome(tuple(info(node).origin for node in fallbacks), working_axes)
+
+
+def _needs_whole(offer: Offer) -> bool:
+    unnamed = offer.op.rule.claim(offer.places, offer.dim, offer.split) is None
+    return unnamed and not all(map(offer.op.uses, offer.split.axes))
+
+
+def _spread(graph: fx.Graph, state: Claims, sources: Sources, seeds: Seeds) -> list[Offer]:
+    blocked = _spread_inputs(state, sources, seeds, microbatches=True)
+    constraints = [op for op in state.ops if is_constraint(op.node)]
+    for op in constraints:
+        for dim, split in info(op.node).layout.splits:
+            if claim := op.rule.claim(op.rule.results[0], dim, split):
+                state.admit(op, claim)
+        op.pins = {axis: set() for axis in state.mesh.axes}
+    blocked += _spread_inputs(state, sources, seeds, microbatches=False)
+    # An input's axis also goes on from where a constraint has stopped it and put it back.
+    input_axes = {axis for layout in seeds.inputs.values() for axis in layout.axes}
+    blocked += _spread_constraints(state, sources, constraints, input_axes)
+    _carry_sums(state)
+    blocked += _spread_params(graph, state, sources, seeds)
+    _carry_sums(state)
+    return blocked + _spread_constraints(state, sources, constraints, set(state.mesh.axes))
+
+
+def _spread_inputs(state: Claims, sources: Sources, seeds: Seeds, microbatches: bool) -> list[Offer]:
+    flood = Flood(state, sources)
+    for node, layout in seeds.inputs.items():
+        for dim, split in layout.splits:
+            if (MICROBATCH in split.axes) == microbatches:
+                flood.to_users(node, dim, split)
+    resume_after_fallbacks(flood.run())
+    return flood.blocked
+
+
+def _spread_constraints(
+    state: Claims, sources: Sources, constraints: list[Op], axes: set[str]
+) -> list[Offer]:
+    flood = Flood(state, sources, insistent=True)
+    for op in constraints:
+        for dim, split in op.splits(op.rule.results[0]):
+            if axes.issuperset(split.axes) and MICROBATCH not in split.axes:
+                flood.to_users(op.node, dim, split).to_maker(op.operands[0], dim, split)
+    return flood.run().blocked
+
+
+def _spread_params(graph: fx.Graph, state: Claims, sources: Sources, seeds: Seeds) -> list[Offer]:
+    params = [node for node in graph.find_nodes(op="placeholder") if parameter_behind(node)]
+    params.sort(key=lambda node: min((op.index for op, _ in state.users[node]), default=0))
+    splits = [(node, *entry) for node in params for entry in seeds.params[str(parameter_behind(node))].splits]
+    for node, dim, split in splits:
+        _pin(state, sources, node, dim, split.axes)
+    blocked = [offer for seed in splits for offer in flood_best(state, sources, *seed).blocked]
+    # Some gradients, like an embedding's, meet their parameter's split nowhere but at the very end.
+    flood = Flood(state, sources)
+    for node in outputs(graph):
+        port = info(node).port
+        for dim, split in seeds.params[port.name].splits if port and port.kind == "grad" else ():
+            flood.to_maker(node.all_input_nodes[0], dim, split)
+    return blocked + flood.run().blocked
+
+
+def _pin(state: Claims, sources: Sources, weight: fx.Node, dim: int, axes: tuple[str, ...]) -> None:
+    """Keep other parameters' splits from overruling this one's at the ops that use it."""
+    for op, index in state.users[weight]:
+        names = {name for name, place in op.rule.operands[index].items() if place.dim == dim}
+        if not sources.is_weight(op.node):
+            for axis in axes if names and not is_constraint(op.node) else ():
+                op.pins.setdefault(axis, set()).update(names)
+        elif is_view(op.node) or is_cast(op.node):
+            for result, value in op.results.items():
+                for next_dim in {
+                    place.dim for name, place in op.rule.results[result].items() if name in names
+                }:
+                    _pin(state, sources, value, next_dim, axes)
+
+
+def _carry_sums(state: Claims) -> None:
+    """Let pending sums pass through linear ops, so that several share one reduction and it moves less."""
+    for op in state.ops:
+        op.carried = ()
+        for members in op.rule.linear:
+            layouts = [state.layout(op.operands[index]) for index in members]
+            if not all(layout and layout.pending and layout.reduction == "sum" for layout in layouts):
+                continue
+            if any(len(op.operands[index].users) > 1 for index in members) or _grows(op, members):
+                continue
+            for axis in layouts[0].pending if layouts[0] else ():
+                shared = all(layout and axis in layout.pending for layout in layouts)
+                if shared and not op.uses(axis) and (axis != MICROBATCH or _carries_in_time(op, members)):
+                    op.carried += ((axis, members),)
+
+
+def _grows(op: Op, members: tuple[int, ...]) -> bool:
+    before = [tensor_type(op.operands[index]) for index in members]
+    after = [kind for kind in result_types(op.node) if kind]
+    # A gradient is reduced in its parameter's dtype, so a widening cast on the way out does not count.
+    if is_cast(op.node) and _leads_out(op.node):
+        return False
+    if is_cast(op.node):
+        return after[0].nbytes > before[0].nbytes
+    return sum(math.prod(kind.shape) for kind in after) > sum(math.prod(kind.shape) for kind in before)
+
+
+def _leads_out(node: fx.Node) -> bool:
+    while len(node.users) == 1:
+        node = next(iter(node.users))
+        if node.target is not torch.ops.aten.add.Tensor and node.target not in REARRANGEMENTS:
+            break
+    return node.target is markers.emit
+
+
+def _carries_in_time(op: Op, members: tuple[int, ...]) -> bool:
+    """Whether the op can run for each microbatch: it must not wait for a total, nor for another stage."""
+    stage = info(op.node).stage
+    return len(members) == len(op.operands) and all(info(value).stage == stage for value in op.operands)
+
+
+def _settle(state: Claims, sources: Sources) -> None:
+    """Let users decide the layout of what is free to take any, from the last op to the first.
+
+    Every rank has the inputs, so masks, positions and label counts need no communication at all.
+    A view that all users gather is better gathered before, where other views can share the result.
+    """
+    local_axes = {axis for node in state.users if node.op == "placeholder" for axis in _local_axes(node)}
+    for op in reversed(state.ops):
+        if is_constraint(op.node):
+            continue
+        op.pins = {}
+        if op.node not in sources.params:
+            op.carried = ()
+            op.claims = _only(op.claims, local_axes if op.node in sources.inputs else set(), state.mesh)
+            _follow_users(state, op)
+        elif sources.is_weight(op.node) and (is_view(op.node) or is_cast(op.node)) and not op.carried:
+            op.claims = ()
+            _follow_users(state, op)
+        elif op.node.target in REARRANGEMENTS and (users := state.users[op.node]):
+            wanted = {
+                axis for user, at in users for _, split in state.wanted(user, at) for axis in split.axes
+            }
+            if len(op.node.users) == len({user for user, _ in users}):  # it is not also an output
+                op.claims = _only(op.claims, wanted | {MICROBATCH}, state.mesh)
+
+
+def _local_axes(node: fx.Node) -> tuple[str, ...]:
+    port = info(node).port
+    return info(node).layout.axes if port and port.kind == "input" else ()
+
+
+def _only(claims: tuple[Claim, ...], axes: set[str], mesh: Mesh) -> tuple[Claim, ...]:
+    """As much of `claims` as uses nothing but `axes`."""
+    kept: list[Claim] = []
+    for claim in claims:
+        for splits in [(claim.split,), *coarsenings(claim.split, mesh)]:
+            if all(axes.issuperset(split.axes) for split in splits):
+                kept += [Claim(claim.factor, split) for split in splits]
+                break
+        else:
+            kept += [claim] if MICROBATCH in axes and MICROBATCH in claim.split.axes else []
+    return tuple(kept)
+
+
+def _follow_users(state: Claims, op: Op) -> None:
+    """Give `op` the splits that all users of all its results want."""
+    wishes = [
+        [op.rule.claim(op.rule.results[index], *entry) for entry in state.wanted(user, position)]
+        for index, value in op.results.items()
+        for user, position in state.users[value]
+    ]
+    emitted = any(user.target is markers.emit for value in op.results.values() for user in value.users)
+    for claim in wishes[0] if wishes and not emitted else ():
+        if claim and claim not in op.claims and all(claim in others for others in wishes[1:]):
+            state.admit(op, claim)

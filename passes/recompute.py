@@ -1,0 +1,53 @@
+"""Compute values again in backward, in place of keeping them from forward.
+
+Graphs are functional and random ops are hashes, so a copy updates no buffer and draws the same values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from torch import fx
+
+from shardfx.compiler import markers
+from shardfx.compiler.graph import Info, body, info
+from shardfx.passes.edit import copy_for_users
+from shardfx.passes.sources import is_cast, is_view, parameter_behind
+
+
+def recompute_modules(graph: fx.Graph, modules: Collection[str]) -> None:
+    """Keep only what enters and leaves each of `modules`."""
+    regions = {node: info(node).origin.within(modules) for node in body(graph)}
+
+    def escapes(node: fx.Node) -> bool:
+        return any(
+            user.target is markers.emit or (_is_forward(user) and regions[user] != regions[node])
+            for user in node.users
+        )
+
+    inner = {node for node, region in regions.items() if region and _is_forward(node) and not escapes(node)}
+    copy_for_users(graph, inner, _phase, _in_backward, lambda user, node: regions[user] == regions[node])
+
+
+def recompute_weight_views(graph: fx.Graph) -> None:
+    """Let backward make its own views and casts of parameters, or they would keep gathered weights alive."""
+    views: set[fx.Node] = set()
+    for node in body(graph):
+        if is_view(node) or is_cast(node):
+            source = node.all_input_nodes[0]
+            if source in views or parameter_behind(source):
+                views.add(node)
+    copy_for_users(graph, views, _phase, _in_backward, lambda user, node: not _is_forward(user))
+
+
+def _is_forward(node: fx.Node) -> bool:
+    return _phase(node) == "forward"
+
+
+def _phase(node: fx.Node) -> str:
+    return info(node).origin.phase
+
+
+def _in_backward(facts: Info, user: fx.Node) -> Info:
+    return replace(facts, origin=replace(facts.origin, phase="backward"))

@@ -1,0 +1,54 @@
+"""Which kinds of graph input each value depends on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from shardfx.compiler.graph import info, is_getitem
+
+aten = torch.ops.aten
+REARRANGEMENTS = (aten.reshape.default, aten.permute.default)
+
+
+@dataclass(frozen=True)
+class Sources:
+    params: frozenset[fx.Node]  # the nodes that depend on a parameter
+    inputs: frozenset[fx.Node]  # the nodes that depend on an input
+
+    @staticmethod
+    def of(graph: fx.Graph) -> Sources:
+        found: dict[str, set[fx.Node]] = {"param": set(), "input": set()}
+        for node in graph.nodes:
+            port = info(node).port if node.op == "placeholder" else None
+            for kind, nodes in found.items():
+                if (port and port.kind == kind) or not nodes.isdisjoint(node.all_input_nodes):
+                    nodes.add(node)
+        return Sources(frozenset(found["param"]), frozenset(found["input"]))
+
+    def is_weight(self, node: fx.Node) -> bool:
+        return node in self.params and node not in self.inputs
+
+    def is_activation(self, node: fx.Node) -> bool:
+        return node in self.params and node in self.inputs
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node's value may share memory with its first operand."""
+    if is_getitem(node):
+        return is_view(node.all_input_nodes[0])
+    return bool(getattr(node.target, "is_view", False))
+
+
+def is_cast(node: fx.Node) -> bool:
+    return node.target is aten._to_copy.default
+
+
+def parameter_behind(node: fx.Node) -> str | None:
+    """The parameter that `node` is, or is a cast of."""
+    if is_cast(node):
+        node = node.all_input_nodes[0]
+    port = info(node).port
+    return port.name if node.op == "placeholder" and port and port.kind == "param" else None

@@ -1,0 +1,132 @@
+"""Cut the one graph into pipeline stages.
+
+Leaves a stage on every node. A backward node has its forward node's stage, and whatever crosses a cut
+is sent, so skip connections, late inputs and tied weights need nothing special. Masks, positions and
+views are made again on each stage that uses them, which is cheaper than sending them.
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import fx
+
+from shardfx.compiler import markers
+from shardfx.compiler.graph import body, info, is_getitem, placeholders, update
+from shardfx.compiler.spec import Pipeline
+from shardfx.passes.balance import balanced_cuts
+from shardfx.passes.edit import copy_for_users
+from shardfx.passes.sources import REARRANGEMENTS, Sources, is_cast, is_view, parameter_behind
+
+
+@dataclass(frozen=True)
+class Stages:
+    """What is decided once, from the example, and holds for every later trace."""
+
+    cuts: tuple[str, ...]  # the module that begins each stage but the first
+    params: Mapping[str, int]  # the stage that stores each parameter: the first to use it
+
+
+def plan_stages(graph: fx.Graph, pipeline: Pipeline, count: int, modules: Sequence[str]) -> Stages:
+    cuts = _named_cuts(graph, pipeline, count, modules) if pipeline.split else balanced_cuts(graph, count)
+    if cuts is None:
+        raise pipeline.span.error(
+            f"the model does not call enough modules to make {count} stages",
+            f"Make the axis {pipeline.axis} smaller, or choose a schedule with fewer stages a rank.",
+        )
+    starts, params, stage = _starts(graph, cuts), {}, 0
+    for node in placeholders(graph):
+        if name := parameter_behind(node):
+            # A parameter that this trace does not use goes with the one before it.
+            uses = (bisect.bisect_right(starts, info(user).origin.position) for user in node.users)
+            stage = params[name] = min(uses, default=stage)
+    return Stages(cuts, params)
+
+
+def _named_cuts(graph: fx.Graph, pipeline: Pipeline, count: int, modules: Sequence[str]) -> tuple[str, ...]:
+    patterns = {name: pattern for pattern in pipeline.split for name in pattern.select(modules, "module")}
+    entries = _entries(graph, list(patterns))
+    for name, pattern in patterns.items():
+        if name not in entries:
+            raise pattern.span.error(
+                f"the example never calls {name}, so it cannot begin a stage", "Split at a module that runs."
+            )
+    cuts = sorted(patterns, key=entries.__getitem__)
+    if len(cuts) != count - 1:
+        raise pipeline.span.error(
+            f"split names {len(cuts)} modules, but {count} stages need {count - 1}",
+            "Each split module begins a stage, and the first stage needs none.",
+        )
+    first = min(info(node).origin.position for node in body(graph))
+    for before, (name, position) in itertools.pairwise(
+        [(None, first), *((cut, entries[cut]) for cut in cuts)]
+    ):
+        if position == before[1]:
+            raise patterns[name].span.error(
+                f"the stage before {name} would be empty", "Split at a module that runs later."
+            )
+    return tuple(cuts)
+
+
+def _entries(graph: fx.Graph, modules: Sequence[str]) -> dict[str, int]:
+    """The position at which each of `modules` is first entered, if it is."""
+    firsts = {}
+    for node in reversed(body(graph)):
+        if (origin := info(node).origin).phase == "forward":
+            firsts[origin.modules] = origin
+    origins = sorted(firsts.values(), key=lambda origin: origin.position)
+    found = {name: next((origin for origin in origins if origin.within({name})), None) for name in modules}
+    return {name: origin.position for name, origin in found.items() if origin}
+
+
+def _starts(graph: fx.Graph, cuts: Sequence[str]) -> list[float]:
+    """The position at which each stage but the first begins. A stage whose module does not run is empty."""
+    entries, starts = _entries(graph, cuts), [float("inf")]
+    for cut in reversed(cuts):
+        starts.append(min(entries.get(cut, starts[-1]), starts[-1]))
+    return starts[:0:-1]
+
+
+def assign_stages(graph: fx.Graph, stages: Stages) -> None:
+    starts, sources = _starts(graph, stages.cuts), Sources.of(graph)
+    for node in placeholders(graph):
+        if name := parameter_behind(node):
+            update(node, stage=stages.params[name])
+    copyable: set[fx.Node] = set()
+    for node in body(graph):
+        inputs = node.all_input_nodes
+        if node.target is not markers.emit and (
+            node not in sources.params
+            or node.target in REARRANGEMENTS
+            or ((is_view(node) or is_cast(node)) and sources.is_weight(node))
+        ):
+            copyable.add(node)
+        ties = [value for value in inputs if value in sources.params and value.op != "placeholder"]
+        update(node, stage=_stage(node, ties, starts, stages))
+    copy_for_users(
+        graph,
+        copyable,
+        lambda node: info(node).stage,
+        lambda facts, user: replace(facts, stage=info(user).stage),
+    )
+
+
+def _stage(node: fx.Node, ties: list[fx.Node], starts: list[float], stages: Stages) -> int:
+    """The stage of the node's origin, held to the rule that forward flows up the stages and backward down."""
+    facts = info(node)
+    if facts.port and facts.port.kind == "grad":
+        return stages.params[facts.port.name]
+    if is_getitem(node) or node.target is markers.emit:
+        return info(node.all_input_nodes[0]).stage
+    stage = bisect.bisect_right(starts, facts.origin.position)
+    earlier = [info(value).stage for value in ties if info(value).origin.phase == facts.origin.phase]
+    if facts.origin.phase == "forward":
+        return max([stage, *earlier])
+    # Gradients of one value are added where they arise, so that only their sum is sent.
+    if node.target is torch.ops.aten.add.Tensor and len(earlier) == 2:
+        return min(earlier)
+    return min([stage, *earlier])

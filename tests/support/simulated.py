@@ -1,0 +1,94 @@
+"""Compile a model, run all its ranks in this process, and compare with eager PyTorch."""
+
+import copy
+import warnings
+from dataclasses import dataclass
+
+import torch
+
+from shardfx.compiler.capture import bind
+from shardfx.compiler.capture.step import precision, run_model
+from shardfx.compiler.errors import ShardfxWarning
+from shardfx.compiler.ops.draws import drawing_from
+from shardfx.compiler.ops.random import call_key
+from shardfx.compiler.spec import parse
+from shardfx.compiling import Compiler
+from shardfx.plans import Plan
+from shardfx.runtime.simulate import simulate
+
+CPU = torch.device("cpu")
+KEY = call_key(0, 0)
+
+
+@dataclass
+class Run:
+    plan: Plan
+    partition: object
+    result: object
+    grads: dict
+    buffers: dict
+
+
+def compile_call(model, spec, example, loss=None, mode="train", rows=None, **options):
+    compiler = Compiler(model, parse(spec), loss=loss, world_size=None, device=CPU, **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ShardfxWarning)
+        return compiler, compiler.compile(mode, (), example, rows)
+
+
+def run(model, spec, example, loss=None, mode="train", rows=None, **options):
+    """`example` is a dict of keyword inputs. With `rows`, each rank is given only its own."""
+    compiler, compiled = compile_call(model, spec, example, loss, mode, rows, **options)
+    trace, partition, mesh = compiled.trace, compiled.partition, compiler.mesh
+    programs = [partition.program(rank) for rank in range(mesh.world_size)]
+    given = {
+        "param": dict(model.named_parameters()),
+        "buffer": dict(model.named_buffers()),
+        "input": bind(model, loss, mode, (), example).tensors,
+        "constant": trace.constants,
+        "key": {"key": KEY},
+    }
+
+    def value(port, rank):
+        whole = given[port.kind][port.name].detach()
+        if port.kind == "param":
+            return whole[partition.storage[port.name].region(mesh, rank)].contiguous()
+        if port.kind == "input" and port.name in (rows or {}):
+            return whole.split(rows[port.name])[mesh.index(compiler.data_axes, mesh.coordinates(rank))]
+        return whole.contiguous()
+
+    leaving = simulate(programs, [{port: value(port, it.rank) for port in it.inputs} for it in programs])
+    found = {"result": {}, "grad": {}, "buffer": {}}
+    for rank, outputs in enumerate(leaving):
+        for port, tensor in outputs.items():
+            if port.kind == "grad":
+                stored = partition.storage[port.name]
+                whole = found["grad"].setdefault(port.name, tensor.new_full(stored.shape, torch.nan))
+                part = whole[stored.region(mesh, rank)]
+                part.copy_(part.where(~part.isnan(), tensor))
+            else:
+                part = found[port.kind].setdefault(port.name, tensor)
+            torch.testing.assert_close(
+                tensor, part, rtol=0, atol=0, equal_nan=True, msg=f"replicas of {port}"
+            )
+    result = trace.rebuild(list(found["result"].values()))
+    return Run(
+        Plan(partition), partition, result, found["grad"], dict(model.named_buffers()) | found["buffer"]
+    )
+
+
+def assert_parity(model, spec, example, loss=None, mode="train", rows=None, tolerance=1e-4, **options):
+    """The result, every gradient (None too) and every buffer equal one process's. The model is left alone."""
+    ours = run(model, spec, example, loss, mode, rows, **options)
+    model = copy.deepcopy(model)
+    with drawing_from(KEY), torch.set_grad_enabled(mode == "train"):
+        with precision(parse(spec), CPU):
+            expected, scalar = run_model(model, loss, bind(model, loss, mode, (), example))
+        if mode == "train":
+            scalar.backward()
+    grads = {name: it.grad for name, it in model.named_parameters() if it.grad is not None}
+    close = {"rtol": tolerance, "atol": tolerance / 10}
+    torch.testing.assert_close(ours.result, expected, equal_nan=True, **close)
+    torch.testing.assert_close(ours.grads, grads, **close)
+    torch.testing.assert_close(ours.buffers, dict(model.named_buffers()), **close)
+    return ours
