@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,18 +29,46 @@ def real_tensors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def announcing_compilation() -> Iterator[None]:
-    """Make `torch.compiler.is_compiling()` true, at which libraries skip their data-dependent shortcuts."""
-    before = torch.compiler._is_compiling_flag
-    torch.compiler._is_compiling_flag = True
+def tracing_settings() -> Iterator[None]:
+    """Set torch's global switches so that models take the paths that can be traced."""
+    compiler, distribution = torch.compiler, torch.distributions.Distribution
+    before = compiler._is_compiling_flag, distribution._validate_args
+    backends = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+    # At these, libraries skip the shortcuts and checks that read a tensor's values.
+    compiler._is_compiling_flag, distribution._validate_args = True, False
+    # These backends' ops for batch norm and RNNs hide what the rules need to see.
+    torch._C._set_cudnn_enabled(False)
+    torch._C._set_mkldnn_enabled(False)
     try:
-        yield
+        # The gradient of a write to a view is then made of the view's own ops, and not of `as_strided`.
+        with torch.autograd.grad_mode._force_original_view_tracking(True):
+            yield
     finally:
-        torch.compiler._is_compiling_flag = before
+        compiler._is_compiling_flag, distribution._validate_args = before
+        torch._C._set_cudnn_enabled(backends[0])
+        torch._C._set_mkldnn_enabled(backends[1])
+
+
+def mark_as_parameter(fake: torch.Tensor) -> None:
+    """Make a tensor subclass an instance of `nn.Parameter`."""
+    fake._is_param = True  # type: ignore[attr-defined]
 
 
 def schema(op: OpOverload) -> Any:
     return op._schema
+
+
+@functools.cache
+def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
+    """The implementation of an op that is nothing but calls of other ops."""
+    keys = torch._C.DispatchKey
+    own = (keys.CPU, keys.CompositeExplicitAutograd, keys.CompositeExplicitAutogradNonFunctional)
+    if not torch._C._dispatch_has_kernel(op.name()):
+        return None
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if has(keys.CompositeImplicitAutograd) and not any(map(has, own)):
+        return functools.partial(op._op_dk, keys.CompositeImplicitAutograd)
+    return None
 
 
 def storage_id(tensor: torch.Tensor) -> int:
@@ -66,7 +96,7 @@ def autograd_number(node: Any) -> int:
 
 def running_autograd_number() -> int | None:
     """The sequence number of the autograd node that the engine is running, if it is."""
-    node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    node = torch._C._current_autograd_node()
     return None if node is None else autograd_number(node)
 
 
@@ -78,8 +108,14 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-# The keys in a module's `__dict__` that hold its hooks.
-MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# The code that every call of a module passes through, with the module as `self`.
+MODULE_CALL = nn.Module._call_impl.__code__
+
+# These read a module's `__dict__`.
+module_tables = operator.itemgetter("_parameters", "_buffers", "_modules")
+module_hooks = operator.itemgetter(
+    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+)
 
 # torch's own functions that read a tensor's value only to find a shortcut, so that False is always right.
 SHORTCUT_PROBES = frozenset({torch.nn.modules.transformer._detect_is_causal_mask.__code__})
@@ -103,11 +139,6 @@ def tensor_arguments(op: Any) -> list[str]:
     """The names of an op's arguments that take one tensor, or may."""
     optional_tensor = torch._C.OptionalType.ofTensor()
     return [formal.name for formal in schema(op).arguments if formal.type.isSubtypeOf(optional_tensor)]
-
-
-def replaying_views() -> contextlib.AbstractContextManager[Any]:
-    """Make autograd differentiate a write to a view with the view's own ops, instead of `as_strided`."""
-    return torch.autograd.grad_mode._force_original_view_tracking(True)
 
 
 def bare_call(target: Callable[..., Any]) -> Callable[..., Any]:

@@ -64,15 +64,10 @@ def constrain(x: Tensor, layout: str) -> Tensor:
     if constraints is None:
         return x
     try:
-        dims = parse_layout(layout).dims("the tensor", tuple(x.shape))
+        dims = parse_layout(layout, constraints.mesh).dims("the tensor", tuple(x.shape))
     except SpecError as error:
         raise CompileError(f"constrain cannot use this layout. {error}") from None
     pipeline = constraints.spec.pipeline
-    usable = [axis for axis in constraints.mesh.axes if pipeline is None or axis != pipeline.axis]
-    for axis in (axis for axes in dims for axis in axes):
-        if axis not in usable:
-            raise CompileError(
-                f"constrain names the axis {axis}, which cannot split tensors under `mesh {constraints.mesh}`. "
-                f"Use one of: {', '.join([*usable, '_'])}."
-            )
+    if pipeline is not None and any(pipeline.axis in axes for axes in dims):
+        raise CompileError(f"constrain names {pipeline.axis}, which holds stages. Name another axis, or _.")
     return constraints.apply(x, dims)

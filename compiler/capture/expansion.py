@@ -27,7 +27,7 @@ def expand(
     """
     named: Any = node.kwargs.get("device")
     device = device or named or torch.device("cpu")
-    key = (function, device, repr(fx.map_arg((node.args, node.kwargs), tensor_type)))  # type: ignore[type-var]
+    key = (function, device, repr(_arguments(node, tensor_type)))
     if key not in _GRAPHS:
         if len(_GRAPHS) >= _MOST_GRAPHS:
             _GRAPHS.clear()
@@ -35,10 +35,14 @@ def expand(
     return _GRAPHS[key]
 
 
+def _arguments(node: fx.Node, replace: Callable[[fx.Node], Any]) -> Any:
+    return fx.map_arg((node.args, node.kwargs), replace)
+
+
 def _trace(function: Callable[..., Any], node: fx.Node, device: torch.device) -> fx.Graph | None:
     recorder = Recorder(lambda op, tensors: Origin(op=op), device)
     fakes = iter([recorder.placeholder(tensor_type(operand), None) for operand in operands(node)])
-    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(fakes))  # type: ignore[type-var]
+    args, kwargs = _arguments(node, lambda _: next(fakes))
     no_autocast = torch.autocast(recorder.fake_device.type, enabled=False)
     with torch.inference_mode(False), torch.no_grad(), no_autocast, recorder.fakes, recorder:
         found = function(*args, **kwargs)

@@ -31,7 +31,8 @@ _SHAPE = (
 )
 
 
-def _reads_operands(node: fx.Node) -> bool:
+def reads_operands(node: fx.Node) -> bool:
+    """False for ops like `ones_like`, which take only a shape or a dtype from theirs."""
     name = op_name(node)
     return not (name.startswith("new_") or name.endswith("_like"))
 
@@ -82,7 +83,7 @@ class Known:
         self, node: fx.Node, operands: Sequence[Tensor], results: Sequence[Tensor], written: Sequence[Tensor]
     ) -> None:
         self._changed.update(map(storage_id, written))
-        if self._are_fixed(operands) or not _reads_operands(node):
+        if self._are_fixed(operands) or not reads_operands(node):
             self._fixed.update(map(storage_id, results))
             self._waiting.append(node)
         else:

@@ -4,29 +4,21 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
 
 import torch
 from torch import nn
 
 from shardfx.compiler.graph import Origin, Phase
-from shardfx.compiler.torch_private import next_autograd_number, running_autograd_number
+from shardfx.compiler.torch_private import MODULE_CALL, next_autograd_number, running_autograd_number
 
 _NOT_THE_USERS = frozenset({"torch", "shardfx", *sys.stdlib_module_names})
-_ENTRY = "shardfx.compiler.capture.step"  # the module that calls the model
 
 
 def is_users(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS
-
-
-def _outwards(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
-    while frame is not None and frame.f_globals.get("__name__") != _ENTRY:
-        yield frame, frame.f_lineno
-        frame = frame.f_back
 
 
 def _line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
@@ -41,51 +33,51 @@ def _line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
 
 
 class Origins:
-    """Follows a running model. `enter` and `leave` must be its modules' hooks."""
+    """Follows a running model by reading Python's stack, as far out as the function `entry`."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.names = {id(module): name for name, module in model.named_modules()}
+    def __init__(self, model: nn.Module, entry: CodeType) -> None:
         self.phase: Phase = "forward"
         self.latest = Origin()
-        self._stack: list[str] = []
+        self._entry = entry
+        self._names = {id(module): name for name, module in model.named_modules()}
         self._by_line: dict[tuple[str, str, int], list[Origin]] = {}
         self._by_number: dict[int, Origin] = {}
         self._next_number = next_autograd_number()
 
-    def enter(self, module: nn.Module, args: Any) -> None:
-        self._stack.append(self.names[id(module)])
+    def _outwards(self, frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+        while frame is not None and frame.f_code is not self._entry:
+            yield frame, frame.f_lineno
+            frame = frame.f_back
 
-    def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        self._stack.pop()
+    def _place(self, frames: Sequence[tuple[FrameType, int]], op: str = "") -> Origin:
+        called = (frame.f_locals["self"] for frame, _ in reversed(frames) if frame.f_code is MODULE_CALL)
+        modules = tuple(filter(None, (self._names.get(id(module)) for module in called)))
+        return Origin("forward", modules, op, *_line(frames), self.latest.position + 1)
 
     def of_autograd_number(self, number: int | None) -> Origin:
         return self.latest if number is None else self._by_number.get(number, self.latest)
 
-    def here(self, op: str, differentiable: bool) -> Origin:
+    def here(self, op: str, operands: Sequence[torch.Tensor]) -> Origin:
         """The origin of the op that is being dispatched."""
         if self.phase == "forward":
-            found = Origin("forward", tuple(self._stack), op, *self._line(), self.latest.position + 1)
+            found = self._place(list(self._outwards(sys._getframe())), op)
             self._by_line.setdefault((op, found.file, found.line), []).append(found)
         else:
             found = self.of_autograd_number(running_autograd_number())
             # The engine turns gradients off, and checkpointing turns them on to recompute.
-            if torch.is_grad_enabled() or self._stack:
-                found = self._first_computed(op, found)
+            if torch.is_grad_enabled():
+                found = self._first_computed(self._place(list(self._outwards(sys._getframe())), op), found)
             found = replace(found, phase="backward", op=op)
-        self._claim_autograd_nodes(found, differentiable)
+        self._claim_autograd_nodes(found, any(operand.requires_grad for operand in operands))
         self.latest = found
         return found
 
-    def _line(self) -> tuple[str, int]:
-        return _line(_outwards(sys._getframe()))
-
-    def _first_computed(self, op: str, asker: Origin) -> Origin:
-        """The forward op that a recomputed op repeats for the backward of `asker`."""
-        stack = tuple(self._stack)
+    def _first_computed(self, repeat: Origin, asker: Origin) -> Origin:
+        """The forward op that is repeated for the backward of `asker`. `repeat` lacks the outer modules."""
         candidates = [
             origin
-            for origin in self._by_line.get((op, *self._line()), ())
-            if origin.modules[len(origin.modules) - len(stack) :] == stack
+            for origin in self._by_line.get((repeat.op, repeat.file, repeat.line), ())
+            if origin.modules[len(origin.modules) - len(repeat.modules) :] == repeat.modules
         ]
         earlier = [origin for origin in candidates if origin.position <= asker.position]
         # A reentrant checkpoint asks from the place of its first op, and any other from that of its last.
@@ -100,14 +92,8 @@ class Origins:
             self._by_number[number] = origin if is_own else self.latest
         self._next_number = stop
 
-    def _place(self, frames: list[tuple[FrameType, int]]) -> Origin:
-        selves = (self.names.get(id(frame.f_locals.get("self"))) for frame, _ in frames)
-        module = next(filter(None, selves), "")
-        file, line = _line(frames)
-        return Origin(modules=(module,), file=file, line=line)
-
     def of_frame(self, frame: FrameType, line: int) -> Origin:
-        return self._place([(frame, line), *_outwards(frame.f_back)])
+        return self._place([(frame, line), *self._outwards(frame.f_back)])
 
     def of_error(self, error: BaseException) -> Origin:
         return self._place(list(traceback.walk_tb(error.__traceback__))[::-1])

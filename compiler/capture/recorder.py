@@ -16,6 +16,7 @@ from torch import Tensor, fx
 from shardfx.compiler.capture.known import Known
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.graph import Info, Origin, Port, TensorType, call, info, set_info
+from shardfx.compiler.ops.constraint import CONSTRAIN
 from shardfx.compiler.torch_private import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -23,6 +24,7 @@ from shardfx.compiler.torch_private import (
     FakeTensorMode,
     OpOverload,
     TorchDispatchMode,
+    composite_kernel,
     real_tensors,
     schema,
     storage_id,
@@ -78,7 +80,7 @@ class Recorder(TorchDispatchMode):
     """Enter `fakes`, then this. All tensors are on one device, which the graph calls `device`."""
 
     def __init__(self, locate: Locate, device: torch.device) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.fakes = FakeTensorMode()
         self.graph = fx.Graph()
         self.device = device
@@ -90,6 +92,9 @@ class Recorder(TorchDispatchMode):
         self.writes: list[tuple[int, fx.Node]] = []  # the storage that each mutating node changes
         self.read_only: dict[int, str] = {}  # by storage: the error for a write to it
         self._locate = locate
+        # In eager PyTorch a constrained tensor is the tensor itself, but here it has a storage of its own.
+        self._twins: dict[int, set[int]] = {}
+        self._outdated: set[int] = set()
         # Tensors are kept so that their ids stay theirs.
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
@@ -146,6 +151,10 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
+        # Autograd takes these apart, but another mode's ops do not pass through autograd.
+        if parts := composite_kernel(func):
+            with self:
+                return parts(*args, **kwargs)
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._constant(args[0])
         if func is aten.native_batch_norm.default:
@@ -187,10 +196,7 @@ class Recorder(TorchDispatchMode):
         origin = self._locate(name, operands)
         node = call(self.graph, op, node_args, Info(_type_of(result), origin), node_kwargs)
         self.known.add(node, operands, results, written)
-        for storage in map(storage_id, written):
-            if storage in self.read_only:
-                raise CompileError(self.read_only[storage])
-            self.writes.append((storage, node))
+        self._follow_writes(node, operands, results, written)
         if isinstance(result, Tensor):
             self.track(result, node)
             return
@@ -198,6 +204,25 @@ class Recorder(TorchDispatchMode):
             if isinstance(part, Tensor):
                 facts = replace(info(node), type=TensorType.of(part))
                 self.track(part, call(self.graph, operator.getitem, (node, index), facts))
+
+    def _follow_writes(
+        self, node: fx.Node, operands: Sequence[Tensor], results: Sequence[Tensor], written: Sequence[Tensor]
+    ) -> None:
+        if self._outdated and not self._outdated.isdisjoint(map(storage_id, operands)):
+            raise CompileError(
+                "this reads a tensor that was changed in place across a constrain or an output statement. "
+                "Make that change out of place (x = x + y, inplace=False)."
+            )
+        if node.target is CONSTRAIN:
+            source, copy = storage_id(operands[0]), storage_id(results[0])
+            self._twins[copy] = self._twins.setdefault(source, {source})
+            self._twins[copy].add(copy)
+        for storage in map(storage_id, written):
+            twins = self._twins.get(storage, {storage})
+            for twin in twins & self.read_only.keys():
+                raise CompileError(self.read_only[twin])
+            self._outdated |= twins - {storage}
+            self.writes.append((storage, node))
 
 
 def _type_of(result: Any) -> TensorType | tuple[TensorType | None, ...] | None:

@@ -9,16 +9,17 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
+from shardfx.compiler.capture.known import reads_operands
 from shardfx.compiler.capture.origins import is_users
 from shardfx.compiler.capture.refusals import refusal
 from shardfx.compiler.capture.state import State
 from shardfx.compiler.capture.step import Step
-from shardfx.compiler.graph import Origin, Port, info
-from shardfx.compiler.torch_private import real_tensors, storage_id
+from shardfx.compiler.graph import Origin, Port, info, tensor_type
+from shardfx.compiler.torch_private import FakeTensor, real_tensors, storage_id
 
 _RANDOM = (
     "this draws from {path}, and a trace would keep the first draw for ever. "
@@ -34,43 +35,46 @@ _CARRIED = (
 )
 
 
+_STRAY = (
+    "this gives {path} a new shape or dtype, or registers it, but parameters and buffers are fixed when "
+    "compiling. Register it in __init__ with its final shape and dtype, or call the model once beforehand."
+)
+
+
 def check_repeatable(
     step: Step, before: State, outputs: Mapping[Port, fx.Node], tensors_of: Callable[[Any], list[Tensor]]
 ) -> None:
     """`step` has run once from the state `before`. Its recorder is left as that run left it."""
     recorder, after = step.recorder, State(step.model, step.loss)
+
+    def refuse(message: str, path: str, start: State = before) -> NoReturn:
+        raise refusal(_locate(step, start, path), message.format(path=path))
+
     for path in after.drawn_from(before):
-        raise refusal(_locate(step, before, lambda a, b: b.drawn_from(a)), _RANDOM.format(path=path))
-    changed = after.changes(before) + [path for path in after.replaced(before) if "._buffers." not in path]
+        refuse(_RANDOM, path)
+    buffers = set(map(id, step.changed_buffers().values()))
+    replaced = [path for path in after.replaced(before) if id(after.tensors[path]) not in buffers]
+    changed = after.changes(before) + replaced + [path for path, _ in step.strays()]
     if not changed:
         return
-    first, write_count, first_inputs = (
-        dict.fromkeys(recorder.graph.nodes),
-        len(recorder.writes),
-        step.stand_ins,
-    )
-    first_writes = _buffer_writes(step, 0)
-    step.swap_in()
-    result = step.run(backward=False).result
-    for path in State(step.model, step.loss).changes(after):
-        place = _locate(step, after, lambda a, b, path=path: path in b.changes(a))  # type: ignore[misc]
-        raise refusal(place, _CHANGING.format(path=path))
+    first, write_count, stale = set(recorder.graph.nodes), len(recorder.writes), _varying(step, outputs)
+    for path, tensor in step.strays():
+        if tensor.requires_grad or recorder.node(tensor) in stale:
+            refuse(_STRAY, path)
+    forward = [node for port, node in outputs.items() if port.kind != "grad"]
+    forward += [node for _, node in recorder.writes if node in stale and info(node).origin.phase == "forward"]
+    kept = {storage_id(tensor) for tensor in after.tensors.values() if isinstance(tensor, FakeTensor)}
 
-    again = {Port("result", str(at)): tensor for at, tensor in enumerate(tensors_of(result))}
-    again |= {Port("buffer", name): value for name, value in step.changed_buffers().items()}
-    # What the first call was given is out of date in the second, unless nothing ever changes it.
-    stale = {
-        node
-        for node in first
-        if (port := info(node).port)
-        and port.kind != "constant"
-        and (port.kind in ("input", "key") or port in outputs or first_inputs[port].requires_grad)
-    }
-    forward = [node for port, node in outputs.items() if port.kind != "grad"] + first_writes
-    repeated = [recorder.node(tensor) for tensor in again.values()] + _buffer_writes(step, write_count)
-    if _expressions(step, forward, set()) != _expressions(step, repeated, stale):
-        place = _locate(step, before, lambda a, b: changed[0] in b.changes(a) + b.replaced(a))
-        raise refusal(place, _CARRIED.format(path=changed[0].replace("._buffers.", ".")))
+    step.swap_in()
+    repeated = tensors_of(step.run(backward=False).result) + list(step.changed_buffers().values())
+    for path in State(step.model, step.loss).changes(after):
+        refuse(_CHANGING, path, after)
+    varying = _varying(step, outputs)
+    writes = [node for storage, node in recorder.writes[write_count:] if node in varying or storage in kept]
+    if _expressions(step, forward, set()) != _expressions(
+        step, [*map(recorder.node, repeated), *writes], stale
+    ):
+        refuse(_CARRIED, changed[0])
 
     for node in reversed(recorder.graph.nodes):
         port = info(node).port
@@ -79,10 +83,19 @@ def check_repeatable(
     del recorder.writes[write_count:]
 
 
-def _buffer_writes(step: Step, start: int) -> list[fx.Node]:
-    buffers = {storage_id(fake) for port, fake in step.stand_ins.items() if port.kind == "buffer"}
-    writes = [node for storage, node in step.recorder.writes[start:] if storage in buffers]
-    return [node for node in writes if info(node).origin.phase == "forward"]
+def _varying(step: Step, outputs: Mapping[Port, fx.Node]) -> set[fx.Node]:
+    """The nodes whose values can differ from call to call."""
+    found: set[fx.Node] = set()
+    for node in step.recorder.graph.nodes:
+        port = info(node).port
+        if port is None:
+            varies = reads_operands(node) and not found.isdisjoint(node.all_input_nodes)
+        else:
+            trains = port.kind == "param" and step.originals[port].requires_grad
+            varies = trains or port.kind in ("input", "key") or port in outputs
+        if varies:
+            found.add(node)
+    return found
 
 
 def _expressions(step: Step, roots: Iterable[fx.Node], stale: set[fx.Node]) -> list[int]:
@@ -91,7 +104,8 @@ def _expressions(step: Step, roots: Iterable[fx.Node], stale: set[fx.Node]) -> l
     for node in step.recorder.graph.nodes:
         port = info(node).port
         if port is None:
-            hashes[node] = hash((node.target, repr(fx.map_arg((node.args, node.kwargs), hashes.__getitem__))))
+            read: Any = hashes.__getitem__ if reads_operands(node) else tensor_type
+            hashes[node] = hash((node.target, repr(fx.map_arg((node.args, node.kwargs), read))))
         elif port.kind == "constant":
             value = step.recorder.constants[port.name]
             with real_tensors():
@@ -101,15 +115,15 @@ def _expressions(step: Step, roots: Iterable[fx.Node], stale: set[fx.Node]) -> l
     return [hashes[root] for root in roots]
 
 
-def _locate(step: Step, start: State, happened: Callable[[State, State], Any]) -> Origin:
-    """The line of the user's at which `happened` becomes true, in a call from the state `start`.
+def _locate(step: Step, start: State, path: str) -> Origin:
+    """The line of the user's that changes `path`, in a call from the state `start`.
 
     A snapshot is too slow to take after every line, so this bisects over the lines' count.
     """
-    low, high, place = 0, _run_watched(step, start, happened, -1)[0], Origin()
+    low, high, place = 0, _run_watched(step, start, path, -1)[0], Origin()
     while low < high:
         middle = (low + high) // 2
-        _, found = _run_watched(step, start, happened, middle)
+        _, found = _run_watched(step, start, path, middle)
         low, high, place = (middle + 1, high, place) if found is None else (low, middle, found)
     return place
 
@@ -118,10 +132,8 @@ class _Stop(BaseException):
     """Ends a watched call. The model's own handlers do not catch it."""
 
 
-def _run_watched(
-    step: Step, start: State, happened: Callable[[State, State], Any], stop_at: int
-) -> tuple[int, Origin | None]:
-    """Count the user's lines as they end. Stop after line `stop_at`, giving its place if it has `happened`."""
+def _run_watched(step: Step, start: State, path: str, stop_at: int) -> tuple[int, Origin | None]:
+    """Count the user's lines as they end. Stop after line `stop_at`, giving its place if `path` changed."""
     count, found = 0, None
     lines: dict[FrameType, int] = {}
     latest: tuple[FrameType, int] | None = None
@@ -132,9 +144,9 @@ def _run_watched(
             return None
         if latest is not None:
             if count == stop_at:
-                found = (
-                    step.origins.of_frame(*latest) if happened(base, State(step.model, step.loss)) else None
-                )
+                now = State(step.model, step.loss)
+                if path in now.drawn_from(base) + now.changes(base) + now.replaced(base):
+                    found = step.origins.of_frame(*latest)
                 raise _Stop
             count += 1
         lines[frame] = frame.f_lineno

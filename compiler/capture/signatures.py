@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
 import hashlib
+import operator
 import types
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch import nn
 
 from shardfx.compiler.capture.call import Call
 from shardfx.compiler.capture.trees import SCALARS, Branch, Tree, attributes
-from shardfx.compiler.torch_private import MODULE_HOOKS, has_hooks, own_buffers, own_parameters, version
+from shardfx.compiler.torch_private import has_hooks, module_hooks, module_tables, version
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _DEPTH = 3  # how far into an attribute's lists, dicts and objects changes are seen
@@ -41,7 +43,7 @@ def _tensor_text(tensor: torch.Tensor) -> str:
 def _freeze(value: Any, depth: int, width: float, seen: dict[int, Hashable]) -> Hashable:
     kind = type(value)
     if kind in SCALARS:
-        return value if value == value else _NAN  # type: ignore[no-any-return]
+        return value if value == value else _NAN
     # Many modules share one configuration object.
     if id(value) not in seen:
         seen[id(value)] = _freeze_object(value, depth, width, seen)
@@ -52,7 +54,9 @@ def _freeze_object(value: Any, depth: int, width: float, seen: dict[int, Hashabl
     if isinstance(value, enum.Enum):
         return value
     if isinstance(value, torch.Tensor):
-        return _Identity((id(value), version(value)), _tensor_text(value), value)
+        # A parameter's values are read on every call, and any other tensor's when tracing.
+        writes = 0 if isinstance(value, nn.Parameter) else version(value)
+        return _Identity((id(value), writes), _tensor_text(value), value)
     if isinstance(value, types.MethodType):
         value = value.__func__
     if hasattr(type(value), "tobytes"):  # numpy's arrays and scalars
@@ -94,7 +98,7 @@ class Signature:
 
     settings: tuple[tuple[str, Hashable], ...]
     structure: tuple[Tree, ...]
-    # For each module: its name, attributes, parameters, buffers and hooks.
+    # For each module: its name, its attributes' names and values, and its parameters, buffers and hooks.
     modules: tuple[tuple[Any, ...], ...]
 
     def _facts(self) -> dict[str, tuple[Hashable, str]]:
@@ -103,8 +107,8 @@ class Signature:
             name: (value, str(value)) for key, item in self.settings for name, value in _entries(key, item)
         }
         facts["the arguments"] = (self.structure, ", ".join(sorted(map(_outline, self.structure))))
-        for module, fields, parameters, buffers, hooks in self.modules:
-            for key, item in fields:
+        for module, names, values, parameters, buffers, hooks in self.modules:
+            for key, item in zip(names, values, strict=True):
                 facts |= {name: (value, repr(value)) for name, value in _entries(module + key, item)}
             for key, trainable, dtype, hooked in parameters:
                 facts[f"{module}{key}.requires_grad"] = (trainable, str(trainable))
@@ -130,25 +134,33 @@ class Signature:
         return found
 
 
+@functools.lru_cache(maxsize=1024)
+def _field_reader(keys: tuple[str, ...]) -> tuple[tuple[str, ...], Callable[[Any], tuple[Any, ...]]]:
+    """Which of a module's attributes are its own, and a quick way to read them."""
+    # `itemgetter` gives a tuple only for two names or more.
+    names = ("training", *(key for key in keys if key not in _BOOKKEEPING))
+    return names, operator.itemgetter(*names)
+
+
 def _describe_modules(
     module: nn.Module, prefix: str, found: list[tuple[Any, ...]], seen: dict[int, Hashable]
 ) -> None:
     seen[id(module)] = prefix
-    state = vars(module)
-    fields = [
-        (key, value if type(value) in (int, bool) else _freeze(value, _DEPTH, _WIDTH, seen))
-        for key, value in state.items()
-        if key not in _BOOKKEEPING
-    ]
-    parameters = [
-        (key, p.requires_grad, p.dtype, has_hooks(p))
-        for key, p in own_parameters(module).items()
-        if p is not None
-    ]
-    buffers = [(key, b.shape, b.dtype) for key, b in own_buffers(module).items() if b is not None]
-    hooks = [handle for kind in MODULE_HOOKS for handle in state[kind]]
-    found.append((prefix, tuple(fields), tuple(parameters), tuple(buffers), tuple(hooks)))
-    for key, child in state["_modules"].items():
+    state = module.__dict__
+    names, read = _field_reader(tuple(state))
+    values = read(state)
+    if not SCALARS.issuperset(map(type, values)):
+        values = tuple([_freeze(value, _DEPTH, _WIDTH, seen) for value in values])
+    parameters, buffers, children = module_tables(state)
+    hooks = module_hooks(state)
+    facts = (
+        parameters
+        and [(key, p.requires_grad, p.dtype, has_hooks(p)) for key, p in parameters.items() if p is not None],
+        buffers and [(key, b.shape, b.dtype) for key, b in buffers.items() if b is not None],
+        [handle for table in hooks for handle in table] if any(hooks) else (),
+    )
+    found.append((prefix, names, values, *map(tuple, facts)))
+    for key, child in children.items():
         if child is not None and type(seen.get(id(child))) is not str:
             _describe_modules(child, f"{prefix}{key}.", found, seen)
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
+import contextlib
+import functools
+import itertools
 import logging
+import operator
 import random
 import sys
 import types
@@ -15,11 +18,11 @@ import torch
 from torch import nn
 
 from shardfx.compiler.capture.trees import SCALARS, attributes
-from shardfx.compiler.torch_private import MODULE_HOOKS
 
 _DEPTH = 4  # of containers and objects below a module
 _WIDTH = 1000  # only the length of a longer container is watched
-_LIBRARIES = ("torch", "shardfx")
+_TABLES = ("_parameters", "_buffers")  # their entries read as attributes of the module
+_LIBRARIES = frozenset({"torch", "shardfx", *sys.stdlib_module_names})
 
 
 def _generators() -> dict[str, Any]:
@@ -48,23 +51,34 @@ def _comparable(state: Any) -> Any:
     return state.tobytes() if hasattr(state, "tobytes") else state
 
 
-def _variables(function: Any) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
+def _is_users(value: Any) -> bool:
+    return str(value.__module__).partition(".")[0] not in _LIBRARIES
+
+
+def _names(code: types.CodeType) -> list[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return [*code.co_names, *(name for constant in inner for name in _names(constant))]
+
+
+def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
     """The globals and closure cells that a function names, each with a way to set it."""
-    function = inspect.unwrap(getattr(function, "__func__", function))
-    if not inspect.isfunction(function) or str(function.__module__).partition(".")[0] in _LIBRARIES:
-        return
     scope = function.__globals__
-    for name in filter(scope.__contains__, function.__code__.co_names):
-        yield name, scope[name], lambda value, name=name: scope.__setitem__(name, value)  # type: ignore[misc]
+    for name in filter(scope.__contains__, _names(function.__code__)):
+        yield name, scope[name], functools.partial(scope.__setitem__, name)
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if cell != types.CellType():
-            yield name, cell.cell_contents, lambda value, cell=cell: setattr(cell, "cell_contents", value)  # type: ignore[misc]
+        with contextlib.suppress(ValueError):  # the cell is empty
+            yield name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
+
+
+def _clear_if_filled(cached: Any, misses: int) -> None:
+    """A `functools` cache cannot be read or put back, but it must not keep fake tensors."""
+    if cached.cache_info().misses != misses:
+        cached.cache_clear()
 
 
 def _refill(container: Any, contents: Any) -> None:
-    now, before = (list(x.items() if isinstance(x, dict) else zip(x)) for x in (container, contents))
-    same = len(now) == len(before) and all(a[0] is b[0] and a[-1] is b[-1] for a, b in zip(now, before))  # noqa: B905
-    if not same:
+    now, before = ([*x, *x.values()] if isinstance(x, dict) else list(x) for x in (container, contents))
+    if len(now) != len(before) or any(map(operator.is_not, now, before)):
         container.clear()
         (container.update if isinstance(container, dict | set) else container.extend)(contents)
 
@@ -78,31 +92,34 @@ class State:
         self.generators: dict[str, object] = {}
         self._undo: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
         modules = dict(model.named_modules())
-        self._seen = {id(module): module for module in modules.values()}
+        self._seen: dict[int, object] = {id(module): module for module in modules.values()}
+        kinds = dict.fromkeys(base for module in modules.values() for base in type(module).__mro__)
+        self._classes = list(filter(_is_users, kinds))
+        self._names: set[str] = set()
         for name, generator in _generators().items():
             self._walk(generator, name, 1)
         for name, module in modules.items():
             self._walk(vars(module), name or "self", _DEPTH + 1)
-        for kind in dict.fromkeys(base for module in modules.values() for base in type(module).__mro__):
-            if kind.__module__.partition(".")[0] not in (*_LIBRARIES, "builtins"):
-                self._walk_class(kind)
-        hooks = [hook for m in modules.values() for kind in MODULE_HOOKS for hook in vars(m)[kind].values()]
-        for function in (loss, *hooks):
-            self._walk(getattr(function, "__self__", function), "the loss or a hook", _DEPTH)
-            self._walk_function(function)
+        self._walk_class_attributes(["forward"])
+        self._walk(loss, "loss", _DEPTH)
 
-    def _walk_class(self, kind: type) -> None:
-        for name, value in vars(kind).items():
-            if name == "forward":
-                self._walk_function(value)
-            elif type(value) in (bool, int, float, list, dict, type(None)) and not name.startswith("__"):
-                self._undo.append((_set_class_attribute, (kind, name, value)))
-                self._walk(value, f"{kind.__name__}.{name}", 1)
+    def _walk_class_attributes(self, names: list[str]) -> None:
+        new = [name for name in dict.fromkeys(names) if name not in self._names]
+        self._names.update(new)
+        for kind, name in itertools.product(self._classes, new):
+            if name in vars(kind):
+                self._undo.append((_set_class_attribute, (kind, name, vars(kind)[name])))
+                self._walk(vars(kind)[name], f"{kind.__name__}.{name}", _DEPTH)
 
-    def _walk_function(self, function: Any) -> None:
-        for name, value, assign in _variables(function):
-            self._undo.append((assign, (value,)))
-            self._walk(value, f"{name} (used by {getattr(function, '__qualname__', 'the loss')})", 2)
+    def _walk_function(self, function: types.FunctionType) -> None:
+        """Follow the names in its code, and so the functions and methods that it may call."""
+        if "__wrapped__" in vars(function):
+            self._walk(vars(function)["__wrapped__"], function.__name__, _DEPTH)
+        elif _is_users(function):
+            for name, value, assign in _variables(function):
+                self._undo.append((assign, (value,)))
+                self._walk(value, f"{name} (of {function.__qualname__})", _DEPTH)
+            self._walk_class_attributes(_names(function.__code__))
 
     def _walk(self, value: Any, path: str, depth: int) -> None:
         if type(value) in SCALARS:
@@ -121,7 +138,17 @@ class State:
                 self.scalars[f"the length of {path}"] = len(value)
             if len(value) <= _WIDTH and not isinstance(value, set):
                 for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                    self._walk(item, f"{path}.{key}", depth - 1)
+                    is_table = isinstance(key, str) and key in _TABLES
+                    self._walk(item, path if is_table else f"{path}.{key}", depth - 1)
+        elif isinstance(value, types.FunctionType):
+            self._walk_function(value)
+        elif isinstance(value, types.MethodType | staticmethod | classmethod):
+            self._walk(value.__func__, path, depth)
+            self._walk(getattr(value, "__self__", None), path, depth)
+        elif isinstance(value, functools.partial):
+            self._walk((value.func, value.args, value.keywords), path, depth)
+        elif hasattr(type(value), "cache_info"):
+            self._undo.append((_clear_if_filled, (value, value.cache_info().misses)))
         elif access := _generator_access(value):
             self._undo.append((access[1], (access[0](),)))
             self.generators[path] = _comparable(access[0]())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -23,13 +24,13 @@ from shardfx.compiler.ops.draws import drawing_from
 from shardfx.compiler.spec import Spec
 from shardfx.compiler.torch_private import (
     FakeTensor,
-    announcing_compilation,
     autograd_number,
     has_hooks,
+    mark_as_parameter,
     own_buffers,
     own_parameters,
-    replaying_views,
     storage_id,
+    tracing_settings,
 )
 
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -82,6 +83,29 @@ class Outcome:
     grads: dict[str, Tensor]
 
 
+class _Gradients:
+    """Takes what `backward` would add to each `.grad`. Reentrant checkpointing refuses `autograd.grad`."""
+
+    def __init__(self, stand_ins: Mapping[Port, Tensor]) -> None:
+        self._sums: dict[str, Tensor] = {}
+        # Kept because autograd holds these nodes weakly.
+        self._edges = {
+            port.name: torch.autograd.graph.get_gradient_edge(fake)
+            for port, fake in stand_ins.items()
+            if port.kind == "param" and fake.requires_grad
+        }
+        for name, edge in self._edges.items():
+            edge.node.register_prehook(functools.partial(self._take, name))
+
+    def _take(self, name: str, arrived: tuple[Tensor | None]) -> tuple[None]:
+        if (grad := arrived[0]) is not None:
+            self._sums[name] = self._sums[name] + grad if name in self._sums else grad
+        return (None,)
+
+    def collected(self) -> dict[str, Tensor]:
+        return {name: self._sums[name] for name in self._edges if name in self._sums}
+
+
 class Step:
     """Traces calls of a model into one recorder. It leaves stand-ins in the model, for `State` to undo."""
 
@@ -89,14 +113,12 @@ class Step:
         self, model: nn.Module, call: Call, loss: Loss | None, spec: Spec, mesh: Mesh, device: torch.device
     ) -> None:
         self.model, self.call, self.loss, self.spec = model, call, loss, spec
-        self.origins = Origins(model)
+        self.origins = Origins(model, entry=Step.run.__code__)
         self.constraints = Constraints(model, spec, mesh)
-        self.recorder = Recorder(
-            lambda op, operands: self.origins.here(op, any(x.requires_grad for x in operands)), device
-        )
-        self.originals = {Port("param", name): p for name, p in model.named_parameters()}
+        self.recorder = Recorder(self.origins.here, device)
+        self.originals: dict[Port, Tensor] = {Port("param", name): p for name, p in model.named_parameters()}
+        self.originals |= {Port("buffer", name): b for name, b in model.named_buffers()}
         self._refuse_hooks(self.originals)
-        self.originals |= {Port("buffer", name): b for name, b in model.named_buffers()}  # type: ignore[misc]
         ports = {id(tensor): port for port, tensor in self.originals.items()}
         # Every place where a module holds one of them.
         self.slots = [
@@ -107,16 +129,12 @@ class Step:
             if tensor is not None
         ]
         self.stand_ins: dict[Port, Tensor] = {}
-        for module in model.modules():
-            if spec.outputs:
-                module.register_forward_hook(self.constraints.on_output)
-            if module is not model:
-                module.register_forward_pre_hook(self.origins.enter, prepend=True)
-                module.register_forward_hook(self.origins.leave, always_call=True)
+        for module in model.modules() if spec.outputs else ():
+            module.register_forward_hook(self.constraints.on_output)
 
     def _refuse_hooks(self, tensors: Mapping[Port, Tensor]) -> None:
         for port, tensor in tensors.items():
-            if isinstance(tensor, nn.parameter.UninitializedTensorMixin):
+            if nn.parameter.is_lazy(tensor):
                 raise CompileError(f"{port.name} has no shape yet. Call the model once before compiling it.")
             if port.kind == "param" and self.call.mode == "train" and has_hooks(tensor):
                 raise CompileError(
@@ -134,7 +152,7 @@ class Step:
             kind = TensorType(tuple(real.shape), real.dtype, stride)
             fake = recorder.placeholder(kind, port, None if port.kind == "input" else real)
             if port.kind == "param":
-                fake._is_param = True  # type: ignore[attr-defined]  # makes it an instance of nn.Parameter
+                mark_as_parameter(fake)
                 vars(fake).update({k: v for k, v in vars(real).items() if not k.startswith("_")})
             if port.kind in _READ_ONLY:
                 recorder.read_only[storage_id(fake)] = _READ_ONLY[port.kind].format(name=port.name)
@@ -160,6 +178,21 @@ class Step:
                     found[port.name] = value
         return found
 
+    def strays(self) -> list[tuple[str, Tensor]]:
+        """The parameters and buffers that the call made, other than the next values of buffers."""
+        slots = {(id(table), key): port for table, key, port in self.slots}
+        found = []
+        for prefix, module in self.model.named_modules():
+            for table in (own_parameters(module), own_buffers(module)):
+                for key, value in table.items():
+                    port = slots.get((id(table), key))
+                    if value is None or (port and value is self.stand_ins[port]):
+                        continue
+                    is_parameter = table is own_parameters(module)
+                    if is_parameter or not (port and self._fits(value, port)):
+                        found.append((f"{prefix or 'self'}.{key}", value))
+        return found
+
     def _assign_data(self, tensor: Tensor, value: Tensor) -> None:
         if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
             raise CompileError("this assigns another shape or dtype to .data. Assign a new tensor instead.")
@@ -170,13 +203,9 @@ class Step:
         token = ACTIVE.set(self.constraints)
         try:
             with (
-                announcing_compilation(),
+                tracing_settings(),
                 torch.set_grad_enabled(self.call.mode == "train"),
                 torch.autograd.set_multithreading_enabled(False),
-                replaying_views(),
-                # Their ops for batch norm and RNNs hide what the rules need to see.
-                _disabled(torch.backends.cudnn),
-                _disabled(torch.backends.mkldnn),
                 self.recorder.fakes,
                 self.recorder,
                 drawing_from(self.stand_ins[KEY]),
@@ -190,6 +219,7 @@ class Step:
     def run(self, backward: bool) -> Outcome:
         inputs = {port.name: fake for port, fake in self.stand_ins.items() if port.kind == "input"}
         self.origins.phase = "forward"
+        grads = _Gradients(self.stand_ins if backward else {})
         with self._tracing():
             with precision(self.spec, self.recorder.fake_device):
                 result, loss = run_model(self.model, self.loss, self.call.with_tensors(inputs))
@@ -199,7 +229,8 @@ class Step:
             self._check_leaves(loss)
             self.origins.phase = "backward"
             with torch.autocast(self.recorder.fake_device.type, enabled=False):
-                return Outcome(result, self._backward(loss))
+                torch.autograd.backward(loss)
+        return Outcome(result, grads.collected())
 
     def _check_leaves(self, loss: Tensor) -> None:
         """Every trainable tensor that the loss depends on must be a parameter."""
@@ -227,36 +258,3 @@ class Step:
                 else:
                     continue
                 raise refusal(self.origins.of_autograd_number(autograd_number(node)), message)
-
-    def _backward(self, loss: Tensor) -> dict[str, Tensor]:
-        """Through `backward` and not `grad`, which reentrant checkpointing refuses."""
-        grads: dict[str, Tensor] = {}
-
-        def collector(name: str) -> Any:
-            def collect(arrived: tuple[Tensor | None]) -> tuple[None]:
-                if (grad := arrived[0]) is not None:
-                    grads[name] = grads[name] + grad if name in grads else grad
-                return (None,)
-
-            return collect
-
-        names = [
-            port.name for port, fake in self.stand_ins.items() if port.kind == "param" and fake.requires_grad
-        ]
-        # Autograd holds these weakly.
-        edges = [
-            torch.autograd.graph.get_gradient_edge(self.stand_ins[Port("param", name)]) for name in names
-        ]
-        for name, edge in zip(names, edges, strict=True):
-            edge.node.register_prehook(collector(name))
-        torch.autograd.backward(loss)
-        return {name: grads[name] for name in names if name in grads}
-
-
-@contextlib.contextmanager
-def _disabled(backend: Any) -> Iterator[None]:
-    before, backend.enabled = backend.enabled, False
-    try:
-        yield
-    finally:
-        backend.enabled = before

@@ -70,7 +70,7 @@ def _trace(step: Step) -> Trace:
 def capture(
     model: nn.Module, call: Call, *, loss: Loss | None, spec: Spec, mesh: Mesh, device: torch.device
 ) -> Trace:
-    """Trace `call` for `device`. Only the shapes and dtypes of the model's and the call's tensors are read."""
+    """Trace `call` for `device`. No value of a parameter, buffer or input is read."""
     original = State(model, loss)
     try:
         with torch.inference_mode(False):

@@ -185,6 +185,5 @@ def choose(p: Problem, mask_grad: bool) -> Kernel:
         if cuda.can_use_flash_attention(params):
             return CUDA_FLASH
     # The kernel's limits are on dtypes and the last dim, so one head stands for all.
-    heads = (x[:, :1] for x in (p.query, p.key, p.value))
-    fits = cuda.can_use_efficient_attention(cuda.SDPAParams(*heads, None, p.dropout, p.causal, False))
-    return CUDA_EFFICIENT if fits else MATH
+    params = cuda.SDPAParams(p.query[:, :1], p.key[:, :1], p.value[:, :1], None, p.dropout, p.causal, False)
+    return CUDA_EFFICIENT if cuda.can_use_efficient_attention(params) else MATH

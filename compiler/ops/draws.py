@@ -1,4 +1,4 @@
-"""ATen's random ops, rewritten to draw from shardfx's generator. Capture and eager PyTorch share this code."""
+"""ATen's random ops, rewritten to draw from shardfx's generator, in a trace or in eager PyTorch."""
 
 from __future__ import annotations
 
@@ -103,7 +103,8 @@ _DISTRIBUTIONS: dict[str, Callable[[Source, Arguments], Tensor]] = {
 def _named(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Arguments:
     formals = schema(op).arguments
     given = dict(zip((formal.name for formal in formals), args, strict=False))
-    return {formal.name: formal.default_value for formal in formals} | given | kwargs
+    # A schema's default dtype is a bare number.
+    return {formal.name: formal.default_value for formal in formals} | {"dtype": None} | given | kwargs
 
 
 def _source(key: Tensor, family: str, a: Arguments) -> Source:
@@ -149,7 +150,7 @@ def _draws_nothing(a: Arguments) -> bool:
 
 class _Draws(TorchDispatchMode):
     def __init__(self, key: Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.key = key
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -163,7 +164,7 @@ class _Draws(TorchDispatchMode):
 
 @contextlib.contextmanager
 def drawing_from(key: Tensor) -> Iterator[None]:
-    """Make random ops draw what a compiled call with this `key` draws. torch's generator is left as it was."""
+    """Make random ops draw what a compiled call with this `key` draws, leaving torch's generator alone."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(_SITE_SEED)
         with _Draws(key):

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from shardfx.compiler.capture import bind, capture
 from shardfx.compiler.capture.step import precision, run_model
@@ -14,6 +14,25 @@ from shardfx.compiler.spec import parse
 
 CPU = torch.device("cpu")
 KEY = call_key(0, 0)
+
+
+class Custom(nn.Module):
+    """Two layers and some state, under any `forward`. The loss is made from what that returns."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.a, self.b = function, nn.Linear(6, 6), nn.Linear(6, 6)
+        self.plain = torch.randn(6)
+        self.register_buffer("mean", torch.randn(6))
+        self.register_buffer("steps", torch.tensor(2))
+
+    def forward(self, x):
+        return self.function(self, x).sin().mean()
+
+
+def custom(function):
+    torch.manual_seed(0)
+    return Custom(function), {"x": torch.randn(5, 6)}
 
 
 def trace(model, example, loss=None, mode="train", spec="mesh dp=2 tp=2", device=CPU):
