@@ -1,0 +1,27 @@
+"""The watch on a GPU's queue, with plain functions in place of CUDA events."""
+
+import time
+
+from shardfx.runtime.failures import Breaker, named
+from shardfx.runtime.monitor import Monitor, Queued
+
+
+def test_the_first_collective_that_a_gpu_does_not_finish_is_printed_once(capsys):
+    monitor = Monitor(Breaker(rank=0, size=2))
+    try:
+        for activity, finished in [("first", True), ("second", False), ("third", False)]:
+            monitor.queue.append(Queued(activity, (1,), lambda finished=finished: finished, timeout=0.01))
+        assert monitor.oldest_unfinished().activity == "second"
+        printed, deadline = "", time.monotonic() + 30
+        while not printed and time.monotonic() < deadline:
+            time.sleep(0.1)
+            printed = capsys.readouterr().err
+    finally:
+        monitor.stop()
+    printed += capsys.readouterr().err
+    assert printed.count("RunError") == 1 and "Rank 0 waited 0.01 s for rank 1 in second" in printed
+
+
+def test_long_runs_of_ranks_are_shortened():
+    assert named([3]) == "rank 3"
+    assert named([9, 0, 1, 4, 5, 6, 7]) == "ranks 0, 1, 4-7, 9"
