@@ -18,6 +18,7 @@ from shardfx.compiler import exchange
 from shardfx.compiler.graph import Origin, Port, body, info, outputs, placeholders
 from shardfx.compiler.mesh import MICROBATCH, Mesh
 from shardfx.compiler.program import Program, Storage
+from shardfx.compiler.rules import STRIDED_OPS
 from shardfx.compiler.spec import Spec
 from shardfx.compiler.trace import Trace
 from shardfx.passes.annotate import add_emits, annotate, find_seeds
@@ -25,7 +26,7 @@ from shardfx.passes.batch import Batch
 from shardfx.passes.bucket import bucket, collective_of
 from shardfx.passes.check import check_order, events_of
 from shardfx.passes.edit import copy_graph
-from shardfx.passes.expand import expand_unruled
+from shardfx.passes.expand import expand, expand_unruled
 from shardfx.passes.localize import localize
 from shardfx.passes.lower import lower
 from shardfx.passes.ownership import settle_ownership
@@ -147,6 +148,8 @@ def prepare(trace: Trace, device: torch.device) -> fx.Graph:
     """A simplified copy of the captured graph, with an `emit` for each output."""
     graph = copy_graph(trace.graph)
     add_emits(graph, trace.outputs)
+    # First, while every tensor still has the strides that it was traced with.
+    expand(graph, [node for node in body(graph) if node.target in STRIDED_OPS], device)
     simplify(graph, device)
     expand_unruled(graph, device)
     return graph

@@ -25,9 +25,10 @@ from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the t
 from shardfx.compiler.rules.custom import register_rule
 from shardfx.compiler.rules.decomposed import decomposed, is_known
 from shardfx.compiler.rules.pointwise import is_tagged_pointwise, pointwise
+from shardfx.compiler.rules.strided import STRIDED_OPS
 from shardfx.compiler.rules.table import EXPANSIONS, RULES
 
-__all__ = ["expansion_for", "register_rule", "rule_for"]
+__all__ = ["STRIDED_OPS", "expansion_for", "register_rule", "rule_for"]
 
 
 def rule_for(node: fx.Node) -> Rule | None:

@@ -120,6 +120,14 @@ def _count(x: torch.Tensor, dim: Dims) -> int:
     return math.prod(x.shape[at] for at in _listed(dim, x.ndim))
 
 
+@rule(aten.histc.default)
+def histogram(node: fx.Node) -> Rule:
+    count = len(shape_of(node))
+    # Equal bounds stand for the smallest and largest element.
+    bounded = argument(node, "min") != argument(node, "max")
+    return relate(node, {"self": dims(count, whole=() if bounded else range(count))})
+
+
 @rule(aten._fft_c2c.default, aten._fft_c2r.default, aten._fft_r2c.default)
 def fourier(node: fx.Node) -> Rule:
     return alike(node, dims(len(result_type(node).shape), whole=argument(node, "dim")))

@@ -168,4 +168,4 @@ def embedding_backward(node: fx.Node) -> Rule:
         return local.call(embedding_backward_shard, local.arg("grad_output"), places, rows, scale)
 
     ins = {"grad_output": [*picks, "width"], "indices": picks}
-    return relate(node, ins, ["row", "width"], local=shard)
+    return relate(node, ins, ["row", "width"], linear=["grad_output"], local=shard)
