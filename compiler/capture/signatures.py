@@ -121,7 +121,10 @@ class Signature:
 
     def describe(self) -> dict[str, str]:
         """The facts as text, which is equal across processes that agree."""
-        return {name: text for name, (_, text) in self._facts().items()}
+        # Private attributes hold things like `hash()` values, which differ by process. If one that differs
+        # reaches the graph, the plans' fingerprints show it.
+        facts = self._facts().items()
+        return {name: text for name, (_, text) in facts if not name.rpartition(".")[2].startswith("_")}
 
     def changes(self, other: Signature) -> list[str]:
         """What changed from `other` to this one."""
