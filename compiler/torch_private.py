@@ -51,7 +51,7 @@ def tracing_settings() -> Iterator[None]:
 
 def mark_as_parameter(fake: torch.Tensor) -> None:
     """Make a tensor subclass an instance of `nn.Parameter`."""
-    fake._is_param = True  # type: ignore[attr-defined]
+    fake._is_param = True
 
 
 def schema(op: OpOverload) -> Any:
@@ -174,5 +174,63 @@ def share_members(wrapper: nn.Module, module: nn.Module) -> None:
 
 
 foreach_add_ = torch._foreach_add_
+foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
+
+
+def below_autograd() -> Any:
+    """A context in which ops skip autograd's bookkeeping. Unlike inference mode, it makes ordinary tensors."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def inductor_fake_mode() -> FakeTensorMode:
+    """Inductor's disk cache works only under a mode with a shape environment."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+def inductor_compile(
+    function: Callable[..., list[torch.Tensor]], fakes: list[torch.Tensor], mode: FakeTensorMode
+) -> tuple[Callable[[list[torch.Tensor]], list[torch.Tensor]], list[torch.Tensor]]:
+    """`function` compiled, and its fake results, whose strides the real ones will have.
+
+    The compiled function takes its inputs as one list, and empties it. This enters Inductor below
+    AOTAutograd, whose wrappers cost time at every call and keep the inputs alive until it ends.
+    """
+    # Importing Inductor takes seconds, which the eager backend should not pay.
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import TracingContext, tracing
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.virtualized import V
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    with torch.no_grad(), torch._C._DisableAutocast(), tracing(TracingContext(mode)), V.set_fake_mode(mode):
+        with mode, enable_python_dispatcher():
+            # In two steps, because decompositions would be traced below functionalization.
+            functional = make_fx(torch.func.functionalize(function))(*fakes)
+            module = make_fx(functional, decomposition_table=select_decomp_table())(*fakes)
+        module.graph.eliminate_dead_code()
+        output = module.graph.output_node()
+        results = [node.meta["val"] for node in output.args[0]]  # type: ignore[union-attr]
+        output.meta["user_visible_output_idxs"] = list(range(len(results)))
+        output.meta["original_output_strides"] = [result.stride() for result in results]
+        module.recompile()
+        with mode:
+            compiled: Any = compile_fx_inner(module, fakes, is_inference=True)
+    return compiled.current_callable, results
+
+
+def has_views(tensor: torch.Tensor) -> bool:
+    """Whether another tensor shares this one's memory."""
+    # The storage object that is asked holds one reference itself.
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) > 2
+
+
+def checkpoint_storage_info(file: str, offset: int, length: int) -> Any:
+    """The place of a value in a checkpoint's files, as torch's own reader wants it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    return _StorageInfo(file, offset, length)

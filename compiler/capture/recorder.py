@@ -76,6 +76,21 @@ def _declared_batch_norm(args: tuple[Any, ...]) -> tuple[OpOverload, tuple[Any, 
     return aten._native_batch_norm_legit_no_training.default, (x, weight, bias, mean, variance, momentum, eps)
 
 
+_NORMS = (
+    aten.native_layer_norm,
+    aten.native_group_norm,
+    aten._native_batch_norm_legit,
+    aten._native_batch_norm_legit_functional,
+    aten._native_batch_norm_legit_no_training,
+)
+
+
+def _with_cpu_statistics(result: Sequence[Tensor], operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Real CPU norms give their statistics in the weights' dtype, and fake ones in the input's."""
+    dtype = operands[-1].dtype
+    return result[0], *(statistic.to(dtype) for statistic in result[1:3]), *result[3:]
+
+
 class Recorder(TorchDispatchMode):
     """Enter `fakes`, then this. All tensors are on one device, which the graph calls `device`."""
 
@@ -173,6 +188,8 @@ class Recorder(TorchDispatchMode):
             with real_tensors():
                 value = self.known.evaluate(func, args, kwargs, operands, self.node, error)
             return map_tensors(value, self._constant)
+        if func.overloadpacket in _NORMS and self.fake_device.type == "cpu":
+            result = _with_cpu_statistics(result, operands)
         if func in (aten.detach.default, aten.detach_.default, aten.lift_fresh.default):
             self.track(result, self.node(args[0]))
         elif schema(func).is_mutable or tensors_in(result):

@@ -45,7 +45,7 @@ def check_repeatable(
     step: Step, before: State, outputs: Mapping[Port, fx.Node], tensors_of: Callable[[Any], list[Tensor]]
 ) -> None:
     """`step` has run once from the state `before`. Its recorder is left as that run left it."""
-    recorder, after = step.recorder, State(step.model, step.loss)
+    recorder, after = step.recorder, step.state()
 
     def refuse(message: str, path: str, start: State = before) -> NoReturn:
         raise refusal(_locate(step, start, path), message.format(path=path))
@@ -67,7 +67,7 @@ def check_repeatable(
 
     step.swap_in()
     repeated = tensors_of(step.run(backward=False).result) + list(step.changed_buffers().values())
-    for path in State(step.model, step.loss).changes(after):
+    for path in step.state().changes(after):
         refuse(_CHANGING, path, after)
     varying = _varying(step, outputs)
     writes = [node for storage, node in recorder.writes[write_count:] if node in varying or storage in kept]
@@ -144,7 +144,7 @@ def _run_watched(step: Step, start: State, path: str, stop_at: int) -> tuple[int
             return None
         if latest is not None:
             if count == stop_at:
-                now = State(step.model, step.loss)
+                now = step.state()
                 if path in now.drawn_from(base) + now.changes(base) + now.replaced(base):
                     found = step.origins.of_frame(*latest)
                 raise _Stop
@@ -158,7 +158,7 @@ def _run_watched(step: Step, start: State, path: str, stop_at: int) -> tuple[int
 
     start.restore()
     step.swap_in()
-    base, previous = State(step.model, step.loss), sys.gettrace()
+    base, previous = step.state(), sys.gettrace()
     sys.settrace(watch)
     try:
         step.run(backward=False)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import itertools
 import logging
+import numbers
 import operator
 import random
 import sys
@@ -17,6 +19,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardfx.compiler.capture.call import Call
 from shardfx.compiler.capture.trees import SCALARS, attributes
 
 _DEPTH = 4  # of containers and objects below a module
@@ -84,9 +87,9 @@ def _refill(container: Any, contents: Any) -> None:
 
 
 class State:
-    """A snapshot of the modules' attributes, their classes', and the variables that their code names."""
+    """A snapshot of the modules, the loss and the inputs, and of the variables that their code names."""
 
-    def __init__(self, model: nn.Module, loss: Any) -> None:
+    def __init__(self, model: nn.Module, loss: Any, call: Call) -> None:
         self.scalars: dict[str, object] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         self.generators: dict[str, object] = {}
@@ -102,6 +105,8 @@ class State:
             self._walk(vars(module), name or "self", _DEPTH + 1)
         self._walk_class_attributes(["forward"])
         self._walk(loss, "loss", _DEPTH)
+        for name, value in call.values.items():
+            self._walk(value, f"the input {name}", _DEPTH)
 
     def _walk_class_attributes(self, names: list[str]) -> None:
         new = [name for name in dict.fromkeys(names) if name not in self._names]
@@ -122,7 +127,7 @@ class State:
             self._walk_class_attributes(_names(function.__code__))
 
     def _walk(self, value: Any, path: str, depth: int) -> None:
-        if type(value) in SCALARS:
+        if type(value) in SCALARS or isinstance(value, enum.Enum | numbers.Number | itertools.count):
             self.scalars[path] = repr(value)
             return
         if isinstance(value, torch.Tensor):
@@ -147,6 +152,10 @@ class State:
             self._walk(getattr(value, "__self__", None), path, depth)
         elif isinstance(value, functools.partial):
             self._walk((value.func, value.args, value.keywords), path, depth)
+        elif hasattr(type(value), "__array_interface__") and getattr(value, "size", None) in range(_WIDTH):
+            self.scalars[path] = value.tobytes()
+            if value.flags.writeable:
+                self._undo.append((value.__setitem__, (..., value.copy())))
         elif hasattr(type(value), "cache_info"):
             self._undo.append((_clear_if_filled, (value, value.cache_info().misses)))
         elif access := _generator_access(value):

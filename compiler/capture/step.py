@@ -17,6 +17,7 @@ from shardfx.compiler.capture.functions import Replacements
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.recorder import UNREGISTERED, Recorder
 from shardfx.compiler.capture.refusals import refusal
+from shardfx.compiler.capture.state import State
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.graph import Port, TensorType
 from shardfx.compiler.mesh import Mesh
@@ -131,6 +132,9 @@ class Step:
         self.stand_ins: dict[Port, Tensor] = {}
         for module in model.modules() if spec.outputs else ():
             module.register_forward_hook(self.constraints.on_output)
+
+    def state(self) -> State:
+        return State(self.model, self.loss, self.call)
 
     def _refuse_hooks(self, tensors: Mapping[Port, Tensor]) -> None:
         for port, tensor in tensors.items():

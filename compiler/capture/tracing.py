@@ -48,7 +48,7 @@ def _take_apart(result: Any) -> tuple[list[Tensor], _Rebuild]:
 def _trace(step: Step) -> Trace:
     recorder = step.recorder
     step.swap_in()
-    before = State(step.model, step.loss)
+    before = step.state()
     outcome = step.run(backward=step.call.mode == "train")
     results, rebuild = _take_apart(outcome.result)
     outputs = {Port("result", str(at)): tensor for at, tensor in enumerate(results)}
@@ -71,7 +71,7 @@ def capture(
     model: nn.Module, call: Call, *, loss: Loss | None, spec: Spec, mesh: Mesh, device: torch.device
 ) -> Trace:
     """Trace `call` for `device`. No value of a parameter, buffer or input is read."""
-    original = State(model, loss)
+    original = State(model, loss, call)
     try:
         with torch.inference_mode(False):
             step = Step(model, call, loss, spec, mesh, device)

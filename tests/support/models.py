@@ -18,10 +18,10 @@ def builder(function):
 
 
 def build(name, *, batch=5, seq=7, dropout=0.0, seed=0, **config):
-    """`config` overrides the family's sizes, under the names that its constructor has for them."""
+    """`name` may also be a builder. `config` overrides sizes, under the constructor's names for them."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        model, example, loss = BUILDERS[name](batch, seq, dropout, config)
+        model, example, loss = BUILDERS.get(name, name)(batch, seq, dropout, config)
         with torch.no_grad():
             for parameter in model.parameters():
                 if parameter.dim() < 2:

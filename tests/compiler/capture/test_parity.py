@@ -78,6 +78,15 @@ def test_precision_traces_under_autocast():
     assert {info(node).type.dtype for node in body(traced.graph) if op_name(node) == "mm"} == {torch.bfloat16}
 
 
+def test_a_norm_of_bf16_under_fp32_weights_keeps_fp32_statistics():
+    model, example = custom(lambda self, x: self.b(self.a(x)))
+    model.b = nn.LayerNorm(6)
+    traced = trace(model, example, spec="mesh dp=2\nprecision compute=bf16")
+    norm = next(node for node in body(traced.graph) if op_name(node) == "native_layer_norm")
+    real = aten.native_layer_norm(example["x"].bfloat16(), [6], model.b.weight, model.b.bias, 1e-5)
+    assert [kind.dtype for kind in info(norm).type] == [tensor.dtype for tensor in real]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_recomputes_in_backward_with_the_same_draws(reentrant):
     model, example, _ = build("gpt2", dropout=0.3)

@@ -9,6 +9,7 @@ from torch import nn
 
 from shardfx.compiler.capture import constrain
 from shardfx.compiler.errors import CompileError, SpecError
+from tests.support.models import build
 from tests.support.traces import custom, trace
 
 CASES = {}
@@ -75,6 +76,12 @@ def counter(self, x):
     y = self.a(x)
     self.count += 1  # here
     return y
+
+
+@refused(r"changes 0\.array on every call")
+def numpy_counter(self, x):
+    self.array[0] += 1  # here
+    return self.a(x)
 
 
 @refused("changes CALLS")
@@ -203,6 +210,7 @@ def test_refusal_names_the_module_and_line_and_leaves_the_model(name):
     function, message = CASES[name]
     inner, example = custom(function)
     inner.count, inner.history, inner.generator = 0, [], random.Random(0)
+    inner.array = np.zeros(2)
     model, parameters = nn.Sequential(inner), list(inner.parameters())
     states = random.getstate(), inner.generator.getstate(), np.random.get_state()[1].tobytes()
     with pytest.raises(CompileError, match=message) as caught:
@@ -210,7 +218,7 @@ def test_refusal_names_the_module_and_line_and_leaves_the_model(name):
     place, source, fix, *_ = str(caught.value).splitlines()
     assert place.startswith(f"{__file__}:") and ": in 0" in place
     assert source.endswith("# here") and fix
-    assert (inner.count, inner.history, CALLS, OUTSIDER.grad) == (0, [], 0, None)
+    assert (inner.count, inner.history, inner.array[0], CALLS, OUTSIDER.grad) == (0, [], 0, 0, None)
     assert list(map(id, inner.parameters())) == list(map(id, parameters))
     assert states == (random.getstate(), inner.generator.getstate(), np.random.get_state()[1].tobytes())
 
@@ -241,6 +249,16 @@ def test_an_input_that_requires_a_gradient_is_refused():
 def test_a_loss_must_be_a_scalar_that_can_train(loss, message):
     with pytest.raises(CompileError, match=message):
         trace(nn.Linear(6, 3), {"input": torch.randn(5, 6)}, loss)
+
+
+def test_a_cache_that_the_call_would_fill_is_refused_and_stays_empty():
+    from transformers import DynamicCache
+
+    model, example, _ = build("gpt2", n_layer=1)
+    cache = DynamicCache()
+    with pytest.raises(CompileError, match="the input past_key_values"):
+        trace(model, example | {"past_key_values": cache})
+    assert cache.get_seq_length() == 0
 
 
 def test_a_lazy_module_is_refused():
