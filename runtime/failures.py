@@ -38,10 +38,12 @@ class Report:
 class Breaker:
     """The connections of this process, which are cut all together and for good at the first failure."""
 
-    def __init__(self, rank: int, size: int) -> None:
+    def __init__(self, rank: int, size: int, store: Store) -> None:
         self.rank = rank
         self.size = size
-        self.store: Store | None = None
+        self._store = store
+        # The store may have outlived an earlier attempt at this job.
+        store.delete_key(_key(rank))
         self._groups: list[dist.ProcessGroup] = []
         self._failure: str | None = None
 
@@ -68,9 +70,10 @@ class Breaker:
                 self._trip(Report(activity, error=summary(error)))
             raise
 
-    def lost(self, activity: str, peers: tuple[int, ...], waited_seconds: float | None) -> RunError:
-        """The error for a wait that ran out after `waited_seconds`, or else ended with a closed link."""
-        trouble = "lost contact with" if waited_seconds is None else f"waited {waited_seconds:g} s for"
+    def lost(self, activity: str, peers: tuple[int, ...], timeout: float, cause: Exception) -> RunError:
+        """The error for a wait that torch ended with `cause`, because it ran out or a link was closed."""
+        ran_out = isinstance(cause, dist.DistStoreError) or "timed out" in str(cause).lower()
+        trouble = f"waited {timeout:g} s for" if ran_out else "lost contact with"
         self._failure = f"Rank {self.rank} {trouble} {named(peers)} in {activity}."
         reports = self._trip(Report(activity, peers))
         self._failure += "\n" + _verdict(reports, self.rank)
@@ -94,9 +97,8 @@ class Breaker:
 
         def inquire() -> None:
             with contextlib.suppress(RuntimeError):
-                if self.store is not None:
-                    self.store.set(_key(self.rank), json.dumps(asdict(report)))
-                    found.append(_follow(self.store, {self.rank: report}))
+                self._store.set(_key(self.rank), json.dumps(asdict(report)))
+                found.append(_follow(self._store, {self.rank: report}))
 
         # In a thread, because the store blocks when its server is the rank that froze.
         inquiry = threading.Thread(target=inquire, name="shardfx-inquiry", daemon=True)

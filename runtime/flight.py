@@ -74,7 +74,7 @@ class Flight:
             # Gloo refuses to start on a closed link. Any other refusal is about the arguments.
             if method.__name__ not in ("send", "recv") and not isinstance(error, dist.DistError):
                 raise
-            raise self._lost(peers, timed_out=False) from error
+            raise self._lost(peers, error) from error
 
     def _land_on_host(self) -> None:
         group = self._group
@@ -85,7 +85,7 @@ class Flight:
                 try:
                     work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
                 except RuntimeError as error:
-                    raise self._lost(peers, timed_out="timed out" in str(error).lower()) from error
+                    raise self._lost(peers, error) from error
         finally:
             group.monitor.wait = None
 
@@ -94,7 +94,7 @@ class Flight:
             try:
                 work.wait()
             except RuntimeError as error:
-                raise self._lost(peers, timed_out=False) from error
+                raise self._lost(peers, error) from error
         if self._operations and not torch.cuda.is_current_stream_capturing():
             # The monitor watches an event, because the work itself would keep its tensors alive.
             event = torch.cuda.Event()
@@ -102,11 +102,11 @@ class Flight:
             group = self._group
             group.monitor.queue.append(Queued(self._activity, group.others, event.query, group.timeout))
 
-    def _lost(self, peers: tuple[int, ...], timed_out: bool) -> RunError:
+    def _lost(self, peers: tuple[int, ...], cause: Exception) -> RunError:
         group, activity = self._group, self._activity
         if stuck := group.monitor.oldest_unfinished():
             activity += f", while its GPU had not finished {stuck.activity}"
-        return group.breaker.lost(activity, peers, group.timeout if timed_out else None)
+        return group.breaker.lost(activity, peers, group.timeout, cause)
 
 
 def _message(tensor: torch.Tensor) -> list[torch.Tensor]:

@@ -167,6 +167,7 @@ class Shards:
                     self.parameters[name] = made[name]
                 else:
                     made[name] = _filled(torch.empty_like(original, device=world.device), whole)
+                    made[name].requires_grad_(original.requires_grad)
                 if whole is None:
                     self._blank[name] = (made[name], version(made[name]))
         return made

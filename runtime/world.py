@@ -49,14 +49,15 @@ class _Connections:
             start_default_group(timeout)
         self.default = dist.group.WORLD
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.breaker = Breaker(self.rank, self.size)
+        assert self.default is not None
+        self.breaker = Breaker(self.rank, self.size, self.default.get_group_store())
+        self._process = os.getpid()
         self.models = 0
         self._groups: dict[tuple[object, ...], dist.ProcessGroup | None] = {}
         # One group for all roll calls, so that calls on different models meet and are found to differ.
         control = self.group((tuple(range(self.size)),), "control", "gloo", timeout)
         assert control is not None
         self.control = control
-        self.breaker.store = control.get_group_store()
         self.monitor = Monitor(self.breaker)
         atexit.register(self.close)
 
@@ -83,6 +84,8 @@ class _Connections:
         return self._groups[key]
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # a forked child, which has none of the threads
+            return
         atexit.unregister(self.close)
         _Connections.current = None
         self.monitor.stop()
@@ -95,7 +98,7 @@ class _Connections:
             made: dist.ProcessGroup = dist.new_group(list(ranks), timeout=limit, backend=backend)
         except RuntimeError as error:
             peers = tuple(rank for rank in ranks if rank != self.rank)
-            raise self.breaker.lost("making a process group", peers, None) from error
+            raise self.breaker.lost("making a process group", peers, timeout, error) from error
         return made
 
 
@@ -164,7 +167,7 @@ class World:
             group = self._connect(partition, "collectives", self.on_nccl)
             assert group is not None
             self._groups[axes] = group
-            if self.on_nccl:
+            if self.on_nccl and group.others:
                 # NCCL connects at first use and blocks meanwhile, which is safe only in this common order.
                 flight = Flight(group, f"connecting the ranks over {', '.join(axes)}")
                 flight.collective(group.backend.allreduce, [torch.zeros(1, device=self.device)], sent_bytes=0)

@@ -2,12 +2,14 @@
 
 import time
 
+import torch.distributed as dist
+
 from shardfx.runtime.failures import Breaker, named
 from shardfx.runtime.monitor import Monitor, Queued
 
 
 def test_the_first_collective_that_a_gpu_does_not_finish_is_printed_once(capsys):
-    monitor = Monitor(Breaker(rank=0, size=2))
+    monitor = Monitor(Breaker(rank=0, size=2, store=dist.HashStore()))
     try:
         for activity, finished in [("first", True), ("second", False), ("third", False)]:
             monitor.queue.append(Queued(activity, (1,), lambda finished=finished: finished, timeout=0.01))

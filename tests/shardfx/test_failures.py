@@ -1,11 +1,13 @@
 """Faults injected on real processes. Each must end in an error that names its cause, on every living rank."""
 
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -103,23 +105,21 @@ def test_the_others_report_one_rank_s_exception_while_compiling(disagreements, f
 def signal_self(spec, victim, number, moment, transport="", timeout=60.0):
     """`victim` sends itself a signal in its second step, before that exchange or else before the step."""
     model, example, _ = build("mlp", depth=3)
-    dist.init_process_group("gloo")
-    sharded = parity.compile_over(transport, model, spec, example=example, timeout=timeout)
-    start, started = Channel.start, []
-    sharded.forward_backward(**example)
+    start, countdown = Channel.start, None
 
     def faulty(channel, *operands):
-        if len(started) == moment:
+        if countdown and next(countdown) == 0:
             os.kill(os.getpid(), number)
-        started.append(channel)
         return start(channel, *operands)
 
-    if dist.get_rank() == victim and moment is None:
-        os.kill(os.getpid(), number)
-    if dist.get_rank() == victim:
-        Channel.start = faulty
-    # Other shapes, so that the step is compiled again and finds the patched method.
-    return sharded.forward_backward(**{name: tensor[:4] for name, tensor in example.items()})
+    with mock.patch.object(Channel, "start", faulty):
+        sharded = parity.compile_over(transport, model, spec, example=example, timeout=timeout)
+        sharded.forward_backward(**example)
+        if dist.get_rank() == victim and moment is None:
+            os.kill(os.getpid(), number)
+        elif dist.get_rank() == victim:
+            countdown = itertools.count(moment, -1)
+        sharded.forward_backward(**example)
 
 
 def errors(outcomes, victim):
@@ -186,14 +186,17 @@ def test_an_exception_inside_one_rank_s_step_reaches_the_others_and_stops_later_
     assert all("after an earlier failure" in str(outcome.value[1]) for outcome in outcomes)
 
 
-def absent():
+def absent(with_own_group):
+    if with_own_group:
+        dist.init_process_group("gloo")
     if os.environ["RANK"] != "2":
-        small(timeout=1.0)
+        small(timeout=2.0)
 
 
-def test_a_rank_that_never_arrives_is_named():
-    messages = errors(ranks.launch(3, absent, timeout=50), victim=2)
-    assert "No answer from rank 2" in messages[0]
+@pytest.mark.parametrize("with_own_group", [False, True])
+def test_a_rank_that_never_calls_compile_is_named(with_own_group):
+    for message in errors(ranks.launch(3, absent, with_own_group, timeout=50), victim=2):
+        assert "No answer from rank 2" in message
 
 
 def interrupt_while_waiting():
@@ -217,11 +220,14 @@ import os
 import torch
 import shardfx
 
-sharded = shardfx.compile(
-    torch.nn.Linear(4, 4), "mesh dp=2\\ninput x (dp, _)\\nfsdp dp", loss=lambda model, x: model(x).sum(),
-    timeout=60 ) for step in range(10**9): sharded.forward_backward(torch.ones(4, 4)) if step == 1 and
-    os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "1": os._exit(1) if step == 2:
-    os.write(1, b"%d\\n" % os.getpid())
+spec = "mesh dp=2\\ninput x (dp, _)\\nfsdp dp"
+sharded = shardfx.compile(torch.nn.Linear(4, 4), spec, loss=lambda model, x: model(x).sum(), timeout=60)
+for step in range(10**9):
+    sharded.forward_backward(torch.ones(4, 4))
+    if step == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "1":
+        os._exit(1)
+    if step == 2:
+        os.write(1, b"%d\\n" % os.getpid())
 """
 
 

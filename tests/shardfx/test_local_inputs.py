@@ -79,13 +79,14 @@ def weighted(model, x, y, class_weights):
 
 def join_tuples():
     model, x, y, weights = nn.Linear(4, 3), torch.randn(5, 4), torch.tensor([0, 1, 2, 1, 0]), torch.rand(3)
+    logits = model(x)
     expected = [weighted(model, x[rows], y[rows], weights) for rows in (slice(0, 3), slice(3, 5))]
     spec = "mesh dp=2\ninput x (dp, _)\ninput class_weights (_)"
     sharded = shardfx.compile(model, spec, loss=weighted, local_inputs=True)
     own = [slice(1, 3), slice(3, 5)] if dist.get_rank() else [slice(0, 1)]
     batches = sharded.join((x[rows], y[rows], weights) for rows in own)
     parity.assert_close([sharded.evaluate(*batch) for batch in batches], expected)
-    parity.assert_close(sharded(x[: 1 + dist.get_rank()]).shape[0] * torch.ones(()), torch.tensor(3.0))
+    parity.assert_close(sharded(x[own[0]]), logits[:3])
 
 
 def test_inputs_are_local_unless_the_spec_leaves_their_rows_whole():

@@ -278,6 +278,17 @@ def unshardable():
             shardfx.compile(model, DP)
 
 
+def meta_constant():
+    scale = torch.ones(2, device="meta")
+    sharded = shardfx.compile(nn.Linear(2, 2), DP, loss=lambda model, x: (model(x) * scale).sum())
+    with pytest.raises(shardfx.CompileError, match="on the meta device"):
+        sharded.forward_backward(torch.ones(2, 2))
+
+
+def test_a_meta_tensor_that_nothing_can_fill_is_refused():
+    ranks.run(1, meta_constant)
+
+
 def test_a_model_that_would_lose_something_by_sharding_is_refused():
     ranks.run(1, unshardable)
 

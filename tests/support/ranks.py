@@ -17,6 +17,7 @@ from multiprocessing import connection
 
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import debug
 
 _LOOPBACK = "127.0.0.1"
 _context = multiprocessing.get_context("forkserver")
@@ -194,4 +195,6 @@ def _in_group(timeout, function, args, kwargs):
     # A rank that closed its sockets now would fail the peers that are still receiving.
     dist.barrier()
     dist.destroy_process_group()
+    # DTensor would go on using the destroyed groups, for any later mesh of the same shape.
+    debug._clear_sharding_prop_cache()
     return value
