@@ -103,6 +103,7 @@ class Replacements(TorchFunctionMode):
             functional.scaled_dot_product_attention: lambda *args, **kwargs: _attention(
                 device.type == "cuda", *args, **kwargs
             ),
+            Tensor.__deepcopy__: lambda x, memo: x.detach().clone().requires_grad_(x.requires_grad),
             Tensor.data.__set__: assign,  # type: ignore[attr-defined]
         }
 

@@ -96,4 +96,5 @@ class Origins:
         return self._place([(frame, line), *self._outwards(frame.f_back)])
 
     def of_error(self, error: BaseException) -> Origin:
-        return self._place(list(traceback.walk_tb(error.__traceback__))[::-1])
+        place = self._place(list(traceback.walk_tb(error.__traceback__))[::-1])
+        return self.latest if self.phase == "backward" and not place.file else place

@@ -94,6 +94,8 @@ def _with_cpu_statistics(result: Sequence[Tensor], operands: Sequence[Tensor]) -
 class Recorder(TorchDispatchMode):
     """Enter `fakes`, then this. All tensors are on one device, which the graph calls `device`."""
 
+    supports_higher_order_operators = True  # to refuse them in words of our own
+
     def __init__(self, locate: Locate, device: torch.device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.fakes = FakeTensorMode()
@@ -164,6 +166,11 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not isinstance(func, OpOverload):
+            raise CompileError(
+                f"{func.name()} takes functions as arguments, which cannot be split. "
+                "Use plain ops: torch.where for a choice, or scaled_dot_product_attention with a mask."
+            )
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         # Autograd takes these apart, but another mode's ops do not pass through autograd.
@@ -198,7 +205,7 @@ class Recorder(TorchDispatchMode):
 
     def _record(self, op: Any, args: Any, kwargs: Any, operands: Sequence[Tensor], result: Any) -> None:
         name = op.__name__.partition(".")[0]
-        results = tensors_in(result)
+        origin, results = self._locate(name, operands), tensors_in(result)
         if any(tensor.layout != torch.strided or tensor.is_nested for tensor in results):
             raise CompileError("sparse and nested tensors cannot be split. Use dense ones (sparse=False).")
         written = []
@@ -210,7 +217,6 @@ class Recorder(TorchDispatchMode):
         node_args, node_kwargs = map_tensors((args, kwargs), self.node)
         if node_kwargs.get("device") is not None:
             node_kwargs["device"] = self.device
-        origin = self._locate(name, operands)
         node = call(self.graph, op, node_args, Info(_type_of(result), origin), node_kwargs)
         self.known.add(node, operands, results, written)
         self._follow_writes(node, operands, results, written)

@@ -1,13 +1,13 @@
 """Check that one trace can stand for every later call.
 
-A call may change Python state, as when it fills a cache. Then a second call is traced on top of the first.
-It must change nothing more, and must compute the same function of its own inputs as the first did.
+A second call is traced on top of the first, which may have changed Python state, as by filling a cache.
+The second must change nothing more, and must compute the same function of its own inputs as the first.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -18,9 +18,10 @@ from shardfx.compiler.capture.origins import is_users
 from shardfx.compiler.capture.refusals import refusal
 from shardfx.compiler.capture.state import State
 from shardfx.compiler.capture.step import Step
-from shardfx.compiler.graph import Origin, Port, info, tensor_type
+from shardfx.compiler.graph import Origin, Port, body, info, tensor_type
 from shardfx.compiler.torch_private import FakeTensor, real_tensors, storage_id
 
+_SMALL_CONSTANT = 4096  # elements; a larger one is known by its sum
 _RANDOM = (
     "this draws from {path}, and a trace would keep the first draw for ever. "
     "Draw with torch.rand and select with torch.where, or draw outside the model and pass the result in."
@@ -41,6 +42,12 @@ _STRAY = (
 )
 
 
+_UNSTEADY = (
+    "this computes something else on each call, from a Python value such as a clock or a new random "
+    "generator. Draw with torch.rand, or pass the value in as a tensor."
+)
+
+
 def check_repeatable(
     step: Step, before: State, outputs: Mapping[Port, fx.Node], tensors_of: Callable[[Any], list[Tensor]]
 ) -> None:
@@ -55,8 +62,6 @@ def check_repeatable(
     buffers = set(map(id, step.changed_buffers().values()))
     replaced = [path for path in after.replaced(before) if id(after.tensors[path]) not in buffers]
     changed = after.changes(before) + replaced + [path for path, _ in step.strays()]
-    if not changed:
-        return
     first, write_count, stale = set(recorder.graph.nodes), len(recorder.writes), _varying(step, outputs)
     for path, tensor in step.strays():
         if tensor.requires_grad or recorder.node(tensor) in stale:
@@ -71,10 +76,13 @@ def check_repeatable(
         refuse(_CHANGING, path, after)
     varying = _varying(step, outputs)
     writes = [node for storage, node in recorder.writes[write_count:] if node in varying or storage in kept]
-    if _expressions(step, forward, set()) != _expressions(
-        step, [*map(recorder.node, repeated), *writes], stale
-    ):
-        refuse(_CARRIED, changed[0])
+    old, new = _expressions(step, first, set()), _expressions(step, set(recorder.graph.nodes), stale)
+    if [old[node] for node in forward] != [new[node] for node in (*map(recorder.node, repeated), *writes)]:
+        if changed:
+            refuse(_CARRIED, changed[0])
+        known = set(old.values())
+        novel = (node for node in body(recorder.graph) if node not in first and new[node] not in known)
+        raise refusal(next((info(node).origin for node in novel), Origin()), _UNSTEADY)
 
     for node in reversed(recorder.graph.nodes):
         port = info(node).port
@@ -98,10 +106,13 @@ def _varying(step: Step, outputs: Mapping[Port, fx.Node]) -> set[fx.Node]:
     return found
 
 
-def _expressions(step: Step, roots: Iterable[fx.Node], stale: set[fx.Node]) -> list[int]:
-    """Hashes that are equal for nodes that apply the same ops to the same ports."""
-    hashes: dict[fx.Node, Any] = {}
+def _expressions(step: Step, nodes: set[fx.Node], stale: set[fx.Node]) -> dict[fx.Node, int]:
+    """Hashes that are equal for forward nodes that apply the same ops to the same ports."""
+    hashes: dict[fx.Node, int] = {}
     for node in step.recorder.graph.nodes:
+        if node not in nodes or info(node).origin.phase == "backward":
+            hashes[node] = id(node)
+            continue
         port = info(node).port
         if port is None:
             read: Any = hashes.__getitem__ if reads_operands(node) else tensor_type
@@ -109,10 +120,11 @@ def _expressions(step: Step, roots: Iterable[fx.Node], stale: set[fx.Node]) -> l
         elif port.kind == "constant":
             value = step.recorder.constants[port.name]
             with real_tensors():
-                hashes[node] = hash((value.shape, value.is_meta or repr(value.tolist())))
+                small = value.numel() <= _SMALL_CONSTANT and not value.is_meta
+                hashes[node] = hash((value.shape, repr(value.tolist()) if small else repr(value.sum())))
         else:
             hashes[node] = hash((port, node in stale))
-    return [hashes[root] for root in roots]
+    return hashes
 
 
 def _locate(step: Step, start: State, path: str) -> Origin:

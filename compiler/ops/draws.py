@@ -149,13 +149,15 @@ def _draws_nothing(a: Arguments) -> bool:
 
 
 class _Draws(TorchDispatchMode):
+    supports_higher_order_operators = True  # passed on, for the recorder to refuse
+
     def __init__(self, key: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.key = key
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in func.tags:
+        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             arguments = _named(func, args, kwargs)
             if not _draws_nothing(arguments):
                 return _draw(self.key, func, arguments)

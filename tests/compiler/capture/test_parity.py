@@ -1,5 +1,6 @@
 """Running the captured graph gives eager PyTorch's loss, gradients and buffers."""
 
+import copy
 import functools
 
 import pytest
@@ -194,6 +195,8 @@ FORWARDS = {
     "custom function": lambda self, x: self.b(Doubled.apply(self.a(x))),
     "unused layer": lambda self, x: self.a(x),
     "layer used twice": lambda self, x: self.a(self.a(x).tanh()),
+    "deep copy": lambda self, x: self.a(copy.deepcopy(x).add_(1)),
+    "complex": lambda self, x: torch.fft.irfft(torch.fft.rfft(self.a(x)).conj()),
     "literal": lambda self, x: self.a(x) * torch.tensor([1.0, 2, 3, 4, 5, 6]).mul_(2),
     "plain tensor attribute": lambda self, x: self.a(x) * self.plain,
     "functools cache": lambda self, x: self.a(x) * cached_ramp(6),

@@ -71,6 +71,22 @@ def own_python_generator(self, x):
     return self.a(x) * scale
 
 
+@refused("computes something else on each call")
+def unseeded_generator(self, x):
+    y = self.a(x)
+    return y * np.random.default_rng().random()  # here
+
+
+@refused("cond takes functions")
+def higher_order_op(self, x):
+    return torch.cond(x.sum() > 0, torch.sin, torch.cos, (self.a(x),))  # here
+
+
+@refused("sparse=False")
+def sparse_gradient(self, x):
+    return nn.functional.embedding(x.argmax(1), self.a.weight, sparse=True)  # here
+
+
 @refused(r"changes 0\.count on every call")
 def counter(self, x):
     y = self.a(x)
