@@ -28,7 +28,7 @@ def full_state_dict(shards: Shards, rank: int | None) -> dict[str, Any]:
             if id(value) in wholes:
                 continue
             if name := names.get(id(value)):
-                wholes[id(value)] = _assemble(shards, name, shards.local(name), rank)
+                wholes[id(value)] = assemble(shards, name, shards.local(name), rank)
             elif isinstance(value, torch.Tensor):
                 # A DTensor here is one that a state-dict hook has derived from a parameter.
                 whole = value.full_tensor() if isinstance(value, DTensor) else value
@@ -52,7 +52,7 @@ def full_grads(shards: Shards, rank: int | None) -> dict[str, torch.Tensor | Non
         present[name] = any(flags.values())
     with world.guard("full_grads"):
         wholes = {
-            name: _assemble(shards, name, own.get(name), rank) if present[name] else None for name in present
+            name: assemble(shards, name, own.get(name), rank) if present[name] else None for name in present
         }
     return wholes if rank in (None, world.rank) else {}
 
@@ -62,7 +62,7 @@ def _check_rank(rank: int | None, size: int) -> None:
         raise RunError(f"There is no rank {rank!r}. Pass one from 0 to {size - 1}, or None for every rank.")
 
 
-def _assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | None) -> torch.Tensor | None:
+def assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | None) -> torch.Tensor | None:
     """The first holder of each part sends it to one rank, which passes the whole on if all want it."""
     world, storage = shards.world, shards.storage[name]
     group, root, activity = world.everyone(on_host=True), rank or 0, f"gathering {name}"

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import os
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardfx.backends import Backend
 from shardfx.compiler.capture import bind
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.errors import CompileError, RunError
@@ -25,6 +26,7 @@ from shardfx.runtime import gradients, whole
 from shardfx.runtime.agreement import Facts
 from shardfx.runtime.members import check_shardable, describe_members
 from shardfx.runtime.parameters import Shards
+from shardfx.runtime.state import meta
 from shardfx.runtime.world import World
 from shardfx.steps import Steps
 
@@ -71,7 +73,8 @@ def compile(
         raise CompileError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
     world = World(device, float(timeout))
     with world.roll_call("compile") as roll:
-        _check_arguments(model, loss, backend, cuda_graphs, seed)
+        _check_arguments(model, loss, seed)
+        chosen = Backend.choose(backend, cuda_graphs, world)
         check_shardable(model)
         arguments, spec = _arguments(example), load_spec(spec)
         options = {"backend": backend, "local_inputs": local_inputs, "cuda_graphs": cuda_graphs}
@@ -103,7 +106,7 @@ def compile(
             Facts("would store parameters differently", "Run the same model code on all.", places)
         )
     shards = Shards(model, storage, compiler.mesh, world)
-    steps = Steps(compiler, shards, inputs, loss, seed)
+    steps = Steps(compiler, shards, inputs, loss, seed, chosen)
     with shards.installing():
         if arguments is not None:
             steps.prepare("compile", "train", *arguments, with_data=False)
@@ -163,6 +166,10 @@ class ShardedModel(nn.Module):
     def full_grads(self, rank: int | None = None) -> dict[str, torch.Tensor | None]:
         """Each parameter's whole gradient on the CPU, or None. With `rank`, the others get an empty dict."""
         return whole.full_grads(self._shards, rank)
+
+    def init_weights(self, fn: Callable[[nn.Module], object], seed: int = 0) -> None:
+        """Give the values of `torch.manual_seed(seed); model.apply(fn)`, holding few whole tensors at once."""
+        meta.init_weights(self._shards, fn, seed)
 
     def join(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """With `local_inputs`: this rank's batches, and then empty ones until every rank has run out."""
@@ -232,15 +239,11 @@ class ShardedModel(nn.Module):
         return [tensor for name, tensor in call.tensors.items() if name not in own]
 
 
-def _check_arguments(model: object, loss: object, backend: str, cuda_graphs: bool, seed: object) -> None:
+def _check_arguments(model: object, loss: object, seed: object) -> None:
     if not isinstance(model, nn.Module):
         raise CompileError(f"shardfx.compile takes a torch.nn.Module first, not a {type(model).__name__}.")
     if loss is not None and not callable(loss):
         raise CompileError(f"loss must be a function loss(model, *inputs), not a {type(loss).__name__}.")
-    if backend != "eager":
-        raise CompileError(f'There is no backend {backend!r}. Pass "eager".')
-    if cuda_graphs:
-        raise CompileError("This version of shardfx has no CUDA graphs. Leave cuda_graphs out.")
     if seed is not None and not isinstance(seed, int):
         raise CompileError(f"seed must be an int, not {seed!r}.")
 
