@@ -14,6 +14,9 @@ from shardfx.compiler.mesh import Axes
 Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "recv"]
 Runs = tuple[tuple[int, int], ...]
 
+# Where ranks exchange messages in pairs: below this size, a copy costs less than a message of its own.
+PACK_BELOW_BYTES = 64 * 1024
+
 
 def start(*tensors: torch.Tensor) -> Any:
     """In a graph: begin communicating, and give a handle. The tensors must stay unchanged until `wait`."""

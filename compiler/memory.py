@@ -7,6 +7,7 @@ distinct call is tried once on meta tensors.
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from torch import fx
 
 from shardfx.compiler import exchange
 from shardfx.compiler.costs import is_view
+from shardfx.compiler.exchange import PACK_BELOW_BYTES, Exchange, Parcel
 from shardfx.compiler.graph import TensorType, info, is_getitem, outputs, result_types
 from shardfx.compiler.program import Program
 
@@ -49,9 +51,9 @@ class _Value:
 
 @dataclass(frozen=True)
 class _Flight:
-    """An exchange between its start and its wait, which keeps its operands and results alive."""
+    """An exchange between its start and its wait, which keeps all of these alive."""
 
-    operands: Sequence[_Value]
+    sources: Sequence[_Value]  # its operands and staging buffers
     results: Sequence[_Value]
 
 
@@ -60,8 +62,9 @@ _Held = _Value | _Flight | Sequence[_Value | None] | None
 _Effect = tuple[tuple[TensorType, int | None] | None, ...]
 
 
-def memory(program: Program) -> Memory:
-    walk = _Walk()
+def memory(program: Program, pairwise: bool) -> Memory:
+    """`pairwise` is for collectives made of sends and receives, as on Gloo, which need more buffers."""
+    walk = _Walk(pairwise)
     for node in program.graph.nodes:
         if node.op != "output":
             walk.step(node)
@@ -80,7 +83,8 @@ def memory(program: Program) -> Memory:
 
 
 class _Walk:
-    def __init__(self) -> None:
+    def __init__(self, pairwise: bool) -> None:
+        self._pairwise = pairwise
         self.held: dict[fx.Node, _Held] = {}
         self.peak_bytes = self.peak_activation_bytes = 0
         self._live_bytes = Counter[bool]()  # by whether they are activations
@@ -90,7 +94,9 @@ class _Walk:
     def step(self, node: fx.Node) -> None:
         self.held[node] = self._run(node)
         self._count(node, +1)
-        self.peak_bytes = max(self.peak_bytes, self._live_bytes.total())
+        ending = info(node.all_input_nodes[0]).exchange if node.target is exchange.wait else None
+        passing_bytes = _unpacking_bytes(ending) if ending and self._pairwise else 0
+        self.peak_bytes = max(self.peak_bytes, self._live_bytes.total() + passing_bytes)
         self.peak_activation_bytes = max(self.peak_activation_bytes, self._live_bytes[True])
         # The caller keeps what it passed in.
         self._uses_left[node] = len(node.users) + (node.op == "placeholder") + 1
@@ -118,6 +124,10 @@ class _Walk:
                 return source.results
             if isinstance(source, Sequence) and isinstance(index, int):
                 return source[index]
+        if facts.overwrites is not None:
+            taken = node.args[facts.overwrites]
+            assert isinstance(taken, fx.Node)
+            return self.held[taken]
         operands: list[_Value] = []
 
         def describe(operand: fx.Node) -> object:
@@ -128,7 +138,10 @@ class _Walk:
         arguments = fx.map_arg((node.args, tuple(node.kwargs.items())), describe)  # type: ignore[arg-type]
         forward = facts.origin.phase == "forward"
         if facts.exchange is not None:
-            return _start(facts.exchange, operands, forward)
+            return _start(facts.exchange, operands, forward, self._pairwise)
+        if facts.overwrites is not None:
+            taken: Any = node.args[facts.overwrites]
+            return self.held[taken]
         key = node.target, repr(arguments)
         if key not in self._effects:
             self._effects[key] = _effect(node, arguments)
@@ -140,17 +153,44 @@ class _Walk:
         return results if isinstance(facts.type, tuple) or len(results) != 1 else results[0]
 
 
-def _start(what: exchange.Exchange, operands: Sequence[_Value], forward: bool) -> _Flight:
-    if what.collective.kind == "send":
+def _start(what: Exchange, operands: Sequence[_Value], forward: bool, pairwise: bool) -> _Flight:
+    kind, count = what.collective.kind, len(what.group)
+    if kind == "send":
         return _Flight(operands, [])
+    # Two ranks that swap their tensors cannot reduce in place.
+    in_place = kind == "all_reduce" and not (pairwise and count == 2)
     results = []
     for index, parcel in enumerate(what.parcels):
-        kind = TensorType(parcel.shape, parcel.dtype)
-        if parcel.donated and what.collective.kind == "all_reduce":
-            results.append(_Value(kind, operands[index].buffer))
+        made = TensorType(parcel.shape, parcel.dtype)
+        if in_place and parcel.donated:
+            results.append(_Value(made, operands[index].buffer))
         else:
-            results.append(_fresh(kind, forward and what.collective.cargo == "activation"))
-    return _Flight(operands, results)
+            results.append(_fresh(made, forward and what.collective.cargo == "activation"))
+    staging_bytes = sum(_staging_bytes(parcel, count, pairwise) for parcel in what.parcels)
+    return _Flight([*operands, _fresh(TensorType((staging_bytes,), torch.uint8), False)], results)
+
+
+def _staging_bytes(parcel: Parcel, count: int, pairwise: bool) -> int:
+    """What the runtime needs while a parcel is in flight, beside its operand and its result."""
+    total = 0
+    for cut in filter(None, (parcel.send, parcel.receive)):
+        whole_bytes = math.prod(cut.view) * parcel.dtype.itemsize
+        strided = cut.view[0] > 1
+        if pairwise and (strided or whole_bytes < count * PACK_BELOW_BYTES):
+            total += whole_bytes * (count - 1) // count
+        elif not pairwise and (strided or cut.view[1] % count):
+            total += whole_bytes
+    if pairwise and parcel.send and not parcel.receive:  # each peer's term arrives in a buffer of its own
+        total += max(0, count - 2) * parcel.nbytes
+    return total
+
+
+def _unpacking_bytes(what: Exchange) -> int:
+    """Small results that travel as one message are copied out of it, while it is still alive."""
+    small = [parcel.nbytes for parcel in what.parcels if parcel.nbytes < PACK_BELOW_BYTES]
+    # A reduce-scatter also packs this rank's own terms, to add them to the message.
+    copies = {"all_reduce": 1, "reduce_scatter": 2}.get(what.collective.kind, 0)
+    return copies * sum(small) if len(small) > 1 else 0
 
 
 def _effect(node: fx.Node, arguments: Any) -> _Effect:
@@ -193,5 +233,5 @@ def _values(held: _Held) -> list[_Value]:
     if isinstance(held, _Value):
         return [held]
     if isinstance(held, _Flight):
-        return [*held.operands, *held.results]
+        return [*held.sources, *held.results]
     return [value for value in held or () if value is not None]

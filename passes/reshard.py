@@ -9,11 +9,24 @@ Users share a reshard, except that under `fsdp` stage 3 forward and backward eac
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from torch import fx
 
 from shardfx.compiler import markers
-from shardfx.compiler.graph import Info, body, call, info, operands, outputs, shape, tensor_type, update
+from shardfx.compiler.costs import is_view
+from shardfx.compiler.graph import (
+    Info,
+    Origin,
+    body,
+    call,
+    info,
+    operands,
+    outputs,
+    shape,
+    tensor_type,
+    update,
+)
 from shardfx.compiler.layout import Layout
 from shardfx.compiler.mesh import MICROBATCH
 from shardfx.compiler.rule import Assignment, Claim, Place, Rule
@@ -89,7 +102,15 @@ def _settle(value: fx.Node, wanted: list[Layout]) -> fx.Node:
         ]
         common = Layout.of(shared + kept)
     with value.graph.inserting_after(value):
-        return _reshard(value, common, info(value))
+        return _reshard(value, common, replace(info(value), origin=_cause(value)))
+
+
+def _cause(value: fx.Node) -> Origin:
+    """A value's origin, with the op behind its views: users look for `mm`, not `_unsafe_view`."""
+    origin = info(value).origin
+    while is_view(value) and info(value.all_input_nodes[0]).origin.modules == origin.modules:
+        value = value.all_input_nodes[0]
+    return replace(origin, op=info(value).origin.op or origin.op)
 
 
 def _cast_before_gathering(graph: fx.Graph) -> None:

@@ -8,10 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardfx.compiler.exchange import Cut
-
-# Below this size a copy costs less than a message of its own.
-PACK_BELOW_BYTES = 64 * 1024
+from shardfx.compiler.exchange import PACK_BELOW_BYTES, Cut
 
 
 class Piece:

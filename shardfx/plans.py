@@ -108,7 +108,9 @@ class Plan:
 
     def _memory(self, rank: int) -> Memory:
         if rank not in self._memories:
-            self._memories[rank] = memory(self._program(rank))
+            self._memories[rank] = memory(
+                self._program(rank), pairwise=self._partition.job.device.type != "cuda"
+            )
         return self._memories[rank]
 
     def _stage_programs(self) -> list[Program]:

@@ -91,6 +91,10 @@ def _from_config(
 ) -> Subject:
     if batch is None:
         raise ShardfxError("an hf: model needs --batch, the rows in the whole batch, and for text --seq too.")
+    if (not name or name.startswith((".", "/"))) and not (name and Path(name).exists()):
+        raise ShardfxError(
+            f"there is no folder {name!r}. Write hf:FOLDER, or a name such as hf:openai-community/gpt2."
+        )
     try:
         import transformers
     except ImportError:

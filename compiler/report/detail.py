@@ -13,43 +13,46 @@ from shardfx.compiler.spec import Pattern
 
 
 def detail(graph: fx.Graph, pattern: Pattern) -> Diagram:
-    """The ops of the modules that match, and a dashed box for each value that they take from elsewhere."""
+    """The ops and collectives of the modules that match, with a dashed box for each outside value."""
     nodes, note = parts.one_microbatch(graph)
-    origins = {node: info(parts.subject(node)).origin for node in nodes}
+    origins = {node: parts.home(node).origin for node in nodes}
     called = dict.fromkeys(module for origin in origins.values() for module in origin.modules)
     # A ModuleList is never called, but it is a fair thing to ask for.
     chosen = set(
         pattern.select(dict.fromkeys(path for it in called for path in _paths(it)), "module on this rank")
     )
     inside = {module for module in called if chosen.intersection(_paths(module))}
+    # A bucket stands in one module, but its results are for several.
+    serving = {parts.subject(it) for it in nodes if is_getitem(it) and info(it).origin.module in inside}
 
     diagram, boxes = Diagram(note=note), dict[fx.Node, Box]()
     local, sections, overlaps = is_local(graph), parts.sections(nodes), parts.overlaps(graph)
-    outside: dict[tuple[fx.Node, str], Box] = {}
+    outside: dict[tuple[fx.Node, tuple[str, ...]], Box] = {}
 
-    def source(node: fx.Node, section: str) -> Box:
+    def source(node: fx.Node, clusters: tuple[str, ...]) -> Box:
         # A value from the other phase gets a box of its own, which saves an arrow across the page.
-        if node in boxes and sections[node] == section:
+        if node in boxes and sections[node] == clusters[0]:
             return boxes[node]
-        if (node, section) not in outside:
-            lines = [_name(node), value_text(node, local)]
-            outside[node, section] = diagram.add("port", (section,), lines)
-        return outside[node, section]
+        if (node, clusters) not in outside:
+            outside[node, clusters] = diagram.add("port", clusters, [_name(node), value_text(node, local)])
+        return outside[node, clusters]
 
     for node in nodes:
         clusters = (sections[node], *(module for module in origins[node].modules if module in inside))
-        if len(clusters) == 1:
+        if len(clusters) == 1 and parts.subject(node) not in serving:
             continue
-        tails = [source(operand, sections[node]) for operand in node.all_input_nodes]
+        # A bucket's label names its cargo, which may be from many other modules.
+        bucket = (collective := info(node).collective) and len(collective.params) > 1
+        tails = [source(it, clusters) for it in node.all_input_nodes if it in boxes or not bucket]
         if node.target is exchange.wait:
             boxes[node] = parts.add_wait(diagram, tails[0], overlaps[parts.subject(node)])
-        elif is_getitem(node) and tails[0].look != "wait":
+        elif is_getitem(node):
             boxes[node] = tails[0]
         elif parts.communicates(node):
             boxes[node] = parts.add_transfer(diagram, node, clusters, local)
         else:
             boxes[node] = diagram.add("compute", clusters, _lines(node, local))
-        parts.join(diagram, tails, boxes[node])
+        boxes[node].join(tails)
     return diagram
 
 
@@ -59,10 +62,11 @@ def _paths(module: str) -> list[str]:
 
 
 def _name(node: fx.Node) -> str:
-    port, origin = info(node).port, info(parts.subject(node)).origin
-    if port:
-        return f"{port.kind} {port.name}"
-    return f"{node.name} from {origin.module or 'the top module'}"
+    facts, maker = info(node), parts.subject(node)
+    if facts.port:
+        return f"{facts.port.kind} {facts.port.name}"
+    collective = info(maker).collective
+    return f"{collective.kind if collective else maker.name} in {facts.origin.module or 'the top module'}"
 
 
 def _lines(node: fx.Node, local: bool) -> list[str]:

@@ -17,7 +17,6 @@ FONT = "Helvetica"
 _LINE_CHARACTERS = 200
 
 Look = Literal["compute", "repeat", "activation", "weight", "gradient", "wait", "port"]
-Link = Literal["data", "across", "flight"]
 
 _BOXES: dict[Look, dict[str, str]] = {
     "compute": {},
@@ -28,11 +27,7 @@ _BOXES: dict[Look, dict[str, str]] = {
     "wait": {"shape": "ellipse", "fontsize": "9", "height": "0.2", "width": "0.4", "margin": "0.02"},
     "port": {"style": "rounded,dashed", "fontcolor": "#495057", "fontsize": "10"},
 }
-_ARROWS: dict[Link, dict[str, str]] = {
-    "data": {},
-    "across": {"constraint": "false"},  # so that stages stand side by side
-    "flight": {"style": "dashed", "penwidth": "1.6", "weight": "4"},
-}
+_FLIGHT = {"style": "dashed", "penwidth": "1.6", "weight": "4"}
 
 
 @dataclass(eq=False)
@@ -40,12 +35,26 @@ class Box:
     look: Look
     clusters: tuple[str, ...]  # the titles of the frames around it, outermost first
     lines: list[str] = field(default_factory=list)
+    tails: list[Box] = field(default_factory=list)  # the boxes with an arrow to this one
+
+    def join(self, tails: Iterable[Box]) -> None:
+        self.tails += [tail for tail in dict.fromkeys(tails) if tail is not self and tail not in self.tails]
+
+    def follows(self, other: Box) -> bool:
+        """Whether arrows lead from `other` to this box."""
+        seen, unvisited = {self}, [self]
+        while unvisited:
+            tails = unvisited.pop().tails
+            if other in tails:
+                return True
+            unvisited += [tail for tail in tails if tail not in seen]
+            seen.update(tails)
+        return False
 
 
 @dataclass
 class Diagram:
     boxes: list[Box] = field(default_factory=list)
-    arrows: dict[tuple[Box, Box], Link] = field(default_factory=dict)
     note: str = ""
 
     def add(self, look: Look, clusters: tuple[str, ...], lines: Iterable[str] = ()) -> Box:
@@ -62,15 +71,22 @@ def to_dot(diagram: Diagram, title: str) -> str:
             "nodesep": "0.2",
             "newrank": "true",
         },
-        node_attr={"fontname": FONT, "fontsize": "11", "shape": "box", "height": "0.3", "margin": "0.1,0.04"},
+        node_attr={
+            "fontname": FONT,
+            "fontsize": "11",
+            "shape": "box",
+            "height": "0.3",
+            "margin": "0.12,0.06",
+        },
         edge_attr={"color": "#495057", "arrowsize": "0.6"},
     )
     drawing.attr("node", style="rounded,filled", fillcolor="white", color="#868e96")
     drawing.attr(label=label([title, diagram.note]))
     names = {box: f"n{index}" for index, box in enumerate(diagram.boxes)}
     _draw(drawing, diagram.boxes, names, 0, itertools.count())
-    for (tail, head), link in diagram.arrows.items():
-        drawing.edge(names[tail], names[head], **_ARROWS[link])
+    for head in diagram.boxes:
+        for tail in head.tails:
+            drawing.edge(names[tail], names[head], **(_FLIGHT if head.look == "wait" else {}))
     return str(drawing.source)
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from shardfx.compiler import costs, exchange
-from shardfx.compiler.graph import Phase, TensorType, info, op_name, tensor_type
+from shardfx.compiler.graph import Phase, TensorType, info, op_name, shape, tensor_type
 from shardfx.compiler.report import parts
 from shardfx.compiler.report.dot import Box, Diagram
 from shardfx.compiler.report.text import (
@@ -37,17 +37,16 @@ class _Fold:
 def overview(graph: fx.Graph) -> Diagram:
     nodes, note = parts.one_microbatch(graph)
     sections, local, overlaps = parts.sections(nodes), is_local(graph), parts.overlaps(graph)
-    places = {node: (sections[node], info(parts.subject(node)).origin.block) for node in nodes}
+    places = {node: (sections[node], parts.home(node).origin.block) for node in nodes}
     folds = _folds(places)
 
     diagram = Diagram(note=note)
     boxes: dict[fx.Node, Box] = {}
     members: dict[Box, list[fx.Node]] = {}
-    age: dict[Box, int] = {}
     latest: dict[_Place | tuple[str, _Fold], Box] = {}
-    for time, node in enumerate(nodes):
+    for node in nodes:
         place = section, block = places[node]
-        clusters = (section, block) if block else (section,)
+        clusters = (section, block) if block and place not in folds else (section,)
         # Arrows for all that backward reads from forward would hide the rest.
         tails = [boxes[it] for it in node.all_input_nodes if it in boxes and _phase(it) == _phase(node)]
         if node.target is exchange.wait and tails[0].look != "repeat":
@@ -57,27 +56,42 @@ def overview(graph: fx.Graph) -> Diagram:
             if not tails:
                 continue
             box = tails[0]
-        elif place in folds:
+        elif place in folds and not _crosses_stages(node):
             key = section, folds[place]
             box = latest[key] = latest.get(key) or diagram.add("repeat", (section,))
-            age[box] = time
         elif parts.communicates(node):
             box = parts.add_transfer(diagram, node, clusters, local)
-        elif place in latest and all(age[tail] <= age[latest[place]] for tail in tails):
+        elif place in latest and not _makes_cycle(tails, latest[place]):
             box = latest[place]
-        else:  # it needs something newer than the latest run, so joining that run would draw a cycle
+        else:
             box = latest[place] = diagram.add("compute", clusters)
         boxes[node] = box
-        age.setdefault(box, time)
         members.setdefault(box, []).append(node)
-        parts.join(diagram, tails, box)
+        box.join(tails)
 
     for box, group in members.items():
         if box.look == "compute":
             box.lines = _run_lines(group, local)
         elif box.look == "repeat":
             box.lines = _fold_lines(folds[places[group[0]]], group)
+        _drop_implied_arrows(box)
     return diagram
+
+
+def _makes_cycle(tails: Sequence[Box], head: Box) -> bool:
+    return any(tail is not head and tail not in head.tails and tail.follows(head) for tail in tails)
+
+
+def _crosses_stages(node: fx.Node) -> bool:
+    return (collective := info(node).collective) is not None and collective.peer is not None
+
+
+def _drop_implied_arrows(box: Box) -> None:
+    """Residuals and shared weights would otherwise put a long arrow beside every short one."""
+    for tail in list(box.tails):
+        box.tails.remove(tail)
+        if not box.follows(tail):
+            box.tails.append(tail)
 
 
 def _folds(places: dict[fx.Node, _Place]) -> dict[_Place, _Fold]:
@@ -120,7 +134,7 @@ def _run_lines(group: Sequence[fx.Node], local: bool) -> list[str]:
 
 
 def _main_result(group: Sequence[fx.Node]) -> fx.Node:
-    """The largest tensor that a run hands on within its phase, and of those the last."""
+    """The largest tensor that a run hands on within its phase, rather than a flattened view of it."""
     inside = set(group)
 
     def carries_on(node: fx.Node, user: fx.Node) -> bool:
@@ -130,11 +144,11 @@ def _main_result(group: Sequence[fx.Node]) -> fx.Node:
 
     tensors = [node for node in reversed(group) if isinstance(info(node).type, TensorType)]
     handed = [node for node in tensors if any(carries_on(node, user) for user in node.users)]
-    return max(handed, key=lambda node: tensor_type(node).nbytes, default=(tensors or group)[0])
+    return max(handed, key=lambda it: (tensor_type(it).nbytes, len(shape(it))), default=(tensors or group)[0])
 
 
 def _phase(node: fx.Node) -> Phase:
-    return info(parts.subject(node)).origin.phase
+    return parts.home(node).origin.phase
 
 
 def _part(node: fx.Node) -> str:

@@ -7,12 +7,11 @@ from collections.abc import Iterable, Sequence
 from torch import fx
 
 from shardfx.compiler import costs, exchange
-from shardfx.compiler.graph import body, info, op_name, result_types
+from shardfx.compiler.graph import Info, body, info, is_getitem, op_name, result_types
 from shardfx.compiler.report.dot import Box, Diagram, Look
 from shardfx.compiler.report.text import (
     bytes_text,
     collective_text,
-    counted,
     flops_text,
     place_text,
     value_text,
@@ -22,10 +21,19 @@ _NAMES_SHOWN = 3
 
 
 def subject(node: fx.Node) -> fx.Node:
-    """The node that says where `node` belongs: a wait, or a part of a result, goes with its source."""
-    while node.target is exchange.wait or op_name(node) == "getitem":
+    """The call behind a wait or a part of a result. Any other node is its own."""
+    while node.target is exchange.wait or is_getitem(node):
         node = node.all_input_nodes[0]
     return node
+
+
+def home(node: fx.Node) -> Info:
+    """The facts that say where to draw a node. A recv has its sender's, so it takes its first reader's."""
+    node = subject(node)
+    if (collective := info(node).collective) and collective.kind == "recv":
+        readers = [reader for wait in node.users for result in wait.users for reader in result.users]
+        node = min((reader for reader in readers if reader.op != "output"), default=node)
+    return info(node)
 
 
 def communicates(node: fx.Node) -> bool:
@@ -52,14 +60,23 @@ def one_microbatch(graph: fx.Graph) -> tuple[list[fx.Node], str]:
         once = communicates(node) and errand(node) not in repeated
         return info(node).microbatch in (None, chosen) or once
 
-    return [node for node in nodes if shows(subject(node))], f"microbatch {chosen} of {count}"
+    shown = {node for node in nodes if shows(subject(node))}
+    for node in reversed(nodes):
+        if costs.is_view(node) and not is_getitem(node) and not shown.isdisjoint(node.users):
+            shown.add(node)
+    return [node for node in nodes if node in shown], f"microbatch {chosen} of {count}"
 
 
 def sections(nodes: Sequence[fx.Node]) -> dict[fx.Node, str]:
     """The title of each node's outermost frame."""
     staged = any(info(node).stage for node in nodes)
-    facts = {node: info(subject(node)) for node in nodes}
-    return {node: f"stage {it.stage} " * staged + it.origin.phase for node, it in facts.items()}
+
+    def title(facts: Info) -> str:
+        if staged and facts.port and facts.port.kind != "grad":  # every rank gets these, whatever its stage
+            return "results"
+        return f"stage {facts.stage} " * staged + facts.origin.phase
+
+    return {node: title(home(node)) for node in nodes}
 
 
 def add_transfer(diagram: Diagram, node: fx.Node, clusters: tuple[str, ...], local: bool) -> Box:
@@ -77,7 +94,7 @@ def add_transfer(diagram: Diagram, node: fx.Node, clusters: tuple[str, ...], loc
     look: Look = facts.collective.cargo
     params = facts.collective.params
     if len(params) > 1:
-        cargo = [f"{counted(len(params), look if look != 'activation' else 'parameter')} from", params[0]]
+        cargo = [f"{params[0]} and {len(params) - 1} more"]
     else:
         cargo = [*params] or [*(value_text(it, local) for it in operands[:1]), place_text(node)]
     return diagram.add(look, clusters, [f"{collective_text(facts.collective)}: {size}", *cargo])
@@ -98,16 +115,7 @@ def overlaps(graph: fx.Graph) -> dict[fx.Node, int]:
 
 def add_wait(diagram: Diagram, start: Box, overlap_flops: int) -> Box:
     text = f"wait, {flops_text(overlap_flops)} later" if overlap_flops else "wait"
-    box = diagram.add("wait", start.clusters, [text])
-    diagram.arrows[start, box] = "flight"
-    return box
-
-
-def join(diagram: Diagram, tails: Iterable[Box], head: Box) -> None:
-    for tail in tails:
-        if tail is not head:
-            same_section = tail.clusters[:1] == head.clusters[:1]
-            diagram.arrows.setdefault((tail, head), "data" if same_section else "across")
+    return diagram.add("wait", start.clusters, [text])
 
 
 def some(names: Iterable[str], count: int = _NAMES_SHOWN) -> list[str]:

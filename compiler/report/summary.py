@@ -115,7 +115,8 @@ def _traffic(figures: Figures, rank: RankFigures) -> list[str]:
     if not rank.collectives:
         return [f"Rank {rank.rank} ({at}) does not communicate."]
     lines = [f"Sent by rank {rank.rank} ({at})"]
-    for kind, group in _grouped(rank.collectives, lambda it: f"{it.kind} over {', '.join(it.axes)}"):
+    sending = [it for it in rank.collectives if it.kind != "recv"]
+    for kind, group in _grouped(sending, lambda it: f"{it.kind} over {', '.join(it.axes)}"):
         lines.append(_traffic_line(group, kind))
         causes = _grouped(group, _cause)
         if len(causes) > _CAUSES_SHOWN + 1:
@@ -130,8 +131,11 @@ def _traffic_line(group: Sequence[Communication], text: str) -> str:
 
 
 def _cause(collective: Communication) -> str:
-    cargo = "" if collective.cargo == "activation" else f"{collective.cargo}s for "
-    return f"{collective.phase}: {cargo}{_short(collective.cause)}"
+    if not collective.params:
+        return f"{collective.phase}: {_short(collective.cause)}"
+    first, *others = collective.params
+    cargo = "gradient of " * (collective.cargo == "gradient") + numberless(first)
+    return f"{collective.phase}: {cargo}" + (f" and {len(others)} more" if others else "")
 
 
 def _fallbacks(figures: Figures) -> list[str]:

@@ -13,6 +13,7 @@ from torch import fx
 from shardfx.compiler.exchange import Collective
 from shardfx.compiler.graph import TensorType, body, info, op_name
 from shardfx.compiler.layout import WHOLE, Layout, Shape, Split
+from shardfx.compiler.mesh import MICROBATCH
 
 
 def listing(graph: fx.Graph) -> str:
@@ -99,17 +100,20 @@ def _type_text(kind: TensorType) -> str:
 def _layout_text(layout: Layout, shape: Shape, local: bool) -> str:
     if local:
         # A shard's shape does not tell the whole factors of its dims, so only the axes are shown.
-        dims = [[axis for split in layout.of_dim(dim) for axis in split.axes] for dim in range(len(shape))]
+        dims = [
+            [axis for split in layout.of_dim(dim) for axis in split.axes if axis != MICROBATCH]
+            for dim in range(len(shape))
+        ]
         splits = tuple((dim, Split(tuple(axes), (1,), 1)) for dim, axes in enumerate(dims) if axes)
         layout, shape = replace(layout, splits=splits), (1,) * len(shape)
-    return layout.text(shape)
+    return layout.text(shape).removeprefix("() ")
 
 
 def _section(node: fx.Node) -> str:
     facts = info(node)
-    stage = f" of stage {facts.stage}" if facts.stage else ""
-    microbatch = "" if facts.microbatch is None else f", microbatch {facts.microbatch}"
-    return f"{facts.action and facts.action + ': '}{facts.origin.phase}{stage}{microbatch}"
+    if facts.action:
+        return f"action {facts.action}"
+    return facts.origin.phase + (f" of stage {facts.stage}" if facts.stage else "")
 
 
 def _expression(node: fx.Node) -> str:
@@ -120,8 +124,9 @@ def _expression(node: fx.Node) -> str:
     arguments = [*map(_argument, node.args), *(f"{key}={_argument(it)}" for key, it in node.kwargs.items())]
     notes = [
         port and f"as {port}",
+        "" if facts.overwrites is None else f"into {node.args[facts.overwrites]}",
         collective_text(facts.collective) if facts.collective else "",
-        f"sending {bytes_text(facts.exchange.sent_bytes)}" if facts.exchange else "",
+        f"sending {bytes_text(facts.exchange.sent_bytes)}" if facts.exchange and node.args else "",
     ]
     return " ".join([f"{op_name(node)}({', '.join(arguments)})", *filter(None, notes)])
 

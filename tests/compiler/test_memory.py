@@ -1,11 +1,16 @@
 import pytest
 import torch
 
-from shardfx.compiler.memory import Memory, memory
+from shardfx.compiler import memory as walk
+from shardfx.compiler.graph import update
 from tests.support.handwritten import Writer
 
 aten = torch.ops.aten
 SHAPE = (10, 10)
+
+
+def memory(program):
+    return walk.memory(program, pairwise=False)
 
 
 def test_a_value_lives_until_its_last_use():
@@ -13,7 +18,7 @@ def test_a_value_lives_until_its_last_use():
     value = write.param(*SHAPE)
     for _ in range(5):
         value = write.call(aten.neg.default, value, shape=SHAPE)
-    assert memory(write.program(value)) == Memory(100, 100, activation_bytes=200, peak_bytes=300)
+    assert memory(write.program(value)) == walk.Memory(100, 100, activation_bytes=200, peak_bytes=300)
 
 
 def test_a_view_takes_no_memory_but_keeps_its_base():
@@ -22,6 +27,13 @@ def test_a_view_takes_no_memory_but_keeps_its_base():
     row = write.call(aten.select.int, write.call(aten.neg.default, weight, shape=SHAPE), 0, 0, shape=(10,))
     total = write.call(aten.add.Tensor, weight, row, shape=SHAPE)
     assert memory(write.program(total)).peak_bytes == 300
+
+
+def test_a_result_written_over_a_dead_operand_takes_no_memory():
+    write = Writer()
+    made = write.call(aten.neg.default, write.param(*SHAPE), shape=SHAPE)
+    again = update(write.call(aten.neg.default, made, shape=SHAPE), overwrites=0)
+    assert memory(write.program(again)).peak_bytes == 200
 
 
 def test_an_op_in_place_takes_no_memory():
