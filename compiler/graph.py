@@ -105,6 +105,8 @@ class Info:
     action: str = ""  # the step of the schedule, like "F0.2" for stage 0's forward of microbatch 2
     collective: Collective | None = None  # on communication nodes, the same for all ranks of a stage
     exchange: Exchange | None = None  # on `start` nodes of a localized graph
+    # In a localized graph: the index in `args` of a dead operand whose memory the result may take.
+    overwrites: int | None = None
 
 
 def info(node: fx.Node) -> Info:

@@ -37,6 +37,7 @@ from shardfx.passes.reshard import insert_reshards
 from shardfx.passes.schedules import make_schedule
 from shardfx.passes.simplify import simplify
 from shardfx.passes.stages import Stages, assign_stages
+from shardfx.passes.tidy import tidy
 from shardfx.passes.timing import plan_timing
 from shardfx.passes.unroll import unroll
 
@@ -53,6 +54,7 @@ PASS_NAMES = (
     "bucket",
     "prefetch",
     "localize",
+    "tidy",
 )
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
@@ -122,10 +124,13 @@ class Partition:
         partition(self.job, keep, rank)
         return found[pass_name]
 
-    def _localize(self, rank: int) -> Program:
+    def _localize(self, rank: int, after: Observer = lambda name, graph: None) -> Program:
         job = self.job
         graph = localize(self.lines[job.pipeline_rank(rank)], job.mesh_in_time, rank, job.device)
+        after("localize", graph)
+        tidy(graph)
         settle_ownership(graph)
+        after("tidy", graph)
         starts = [
             (at, collective_of(node))
             for at, line in enumerate(self.lines)
@@ -214,7 +219,7 @@ def partition(job: Job, observe: Observer | None = None, rank: int = 0) -> Parti
     idle = [at for at in job.mesh.axes if mesh.size(at) > 1 and at not in busy]
     result = Partition(job, tuple(lines), outcome.fallbacks, tuple(idle), _fingerprint(graph, job))
     if observe:
-        after("localize", result.program(rank).graph)
+        result._programs[rank] = result._localize(rank, after)
     return result
 
 

@@ -1,7 +1,8 @@
 """Settle who owns which memory in a localized graph.
 
-Lets an all-reduce overwrite an operand that nothing reads again, and copies any output that would
-share memory with an input or another output: a caller may keep or change what it is given.
+Lets an all-reduce, a pointwise op or an accumulation overwrite an operand that nothing reads again. So a
+gradient is summed over microbatches, and then reduced, in the memory where it was first written. Copies any
+output that would share memory with an input or another output: a caller may keep or change what it is given.
 """
 
 from __future__ import annotations
@@ -13,15 +14,28 @@ import torch
 from torch import fx
 
 from shardfx.compiler import exchange, markers
-from shardfx.compiler.graph import call, info, is_getitem, operands, outputs, tensor_type, update
-from shardfx.passes.sources import is_view
+from shardfx.compiler.bindings import OVERWRITING, POINTWISE
+from shardfx.compiler.graph import body, call, info, is_getitem, operands, outputs, shape, tensor_type, update
+from shardfx.passes.sources import REARRANGEMENTS, is_view
 
 aten = torch.ops.aten
+# The calls that read each block of memory, in order, by the node that allocated it.
+_Readers = dict[fx.Node, list[fx.Node]]
+_MAKERS = {
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.cat.default,
+    aten.sum.dim_IntList,
+    aten.embedding_dense_backward.default,
+}
 
 
 def settle_ownership(graph: fx.Graph) -> None:
     bases = memory_bases(graph)
-    _donate(graph, bases)
+    readers = _readers(graph, bases)
+    _donate(graph, bases, readers)
+    _overwrite(graph, bases, readers)
     taken = set()
     for emit in outputs(graph):
         value = emit.all_input_nodes[0]
@@ -45,12 +59,45 @@ def memory_bases(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     return bases
 
 
-def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node]) -> None:
+def _readers(graph: fx.Graph, bases: dict[fx.Node, fx.Node]) -> _Readers:
     readers = defaultdict(list)
     for node in graph.nodes:
         if node.op == "call_function" and not is_view(node) and not is_getitem(node):
             for value in operands(node):
                 readers[bases[value]].append(node)
+    return readers
+
+
+def _overwrite(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -> None:
+    for node in body(graph):
+        if node.target not in OVERWRITING:
+            continue
+        kind, values = tensor_type(node), operands(node)
+        for index, value in enumerate(node.args if node.target in POINTWISE else node.args[:1]):
+            if not isinstance(value, fx.Node) or shape(value) != kind.shape or not _is_dense(value):
+                continue
+            # An op may read the element that it writes, but not that memory in another arrangement.
+            twins = [other for other in values if bases[other] is bases[value]]
+            if (
+                (len(twins) == 1 or (node.target in POINTWISE and set(twins) == {value}))
+                and all(tensor_type(other).dtype == kind.dtype for other in values)
+                and _is_last_reader(node, value, bases[value], readers[bases[value]])
+            ):
+                update(node, overwrites=index)
+                break
+
+
+def _is_dense(value: fx.Node) -> bool:
+    """Whether the value is surely all of a block of memory that the program made, with no element twice."""
+    while value.target in REARRANGEMENTS:
+        value = value.all_input_nodes[0]
+    if is_getitem(value):
+        return value.all_input_nodes[0].target is exchange.wait
+    pointwise = getattr(value.target, "namespace", "") == "aten" and torch.Tag.pointwise in value.target.tags  # type: ignore[union-attr]
+    return (pointwise and not is_view(value)) or value.target in _MAKERS
+
+
+def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -> None:
     for start in graph.find_nodes(op="call_function", target=exchange.start):
         transfer = info(start).exchange
         assert transfer
@@ -62,10 +109,10 @@ def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node]) -> None:
             update(start, exchange=replace(transfer, parcels=parcels))
 
 
-def _is_last_reader(start: fx.Node, value: fx.Node, base: fx.Node, readers: list[fx.Node]) -> bool:
+def _is_last_reader(reader: fx.Node, value: fx.Node, base: fx.Node, readers: list[fx.Node]) -> bool:
     if base.op == "placeholder" or tensor_type(base).nbytes != tensor_type(value).nbytes:
         return False
     # Another collective may still be reading after it has started.
-    return readers[-1] is start and all(
+    return readers[-1] is reader and all(
         other.target not in (exchange.start, markers.emit) for other in readers[:-1]
     )

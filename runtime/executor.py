@@ -1,7 +1,8 @@
 """Turns a rank's program into one straight-line Python function.
 
 v3 = f3(v0, v1); del v1        # an op, and the values that it was the last to use
-v4 = f4(v3); del v3            # a channel's `start`
+v4 = f4(v3, v0, out=v3); del v3
+v5 = f5(v4); del v4            # a channel's `start`
 """
 
 from __future__ import annotations
@@ -16,11 +17,13 @@ import torch
 from torch import fx
 
 from shardfx.compiler import exchange
+from shardfx.compiler.bindings import BINDINGS
 from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.graph import body, info, is_getitem, outputs, placeholders
 from shardfx.compiler.program import Program
-from shardfx.compiler.torch_private import bare_call, profiling
+from shardfx.compiler.torch_private import bare_call, below_autograd, profiling
 from shardfx.runtime.channel import Channel
+from shardfx.runtime.inductor import Kernel
 from shardfx.runtime.world import World
 
 _FILE = "<shardfx program>"
@@ -44,7 +47,7 @@ class Executor:
         function = self._profiled if profiling() else self._plain
         try:
             # Any casts that autocast makes are in the graph already.
-            with torch.no_grad(), torch.autocast(self._device_type, enabled=False):
+            with torch.no_grad(), torch.autocast(self._device_type, enabled=False), below_autograd():
                 return function.run(*inputs)
         except ShardfxError:
             raise
@@ -71,8 +74,7 @@ class _Function:
             if label:
                 lines.append(f" with span({label!r}):")
             for node in nodes:
-                freed = f"; del {', '.join(self._names[dead] for dead in dying[node])}" if dying[node] else ""
-                lines.append(f"{'  ' if label else ' '}{self._names[node]} = {self._call(node)}{freed}")
+                lines.append(("  " if label else " ") + "; ".join(self._statements(node, dying[node])))
                 self._node_at_line[len(lines)] = node
         lines.append(f" return {self._text(outputs(graph))}")
         exec(compile("\n".join(lines), _FILE, "exec"), self._scope)
@@ -84,17 +86,28 @@ class _Function:
             (self._node_at_line.get(line) for frame, line in frames if frame.f_globals is self._scope), None
         )
 
+    def _statements(self, node: fx.Node, dying: list[fx.Node]) -> list[str]:
+        name = self._names[node]
+        free = [f"del {', '.join(self._names[dead] for dead in dying)}"] if dying else []
+        if isinstance(node.target, Kernel):
+            # Let go of the inputs first, so that the kernel can free each at its last use.
+            run = f"{name} = {self._bind(node.target.consume)}(held)"
+            return [f"held = {self._text(list(node.args))}", *free, run]
+        return [f"{name} = {self._call(node)}", *free]
+
     def _call(self, node: fx.Node) -> str:
         if is_getitem(node):
             return f"{self._text(node.args[0])}[{self._text(node.args[1])}]"
         arguments = [self._text(argument) for argument in node.args]
         arguments += [f"{name}={self._text(value)}" for name, value in node.kwargs.items()]
+        if (taken := info(node).overwrites) is not None:
+            arguments.append(f"out={arguments[taken]}")
         return f"{self._bind(self._target(node))}({', '.join(arguments)})"
 
     def _target(self, node: fx.Node) -> Callable[..., Any]:
         assert callable(node.target)
         if node.target not in (exchange.start, exchange.wait):
-            return bare_call(node.target)
+            return BINDINGS.get(node.target) or bare_call(node.target)
         starts = node.target is exchange.start
         channel = self._channels[node if starts else node.all_input_nodes[0]]
         method = channel.start if starts else channel.wait
@@ -105,7 +118,9 @@ class _Function:
             return self._names[value]
         if value is None or type(value) in (bool, int, str):
             return repr(value)
-        if isinstance(value, list) and any(isinstance(item, fx.Node | list | tuple) for item in value):
+        if isinstance(value, list) and (
+            not value or any(isinstance(it, fx.Node | list | tuple) for it in value)
+        ):
             return f"[{', '.join(map(self._text, value))}]"
         if isinstance(value, tuple) and any(isinstance(item, fx.Node | list | tuple) for item in value):
             return f"({', '.join(map(self._text, value))},)"

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler import exchange
+from shardfx.compiler.bindings import OVERWRITING
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.exchange import Cut, Exchange, Parcel
 from shardfx.compiler.graph import Port, TensorType, info, placeholders
@@ -68,6 +69,8 @@ def _run(
             while len(meeting) < len(meeting[program.rank][0].group):
                 yield node
             values[node] = _finish(meeting, program.rank)
+        elif node.op == "call_function" and (taken := info(node).overwrites) is not None:
+            values[node] = OVERWRITING[node.target](*args, **kwargs, out=args[taken])
         elif callable(node.target):
             values[node] = node.target(*args, **kwargs)
         kind, made = info(node).type, values[node]

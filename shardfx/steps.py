@@ -5,14 +5,15 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from shardfx.backends import Backend
 from shardfx.compiler.capture import Call, Signature, bind, signature
 from shardfx.compiler.capture.call import Loss
-from shardfx.compiler.errors import ShardfxWarning
+from shardfx.compiler.errors import CompileError, ShardfxWarning
 from shardfx.compiler.graph import Port
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.program import Program
@@ -26,10 +27,12 @@ from shardfx.runtime.executor import Executor
 from shardfx.runtime.habits import refuse_backward
 from shardfx.runtime.members import Member, buffers_of
 from shardfx.runtime.parameters import Shards, write_buffer
+from shardfx.runtime.replay import Run
 
 _CACHED_STEPS = 128
 # A short last batch, or a layer that is unfrozen once, is no reason to warn.
 _COMPILES_BEFORE_WARNING = 4
+_FLAGS = ("training", "requires_grad")
 
 
 @dataclass
@@ -37,12 +40,14 @@ class Step:
     """A compiled call on this rank."""
 
     signature: Signature
-    facts: Facts
+    facts: Facts  # of the call, known before compiling
+    digest: str  # of the plan and its constants
     rows: Rows
     trace: Trace
     plan: Plan
     program: Program
     executor: Executor
+    run: Run
     buffers: Mapping[str, Member]
     data_compared: bool = False
 
@@ -62,6 +67,7 @@ class Steps:
     inputs: Inputs
     loss: Loss | None
     seed: int
+    backend: Backend
     counter: int = 0
     latest: dict[Mode, Step] = field(default_factory=dict)  # the latest compile of each mode, the newest last
     _cache: dict[Hashable, Step] = field(default_factory=dict)  # the least recently used first
@@ -79,7 +85,7 @@ class Steps:
         step, call = self.prepare(name, mode, args, kwargs, with_data=True)
         program = step.program
         with self.shards.world.guard(name):
-            values = step.executor([self._value(port, step, call, parameters) for port in program.inputs])
+            values = step.run([self._value(port, step, call, parameters) for port in program.inputs])
         results, gradients = {}, {}
         for port, value in zip(program.outputs, values, strict=True):
             if port.kind == "result":
@@ -119,11 +125,11 @@ class Steps:
             roll.ahead_of = ahead_of
             roll.facts.append(facts)
             checksums = self.inputs.bring_checksums(roll, call, quick_checksum) if with_data else {}
-            roll.note = [step is not None, step is not None and step.data_compared, checksums]
-        cached, compared, checksums = zip(*roll.notes, strict=True)
+            roll.note = [step and step.digest, step and step.data_compared, checksums]
+        digests, compared, checksums = zip(*roll.notes, strict=True)
         self.inputs.compare_checksums(checksums)
-        # A signature also holds objects by identity, so one rank can miss its cache alone.
-        if step is None or not all(cached):
+        # Module attributes may differ between ranks, so one can miss its cache alone or find another plan.
+        if step is None or len(set(digests)) > 1:
             step = self._cache[key] = self._compile(whole, found, facts, rows)
             if len(self._cache) > _CACHED_STEPS:
                 del self._cache[next(iter(self._cache))]
@@ -141,12 +147,16 @@ class Steps:
             self._warn_if_repeated(call.mode, found, rows)
             compiled = self.compiler.compile(call.mode, *call.arguments(), rows=rows or None)
             trace, program = compiled.trace, compiled.partition.program(world.rank)
-            roll.facts += _plan_facts(trace, program)
+            plan_facts = _plan_facts(trace, program, found)
+            roll.facts += plan_facts
+            program = self.backend.optimize(program, world)
         with world.guard("preparing the compiled step"):
             world.prepare(program)
             executor = Executor(program, world)
         buffers = buffers_of(self.shards.model)
-        step = Step(found, facts, rows, trace, Plan(compiled.partition), program, executor, buffers)
+        run = self.backend.runner(executor, program)
+        plan, digest = Plan(compiled.partition), "".join(each.digest.hex() for each in plan_facts)
+        step = Step(found, facts, digest, rows, trace, plan, program, executor, run, buffers)
         self.latest.pop(call.mode, None)
         self.latest[call.mode] = step
         self._compiles[call.mode] += 1
@@ -192,10 +202,20 @@ def _facts(found: Signature) -> Facts:
         "Every rank must pass inputs of the same shapes and the same other arguments, to a model in the same "
         "state. For each rank to pass its own rows, compile with local_inputs=True."
     )
-    return Facts("disagree on the inputs or on the model's state", advice, found.describe())
+    # Other attributes, like a module's `rank` or `device`, may differ for as long as the plans do not.
+    flags = {name: text for name, text in found.describe().items() if name.rpartition(".")[2] in _FLAGS}
+    values = replace(found, modules=()).describe() | flags
+    return Facts("disagree on the inputs or on the model's state", advice, values)
 
 
-def _plan_facts(trace: Trace, program: Program) -> list[Facts]:
+def _plan_facts(trace: Trace, program: Program, found: Signature) -> list[Facts]:
+    for tensor in trace.constants.values():
+        if tensor.is_meta:
+            raise CompileError(
+                f"The model uses a tensor of shape {list(tensor.shape)} that is on the meta device, and "
+                "nothing can fill it because it is not a parameter or a buffer. Register it as a buffer, or "
+                "build the model under shardfx.empty_weights(), which leaves such tensors real."
+            )
     constants = {
         f"constant {name} of shape {list(tensor.shape)}": checksum(tensor)
         for name, tensor in trace.constants.items()
@@ -210,7 +230,8 @@ def _plan_facts(trace: Trace, program: Program) -> list[Facts]:
             "compiled different plans",
             "They must run the same model and loss code, with the same versions of torch and shardfx. Pass "
             "each rank its own `dump` folder to compare their graphs.",
-            {"fingerprint": program.fingerprint},
+            {"the plan's fingerprint": program.fingerprint[:16]},
+            hints=found.describe(),
         ),
     ]
 

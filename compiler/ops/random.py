@@ -57,7 +57,7 @@ def random_bits(key: Tensor, indices: Sequence[Tensor], extents: Sequence[int]) 
     rows, columns = _mix64(row ^ key), _mix64(~column ^ key)
     bits = rows.to(torch.int32) ^ columns.to(torch.int32)
     bits *= _signed(0x7FEB352D, 32)
-    bits ^= bits >> 15
+    bits.bitwise_xor_(bits >> 15)
     bits *= _signed(0x846CA68B, 32)
     # A second word of the row's hash keeps apart the rows whose first words collide.
     bits += (rows >> 32).to(torch.int32)

@@ -1,0 +1,214 @@
+"""One training step of the same Llama, by shardfx and by each of torch's own ways.
+
+A contestant takes a `Job` and gives a function that runs one whole step, fused AdamW included, and returns
+this rank's loss (None where a rank does not see it).
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import shardfx
+
+Step = Callable[[], torch.Tensor | None]
+MICROBATCHES = 4
+
+
+@dataclass(frozen=True)
+class Size:
+    hidden: int
+    intermediate: int
+    vocabulary: int
+    batch: int
+    seq: int
+    layers: int = 8
+
+
+SIZES = {"small": Size(256, 688, 2048, 8, 64), "medium": Size(512, 1376, 8192, 8, 128)}
+
+DP = "mesh dp=*\ninput ** (dp, ...)\n"
+SPECS = {
+    "dp": DP,
+    "fsdp": DP + "fsdp dp",
+    "fsdp, recompute": DP + "fsdp dp\nrecompute model.layers.*",
+    "fsdp, bf16": DP + "fsdp dp\nprecision compute=bf16",
+    "tp": "mesh tp=*\nparam **.{q,k,v,gate,up}_proj.weight (tp, _)\nparam **.{o,down}_proj.weight (_, tp)",
+    **{
+        schedule: f"mesh pp=*\nmicrobatches {MICROBATCHES}\npipeline pp schedule={schedule}"
+        for schedule in ("1f1b", "zero_bubble", "zbv")
+    },
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    size: Size
+    device: torch.device
+    compiled: bool = False
+    dtype: torch.dtype = torch.float32
+
+    def model(self) -> LlamaForCausalLM:
+        config = LlamaConfig(
+            hidden_size=self.size.hidden,
+            intermediate_size=self.size.intermediate,
+            vocab_size=self.size.vocabulary,
+            num_hidden_layers=self.size.layers,
+            num_attention_heads=8,
+            num_key_value_heads=4,
+            use_cache=False,
+        )
+        torch.manual_seed(0)
+        return LlamaForCausalLM(config).to(self.device, self.dtype)
+
+    def tokens(self) -> torch.Tensor:
+        size, generator = self.size, torch.Generator().manual_seed(1)
+        return torch.randint(size.vocabulary, (size.batch, size.seq), generator=generator).to(self.device)
+
+    def own_tokens(self) -> torch.Tensor:
+        return self.tokens().chunk(dist.get_world_size())[dist.get_rank()].clone()
+
+    def compile(self, function: Callable, **options: str) -> Callable:
+        return torch.compile(function, dynamic=False, **options) if self.compiled else function
+
+    def mesh(self) -> dist.DeviceMesh:
+        return init_device_mesh(self.device.type, (dist.get_world_size(),))
+
+
+def ours(spec: str, job: Job, cuda_graphs: bool = False) -> Step:
+    tokens = job.tokens()
+    batch = {"input_ids": tokens, "labels": tokens}
+    backend = "inductor" if job.compiled else "eager"
+    sharded = shardfx.compile(
+        job.model(), spec, example=batch, backend=backend, device=job.device, cuda_graphs=cuda_graphs
+    )
+    return _stepping(sharded, lambda: sharded.forward_backward(**batch))
+
+
+def alone(job: Job, **options: str) -> Step:
+    """The floor: each process trains on its share of the batch, and none communicates."""
+    model = job.model()
+    return _training(model, job.compile(model, **options), job.own_tokens())
+
+
+def ddp(job: Job) -> Step:
+    model = nn.parallel.DistributedDataParallel(
+        job.model(), gradient_as_bucket_view=True, broadcast_buffers=False
+    )
+    return _training(model, job.compile(model), job.own_tokens())
+
+
+def fsdp2(job: Job) -> Step:
+    """As torchtitan does it: each block is a unit and is compiled alone, and so is the loss."""
+    from torch.distributed.fsdp import fully_shard
+
+    model, mesh = job.model(), job.mesh()
+    for module in (*model.model.layers, model.model.norm):
+        module.forward = job.compile(module.forward)
+    model.loss_function = job.compile(model.loss_function)
+    for block in model.model.layers:
+        fully_shard(block, mesh=mesh)
+    return _training(fully_shard(model, mesh=mesh), model, job.own_tokens())
+
+
+def dtensor_tp(job: Job, shared_inputs: bool = False) -> Step:
+    """The plan that transformers ships for Llama.
+
+    With `shared_inputs`, a block's projections read one DTensor, so their gradients share one all-reduce.
+    """
+    from torch.distributed.tensor import parallel
+
+    plan = {f"self_attn.{name}_proj": parallel.ColwiseParallel() for name in "qkv"}
+    plan |= {f"mlp.{name}_proj": parallel.ColwiseParallel() for name in ("gate", "up")}
+    plan |= {name: parallel.RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
+    if shared_inputs:
+        whole = {"hidden_states": Replicate()}
+        plan["self_attn"] = parallel.PrepareModuleInput(
+            input_kwarg_layouts=whole, desired_input_kwarg_layouts=whole
+        )
+        plan["mlp"] = parallel.PrepareModuleInput(
+            input_layouts=Replicate(), desired_input_layouts=Replicate()
+        )
+    model, mesh = job.model(), job.mesh()
+    for block in model.model.layers:
+        parallel.parallelize_module(block, mesh, plan)
+    return _training(model, job.compile(model), job.tokens())
+
+
+class _Stage(nn.Module):
+    """An equal share of the blocks, with the embedding on the first stage and the head on the last."""
+
+    def __init__(self, model: LlamaForCausalLM, index: int, count: int) -> None:
+        super().__init__()
+        inner, share = model.model, len(model.model.layers) // count
+        self.embed = inner.embed_tokens if index == 0 else nn.Identity()
+        self.rotary, self.blocks = inner.rotary_emb, inner.layers[index * share : (index + 1) * share]
+        self.head = nn.Sequential(inner.norm, model.lm_head) if index == count - 1 else nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.embed(x)
+        angles = self.rotary(x, torch.arange(x.shape[1], device=x.device)[None])
+        for block in self.blocks:
+            x = block(x, position_embeddings=angles)
+        return self.head(x)
+
+
+def pipelining_1f1b(job: Job) -> Step:
+    from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+    rank, count, model, tokens = dist.get_rank(), dist.get_world_size(), job.model(), job.tokens()
+    module = _Stage(model, rank, count)
+    module.forward = job.compile(module.forward)
+    loss = job.compile(functools.partial(model.loss_function, vocab_size=job.size.vocabulary))
+    schedule = Schedule1F1B(PipelineStage(module, rank, count, job.device), MICROBATCHES, loss)
+
+    def forward_backward() -> torch.Tensor | None:
+        losses: list[torch.Tensor] = []
+        last = {"target": tokens, "losses": losses} if rank == count - 1 else {}
+        schedule.step(*([tokens] if rank == 0 else []), **last, return_outputs=False)
+        return torch.stack(losses).mean() if losses else None
+
+    return _stepping(module, forward_backward)
+
+
+def _training(model: nn.Module, forward: Callable, tokens: torch.Tensor) -> Step:
+    def forward_backward() -> torch.Tensor:
+        loss = forward(input_ids=tokens, labels=tokens).loss
+        loss.backward()
+        return loss
+
+    return _stepping(model, forward_backward)
+
+
+def _stepping(model: nn.Module, forward_backward: Step) -> Step:
+    # One fused call cannot take both DTensors and plain tensors.
+    groups = [[it for it in model.parameters() if isinstance(it, DTensor) == kind] for kind in (True, False)]
+    optimizer = torch.optim.AdamW([{"params": group} for group in groups if group], lr=1e-4, fused=True)
+
+    def step() -> torch.Tensor | None:
+        loss = forward_backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return None if loss is None else loss.detach()
+
+    return step
+
+
+PEERS: dict[str, Callable[[Job], Step]] = {
+    "floor": alone,
+    "DDP": ddp,
+    "FSDP2": fsdp2,
+    "DTensor tp": dtensor_tp,
+    "DTensor tp, shared inputs": functools.partial(dtensor_tp, shared_inputs=True),
+    "pipelining 1F1B": pipelining_1f1b,
+}
+OURS = {f"shardfx {name}": functools.partial(ours, spec) for name, spec in SPECS.items()}
+CONTESTANTS = PEERS | OURS

@@ -1,0 +1,107 @@
+"""Step times of shardfx and its peers, which take turns step by step in the same processes."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from benchmarks.contestants import CONTESTANTS, Job, Size, Step
+from benchmarks.launch import launch, process_figure
+
+# The peers of each strategy, and shardfx's specs for it.
+HEATS = {
+    "dp": (("floor", "DDP"), ("shardfx dp",)),
+    "fsdp": (("FSDP2",), ("shardfx fsdp",)),
+    "tp": (("DTensor tp", "DTensor tp, shared inputs"), ("shardfx tp",)),
+    "pp": (("pipelining 1F1B",), ("shardfx 1f1b", "shardfx zero_bubble", "shardfx zbv")),
+}
+WARM_UP_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Result:
+    seconds: list[float]  # of each step, on its slowest rank
+    start_seconds: float  # to set up and take the first step
+    sent_bytes: float  # by a rank in a step, as the kernel counts them
+    loss: float  # after the last step
+
+    @staticmethod
+    def of(by_rank: Sequence[Mapping]) -> Result:
+        return Result(
+            [max(step) for step in zip(*(rank["seconds"] for rank in by_rank), strict=True)],
+            max(rank["start"] for rank in by_rank),
+            statistics.mean(statistics.median(rank["sent"]) for rank in by_rank),
+            statistics.mean(rank["loss"] for rank in by_rank if rank["loss"] is not None),
+        )
+
+
+def take_turns(
+    makers: Mapping[str, Callable[[], Step]], device: torch.device, rounds: int
+) -> dict[str, dict]:
+    """This rank's figures for each contestant."""
+
+    def clock() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    steps, figures = {}, {}
+    for name, make in makers.items():
+        began = clock()
+        steps[name] = make()
+        steps[name]()
+        figures[name] = {"start": clock() - began, "seconds": [], "sent": []}
+    names = list(steps)
+    for turn in range(-WARM_UP_STEPS, rounds):
+        # Each round begins with another contestant, so that none always runs first.
+        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+            dist.barrier()
+            sent, began = process_figure("io", "wchar"), clock()
+            loss = steps[name]()
+            if turn >= 0:
+                figures[name]["seconds"].append(clock() - began)
+                figures[name]["sent"].append(process_figure("io", "wchar") - sent)
+                figures[name]["loss"] = None if loss is None else float(loss)
+    return figures
+
+
+def _heat(device: torch.device, names: Sequence[str], size: Size, compiled: bool, rounds: int) -> dict:
+    job = Job(size, device, compiled)
+    return take_turns({name: lambda name=name: CONTESTANTS[name](job) for name in names}, device, rounds)
+
+
+def race(
+    strategy: str, size: Size, compiled: bool, rounds: int, ranks: int = 2, device_type: str = "cpu"
+) -> None:
+    peers, ours = HEATS[strategy]
+    report(launch(ranks, device_type, _heat, (*peers, *ours), size, compiled, rounds), ours)
+
+
+def heading(title: str) -> None:
+    columns = f"{'ms (quartiles)':>24}{'over ours (quartiles)':>24}{'MB sent':>9}{'start s':>9}{'loss':>9}"
+    print(f"\n{title:<30}{columns}", flush=True)
+
+
+def report(by_rank: Sequence[Mapping], ours: Sequence[str]) -> None:
+    """Print each contestant's time over that of our best, round by round."""
+    results = {name: Result.of([rank[name] for rank in by_rank]) for name in by_rank[0]}
+    best = min((results[name] for name in ours), key=lambda result: statistics.median(result.seconds))
+    for name, result in results.items():
+        times = _spread([1e3 * seconds for seconds in result.seconds], 1)
+        ratios = _spread([a / b for a, b in zip(result.seconds, best.seconds, strict=True)], 2)
+        figures = f"{result.sent_bytes / 1e6:>9.1f}{result.start_seconds:>9.1f}{result.loss:>9.4f}"
+        print(f"  {name:<28}{times:>24}{'' if result is best else ratios:>24}{figures}", flush=True)
+    # The floor's processes train apart. All the others train the same model, or their times mean nothing.
+    for name, result in results.items():
+        if name != "floor" and not abs(result.loss - best.loss) <= 0.01 * best.loss:
+            raise SystemExit(f"{name} reached a loss of {result.loss}, and shardfx one of {best.loss}.")
+
+
+def _spread(values: Sequence[float], digits: int) -> str:
+    low, middle, high = statistics.quantiles(values, n=4)
+    return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"

@@ -1,0 +1,194 @@
+"""Replaces the compute of a program by calls of kernels that Inductor has fused.
+
+The program is run once on fake tensors, so that each region is compiled for the strides that it will get,
+before any rank has begun to communicate.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler import exchange
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.graph import (
+    TensorType,
+    call,
+    info,
+    is_getitem,
+    op_name,
+    outputs,
+    placeholders,
+    result_types,
+    set_info,
+    tensor_type,
+)
+from shardfx.compiler.program import Program
+from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode, storage_id
+from shardfx.runtime.regions import Region, stretches
+
+aten = torch.ops.aten
+Decompositions = Mapping[Any, Callable[..., Any]]
+
+# Inductor hands these to the same libraries as eager PyTorch does.
+_LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "attention", "attention_backward"})
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A compiled region."""
+
+    # Empties its list, so that an input which nothing else holds is freed at its last use in the region.
+    consume: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+    results: tuple[TensorType, ...]
+    __name__ = "fused"
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self.consume(list(inputs))
+
+
+def fuse(program: Program, device: torch.device, decompositions: Decompositions) -> Program:
+    """`decompositions` gives ops that Inductor does not know in terms of those that it does."""
+    return replace(program, graph=_Fuser(device, decompositions).run(program.graph))
+
+
+def laid_out(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
+    """`tensor` with the strides that the kernels after it were compiled for."""
+    if tensor.stride() == stride:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
+
+
+class _Fuser:
+    def __init__(self, device: torch.device, decompositions: Decompositions) -> None:
+        self._device, self._decompositions = device, decompositions
+        self._mode = inductor_fake_mode()
+        self._graph = fx.Graph()
+        self._made: dict[fx.Node, fx.Node] = {}
+        self._fakes: dict[fx.Node, Any] = {}
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def run(self, graph: fx.Graph) -> fx.Graph:
+        for node in placeholders(graph):
+            self._made[node] = set_info(self._graph.placeholder(node.name), info(node))
+        for node in placeholders(graph):
+            self._fakes[node] = self._empty(replace(tensor_type(node), stride=None))
+            self._pin_strides(node)
+        for is_compute, nodes in stretches(graph):
+            if is_compute:
+                self._compute(nodes)
+            else:
+                for node in nodes:
+                    self._keep(node)
+        self._graph.output(tuple(self._made[node] for node in outputs(graph)))
+        return self._graph
+
+    def _compute(self, nodes: list[fx.Node]) -> None:
+        inside, members, after = [], set(nodes), []
+        for node in nodes:
+            if all(it in self._made for it in node.all_input_nodes) and self._goes_before(node):
+                self._keep(node)
+            elif _accumulates(node) and members.isdisjoint(node.users):
+                after.append(node)
+            else:
+                inside.append(node)
+        if sum(map(_is_fusible, inside)) > 1:
+            self._fuse(Region.of(inside))
+        else:
+            after = sorted(inside + after)
+        for node in after:
+            self._keep(node)
+
+    def _goes_before(self, node: fx.Node) -> bool:
+        """Whether this is one of the cheap calls that make repeats differ: a slice, a range, a random key."""
+        if is_getitem(node) or op_name(node) == "arange":
+            return True
+        if getattr(node.target, "is_view", False):
+            found = self._fake(node)
+            first = found if isinstance(found, torch.Tensor) else found[0]
+            return storage_id(first) == storage_id(self._fakes[node.all_input_nodes[0]])
+        return not any(
+            kind and kind.shape for it in (node, *node.all_input_nodes) for kind in result_types(it)
+        )
+
+    def _keep(self, node: fx.Node) -> None:
+        """Run a call as it is."""
+        assert callable(node.target)
+        facts = info(node) if _accumulates(node) else replace(info(node), overwrites=None)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._made.__getitem__)
+        self._made[node] = call(self._graph, node.target, args, facts, kwargs)
+        self._fakes[node] = self._fake(node)
+        source = node.all_input_nodes[0] if is_getitem(node) else node
+        # An op's fake implementation may be wrong about strides, which only matters to a kernel.
+        if not (source.target is exchange.wait or facts.port or getattr(source.target, "is_view", False)):
+            self._pin_strides(node)
+
+    def _pin_strides(self, node: fx.Node) -> None:
+        fake = self._fakes[node]
+        if isinstance(fake, torch.Tensor) and fake.numel() > 1 and 0 not in fake.stride():
+            facts = replace(info(node), port=None, overwrites=None)
+            self._made[node] = call(self._graph, laid_out, (self._made[node], fake.stride()), facts)
+
+    def _fuse(self, region: Region) -> None:
+        fakes = [self._fakes[node] for node in region.inputs]
+        kinds = tuple(map(TensorType.of, fakes))
+        key = region.structure(), kinds
+        if key not in self._kernels:
+            self._kernels[key] = self._compile(region, kinds)
+        kernel = self._kernels[key]
+        facts = replace(info(region.nodes[0]), type=kernel.results, overwrites=None)
+        fused = call(self._graph, kernel, [self._made[node] for node in region.inputs], facts)
+        for index, (node, kind) in enumerate(zip(region.outputs, kernel.results, strict=True)):
+            facts = replace(info(node), overwrites=None)
+            self._made[node] = call(self._graph, operator.getitem, (fused, index), facts)
+            self._fakes[node] = self._empty(kind)
+
+    def _compile(self, region: Region, kinds: Sequence[TensorType]) -> Kernel:
+        def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+            values: dict[fx.Node, Any] = dict(zip(region.inputs, inputs, strict=True))
+            for node in region.nodes:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                values[node] = self._decompositions.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
+            return [values[node] for node in region.outputs]
+
+        try:
+            consume, results = inductor_compile(run, [self._empty(kind) for kind in kinds], self._mode)
+        except Exception as error:
+            first, last = (info(region.nodes[at]).origin for at in (0, -1))
+            raise CompileError(
+                f"Inductor could not compile the ops from {first} to {last}: {error}\n"
+                'It needs a C++ compiler for the CPU, and Triton for a GPU. backend="eager" needs neither.'
+            ) from error
+        return Kernel(consume, tuple(map(TensorType.of, results)))
+
+    def _fake(self, node: fx.Node) -> Any:
+        if node.target is exchange.start:
+            return None
+        if node.target is exchange.wait:
+            return [self._empty(replace(kind, stride=None)) for kind in result_types(node) if kind]
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
+        if _accumulates(node):
+            return args[0]
+        assert callable(node.target)
+        with self._mode, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            return node.target(*args, **kwargs)
+
+    def _empty(self, kind: TensorType) -> torch.Tensor:
+        with self._mode:
+            if kind.stride is None:
+                return torch.empty(kind.shape, dtype=kind.dtype, device=self._device)
+            return torch.empty_strided(kind.shape, kind.stride, dtype=kind.dtype, device=self._device)
+
+
+def _accumulates(node: fx.Node) -> bool:
+    """Whether this adds a product to a total in place. Inductor would copy the total first."""
+    return node.target is aten.addmm.default and info(node).overwrites is not None
+
+
+def _is_fusible(node: fx.Node) -> bool:
+    return not (is_getitem(node) or getattr(node.target, "is_view", False) or op_name(node) in _LIBRARY_CALLS)

@@ -1,0 +1,41 @@
+"""How a rank's program is run: op by op or fused, and directly or from a CUDA graph."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+
+from shardfx.compiler.errors import CompileError, ShardfxWarning
+from shardfx.compiler.ops import DECOMPOSITIONS
+from shardfx.compiler.program import Program
+from shardfx.runtime.executor import Executor
+from shardfx.runtime.inductor import fuse
+from shardfx.runtime.replay import Replay, Run
+from shardfx.runtime.world import World
+
+
+@dataclass(frozen=True)
+class Backend:
+    fused: bool
+    replayed: bool
+
+    @staticmethod
+    def choose(name: object, cuda_graphs: bool, world: World) -> Backend:
+        if name not in ("eager", "inductor"):
+            raise CompileError(f'There is no backend {name!r}. Pass "eager" or "inductor".')
+        on_cuda = world.device.type == "cuda"
+        if cuda_graphs and not on_cuda:
+            warnings.warn(f"cuda_graphs has no effect on the device {world.device}.", ShardfxWarning, 3)
+        if cuda_graphs and on_cuda and not world.on_nccl and world.size > 1:
+            raise CompileError(
+                "These ranks talk over Gloo, through the host, which a CUDA graph cannot replay. Give each "
+                "rank a GPU of its own and a torch with NCCL, or leave cuda_graphs out."
+            )
+        return Backend(fused=name == "inductor", replayed=cuda_graphs and on_cuda)
+
+    def optimize(self, program: Program, world: World) -> Program:
+        """The slow part, which needs no other rank."""
+        return fuse(program, world.device, DECOMPOSITIONS) if self.fused else program
+
+    def runner(self, executor: Executor, program: Program) -> Run:
+        return Replay(executor, program.inputs) if self.replayed else executor
