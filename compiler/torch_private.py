@@ -128,7 +128,7 @@ def decomposition(op: Any) -> Any:
 
 def overloads_of(op: object) -> list[OpOverload]:
     """The overloads that an op stands for, however it was got. Anything that is not an op has none."""
-    if isinstance(op, torch.library.CustomOpDef):
+    if isinstance(op, torch._library.custom_ops.CustomOpDef):
         return [op._opoverload]
     if isinstance(op, torch._ops.OpOverloadPacket):
         return [getattr(op, name) for name in op.overloads()]
@@ -157,7 +157,7 @@ def local_shard(dtensor: Any) -> torch.Tensor:
 
 
 def dtensor_like(model: Any, shard: torch.Tensor, kind: Any) -> torch.Tensor:
-    """A DTensor of the class `kind` that is laid out like `model`, much faster than `from_local` makes one."""
+    """A DTensor of the class `kind` that is laid out like `model`, made much faster than by `from_local`."""
     made: torch.Tensor = kind(shard, model._spec, requires_grad=False)
     return made
 
@@ -180,7 +180,7 @@ foreach_norm = torch._foreach_norm
 
 
 def below_autograd() -> Any:
-    """A context in which ops skip autograd's bookkeeping. Unlike inference mode, it makes ordinary tensors."""
+    """A context in which ops skip autograd's bookkeeping. Unlike inference mode it makes ordinary tensors."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
