@@ -109,7 +109,7 @@ class Layout:
     def of(
         splits: Iterable[tuple[int, Split]], pending: Iterable[str] = (), reduction: Reduction = "sum"
     ) -> Layout:
-        ordered = sorted(splits, key=lambda entry: (entry[0], -entry[1].stride, entry[1].size, entry[1].axes))
+        ordered = sorted(splits, key=lambda entry: (entry[0], -entry[1].extent, entry[1].size, entry[1].axes))
         axes = tuple(sorted(pending))
         return Layout(tuple(ordered), axes, reduction if axes else "sum")
 

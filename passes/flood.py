@@ -9,6 +9,7 @@ from __future__ import annotations
 import heapq
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from shardfx.compiler.graph import info, shape, tensor_type
 from shardfx.compiler.layout import Split, chunk
 from shardfx.compiler.rule import Claim, Places
 from shardfx.passes.claims import Claims, Op
-from shardfx.passes.sources import Sources
+from shardfx.passes.sources import Sources, leads_out
 
 _MAX_TRIALS = 12
 
@@ -41,7 +42,7 @@ class Flood:
 
     state: Claims
     sources: Sources
-    insistent: bool = False  # enter the makers of activations even if other users disagree
+    insistent: Callable[[fx.Node], bool] | None = None  # the makers to enter even if other users disagree
     blocked: list[Offer] = field(default_factory=list)
     taken: list[tuple[Op, Claim, tuple[Claim, ...]]] = field(default_factory=list)
     _queue: list[tuple[int, bool, int, int, Offer]] = field(default_factory=list)
@@ -95,12 +96,12 @@ class Flood:
                 self.to_maker(value, *found, (offer, places))
 
     def _may_enter(self, op: Op, claim: Claim) -> bool:
-        if self.insistent and self.sources.is_activation(op.node):
+        if self.insistent and self.insistent(op.node):
             return True
         # Users in the other phase are not asked: a gradient follows its forward value.
         phase = info(op.node).origin.phase
         return all(
-            found in self.state.wanted(user, position)
+            found in self.state.wanted(user, position) or _will_follow(user, position, found)
             for index, value in op.results.items()
             if (found := claim.on(op.rule.results[index]))
             for user, position in self.state.users[value]
@@ -115,12 +116,15 @@ class Flood:
         """Lower is better: nothing to gather, then little to reduce on the busiest rank, or else a long reach."""
         if self.blocked:
             return True, -len(self.taken)
-        reduced_bytes = sum(
-            tensor_type(value).nbytes
+        sums = [
+            (any(map(self.sources.is_weight, op.operands)), tensor_type(value).nbytes)
             for op, claim, _ in self.taken
             for index, value in op.results.items()
             if claim.factor not in op.rule.results[index]
-        )
+        ]
+        # The other weights that a split reaches are split anyway, so their sums must not count against it.
+        reduced_bytes = max((size for by_weight, size in sums if by_weight), default=0)
+        reduced_bytes += sum(size for by_weight, size in sums if not by_weight)
         return False, (1 + reduced_bytes) * max(split.shares) / split.size
 
     def repairs(self) -> list[Split]:
@@ -135,6 +139,12 @@ class Flood:
                 if place.dim == offer.dim and len(splits) == 1:
                     found.append(_at_seed(offer, splits[0].restrided(splits[0].stride * place.stride)))
         return [split for split in found if split]
+
+
+def _will_follow(user: Op, position: int, entry: tuple[int, Split]) -> bool:
+    """Whether `user` ends a parameter's gradient, like the sum for a bias, and can take any split for free."""
+    fits = user.rule.claim(user.rule.operands[position], *entry) is not None
+    return fits and not any(map(user.uses, entry[1].axes)) and leads_out(user.node)
 
 
 def _at_seed(offer: Offer, split: Split) -> Split | None:

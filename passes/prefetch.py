@@ -10,12 +10,14 @@ In backward, with G a gather, c its bucket's gradient computation and R their re
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections import defaultdict
 
 from torch import fx
 
 from shardfx.compiler import exchange
-from shardfx.compiler.graph import body, info
+from shardfx.compiler.costs import flops
+from shardfx.compiler.graph import body, info, tensor_type
 from shardfx.compiler.spec import Prefetch
 from shardfx.passes.bucket import channel, collective_of
 from shardfx.passes.edit import hoist
@@ -23,7 +25,9 @@ from shardfx.passes.edit import hoist
 
 def prefetch(graph: fx.Graph, option: Prefetch) -> None:
     gathers, reductions = defaultdict(list), []
-    for node in body(graph):
+    nodes = body(graph)
+    work = dict(zip(nodes, itertools.accumulate(map(flops, nodes)), strict=True))
+    for node in nodes:
         if node.target is exchange.start:
             collective = collective_of(node)
             if collective.cargo == "gradient":
@@ -31,16 +35,25 @@ def prefetch(graph: fx.Graph, option: Prefetch) -> None:
             elif collective.cargo == "weight" and not _feeds_another(node):
                 gathers[channel(node)].append(node)
     for starts in gathers.values():
-        turns = _turns(starts, reductions)
+        turns, counted = _turns(starts, reductions), _counted(starts, work)
         for index, start in enumerate(starts):
             backward = info(start).origin.phase == "backward"
             ahead = option.backward if backward else option.forward
             if not ahead:
                 continue
-            anchor = turns[max(0, index - ahead + (backward and option.at == "post"))]
+            earlier = counted[: bisect.bisect_left(counted, index)][-ahead:]
+            turn = earlier[0] + (backward and option.at == "post") if len(earlier) == ahead else 0
+            anchor = turns[turn]
             if index and anchor < starts[index - 1]:
                 anchor = starts[index - 1].next
             hoist([start], anchor)
+
+
+def _counted(starts: list[fx.Node], work: dict[fx.Node, int]) -> list[int]:
+    """The buckets that count as a step ahead. A bias or a lone norm has no compute to hide a gather behind."""
+    sizes = [sum(tensor_type(value).nbytes for value in start.all_input_nodes) for start in starts]
+    done, largest = [work[_wait(start)] for start in starts], max(sizes)
+    return [at for at in range(len(starts) - 1) if done[at + 1] > done[at] or 2 * sizes[at] > largest]
 
 
 def _wait(start: fx.Node) -> fx.Node:

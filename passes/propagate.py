@@ -22,7 +22,7 @@ from shardfx.passes.annotate import Seeds, is_constraint
 from shardfx.passes.claims import Claims, Op, coarsenings
 from shardfx.passes.expand import expand
 from shardfx.passes.flood import Flood, Offer, flood_best, resume_after_fallbacks
-from shardfx.passes.sources import REARRANGEMENTS, Sources, is_cast, is_view, parameter_behind
+from shardfx.passes.sources import REARRANGEMENTS, Sources, is_cast, is_view, leads_out, parameter_behind
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def propagate(graph: fx.Graph, mesh: Mesh, find_seeds: Callable[[], Seeds], devi
         state, sources = Claims(graph, mesh, rules), Sources.of(graph)
         blocked = _spread(graph, state, sources, find_seeds())
         # A fused op stays unless a split that it has no use for runs into a dim that it needs whole.
-        stuck = {offer.op.node for offer in blocked if _needs_whole(offer)} - tried
+        stuck = {offer.op.node for offer in blocked if _needs_whole(offer, sources)} - tried
         tried |= stuck
         if not expand(graph, sorted(stuck), device):
             break
@@ -54,9 +54,10 @@ def propagate(graph: fx.Graph, mesh: Mesh, find_seeds: Callable[[], Seeds], devi
     return Outcome(tuple(info(node).origin for node in fallbacks), working_axes)
 
 
-def _needs_whole(offer: Offer) -> bool:
+def _needs_whole(offer: Offer, sources: Sources) -> bool:
     unnamed = offer.op.rule.claim(offer.places, offer.dim, offer.split) is None
-    return unnamed and not all(map(offer.op.uses, offer.split.axes))
+    # A weight's split stands even if a constraint has since given the op another use for the axis.
+    return unnamed and (sources.is_weight(offer.value) or not all(map(offer.op.uses, offer.split.axes)))
 
 
 def _spread(graph: fx.Graph, state: Claims, sources: Sources, seeds: Seeds) -> list[Offer]:
@@ -78,7 +79,7 @@ def _spread(graph: fx.Graph, state: Claims, sources: Sources, seeds: Seeds) -> l
 
 
 def _spread_inputs(state: Claims, sources: Sources, seeds: Seeds, microbatches: bool) -> list[Offer]:
-    flood = Flood(state, sources)
+    flood = Flood(state, sources, insistent=sources.params.__contains__ if microbatches else None)
     for node, layout in seeds.inputs.items():
         for dim, split in layout.splits:
             if (MICROBATCH in split.axes) == microbatches:
@@ -90,7 +91,7 @@ def _spread_inputs(state: Claims, sources: Sources, seeds: Seeds, microbatches: 
 def _spread_constraints(
     state: Claims, sources: Sources, constraints: list[Op], axes: set[str]
 ) -> list[Offer]:
-    flood = Flood(state, sources, insistent=True)
+    flood = Flood(state, sources, insistent=sources.is_activation)
     for op in constraints:
         for dim, split in op.splits(op.rule.results[0]):
             if axes.issuperset(split.axes) and MICROBATCH not in split.axes:
@@ -148,20 +149,12 @@ def _carry_sums(state: Claims) -> None:
 def _grows(op: Op, members: tuple[int, ...]) -> bool:
     before = [tensor_type(op.operands[index]) for index in members]
     after = [kind for kind in result_types(op.node) if kind]
-    # A gradient is reduced in its parameter's dtype, so a widening cast on the way out does not count.
-    if is_cast(op.node) and _leads_out(op.node):
+    # A finished gradient is reduced in its parameter's shape and dtype, where it can join a bucket.
+    if leads_out(op.node):
         return False
     if is_cast(op.node):
         return after[0].nbytes > before[0].nbytes
     return sum(math.prod(kind.shape) for kind in after) > sum(math.prod(kind.shape) for kind in before)
-
-
-def _leads_out(node: fx.Node) -> bool:
-    while len(node.users) == 1:
-        node = next(iter(node.users))
-        if node.target is not torch.ops.aten.add.Tensor and node.target not in REARRANGEMENTS:
-            break
-    return node.target is markers.emit
 
 
 def _carries_in_time(op: Op, members: tuple[int, ...]) -> bool:
@@ -186,7 +179,7 @@ def _settle(state: Claims, sources: Sources) -> None:
             op.claims = _only(op.claims, local_axes if op.node in sources.inputs else set(), state.mesh)
             _follow_users(state, op)
         elif sources.is_weight(op.node) and (is_view(op.node) or is_cast(op.node)) and not op.carried:
-            op.claims = ()
+            op.claims = _only(op.claims, {MICROBATCH}, state.mesh)
             _follow_users(state, op)
         elif op.node.target in REARRANGEMENTS and (users := state.users[op.node]):
             wanted = {

@@ -18,7 +18,9 @@ from shardfx.passes.sources import is_cast, is_view, parameter_behind
 
 def recompute_modules(graph: fx.Graph, modules: Collection[str]) -> None:
     """Keep only what enters and leaves each of `modules`."""
-    regions = {node: info(node).origin.within(modules) for node in body(graph)}
+    regions = {
+        node: info(node).origin.within(modules) for node in body(graph) if node.target is not markers.emit
+    }
 
     def escapes(node: fx.Node) -> bool:
         return any(

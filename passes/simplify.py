@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import argument, body, call, info, remove_dead, shape, tensor_type
+from shardfx.compiler.graph import TensorType, argument, body, call, info, remove_dead, shape, tensor_type
 from shardfx.compiler.rules import rule_for
 from shardfx.passes.sources import REARRANGEMENTS
 
@@ -67,9 +67,10 @@ def _rewrite(node: fx.Node, device: torch.device) -> fx.Node:
         return _reshape(node)
     if target in _PERMUTES:
         return _permute(node)
-    if target in _FILLS:
+    # A tensor without elements depends on nothing, and must not be taken for a sum to be reduced.
+    if target in _FILLS or (_is_empty(node) and node.all_input_nodes and not info(node).port):
         options = {"dtype": tensor_type(node).dtype, "device": device}
-        args = (list(shape(node)), _FILLS[target](node))
+        args = (list(shape(node)), _FILLS[target](node) if target in _FILLS else 0)
         return call(node.graph, aten.full.default, args, info(node), options)
     if _is_identity(node, device):
         # An op without a rule is given the strides that it was traced with, so those must stay known.
@@ -79,6 +80,11 @@ def _rewrite(node: fx.Node, device: torch.device) -> fx.Node:
     if target is aten.add.Tensor and info(node).origin.phase == "backward":
         return _group_products(node)
     return node
+
+
+def _is_empty(node: fx.Node) -> bool:
+    kind = info(node).type
+    return isinstance(kind, TensorType) and 0 in kind.shape
 
 
 def _is_identity(node: fx.Node, device: torch.device) -> bool:
@@ -164,7 +170,7 @@ def _identity(node: fx.Node) -> Hashable:
     if facts.port or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return node
     arguments = _frozen([node.args, sorted(node.kwargs.items())])
-    return node.target, arguments, facts.origin.phase, facts.microbatch
+    return node.target, arguments, facts.origin.phase, facts.microbatch, facts.stage
 
 
 def _frozen(value: Any) -> Hashable:

@@ -46,6 +46,16 @@ def is_cast(node: fx.Node) -> bool:
     return node.target is aten._to_copy.default
 
 
+def leads_out(node: fx.Node) -> bool:
+    """Whether the value only has to be rearranged, cast or added to others to be a parameter's gradient."""
+    while len(node.users) == 1:
+        node = next(iter(node.users))
+        if node.target not in (*REARRANGEMENTS, aten.add.Tensor, aten._to_copy.default):
+            port = info(node).port if node.op != "output" else None
+            return port is not None and port.kind == "grad"
+    return False
+
+
 def parameter_behind(node: fx.Node) -> str | None:
     """The parameter that `node` is, or is a cast of."""
     if is_cast(node):

@@ -96,16 +96,17 @@ def assign_stages(graph: fx.Graph, stages: Stages) -> None:
     for node in placeholders(graph):
         if name := parameter_behind(node):
             update(node, stage=stages.params[name])
-    copyable: set[fx.Node] = set()
+    # For each value that can be made again anywhere: the values that would still have to be sent.
+    copyable: dict[fx.Node, list[fx.Node]] = {}
     for node in body(graph):
-        inputs = node.all_input_nodes
+        inputs = [value for value in node.all_input_nodes if value.op != "placeholder"]
+        ties = [tie for value in inputs for tie in copyable.get(value, [value])]
         if node.target is not markers.emit and (
             node not in sources.params
             or node.target in REARRANGEMENTS
             or ((is_view(node) or is_cast(node)) and sources.is_weight(node))
         ):
-            copyable.add(node)
-        ties = [value for value in inputs if value in sources.params and value.op != "placeholder"]
+            copyable[node] = ties
         update(node, stage=_stage(node, ties, starts, stages))
     copy_for_users(
         graph,

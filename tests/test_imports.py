@@ -1,0 +1,61 @@
+"""The folders depend on each other in one direction, and keep torch's own parallelism out of the step."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+DATA_TYPES = [
+    "bindings",
+    "errors",
+    "mesh",
+    "layout",
+    "graph",
+    "exchange",
+    "program",
+    "trace",
+    "torch_private",
+]
+ALLOWED = {
+    "compiler": ["shardfx.compiler"],
+    "passes": ["shardfx.compiler", "shardfx.passes"],
+    "runtime": ["shardfx.runtime", *(f"shardfx.compiler.{name}" for name in DATA_TYPES)],
+}
+PEERS = ["torch.distributed.fsdp", "torch.distributed.pipelining", "torch.distributed.tensor.parallel"]
+
+
+def imports(folder):
+    for path in sorted((ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path.name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def under(name, packages):
+    return any(f"{name}.".startswith(f"{package}.") for package in packages)
+
+
+@pytest.mark.parametrize("folder", ALLOWED)
+def test_a_folder_imports_only_those_below_it(folder):
+    own = [found for found in imports(folder) if under(found[1], ["shardfx"])]
+    assert own
+    assert [found for found in own if not under(found[1], ALLOWED[folder])] == []
+
+
+@pytest.mark.parametrize("folder", ["compiler", "passes"])
+def test_compiling_touches_no_process_group(folder):
+    found = [it for it in imports(folder) if under(it[1], ["torch.distributed"])]
+    assert [
+        it for it in found if it[0] != "torch_private.py" and it[1] != "torch.distributed.tensor.DTensor"
+    ] == []
+
+
+@pytest.mark.parametrize("folder", [*ALLOWED, "shardfx"])
+def test_the_source_uses_no_peer_and_keeps_private_torch_names_in_one_file(folder):
+    for file, name in imports(folder):
+        assert not under(name, [*PEERS, "torch.nn.parallel"]), file
+        private = name.startswith("torch.") and "._" in name
+        assert not private or file == "torch_private.py", f"{file} imports {name}"
