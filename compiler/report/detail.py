@@ -19,9 +19,11 @@ def detail(graph: fx.Graph, pattern: Pattern) -> Diagram:
     called = dict.fromkeys(module for origin in origins.values() for module in origin.modules)
     # A ModuleList is never called, but it is a fair thing to ask for.
     chosen = set(
-        pattern.select(dict.fromkeys(path for it in called for path in _paths(it)), "module on this rank")
+        pattern.select(
+            dict.fromkeys(path for it in called for path in parts.paths(it)), "module on this rank"
+        )
     )
-    inside = {module for module in called if chosen.intersection(_paths(module))}
+    inside = {module for module in called if chosen.intersection(parts.paths(module))}
     # A bucket stands in one module, but its results are for several.
     serving = {parts.subject(it) for it in nodes if is_getitem(it) and info(it).origin.module in inside}
 
@@ -54,11 +56,6 @@ def detail(graph: fx.Graph, pattern: Pattern) -> Diagram:
             boxes[node] = diagram.add("compute", clusters, _lines(node, local))
         boxes[node].join(tails)
     return diagram
-
-
-def _paths(module: str) -> list[str]:
-    segments = module.split(".")
-    return [".".join(segments[:count]) for count in range(1, len(segments) + 1)]
 
 
 def _name(node: fx.Node) -> str:

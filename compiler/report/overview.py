@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import fx
@@ -23,13 +23,12 @@ from shardfx.compiler.report.text import (
     value_text,
 )
 
-_Place = tuple[str, str]  # a section, and a block or ""
-
 
 @dataclass(frozen=True)
 class _Fold:
     """Consecutive blocks that repeat earlier ones."""
 
+    clusters: tuple[str, ...]  # their section, and the block around them if there is one
     blocks: tuple[str, ...]
     originals: tuple[str, ...]
 
@@ -37,16 +36,15 @@ class _Fold:
 def overview(graph: fx.Graph) -> Diagram:
     nodes, note = parts.one_microbatch(graph)
     sections, local, overlaps = parts.sections(nodes), is_local(graph), parts.overlaps(graph)
-    places = {node: (sections[node], parts.home(node).origin.block) for node in nodes}
-    folds = _folds(places)
+    folds = _folds(sections)
 
     diagram = Diagram(note=note)
     boxes: dict[fx.Node, Box] = {}
     members: dict[Box, list[fx.Node]] = {}
-    latest: dict[_Place | tuple[str, _Fold], Box] = {}
+    latest: dict[tuple[str, ...] | _Fold, Box] = {}
     for node in nodes:
-        place = section, block = places[node]
-        clusters = (section, block) if block and place not in folds else (section,)
+        fold = folds.get(node)
+        clusters = fold.clusters if fold else (sections[node], *_blocks(node)[:1])
         # Arrows for all that backward reads from forward would hide the rest.
         tails = [boxes[it] for it in node.all_input_nodes if it in boxes and _phase(it) == _phase(node)]
         if node.target is exchange.wait and tails[0].look != "repeat":
@@ -56,15 +54,14 @@ def overview(graph: fx.Graph) -> Diagram:
             if not tails:
                 continue
             box = tails[0]
-        elif place in folds and not _crosses_stages(node):
-            key = section, folds[place]
-            box = latest[key] = latest.get(key) or diagram.add("repeat", (section,))
+        elif fold and not _crosses_stages(node):
+            box = latest[fold] = latest.get(fold) or diagram.add("repeat", clusters)
         elif parts.communicates(node):
             box = parts.add_transfer(diagram, node, clusters, local)
-        elif place in latest and not _makes_cycle(tails, latest[place]):
-            box = latest[place]
+        elif clusters in latest and not _makes_cycle(tails, latest[clusters]):
+            box = latest[clusters]
         else:
-            box = latest[place] = diagram.add("compute", clusters)
+            box = latest[clusters] = diagram.add("compute", clusters)
         boxes[node] = box
         members.setdefault(box, []).append(node)
         box.join(tails)
@@ -73,7 +70,7 @@ def overview(graph: fx.Graph) -> Diagram:
         if box.look == "compute":
             box.lines = _run_lines(group, local)
         elif box.look == "repeat":
-            box.lines = _fold_lines(folds[places[group[0]]], group)
+            box.lines = _fold_lines(folds[group[0]], group)
         _drop_implied_arrows(box)
     return diagram
 
@@ -94,32 +91,50 @@ def _drop_implied_arrows(box: Box) -> None:
             box.tails.append(tail)
 
 
-def _folds(places: dict[fx.Node, _Place]) -> dict[_Place, _Fold]:
-    """The blocks that do the same work as an earlier one of their section."""
-    contents: dict[_Place, list[fx.Node]] = {}
-    for node, place in places.items():
-        if place[1] and costs.is_compute(node) and not parts.communicates(node):
-            contents.setdefault(place, []).append(node)
-    first: dict[object, str] = {}
-    runs: dict[str, list[list[tuple[str, str]]]] = {}
-    for (section, block), group in contents.items():
-        original = first.setdefault((section, numberless(block), _signature(group)), block)
-        if original == block:
-            runs.setdefault(section, []).append([])
-        else:
-            runs[section][-1].append((block, original))
-    found: dict[_Place, _Fold] = {}
-    for section, of_section in runs.items():
-        for run in filter(None, of_section):
-            blocks, originals = zip(*run, strict=True)
-            found |= dict.fromkeys(((section, block) for block in blocks), _Fold(blocks, originals))
+def _blocks(node: fx.Node) -> list[str]:
+    """The numbered modules around a node, outermost first."""
+    paths = (path for module in parts.home(node).origin.modules for path in parts.paths(module))
+    return list(dict.fromkeys(path for path in paths if path.rpartition(".")[2].isdigit()))
+
+
+def _folds(sections: Mapping[fx.Node, str]) -> dict[fx.Node, _Fold]:
+    """The nodes of blocks that repeat a sibling. A block that repeats none may hold some that do."""
+    found: dict[fx.Node, _Fold] = {}
+    places = {node: (section, *_blocks(node)) for node, section in sections.items()}
+    for depth in (1, 2):
+        siblings: dict[tuple[str, ...], dict[str, list[fx.Node]]] = {}
+        for node, place in places.items():
+            if len(place) > depth and node not in found:
+                siblings.setdefault(place[:depth], {}).setdefault(place[depth], []).append(node)
+        for clusters, contents in siblings.items():
+            for run in _repeats(contents):
+                fold = _Fold(clusters, tuple(run), tuple(run.values()))
+                found |= {node: fold for block in run for node in contents[block]}
     return found
+
+
+def _repeats(contents: Mapping[str, Sequence[fx.Node]]) -> list[dict[str, str]]:
+    """Runs of consecutive blocks, each with the earlier block that does the same work."""
+    ops = {
+        block: [node for node in nodes if costs.is_compute(node) and not parts.communicates(node)]
+        for block, nodes in contents.items()
+    }
+    first: dict[object, str] = {}
+    runs: list[dict[str, str]] = []
+    # By their first op, because a prefetch starts before the blocks ahead of it have run.
+    for block in sorted(filter(ops.get, ops), key=lambda block: ops[block][0]):
+        original = first.setdefault((numberless(block), _signature(ops[block])), block)
+        if original == block:
+            runs.append({})
+        else:
+            runs[-1][block] = original
+    return list(filter(None, runs))
 
 
 def _signature(group: Sequence[fx.Node]) -> object:
     # Only the heavy ops, where there are any: a first block often has a few light ones of its own.
     heavy = [node for node in group if costs.flops(node)] or group
-    return frozenset(Counter((op_name(node), value_text(node, True)) for node in heavy).items())
+    return frozenset(Counter((op_name(it), value_text(it, True), costs.flops(it)) for it in heavy).items())
 
 
 def _run_lines(group: Sequence[fx.Node], local: bool) -> list[str]:

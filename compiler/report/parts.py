@@ -118,6 +118,12 @@ def add_wait(diagram: Diagram, start: Box, overlap_flops: int) -> Box:
     return diagram.add("wait", start.clusters, [text])
 
 
+def paths(module: str) -> list[str]:
+    """`a`, `a.0` and `a.0.b`, for `a.0.b`."""
+    segments = module.split(".")
+    return [".".join(segments[:count]) for count in range(1, len(segments) + 1)]
+
+
 def some(names: Iterable[str], count: int = _NAMES_SHOWN) -> list[str]:
     """The distinct names, cut short if there are many."""
     found = list(dict.fromkeys(filter(None, names)))

@@ -32,8 +32,11 @@ def running_total(x: torch.Tensor) -> torch.Tensor:
 running_total.register_fake(torch.empty_like)
 shardfx.register_rule(torch.ops.test_cli.running_total.default, "m n -> m n")
 
+def loss(model, x):
+    return (model(x) * running_total(model(x).detach())).sum()
+
 def net():
-    return torch.nn.Linear(4, 3), (torch.ones(6, 4),), lambda model, x: model(running_total(x)).sum()
+    return torch.nn.Linear(4, 3), (torch.ones(6, 4),), loss
 """
 LLAMA = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
 

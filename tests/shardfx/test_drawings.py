@@ -46,6 +46,17 @@ def test_the_overview_does_not_grow_with_depth(shallow):
     assert len(deep.splitlines()) <= len(shallow.to_dot().splitlines()) + 10
 
 
+def test_blocks_that_differ_are_drawn_and_their_own_repeats_are_folded():
+    def stage(width):
+        return nn.Sequential(nn.LazyLinear(width), *(nn.Linear(width, width) for _ in range(3)))
+
+    model, x = nn.Sequential(stage(3), stage(5)), torch.ones(4, 2)
+    model(x)
+    source = shardfx.plan(model, "mesh dp=1", example=(x,), loss=lambda it, x: it(x).square().sum()).to_dot()
+    assert "0.2 to 0.3\\n2 more like 0.1" in source
+    assert "1.2 to 1.3\\n2 more like 1.1" in source
+
+
 def test_collectives_show_kind_axis_and_bytes_and_are_joined_to_their_waits(shallow):
     source = shallow.to_dot()
     assert f"all_reduce over tp: sends {4 * 7 * 10 * 4 / 1024:.3g} KiB" in source
