@@ -33,6 +33,7 @@ class Facts:
     complaint: str  # completes "The ranks ...", if they are not
     advice: str
     values: Mapping[str, str]
+    hints: Mapping[str, str] = field(default_factory=dict)  # may differ, and are shown only if the values do
     digest: bytes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -72,10 +73,10 @@ def roll_call(group: Group, call: str, facts: Sequence[Facts] = ()) -> Iterator[
             f"{failed.capitalize()} failed in {failed_call}, so rank {group.member} stops too.\n{text}"
         )
     if len(set(digests)) > 1:
-        everyone = _gather(group, activity, [facts.values for facts in roll.facts])
-        for index, own in enumerate(roll.facts):
-            require_equal(own.complaint, own.advice, {rank: of[index] for rank, of in enumerate(everyone)})
-        raise AssertionError("the digests differ, but not the facts")
+        everyone = _gather(group, activity, [facts.digest.hex() for facts in roll.facts])
+        own = next(facts for at, facts in enumerate(roll.facts) if len({of[at] for of in everyone}) > 1)
+        values = _gather(group, activity, {**own.hints, **own.values})
+        require_equal(own.complaint, own.advice, dict(enumerate(values)))
     roll.notes = list(notes)
 
 

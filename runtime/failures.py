@@ -164,6 +164,7 @@ def _verdict(reports: dict[int, Report] | None, rank: int) -> str:
     )
     trail = f", awaited by rank {witness} in {reports[witness].activity}" if witness != rank else ""
     return (
-        f"No answer from {named(silent)}{trail}. A rank that does not answer has died, is frozen, or is busy "
-        "outside shardfx. See its log; if it is only slow, pass a larger `timeout` to shardfx.compile."
+        f"No answer from {named(silent)}{trail}. Such a rank has died, frozen or ended its script, or is "
+        "busy outside shardfx. See its log. If it is only slow, pass a larger `timeout` to shardfx.compile; "
+        "if it has fewer batches, loop over sharded.join(batches)."
     )

@@ -42,7 +42,7 @@ class _Pairwise(Lowering):
 
     def results_from(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The results, given a filled buffer for each of `result_messages`."""
-        found = {}
+        found: dict[int, torch.Tensor] = {}
         for message, buffer in zip(self.result_messages, buffers, strict=True):
             if message.packed:
                 # Copied, or the longest-lived of them would keep the whole buffer alive.

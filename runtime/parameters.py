@@ -125,6 +125,20 @@ class Shards:
                 "modules compute."
             )
         for name, parameter in self.parameters.items():
+            for table, key in self.members[name].slots:
+                if table.get(key) is not parameter:
+                    raise RunError(
+                        f"{name} was replaced after shardfx.compile. Change the model's structure before "
+                        "compiling, and afterwards only write values into its parameters."
+                    )
+
+    def check_structure(self) -> None:
+        """Raise if parameters were added, converted or hooked. This is too slow for every step."""
+        if added := [name for name in parameters_of(self.model) if name not in self.members]:
+            raise RunError(
+                f"{added[0]} was added after shardfx.compile. Add all parameters before compiling."
+            )
+        for name, parameter in self.parameters.items():
             check_no_hooks(name, parameter)
             shard = local_shard(parameter)
             if shard.dtype != self.storage[name].dtype or shard.device != self.world.device:
@@ -132,19 +146,6 @@ class Shards:
                     f"{name} has become {shard.dtype} on {shard.device}. Convert the model before "
                     "shardfx.compile, and choose the device with its `device` argument."
                 )
-            if any(table.get(key) is not parameter for table, key in self.members[name].slots):
-                raise RunError(
-                    f"{name} was replaced after shardfx.compile. Change the model's structure before "
-                    "compiling, and afterwards write values into its parameters, as load_state_dict does "
-                    "without `assign`."
-                )
-
-    def check_structure(self) -> None:
-        """Raise if the model has gained parameters. It walks the model, so it is not for every call."""
-        if added := [name for name in parameters_of(self.model) if name not in self.members]:
-            raise RunError(
-                f"{added[0]} was added after shardfx.compile. Add all parameters before compiling."
-            )
 
     def _distribute(self, originals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         world = self.world

@@ -19,6 +19,7 @@ def full_state_dict(shards: Shards, rank: int | None) -> dict[str, Any]:
     with world.roll_call(f"full_state_dict(rank={rank})"):
         _check_rank(rank, world.size)
         shards.check()
+        shards.check_structure()
         state = shards.model.state_dict(keep_vars=True)
     names = {id(parameter): name for name, parameter in shards.parameters.items()}
     wanted = rank in (None, world.rank)

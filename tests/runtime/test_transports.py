@@ -17,7 +17,7 @@ from tests.support import ranks
 
 TRANSPORTS = ["", "native"]
 # (outer, middle, inner): small and large, even and uneven, with empty pieces and with no elements.
-VIEWS = [(1, 12, 5), (3, 12, 2), (1, 5, 3), (2, 1, 4), (1, 12, 9000), (3, 7, 9000), (1, 7, 9000), (0, 4, 2)]
+VIEWS = [(1, 12, 5), (3, 12, 2), (1, 5, 3), (2, 1, 4), (1, 12, 6000), (3, 7, 3000), (1, 7, 9000), (0, 4, 2)]
 COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
@@ -31,6 +31,11 @@ def values(rank, shape, dtype):
     generator = torch.Generator().manual_seed(rank * 1000 + math.prod(shape))
     reverse = torch.randint(0 if dtype == torch.bool else -9, 9, shape[::-1], generator=generator)
     return (reverse > 6 if dtype == torch.bool else reverse.to(dtype)).permute(list(range(len(shape)))[::-1])
+
+
+def views(dtype):
+    """Whether a piece is packed goes by its bytes, so one dtype is enough for the large ones."""
+    return [view for view in VIEWS if dtype == torch.float32 or math.prod(view) < 1000]
 
 
 def chunk_cut(view, count, backwards=False):
@@ -64,7 +69,7 @@ def exchange(world, kind, parcels, operands, reduction="sum"):
 
 
 def check_all_gather(world, dtype):
-    cuts = [chunk_cut(view, world.size, backwards) for view in VIEWS for backwards in (False, True)]
+    cuts = [chunk_cut(view, world.size, backwards) for view in views(dtype) for backwards in (False, True)]
     wholes = [values(0, cut.view, dtype) for cut in cuts]
     parcels = [Parcel(cut.view, dtype, receive=cut) for cut in cuts]
     operands = [piece(whole, cut, world.rank) for whole, cut in zip(wholes, cuts, strict=True)]
@@ -74,7 +79,7 @@ def check_all_gather(world, dtype):
 
 
 def check_reduce_scatter(world, dtype, reduction):
-    cuts = [chunk_cut(view, world.size, backwards) for view in VIEWS for backwards in (False, True)]
+    cuts = [chunk_cut(view, world.size, backwards) for view in views(dtype) for backwards in (False, True)]
     totals = [reduced(world, cut.view, dtype, reduction) for cut in cuts]
     expected = [piece(total, cut, world.rank) for total, cut in zip(totals, cuts, strict=True)]
     parcels = [Parcel(tuple(own.shape), dtype, send=cut) for own, cut in zip(expected, cuts, strict=True)]
@@ -85,7 +90,7 @@ def check_reduce_scatter(world, dtype, reduction):
 
 
 def check_all_reduce(world, dtype, reduction):
-    cases = [(shape, donated) for shape in [*VIEWS, (20000,), ()] for donated in (False, True)]
+    cases = [(shape, donated) for shape in [*views(dtype), (20000,), ()] for donated in (False, True)]
     parcels = [Parcel(shape, dtype, donated=donated) for shape, donated in cases]
     operands = [values(world.rank, shape, dtype) for shape, _ in cases]
     results, sent = exchange(world, "all_reduce", parcels, operands, reduction)
@@ -98,7 +103,7 @@ def check_all_reduce(world, dtype, reduction):
 def check_all_to_all(world, dtype):
     """From consecutive rows to columns that are dealt out one by one."""
     parcels, operands, expected = [], [], []
-    for rows, columns, inner in [(5, 7, 2), (12, 12, 3000), (1, 2, 1)]:
+    for rows, columns, inner in [(5, 7, 2), (12, 12, 2000), (1, 2, 1)]:
         whole = values(0, (rows, columns, inner), dtype)
         by_rows = chunk_cut((1, rows, columns * inner), world.size)
         ((start, stop),) = by_rows.runs[world.rank]

@@ -42,7 +42,16 @@ def disagree():
     def failing(model, x):
         return mean(model, x) + 1 / (1 - odd)
 
+    def with_slopes(*slopes):
+        model = nn.Sequential(nn.Linear(4, 3), nn.LeakyReLU())
+        model.rank = dist.get_rank()  # differs, but does not reach the graph
+        scaled = shardfx.compile(model, FSDP, loss=mean)
+        for slope in slopes:
+            model[1].negative_slope = slope
+            scaled.forward_backward(x)
+
     faults = {
+        "attribute": lambda: with_slopes(0.5, 0.25, 0.25 if odd else 0.5),
         "model": lambda: small(width=3 + odd),
         "spec": lambda: small(FSDP + "bucket off" * odd),
         "bad spec": lambda: small(FSDP + "buckets" * odd),
@@ -79,6 +88,7 @@ def disagreements():
         ("spec", "absent on ranks 0, 2; `bucket off` on rank 1"),
         ("option", "local_inputs: False on ranks 0, 2; True on rank 1"),
         ("code", "compiled different plans"),
+        ("attribute", "1.negative_slope: 0.5 on ranks 0, 2; 0.25 on rank 1"),
         ("constant", "Register it as a buffer"),
         ("call", "forward_backward on ranks 0, 2; full_state_dict(rank=None) on rank 1"),
         ("other model", "called different sharded models"),
