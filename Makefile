@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 GPU_PYTHON = $(if $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo found),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON)))
 
-.PHONY: setup demo test bench gpu-check lint types
+.PHONY: setup demo test test-pretrained bench gpu-check lint types
 
 setup: $(READY)
 
@@ -20,6 +20,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q
+
+test-pretrained: $(READY)
+	$(BIN)/pytest -q -m pretrained
 
 # make bench [ARGS="--parts steps --models small --modes eager"]
 bench: $(READY)

@@ -138,6 +138,10 @@ def result_types(node: fx.Node) -> tuple[TensorType | None, ...]:
     return found if isinstance(found, tuple) else () if found is None else (found,)
 
 
+def phase(node: fx.Node) -> Phase:
+    return info(node).origin.phase
+
+
 def is_getitem(node: fx.Node) -> bool:
     return node.target is operator.getitem
 

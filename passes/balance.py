@@ -1,4 +1,4 @@
-"""Choose the modules at which a pipeline's stages begin, so that the slowest stage is as fast as it can be."""
+"""Choose the modules at which a pipeline's stages begin, to make the slowest as fast as it can be."""
 
 from __future__ import annotations
 
@@ -80,5 +80,5 @@ def partition(costs: Sequence[int], parts: int) -> list[int]:
         latest = min(bisect.bisect_right(totals, base + limit) - 1, len(costs) - left)
         even = base + (totals[-1] - base) / (left + 1)
         options = range(max(earliest, cuts[-1] + 1), latest + 1)
-        cuts.append(min(options, key=lambda cut: abs(totals[cut] - even)))  # noqa: B023
+        cuts.append(min(options, key=lambda cut: abs(totals[cut] - even)))
     return cuts[1:]

@@ -90,6 +90,7 @@ class Partition:
     job: Job = field(repr=False)
     lines: tuple[fx.Graph, ...] = field(repr=False)  # by pipeline rank
     fallbacks: tuple[Origin, ...]  # ops without a rule that a split ran into
+    unruled: tuple[Origin, ...]  # those, and any others without a rule that depend on the batch
     idle_axes: tuple[str, ...]  # along which all ranks compute the same
     fingerprint: str
     _programs: dict[int, Program] = field(default_factory=dict, repr=False)
@@ -217,7 +218,9 @@ def partition(job: Job, observe: Observer | None = None, rank: int = 0) -> Parti
         *(at for dims in job.batch.dims.values() for axes in dims for at in axes),
     }
     idle = [at for at in job.mesh.axes if mesh.size(at) > 1 and at not in busy]
-    result = Partition(job, tuple(lines), outcome.fallbacks, tuple(idle), _fingerprint(graph, job))
+    result = Partition(
+        job, tuple(lines), outcome.fallbacks, outcome.unruled, tuple(idle), _fingerprint(graph, job)
+    )
     if observe:
         result._programs[rank] = result._localize(rank, after)
     return result

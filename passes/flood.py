@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import heapq
 import itertools
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -113,7 +112,7 @@ class Flood:
             op.claims = before
 
     def score(self, split: Split) -> tuple[bool, float]:
-        """Lower is better: nothing to gather, then little to reduce on the busiest rank, or else a long reach."""
+        """Lower is better: nothing to gather and little to reduce on the busiest rank, or a long reach."""
         if self.blocked:
             return True, -len(self.taken)
         sums = [
@@ -142,7 +141,7 @@ class Flood:
 
 
 def _will_follow(user: Op, position: int, entry: tuple[int, Split]) -> bool:
-    """Whether `user` ends a parameter's gradient, like the sum for a bias, and can take any split for free."""
+    """Whether `user` ends a parameter's gradient, like the sum for a bias, and can take the split."""
     fits = user.rule.claim(user.rule.operands[position], *entry) is not None
     return fits and not any(map(user.uses, entry[1].axes)) and leads_out(user.node)
 
@@ -184,5 +183,5 @@ def resume_after_fallbacks(flood: Flood) -> None:
     for offer in flood.blocked:  # grows while this runs
         size = shape(offer.value)[offer.dim]
         for value in () if offer.op.has_rule else offer.op.results.values():
-            if shape(value)[offer.dim : offer.dim + 1] == (size,) and math.prod(shape(value)):
+            if shape(value)[offer.dim : offer.dim + 1] == (size,):
                 flood.to_users(value, offer.dim, offer.split).run()

@@ -50,7 +50,7 @@ def prefetch(graph: fx.Graph, option: Prefetch) -> None:
 
 
 def _counted(starts: list[fx.Node], work: dict[fx.Node, int]) -> list[int]:
-    """The buckets that count as a step ahead. A bias or a lone norm has no compute to hide a gather behind."""
+    """The buckets that count as a step ahead. A bias or a lone norm has no compute to hide a gather."""
     sizes = [sum(tensor_type(value).nbytes for value in start.all_input_nodes) for start in starts]
     done, largest = [work[_wait(start)] for start in starts], max(sizes)
     return [at for at in range(len(starts) - 1) if done[at + 1] > done[at] or 2 * sizes[at] > largest]

@@ -28,6 +28,7 @@ from shardfx.passes.sources import REARRANGEMENTS, Sources, is_cast, is_view, le
 @dataclass(frozen=True)
 class Outcome:
     fallbacks: tuple[Origin, ...]  # ops without a rule that a split ran into, and that run on whole tensors
+    unruled: tuple[Origin, ...]  # those, and any others without a rule that depend on the batch
     working_axes: frozenset[str]  # the axes that split some op
 
 
@@ -50,8 +51,13 @@ def propagate(graph: fx.Graph, mesh: Mesh, find_seeds: Callable[[], Seeds], devi
         update(op.node, assignment=assignment)
         for index, value in op.results.items():
             update(value, layout=assignment.result_layout(index))
-    fallbacks = sorted({offer.op.node for offer in blocked if not offer.op.has_rule})
-    return Outcome(tuple(info(node).origin for node in fallbacks), working_axes)
+    fallbacks = {offer.op.node for offer in blocked if not offer.op.has_rule}
+    unruled = fallbacks | {op.node for op in state.ops if not op.has_rule and op.node in sources.inputs}
+    return Outcome(_origins(fallbacks), _origins(unruled), working_axes)
+
+
+def _origins(nodes: set[fx.Node]) -> tuple[Origin, ...]:
+    return tuple(info(node).origin for node in sorted(nodes))
 
 
 def _needs_whole(offer: Offer, sources: Sources) -> bool:

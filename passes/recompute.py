@@ -11,7 +11,7 @@ from dataclasses import replace
 from torch import fx
 
 from shardfx.compiler import markers
-from shardfx.compiler.graph import Info, body, info
+from shardfx.compiler.graph import Info, body, info, phase
 from shardfx.passes.edit import copy_for_users
 from shardfx.passes.sources import is_cast, is_view, parameter_behind
 
@@ -29,7 +29,7 @@ def recompute_modules(graph: fx.Graph, modules: Collection[str]) -> None:
         )
 
     inner = {node for node, region in regions.items() if region and _is_forward(node) and not escapes(node)}
-    copy_for_users(graph, inner, _phase, _in_backward, lambda user, node: regions[user] == regions[node])
+    copy_for_users(graph, inner, phase, _in_backward, lambda user, node: regions[user] == regions[node])
 
 
 def recompute_weight_views(graph: fx.Graph) -> None:
@@ -40,15 +40,11 @@ def recompute_weight_views(graph: fx.Graph) -> None:
             source = node.all_input_nodes[0]
             if source in views or parameter_behind(source):
                 views.add(node)
-    copy_for_users(graph, views, _phase, _in_backward, lambda user, node: not _is_forward(user))
+    copy_for_users(graph, views, phase, _in_backward, lambda user, node: not _is_forward(user))
 
 
 def _is_forward(node: fx.Node) -> bool:
-    return _phase(node) == "forward"
-
-
-def _phase(node: fx.Node) -> str:
-    return info(node).origin.phase
+    return phase(node) == "forward"
 
 
 def _in_backward(facts: Info, user: fx.Node) -> Info:

@@ -8,7 +8,6 @@ views are made again on each stage that uses them, which is cheaper than sending
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,7 +15,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler import markers
-from shardfx.compiler.graph import body, info, is_getitem, placeholders, update
+from shardfx.compiler.graph import body, info, is_getitem, phase, placeholders, update
 from shardfx.compiler.spec import Pipeline
 from shardfx.passes.balance import balanced_cuts
 from shardfx.passes.edit import copy_for_users
@@ -38,13 +37,26 @@ def plan_stages(graph: fx.Graph, pipeline: Pipeline, count: int, modules: Sequen
             f"the model does not call enough modules to make {count} stages",
             f"Make the axis {pipeline.axis} smaller, or choose a schedule with fewer stages a rank.",
         )
-    starts, params, stage = _starts(graph, cuts), {}, 0
+    starts, first_uses = _starts(graph, cuts), _first_uses(graph)
+    params, stage = {}, 0
     for node in placeholders(graph):
         if name := parameter_behind(node):
             # A parameter that this trace does not use goes with the one before it.
-            uses = (bisect.bisect_right(starts, info(user).origin.position) for user in node.users)
-            stage = params[name] = min(uses, default=stage)
+            stage = params[name] = (
+                bisect.bisect_right(starts, first_uses[node]) if node in first_uses else stage
+            )
     return Stages(cuts, params)
+
+
+def _first_uses(graph: fx.Graph) -> dict[fx.Node, int]:
+    """The position at which each weight first meets the batch. A penalty on it, say, does not count."""
+    sources, found = Sources.of(graph), dict[fx.Node, int]()
+    for node in filter(sources.is_weight, reversed(graph.nodes)):
+        users = [user for user in node.users if user.op != "output" and phase(user) == "forward"]
+        uses = [found.get(user) if sources.is_weight(user) else info(user).origin.position for user in users]
+        if known := [use for use in uses if use is not None]:
+            found[node] = min(known)
+    return found
 
 
 def _named_cuts(graph: fx.Graph, pipeline: Pipeline, count: int, modules: Sequence[str]) -> tuple[str, ...]:
@@ -61,14 +73,13 @@ def _named_cuts(graph: fx.Graph, pipeline: Pipeline, count: int, modules: Sequen
             f"split names {len(cuts)} modules, but {count} stages need {count - 1}",
             "Each split module begins a stage, and the first stage needs none.",
         )
-    first = min(info(node).origin.position for node in body(graph))
-    for before, (name, position) in itertools.pairwise(
-        [(None, first), *((cut, entries[cut]) for cut in cuts)]
-    ):
-        if position == before[1]:
+    previous = min(info(node).origin.position for node in body(graph))
+    for name in cuts:
+        if entries[name] == previous:
             raise patterns[name].span.error(
                 f"the stage before {name} would be empty", "Split at a module that runs later."
             )
+        previous = entries[name]
     return tuple(cuts)
 
 
@@ -99,7 +110,7 @@ def assign_stages(graph: fx.Graph, stages: Stages) -> None:
     # For each value that can be made again anywhere: the values that would still have to be sent.
     copyable: dict[fx.Node, list[fx.Node]] = {}
     for node in body(graph):
-        inputs = [value for value in node.all_input_nodes if value.op != "placeholder"]
+        inputs = [value for value in node.all_input_nodes if value in sources.params]
         ties = [tie for value in inputs for tie in copyable.get(value, [value])]
         if node.target is not markers.emit and (
             node not in sources.params
@@ -107,7 +118,10 @@ def assign_stages(graph: fx.Graph, stages: Stages) -> None:
             or ((is_view(node) or is_cast(node)) and sources.is_weight(node))
         ):
             copyable[node] = ties
-        update(node, stage=_stage(node, ties, starts, stages))
+        stage = bisect.bisect_right(starts, info(node).origin.position)
+        if sources.is_weight(node):  # work on weights alone is done where they are stored
+            stage = max((info(tie).stage for tie in ties), default=stage)
+        update(node, stage=_in_flow(node, stage, ties, stages))
     copy_for_users(
         graph,
         copyable,
@@ -116,16 +130,16 @@ def assign_stages(graph: fx.Graph, stages: Stages) -> None:
     )
 
 
-def _stage(node: fx.Node, ties: list[fx.Node], starts: list[float], stages: Stages) -> int:
-    """The stage of the node's origin, held to the rule that forward flows up the stages and backward down."""
-    facts = info(node)
-    if facts.port and facts.port.kind == "grad":
-        return stages.params[facts.port.name]
+def _in_flow(node: fx.Node, stage: int, ties: list[fx.Node], stages: Stages) -> int:
+    """`stage`, held to the rule that forward flows up the stages and backward down."""
+    port = info(node).port
+    if port and port.kind == "grad":
+        return stages.params[port.name]
     if is_getitem(node) or node.target is markers.emit:
         return info(node.all_input_nodes[0]).stage
-    stage = bisect.bisect_right(starts, facts.origin.position)
-    earlier = [info(value).stage for value in ties if info(value).origin.phase == facts.origin.phase]
-    if facts.origin.phase == "forward":
+    # Parameters are sent before anything runs, so they can go either way.
+    earlier = [info(tie).stage for tie in ties if tie.op != "placeholder" and phase(tie) == phase(node)]
+    if phase(node) == "forward":
         return max([stage, *earlier])
     # Gradients of one value are added where they arise, so that only their sum is sent.
     if node.target is torch.ops.aten.add.Tensor and len(earlier) == 2:

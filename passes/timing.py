@@ -59,6 +59,13 @@ def _mixes_samples(collect: fx.Node) -> CompileError:
     if not info(collect.all_input_nodes[0]).layout.pending:  # a join: blame the op that needs all rows
         while info(culprit).assignment is None and culprit.users:
             culprit = next(iter(culprit.users))
+    assignment = info(culprit).assignment
+    if assignment and not assignment.has_rule:
+        return CompileError(
+            f"{info(culprit).origin} has no sharding rule, so it may mix samples and cannot run in "
+            "microbatches.\nGive it a rule with shardfx.register_rule, remove the microbatches statement, or "
+            "write `microbatches N exact=false` to treat each microbatch as a batch of its own."
+        )
     return CompileError(
         f"{info(culprit).origin} mixes samples: each row's result depends on the other rows, so "
         "microbatches cannot give the whole batch's numbers.\n"

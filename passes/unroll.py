@@ -117,8 +117,8 @@ class _Unroller:
                 term, total = read(node.all_input_nodes[0]), line.values.get((node, None))
                 combine = COMBINE[info(node.all_input_nodes[0]).layout.reduction]
                 # The first term stands as its own node, since later passes read layouts from nodes.
-                target, args = (combine, (total, term)) if total else (aten.alias.default, (term,))
-                copy = call(line.graph, target, args, facts)
+                target, terms = (combine, [total, term]) if total else (aten.alias.default, [term])
+                copy = call(line.graph, target, terms, facts)
             elif node.target is markers.collect:
                 pieces = [read(node.all_input_nodes[0], at) for at in range(self.last + 1)]
                 copy = call(line.graph, markers.collect, pieces, facts)

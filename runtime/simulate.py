@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,11 @@ from shardfx.compiler.exchange import Cut, Exchange, Parcel
 from shardfx.compiler.graph import Port, TensorType, info, placeholders
 from shardfx.compiler.program import Program
 
-_COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
 
 Values = Mapping[Port, torch.Tensor]
 # What each rank has put into one communication.
@@ -60,10 +64,10 @@ def _run(
     for node in program.graph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "output":
-            results.update(zip(program.outputs, args[0], strict=True))  # type: ignore[arg-type]
+            results.update(zip(program.outputs, args[0], strict=True))
             return
         if node.target is exchange.start:
-            values[node] = _start(node, args, meetings, turns)  # type: ignore[arg-type]
+            values[node] = _start(node, args, meetings, turns)
         elif node.target is exchange.wait:
             meeting = values[node.all_input_nodes[0]]
             while len(meeting) < len(meeting[program.rank][0].group):

@@ -15,7 +15,7 @@ from torch import fx, nn
 from shardfx.compiler.capture import Call, Signature, bind, capture, signature
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.errors import CompileError, ShardfxWarning
-from shardfx.compiler.graph import TensorType
+from shardfx.compiler.graph import Origin, TensorType
 from shardfx.compiler.mesh import Axes
 from shardfx.compiler.program import Storage
 from shardfx.compiler.report.dump import write_dump
@@ -38,7 +38,7 @@ class Compiled:
 
 
 class Compiler:
-    """Compiles the calls of one model under one spec. Storage and stages are decided once, for all of them."""
+    """Compiles the calls of one model under one spec. Storage and stages are decided once for all."""
 
     def __init__(
         self,
@@ -155,23 +155,34 @@ class Compiler:
         write_dump(self._dump, PASS_NAMES.index(pass_name), pass_name, graph)
 
     def _report(self, result: Partition) -> None:
-        counts = Counter(origin.op for origin in result.fallbacks)
-        places = {origin.op: origin for origin in reversed(result.fallbacks)}
-        for op, count in counts.items():
-            more = f", and {count - 1} more times," if count > 1 else ""
-            problem = f"{places[op]}{more} has no sharding rule"
-            fix = "Give it one with shardfx.register_rule"
-            if self._strict:
-                raise CompileError(f"{problem}. {fix}, or pass strict=False to run it on whole tensors.")
-            self._warn_once(op, f"{problem}, so it runs on whole tensors: right, but slow. {fix}.")
-        for axis in result.idle_axes:
-            self._warn_once(
-                f"axis {axis}",
-                f"Every rank along the axis {axis} repeats the same compute. Split something over it, for "
-                f"example the batch with `input ** ({axis}, ...)`.",
+        if self._strict and result.unruled:
+            raise CompileError(
+                f"{_list_ops(result.unruled)}\nAdd one with shardfx.register_rule, or pass strict=False to run "
+                "such ops on whole tensors."
             )
+        if fresh := [origin for origin in result.fallbacks if origin.op not in self._warned]:
+            self._warned.update(origin.op for origin in fresh)
+            _warn(
+                f"{_list_ops(fresh)}\nSuch ops run on whole tensors, which is right but slow. Add a rule with "
+                "shardfx.register_rule."
+            )
+        for axis in result.idle_axes:
+            if f"axis {axis}" not in self._warned:
+                self._warned.add(f"axis {axis}")
+                _warn(
+                    f"Every rank along the axis {axis} repeats the same compute. Split something over it, for "
+                    f"example the batch with `input ** ({axis}, ...)`."
+                )
 
-    def _warn_once(self, subject: str, message: str) -> None:
-        if subject not in self._warned:
-            self._warned.add(subject)
-            warnings.warn(message, ShardfxWarning, stacklevel=2)
+
+def _list_ops(origins: Sequence[Origin]) -> str:
+    counts, firsts = Counter(it.op for it in origins), {it.op: it for it in reversed(origins)}
+    return "\n".join(
+        f"{firsts[op]} has no sharding rule"
+        + (f", here and in {count - 1} more places." if count > 1 else ".")
+        for op, count in counts.items()
+    )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ShardfxWarning, stacklevel=2)

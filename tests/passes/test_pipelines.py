@@ -64,6 +64,19 @@ def test_a_tied_weight_and_its_gradient_cross_once_a_call():
     assert sum(it.sent_bytes for it in transfers(plan, 1)) == activations + weight + 4
 
 
+@pytest.mark.parametrize("first", [True, False])
+def test_a_penalty_on_all_weights_is_computed_where_they_are_stored(first):
+    def loss(model, **batch):
+        terms = [lambda: sum(it.square().sum() for it in model.parameters()), lambda: model(**batch)]
+        return sum(term() for term in (terms if first else reversed(terms)))
+
+    model, example, _ = build("mlp", batch=4)
+    ours = assert_parity(model, pipeline(options="split=layers.1"), example, loss)
+    assert ours.partition.storage["head.weight"].owner == ("pp", 1)
+    activations = 4 * 7 * 10 * 4
+    assert all(sum(it.sent_bytes for it in transfers(ours.plan, rank)) < activations + 100 for rank in (0, 1))
+
+
 class Skipping(nn.Module):
     """The first stage also feeds the last, with floats, integers and bools."""
 

@@ -148,7 +148,7 @@ def layout(rng, ndim, axes, ordered=False):
     for axis in axes if ordered else rng.sample(axes, len(axes)):
         if rng.random() < 0.6:
             rng.choice(dims).append(axis)
-    return f"({', '.join('(' + ', '.join(dim) + ')' if len(dim) > 1 else dim[0] if dim else '_' for dim in dims)})"
+    return "(" + ", ".join(f"({', '.join(dim)},)" if dim else "_" for dim in dims) + ")"
 
 
 def draw(seed):
@@ -205,6 +205,7 @@ def draw(seed):
         )
         lines.append(f"pipeline pp schedule={schedule}{split}")
     order = list(sizes.items())
-    order.insert(rng.randrange(len(order)), order.pop()) if "pp" in sizes else None
+    if "pp" in sizes:
+        order.insert(rng.randrange(len(order)), order.pop())
     lines.insert(0, "mesh " + " ".join(f"{axis}={size}" for axis, size in order))
     return Draw(model, example, "\n".join(lines), rng.choice(["train"] * 5 + ["evaluate"]), rows)
