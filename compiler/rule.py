@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import torch
 from torch import fx
 
 from shardfx.compiler.graph import TensorType, operands, result_types, shape
@@ -41,9 +41,6 @@ class Local(Protocol):
     @property
     def node(self) -> fx.Node:
         """The op on whole tensors."""
-
-    @property
-    def device(self) -> torch.device: ...
 
     def arg(self, name: str) -> Any:
         """An argument by its name in the schema, with tensors as this rank's nodes."""
@@ -177,7 +174,13 @@ class Assignment:
         return Layout.of(self._splits(self.rule.operands[index]), pending)
 
     def result_layout(self, index: int) -> Layout:
-        places = self.rule.results[index]
+        return self._result_layouts[index]
+
+    @functools.cached_property
+    def _result_layouts(self) -> tuple[Layout, ...]:
+        return tuple(map(self._result_layout, self.rule.results))
+
+    def _result_layout(self, places: Places) -> Layout:
         reduced = [axis for claim in self.claims if claim.factor not in places for axis in claim.split.axes]
         pending = reduced + [axis for axis, _ in self.carried]
         return Layout.of(self._splits(places), pending, self.rule.reduction)

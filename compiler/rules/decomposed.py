@@ -8,6 +8,7 @@ from typing import Any
 
 from shardfx.compiler.graph import TensorType
 from shardfx.compiler.rules.pointwise import is_tagged_pointwise
+from shardfx.compiler.rules.strided import STRIDED_OPS
 from shardfx.compiler.rules.table import EXPANSIONS, RULES
 from shardfx.compiler.torch_private import TorchDispatchMode, decomposition, schema
 
@@ -23,7 +24,7 @@ class _Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any("Tensor" in str(result.type) for result in schema(func).returns):
-            self.splittable &= is_known(func) and not schema(func).is_mutable
+            self.splittable &= is_known(func) and func not in STRIDED_OPS and not schema(func).is_mutable
         return func(*args, **kwargs or {})
 
 
@@ -35,7 +36,7 @@ def decomposed(op: Any, kinds: tuple[TensorType | None, ...]) -> Callable[..., A
         return None
 
     def expand(*args: Any, **kwargs: Any) -> Any:
-        with _Watch() as watch:
+        with _Watch() as watch:  # type: ignore[no-untyped-call]
             try:
                 found = function(*args, **kwargs)
             except Exception:  # many cover fewer calls than the kernel does, and say so in any way

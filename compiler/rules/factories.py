@@ -78,6 +78,8 @@ def _overwrite(x: torch.Tensor, source: torch.Tensor, non_blocking: bool = False
 def is_zeros(node: fx.Node) -> bool:
     if node.target is aten.full.default:
         return bool(argument(node, "fill_value") == 0)
+    if node.target is aten.scalar_tensor.default:
+        return bool(argument(node, "s") == 0)
     return node.target in (aten.zeros.default, aten.new_zeros.default, aten.zeros_like.default)
 
 

@@ -116,6 +116,13 @@ def batch_norm(node: fx.Node) -> Rule:
     return relate(node, ins, ins["input"], *[["c"]] * (len(result_types(node)) - 1))
 
 
+@expansion(aten._native_batch_norm_legit_functional.default)
+def _batch_norm(*args: Any) -> tuple[torch.Tensor, ...]:
+    """torch's decomposition would widen half-precision running statistics."""
+    *results, mean, variance = decomposition(aten._native_batch_norm_legit_functional.default)(*args)
+    return *results, mean.to(args[3].dtype), variance.to(args[4].dtype)
+
+
 @rule(aten.native_batch_norm_backward.default)
 def batch_norm_backward(node: fx.Node) -> Rule:
     ins = _channels(node, argument(node, "train"))
@@ -131,7 +138,6 @@ def weight_norm(node: fx.Node) -> Rule:
 
 _DECOMPOSED: tuple[Any, ...] = (
     aten._native_batch_norm_legit.no_stats,
-    aten._native_batch_norm_legit_functional.default,
     aten.native_batch_norm_backward.default,
     aten.native_group_norm_backward.default,
     aten.native_layer_norm.default,

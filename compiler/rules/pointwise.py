@@ -10,6 +10,7 @@ from torch import fx
 
 from shardfx.compiler.graph import argument, result_types, tensor_type
 from shardfx.compiler.rule import Rule
+from shardfx.compiler.rules.factories import is_zeros
 from shardfx.compiler.rules.naming import alike, aten, dims, is_lossless, result_type
 from shardfx.compiler.rules.table import expansion, rule
 
@@ -17,7 +18,6 @@ _LINEAR: dict[Any, tuple[str, ...]] = {
     aten.add.Tensor: ("self other",),
     aten.sub.Tensor: ("self other",),
     aten.rsub.Tensor: ("self other",),
-    aten.where.self: ("self other",),
     aten.mul.Tensor: ("self", "other"),
     aten.mul.Scalar: ("self",),
     aten.div.Tensor: ("self",),
@@ -69,6 +69,12 @@ def pointwise(node: fx.Node) -> Rule | None:
 def cast(node: fx.Node) -> Rule:
     source, target = tensor_type(argument(node, "self")), tensor_type(node)
     return alike(node, dims(len(target.shape)), linear=["self"] * is_lossless(source.dtype, target.dtype))
+
+
+@rule(aten.where.self)
+def where(node: fx.Node) -> Rule:
+    terms = " ".join(name for name in ("self", "other") if not is_zeros(argument(node, name)))
+    return alike(node, dims(len(result_type(node).shape)), linear=[terms] if terms else [])
 
 
 @rule(aten.masked_fill.Scalar)

@@ -4,10 +4,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from tests.support import models
 from tests.support.models import (
     TOKENS,
     VOCABULARY,
-    builder,
     decoder_sizes,
     encoder_sizes,
     images,
@@ -15,6 +15,18 @@ from tests.support.models import (
     pretrained_class,
     text,
 )
+
+_BUILDERS = {}
+
+
+def builder(function):
+    _BUILDERS[function.__name__] = function
+    return function
+
+
+def build(name, **options):
+    """`models.build`, for these families too."""
+    return models.build(_BUILDERS.get(name, name), **options)
 
 
 def _without(sizes, *names):
@@ -24,7 +36,7 @@ def _without(sizes, *names):
 @builder
 def gemma(batch, seq, dropout, config):
     sizes = decoder_sizes(dropout) | {"head_dim": 8, "sliding_window": 4, "query_pre_attn_scalar": 8}
-    return pretrained_class("Gemma2ForCausalLM", sizes | config), text(batch, seq, masked=True), None
+    return pretrained_class("Gemma2ForCausalLM", sizes | config), text(batch, seq), None
 
 
 @builder
@@ -155,7 +167,8 @@ TENSOR_PARALLEL = {
     "swin": _VIT,
     "wav2vec2": _megatron("q_proj,k_proj,v_proj,intermediate_dense", "out_proj,output_dense"),
     "convnext": _megatron("pwconv1", "pwconv2"),
-    "resnet": "param **.layer.0.convolution.weight (tp, ...)\nparam **.layer.1.convolution.weight (_, tp, ...)",
+    "resnet": "param **.layer.0.convolution.weight (tp, ...)\n"
+    "param **.layer.1.convolution.weight (_, tp, ...)",
     "transformer": "param **.in_proj_weight (tp, _)\n" + _megatron("linear1", "out_proj,linear2"),
     "lstm": "param {embed,head}.weight (tp, _)",
     "gru": "param {embed,head}.weight (tp, _)",

@@ -109,13 +109,15 @@ def _other_calls():
         lambda x: functional.fold(functional.unfold(x, 2), 6, 2),
         lambda x: functional.pixel_shuffle(x, 2),
         lambda x: x.permute(1, 3, 0, 2).as_strided((4, 3, 36), (1, 144, 4)),
-        lambda x: x.mT.as_strided_scatter(_x(8, 54), (8, 54), (1, 8)),
+        lambda x: x.detach().mT.as_strided_scatter(_x(8, 54).detach(), (8, 54), (1, 8)),
         lambda x: x.as_strided((3, 5), (7, 2), 4),
         lambda x: functional.group_norm(x, 2, channel, channel),
         lambda x: torch._weight_norm(x, _x(3, 1, 1, 1), 0),
         lambda x: torch._weight_norm(x, _x(1, 1, 1, 6), 3),
     ):
         yield from _record(function, x)
+    rows, experts = (torch.randint(-9, 9, sizes).float().requires_grad_() for sizes in ((7, 12), (3, 12, 8)))
+    yield from _record(functional.grouped_mm, rows, experts, offs=torch.tensor([2, 3, 7], dtype=torch.int32))
     x, channel = x.detach(), channel.detach()
     indices = [torch.arange(5)[:, None], torch.arange(3)[None]]
     with Recorder() as recorder:

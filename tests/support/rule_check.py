@@ -1,7 +1,8 @@
 """Checks of one op's rule and expansion against the op itself, on real tensors and without the passes."""
 
+import contextlib
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -96,7 +97,6 @@ class _Rank:
     mesh: Mesh
     at: dict
     shards: list
-    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
     def __post_init__(self):
         self.graph = fx.Graph()
@@ -215,7 +215,7 @@ def check_rule(node, rule):
         _check_linear(node, rule, members)
 
 
-def check_expansion(node, function):
+def check_expansion(node, function, values=True):
     """Compare an expansion with its op. Gives the calls that it makes, or None if it declines."""
     args, kwargs = tree_map_only(torch.Tensor, torch.clone, value_of((node.args, node.kwargs)))
     with Recorder() as recorder:
@@ -225,8 +225,22 @@ def check_expansion(node, function):
     for result, expected in zip(_tensors(found), _tensors(value_of(node)), strict=True):
         if expected is None:
             continue
-        if "empty" in node.target.__name__:
-            assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
+        if not values or "empty" in node.target.__name__:
+            assert (result.shape, result.dtype) == (expected.shape, expected.dtype), describe(node)
         else:
             _assert_close(result, expected, f"the expansion of {describe(node)}")
     return recorder.calls
+
+
+def in_bfloat16(node):
+    """The same call on narrower operands, or None if its kernel has no such form."""
+
+    def narrow(operand):
+        if isinstance(operand, torch.Tensor) and operand.is_floating_point():
+            return operand.bfloat16()
+        return torch.bfloat16 if operand is torch.float64 else operand
+
+    args, kwargs = fx.node.map_aggregate(value_of((node.args, node.kwargs)), narrow)
+    with Recorder() as recorder, contextlib.suppress(RuntimeError):
+        node.target(*args, **kwargs)
+    return recorder.calls[-1] if recorder.calls else None

@@ -11,7 +11,7 @@ from shardfx.compiler.rules import expansion_for, rule_for
 from shardfx.compiler.rules.decomposed import is_known
 from shardfx.compiler.rules.table import EXPANSIONS, RULES
 from tests.support.op_samples import sample_calls
-from tests.support.rule_check import check_expansion, check_rule
+from tests.support.rule_check import check_expansion, check_rule, in_bfloat16
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -64,6 +64,9 @@ def test_expansion_gives_the_ops_numbers_in_ops_that_can_be_split(op, calls):
     for pieces in expanded:
         assert all(rule_for(piece) or expansion_for(piece) for piece in pieces)
         assert not any(piece.target is op and expansion_for(piece) for piece in pieces), "it would never end"
+    for node in filter(None, (in_bfloat16(node) for node, _ in covered[:3])):
+        if function := expansion_for(node):
+            check_expansion(node, function, values=False)
 
 
 def test_torchs_decompositions_serve_ops_outside_the_table(calls):

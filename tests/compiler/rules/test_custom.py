@@ -1,0 +1,96 @@
+"""Users' rules for their own ops."""
+
+import pytest
+import torch
+from torch import Tensor, nn
+
+import shardfx
+from shardfx.compiler.rules.table import RULES
+from tests.support.simulated import assert_parity, run
+
+SPEC = "mesh dp=2 tp=2\ninput ** (dp, ...)\nparam weight (_, tp)"
+
+
+@torch.library.custom_op("shardfx_test::product", mutates_args=())
+def product(x: Tensor, weight: Tensor, scale: Tensor | None) -> Tensor:
+    return x @ weight.T * (1 if scale is None else scale)
+
+
+@torch.library.custom_op("shardfx_test::product_backward", mutates_args=())
+def product_backward(grad: Tensor, x: Tensor) -> Tensor:
+    return grad.flatten(0, -2).T @ x.flatten(0, -2)
+
+
+product.register_fake(lambda x, weight, scale: x.new_empty(*x.shape[:-1], weight.shape[0]))
+product_backward.register_fake(lambda grad, x: x.new_empty(grad.shape[-1], x.shape[-1]))
+product.register_autograd(
+    lambda ctx, grad: (None, product_backward(grad, *ctx.saved_tensors), None),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(inputs[0]),
+)
+
+
+@pytest.fixture(autouse=True)
+def forget_rules():
+    yield
+    for op in [op for op in RULES if op.namespace == "shardfx_test"]:
+        del RULES[op]
+
+
+def job():
+    def loss(model, x):
+        return product(x, model.weight, None).square().mean()
+
+    return nn.Linear(7, 4, bias=False), SPEC, {"x": torch.randn(5, 3, 7)}, loss
+
+
+def test_an_op_without_a_rule_runs_whole_and_is_reported():
+    assert "product" in {origin.op for origin in assert_parity(*job()).partition.fallbacks}
+
+
+def test_strict_refuses_an_op_without_a_rule():
+    with pytest.raises(shardfx.CompileError, match=r"(?s)product.*test_custom\.py.*register_rule"):
+        run(*job(), strict=True)
+
+
+@pytest.mark.parametrize("form", ["custom_op", "packet", "overload"])
+def test_a_registered_op_is_split(form):
+    packet = torch.ops.shardfx_test.product
+    op = {"custom_op": product, "packet": packet, "overload": packet.default}[form]
+    shardfx.register_rule(op, "... k, n k, n -> ... n", summed="k")
+    shardfx.register_rule(product_backward, "... n, ... k -> n k", summed=["..."])
+    assert {it.kind for it in assert_parity(*job(), strict=True).plan.collectives()} == {"all_reduce"}
+
+
+@pytest.mark.parametrize(
+    ("rule", "summed", "message"),
+    [
+        ("m k, n k", "", "one arrow"),
+        ("m k, n k -> m n", "", 'a result lacks k; pass summed="k"'),
+        ("m k, n k -> m n", "k m", "m is in summed"),
+        ("m k, n k -> m j", "k n", "no argument has the dim j"),
+        ("m m, n _ -> m n", "", "m names two dims"),
+        ("m (k), n k -> m n", "k", r"'\(k\)' is not a name"),
+    ],
+)
+def test_a_wrong_rule_is_refused_at_once(rule, summed, message):
+    with pytest.raises(shardfx.CompileError, match=message):
+        shardfx.register_rule(product, rule, summed=summed)
+
+
+def test_a_plain_function_is_refused():
+    with pytest.raises(shardfx.CompileError, match="needs an op"):
+        shardfx.register_rule(torch.matmul, "m k, k n -> m n", summed="k")
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        ("m k, n k -> m n", r"does not describe shape \[5, 3, 7\]"),
+        ("... k -> ... _", "2 tensor operands"),
+        ("... k, k n -> ... n", r"factor k cannot be dim 0 of shape \[4, 7\]"),
+    ],
+)
+def test_a_rule_that_does_not_fit_a_call_names_its_line(rule, message):
+    shardfx.register_rule(product, rule, summed="k")
+    with pytest.raises(shardfx.CompileError, match=rf"test_custom\.py:\d+.*{message}"):
+        run(*job())
