@@ -77,8 +77,8 @@ def load(path: Path, shards: Shards, optimizer: Optimizer | None) -> tuple[dict[
         facts = {"checkpoint": f"checksum {seal[:12]}", "optimizer": type(optimizer).__name__}
         roll.facts.append(Facts("would load different things", "Pass the same on every rank.", facts))
     with shards.world.roll_call("load"):
-        state, state_chunks = _optimizer_state(checkpoint, shards, entries) if optimizer else ({}, set())
-        for chunk in sorted(_to_check(items, shards, entries) - state_chunks, key=_place):
+        state, checked = ({}, set()) if optimizer is None else _optimizer_state(checkpoint, shards, entries)
+        for chunk in sorted(_to_check(items, shards, entries) - checked, key=_place):
             checkpoint.data(chunk)
         extra_states = [(it, checkpoint.value("model", key)) for key, it in stateful_modules(shards).items()]
         random, extra = checkpoint.value("random"), checkpoint.value("extra")

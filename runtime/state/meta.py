@@ -155,7 +155,8 @@ class _StandIns(TorchFunctionMode):
             whole = assemble(self._shards, name, self._shards.local(name), None)
         self.in_roll_call = False
         assert whole is not None
-        return whole
+        # Gloo lets go of its tensors when it likes, and all ranks must find the same ones without views.
+        return whole.clone()
 
     def _put_back(self, name: str) -> None:
         shards, real, whole = self._shards, self._real[name], self._tensors[name]

@@ -26,6 +26,7 @@ class Part:
     shape: tuple[int, ...]
     region: Region | None
     local: torch.Tensor
+    sharded: bool  # laid out like a parameter, rather than whole on each rank that has it
     replica: int  # this rank's place among those that hold the same region
     replicas: int
 
@@ -60,7 +61,7 @@ def entries_of(shards: Shards) -> list[Entry]:
     for name, member in buffers_of(shards.model).items():
         buffer, world = member.get(), shards.world
         if own := keys.get(id(buffer), [key for key in member.names if key in state]):
-            part = Part(tuple(buffer.shape), everything(buffer.shape), buffer, world.rank, world.size)
+            part = Part(tuple(buffer.shape), everything(buffer.shape), buffer, False, world.rank, world.size)
             entries.append(Entry(name, tuple(own), part, True))
     return entries
 
@@ -78,12 +79,12 @@ def sharded_like(shards: Shards, name: str, local: torch.Tensor) -> Part:
     """The part that `local` is of a tensor that is laid out like the parameter `name`."""
     storage = shards.storage[name]
     splitting = [axis for axes in storage.dims for axis in axes]
-    return Part(tuple(storage.shape), shards.regions[name], local, *_replica(shards, name, splitting))
+    return Part(tuple(storage.shape), shards.regions[name], local, True, *_replica(shards, name, splitting))
 
 
 def whole_beside(shards: Shards, name: str, tensor: torch.Tensor) -> Part:
     """A tensor that is whole on each rank that stores some of the parameter `name`."""
-    return Part(tuple(tensor.shape), everything(tensor.shape), tensor, *_replica(shards, name, []))
+    return Part(tuple(tensor.shape), everything(tensor.shape), tensor, False, *_replica(shards, name, []))
 
 
 def everything(shape: Sequence[int]) -> Region:

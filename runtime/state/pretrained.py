@@ -111,8 +111,14 @@ def _mismatch(path: Path, faults: list[str], missing: list[str], unused: list[st
 def _homeless(unused: Sequence[str], model: nn.Module) -> list[str]:
     """Those that may be weights. Any other name in a module that exists is a buffer that it once had."""
     modules = dict(model.named_modules(remove_duplicate=False))
-    places = ((key, *key.rpartition(".")[::2]) for key in unused)
-    return [key for key, path, leaf in places if path not in modules or leaf in own_parameters(modules[path])]
+    unprefixed = {rest: module for path, module in modules.items() for _, rest in _splits(path)}
+
+    def is_old_buffer(key: str) -> bool:
+        path, _, leaf = key.rpartition(".")
+        module = modules.get(path, unprefixed.get(path))
+        return module is not None and leaf not in own_parameters(module)
+
+    return [key for key in unused if not is_old_buffer(key)]
 
 
 def _warn(text: str, names: Sequence[str]) -> None:

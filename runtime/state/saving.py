@@ -43,7 +43,6 @@ class _Contents:
     """What one rank has to write."""
 
     parts: dict[Key, Part]
-    sharded: set[Key]
     values: dict[Key, Any]
     aliases: dict[Key, Key]
 
@@ -82,7 +81,6 @@ def _contents(
 ) -> _Contents:
     entries = entries_of(shards)
     parts: dict[Key, Part] = {("model", entry.keys[0]): entry.part for entry in entries}
-    sharded: set[Key] = {("model", entry.keys[0]) for entry in entries if not entry.is_buffer}
     aliases: dict[Key, Key] = {("model", key): ("model", it.keys[0]) for it in entries for key in it.keys[1:]}
     common: dict[Key, Any] = {("format_version",): index.VERSION, ("random",): dict(random)}
     common["extra",] = plain(extra, "extra")
@@ -94,9 +92,7 @@ def _contents(
         common["optimizer", "class"] = type(optimizer).__name__
         for (name, key), value in optimizers.state_of(shards, optimizer).items():
             (parts if isinstance(value, Part) else values)["optimizer", "state", name, key] = value
-            if isinstance(optimizer.state[shards.parameters[name]][key], type(shards.parameters[name])):
-                sharded.add(("optimizer", "state", name, key))
-    return _Contents(parts, sharded, values | (common if shards.world.rank == 0 else {}), aliases)
+    return _Contents(parts, values | (common if shards.world.rank == 0 else {}), aliases)
 
 
 def _facts(path: Path, shards: Shards, optimizer: Optimizer | None) -> Facts:
@@ -143,8 +139,8 @@ def _write_data(file: Path, contents: _Contents, shards: Shards) -> None:
             # Replicas take turns, so that all ranks write about as much.
             own = zlib.crc32(".".join(key).encode()) % part.replicas == part.replica
             chunks = [append(_compact(part.view(block)), block) for block in blocks(part) if own]
-            items[key] = Item(part.local.dtype, part.shape, key in contents.sharded, tuple(chunks))
-            if key[0] == "optimizer" and key not in contents.sharded:
+            items[key] = Item(part.local.dtype, part.shape, part.sharded, tuple(chunks))
+            if key[0] == "optimizer" and not part.sharded:
                 copies[".".join(key)] = checksum(part.local)
         for key, value in contents.values.items():
             items[key] = Item(None, (), False, (append(value, ()),))
