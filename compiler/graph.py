@@ -6,7 +6,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -108,6 +108,13 @@ class Info:
     # In a localized graph: the index in `args` of a dead operand whose memory the result may take.
     overwrites: int | None = None
 
+    def but(self, **changes: Any) -> Info:
+        """A faster `dataclasses.replace`: unrolling calls it for each node of each microbatch."""
+        assert changes.keys() <= vars(self).keys()
+        changed = object.__new__(Info)
+        vars(changed).update(vars(self), **changes)
+        return changed
+
 
 def info(node: fx.Node) -> Info:
     found: Info = node.meta[_KEY]
@@ -120,7 +127,7 @@ def set_info(node: fx.Node, facts: Info) -> fx.Node:
 
 
 def update(node: fx.Node, **changes: Any) -> fx.Node:
-    return set_info(node, replace(info(node), **changes))
+    return set_info(node, info(node).but(**changes))
 
 
 def tensor_type(node: fx.Node) -> TensorType:
@@ -182,8 +189,12 @@ def call(
     kwargs: Mapping[str, Any] | None = None,
 ) -> fx.Node:
     """Add a call at the graph's insertion point."""
-    name = target.__name__.split(".")[0]
-    return set_info(graph.create_node("call_function", target, tuple(args), dict(kwargs or {}), name), facts)
+    node = graph.create_node("call_function", target, name=target.__name__.split(".")[0])
+    # Set afterwards, because `create_node` spends most of its time searching them for symbolic sizes.
+    node.args = tuple(args)
+    if kwargs:
+        node.kwargs = dict(kwargs)
+    return set_info(node, facts)
 
 
 def body(graph: fx.Graph) -> list[fx.Node]:

@@ -165,12 +165,12 @@ def _merge(members: list[fx.Node], at_first: bool) -> fx.Node:
     params = tuple(dict.fromkeys(name for member in members for name in collective_of(member).params))
     near = info(anchor)
     facts = Info(None, near.origin, stage=near.stage, microbatch=near.microbatch, action=near.action)
-    facts = replace(facts, collective=replace(collective_of(anchor), params=params))
+    facts = facts.but(collective=replace(collective_of(anchor), params=params))
     with graph.inserting_before(anchor):
         start = call(graph, exchange.start, values, facts)
-        wait = call(graph, exchange.wait, (start,), replace(facts, type=tuple(map(tensor_type, members))))
+        wait = call(graph, exchange.wait, (start,), facts.but(type=tuple(map(tensor_type, members))))
         for index, member in enumerate(members):
-            result = replace(info(member), collective=None, action=near.action)
+            result = info(member).but(collective=None, action=near.action)
             member.replace_all_uses_with(call(graph, operator.getitem, (wait, index), result))
     for member in members:
         graph.erase_node(member)

@@ -56,6 +56,9 @@ def copy_for_users(
     A copy goes just before its first user, and `adopt(facts, user)` gives its facts.
     """
     copies: dict[tuple[fx.Node, Hashable], fx.Node] = {}
+    # As they were at first: a copyable node may itself be given copies, which suit only its own home.
+    inputs = {node: node.all_input_nodes for node in copyable}
+    arguments = {node: (node.args, node.kwargs) for node in copyable}
 
     def serve(user: fx.Node) -> None:
         there = home(user)
@@ -63,15 +66,17 @@ def copy_for_users(
         def foreign(node: fx.Node) -> bool:
             return node in copyable and home(node) != there and wants_copy(user, node)
 
+        def missing(node: fx.Node) -> bool:
+            return foreign(node) and (node, there) not in copies
+
         def local(node: fx.Node) -> fx.Node:
             return copies[node, there] if foreign(node) else node
 
         if not any(map(foreign, user.all_input_nodes)):
             return
-        missing = ancestors(user.all_input_nodes, lambda node: foreign(node) and (node, there) not in copies)
         with graph.inserting_before(user):
-            for node in sorted(missing):
-                args, kwargs = fx.map_arg((node.args, node.kwargs), local)
+            for node in sorted(_reach(user.all_input_nodes, inputs.__getitem__, missing)):
+                args, kwargs = fx.map_arg(arguments[node], local)
                 copies[node, there] = call(graph, node.target, args, adopt(info(node), user), kwargs)  # type: ignore[arg-type]
         user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), local)
 

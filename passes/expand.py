@@ -6,7 +6,6 @@ addmm(bias, x, w), split along the contraction   =>   mm(x, w) + bias
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import torch
 from torch import fx
@@ -47,7 +46,7 @@ def _inline(node: fx.Node, pieces: fx.Graph) -> None:
     with graph.inserting_before(node):
         for piece in body(pieces):
             args, kwargs = fx.map_arg((piece.args, piece.kwargs), values.__getitem__)
-            facts = replace(info(node), type=info(piece).type)
+            facts = info(node).but(type=info(piece).type)
             values[piece] = call(graph, piece.target, args, facts, kwargs)  # type: ignore[arg-type]
     results = outputs(pieces)
     if isinstance(info(node).type, tuple):

@@ -22,6 +22,7 @@ from shardfx.compiler.graph import (
     Info,
     TensorType,
     argument,
+    argument_names,
     call,
     info,
     is_getitem,
@@ -84,13 +85,13 @@ class _Localizer:
         return self.shard_type(tensor_type(node), info(node).layout)
 
     def add(self, kind: Any, target: Callable[..., Any], args: Any, kwargs: Any = None) -> fx.Node:
-        return call(self.graph, target, args, replace(self.facts, type=kind), kwargs)
+        return call(self.graph, target, args, self.facts.but(type=kind), kwargs)
 
     def _make(self, node: fx.Node) -> fx.Node | None:
         if node.op == "placeholder":
-            return set_info(self.graph.placeholder(node.name), replace(self.facts, type=self._own_type(node)))
+            return set_info(self.graph.placeholder(node.name), self.facts.but(type=self._own_type(node)))
         if node.target is exchange.start:
-            self.facts = replace(self.facts, exchange=self._exchange(node))
+            self.facts = self.facts.but(exchange=self._exchange(node))
             return self.add(None, exchange.start, self.local(node.args))
         if node.target is exchange.wait:
             return self.add(tuple(map(self._own_type, _results(node))), exchange.wait, self.local(node.args))
@@ -209,9 +210,8 @@ class _Site:
         return runs[0] if len(runs) == 1 else owner.add(kind, aten.cat.default, (runs,))
 
     def same(self, /, **changed: Any) -> fx.Node:
-        args, kwargs = self._owner.local((list(self.node.args), dict(self.node.kwargs)))
-        args, kwargs = list(args), dict(kwargs)
-        names = [formal.name for formal in self.node.target._schema.arguments] if changed else []  # type: ignore[union-attr]
+        args, kwargs = list(self._owner.local(self.node.args)), dict(self._owner.local(self.node.kwargs))
+        names = argument_names(self.node.target)
         for name, value in changed.items():
             if names.index(name) < len(args):
                 args[names.index(name)] = value

@@ -40,21 +40,21 @@ def _steps(node: fx.Node, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.d
     ):
         narrow = reduce_dtype and cargo == "gradient" and step.kind in _REDUCTIONS and dtype.is_floating_point
         value = _cast(value, reduce_dtype if narrow and reduce_dtype else dtype, node)
-        facts = replace(info(node), type=tensor_type(value), layout=step.layout)
+        facts = info(node).but(type=tensor_type(value), layout=step.layout)
         if step.kind == "shard" or step.kind == "collect":
             value = call(node.graph, getattr(markers, step.kind), (value,), facts)
         else:
             collective = Collective(step.kind, step.axes, info(value).layout.reduction, cargo, params)
             if step.kind not in _REDUCTIONS:
                 collective = replace(collective, reduction="sum")
-            value = call(node.graph, markers.communicate, (value,), replace(facts, collective=collective))
+            value = call(node.graph, markers.communicate, (value,), facts.but(collective=collective))
     return _cast(value, dtype, node)
 
 
 def _cast(value: fx.Node, dtype: torch.dtype, near: fx.Node) -> fx.Node:
     if tensor_type(value).dtype == dtype:
         return value
-    facts = replace(info(near), type=replace(tensor_type(value), dtype=dtype), layout=info(value).layout)
+    facts = info(near).but(type=replace(tensor_type(value), dtype=dtype), layout=info(value).layout)
     return call(value.graph, torch.ops.aten._to_copy.default, (value,), facts, {"dtype": dtype})
 
 

@@ -50,24 +50,24 @@ def join_pieces(traces: Sequence[Trace], rows: Sequence[int], whole: Mapping[str
             port = _port(node, piece)
             if port not in entries:
                 kind = whole.get(port.name) if port.kind == "input" else None
-                facts = replace(info(node), port=port, type=kind or info(node).type)
+                facts = info(node).but(port=port, type=kind or info(node).type)
                 entries[port] = set_info(graph.placeholder(node.name), facts)
 
     leaving: dict[Port, list[fx.Node]] = defaultdict(list)
     for piece, trace in enumerate(traces):
         values = {}
         for node in placeholders(trace.graph):
-            port, facts = _port(node, piece), replace(info(node), microbatch=piece)
+            port, facts = _port(node, piece), info(node).but(microbatch=piece)
             value = values[node] = leaving[port][-1] if port in leaving else entries[port]
             if port.kind == "input" and port.name in whole:
                 first = sum(rows[:piece])
                 values[node] = call(graph, aten.slice.Tensor, (value, 0, first, first + rows[piece]), facts)
             elif port.kind == "key":
                 site_key = torch.ops.shardfx.site_key.default
-                values[node] = call(graph, site_key, (value, piece), replace(facts, port=None))
+                values[node] = call(graph, site_key, (value, piece), facts.but(port=None))
         for node in body(trace.graph):
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = call(graph, node.target, args, replace(info(node), microbatch=piece), kwargs)  # type: ignore[arg-type]
+            values[node] = call(graph, node.target, args, info(node).but(microbatch=piece), kwargs)  # type: ignore[arg-type]
         for port, node in zip(trace.outputs, outputs(trace.graph), strict=True):
             leaving[port].append(values[node])
     graph.output(tuple(_combine(port, leaving[port], rows) for port in traces[0].outputs))
@@ -82,12 +82,12 @@ def _port(node: fx.Node, piece: int) -> Port:
 
 def _combine(port: Port, values: list[fx.Node], rows: Sequence[int]) -> fx.Node:
     graph, kinds = values[0].graph, [tensor_type(value) for value in values]
-    facts = replace(info(values[-1]), port=None, microbatch=len(values) - 1)
+    facts = info(values[-1]).but(port=None, microbatch=len(values) - 1)
     if port.kind == "buffer":
         return values[-1]
     if port.kind == "result" and [kind.shape[:1] for kind in kinds] == [(count,) for count in rows]:
         joined = TensorType((sum(rows), *kinds[0].shape[1:]), kinds[0].dtype)
-        return call(graph, aten.cat.default, (values,), replace(facts, type=joined))
+        return call(graph, aten.cat.default, (values,), facts.but(type=joined))
     if any(kind.shape != kinds[0].shape for kind in kinds):
         raise CompileError(
             f"The result of {facts.origin} has another shape for each microbatch, so it cannot be averaged. "
@@ -96,7 +96,7 @@ def _combine(port: Port, values: list[fx.Node], rows: Sequence[int]) -> fx.Node:
     total = values[0]
     for piece, value in enumerate(values[1:], 1):
         with graph.inserting_after(max(value, total)):
-            total = call(graph, aten.add.Tensor, (total, value), replace(facts, microbatch=piece))
+            total = call(graph, aten.add.Tensor, (total, value), facts.but(microbatch=piece))
     if not (kinds[0].dtype.is_floating_point or kinds[0].dtype.is_complex):
         return total
     with graph.inserting_after(total):

@@ -7,22 +7,22 @@ Neighbours that disagree are no error: the `reshard` pass puts communication bet
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
-from shardfx.compiler import markers
-from shardfx.compiler.graph import Origin, info, outputs, result_types, tensor_type, update
+from shardfx.compiler.graph import Origin, info, outputs, update
 from shardfx.compiler.mesh import MICROBATCH, Mesh
-from shardfx.compiler.rule import Claim, Rule
+from shardfx.compiler.rule import Rule
 from shardfx.passes.annotate import Seeds, is_constraint
-from shardfx.passes.claims import Claims, Op, coarsenings
+from shardfx.passes.claims import Claims, Op
 from shardfx.passes.expand import expand
 from shardfx.passes.flood import Flood, Offer, flood_best, resume_after_fallbacks
-from shardfx.passes.sources import REARRANGEMENTS, Sources, is_cast, is_view, leads_out, parameter_behind
+from shardfx.passes.settle import settle
+from shardfx.passes.sources import Sources, is_cast, is_view, parameter_behind
+from shardfx.passes.sums import carry_sums
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ def propagate(graph: fx.Graph, mesh: Mesh, find_seeds: Callable[[], Seeds], devi
         if not expand(graph, sorted(stuck), device):
             break
     working_axes = frozenset(axis for op in state.ops for claim in op.claims for axis in claim.split.axes)
-    _settle(state, sources)
-    _carry_sums(state)
+    settle(state, sources)
+    carry_sums(state)
     for op in state.ops:
         assignment = op.assignment
         update(op.node, assignment=assignment)
@@ -78,9 +78,9 @@ def _spread(graph: fx.Graph, state: Claims, sources: Sources, seeds: Seeds) -> l
     # An input's axis also goes on from where a constraint has stopped it and put it back.
     input_axes = {axis for layout in seeds.inputs.values() for axis in layout.axes}
     blocked += _spread_constraints(state, sources, constraints, input_axes)
-    _carry_sums(state)
+    carry_sums(state)
     blocked += _spread_params(graph, state, sources, seeds)
-    _carry_sums(state)
+    carry_sums(state)
     return blocked + _spread_constraints(state, sources, constraints, set(state.mesh.axes))
 
 
@@ -134,93 +134,3 @@ def _pin(state: Claims, sources: Sources, weight: fx.Node, dim: int, axes: tuple
                     place.dim for name, place in op.rule.results[result].items() if name in names
                 }:
                     _pin(state, sources, value, next_dim, axes)
-
-
-def _carry_sums(state: Claims) -> None:
-    """Let pending sums pass through linear ops, so that several share one reduction and it moves less."""
-    for op in state.ops:
-        op.carried = ()
-        for members in op.rule.linear:
-            layouts = [state.layout(op.operands[index]) for index in members]
-            if not all(layout and layout.pending and layout.reduction == "sum" for layout in layouts):
-                continue
-            if any(len(op.operands[index].users) > 1 for index in members) or _grows(op, members):
-                continue
-            for axis in layouts[0].pending if layouts[0] else ():
-                shared = all(layout and axis in layout.pending for layout in layouts)
-                if shared and not op.uses(axis) and (axis != MICROBATCH or _carries_in_time(op, members)):
-                    op.carried += ((axis, members),)
-
-
-def _grows(op: Op, members: tuple[int, ...]) -> bool:
-    before = [tensor_type(op.operands[index]) for index in members]
-    after = [kind for kind in result_types(op.node) if kind]
-    # A finished gradient is reduced in its parameter's shape and dtype, where it can join a bucket.
-    if leads_out(op.node):
-        return False
-    if is_cast(op.node):
-        return after[0].nbytes > before[0].nbytes
-    return sum(math.prod(kind.shape) for kind in after) > sum(math.prod(kind.shape) for kind in before)
-
-
-def _carries_in_time(op: Op, members: tuple[int, ...]) -> bool:
-    """Whether the op can run for each microbatch: it must not wait for a total, nor for another stage."""
-    stage = info(op.node).stage
-    return len(members) == len(op.operands) and all(info(value).stage == stage for value in op.operands)
-
-
-def _settle(state: Claims, sources: Sources) -> None:
-    """Let users decide the layout of what is free to take any, from the last op to the first.
-
-    Every rank has the inputs, so masks, positions and label counts need no communication at all.
-    A view that all users gather is better gathered before, where other views can share the result.
-    """
-    local_axes = {axis for node in state.users if node.op == "placeholder" for axis in _local_axes(node)}
-    for op in reversed(state.ops):
-        if is_constraint(op.node):
-            continue
-        op.pins = {}
-        if op.node not in sources.params:
-            op.carried = ()
-            op.claims = _only(op.claims, local_axes if op.node in sources.inputs else set(), state.mesh)
-            _follow_users(state, op)
-        elif sources.is_weight(op.node) and (is_view(op.node) or is_cast(op.node)) and not op.carried:
-            op.claims = _only(op.claims, {MICROBATCH}, state.mesh)
-            _follow_users(state, op)
-        elif op.node.target in REARRANGEMENTS and (users := state.users[op.node]):
-            wanted = {
-                axis for user, at in users for _, split in state.wanted(user, at) for axis in split.axes
-            }
-            if len(op.node.users) == len({user for user, _ in users}):  # it is not also an output
-                op.claims = _only(op.claims, wanted | {MICROBATCH}, state.mesh)
-
-
-def _local_axes(node: fx.Node) -> tuple[str, ...]:
-    port = info(node).port
-    return info(node).layout.axes if port and port.kind == "input" else ()
-
-
-def _only(claims: tuple[Claim, ...], axes: set[str], mesh: Mesh) -> tuple[Claim, ...]:
-    """As much of `claims` as uses nothing but `axes`."""
-    kept: list[Claim] = []
-    for claim in claims:
-        for splits in [(claim.split,), *coarsenings(claim.split, mesh)]:
-            if all(axes.issuperset(split.axes) for split in splits):
-                kept += [Claim(claim.factor, split) for split in splits]
-                break
-        else:
-            kept += [claim] if MICROBATCH in axes and MICROBATCH in claim.split.axes else []
-    return tuple(kept)
-
-
-def _follow_users(state: Claims, op: Op) -> None:
-    """Give `op` the splits that all users of all its results want."""
-    wishes = [
-        [op.rule.claim(op.rule.results[index], *entry) for entry in state.wanted(user, position)]
-        for index, value in op.results.items()
-        for user, position in state.users[value]
-    ]
-    emitted = any(user.target is markers.emit for value in op.results.values() for user in value.users)
-    for claim in wishes[0] if wishes and not emitted else ():
-        if claim and claim not in op.claims and all(claim in others for others in wishes[1:]):
-            state.admit(op, claim)

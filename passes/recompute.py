@@ -48,4 +48,4 @@ def _is_forward(node: fx.Node) -> bool:
 
 
 def _in_backward(facts: Info, user: fx.Node) -> Info:
-    return replace(facts, origin=replace(facts.origin, phase="backward"))
+    return facts.but(origin=replace(facts.origin, phase="backward"))

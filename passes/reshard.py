@@ -102,7 +102,7 @@ def _settle(value: fx.Node, wanted: list[Layout]) -> fx.Node:
         ]
         common = Layout.of(shared + kept)
     with value.graph.inserting_after(value):
-        return _reshard(value, common, replace(info(value), origin=_cause(value)))
+        return _reshard(value, common, info(value).but(origin=_cause(value)))
 
 
 def _cause(value: fx.Node) -> Origin:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -126,7 +126,7 @@ def assign_stages(graph: fx.Graph, stages: Stages) -> None:
         graph,
         copyable,
         lambda node: info(node).stage,
-        lambda facts, user: replace(facts, stage=info(user).stage),
+        lambda facts, user: facts.but(stage=info(user).stage),
     )
 
 

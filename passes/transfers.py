@@ -61,7 +61,7 @@ class Post:
         near = info(values[-1])
         collective = Collective("send", (self._axis,), params=params, peer=reader)
         facts = Info(None, near.origin, stage=near.stage, microbatch=near.microbatch, action=label)
-        send = call(line.graph, exchange.start, values, replace(facts, collective=collective))
+        send = call(line.graph, exchange.start, values, facts.but(collective=collective))
         transfer = _Transfer(rank, instances, send)
         self._unposted[rank, reader].append(transfer)
         self._unread[reader].update(dict.fromkeys(instances, transfer))
@@ -84,7 +84,7 @@ class Post:
             if only_posted and (transfer.recv is None or info(transfer.send).action == "P"):
                 unfinished.append(transfer)
             else:
-                facts = replace(info(transfer.send), type=(), action=label)
+                facts = info(transfer.send).but(type=(), action=label)
                 call(self._lines[rank].graph, exchange.wait, (transfer.send,), facts)
         self._unfinished[rank] = unfinished
 
@@ -98,20 +98,20 @@ class Post:
             line.graph,
             exchange.wait,
             (transfer.recv,),
-            replace(info(transfer.recv), type=types, action=label),
+            info(transfer.recv).but(type=types, action=label),
         )
         for index, (instance, facts) in enumerate(zip(transfer.instances, sent, strict=True)):
-            facts = replace(facts, port=None, assignment=None, collective=None, action=label)
+            facts = facts.but(port=None, assignment=None, collective=None, action=label)
             line.values[instance] = call(line.graph, operator.getitem, (wait, index), facts)
             del self._unread[rank][instance]
 
     def _post(self, rank: int, transfer: _Transfer, label: str) -> None:
         graph, marks, facts = self._lines[rank].graph, self._marks[rank], info(transfer.send)
         assert facts.collective
-        facts = replace(facts, collective=replace(facts.collective, kind="recv", peer=transfer.sender))
+        facts = facts.but(collective=replace(facts.collective, kind="recv", peer=transfer.sender))
         if not marks:
-            transfer.recv = call(graph, exchange.start, (), replace(facts, action=label))
+            transfer.recv = call(graph, exchange.start, (), facts.but(action=label))
             return
         with graph.inserting_after(marks[0]):
-            transfer.recv = call(graph, exchange.start, (), replace(facts, action=info(marks[0]).action))
+            transfer.recv = call(graph, exchange.start, (), facts.but(action=info(marks[0]).action))
         marks[0] = transfer.recv

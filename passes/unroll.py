@@ -11,7 +11,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 from torch import fx
@@ -91,7 +90,7 @@ class _Unroller:
         for rank, line in enumerate(self.lines):
             own = [node for node in placeholders(self.graph) if rank in self._ranks(node) and node.users]
             for node in own:
-                facts = replace(info(node), action="P")
+                facts = info(node).but(action="P")
                 line.values[node, None] = set_info(line.graph.placeholder(node.name), facts)
             self._send(rank, [(node, None) for node in own], "P")
         for rank in range(len(self.lines)):
@@ -112,7 +111,7 @@ class _Unroller:
             when = self.last if node in self.timing.late else facts.microbatch or 0
             if not (summing or node in self.timing.every or when == microbatch):
                 continue
-            facts = replace(facts, microbatch=microbatch, action=label)
+            facts = facts.but(microbatch=microbatch, action=label)
             if summing:
                 term, total = read(node.all_input_nodes[0]), line.values.get((node, None))
                 combine = COMBINE[info(node.all_input_nodes[0]).layout.reduction]
@@ -151,6 +150,6 @@ class _Unroller:
         for node in outputs(self.graph):
             if rank in self._ranks(node):
                 value = line.values[self._instance(node.all_input_nodes[0], self.last)]
-                emits.append(call(line.graph, markers.emit, (value,), replace(info(node), action="R")))
+                emits.append(call(line.graph, markers.emit, (value,), info(node).but(action="R")))
         line.graph.output(tuple(emits))
         return line.graph

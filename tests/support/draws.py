@@ -7,6 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from shardfx import parse
+
 
 class Feedforward(nn.Module):
     def __init__(self, width, rng):
@@ -141,6 +143,10 @@ class Draw:
     @staticmethod
     def loss(model, **example):
         return model(**example)
+
+    @property
+    def world_size(self):
+        return parse(self.spec).build_mesh(None).world_size
 
 
 def layout(rng, ndim, axes, ordered=False):
