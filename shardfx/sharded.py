@@ -168,7 +168,7 @@ class ShardedModel(nn.Module):
         return whole.full_grads(self._shards, rank)
 
     def init_weights(self, fn: Callable[[nn.Module], object], seed: int = 0) -> None:
-        """Give the values of `torch.manual_seed(seed); model.apply(fn)`, holding few whole tensors at once."""
+        """Give the values of `torch.manual_seed(seed); model.apply(fn)`, with few whole tensors at once."""
         meta.init_weights(self._shards, fn, seed)
 
     def join(self, batches: Iterable[Batch]) -> Iterator[Batch]:
