@@ -23,6 +23,7 @@ from shardfx.compiler.graph import (
     info,
     operands,
     outputs,
+    phase,
     shape,
     tensor_type,
     update,
@@ -52,7 +53,8 @@ def insert_reshards(graph: fx.Graph, regather: bool) -> None:
             return value
         private = regather and parameter_behind(value) and user.target is not markers.emit
         key = (value, layout, facts.stage, (facts.origin.phase, facts.microbatch) if private else None)
-        if key not in made:
+        # With `exact=false`, one microbatch's backward comes before the next one's forward only in the graph.
+        if key not in made or (phase(made[key]), facts.origin.phase) == ("backward", "forward"):
             with graph.inserting_before(user):
                 made[key] = _reshard(value, layout, facts)
         return made[key]
