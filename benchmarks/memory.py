@@ -26,7 +26,7 @@ def _planned_activation_bytes(spec: str, size: Size) -> int:
     job = Job(size, torch.device("cpu"))
     example = dict.fromkeys(("input_ids", "labels"), job.tokens())
     plan = shardfx.plan(job.model(), spec, example=example, world_size=2)
-    return memory(plan._partition.program(0)).activation_bytes
+    return memory(plan._partition.program(0), pairwise=True).activation_bytes
 
 
 def measure(title: str, size: Size) -> None:

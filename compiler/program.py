@@ -11,6 +11,9 @@ from shardfx.compiler.graph import Port
 from shardfx.compiler.layout import Layout, Shape
 from shardfx.compiler.mesh import Axes, Mesh
 
+# The key of random ops once more, for what a program on a GPU computes on the host.
+HOST_KEY = Port("key", "on the host")
+
 
 @dataclass(frozen=True)
 class Storage:

@@ -27,6 +27,7 @@ from shardfx.passes.bucket import bucket, collective_of
 from shardfx.passes.check import check_order, events_of
 from shardfx.passes.edit import copy_graph
 from shardfx.passes.expand import expand, expand_unruled
+from shardfx.passes.heads import share_heads
 from shardfx.passes.localize import localize
 from shardfx.passes.lower import lower
 from shardfx.passes.ownership import settle_ownership
@@ -129,6 +130,7 @@ class Partition:
         job = self.job
         graph = localize(self.lines[job.pipeline_rank(rank)], job.mesh_in_time, rank, job.device)
         after("localize", graph)
+        share_heads(graph)
         tidy(graph)
         settle_ownership(graph)
         after("tidy", graph)

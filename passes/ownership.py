@@ -72,6 +72,8 @@ def _overwrite(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers
     for node in body(graph):
         if node.target not in OVERWRITING:
             continue
+        if info(node).overwrites is not None:
+            update(node, overwrites=None)
         kind, values = tensor_type(node), operands(node)
         for index, value in enumerate(node.args if node.target in POINTWISE else node.args[:1]):
             if not isinstance(value, fx.Node) or shape(value) != kind.shape or not _is_dense(value):

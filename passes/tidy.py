@@ -26,6 +26,7 @@ from shardfx.compiler.graph import (
     call,
     info,
     is_getitem,
+    operands,
     remove_dead,
     shape,
     tensor_type,
@@ -62,9 +63,10 @@ def _erase(node: fx.Node) -> None:
     inputs = node.all_input_nodes
     node.graph.erase_node(node)
     for value in inputs:
-        if value.op == "call_function" and not value.users and not value._erased:
-            if value.target not in _COMMUNICATION:
-                _erase(value)
+        if value.op == "call_function" and not (
+            value.users or value._erased or value.target in _COMMUNICATION
+        ):
+            _erase(value)
 
 
 def _add(
@@ -94,6 +96,8 @@ def _identity(node: fx.Node) -> fx.Node | None:
         source = pieces[0] if len(pieces) == 1 and all(map(_takes_any_strides, node.users)) else None
     elif node.target in _NEUTRAL:
         source = source if _number(node) == _NEUTRAL[node.target] else None
+    elif node.target is aten.reshape.default and source.target is node.target and len(source.users) == 1:
+        return _reshaped(source, shape(node), node)
     elif node.target not in (aten.alias.default, aten.reshape.default):
         return None
     return source if _like(source, node) else None
@@ -163,9 +167,16 @@ def _fuse_sum(node: fx.Node) -> fx.Node | None:
             matrix = _reshaped(total, shape(product), product)
             return _reshaped(_add(product, aten.addmm.default, matrix, *factors), shape(node), product)
     if product is term and product.target is aten.mul.Tensor and _are_factors(factors, node):
+        (left, scale), (right, other_scale) = map(_unscaled, operands(product))
         with node.graph.inserting_before(product):
-            return _add(product, aten.addcmul.default, total, *factors)
+            return _add(product, aten.addcmul.default, total, left, right, value=scale * other_scale)
     return None
+
+
+def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:
+    """A factor as a tensor and a number, if it was scaled just before its only use."""
+    number = _number(node) if node.target in _SCALINGS and list(node.users) == [node.next] else None
+    return (node, 1) if number is None or not _like(node.args[0], node) else (node.all_input_nodes[0], number)
 
 
 def _are_factors(factors: Sequence[object], node: fx.Node) -> bool:

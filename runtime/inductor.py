@@ -28,11 +28,12 @@ from shardfx.compiler.graph import (
     set_info,
     tensor_type,
 )
-from shardfx.compiler.program import Program
+from shardfx.compiler.program import HOST_KEY, Program
 from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode, storage_id
 from shardfx.runtime.regions import Region, stretches
 
 aten = torch.ops.aten
+_HOST = torch.device("cpu")
 Decompositions = Mapping[Any, Callable[..., Any]]
 
 # Inductor hands these to the same libraries as eager PyTorch does.
@@ -77,7 +78,8 @@ class _Fuser:
         for node in placeholders(graph):
             self._made[node] = set_info(self._graph.placeholder(node.name), info(node))
         for node in placeholders(graph):
-            self._fakes[node] = self._empty(replace(tensor_type(node), stride=None))
+            device = _HOST if info(node).port == HOST_KEY else self._device
+            self._fakes[node] = self._empty(replace(tensor_type(node), stride=None), device)
             self._pin_strides(node)
         for is_compute, nodes in stretches(graph):
             if is_compute:
@@ -108,6 +110,8 @@ class _Fuser:
         """Whether this is one of the cheap calls that make repeats differ: a slice, a range, a random key."""
         if is_getitem(node) or op_name(node) == "arange":
             return True
+        if self._device != _HOST and all(self._fakes[value].is_cpu for value in node.all_input_nodes):
+            return node.kwargs.get("device", _HOST) == _HOST
         if getattr(node.target, "is_view", False):
             found = self._fake(node)
             first = found if isinstance(found, torch.Tensor) else found[0]
@@ -156,8 +160,10 @@ class _Fuser:
                 values[node] = self._decompositions.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
             return [values[node] for node in region.outputs]
 
+        devices = (self._fakes[node].device for node in region.inputs)
+        fakes = list(map(self._empty, kinds, devices))
         try:
-            consume, results = inductor_compile(run, [self._empty(kind) for kind in kinds], self._mode)
+            consume, results = inductor_compile(run, fakes, self._mode)
         except Exception as error:
             first, last = (info(region.nodes[at]).origin for at in (0, -1))
             raise CompileError(
@@ -178,11 +184,12 @@ class _Fuser:
         with self._mode, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             return node.target(*args, **kwargs)
 
-    def _empty(self, kind: TensorType) -> torch.Tensor:
+    def _empty(self, kind: TensorType, device: torch.device | None = None) -> torch.Tensor:
+        device = device or self._device
         with self._mode:
             if kind.stride is None:
-                return torch.empty(kind.shape, dtype=kind.dtype, device=self._device)
-            return torch.empty_strided(kind.shape, kind.stride, dtype=kind.dtype, device=self._device)
+                return torch.empty(kind.shape, dtype=kind.dtype, device=device)
+            return torch.empty_strided(kind.shape, kind.stride, dtype=kind.dtype, device=device)
 
 
 def _accumulates(node: fx.Node) -> bool:

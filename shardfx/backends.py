@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import torch
 
 from shardfx.compiler.errors import CompileError, ShardfxWarning
+from shardfx.compiler.graph import info, placeholders
 from shardfx.compiler.ops import DECOMPOSITIONS
 from shardfx.compiler.program import Program
+from shardfx.passes.edit import copy_graph
+from shardfx.passes.fold import fold
+from shardfx.passes.ownership import settle_ownership
+from shardfx.passes.seeds import seed_on_host, seeded_attentions
 from shardfx.runtime.executor import Executor
 from shardfx.runtime.inductor import fuse
 from shardfx.runtime.replay import Replay, Run
@@ -33,9 +40,21 @@ class Backend:
             )
         return Backend(fused=name == "inductor", replayed=cuda_graphs and on_cuda)
 
-    def optimize(self, program: Program, world: World) -> Program:
-        """The slow part, which needs no other rank."""
-        return fuse(program, world.device, DECOMPOSITIONS) if self.fused else program
+    def optimize(self, program: Program, device: torch.device) -> tuple[Program, dict[str, torch.Tensor]]:
+        """The passes that need the rank's device, which a plan does not have. Also gives the new constants."""
+        graph = copy_graph(program.graph)
+        if self.replayed and (seeded := seeded_attentions(graph)):
+            raise CompileError(
+                f"{info(seeded[0]).origin} has dropout, whose seed a CUDA graph would repeat at every step. "
+                "Set the model's attention dropout to 0, or leave cuda_graphs out."
+            )
+        if device.type != "cpu":
+            seed_on_host(graph)
+        constants = fold(graph, device)
+        settle_ownership(graph)
+        inputs = tuple(port for node in placeholders(graph) if (port := info(node).port))
+        program = replace(program, graph=graph, inputs=inputs)
+        return fuse(program, device, DECOMPOSITIONS) if self.fused else program, constants
 
     def runner(self, executor: Executor, program: Program) -> Run:
         return Replay(executor, program.inputs) if self.replayed else executor

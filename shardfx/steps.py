@@ -16,7 +16,7 @@ from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.errors import CompileError, ShardfxWarning
 from shardfx.compiler.graph import Port
 from shardfx.compiler.ops.random import call_key
-from shardfx.compiler.program import Program
+from shardfx.compiler.program import HOST_KEY, Program
 from shardfx.compiler.trace import Mode, Trace
 from shardfx.compiling import Compiler
 from shardfx.inputs import Inputs, Rows, require_values, whole_call
@@ -49,6 +49,7 @@ class Step:
     executor: Executor
     run: Run
     buffers: Mapping[str, Member]
+    folded: Mapping[str, torch.Tensor]  # the constants that the backend computed
     data_compared: bool = False
 
 
@@ -149,14 +150,14 @@ class Steps:
             trace, program = compiled.trace, compiled.partition.program(world.rank)
             plan_facts = _plan_facts(trace, program, found)
             roll.facts += plan_facts
-            program = self.backend.optimize(program, world)
+            program, folded = self.backend.optimize(program, world.device)
         with world.guard("preparing the compiled step"):
             world.prepare(program)
             executor = Executor(program, world)
         buffers = buffers_of(self.shards.model)
         run = self.backend.runner(executor, program)
         plan, digest = Plan(compiled.partition), "".join(each.digest.hex() for each in plan_facts)
-        step = Step(found, facts, digest, rows, trace, plan, program, executor, run, buffers)
+        step = Step(found, facts, digest, rows, trace, plan, program, executor, run, buffers, folded)
         self.latest.pop(call.mode, None)
         self.latest[call.mode] = step
         self._compiles[call.mode] += 1
@@ -185,6 +186,10 @@ class Steps:
     ) -> torch.Tensor:
         if port.kind == "param":
             return self.shards.local(port.name) if parameters is None else parameters[port.name]
+        if port.kind == "constant" and port.name in step.folded:
+            return step.folded[port.name]
+        if port == HOST_KEY:
+            return call_key(self.seed, self.counter)
         if port.kind == "buffer":
             tensor: torch.Tensor = step.buffers[port.name].get()
         elif port.kind == "input":

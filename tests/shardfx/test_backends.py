@@ -1,0 +1,154 @@
+"""What happens to a program on its own device. The meta device stands in for a GPU: reading a value of one
+of its tensors raises, where a GPU would make the host wait."""
+
+import contextlib
+import warnings
+
+import pytest
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+import shardfx
+from shardfx.backends import Backend
+from shardfx.compiler.graph import Port, argument, body, info, op_name, placeholders, tensor_type
+from shardfx.compiler.program import HOST_KEY
+from shardfx.compiler.spec import parse
+from shardfx.compiling import Compiler
+from shardfx.runtime import inductor
+from shardfx.runtime.simulate import simulate
+from tests.support import ranks, simulated
+from tests.support.models import build
+
+EAGER = Backend(fused=False, replayed=False)
+CUDA, META = torch.device("cuda"), torch.device("meta")
+DP = "mesh dp=2\ninput ** (dp, ...)"
+
+
+@pytest.fixture
+def optimized(monkeypatch):
+    """Makes simulated ranks run optimized programs, twice over, and collects them."""
+    programs = []
+
+    def run(planned, inputs):
+        for program, values in zip(planned, inputs, strict=True):
+            program, folded = EAGER.optimize(program, simulated.CPU)
+            programs.append(program)
+            values.update({Port("constant", name): value for name, value in folded.items()})
+        simulate(programs, inputs)
+        return simulate(programs, inputs)
+
+    monkeypatch.setattr(simulated, "simulate", run)
+    return programs
+
+
+class Masked(nn.Module):
+    def __init__(self, make_mask):
+        super().__init__()
+        self.make_mask, self.project = make_mask, nn.Linear(8, 8)
+
+    def forward(self, x):
+        x, positions = self.project(x), torch.arange(x.shape[2])
+        mask = self.make_mask(positions[:, None], positions[None])
+        return functional.scaled_dot_product_attention(x, x, x, mask).square().sum()
+
+
+@pytest.mark.parametrize(
+    ("make_mask", "kept", "causal"),
+    [
+        (lambda rows, columns: rows >= columns, False, True),
+        (lambda rows, columns: rows + columns >= 0, False, False),
+        (lambda rows, columns: (rows >= columns) & (rows - columns < 3), True, False),
+        (lambda rows, columns: (rows < columns) * -2.0, True, False),
+        (lambda rows, columns: columns == 0, True, False),
+    ],
+    ids=["causal", "open", "window", "bias", "broadcast"],
+)
+def test_a_mask_that_the_kernel_can_do_without_is_dropped(optimized, make_mask, kept, causal):
+    simulated.assert_parity(Masked(make_mask), DP, {"x": torch.randn(2, 2, 5, 8)})
+    attentions = [node for node in body(optimized[0].graph) if op_name(node).startswith("attention")]
+    assert [(argument(it, "mask") is not None, argument(it, "causal")) for it in attentions] == [
+        (kept, causal)
+    ] * 2
+    assert "arange" not in map(op_name, body(optimized[0].graph))
+
+
+@pytest.mark.parametrize("spec", [f"{DP}\nmicrobatches 2", "mesh cp=2\ninput ** (_, cp)"], ids=["dp", "cp"])
+def test_folded_values_outlast_a_step(optimized, spec):
+    model, example, loss = build("llama", use_cache=False, num_hidden_layers=1, dropout=0.1)
+    simulated.assert_parity(model, spec, example, loss)
+    assert any(port.name.startswith("folded") for port in optimized[0].inputs)
+
+
+def cuda_program(name, spec="mesh dp=1", **config):
+    model, example, loss = build(name, **config)
+    compiler = Compiler(model, parse(spec), loss=loss, world_size=None, device=CUDA)
+    return compiler.compile("train", (), example).partition.program(0)
+
+
+def on_meta(program):
+    for node in body(program.graph):
+        if "device" in node.kwargs:
+            node.update_kwarg("device", META)
+    return program
+
+
+def seeds_of_a_step(program):
+    """Runs a program whose tensors have no values, apart from the key on the host."""
+    values, seeds = {}, []
+    for node, port in zip(placeholders(program.graph), program.inputs, strict=True):
+        kind = tensor_type(node)
+        values[node] = (
+            simulated.KEY if port == HOST_KEY else torch.empty(kind.shape, dtype=kind.dtype, device=META)
+        )
+    for node in body(program.graph):
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        values[node] = node.target(*args, **kwargs)
+        if op_name(node).startswith("attention"):
+            seeds.append(values[argument(node, "seeds")])
+    return seeds
+
+
+@pytest.mark.parametrize("spec", ["mesh dp=1", "mesh dp=1\nmicrobatches 2\nrecompute **.h.*"])
+def test_a_step_with_dropout_reads_no_value_from_the_device(spec):
+    program, _ = EAGER.optimize(on_meta(cuda_program("gpt2", spec, dropout=0.1)), META)
+    seeds = [int(it[0, 0, 0]) for it in seeds_of_a_step(program)]
+    # Each layer and microbatch has a seed of its own, and its backward has the same.
+    assert len(set(seeds)) == (4 if "microbatches" in spec else 2)
+    assert all(seeds.count(seed) > 1 for seed in seeds)
+
+
+def test_seeds_stay_out_of_the_kernels_for_the_device(monkeypatch):
+    def interpret(function, fakes, mode):
+        with mode:
+            results = function(*fakes)
+        assert all(it.is_meta for it in results)
+        return None, results
+
+    monkeypatch.setattr(inductor, "inductor_compile", interpret)
+    monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext())
+    program = on_meta(cuda_program("gpt2", dropout=0.1, n_layer=1))
+    program, _ = Backend(fused=True, replayed=False).optimize(program, META)
+    assert "fused" in map(op_name, body(program.graph))
+    (key,) = (node for node in placeholders(program.graph) if info(node).port == HOST_KEY)
+    assert {op_name(user) for user in key.users} == {"site_key"}
+
+
+def test_cuda_graphs_refuse_dropout_that_they_would_repeat():
+    with pytest.raises(shardfx.CompileError, match=r"(?s)attn.*dropout.*leave cuda_graphs out"):
+        Backend(fused=False, replayed=True).optimize(cuda_program("gpt2", dropout=0.1, n_layer=1), CUDA)
+
+
+def compile_with_options():
+    model, example, _ = build("mlp")
+    with pytest.raises(shardfx.CompileError, match=r"no backend 'xla'.*\"eager\" or \"inductor\""):
+        shardfx.compile(model, "mesh dp=1", backend="xla", device="cpu")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sharded = shardfx.compile(model, "mesh dp=1", cuda_graphs=True, device="cpu")
+    assert sharded.forward_backward(**example).isfinite()
+    return [str(warning.message) for warning in caught]
+
+
+def test_an_unknown_backend_is_refused_and_cuda_graphs_on_the_cpu_warn():
+    assert "cuda_graphs has no effect on the device cpu." in ranks.run(1, compile_with_options)[0]
