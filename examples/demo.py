@@ -39,6 +39,19 @@ def fetch(model):
     sys.exit("A small model from scratch needs no download: run `make demo SCRATCH=1`, or pass --scratch.")
 
 
+def torchrun(ranks, *script):
+    """Like the command, without the launcher's own traceback under a rank's error."""
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // ranks)))
+    try:
+        run.main(["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", *map(str, script)])
+    except (ChildFailedError, SignalException):
+        sys.exit("The demo stopped early.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--spec", type=Path, default=HERE / "strategies" / "fsdp_tp.shard")
@@ -63,10 +76,7 @@ def main():
 
     ranks = count_ranks(spec)
     print(f"\n{spec}\nStarting {ranks} ranks. The compiler's graphs go to {args.dump}/.", flush=True)
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // ranks)))
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    script = [HERE / "finetune.py", args.spec, "--dump", args.dump, *options]
-    os.execv(sys.executable, [*torchrun, f"--nproc-per-node={ranks}", *script])
+    torchrun(ranks, HERE / "finetune.py", args.spec, "--dump", args.dump, *options)
 
 
 if __name__ == "__main__":

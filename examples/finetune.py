@@ -47,7 +47,7 @@ else:
     config = GPT2Config(vocab_size=256, n_embd=64, n_layer=4, n_head=4, bos_token_id=0, eos_token_id=0)
     tokens = list(text.encode())
 if len(tokens) < 2 * args.batch * args.seq:
-    parser.error(f"the text has {len(tokens)} tokens, too few for two batches. Lower --batch or --seq.")
+    parser.exit(2, f"The text has {len(tokens)} tokens, too few for two batches. Lower --batch or --seq.\n")
 
 # One seed gives every rank the same batches. Each takes its part of them, as the spec says.
 torch.manual_seed(0)

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardfx.runtime.state.parts import Part, Region, blocks
+from shardfx.compiler.errors import RunError
+from shardfx.runtime.state.parts import Part, Region, blocks, listed
 from shardfx.runtime.state.sources import Source, Stored
 
 
@@ -76,6 +77,13 @@ def as_in_model(stored: Mapping[str, Stored], model: nn.Module) -> dict[str, Sou
             recipe = recipes.setdefault(name, _Recipe(converter, pretrained, name, []))
             recipe.inputs.append((pattern, stored[key]))
     for recipe in recipes.values():
-        for name, meta in recipe.run(lambda stored: stored.meta).items():
-            sources[name] = _Converted(recipe, name, meta)
+        try:
+            made = recipe.run(lambda stored: stored.meta)
+        except Exception as error:
+            keys = listed([stored.key for _, stored in recipe.inputs])
+            raise RunError(
+                f"Cannot make {recipe.target} from these tensors ({error}):{keys}\nNothing was loaded. Check "
+                "that the files are complete, and that the model is built from their config."
+            ) from error
+        sources |= {name: _Converted(recipe, name, meta) for name, meta in made.items()}
     return sources

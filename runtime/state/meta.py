@@ -42,7 +42,8 @@ def empty_weights() -> Iterator[None]:
         twin: nn.Parameter = twins[parameter]
         return twin
 
-    with register_module_parameter_registration_hook(to_meta):
+    # The hook may give a replacement, as its documentation says and its annotation does not.
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

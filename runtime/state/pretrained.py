@@ -115,7 +115,11 @@ def _homeless(unused: Sequence[str], model: nn.Module) -> list[str]:
 
     def is_old_buffer(key: str) -> bool:
         path, _, leaf = key.rpartition(".")
+        # The file may have a prefix less or more than the model.
+        first, _, rest = path.partition(".")
         module = modules.get(path, unprefixed.get(path))
+        if module is None and rest and first not in modules:
+            module = modules.get(rest)
         return module is not None and leaf not in own_parameters(module)
 
     return [key for key in unused if not is_old_buffer(key)]

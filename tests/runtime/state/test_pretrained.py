@@ -51,6 +51,13 @@ def test_a_missing_prefix_and_extra_buffers_do_not_matter(tmp_path):
     assert_same(ranks.run(3, loaded, "gpt2", FSDP, tmp_path)[2], model.state_dict())
 
 
+def test_nor_does_an_extra_prefix(tmp_path):
+    state = build("mlp")[0].state_dict()
+    stored = {f"body.{name}": value for name, value in (state | {"layers.0.mask": torch.ones(4)}).items()}
+    save_file(stored, tmp_path / "model.safetensors")
+    assert_same(ranks.run(2, loaded, "mlp", FSDP, tmp_path)[1], state)
+
+
 @pytest.mark.parametrize(
     ("given", "wanted", "expected"),
     [
@@ -65,8 +72,8 @@ def test_one_prefix_is_added_or_removed_unless_that_is_a_guess(given, wanted, ex
     assert list(match_prefix(given.split(), wanted.split()).values()) == expected.split()
 
 
-def refused(path, tie=False):
-    model = build("mlp")[0]
+def refused(path, name="mlp", tie=False):
+    model = build(name)[0]
     if tie:
         model.head.weight = model.embed.weight
     sharded = shardfx.compile(model, FSDP)
@@ -86,6 +93,14 @@ def test_all_that_does_not_fit_is_listed_and_nothing_is_loaded(tmp_path):
         assert "layers.0.up.bias has shape [3] there, and [18] in the model" in message
         assert "layers.1.up.weight is torch.int8 there" in message
         assert "embed.weight and head.weight differ there" in message
+
+
+def test_a_missing_expert_is_named_by_the_tensor_that_needs_it(tmp_path):
+    build("mixtral")[0].save_pretrained(tmp_path / "whole")
+    state = load_file(tmp_path / "whole" / "model.safetensors")
+    del state["model.layers.1.block_sparse_moe.experts.2.w1.weight"]
+    save_file(state, tmp_path / "model.safetensors")
+    assert "model.layers.1.mlp.experts.gate_up_proj" in ranks.run(2, refused, tmp_path, "mixtral")[1]
 
 
 def test_bad_files_are_named(tmp_path):
