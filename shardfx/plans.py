@@ -24,7 +24,7 @@ from shardfx.compiler.report.simulation import simulate
 from shardfx.compiler.report.timeline import timeline
 from shardfx.compiler.spec import Spec, load_spec, parse_pattern
 from shardfx.compiler.spec.source import suggestion
-from shardfx.compiling import Compiler
+from shardfx.compiling import Compiler, split_example
 from shardfx.passes.driver import PASS_NAMES, Partition
 
 
@@ -120,26 +120,29 @@ class Plan:
     def _figures(self, hardware: Hardware) -> Figures:
         partition, programs = self._partition, self._stage_programs()
         simulation = simulate(programs, hardware)
-        ranks = tuple(
-            RankFigures(
-                rank=it.rank,
-                stands_for=it.count,
-                memory=self._memory(it.rank),
-                flops=self.flops(it.rank),
-                collectives=tuple(self.collectives(it.rank)),
-                compute_seconds=track.compute_seconds,
-                exposed_seconds=track.exposed_seconds,
-                bubble=simulation.bubble(track),
-            )
-            for program, track in zip(programs, simulation.tracks, strict=True)
-            for it in representatives(program)
-        )
+        ranks = []
+        for program, track in zip(programs, simulation.tracks, strict=True):
+            for it in representatives(program):
+                nodes = self._program(it.rank).graph.nodes
+                seconds = sum(costs.compute_seconds(node, hardware) for node in nodes)
+                figures = RankFigures(
+                    rank=it.rank,
+                    stands_for=it.count,
+                    memory=self._memory(it.rank),
+                    flops=self.flops(it.rank),
+                    collectives=tuple(self.collectives(it.rank)),
+                    compute_seconds=seconds,
+                    # A rank with smaller shards spends what it saves in waiting for the others.
+                    exposed_seconds=max(0.0, track.compute_seconds - seconds + track.exposed_seconds),
+                    bubble=simulation.bubble(track),
+                )
+                ranks.append(figures)
         count = sum(math.prod(storage.shape) for storage in partition.storage.values())
         return Figures(
             partition.spec,
             partition.mesh,
             count,
-            ranks,
+            tuple(ranks),
             partition.fallbacks,
             hardware,
             simulation.step_seconds,
@@ -154,14 +157,3 @@ def check_rank(rank: int, mesh: Mesh) -> None:
 def check_pass(name: str) -> None:
     if name not in PASS_NAMES:
         raise ValueError(f"there is no pass called {name}. {suggestion(name, PASS_NAMES, 'passes')}")
-
-
-def split_example(example: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(example, Mapping):
-        return (), dict(example)
-    if isinstance(example, tuple | list):
-        return tuple(example), {}
-    raise TypeError(
-        f"example is a tuple of positional inputs or a dict of keyword ones, not {type(example).__name__}. "
-        "For one input, write (x,)."
-    )

@@ -35,7 +35,7 @@ class RankFigures:
     memory: Memory
     flops: int
     collectives: tuple[Communication, ...]
-    # Estimates, for the first rank of its stage.
+    # Estimates.
     compute_seconds: float
     exposed_seconds: float
     bubble: float

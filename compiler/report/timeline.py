@@ -31,7 +31,6 @@ def timeline(simulation: Simulation, title: str) -> str:
         graph_attr={"layout": "neato", "fontname": FONT, "fontsize": "12", "labelloc": "t", "pad": "0.15"},
         node_attr={"fontname": FONT, "fontsize": "10", "shape": "box", "fixedsize": "shape", "margin": "0"},
     )
-    drawing.attr(label=label([title, heading]))
 
     def put(x: float, row: float, width: float, text: str, fill: str = "") -> None:
         look = {"style": "filled", "fillcolor": fill, "color": "white"} if fill else {"shape": "plaintext"}
@@ -39,12 +38,13 @@ def timeline(simulation: Simulation, title: str) -> str:
         size = {"width": f"{max(width, 0.01):.4f}", "height": str(_BAR)}
         drawing.node(f"n{len(drawing.body)}", label([text]), pos=position, **size, **look)
 
-    kinds = set()
+    kinds, chunked = set(), False
     for row, track in enumerate(simulation.tracks):
         put(-0.9, row, 0.8, f"rank {track.rank}")
         put(_WIDTH + 0.1, row, 0.8, f"{simulation.bubble(track):.0%} idle")
         actions = [_ACTION.fullmatch(interval.action) for interval in track.intervals]
         stages = sorted({int(action[2]) for action in actions if action and action[2]})
+        chunked |= len(stages) > 1
         for interval, action in zip(track.intervals, actions, strict=True):
             kind, stage, microbatch = action.groups("") if action else ("", "", "")
             kind = "" if stages and not stage else kind
@@ -59,6 +59,7 @@ def timeline(simulation: Simulation, title: str) -> str:
         put(_WIDTH * index * tick / step - 0.4, rows - 0.2, 0.8, seconds_text(index * tick) if index else "0")
     for index, (name, fills) in enumerate(look for kind, look in _KINDS.items() if kind in kinds):
         put(1.5 * index, rows + 0.7, 1.4, name, fills[0])
+    drawing.attr(label=label([title, heading, "A rank's stages take turns in light and dark." * chunked]))
     return str(drawing.source)
 
 
