@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
 
 from shardfx.compiler import markers
-from shardfx.compiler.graph import body, info, is_getitem, phase, placeholders, update
+from shardfx.compiler.graph import Info, body, info, is_getitem, phase, placeholders, update
 from shardfx.compiler.spec import Pipeline
 from shardfx.passes.balance import balanced_cuts
 from shardfx.passes.edit import copy_for_users
@@ -41,10 +41,10 @@ def plan_stages(graph: fx.Graph, pipeline: Pipeline, count: int, modules: Sequen
     params, stage = {}, 0
     for node in placeholders(graph):
         if name := parameter_behind(node):
-            # A parameter that this trace does not use goes with the one before it.
-            stage = params[name] = (
-                bisect.bisect_right(starts, first_uses[node]) if node in first_uses else stage
-            )
+            # A parameter that never meets the batch in this trace goes with the one before it.
+            if node in first_uses:
+                stage = bisect.bisect_right(starts, first_uses[node])
+            params[name] = stage
     return Stages(cuts, params)
 
 
@@ -126,8 +126,13 @@ def assign_stages(graph: fx.Graph, stages: Stages) -> None:
         graph,
         copyable,
         lambda node: info(node).stage,
-        lambda facts, user: facts.but(stage=info(user).stage),
+        _beside,
+        lambda user, node: user.target is not markers.emit,
     )
+
+
+def _beside(facts: Info, user: fx.Node) -> Info:
+    return facts.but(stage=info(user).stage, origin=replace(facts.origin, phase=phase(user)))
 
 
 def _in_flow(node: fx.Node, stage: int, ties: list[fx.Node], stages: Stages) -> int:
