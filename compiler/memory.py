@@ -139,9 +139,6 @@ class _Walk:
         forward = facts.origin.phase == "forward"
         if facts.exchange is not None:
             return _start(facts.exchange, operands, forward, self._pairwise)
-        if facts.overwrites is not None:
-            taken: Any = node.args[facts.overwrites]
-            return self.held[taken]
         key = node.target, repr(arguments)
         if key not in self._effects:
             self._effects[key] = _effect(node, arguments)
@@ -176,7 +173,10 @@ def _staging_bytes(parcel: Parcel, count: int, pairwise: bool) -> int:
     for cut in filter(None, (parcel.send, parcel.receive)):
         whole_bytes = math.prod(cut.view) * parcel.dtype.itemsize
         strided = cut.view[0] > 1
-        if pairwise and (strided or whole_bytes < count * PACK_BELOW_BYTES):
+        small = whole_bytes < count * PACK_BELOW_BYTES
+        if pairwise and small and parcel.send is None:  # a gather packs its own piece too
+            total += whole_bytes
+        elif pairwise and (strided or small):
             total += whole_bytes * (count - 1) // count
         elif not pairwise and (strided or cut.view[1] % count):
             total += whole_bytes
