@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -39,6 +40,9 @@ def tracing_settings() -> Iterator[None]:
     # These backends' ops for batch norm and RNNs hide what the rules need to see.
     torch._C._set_cudnn_enabled(False)
     torch._C._set_mkldnn_enabled(False)
+    # It logs a page of its own frames before raising an error, which capture reports in the user's terms.
+    log = logging.getLogger(FakeTensor.__module__)
+    was_disabled, log.disabled = log.disabled, True
     try:
         # The gradient of a write to a view is then made of the view's own ops, and not of `as_strided`.
         with torch.autograd.grad_mode._force_original_view_tracking(True):
@@ -47,6 +51,7 @@ def tracing_settings() -> Iterator[None]:
         compiler._is_compiling_flag, distribution._validate_args = before
         torch._C._set_cudnn_enabled(backends[0])
         torch._C._set_mkldnn_enabled(backends[1])
+        log.disabled = was_disabled
 
 
 def mark_as_parameter(fake: torch.Tensor) -> None:
@@ -98,6 +103,21 @@ def running_autograd_number() -> int | None:
     """The sequence number of the autograd node that the engine is running, if it is."""
     node = torch._C._current_autograd_node()
     return None if node is None else autograd_number(node)
+
+
+def on_backward_error(handle: Callable[[Any, RuntimeError], None]) -> None:
+    """Call `handle` with the roots and the error of each backward pass that fails. It may raise another."""
+    run = vars(torch.autograd)["_engine_run_backward"]
+
+    @functools.wraps(run)
+    def watched(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return run(roots, *args, **kwargs)
+        except RuntimeError as error:
+            handle(roots, error)
+            raise
+
+    vars(torch.autograd)["_engine_run_backward"] = watched
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.torch_private import foreach_norm, without_torch_function
+from shardfx.compiler.torch_private import (
+    foreach_norm,
+    local_shard,
+    on_backward_error,
+    without_torch_function,
+)
+
+_DATA: Any = torch.Tensor.data
+_MESHES: weakref.WeakSet[DeviceMesh] = weakref.WeakSet()
 
 
 class _ReplacedParameter(nn.Parameter):
@@ -54,15 +65,45 @@ class StageGradient(DTensor):
             return func(*args, **(kwargs or {}))
 
 
-def refuse_backward(result: torch.Tensor) -> torch.Tensor:
-    """Make `result.backward()` name the right call. It stays a plain tensor, and is saved as one."""
-    vars(result).update(backward=_no_backward, __getstate__=dict)
-    return result
+def refuse_new_data(mesh: DeviceMesh) -> None:
+    """Make `tensor.data = value` an error on `mesh`. A DTensor would keep its old shard, and say nothing."""
+    _MESHES.add(mesh)
+    # On the class, because an instance cannot override it and optimizers look for exactly this type.
+    DTensor.data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]
 
 
-def _no_backward(*args: object, **kwargs: object) -> NoReturn:
-    raise RunError(
-        "A value that a sharded model returns has no autograd graph, so do not call .backward() on it. "
-        "sharded.forward_backward(...) runs the backward pass itself and adds to .grad. To train on a loss "
-        "that the model does not compute, pass it as shardfx.compile(..., loss=function)."
-    )
+def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
+    if tensor.device_mesh not in _MESHES:
+        _DATA.__set__(tensor, value)
+    # `tensor.data -= step` writes in place, and then assigns the same memory.
+    elif not (isinstance(value, DTensor) and _same_memory(local_shard(tensor), local_shard(value))):
+        raise RunError(
+            "Assigning to .data would not change a sharded parameter or gradient. Write in place instead: "
+            "tensor.data.copy_(value)."
+        )
+
+
+def _same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one.numel() == other.numel() == 0 or one.is_set_to(other)
+
+
+class NoGraphError(RunError, RuntimeError):
+    """Also a RuntimeError, because it stands for one of torch's."""
+
+
+@functools.cache
+def explain_backward() -> None:
+    """From now on, name the right call where torch refuses a backward pass for want of a graph.
+
+    Results are plain tensors, so nothing marks `loss / n` as ours. A backward pass that works is not changed.
+    """
+
+    def explain(roots: Sequence[Any], error: RuntimeError) -> None:
+        if all(isinstance(root, torch.Tensor) and not root.requires_grad for root in roots):
+            raise NoGraphError(
+                f"{error}. What a sharded model returns has no autograd graph, so do not call .backward() on "
+                "it. sharded.forward_backward(...) runs the backward pass itself and adds to .grad. To scale "
+                "the loss or train on another one, pass a function as shardfx.compile(..., loss=function)."
+            ) from None
+
+    on_backward_error(explain)

@@ -16,7 +16,7 @@ from shardfx.compiler.mesh import Mesh
 from shardfx.compiler.program import Storage
 from shardfx.compiler.torch_private import local_shard, version
 from shardfx.runtime.flight import Flight, Group
-from shardfx.runtime.habits import retire
+from shardfx.runtime.habits import refuse_new_data, retire
 from shardfx.runtime.lowering import as_bytes
 from shardfx.runtime.members import buffers_of, check_no_hooks, parameters_of
 from shardfx.runtime.world import World
@@ -176,7 +176,8 @@ class Shards:
     def _dtensor(self, name: str, stride: tuple[int, ...], whole: torch.Tensor | None) -> DTensor:
         storage, region = self.storage[name], self.regions[name]
         if region is None:
-            shard = torch.empty(0, dtype=storage.dtype, device=self.world.device)
+            # `from_local` empties this itself, but takes a 0-d parameter's shape from it first.
+            shard = torch.empty((), dtype=storage.dtype, device=self.world.device)
         else:
             order = sorted(range(len(stride)), key=lambda dim: -stride[dim])
             shape = [part.stop - part.start for part in region]
@@ -208,6 +209,7 @@ class Shards:
                 ranks,
                 mesh_dim_names=tuple(groups),
             )
+            refuse_new_data(self._meshes[owner])
         return self._meshes[owner]
 
 

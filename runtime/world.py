@@ -111,11 +111,10 @@ class World:
         self.control = self._wrap(connections.control, tuple(range(self.size)), on_gpu=False)
         self.log: list[Sent] | None = None
         self._groups: dict[Axes | tuple[int, int], Group] = {}
-        connections.models += 1
         self._identity = Facts(
             "called different sharded models",
             "Every rank must compile and call its models in the same order.",
-            {"model": f"number {connections.models}"},
+            {"model": f"number {connections.models + 1}"},
         )
         with self.roll_call("compile") as roll:
             self.device = choose_device(device)
@@ -127,6 +126,8 @@ class World:
             if self.device.type == "cuda":
                 torch.cuda.set_device(self.device)
                 roll.note = f"{socket.gethostname()} {torch.cuda.get_device_properties(self.device).uuid}"
+        # Counted only now, so that the ranks still agree after one of them tried to compile alone.
+        connections.models += 1
         # NCCL refuses ranks that share a GPU. They talk over Gloo, through the host's memory.
         self.on_nccl = (
             self.device.type == "cuda" and len(set(roll.notes)) == self.size and dist.is_nccl_available()

@@ -13,6 +13,7 @@ import torch
 from torch import fx, nn
 
 from shardfx.compiler.capture import Call, Signature, bind, capture, signature
+from shardfx.compiler.capture.aliases import check_aliases, trainable_memory
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.errors import CompileError, ShardfxWarning
 from shardfx.compiler.graph import Origin, TensorType
@@ -29,6 +30,17 @@ from shardfx.passes.stages import Stages, plan_stages
 from shardfx.passes.storage import plan_storage
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+def split_example(example: object) -> Arguments:
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    if isinstance(example, tuple | list):
+        return tuple(example), {}
+    raise CompileError(
+        "example must be a tuple of positional inputs or a dict of keyword inputs, not a "
+        f"{type(example).__name__}. For one input, pass example=(x,)."
+    )
 
 
 @dataclass(frozen=True)
@@ -64,6 +76,7 @@ class Compiler:
         self._example: tuple[Signature, Trace] | None = (
             None  # kept from planning stages for the first compile
         )
+        self._trainable = trainable_memory(model)
         self._inputs_checked = False
         self._warned: set[str] = set()
 
@@ -97,6 +110,7 @@ class Compiler:
         call = bind(self._model, self._loss, mode, args, kwargs)
         batch = self._batch(call, rows or {})
         trace = self._capture(call) if batch.exact else self._capture_pieces(call, batch)
+        check_aliases(self._model, trace, self._trainable)
         job = Job(trace, self.spec, self.mesh, storage, batch, self._device, self._stages, self._recomputed)
         result = partition(job, self._write_dump if self._dump is not None else None, self._rank)
         self._report(result)
@@ -157,21 +171,21 @@ class Compiler:
     def _report(self, result: Partition) -> None:
         if self._strict and result.unruled:
             raise CompileError(
-                f"{_list_ops(result.unruled)}\nAdd one with shardfx.register_rule, or pass strict=False to run "
-                "such ops on whole tensors."
+                f"{_list_ops(result.unruled)}\nAdd one with shardfx.register_rule, or pass strict=False to "
+                "run such ops on whole tensors."
             )
         if fresh := [origin for origin in result.fallbacks if origin.op not in self._warned]:
             self._warned.update(origin.op for origin in fresh)
             _warn(
-                f"{_list_ops(fresh)}\nSuch ops run on whole tensors, which is right but slow. Add a rule with "
-                "shardfx.register_rule."
+                f"{_list_ops(fresh)}\nSuch ops run on whole tensors, which is right but slow. Add a rule "
+                "with shardfx.register_rule."
             )
         for axis in result.idle_axes:
             if f"axis {axis}" not in self._warned:
                 self._warned.add(f"axis {axis}")
                 _warn(
-                    f"Every rank along the axis {axis} repeats the same compute. Split something over it, for "
-                    f"example the batch with `input ** ({axis}, ...)`."
+                    f"Every rank along the axis {axis} repeats the same compute. Split something over it, "
+                    f"for example the batch with `input ** ({axis}, ...)`."
                 )
 
 

@@ -18,11 +18,11 @@ from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.errors import CompileError, RunError
 from shardfx.compiler.spec import Spec, load_spec
 from shardfx.compiler.torch_private import share_members
-from shardfx.compiling import Compiler
+from shardfx.compiling import Compiler, split_example
 from shardfx.inputs import Inputs, whole_call
 from shardfx.plans import Plan
 from shardfx.runtime import batches as batch_exchange
-from shardfx.runtime import gradients, whole
+from shardfx.runtime import gradients, habits, whole
 from shardfx.runtime.agreement import Facts
 from shardfx.runtime.members import check_shardable, describe_members
 from shardfx.runtime.parameters import Shards
@@ -76,7 +76,7 @@ def compile(
         _check_arguments(model, loss, seed)
         chosen = Backend.choose(backend, cuda_graphs, world)
         check_shardable(model)
-        arguments, spec = _arguments(example), load_spec(spec)
+        arguments, spec = None if example is None else split_example(example), load_spec(spec)
         options = {"backend": backend, "local_inputs": local_inputs, "cuda_graphs": cuda_graphs}
         options |= {"strict": strict, "has an example": example is not None, "has a loss": loss is not None}
         roll.facts += _setup_facts(model, spec, options)
@@ -124,6 +124,7 @@ class ShardedModel(nn.Module):
         self._steps, self._shards, self._world = steps, steps.shards, steps.shards.world
         self._clipper = gradients.Clipper(steps.shards)
         share_members(self, steps.shards.model)
+        habits.explain_backward()
 
     def forward_backward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients of the whole batch's loss to `.grad`, and give that loss, or `(loss, aux)`."""
@@ -246,19 +247,6 @@ def _check_arguments(model: object, loss: object, seed: object) -> None:
         raise CompileError(f"loss must be a function loss(model, *inputs), not a {type(loss).__name__}.")
     if seed is not None and not isinstance(seed, int):
         raise CompileError(f"seed must be an int, not {seed!r}.")
-
-
-def _arguments(example: Example | None) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
-    if example is None:
-        return None
-    if isinstance(example, Mapping):
-        return (), dict(example)
-    if isinstance(example, tuple | list):
-        return tuple(example), {}
-    raise CompileError(
-        f"example must be a tuple of positional inputs or a dict of keyword inputs, not a "
-        f"{type(example).__name__}. For one input, pass example=(x,)."
-    )
 
 
 def _setup_facts(model: nn.Module, spec: Spec, options: Mapping[str, object]) -> list[Facts]:

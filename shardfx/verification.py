@@ -19,8 +19,7 @@ from shardfx.compiler.errors import RunError, ShardfxError
 from shardfx.compiler.graph import Port, result_types
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import Spec, load_spec
-from shardfx.compiling import Compiled, Compiler
-from shardfx.plans import split_example
+from shardfx.compiling import Compiled, Compiler, split_example
 from shardfx.reference import named_results, run_eagerly
 from shardfx.runtime.members import check_shardable
 from shardfx.runtime.simulate import simulate

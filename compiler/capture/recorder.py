@@ -91,6 +91,19 @@ def _with_cpu_statistics(result: Sequence[Tensor], operands: Sequence[Tensor]) -
     return result[0], *(statistic.to(dtype) for statistic in result[1:3]), *result[3:]
 
 
+_PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.convolution)
+
+
+def _check_one_dtype(operands: Sequence[Tensor]) -> None:
+    """Real products refuse mixed dtypes, but fake ones do not, which would leave the error to mid-step."""
+    dtypes = list(dict.fromkeys(str(tensor.dtype) for tensor in operands))
+    if len(dtypes) > 1:
+        raise CompileError(
+            f"this multiplies tensors of different dtypes, {' and '.join(dtypes)}. "
+            "Convert the input or the weights with .to(dtype)."
+        )
+
+
 class Recorder(TorchDispatchMode):
     """Enter `fakes`, then this. All tensors are on one device, which the graph calls `device`."""
 
@@ -171,6 +184,11 @@ class Recorder(TorchDispatchMode):
                 f"{func.name()} takes functions as arguments, which cannot be split. "
                 "Use plain ops: torch.where for a choice, or scaled_dot_product_attention with a mask."
             )
+        if "c10d" in func.namespace:
+            raise CompileError(
+                "this communicates between ranks itself. Remove it: the model and the loss are written for "
+                "the whole batch in one process, and shardfx adds the communication."
+            )
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         # Autograd takes these apart, but another mode's ops do not pass through autograd.
@@ -187,6 +205,8 @@ class Recorder(TorchDispatchMode):
                 _refuse_trainable([tensor for tensor in operands if not isinstance(tensor, FakeTensor)])
             args, kwargs = map_tensors((args, kwargs), self._fake)
             operands = tensors_in((args, kwargs))
+        if func.overloadpacket in _PRODUCTS and func is func.overloadpacket.default:
+            _check_one_dtype(operands)
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": self.fake_device}
         try:

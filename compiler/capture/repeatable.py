@@ -17,7 +17,7 @@ from shardfx.compiler.capture.known import reads_operands
 from shardfx.compiler.capture.origins import is_users
 from shardfx.compiler.capture.refusals import refusal
 from shardfx.compiler.capture.state import State
-from shardfx.compiler.capture.step import Step
+from shardfx.compiler.capture.step import Outcome, Step
 from shardfx.compiler.graph import Origin, Port, body, info, tensor_type
 from shardfx.compiler.torch_private import FakeTensor, real_tensors, storage_id
 
@@ -49,9 +49,13 @@ _UNSTEADY = (
 
 
 def check_repeatable(
-    step: Step, before: State, outputs: Mapping[Port, fx.Node], tensors_of: Callable[[Any], list[Tensor]]
+    step: Step,
+    before: State,
+    outcome: Outcome,
+    outputs: Mapping[Port, fx.Node],
+    tensors_of: Callable[[Any], list[Tensor]],
 ) -> None:
-    """`step` has run once from the state `before`. Its recorder is left as that run left it."""
+    """`step` has given `outcome` from the state `before`. Its recorder is left as that run left it."""
     recorder, after = step.recorder, step.state()
 
     def refuse(message: str, path: str, start: State = before) -> NoReturn:
@@ -66,18 +70,19 @@ def check_repeatable(
     for path, tensor in step.strays():
         if tensor.requires_grad or recorder.node(tensor) in stale:
             refuse(_STRAY, path)
-    forward = [node for port, node in outputs.items() if port.kind != "grad"]
+    forward = [node for port, node in outputs.items() if port.kind == "result"] + outcome.buffers
     forward += [node for _, node in recorder.writes if node in stale and info(node).origin.phase == "forward"]
     kept = {storage_id(tensor) for tensor in after.tensors.values() if isinstance(tensor, FakeTensor)}
 
     step.swap_in()
-    repeated = tensors_of(step.run(backward=False).result) + list(step.changed_buffers().values())
+    again = step.run(backward=False)
+    repeated = [*map(recorder.node, tensors_of(again.result)), *again.buffers]
     for path in step.state().changes(after):
         refuse(_CHANGING, path, after)
     varying = _varying(step, outputs)
     writes = [node for storage, node in recorder.writes[write_count:] if node in varying or storage in kept]
     old, new = _expressions(step, first, set()), _expressions(step, set(recorder.graph.nodes), stale)
-    if [old[node] for node in forward] != [new[node] for node in (*map(recorder.node, repeated), *writes)]:
+    if [old[node] for node in forward] != [new[node] for node in repeated + writes]:
         if changed:
             refuse(_CARRIED, changed[0])
         known = set(old.values())

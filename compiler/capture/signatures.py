@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardfx.compiler.capture.call import Call
+from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.trees import SCALARS, Branch, Tree, attributes
+from shardfx.compiler.capture.variables import variables
 from shardfx.compiler.torch_private import has_hooks, module_hooks, module_tables, version
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -98,7 +99,7 @@ class Signature:
 
     settings: tuple[tuple[str, Hashable], ...]
     structure: tuple[Tree, ...]
-    # For each module: its name, its attributes' names and values, and its parameters, buffers and hooks.
+    # For each module and the loss: its name, attributes' names and values, parameters, buffers and hooks.
     modules: tuple[tuple[Any, ...], ...]
 
     def _facts(self) -> dict[str, tuple[Hashable, str]]:
@@ -140,8 +141,9 @@ class Signature:
 @functools.lru_cache(maxsize=1024)
 def _field_reader(keys: tuple[str, ...]) -> tuple[tuple[str, ...], Callable[[Any], tuple[Any, ...]]]:
     """Which of a module's attributes are its own, and a quick way to read them."""
+    names = tuple(key for key in keys if key not in _BOOKKEEPING)
     # `itemgetter` gives a tuple only for two names or more.
-    names = ("training", *(key for key in keys if key not in _BOOKKEEPING))
+    names += names[:1]
     return names, operator.itemgetter(*names)
 
 
@@ -168,7 +170,18 @@ def _describe_modules(
             _describe_modules(child, f"{prefix}{key}.", found, seen)
 
 
-def signature(model: nn.Module, call: Call) -> Signature:
+def _describe_loss(loss: Loss, found: list[tuple[Any, ...]], seen: dict[int, Hashable]) -> None:
+    values: dict[str, Hashable] = {}
+    for path, value in variables(loss).items():
+        if isinstance(value, nn.Module):
+            if type(seen.get(id(value))) is not str:
+                _describe_modules(value, f"loss.{path}.", found, seen)
+        else:
+            values[path] = _freeze(value, _DEPTH, _WIDTH, seen)
+    found.append(("loss.", tuple(values), tuple(values.values()), (), (), ()))
+
+
+def signature(model: nn.Module, call: Call, loss: Loss | None = None) -> Signature:
     seen: dict[int, Hashable] = {}
     settings: list[tuple[str, Hashable]] = [
         ("the mode", call.mode),
@@ -186,5 +199,7 @@ def signature(model: nn.Module, call: Call) -> Signature:
         settings.append((f"input {name}", frozen))
     modules: list[tuple[Any, ...]] = []
     _describe_modules(model, "", modules, seen)
+    if loss is not None and call.mode != "forward":
+        _describe_loss(loss, modules, seen)
     keywords = (tree for _, tree in sorted(call.keywords))
     return Signature(tuple(settings), (*call.positional, *keywords), tuple(modules))

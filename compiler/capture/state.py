@@ -54,7 +54,7 @@ def _comparable(state: Any) -> Any:
     return state.tobytes() if hasattr(state, "tobytes") else state
 
 
-def _is_users(value: Any) -> bool:
+def is_users_code(value: Any) -> bool:
     return str(value.__module__).partition(".")[0] not in _LIBRARIES
 
 
@@ -97,7 +97,7 @@ class State:
         modules = dict(model.named_modules())
         self._seen: dict[int, object] = {id(module): module for module in modules.values()}
         kinds = dict.fromkeys(base for module in modules.values() for base in type(module).__mro__)
-        self._classes = list(filter(_is_users, kinds))
+        self._classes = list(filter(is_users_code, kinds))
         self._names: set[str] = set()
         for name, generator in _generators().items():
             self._walk(generator, name, 1)
@@ -120,7 +120,7 @@ class State:
         """Follow the names in its code, and so the functions and methods that it may call."""
         if "__wrapped__" in vars(function):
             self._walk(vars(function)["__wrapped__"], function.__name__, _DEPTH)
-        elif _is_users(function):
+        elif is_users_code(function):
             for name, value, assign in _variables(function):
                 self._undo.append((assign, (value,)))
                 self._walk(value, f"{name} (of {function.__qualname__})", _DEPTH)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.constraints import ACTIVE, Constraints
@@ -82,6 +82,7 @@ def run_model(model: nn.Module, loss: Loss | None, call: Call) -> tuple[Any, Ten
 class Outcome:
     result: Any
     grads: dict[str, Tensor]
+    buffers: list[fx.Node]  # the changed ones before backward, which may change them again
 
 
 class _Gradients:
@@ -228,13 +229,14 @@ class Step:
             with precision(self.spec, self.recorder.fake_device):
                 result, loss = run_model(self.model, self.loss, self.call.with_tensors(inputs))
             self._refuse_hooks(self.stand_ins)
+            buffers = [self.recorder.node(value) for value in self.changed_buffers().values()]
             if not backward or loss is None:
-                return Outcome(result, {})
+                return Outcome(result, {}, buffers)
             self._check_leaves(loss)
             self.origins.phase = "backward"
             with torch.autocast(self.recorder.fake_device.type, enabled=False):
                 torch.autograd.backward(loss)
-        return Outcome(result, grads.collected())
+        return Outcome(result, grads.collected(), buffers)
 
     def _check_leaves(self, loss: Tensor) -> None:
         """Every trainable tensor that the loss depends on must be a parameter."""

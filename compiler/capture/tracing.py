@@ -22,6 +22,16 @@ from shardfx.compiler.mesh import Mesh
 from shardfx.compiler.spec import Spec
 from shardfx.compiler.trace import Trace
 
+_UNTRACEABLE = (
+    "If the model runs in plain PyTorch, write this line with torch ops alone, "
+    "or wrap it in a torch.library.custom_op that has a fake implementation."
+)
+_MODEL_CALL = "The inputs go to the model as they are. To take others, such as labels, pass loss= to compile."
+_LOSS_CALL = (
+    "The loss is called as loss(model, *args, **kwargs), and runs the model itself: "
+    "loss=lambda model, x, y: criterion(model(x), y)."
+)
+
 
 @dataclass(frozen=True)
 class _Rebuild:
@@ -55,7 +65,7 @@ def _trace(step: Step) -> Trace:
     outputs |= {Port("grad", name): grad for name, grad in outcome.grads.items()}
     outputs |= {Port("buffer", name): value for name, value in step.changed_buffers().items()}
     nodes = {port: recorder.node(tensor) for port, tensor in outputs.items()}
-    check_repeatable(step, before, nodes, lambda result: _take_apart(result)[0])
+    check_repeatable(step, before, outcome, nodes, lambda result: _take_apart(result)[0])
     graph = finish(recorder, list(nodes.values()))
     constants = {}
     for node in placeholders(graph):
@@ -82,11 +92,13 @@ def capture(
             except CompileError as error:
                 raise refusal(step.origins.of_error(error), str(error)) from None
             except Exception as error:
-                message = (
-                    f"tracing raised {type(error).__name__}. {error}\n"
-                    "If the model runs in plain PyTorch, write this line with torch ops alone, "
-                    "or wrap it in a torch.library.custom_op that has a fake implementation."
-                )
-                raise refusal(step.origins.of_error(error), message) from error
+                origin = step.origins.of_error(error)
+                advice = _UNTRACEABLE
+                if isinstance(error, TypeError) and not origin.file:
+                    advice = _MODEL_CALL if loss is None or call.mode == "forward" else _LOSS_CALL
+                raise refusal(origin, f"tracing raised {type(error).__name__}. {error}\n{advice}") from error
+    except PlacedError as error:
+        # A traceback shows the class, which should be the one that the docs name.
+        raise CompileError(str(error)) from error.__cause__
     finally:
         original.restore()

@@ -58,6 +58,25 @@ def test_new_lengths_and_repeated_batches_are_right_and_each_rank_stores_only_it
     assert all(stored)
 
 
+def with_temperature():
+    model, example, _ = MLP()
+    model.temperature = torch.nn.Parameter(torch.tensor(2.0))
+    return model, example, lambda model, **batch: model(**batch) * model.temperature
+
+
+def recompile_with_temperature():
+    model, example, loss = with_temperature()
+    sharded = shardfx.compile(model, "mesh pp=2\npipeline pp", loss=loss, example=example)
+    return model.temperature.shape, sharded.evaluate(**example)
+
+
+def test_a_0d_parameter_keeps_its_shape_on_other_stages():
+    model, example, loss = with_temperature()
+    for shape, found in ranks.run(2, recompile_with_temperature):
+        assert shape == ()
+        parity.assert_close(found, loss(model, **example).detach())
+
+
 def lopsided():
     model, example, _ = MLP()
     with torch.no_grad():

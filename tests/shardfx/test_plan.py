@@ -99,5 +99,5 @@ def test_bad_arguments_say_what_is_valid():
         plan.to_dot(after="propogate")
     with pytest.raises(shardfx.SpecError, match=r"nearest names are layers\.1\.up"):
         plan.to_dot(module="layers.1.upp")
-    with pytest.raises(TypeError, match=r"write \(x,\)"):
+    with pytest.raises(shardfx.CompileError, match=r"example=\(x,\)"):
         shardfx.plan(nn.Linear(2, 2), "mesh dp=1", example=torch.ones(2))

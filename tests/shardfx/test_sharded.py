@@ -195,6 +195,8 @@ def wrong_habits():
         (early.step, "Make the optimizer afterwards"),
         (early.zero_grad, "Make the optimizer afterwards"),
         (loss.backward, "forward_backward"),
+        ((loss / 2).backward, "forward_backward"),
+        (lambda: torch.autograd.backward(loss), "forward_backward"),
         (sharded(**example).backward, "forward_backward"),
         (lambda: nn.utils.clip_grad_norm_(sharded.parameters(), 1.0), r"sharded\.clip_grad_norm_"),
         (
@@ -213,6 +215,49 @@ def wrong_habits():
 
 def test_habits_that_would_train_wrongly_raise_and_give_the_right_call():
     ranks.run(2, wrong_habits)
+
+
+def assigning_data():
+    model, example, _ = build("mlp")
+    doubled = model.head.weight.detach() * 2
+    shardfx.compile(model, DP + "fsdp dp").forward_backward(**example)
+    for tensor in (model.head.weight, model.head.weight.grad):
+        with pytest.raises(shardfx.RunError, match=r"data\.copy_"):
+            tensor.data = tensor.data * 2
+    model.head.weight.data *= 2
+    assert torch.equal(model.head.weight.full_tensor(), doubled)
+
+
+def test_assigning_to_data_is_refused_and_writing_through_it_works():
+    ranks.run(2, assigning_data)
+
+
+def annealed():
+    model, example, _ = build("mlp")
+    sharded = shardfx.compile(model, DP, loss=lambda model, **batch: model(**batch) * beta)
+    losses = []
+    for beta in (1.0, 0.5):  # noqa: B007
+        losses.append(sharded.forward_backward(**example))
+    return losses
+
+
+def test_a_variable_that_the_loss_reads_may_change_between_steps():
+    for whole, half in ranks.run(2, annealed):
+        assert half == whole / 2
+
+
+def communicating():
+    def loss(model, **batch):
+        torch.distributed.all_reduce(value := model(**batch).detach())
+        return value
+
+    model, example, _ = build("mlp")
+    with pytest.raises(shardfx.CompileError, match="communicates between ranks itself"):
+        shardfx.compile(model, DP, loss=loss, example=example)
+
+
+def test_a_loss_that_communicates_is_refused():
+    ranks.run(2, communicating)
 
 
 def changed_after_compile():

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 from collections import UserDict, namedtuple
 from types import SimpleNamespace
 
@@ -78,6 +79,48 @@ def test_a_change_to_the_model_is_seen_and_named(text):
     CHANGES[text](model)
     assert signed(model) != before
     assert signed(model).changes(before) == [text]
+
+
+WEIGHTS = {"beta": 1.0, "unread": 0}
+
+
+class Trainer:
+    scale = 1.0
+
+    def __init__(self):
+        self.beta, self.step, self.criterion = 1.0, 0, nn.CrossEntropyLoss()
+
+    def weight(self):
+        return self.beta * self.scale * WEIGHTS["beta"]
+
+    def __call__(self, model, batch):
+        return self.criterion(model(batch), batch) * self.weight()
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda it: it, lambda it: it.__call__, functools.partial, lambda it: lambda *args: it(*args)]
+)
+def test_a_change_to_what_the_loss_reads_is_seen_and_no_other(wrap, monkeypatch):
+    model, trainer = Model(), Trainer()
+    loss = wrap(trainer)
+
+    def now():
+        return signature(model, bind(model, loss, "train", (torch.ones(3),), {}), loss)
+
+    before = now()
+    trainer.step += 1
+    monkeypatch.setitem(WEIGHTS, "unread", 1)
+    assert now() == before
+    for change in (
+        lambda: setattr(trainer, "beta", 0.5),
+        lambda: setattr(trainer.criterion, "label_smoothing", 0.5),
+        lambda: monkeypatch.setattr(Trainer, "scale", 0.5),
+        lambda: monkeypatch.setitem(WEIGHTS, "beta", 0.5),
+    ):
+        before = now()
+        change()
+        (text,) = now().changes(before)
+        assert text.endswith("to 0.5")
 
 
 def test_a_change_to_the_call_is_seen_and_named():

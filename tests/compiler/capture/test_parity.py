@@ -89,6 +89,13 @@ def test_a_norm_of_bf16_under_fp32_weights_keeps_fp32_statistics():
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_batch_norm_updates_its_buffers_again_in_backward_as_eager_does(reentrant):
+    model, example = custom(lambda self, x: checkpoint(self.b, self.a(x), use_reentrant=reentrant))
+    model.b = nn.Sequential(nn.BatchNorm1d(6), nn.Tanh())
+    assert_matches_eager(model, example, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_recomputes_in_backward_with_the_same_draws(reentrant):
     model, example, _ = build("gpt2", dropout=0.3)
     plain = run(trace(model, example | {"use_cache": False}), model, example)

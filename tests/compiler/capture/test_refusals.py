@@ -52,6 +52,11 @@ def boolean_index(self, x):
     return self.a(x)[x > 0]  # here
 
 
+@refused("different dtypes, torch.float32 and torch.float64")
+def mixed_dtypes(self, x):
+    return self.a(x.double())  # here
+
+
 @refused("Python's random")
 def python_random(self, x):
     y = self.a(x)
@@ -231,6 +236,7 @@ def test_refusal_names_the_module_and_line_and_leaves_the_model(name):
     states = random.getstate(), inner.generator.getstate(), np.random.get_state()[1].tobytes()
     with pytest.raises(CompileError, match=message) as caught:
         trace(model, example, lambda model, x: model(x))
+    assert caught.type is CompileError
     place, source, fix, *_ = str(caught.value).splitlines()
     assert place.startswith(f"{__file__}:") and ": in 0" in place
     assert source.endswith("# here") and fix
@@ -258,6 +264,7 @@ def test_an_input_that_requires_a_gradient_is_refused():
     [
         (None, r"output is a tensor of shape \[5, 3\], which is not a scalar loss\n.*loss="),
         (lambda model, input: model(input).sum(0), r"gives a tensor of shape \[3\], which is not a scalar"),
+        (lambda output, input, labels: None, r"called as loss\(model, "),
         (lambda model, input: 1.0, "gives a float"),
         (lambda model, input: input.sum(), "depends on no trainable parameter"),
     ],
