@@ -28,7 +28,7 @@ from shardfx.passes.check import check_order, events_of
 from shardfx.passes.edit import copy_graph
 from shardfx.passes.expand import expand, expand_unruled
 from shardfx.passes.heads import share_heads
-from shardfx.passes.localize import localize
+from shardfx.passes.localize import localize, skips_ops
 from shardfx.passes.lower import lower
 from shardfx.passes.ownership import settle_ownership
 from shardfx.passes.prefetch import prefetch
@@ -127,11 +127,11 @@ class Partition:
         return found[pass_name]
 
     def _localize(self, rank: int, after: Observer = lambda name, graph: None) -> Program:
-        job = self.job
-        graph = localize(self.lines[job.pipeline_rank(rank)], job.mesh_in_time, rank, job.device)
+        job, own = self.job, self.lines[self.job.pipeline_rank(rank)]
+        graph = localize(own, job.mesh_in_time, rank, job.device)
         after("localize", graph)
         share_heads(graph)
-        tidy(graph)
+        tidy(graph, same_ops=not skips_ops(own))
         settle_ownership(graph)
         after("tidy", graph)
         starts = [

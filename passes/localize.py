@@ -23,6 +23,7 @@ from shardfx.compiler.graph import (
     TensorType,
     argument,
     argument_names,
+    body,
     call,
     info,
     is_getitem,
@@ -44,6 +45,12 @@ aten = torch.ops.aten
 def localize(graph: fx.Graph, mesh: Mesh, rank: int, device: torch.device) -> fx.Graph:
     """`mesh` has the microbatch axis too."""
     return _Localizer(mesh, rank, device).run(graph)
+
+
+def skips_ops(graph: fx.Graph) -> bool:
+    """Whether some rank has an empty share of an op, and so leaves it out."""
+    assignments = filter(None, (info(node).assignment for node in body(graph)))
+    return any(0 in claim.split.shares for assignment in assignments for claim in assignment.claims)
 
 
 def with_strides(tensor: torch.Tensor, stride: Shape) -> torch.Tensor:

@@ -40,10 +40,14 @@ _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar)
 _NEUTRAL = dict.fromkeys((*_SCALINGS, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar), 1)
 
 
-def tidy(graph: fx.Graph) -> None:
-    """Leaves no dead nodes, and each tuple taken apart at once. Ownership must be settled afterwards."""
+def tidy(graph: fx.Graph, same_ops: bool = True) -> None:
+    """Leaves no dead nodes, and each tuple taken apart at once. Ownership must be settled afterwards.
+
+    Unless all ranks of the stage run the `same_ops`, sums are not fused: ranks would fuse different ones,
+    round differently, and let the copies of a parameter drift apart.
+    """
     remove_dead(graph, keep=lambda node: node.target in _COMMUNICATION)
-    for rewrites in ((_identity, _before_expand, _join_slices), (_fuse_sum,)):
+    for rewrites in ((_identity, _before_expand, _join_slices), (_fuse_sum,) if same_ops else ()):
         for node in body(graph):
             for rewrite in rewrites:
                 with graph.inserting_before(node):

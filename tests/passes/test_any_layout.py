@@ -12,9 +12,11 @@ from tests.support.draws import draw
 from tests.support.simulated import assert_parity
 
 DRAWS = int(os.environ.get("SHARDFX_DRAWS", 60))
+# Draws that reach rare paths: stages' copies of views, constant activations, empty shares beside replicas.
+RARE = [61, 140, 156, 318, 1055]
 
 
-@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize("seed", sorted({*range(DRAWS), *RARE}))
 def test_a_drawn_model_under_a_drawn_spec_matches_eager(seed):
     case = draw(seed)
     print(case.spec, case.rows, case.model, sep="\n")
