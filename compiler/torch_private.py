@@ -105,21 +105,6 @@ def running_autograd_number() -> int | None:
     return None if node is None else autograd_number(node)
 
 
-def on_backward_error(handle: Callable[[Any, RuntimeError], None]) -> None:
-    """Call `handle` with the roots and the error of each backward pass that fails. It may raise another."""
-    run = vars(torch.autograd)["_engine_run_backward"]
-
-    @functools.wraps(run)
-    def watched(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
-            return run(roots, *args, **kwargs)
-        except RuntimeError as error:
-            handle(roots, error)
-            raise
-
-    vars(torch.autograd)["_engine_run_backward"] = watched
-
-
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 

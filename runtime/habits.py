@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -13,12 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.torch_private import (
-    foreach_norm,
-    local_shard,
-    on_backward_error,
-    without_torch_function,
-)
+from shardfx.compiler.torch_private import foreach_norm, local_shard, without_torch_function
 
 _DATA: Any = torch.Tensor.data
 _MESHES: weakref.WeakSet[DeviceMesh] = weakref.WeakSet()
@@ -87,23 +81,15 @@ def _same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     return one.numel() == other.numel() == 0 or one.is_set_to(other)
 
 
-class NoGraphError(RunError, RuntimeError):
-    """Also a RuntimeError, because it stands for one of torch's."""
+def refuse_backward(result: torch.Tensor) -> torch.Tensor:
+    """Make `result.backward()` name the right call. It stays a plain tensor, and is saved as one."""
+    vars(result).update(backward=_no_backward, __getstate__=dict)
+    return result
 
 
-@functools.cache
-def explain_backward() -> None:
-    """From now on, name the right call where torch refuses a backward pass for want of a graph.
-
-    Results are plain tensors, so nothing marks `loss / n` as ours. A backward pass that works is not changed.
-    """
-
-    def explain(roots: Sequence[Any], error: RuntimeError) -> None:
-        if all(isinstance(root, torch.Tensor) and not root.requires_grad for root in roots):
-            raise NoGraphError(
-                f"{error}. What a sharded model returns has no autograd graph, so do not call .backward() on "
-                "it. sharded.forward_backward(...) runs the backward pass itself and adds to .grad. To scale "
-                "the loss or train on another one, pass a function as shardfx.compile(..., loss=function)."
-            ) from None
-
-    on_backward_error(explain)
+def _no_backward(*args: object, **kwargs: object) -> NoReturn:
+    raise RunError(
+        "A value that a sharded model returns has no autograd graph, so do not call .backward() on it. "
+        "sharded.forward_backward(...) runs the backward pass itself and adds to .grad. To scale the loss or "
+        "train on another one, pass a function as shardfx.compile(..., loss=function)."
+    )

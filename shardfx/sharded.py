@@ -22,7 +22,7 @@ from shardfx.compiling import Compiler, split_example
 from shardfx.inputs import Inputs, whole_call
 from shardfx.plans import Plan
 from shardfx.runtime import batches as batch_exchange
-from shardfx.runtime import gradients, habits, whole
+from shardfx.runtime import gradients, whole
 from shardfx.runtime.agreement import Facts
 from shardfx.runtime.members import check_shardable, describe_members
 from shardfx.runtime.parameters import Shards
@@ -124,7 +124,6 @@ class ShardedModel(nn.Module):
         self._steps, self._shards, self._world = steps, steps.shards, steps.shards.world
         self._clipper = gradients.Clipper(steps.shards)
         share_members(self, steps.shards.model)
-        habits.explain_backward()
 
     def forward_backward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Add the gradients of the whole batch's loss to `.grad`, and give that loss, or `(loss, aux)`."""

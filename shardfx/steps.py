@@ -24,6 +24,7 @@ from shardfx.plans import Plan
 from shardfx.runtime.agreement import Facts
 from shardfx.runtime.batches import checksum, quick_checksum
 from shardfx.runtime.executor import Executor
+from shardfx.runtime.habits import refuse_backward
 from shardfx.runtime.members import Member, buffers_of
 from shardfx.runtime.parameters import Shards, write_buffer
 from shardfx.runtime.replay import Run
@@ -89,7 +90,7 @@ class Steps:
         results, gradients = {}, {}
         for port, value in zip(program.outputs, values, strict=True):
             if port.kind == "result":
-                results[int(port.name)] = value
+                results[int(port.name)] = refuse_backward(value)
             elif port.kind == "grad":
                 gradients[port.name] = value
             elif parameters is None:

@@ -195,8 +195,6 @@ def wrong_habits():
         (early.step, "Make the optimizer afterwards"),
         (early.zero_grad, "Make the optimizer afterwards"),
         (loss.backward, "forward_backward"),
-        ((loss / 2).backward, "forward_backward"),
-        (lambda: torch.autograd.backward(loss), "forward_backward"),
         (sharded(**example).backward, "forward_backward"),
         (lambda: nn.utils.clip_grad_norm_(sharded.parameters(), 1.0), r"sharded\.clip_grad_norm_"),
         (
