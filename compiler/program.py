@@ -61,3 +61,6 @@ class Program:
     links: tuple[tuple[int, int], ...]
     pipeline_axis: str | None
     fingerprint: str  # equal on ranks that compiled the same plan
+    # False if a rank of the stage skips ops for want of a share. Rewrites that go by a value's users would
+    # then differ between ranks, which would round differently and let the copies of a parameter drift apart.
+    same_ops: bool = True

@@ -131,8 +131,9 @@ class Partition:
         graph = localize(own, job.mesh_in_time, rank, job.device)
         after("localize", graph)
         share_heads(graph)
-        tidy(graph, same_ops=not skips_ops(own))
-        settle_ownership(graph)
+        same_ops = not skips_ops(own)
+        tidy(graph, same_ops)
+        settle_ownership(graph, same_ops)
         after("tidy", graph)
         starts = [
             (at, collective_of(node))
@@ -149,6 +150,7 @@ class Partition:
             links=tuple(sorted({(at, start.peer or 0) for at, start in starts if start.kind == "send"})),
             pipeline_axis=job.spec.pipeline.axis if job.spec.pipeline else None,
             fingerprint=self.fingerprint,
+            same_ops=same_ops,
         )
 
 

@@ -31,11 +31,13 @@ _MAKERS = {
 }
 
 
-def settle_ownership(graph: fx.Graph) -> None:
+def settle_ownership(graph: fx.Graph, same_ops: bool = True) -> None:
+    """Ops overwrite only under `Program.same_ops`: their results take the operand's strides."""
     bases = memory_bases(graph)
     readers = _readers(graph, bases)
     _donate(graph, bases, readers)
-    _overwrite(graph, bases, readers)
+    if same_ops:
+        _overwrite(graph, bases, readers)
     taken = set()
     for emit in outputs(graph):
         value = emit.all_input_nodes[0]

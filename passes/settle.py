@@ -23,6 +23,8 @@ def settle(state: Claims, sources: Sources) -> None:
     costly, spatial = _after_real_work(state), set(state.mesh.axes) - {MICROBATCH}
     for op in reversed(state.ops):
         if is_constraint(op.node):
+            if op.node not in sources.params:
+                op.claims = _only(op.claims, spatial, state.mesh)
             continue
         op.pins = {}
         if op.node not in sources.params:

@@ -43,8 +43,7 @@ _NEUTRAL = dict.fromkeys((*_SCALINGS, aten.div.Tensor, aten.div.Scalar, aten.pow
 def tidy(graph: fx.Graph, same_ops: bool = True) -> None:
     """Leaves no dead nodes, and each tuple taken apart at once. Ownership must be settled afterwards.
 
-    Unless all ranks of the stage run the `same_ops`, sums are not fused: ranks would fuse different ones,
-    round differently, and let the copies of a parameter drift apart.
+    Sums are fused only under `Program.same_ops`.
     """
     remove_dead(graph, keep=lambda node: node.target in _COMMUNICATION)
     for rewrites in ((_identity, _before_expand, _join_slices), (_fuse_sum,) if same_ops else ()):

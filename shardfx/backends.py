@@ -41,7 +41,7 @@ class Backend:
         return Backend(fused=name == "inductor", replayed=cuda_graphs and on_cuda)
 
     def optimize(self, program: Program, device: torch.device) -> tuple[Program, dict[str, torch.Tensor]]:
-        """The passes that need the rank's device, which a plan does not have. Also gives the new constants."""
+        """The passes that need a device, which a plan does not have. Also gives the new constants."""
         graph = copy_graph(program.graph)
         if self.replayed and (seeded := seeded_attentions(graph)):
             raise CompileError(
@@ -51,7 +51,7 @@ class Backend:
         if device.type != "cpu":
             seed_on_host(graph)
         constants = fold(graph, device)
-        settle_ownership(graph)
+        settle_ownership(graph, program.same_ops)
         inputs = tuple(port for node in placeholders(graph) if (port := info(node).port))
         program = replace(program, graph=graph, inputs=inputs)
         return fuse(program, device, DECOMPOSITIONS) if self.fused else program, constants

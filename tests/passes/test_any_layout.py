@@ -13,7 +13,7 @@ from tests.support.simulated import assert_parity
 
 DRAWS = int(os.environ.get("SHARDFX_DRAWS", 60))
 # Draws that reach rare paths: stages' copies of views, constant activations, empty shares beside replicas.
-RARE = [61, 140, 156, 318, 1055]
+RARE = [61, 140, 156, 318, 1055, 1456]
 
 
 @pytest.mark.parametrize("seed", sorted({*range(DRAWS), *RARE}))
