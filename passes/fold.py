@@ -52,7 +52,7 @@ def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
         if is_last and isinstance(kind, TensorType) and kind.nbytes <= min(room, _VALUE_LIMIT_BYTES):
             wanted.append(node)
             room -= kind.nbytes
-    constants = {}
+    constants: dict[str, torch.Tensor] = {}
     for node, value in list(_evaluate(wanted)):
         port = Port("constant", f"folded {len(constants)}")
         constants[port.name] = value.clone(memory_format=torch.contiguous_format)

@@ -105,9 +105,9 @@ class _Function:
         return f"{self._bind(self._target(node))}({', '.join(arguments)})"
 
     def _target(self, node: fx.Node) -> Callable[..., Any]:
-        assert callable(node.target)
-        if node.target not in (exchange.start, exchange.wait):
-            return BINDINGS.get(node.target) or bare_call(node.target)
+        target: Any = node.target
+        if target not in (exchange.start, exchange.wait):
+            return BINDINGS.get(target) or bare_call(target)
         starts = node.target is exchange.start
         channel = self._channels[node if starts else node.all_input_nodes[0]]
         method = channel.start if starts else channel.wait

@@ -1,8 +1,14 @@
 """shardfx's own ops, in the `shardfx::` namespace. Importing this package registers them."""
 
+from collections.abc import Callable
+from typing import Any
+
 from shardfx.compiler.ops import attention, constraint, random
 
 # For Inductor, which can fuse these ops once they are written in ATen's.
-DECOMPOSITIONS = {random.SITE_KEY: random.site_key, random.RANDOM_BITS: random.random_bits}
+DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    random.SITE_KEY: random.site_key,
+    random.RANDOM_BITS: random.random_bits,
+}
 
 __all__ = ["DECOMPOSITIONS", "attention", "constraint", "random"]
