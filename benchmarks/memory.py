@@ -10,7 +10,7 @@ from benchmarks.launch import launch, process_figure
 from shardfx.compiler.memory import memory
 
 NAMES = ("DDP", "shardfx dp", "FSDP2", "shardfx fsdp", "shardfx fsdp, recompute", "shardfx fsdp, bf16")
-STEPS = 8
+STEPS = 6
 
 
 def _train(device: torch.device, name: str, size: Size) -> tuple[int, int]:

@@ -20,7 +20,7 @@ HEATS = {
     "tp": (("DTensor tp", "DTensor tp, shared inputs"), ("shardfx tp",)),
     "pp": (("pipelining 1F1B",), ("shardfx 1f1b", "shardfx zero_bubble", "shardfx zbv")),
 }
-WARM_UP_STEPS = 3
+WARM_UP_STEPS = 2
 
 
 @dataclass(frozen=True)

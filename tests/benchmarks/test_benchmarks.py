@@ -1,0 +1,45 @@
+"""The benchmarks are not timed here. These check that they still run, and that they compare like with like."""
+
+import pytest
+import torch
+
+from benchmarks import gpu_check, steps
+from benchmarks.contestants import Size
+from tests.support import ranks
+
+CPU = torch.device("cpu")
+TINY = Size(hidden=16, intermediate=24, vocabulary=32, batch=4, seq=5, layers=2)
+
+
+@pytest.mark.parametrize("strategy", steps.HEATS)
+def test_the_peers_and_shardfx_train_the_same_model(strategy):
+    peers, ours = steps.HEATS[strategy]
+    names = [name for name in (*peers, ours[0]) if name != "floor"]
+    by_rank = ranks.run(2, steps._heat, CPU, names, TINY, False, 2)
+    losses = [steps.Result.of([rank[name] for rank in by_rank]).loss for name in names]
+    assert losses == pytest.approx([losses[-1]] * len(names), rel=1e-5)
+
+
+def test_a_contestant_that_trains_something_else_stops_the_run():
+    figures = {"seconds": [1.0, 1.0], "start": 1.0, "sent": [0]}
+    with pytest.raises(SystemExit, match="DDP reached a loss of 2"):
+        steps.report([{"DDP": figures | {"loss": 2.0}, "ours": figures | {"loss": 3.0}}], ["ours"])
+
+
+def kinds_on_one_rank():
+    gpu_check.parity(CPU, gpu_check.DP, {})
+    sharded = gpu_check._compile(gpu_check._Model(), gpu_check.DP, CPU)
+    with sharded._world.recording() as log:
+        sharded.forward_backward(gpu_check._tokens(0, CPU))
+    return {sent.exchange.collective.kind for sent in log}
+
+
+def test_the_gpu_check_keeps_collectives_in_on_one_rank():
+    assert ranks.run(1, kinds_on_one_rank) == [{"all_gather", "reduce_scatter", "all_to_all", "all_reduce"}]
+
+
+def test_the_gpu_check_fails_plainly_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr("sys.argv", ["gpu_check"])
+    with pytest.raises(SystemExit, match="No GPU found, so nothing was checked"):
+        gpu_check.main()
