@@ -61,8 +61,9 @@ class AllReduce(Lowering):
         self._options.reduceOp = self.reduce_op()  # type: ignore[assignment]
 
     def start(self, flight: Flight, operands: Sequence[torch.Tensor]) -> Finish:
+        # Flat, because Gloo rejects a contiguous tensor that has unusual strides in its dims of size 1.
         buffers = [
-            reducible(operand.contiguous() if parcel.donated else _copy(operand))
+            reducible(operand.contiguous() if parcel.donated else _copy(operand)).view(-1)
             for operand, parcel in zip(operands, self.parcels, strict=True)
         ]
         if filled := [buffer for buffer in buffers if buffer.numel()]:

@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Before torch is imported, here or in a rank: several ranks share each core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,3 +13,12 @@ def _rank_pool():
     from tests.support import ranks
 
     ranks.close()
+
+
+@pytest.fixture(autouse=True)
+def _no_group_left_behind():
+    """A test that runs one rank in this process makes a default group, which later tests must not find."""
+    yield
+    dist = sys.modules.get("torch.distributed")
+    if dist and dist.is_initialized():
+        dist.destroy_process_group()

@@ -10,6 +10,7 @@ import shardfx
 from shardfx.compiler.errors import ShardfxWarning
 from shardfx.passes.driver import PASS_NAMES
 from shardfx.passes.storage import fsdp_dim
+from tests.support import ranks
 from tests.support.models import build
 from tests.support.simulated import assert_parity, compile_call
 from tests.support.specs import DP, TP
@@ -151,17 +152,22 @@ def test_a_dump_has_the_graph_after_each_pass(tmp_path):
         assert "reduce_scatter" in paths[-1].read_text()
 
 
-def test_gradients_that_are_one_tensor_leave_as_two():
-    class TwoBiases(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.a, self.b = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(3))
+class TwoBiases(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Parameter(torch.randn(3)), nn.Parameter(torch.randn(3))
 
-        def forward(self, x):
-            return (x * (self.a + self.b)).square().sum()
+    def forward(self, x):
+        return (x * (self.a + self.b)).square().sum()
 
-    sharded = shardfx.compile(TwoBiases(), "mesh dp=1")
+
+def gradients_share_memory():
+    sharded = shardfx.compile(TwoBiases(), "mesh dp=2\n" + DP)
     sharded.forward_backward(torch.randn(2, 3))
     first, second = (parameter.grad.to_local() for parameter in sharded.parameters())
     assert torch.equal(first, second)
-    assert first.data_ptr() != second.data_ptr()
+    return first.data_ptr() == second.data_ptr()
+
+
+def test_gradients_that_are_one_tensor_leave_as_two():
+    assert ranks.run(2, gradients_share_memory) == [False, False]
