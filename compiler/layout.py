@@ -155,7 +155,7 @@ class Layout:
         return [(low, high) for low, high in runs if low < high]
 
     def text(self, shape: Shape) -> str:
-        """As in a spec where a spec could say it, like `(dp, _)`, and else with factors: `(_, 3*12@tp*64)`."""
+        """As in a spec where one could say it, like `(dp, _)`, else with factors: `(_, 3*12@tp*64)`."""
         dims = ", ".join(_dim_text(self.of_dim(dim), size) for dim, size in enumerate(shape))
         return f"({dims})" + (f" {self.reduction} over {', '.join(self.pending)}" if self.pending else "")
 
