@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 import torch
 
 from shardfx.compiler.exchange import Exchange, Kind
@@ -37,11 +39,16 @@ class Channel:
         self._lowering = lowering(exchange, group, world.wire_device)
         self._world = world
         self._through_host = world.wire_device != world.device
+        self._yields = not group.on_gpu and hasattr(os, "sched_yield")
         self.activity = describe(exchange)
 
     def start(self, *operands: torch.Tensor) -> tuple[Flight, Finish]:
         if self._through_host:
             operands = tuple(operand.cpu() for operand in operands)
+        if self._yields:
+            # Let Gloo's I/O thread have this core now. If it took it in the middle of a send, it would spin
+            # on the link's lock for a whole time slice.
+            os.sched_yield()
         flight = Flight(self._lowering.group, self.activity)
         finish = self._lowering.start(flight, operands)
         if self._world.log is not None:

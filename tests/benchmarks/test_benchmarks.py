@@ -1,4 +1,4 @@
-"""The benchmarks are not timed here. These check that they still run, and that they compare like with like."""
+"""No benchmark is timed here. These check that they still run, and that they compare like with like."""
 
 import pytest
 import torch
