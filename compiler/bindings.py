@@ -29,8 +29,8 @@ POINTWISE: dict[Any, Callable[..., torch.Tensor]] = {
     aten.rsqrt.default: torch.rsqrt,
     aten.pow.Tensor_Scalar: torch.pow,
 }
-OVERWRITING = POINTWISE | {aten.addmm.default: torch.addmm}
-BINDINGS = OVERWRITING | {
+OVERWRITING: dict[Any, Callable[..., torch.Tensor]] = POINTWISE | {aten.addmm.default: torch.addmm}
+BINDINGS: dict[Any, Callable[..., torch.Tensor]] = OVERWRITING | {
     aten.mm.default: torch.mm,
     aten.bmm.default: torch.bmm,
     aten.cat.default: torch.cat,
