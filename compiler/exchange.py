@@ -12,6 +12,7 @@ from shardfx.compiler.layout import Reduction, Shape
 from shardfx.compiler.mesh import Axes
 
 Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "recv"]
+Cargo = Literal["weight", "gradient", "activation"]
 Runs = tuple[tuple[int, int], ...]
 
 # Where ranks exchange messages in pairs: below this size, a copy costs less than a message of its own.
@@ -28,6 +29,9 @@ def wait(handle: Any) -> list[torch.Tensor]:
     raise AssertionError("an executor supplies this")
 
 
+COMMUNICATION = (start, wait)
+
+
 @dataclass(frozen=True)
 class Collective:
     """A communication as all ranks of a stage see it."""
@@ -36,7 +40,7 @@ class Collective:
     axes: Axes  # in the mesh's order
     reduction: Reduction = "sum"
     # "weight" moves parameter values and "gradient" their gradients. These are the ones that buckets merge.
-    cargo: Literal["weight", "gradient", "activation"] = "activation"
+    cargo: Cargo = "activation"
     params: tuple[str, ...] = ()
     # For a send or a recv: the other end's coordinate on the axis. Both ends of a pair of ranks
     # start their transfers in one direction in the same order.

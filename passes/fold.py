@@ -34,7 +34,6 @@ from shardfx.passes.edit import ancestors
 # Every cached step keeps its constants for good.
 _VALUE_LIMIT_BYTES = 2**20
 _TOTAL_LIMIT_BYTES = 8 * 2**20
-_COMMUNICATION = (exchange.start, exchange.wait)
 
 
 def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
@@ -43,7 +42,7 @@ def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
     masks = [node for node in known if any(_mask_of(user) is node for user in node.users)]
     for node, value in _evaluate(masks):
         _drop_mask(node, value)
-    remove_dead(graph, keep=lambda node: node.target in _COMMUNICATION)
+    remove_dead(graph, keep=lambda node: node.target in exchange.COMMUNICATION)
 
     known, wanted, room = _known(graph, device), [], _TOTAL_LIMIT_BYTES
     for node in known:
@@ -59,7 +58,7 @@ def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
         with graph.inserting_before(next(iter(graph.nodes))):
             facts = replace(info(node), port=port, overwrites=None)
             node.replace_all_uses_with(set_info(graph.placeholder("folded"), facts))
-    remove_dead(graph, keep=lambda node: node.target in _COMMUNICATION)
+    remove_dead(graph, keep=lambda node: node.target in exchange.COMMUNICATION)
     return constants
 
 
@@ -69,7 +68,7 @@ def _known(graph: fx.Graph, device: torch.device) -> dict[fx.Node, None]:
     for node in body(graph):
         pure = getattr(node.target, "namespace", "aten") == "aten"
         pure &= torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
-        pure &= node.target not in (*_COMMUNICATION, markers.emit)
+        pure &= node.target not in (*exchange.COMMUNICATION, markers.emit)
         elsewhere = getattr(node.kwargs.get("device"), "type", device.type) != device.type
         if pure and not elsewhere and all(value in known for value in node.all_input_nodes):
             known[node] = None

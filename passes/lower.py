@@ -8,19 +8,17 @@ Leaves no `reshard` nodes, only single steps: `communicate`, `shard` and `collec
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Literal
 
 import torch
 from torch import fx
 
 from shardfx.compiler import markers
-from shardfx.compiler.exchange import Collective
+from shardfx.compiler.exchange import Cargo, Collective
 from shardfx.compiler.graph import body, call, info, tensor_type
 from shardfx.compiler.mesh import Mesh
 from shardfx.passes.routes import plan_route
 from shardfx.passes.sources import parameter_behind
 
-Cargo = Literal["weight", "gradient", "activation"]
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
 
 

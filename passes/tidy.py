@@ -35,7 +35,6 @@ from shardfx.compiler.graph import (
 from shardfx.compiler.layout import Shape
 
 aten = torch.ops.aten
-_COMMUNICATION = (exchange.start, exchange.wait)
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar)
 _NEUTRAL = dict.fromkeys((*_SCALINGS, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar), 1)
 
@@ -45,7 +44,7 @@ def tidy(graph: fx.Graph, same_ops: bool = True) -> None:
 
     Sums are fused only under `Program.same_ops`.
     """
-    remove_dead(graph, keep=lambda node: node.target in _COMMUNICATION)
+    remove_dead(graph, keep=lambda node: node.target in exchange.COMMUNICATION)
     for rewrites in ((_identity, _before_expand, _join_slices), (_fuse_sum,) if same_ops else ()):
         for node in body(graph):
             for rewrite in rewrites:
@@ -67,7 +66,7 @@ def _erase(node: fx.Node) -> None:
     node.graph.erase_node(node)
     for value in inputs:
         if value.op == "call_function" and not (
-            value.users or value._erased or value.target in _COMMUNICATION
+            value.users or value._erased or value.target in exchange.COMMUNICATION
         ):
             _erase(value)
 
