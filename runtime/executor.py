@@ -16,17 +16,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler import exchange
+from shardfx.compiler import exchange, markers
 from shardfx.compiler.bindings import BINDINGS
 from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.graph import body, info, is_getitem, outputs, placeholders
 from shardfx.compiler.program import Program
 from shardfx.compiler.torch_private import bare_call, below_autograd, profiling
 from shardfx.runtime.channel import Channel
+from shardfx.runtime.heap import keep_freed_memory
 from shardfx.runtime.inductor import Kernel
 from shardfx.runtime.world import World
 
 _FILE = "<shardfx program>"
+# CPython keeps frames in chunks of 16 KiB. Below a frame that nearly fills one, every Python call would map
+# and unmap a chunk. A frame that is too large for one gets its own, with room to spare.
+_FRAME_SLOTS = 2048
 
 
 class Executor:
@@ -35,6 +39,8 @@ class Executor:
     def __init__(self, program: Program, world: World) -> None:
         self._graph = program.graph
         self._device_type = world.device.type
+        if self._device_type == "cpu":
+            keep_freed_memory()
         self._channels = {
             node: Channel(world, planned, world.group_for(program.mesh, planned))
             for node in body(program.graph)
@@ -79,6 +85,8 @@ class _Function:
         lines.append(f" return {self._text(outputs(graph))}")
         exec(compile("\n".join(lines), _FILE, "exec"), self._scope)
         self.run: Callable[..., list[torch.Tensor]] = self._scope.pop("run")
+        code = self.run.__code__
+        self.run.__code__ = code.replace(co_stacksize=code.co_stacksize + _FRAME_SLOTS)
 
     def culprit(self, error: Exception) -> fx.Node | None:
         frames = traceback.walk_tb(error.__traceback__)
@@ -98,6 +106,8 @@ class _Function:
     def _call(self, node: fx.Node) -> str:
         if is_getitem(node):
             return f"{self._text(node.args[0])}[{self._text(node.args[1])}]"
+        if node.target is markers.emit:
+            return self._text(node.args[0])
         arguments = [self._text(argument) for argument in node.args]
         arguments += [f"{name}={self._text(value)}" for name, value in node.kwargs.items()]
         if (taken := info(node).overwrites) is not None:

@@ -1,6 +1,7 @@
 """The generated function, on graphs built by hand."""
 
 import operator
+import resource
 import weakref
 
 import pytest
@@ -45,6 +46,29 @@ def lifetimes():
 
 def test_each_value_is_freed_at_its_last_use():
     assert ranks.run(1, lifetimes) == [[[], [0], [0, 1], [0], [3]]]
+
+
+def most_new_pages():
+    """At every depth of the stack, so that at some the program's frame ends where a chunk of frames does."""
+
+    def build(x, add):
+        for _ in range(200):
+            x = add(lambda value: value, x)
+        return [x]
+
+    def run(depth):
+        if depth:
+            return run(depth - 1)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        function([torch.zeros(1)])
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+    function = executor(build)
+    return max(min(run(depth), run(depth)) for depth in range(200))
+
+
+def test_python_calls_from_a_program_do_not_each_map_memory_for_their_frame():
+    assert ranks.run(1, most_new_pages)[0] < 50
 
 
 def arguments():
