@@ -163,8 +163,19 @@ def local_shard(dtensor: Any) -> torch.Tensor:
 
 def dtensor_like(model: Any, shard: torch.Tensor, kind: Any) -> torch.Tensor:
     """A DTensor of the class `kind` that is laid out like `model`, made much faster than by `from_local`."""
-    made: torch.Tensor = kind(shard, model._spec, requires_grad=False)
+    # `__init__` does nothing, slowly.
+    made: torch.Tensor = kind.__new__(kind, shard, model._spec, requires_grad=False)
     return made
+
+
+dtensor_spec = operator.attrgetter("_spec")
+
+
+def dtensor_handlers() -> dict[OpOverload, Callable[..., Any]]:
+    """The functions of (op, args, kwargs) that DTensor calls in place of its own dispatch."""
+    from torch.distributed.tensor import DTensor
+
+    return DTensor._op_dispatcher._custom_op_handlers
 
 
 def without_torch_function() -> Any:

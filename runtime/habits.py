@@ -15,7 +15,8 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.torch_private import foreach_norm, local_shard, without_torch_function
 
 _DATA: Any = torch.Tensor.data
-_MESHES: weakref.WeakSet[DeviceMesh] = weakref.WeakSet()
+# Those on which shardfx stores parameters. Other DTensors behave as torch made them.
+MESHES: weakref.WeakSet[DeviceMesh] = weakref.WeakSet()
 
 
 class _ReplacedParameter(nn.Parameter):
@@ -61,13 +62,13 @@ class StageGradient(DTensor):
 
 def refuse_new_data(mesh: DeviceMesh) -> None:
     """Make `tensor.data = value` an error on `mesh`. A DTensor would keep its old shard, and say nothing."""
-    _MESHES.add(mesh)
+    MESHES.add(mesh)
     # On the class, because an instance cannot override it and optimizers look for exactly this type.
     DTensor.data = property(_DATA.__get__, _set_data)  # type: ignore[assignment]
 
 
 def _set_data(tensor: DTensor, value: torch.Tensor) -> None:
-    if tensor.device_mesh not in _MESHES:
+    if tensor.device_mesh not in MESHES:
         _DATA.__set__(tensor, value)
     # `tensor.data -= step` writes in place, and then assigns the same memory.
     elif not (isinstance(value, DTensor) and _same_memory(local_shard(tensor), local_shard(value))):

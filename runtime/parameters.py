@@ -19,6 +19,7 @@ from shardfx.runtime.flight import Flight, Group
 from shardfx.runtime.habits import refuse_new_data, retire
 from shardfx.runtime.lowering import as_bytes
 from shardfx.runtime.members import buffers_of, check_no_hooks, parameters_of
+from shardfx.runtime.optimizers import update_shards_directly
 from shardfx.runtime.world import World
 
 
@@ -210,6 +211,7 @@ class Shards:
                 mesh_dim_names=tuple(groups),
             )
             refuse_new_data(self._meshes[owner])
+            update_shards_directly()
         return self._meshes[owner]
 
 
