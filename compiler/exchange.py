@@ -16,7 +16,7 @@ Cargo = Literal["weight", "gradient", "activation"]
 Runs = tuple[tuple[int, int], ...]
 
 # Where ranks exchange messages in pairs: below this size, a copy costs less than a message of its own.
-PACK_BELOW_BYTES = 64 * 1024
+PACK_BELOW_BYTES = 256 * 1024
 
 
 def start(*tensors: torch.Tensor) -> Any:
@@ -101,6 +101,11 @@ class Exchange:
     @property
     def member(self) -> int:
         return self.group.index(self.rank)
+
+    @property
+    def can_swap(self) -> bool:
+        """Whether two ranks may swap their terms. That has half a ring's latency, but is not in place."""
+        return len(self.group) == 2 and self.collective.cargo != "gradient"
 
     @property
     def sent_bytes(self) -> int:

@@ -154,8 +154,7 @@ def _start(what: Exchange, operands: Sequence[_Value], forward: bool, pairwise: 
     kind, count = what.collective.kind, len(what.group)
     if kind == "send":
         return _Flight(operands, [])
-    # Two ranks that swap their tensors cannot reduce in place.
-    in_place = kind == "all_reduce" and not (pairwise and count == 2)
+    in_place = kind == "all_reduce" and not (pairwise and what.can_swap)
     results = []
     for index, parcel in enumerate(what.parcels):
         made = TensorType(parcel.shape, parcel.dtype)
@@ -188,9 +187,7 @@ def _staging_bytes(parcel: Parcel, count: int, pairwise: bool) -> int:
 def _unpacking_bytes(what: Exchange) -> int:
     """Small results that travel as one message are copied out of it, while it is still alive."""
     small = [parcel.nbytes for parcel in what.parcels if parcel.nbytes < PACK_BELOW_BYTES]
-    # A reduce-scatter also packs this rank's own terms, to add them to the message.
-    copies = {"all_reduce": 1, "reduce_scatter": 2}.get(what.collective.kind, 0)
-    return copies * sum(small) if len(small) > 1 else 0
+    return sum(small) if len(small) > 1 and what.collective.kind in ("all_reduce", "reduce_scatter") else 0
 
 
 def _effect(node: fx.Node, arguments: Any) -> _Effect:

@@ -27,14 +27,17 @@ from shardfx.passes.bucket import bucket, collective_of
 from shardfx.passes.check import check_order, events_of
 from shardfx.passes.edit import copy_graph
 from shardfx.passes.expand import expand, expand_unruled
+from shardfx.passes.flatten import flatten_buckets
 from shardfx.passes.heads import share_heads
 from shardfx.passes.localize import localize, skips_ops
 from shardfx.passes.lower import lower
+from shardfx.passes.overlap import overlap
 from shardfx.passes.ownership import settle_ownership
 from shardfx.passes.prefetch import prefetch
 from shardfx.passes.propagate import propagate
 from shardfx.passes.recompute import recompute_modules, recompute_weight_views
 from shardfx.passes.reshard import insert_reshards
+from shardfx.passes.reuse import reuse_gathers
 from shardfx.passes.schedules import make_schedule
 from shardfx.passes.simplify import simplify
 from shardfx.passes.stages import Stages, assign_stages
@@ -52,6 +55,8 @@ PASS_NAMES = (
     "reshard",
     "lower",
     "unroll",
+    "reuse",
+    "overlap",
     "bucket",
     "prefetch",
     "localize",
@@ -133,6 +138,7 @@ class Partition:
         share_heads(graph)
         same_ops = not skips_ops(own)
         tidy(graph, same_ops)
+        flatten_buckets(graph, job.device, same_ops)
         settle_ownership(graph, same_ops)
         after("tidy", graph)
         starts = [
@@ -205,6 +211,14 @@ def partition(job: Job, observe: Observer | None = None, rank: int = 0) -> Parti
     lines = unroll(graph, plan_timing(graph, regather), schedule, axis)
     watched = lines[job.pipeline_rank(rank)]
     after("unroll", watched)
+
+    for line in lines:
+        reuse_gathers(line)
+    after("reuse", watched)
+
+    for line in lines:
+        overlap(line)
+    after("overlap", watched)
 
     for line in lines:
         bucket(line, spec.bucket)

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler import exchange, markers
+from shardfx.compiler import exchange, markers, slots
 from shardfx.compiler.graph import (
     Port,
     TensorType,
@@ -68,7 +68,7 @@ def _known(graph: fx.Graph, device: torch.device) -> dict[fx.Node, None]:
     for node in body(graph):
         pure = getattr(node.target, "namespace", "aten") == "aten"
         pure &= torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
-        pure &= node.target not in (*exchange.COMMUNICATION, markers.emit)
+        pure &= node.target not in (*exchange.COMMUNICATION, markers.emit, slots.slot)
         elsewhere = getattr(node.kwargs.get("device"), "type", device.type) != device.type
         if pure and not elsewhere and all(value in known for value in node.all_input_nodes):
             known[node] = None

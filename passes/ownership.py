@@ -13,7 +13,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from shardfx.compiler import exchange, markers
+from shardfx.compiler import exchange, markers, slots
 from shardfx.compiler.bindings import OVERWRITING, POINTWISE
 from shardfx.compiler.graph import body, call, info, is_getitem, operands, outputs, shape, tensor_type, update
 from shardfx.passes.sources import REARRANGEMENTS, is_view
@@ -28,6 +28,7 @@ _MAKERS = {
     aten.cat.default,
     aten.sum.dim_IntList,
     aten.embedding_dense_backward.default,
+    slots.slot,
 }
 
 

@@ -34,7 +34,7 @@ class Channel:
         assert group.ranks == exchange.group, f"{describe(exchange)} is not over the ranks {group.ranks}"
         kind, count = exchange.collective.kind, len(exchange.group)
         lowering = (_NATIVE if world.native or count == 1 else _PAIRWISE)[kind]
-        if lowering is pairwise.RingAllReduce and count == 2:
+        if lowering is pairwise.RingAllReduce and exchange.can_swap:
             lowering = pairwise.PairAllReduce
         self._lowering = lowering(exchange, group, world.wire_device)
         self._world = world

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler import exchange
+from shardfx.compiler import exchange, slots
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.graph import (
     TensorType,
@@ -26,6 +26,7 @@ from shardfx.compiler.graph import (
     placeholders,
     result_types,
     set_info,
+    shape,
     tensor_type,
 )
 from shardfx.compiler.program import HOST_KEY, Program
@@ -91,24 +92,24 @@ class _Fuser:
         return self._graph
 
     def _compute(self, nodes: list[fx.Node]) -> None:
-        inside, members, after = [], set(nodes), []
         for node in nodes:
             if all(it in self._made for it in node.all_input_nodes) and self._goes_before(node):
                 self._keep(node)
-            elif _accumulates(node) and members.isdisjoint(node.users):
-                after.append(node)
-            else:
-                inside.append(node)
+        inside: set[fx.Node] = set()
+        for node in reversed(nodes):
+            if node not in self._made and not (_may_go_after(node) and inside.isdisjoint(node.users)):
+                inside.add(node)
         if sum(map(_is_fusible, inside)) > 1:
-            self._fuse(Region.of(inside))
+            self._fuse(Region.of(sorted(inside)))
         else:
-            after = sorted(inside + after)
-        for node in after:
-            self._keep(node)
+            inside.clear()
+        for node in nodes:
+            if node not in self._made and node not in inside:
+                self._keep(node)
 
     def _goes_before(self, node: fx.Node) -> bool:
         """Whether this is one of the cheap calls that make repeats differ: a slice, a range, a random key."""
-        if is_getitem(node) or op_name(node) == "arange":
+        if is_getitem(node) or op_name(node) in ("arange", "empty") or node.target is slots.slot:
             return True
         if self._device != _HOST and all(self._fakes[value].is_cpu for value in node.all_input_nodes):
             return node.kwargs.get("device", _HOST) == _HOST
@@ -129,7 +130,8 @@ class _Fuser:
         self._fakes[node] = self._fake(node)
         source = node.all_input_nodes[0] if is_getitem(node) else node
         # An op's fake implementation may be wrong about strides, which only matters to a kernel.
-        if not (source.target is exchange.wait or facts.port or getattr(source.target, "is_view", False)):
+        certain = source.target in (exchange.wait, slots.slot, slots.fill) or _accumulates(node)
+        if not (certain or facts.port or getattr(source.target, "is_view", False)):
             self._pin_strides(node)
 
     def _pin_strides(self, node: fx.Node) -> None:
@@ -157,7 +159,11 @@ class _Fuser:
             values: dict[fx.Node, Any] = dict(zip(region.inputs, inputs, strict=True))
             for node in region.nodes:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                values[node] = self._decompositions.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
+                if node.target is aten.addmm.default and kwargs == {"beta": 0}:
+                    # Inductor may multiply the unwritten slot by 0, which keeps any NaN in it.
+                    values[node] = aten.mm.default(*args[1:])
+                else:
+                    values[node] = self._decompositions.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
             return [values[node] for node in region.outputs]
 
         devices = (self._fakes[node].device for node in region.inputs)
@@ -195,6 +201,17 @@ class _Fuser:
 def _accumulates(node: fx.Node) -> bool:
     """Whether this adds a product to a total in place. Inductor would copy the total first."""
     return node.target is aten.addmm.default and info(node).overwrites is not None
+
+
+def _may_go_after(node: fx.Node) -> bool:
+    """Whether a call is better left out of its region, if nothing in the region needs it."""
+    if node.target is aten.reshape.default:  # any other might be a copy, which the region can fuse
+        return _accumulates(node.all_input_nodes[0])
+    return (
+        _accumulates(node)
+        or node.target is slots.fill
+        or (node.target is aten.permute.default and len(shape(node)) == 2)
+    )
 
 
 def _is_fusible(node: fx.Node) -> bool:

@@ -2,8 +2,10 @@
 
 That is the way on Gloo, whose own all-gather and reduce-scatter take three times as long, and the way between
 pipeline stages everywhere. A large piece is sent from where it lies and received into its place in the
-result. Only small ones are packed. Receives are posted first, since Gloo sends nothing before it has heard of
-one.
+result. Only small ones are packed.
+
+Sends are posted before receives. Gloo's I/O thread spins while a sender holds the link's lock, for a whole
+time slice if they share a core, and no data comes to wake it before the peer has heard of a receive.
 """
 
 from __future__ import annotations
@@ -82,6 +84,7 @@ class PairAllReduce(_Pairwise):
     """Two ranks swap their tensors: as many bytes as a ring sends, in one step instead of two."""
 
     def start(self, flight: Flight, operands: Sequence[torch.Tensor]) -> Finish:
+        # Receives first here: the ranks wait for this exchange at once, so its latency counts most.
         theirs = self.post_receives(flight, self.peers[0])
         ours = [message.pack(operands).view(-1) for message in self.result_messages]
         for buffer in ours:
@@ -135,18 +138,22 @@ class _Scattering(_Pairwise):
 
 class ReduceScatter(_Scattering):
     def start(self, flight: Flight, operands: Sequence[torch.Tensor]) -> Finish:
+        totals = self.scatter(flight, operands)
         arrivals = [self.post_receives(flight, peer) for peer in self.peers]
-        own = self.scatter(flight, operands)
 
         def finish() -> list[torch.Tensor]:
-            totals = []
-            for index, message in enumerate(self.result_messages):
-                total = message.pack(own) if message.packed else own[message.parcels[0]]
-                for buffers in arrivals:
-                    arrived = buffers[index].view(total.shape)
-                    total = self.combine(total, arrived, out=arrived)
-                totals.append(total)
-            return self.results_from(totals)
+            for buffers in arrivals:
+                for message, buffer in zip(self.result_messages, buffers, strict=True):
+                    for index, values in message.unpack(buffer):
+                        term = values.view(totals[index].shape)
+                        # A result that lay in a packed message would keep all of it alive.
+                        totals[index] = self.combine(
+                            totals[index], term, out=None if message.packed else term
+                        )
+            return [
+                total.view(parcel.shape) if parcel.nbytes else total.new_empty(parcel.shape)
+                for total, parcel in zip(totals, self.parcels, strict=True)
+            ]
 
         return finish
 
@@ -157,6 +164,7 @@ class AllToAll(_Scattering):
         self.incoming = [self.messages(pieces) for pieces in self.received]
 
     def start(self, flight: Flight, operands: Sequence[torch.Tensor]) -> Finish:
+        own = self.scatter(flight, operands)
         results, staged = self.empty_results(), []
         for peer in self.peers:
             for message in self.incoming[peer]:
@@ -166,7 +174,6 @@ class AllToAll(_Scattering):
                 else:
                     staged.append((peer, message, buffer := message.empty(self.device)))
                     flight.receive(buffer, peer)
-        own = self.scatter(flight, operands)
         for piece, result, values in zip(self.received[self.member], results, own, strict=True):
             piece.put(result, values)
 

@@ -64,7 +64,8 @@ class Message:
         return torch.empty(sum(self.numels), dtype=self.dtype, device=device)
 
     def unpack(self, buffer: torch.Tensor) -> list[tuple[int, torch.Tensor]]:
-        return list(zip(self.parcels, buffer.view(-1).split_with_sizes(self.numels), strict=True))
+        parts = buffer.view(-1).split_with_sizes(self.numels) if self.packed else [buffer]
+        return list(zip(self.parcels, parts, strict=True))
 
 
 def plan_messages(numels: Sequence[int], dtypes: Sequence[torch.dtype]) -> list[Message]:

@@ -75,6 +75,8 @@ def _run(
             values[node] = _finish(meeting, program.rank)
         elif node.op == "call_function" and (taken := info(node).overwrites) is not None:
             values[node] = OVERWRITING[node.target](*args, **kwargs, out=args[taken])
+        elif node.target is torch.ops.aten.empty.memory_format:
+            values[node] = _spoiled(node.target(*args, **kwargs))
         elif callable(node.target):
             values[node] = node.target(*args, **kwargs)
         kind, made = info(node).type, values[node]
@@ -105,9 +107,13 @@ def _start(
         del meetings[key]
     for parcel, tensor in zip(transfer.parcels, tensors, strict=False):
         # A real runtime may overwrite these, so anything that still reads one must go wrong here too.
-        if parcel.donated and tensor.is_contiguous() and tensor.is_floating_point():
-            tensor.fill_(torch.nan)
+        if parcel.donated and tensor.is_contiguous():
+            _spoiled(tensor)
     return meeting
+
+
+def _spoiled(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
 
 
 def _finish(meeting: _Meeting, rank: int) -> list[torch.Tensor]:

@@ -80,7 +80,7 @@ def test_q_k_and_v_share_a_reduction_beside_a_skip_connection():
 def test_hybrid_sharding_scatters_within_a_group_and_reduces_the_shard_across_groups(llama):
     split = plan(llama, "mesh rep=2 dp=2\ninput ** ((rep, dp), ...)\nfsdp dp")
     steps = [(it.kind, it.axes) for it in split.collectives() if "lm_head.weight" in it.params]
-    assert steps[2:] == [("reduce_scatter", ("dp",)), ("all_reduce", ("rep",))]
+    assert steps == [("all_gather", ("dp",)), ("reduce_scatter", ("dp",)), ("all_reduce", ("rep",))]
     assert 4 * split.flops(3) == plan(llama, "mesh dp=1").flops()
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardfx
 from shardfx.compiler import exchange
@@ -47,7 +48,8 @@ def compiles(monkeypatch):
         def consume(inputs):
             for real, fake in zip(inputs, fakes, strict=True):
                 torch._C._dynamo.guards.assert_size_stride(real, tuple(fake.shape), fake.stride())
-            made = function(*inputs)
+            with LikeInductor():
+                made = function(*inputs)
             inputs.clear()
             return [
                 real if 0 in fake.stride() else inductor.laid_out(real, fake.stride())
@@ -106,7 +108,7 @@ def test_no_compute_crosses_a_start_or_a_wait(compiles, monkeypatch, spec):
     assert communication(fuse(program)) == communication(program)
 
 
-@pytest.mark.parametrize("spec", ["fsdp", "tp"])
+@pytest.mark.parametrize("spec", ["dp", "fsdp", "tp"])
 def test_more_blocks_compile_no_more_regions(compiles, spec):
     fuse(program_of(SPECS[spec], depth=6))
     few = len(compiles)
@@ -121,6 +123,29 @@ def test_more_microbatches_compile_no_more_regions(compiles, rank):
     few = len(compiles)
     fuse(program_of(f"{spec}8", rank, batch=16))
     assert len(compiles) - few == few
+
+
+class LikeInductor(TorchDispatchMode):
+    """Takes addmm apart, as Inductor may."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.addmm.default:
+            return args[0] * (kwargs or {}).get("beta", 1) + args[1] @ args[2]
+        return func(*args, **(kwargs or {}))
+
+
+class Penalized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+
+    def forward(self, x):
+        return (x.cos()[:, :, None] * self.layer.weight).sin().sum() + self.layer(x).sin().sum()
+
+
+def test_a_product_inside_a_region_does_not_read_its_unwritten_slot(compiles):
+    simulated.assert_parity(Penalized(), f"{DP}\nbucket 1MiB", {"x": torch.randn(4, 3)})
+    assert compiles
 
 
 def test_a_failure_names_the_ops_and_the_way_out(monkeypatch):

@@ -17,7 +17,7 @@ from tests.support import ranks
 
 TRANSPORTS = ["", "native"]
 # (outer, middle, inner): small and large, even and uneven, with empty pieces and with no elements.
-VIEWS = [(1, 12, 5), (3, 12, 2), (1, 5, 3), (2, 1, 4), (1, 12, 6000), (3, 7, 3000), (1, 7, 9000), (0, 4, 2)]
+VIEWS = [(1, 12, 5), (3, 12, 2), (1, 5, 3), (2, 1, 4), (1, 12, 24000), (3, 7, 12000), (1, 7, 9000), (0, 4, 2)]
 COMBINE = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
 
@@ -90,7 +90,7 @@ def check_reduce_scatter(world, dtype, reduction):
 
 
 def check_all_reduce(world, dtype, reduction):
-    cases = [(shape, donated) for shape in [*views(dtype), (20000,), ()] for donated in (False, True)]
+    cases = [(shape, donated) for shape in [*views(dtype), (70000,), ()] for donated in (False, True)]
     parcels = [Parcel(shape, dtype, donated=donated) for shape, donated in cases]
     operands = [values(world.rank, shape, dtype) for shape, _ in cases]
     results, sent = exchange(world, "all_reduce", parcels, operands, reduction)
@@ -103,7 +103,7 @@ def check_all_reduce(world, dtype, reduction):
 def check_all_to_all(world, dtype):
     """From consecutive rows to columns that are dealt out one by one."""
     parcels, operands, expected = [], [], []
-    for rows, columns, inner in [(5, 7, 2), (12, 12, 2000), (1, 2, 1)]:
+    for rows, columns, inner in [(5, 7, 2), (12, 12, 8000), (1, 2, 1)]:
         whole = values(0, (rows, columns, inner), dtype)
         by_rows = chunk_cut((1, rows, columns * inner), world.size)
         ((start, stop),) = by_rows.runs[world.rank]
@@ -159,7 +159,7 @@ def test_all_reduce_gives_every_rank_the_same_bits(world_size, transport):
 
 def transfer():
     world = make_world("")
-    kinds = [((3, 2), torch.float32), ((4,), torch.bool), ((), torch.int64), ((300, 200), torch.bfloat16)]
+    kinds = [((3, 2), torch.float32), ((4,), torch.bool), ((), torch.int64), ((700, 200), torch.bfloat16)]
     kinds += [((0, 2), torch.float32), ((5,), torch.float32)]
     parcels = tuple(Parcel(shape, dtype) for shape, dtype in kinds)
     collective = Collective("recv" if world.rank else "send", ("pp",), peer=1 - world.rank)
