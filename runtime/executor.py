@@ -23,7 +23,7 @@ from shardfx.compiler.graph import body, info, is_getitem, outputs, placeholders
 from shardfx.compiler.program import Program
 from shardfx.compiler.torch_private import bare_call, below_autograd, profiling
 from shardfx.runtime.channel import Channel
-from shardfx.runtime.heap import keep_freed_memory
+from shardfx.runtime.heap import HeapWatch
 from shardfx.runtime.inductor import Kernel
 from shardfx.runtime.world import World
 
@@ -39,8 +39,7 @@ class Executor:
     def __init__(self, program: Program, world: World) -> None:
         self._graph = program.graph
         self._device_type = world.device.type
-        if self._device_type == "cpu":
-            keep_freed_memory()
+        self._heap = HeapWatch(on_cpu=self._device_type == "cpu")
         self._channels = {
             node: Channel(world, planned, world.group_for(program.mesh, planned))
             for node in body(program.graph)
@@ -53,7 +52,12 @@ class Executor:
         function = self._profiled if profiling() else self._plain
         try:
             # Any casts that autocast makes are in the graph already.
-            with torch.no_grad(), torch.autocast(self._device_type, enabled=False), below_autograd():
+            with (
+                self._heap,
+                torch.no_grad(),
+                torch.autocast(self._device_type, enabled=False),
+                below_autograd(),
+            ):
                 return function.run(*inputs)
         except ShardfxError:
             raise

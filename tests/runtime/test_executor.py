@@ -51,9 +51,12 @@ def test_each_value_is_freed_at_its_last_use():
 def most_new_pages():
     """At every depth of the stack, so that at some the program's frame ends where a chunk of frames does."""
 
+    def nested(value, depth=5):
+        return nested(value, depth - 1) if depth else value
+
     def build(x, add):
         for _ in range(200):
-            x = add(lambda value: value, x)
+            x = add(nested, x)
         return [x]
 
     def run(depth):

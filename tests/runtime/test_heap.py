@@ -1,5 +1,6 @@
 """A step on the CPU gets the memory of the step before, and not new pages from the kernel."""
 
+import itertools
 import platform
 import resource
 import statistics
@@ -18,21 +19,38 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only 
 def new_pages_of_a_step():
     model, example, _ = build("mlp", batch=64, seq=64, width=16, hidden=256, depth=8)
     sharded, counts = shardfx.compile(model, "mesh dp=1", device="cpu"), []
-    for _ in range(9):
-        before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+    for _ in range(15):
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         sharded.forward_backward(**example)
         model.zero_grad()
-        counts.append(resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before)
-    return statistics.median(counts[2:]) * resource.getpagesize() / sharded.plan.peak_bytes()
+        counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+    return statistics.median(counts[-7:]) * resource.getpagesize() / sharded.plan.peak_bytes()
 
 
-def test_steps_reuse_their_memory():
+def test_steps_come_to_reuse_their_memory():
     (outcome,) = ranks.launch(1, new_pages_of_a_step)
-    assert outcome.value < 0.01, outcome
+    assert outcome.value < 0.03, outcome
 
 
-def test_a_user_s_own_settings_for_malloc_are_left_alone(monkeypatch):
-    monkeypatch.setenv("MALLOC_TRIM_THRESHOLD_", "0")
-    with mock.patch.object(heap.ctypes, "CDLL") as library:
-        heap.keep_freed_memory.__wrapped__()
-    assert not library.called
+@pytest.mark.parametrize(
+    ("faults", "environment", "tunings"),
+    [
+        ([9000] * 9, {}, 1),
+        ([9000, 9000, 9000, 0, 9000, 0], {}, 0),
+        ([9000] * 9, {"MALLOC_TRIM_THRESHOLD_": "0"}, 0),
+        ([9000] * 9, {"GLIBC_TUNABLES": "glibc.malloc.top_pad=1"}, 0),
+    ],
+    ids=["needed", "growing", "variable", "tunable"],
+)
+def test_malloc_is_tuned_only_if_steps_need_it_and_the_user_has_not(faults, environment, tunings):
+    counts = itertools.accumulate(it for count in faults for it in (0, count))
+    with (
+        mock.patch.dict("os.environ", environment),
+        mock.patch.object(heap, "_page_faults", lambda: next(counts)),
+        mock.patch.object(heap, "_keep_freed_memory") as tune,
+    ):
+        watch = heap.HeapWatch(on_cpu=True)
+        for _ in faults:
+            with watch:
+                pass
+    assert tune.call_count == tunings
