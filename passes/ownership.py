@@ -16,7 +16,7 @@ from torch import fx
 from shardfx.compiler import exchange, markers, slots
 from shardfx.compiler.bindings import OVERWRITING, POINTWISE
 from shardfx.compiler.graph import body, call, info, is_getitem, operands, outputs, shape, tensor_type, update
-from shardfx.passes.sources import REARRANGEMENTS, is_view
+from shardfx.passes.sources import REARRANGEMENTS, is_pointwise, is_view
 
 aten = torch.ops.aten
 # The calls that read each block of memory, in order, by the node that allocated it.
@@ -98,8 +98,7 @@ def _is_dense(value: fx.Node) -> bool:
         value = value.all_input_nodes[0]
     if is_getitem(value):
         return value.all_input_nodes[0].target is exchange.wait
-    pointwise = getattr(value.target, "namespace", "") == "aten" and torch.Tag.pointwise in value.target.tags  # type: ignore[union-attr]
-    return (pointwise and not is_view(value)) or value.target in _MAKERS
+    return is_pointwise(value) or value.target in _MAKERS
 
 
 def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -> None:

@@ -42,6 +42,12 @@ def is_view(node: fx.Node) -> bool:
     return bool(getattr(node.target, "is_view", False))
 
 
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether this is an op of torch's that makes each element from the same element of each operand."""
+    tagged = getattr(node.target, "namespace", "") == "aten" and torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
+    return tagged and not is_view(node)
+
+
 def is_cast(node: fx.Node) -> bool:
     return node.target is aten._to_copy.default
 

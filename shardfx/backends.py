@@ -14,6 +14,7 @@ from shardfx.compiler.program import Program
 from shardfx.passes.edit import copy_graph
 from shardfx.passes.fold import fold
 from shardfx.passes.ownership import settle_ownership
+from shardfx.passes.rematerialize import rematerialize
 from shardfx.passes.seeds import seed_on_host, seeded_attentions
 from shardfx.runtime.executor import Executor
 from shardfx.runtime.inductor import fuse
@@ -51,6 +52,8 @@ class Backend:
         if device.type != "cpu":
             seed_on_host(graph)
         constants = fold(graph, device)
+        if self.fused and program.same_ops:
+            rematerialize(graph)
         settle_ownership(graph, program.same_ops)
         inputs = tuple(port for node in placeholders(graph) if (port := info(node).port))
         program = replace(program, graph=graph, inputs=inputs)

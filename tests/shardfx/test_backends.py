@@ -10,8 +10,11 @@ from torch import fx, nn
 from torch.nn import functional
 
 import shardfx
+from shardfx import backends
 from shardfx.backends import Backend
+from shardfx.compiler.costs import flops
 from shardfx.compiler.graph import Port, argument, body, info, op_name, placeholders, tensor_type
+from shardfx.compiler.memory import memory
 from shardfx.compiler.program import HOST_KEY
 from shardfx.compiler.spec import parse
 from shardfx.compiling import Compiler
@@ -27,12 +30,16 @@ DP = "mesh dp=2\ninput ** (dp, ...)"
 
 @pytest.fixture
 def optimized(monkeypatch):
+    return optimize_with(EAGER, monkeypatch)
+
+
+def optimize_with(backend, monkeypatch):
     """Makes simulated ranks run optimized programs, twice over, and collects them."""
     programs = []
 
     def run(planned, inputs):
         for program, values in zip(planned, inputs, strict=True):
-            program, folded = EAGER.optimize(program, simulated.CPU)
+            program, folded = backend.optimize(program, simulated.CPU)
             programs.append(program)
             values.update({Port("constant", name): value for name, value in folded.items()})
         simulate(programs, inputs)
@@ -78,6 +85,20 @@ def test_folded_values_outlast_a_step(optimized, spec):
     model, example, loss = build("llama", use_cache=False, num_hidden_layers=1, dropout=0.1)
     simulated.assert_parity(model, spec, example, loss)
     assert any(port.name.startswith("folded") for port in optimized[0].inputs)
+
+
+@pytest.mark.parametrize(
+    "lines", ["", "fsdp dp\nprecision compute=bf16", "microbatches 2"], ids=["dp", "bf16", "microbatches"]
+)
+def test_for_inductor_cheap_activations_are_computed_again_and_not_kept(monkeypatch, lines):
+    monkeypatch.setattr(backends, "fuse", lambda program, *rest: program)
+    programs = optimize_with(Backend(fused=True, replayed=False), monkeypatch)
+    model, example, loss = build("llama", batch=8, seq=16)
+    tolerance = 0.1 if "bf16" in lines else 1e-4
+    planned = simulated.assert_parity(model, f"{DP}\n{lines}", example, loss, tolerance=tolerance).partition
+    before, after = planned.program(0), programs[0]
+    assert memory(after, False).activation_bytes < 0.9 * memory(before, False).activation_bytes
+    assert sum(map(flops, body(after.graph))) <= sum(map(flops, body(before.graph)))
 
 
 def cuda_program(name, spec="mesh dp=1", **config):
