@@ -25,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     for name, choices in CHOICES.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices, help="default: all")
-    parser.add_argument("--rounds", type=int, help="steps of each contestant (default: 30 small, 8 medium)")
+    parser.add_argument("--rounds", type=int, help="steps of each contestant (default: 60 small, 10 medium)")
     options = parser.parse_args()
     if options.rounds is not None and options.rounds < 2:
         parser.error("--rounds must be at least 2, to give a spread")
@@ -34,7 +34,7 @@ def main() -> None:
     if "steps" in options.parts:
         for model, mode in itertools.product(options.models, options.modes):
             steps.heading(f"{model} Llama, {mode}")
-            rounds = options.rounds or (30 if model == "small" else 8)
+            rounds = options.rounds or (60 if model == "small" else 10)
             for strategy in options.strategies:
                 steps.race(strategy, SIZES[model], mode == "compiled", rounds)
     if "memory" in options.parts:

@@ -40,7 +40,6 @@ SPECS = {
     "dp": DP,
     "fsdp": DP + "fsdp dp",
     "fsdp, recompute": DP + "fsdp dp\nrecompute model.layers.*",
-    "fsdp, bf16": DP + "fsdp dp\nprecision compute=bf16",
     "tp": "mesh tp=*\nparam **.{q,k,v,gate,up}_proj.weight (tp, _)\nparam **.{o,down}_proj.weight (_, tp)",
     **{
         schedule: f"mesh pp=*\nmicrobatches {MICROBATCHES}\npipeline pp schedule={schedule}"

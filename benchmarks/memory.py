@@ -9,8 +9,13 @@ from benchmarks.contestants import CONTESTANTS, SPECS, Job, Size
 from benchmarks.launch import launch, process_figure
 from shardfx.compiler.memory import memory
 
-NAMES = ("DDP", "shardfx dp", "FSDP2", "shardfx fsdp", "shardfx fsdp, recompute", "shardfx fsdp, bf16")
-STEPS = 6
+NAMES = (
+    *("DDP", "shardfx dp"),
+    *("FSDP2", "shardfx fsdp", "shardfx fsdp, recompute"),
+    *("DTensor tp", "shardfx tp"),
+    *("pipelining 1F1B", "shardfx 1f1b"),
+)
+STEPS = 8
 
 
 def _train(device: torch.device, name: str, size: Size) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import resource
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +21,7 @@ HEATS = {
     "tp": (("DTensor tp", "DTensor tp, shared inputs"), ("shardfx tp",)),
     "pp": (("pipelining 1F1B",), ("shardfx 1f1b", "shardfx zero_bubble", "shardfx zbv")),
 }
-WARM_UP_STEPS = 2
+WARM_UP_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Result:
     seconds: list[float]  # of each step, on its slowest rank
     start_seconds: float  # to set up and take the first step
     sent_bytes: float  # by a rank in a step, as the kernel counts them
+    page_faults: float  # of a rank in a step
     loss: float  # after the last step
 
     @staticmethod
@@ -36,6 +38,7 @@ class Result:
             [max(step) for step in zip(*(rank["seconds"] for rank in by_rank), strict=True)],
             max(rank["start"] for rank in by_rank),
             statistics.mean(statistics.median(rank["sent"]) for rank in by_rank),
+            statistics.mean(statistics.median(rank["faults"]) for rank in by_rank),
             statistics.mean(rank["loss"] for rank in by_rank if rank["loss"] is not None),
         )
 
@@ -55,19 +58,24 @@ def take_turns(
         began = clock()
         steps[name] = make()
         steps[name]()
-        figures[name] = {"start": clock() - began, "seconds": [], "sent": []}
+        figures[name] = {"start": clock() - began, "seconds": [], "sent": [], "faults": []}
     names = list(steps)
     for turn in range(-WARM_UP_STEPS, rounds):
         # Each round begins with another contestant, so that none always runs first.
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             dist.barrier()
-            sent, began = process_figure("io", "wchar"), clock()
+            sent, faults, began = process_figure("io", "wchar"), _page_faults(), clock()
             loss = steps[name]()
             if turn >= 0:
                 figures[name]["seconds"].append(clock() - began)
                 figures[name]["sent"].append(process_figure("io", "wchar") - sent)
+                figures[name]["faults"].append(_page_faults() - faults)
                 figures[name]["loss"] = None if loss is None else float(loss)
     return figures
+
+
+def _page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 
 
 def _heat(device: torch.device, names: Sequence[str], size: Size, compiled: bool, rounds: int) -> dict:
@@ -83,7 +91,8 @@ def race(
 
 
 def heading(title: str) -> None:
-    columns = f"{'ms (quartiles)':>24}{'over ours (quartiles)':>24}{'MB sent':>9}{'start s':>9}{'loss':>9}"
+    columns = f"{'ms (quartiles)':>24}{'over ours (quartiles)':>24}{'MB sent':>9}"
+    columns += f"{'page faults':>13}{'start s':>9}{'loss':>9}"
     print(f"\n{title:<30}{columns}", flush=True)
 
 
@@ -94,7 +103,8 @@ def report(by_rank: Sequence[Mapping], ours: Sequence[str]) -> None:
     for name, result in results.items():
         times = _spread([1e3 * seconds for seconds in result.seconds], 1)
         ratios = _spread([a / b for a, b in zip(result.seconds, best.seconds, strict=True)], 2)
-        figures = f"{result.sent_bytes / 1e6:>9.1f}{result.start_seconds:>9.1f}{result.loss:>9.4f}"
+        figures = f"{result.sent_bytes / 1e6:>9.1f}{result.page_faults:>13.0f}"
+        figures += f"{result.start_seconds:>9.1f}{result.loss:>9.4f}"
         print(f"  {name:<28}{times:>24}{'' if result is best else ratios:>24}{figures}", flush=True)
     # The floor's processes train apart. All the others train the same model, or their times mean nothing.
     for name, result in results.items():

@@ -43,8 +43,8 @@ class Program:
 
     The graph takes one tensor for each of `inputs`: this rank's shard of a parameter, and anything else
     as the caller has it. It changes none of them. It gives one tensor for each of `outputs`: the shard
-    of a gradient (only for parameters stored here), and results and buffers whole. No output shares
-    memory with an input or with another output.
+    of a gradient (only for parameters stored here), and results and buffers whole. No output overlaps
+    an input or another output, though gradients may be parts of one buffer.
 
     Calls are torch ops, plain Python functions of tensors, `operator.getitem`, and `exchange.start` and
     `exchange.wait`. Each `start` has an `Exchange` in its `Info`, and exactly one `wait`.

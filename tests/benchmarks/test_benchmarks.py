@@ -21,7 +21,7 @@ def test_the_peers_and_shardfx_train_the_same_model(strategy):
 
 
 def test_a_contestant_that_trains_something_else_stops_the_run():
-    figures = {"seconds": [1.0, 1.0], "start": 1.0, "sent": [0]}
+    figures = {"seconds": [1.0, 1.0], "start": 1.0, "sent": [0], "faults": [0]}
     with pytest.raises(SystemExit, match="DDP reached a loss of 2"):
         steps.report([{"DDP": figures | {"loss": 2.0}, "ours": figures | {"loss": 3.0}}], ["ours"])
 
