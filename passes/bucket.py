@@ -186,17 +186,13 @@ def _wait_at_first_use(wait: fx.Node) -> None:
 
 
 def _place_gradient_waits(graph: fx.Graph, waits: list[fx.Node]) -> None:
-    """Wait just before the next bucket starts if that frees memory or feeds more work, else one later.
-
-    A transport may need a second copy of a bucket in flight, so they cannot all wait for the end.
-    """
+    """Wait just before the next bucket starts if that frees memory or feeds more work, else at the end."""
     end = outputs(graph)[0]
-    following: dict[Hashable, tuple[fx.Node, fx.Node]] = defaultdict(lambda: (end, end))
+    following: dict[Hashable, fx.Node] = {}
     for wait in sorted(waits, reverse=True):
         start = wait.all_input_nodes[0]
         urgent = collective_of(wait).kind == "reduce_scatter" or any(
             user.target is not markers.emit for user in _users(wait)
         )
-        first, second = following[channel(start)]
-        sink([wait], first if urgent else second)
-        following[channel(start)] = start, first
+        sink([wait], following.get(channel(start), end) if urgent else end)
+        following[channel(start)] = start
