@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from torch import fx
 
-from shardfx.compiler import exchange
+from shardfx.compiler import exchange, slots
 from shardfx.compiler.exchange import Exchange
 from shardfx.compiler.graph import is_getitem, op_name, operands, result_types, shape, tensor_type
 from shardfx.compiler.hardware import Hardware
@@ -84,17 +84,19 @@ _FLOPS: dict[str, Callable[[fx.Node], int]] = {
 }
 
 
-def is_view(node: fx.Node) -> bool:
+def only_renames(node: fx.Node) -> bool:
     """Whether the node only gives another name or shape to memory that exists."""
-    return is_getitem(node) or getattr(node.target, "is_view", False) or op_name(node) == "_unsafe_view"
+    renames = getattr(node.target, "is_view", False) or op_name(node) == "_unsafe_view"
+    return is_getitem(node) or renames or node.target is slots.slot
 
 
 def is_compute(node: fx.Node) -> bool:
-    """Whether the node runs a kernel on this rank."""
+    """Whether the node runs a kernel on this rank. Most of a bucket is filled by the ops that write it."""
     return (
         node.op == "call_function"
-        and node.target not in (exchange.start, exchange.wait)
-        and not is_view(node)
+        and node.target not in (*exchange.COMMUNICATION, slots.fill)
+        and op_name(node) != "empty"
+        and not only_renames(node)
     )
 
 

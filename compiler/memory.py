@@ -17,7 +17,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler import exchange
-from shardfx.compiler.costs import is_view
+from shardfx.compiler.costs import only_renames
 from shardfx.compiler.exchange import PACK_BELOW_BYTES, Exchange, Parcel
 from shardfx.compiler.graph import TensorType, info, is_getitem, outputs, result_types
 from shardfx.compiler.program import Program
@@ -217,7 +217,7 @@ def _effect(node: fx.Node, arguments: Any) -> _Effect:
             results = node.target(*args, **dict(kwargs))
     except (RuntimeError, NotImplementedError):
         # The op has no meta kernel, or reads a value. Its schema and its recorded types are all there is.
-        shares = 0 if is_view(node) else None
+        shares = 0 if only_renames(node) else None
         return tuple((kind, shares) if kind else None for kind in result_types(node))
     return tuple(map(described, results if isinstance(results, list | tuple) else [results]))
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 from torch import fx
 
 from shardfx.compiler import markers
-from shardfx.compiler.costs import is_view
+from shardfx.compiler.costs import only_renames
 from shardfx.compiler.graph import (
     Info,
     Origin,
@@ -110,7 +110,7 @@ def _settle(value: fx.Node, wanted: list[Layout]) -> fx.Node:
 def _cause(value: fx.Node) -> Origin:
     """A value's origin, with the op behind its views: users look for `mm`, not `_unsafe_view`."""
     origin = info(value).origin
-    while is_view(value) and info(value.all_input_nodes[0]).origin.modules == origin.modules:
+    while only_renames(value) and info(value.all_input_nodes[0]).origin.modules == origin.modules:
         value = value.all_input_nodes[0]
     return replace(origin, op=info(value).origin.op or origin.op)
 

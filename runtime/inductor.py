@@ -101,14 +101,13 @@ class _Fuser:
                 inside.add(node)
         if sum(map(_is_fusible, inside)) > 1:
             self._fuse(Region.of(sorted(inside)))
-        else:
-            inside.clear()
+            nodes = [node for node in nodes if node not in inside]
         for node in nodes:
-            if node not in self._made and node not in inside:
+            if node not in self._made:
                 self._keep(node)
 
     def _goes_before(self, node: fx.Node) -> bool:
-        """Whether this is one of the cheap calls that make repeats differ: a slice, a range, a random key."""
+        """Whether this is one of the cheap calls that make repeats differ: a slice, a slot, a random key."""
         if is_getitem(node) or op_name(node) in ("arange", "empty") or node.target is slots.slot:
             return True
         if self._device != _HOST and all(self._fakes[value].is_cpu for value in node.all_input_nodes):

@@ -50,7 +50,7 @@ def overview(graph: fx.Graph) -> Diagram:
         if node.target is exchange.wait and tails[0].look != "repeat":
             overlap = overlaps[parts.subject(node)]
             box = parts.add_wait(diagram, tails[0], overlap) if overlap else tails[0]
-        elif costs.is_view(node) or op_name(node) == "emit":
+        elif costs.only_renames(node) or op_name(node) == "emit":
             if not tails:
                 continue
             box = tails[0]

@@ -62,7 +62,7 @@ def one_microbatch(graph: fx.Graph) -> tuple[list[fx.Node], str]:
 
     shown = {node for node in nodes if shows(subject(node))}
     for node in reversed(nodes):
-        if costs.is_view(node) and not is_getitem(node) and not shown.isdisjoint(node.users):
+        if costs.only_renames(node) and not is_getitem(node) and not shown.isdisjoint(node.users):
             shown.add(node)
     return [node for node in nodes if node in shown], f"microbatch {chosen} of {count}"
 

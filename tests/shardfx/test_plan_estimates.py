@@ -10,13 +10,13 @@ from torch.utils._pytree import tree_leaves
 import shardfx
 from tests.support import ranks
 from tests.support.models import build
+from tests.support.specs import TP
 
 DATA = "input ** (dp, ...)\n"
-TENSOR = "param **.{q,k,v,gate,up}_proj.weight (tp, _)\nparam **.{o,down}_proj.weight (_, tp)\n"
 SPECS = {
     "dp": f"mesh dp=2\n{DATA}",
     "fsdp": f"mesh dp=2\n{DATA}fsdp dp",
-    "tp": f"mesh tp=2\n{TENSOR}",
+    "tp": f"mesh tp=2\n{TP['llama']}",
     "pipeline": "mesh pp=2\npipeline pp\nmicrobatches 4",
 }
 SIZES = {"hidden_size": 96, "intermediate_size": 256, "num_hidden_layers": 2, "batch": 8, "seq": 16}
