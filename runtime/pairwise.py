@@ -20,7 +20,7 @@ from shardfx.compiler.exchange import Exchange
 from shardfx.compiler.layout import Reduction
 from shardfx.runtime.flight import Flight, Group
 from shardfx.runtime.lowering import Finish, Lowering, as_bytes, reducible, restored
-from shardfx.runtime.pieces import Message, Piece, plan_messages
+from shardfx.runtime.pieces import Message, Piece, plan_messages, shaped
 
 _COMBINE: dict[Reduction, Callable[..., torch.Tensor]] = {
     "sum": torch.add,
@@ -145,7 +145,7 @@ class ReduceScatter(_Scattering):
             for buffers in arrivals:
                 for message, buffer in zip(self.result_messages, buffers, strict=True):
                     for index, values in message.unpack(buffer):
-                        term = values.view(totals[index].shape)
+                        term = shaped(values, totals[index].shape)
                         # A result that lay in a packed message would keep all of it alive.
                         totals[index] = self.combine(
                             totals[index], term, out=None if message.packed else term

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,35 +10,40 @@ import torch
 from shardfx.compiler.exchange import PACK_BELOW_BYTES, Cut
 
 
+def shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    """`reshape`, without the cost of calling it where it would do nothing."""
+    return tensor if tensor.shape == shape else tensor.reshape(shape)
+
+
 class Piece:
     """One member's piece of a cut tensor."""
 
     def __init__(self, cut: Cut, member: int, device: torch.device) -> None:
         runs = [(start, stop) for start, stop in cut.runs[member] if start < stop]
         outer, middle, inner = self._view = cut.view
-        self._start = runs[0][0] if runs else 0
-        self._length = sum(stop - start for start, stop in runs)
-        self._shape = (outer, self._length, inner)
+        self._offset = runs[0][0] * inner if runs else 0
+        length = sum(stop - start for start, stop in runs)
         self._indices = (
             torch.cat([torch.arange(*run, device=device) for run in runs]) if len(runs) > 1 else None
         )
-        self.numel = math.prod(self._shape)
+        self.numel = outer * length * inner
         # Whether the piece is one stretch of memory, so that it can be sent or received where it lies.
-        self.in_place = self._indices is None and (outer == 1 or self._length == middle)
+        self.in_place = self._indices is None and (outer == 1 or length == middle)
+        # Flat if it can be, like the parts of a message.
+        self._shape = (self.numel,) if self.in_place else (outer, length, inner)
+        self._stride = (1,) if self.in_place else (middle * inner, inner, 1)
 
     def take(self, whole: torch.Tensor) -> torch.Tensor:
-        """The piece of a contiguous tensor, as three dims. It is a view unless it has several runs."""
+        """The piece of a contiguous tensor. It is a view unless it has several runs."""
         if self._indices is not None:
             return whole.view(self._view).index_select(1, self._indices)
-        _, middle, inner = self._view
-        offset = int(whole.storage_offset()) + self._start * inner
-        return whole.as_strided(self._shape, (middle * inner, inner, 1), offset)
+        return whole.as_strided(self._shape, self._stride, whole.storage_offset() + self._offset)
 
     def put(self, whole: torch.Tensor, values: torch.Tensor) -> None:
         if self._indices is not None:
-            whole.view(self._view).index_copy_(1, self._indices, values.reshape(self._shape))
+            whole.view(self._view).index_copy_(1, self._indices, shaped(values, self._shape))
         else:
-            self.take(whole).copy_(values.reshape(self._shape))
+            self.take(whole).copy_(shaped(values, self._shape))
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,9 @@ class Message:
     def pack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """The message's part of `tensors`, contiguous. It is the tensor itself where that is possible."""
         if self.packed:
-            return torch.cat([tensors[index].reshape(-1) for index in self.parcels])
+            return torch.cat(
+                [shaped(tensors[at], (n,)) for at, n in zip(self.parcels, self.numels, strict=True)]
+            )
         return tensors[self.parcels[0]].contiguous()
 
     def empty(self, device: torch.device) -> torch.Tensor:

@@ -13,6 +13,8 @@ DATA_TYPES = [
     "layout",
     "graph",
     "exchange",
+    "markers",
+    "slots",
     "program",
     "trace",
     "torch_private",
