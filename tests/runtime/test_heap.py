@@ -1,5 +1,6 @@
 """A step on the CPU gets the memory of the step before, and not new pages from the kernel."""
 
+import ctypes
 import itertools
 import platform
 import resource
@@ -16,7 +17,10 @@ from tests.support.models import build
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's malloc is tuned")
 
 
-def new_pages_of_a_step():
+def new_pages_of_each_step():
+    """As a share of the step's memory."""
+    # Whether malloc gives memory back depends on all that the process did before. With this it always does.
+    ctypes.CDLL(None).mallopt(heap._M_MMAP_THRESHOLD, 128 * 1024)
     model, example, _ = build("mlp", batch=64, seq=64, width=16, hidden=256, depth=8)
     sharded, counts = shardfx.compile(model, "mesh dp=1", device="cpu"), []
     for _ in range(15):
@@ -24,12 +28,13 @@ def new_pages_of_a_step():
         sharded.forward_backward(**example)
         model.zero_grad()
         counts.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
-    return statistics.median(counts[-7:]) * resource.getpagesize() / sharded.plan.peak_bytes()
+    return [count * resource.getpagesize() / sharded.plan.peak_bytes() for count in counts]
 
 
 def test_steps_come_to_reuse_their_memory():
-    (outcome,) = ranks.launch(1, new_pages_of_a_step)
-    assert outcome.value < 0.03, outcome
+    (outcome,) = ranks.launch(1, new_pages_of_each_step)
+    assert min(outcome.value[:4]) > 0.3, outcome
+    assert statistics.median(outcome.value[-7:]) < 0.03, outcome
 
 
 @pytest.mark.parametrize(
