@@ -30,18 +30,11 @@ bench: $(READY)
 
 # With the Python at hand and no network, since a GPU machine often has neither our torch nor an index.
 gpu-check:
-	tree=$$(mktemp -d) && mkdir $$tree/shardfx && \
-	ln -s $(abspath $(wildcard shardfx/*.py) compiler passes runtime) $$tree/shardfx/ && \
-	ln -s $(abspath benchmarks) $$tree/ && python=$$($(GPU_PYTHON) -c 'import sys; print(sys.executable)') && \
-	cd $$tree && $$python -m benchmarks.gpu_check $(ARGS); status=$$?; rm -r $$tree; exit $$status
+	$(GPU_PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# mypy does not follow setuptools' package-dir, so it reads the package through a tree of links.
 types: $(READY)
-	tree=$$(mktemp -d) && mkdir $$tree/shardfx && \
-	ln -s $(abspath $(wildcard shardfx/*.py) compiler passes runtime) $$tree/shardfx/ && cd $$tree && \
-	$(abspath $(BIN))/mypy --config-file $(abspath pyproject.toml) --cache-dir $(abspath .mypy_cache) -p shardfx; \
-	status=$$?; rm -r $$tree; exit $$status
+	$(BIN)/mypy -p shardfx

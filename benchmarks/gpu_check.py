@@ -17,11 +17,11 @@ from torch.nn import functional
 import shardfx
 from benchmarks.launch import launch
 from shardfx.backends import Backend
-from shardfx.compiler import exchange
-from shardfx.compiler.exchange import Collective, Cut, Exchange, Parcel
-from shardfx.compiler.graph import call, info, outputs, placeholders, tensor_type
-from shardfx.compiler.program import Program
-from shardfx.passes.edit import copy_graph
+from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
+from shardfx.compiler.ir.edit import copy_graph
+from shardfx.compiler.ir.graph import call, info, outputs, placeholders, tensor_type
+from shardfx.compiler.ir.program import Program
 
 DP = "mesh dp=*\ninput ** (dp, ...)\n"
 SPECS = {
@@ -83,8 +83,8 @@ def _pass_through(value: fx.Node, kind: str, anchor: fx.Node) -> None:
     facts = replace(info(value), port=None, overwrites=None)
     planned = Exchange(Collective(kind, ("dp",)), 0, (0,), (parcel,), "gpu-check")
     with graph.inserting_before(anchor):
-        start = call(graph, exchange.start, (value,), replace(facts, type=None, exchange=planned))
-        wait = call(graph, exchange.wait, (start,), replace(facts, type=(typed,)))
+        start = call(graph, collectives.start, (value,), replace(facts, type=None, exchange=planned))
+        wait = call(graph, collectives.wait, (start,), replace(facts, type=(typed,)))
         result = call(graph, operator.getitem, (wait, 0), facts)
     for user in users:
         user.replace_input_with(value, result)
@@ -173,12 +173,14 @@ def _check_all(device: torch.device, backends: list[str], graphs: bool) -> None:
 def _race_alone(device: torch.device, model: str, rounds: int) -> dict:
     from benchmarks import contestants, steps
 
-    job = contestants.Job(contestants.SIZES[model], device, compiled=True, dtype=torch.bfloat16)
+    request = contestants.CompileRequest(
+        contestants.SIZES[model], device, compiled=True, dtype=torch.bfloat16
+    )
     makers = {
-        "torch.compile": functools.partial(contestants.alone, job),
-        "shardfx": functools.partial(contestants.ours, DP, job),
-        "reduce-overhead": functools.partial(contestants.alone, job, mode="reduce-overhead"),
-        "shardfx, cuda_graphs": functools.partial(contestants.ours, DP, job, cuda_graphs=True),
+        "torch.compile": functools.partial(contestants.alone, request),
+        "shardfx": functools.partial(contestants.ours, DP, request),
+        "reduce-overhead": functools.partial(contestants.alone, request, mode="reduce-overhead"),
+        "shardfx, cuda_graphs": functools.partial(contestants.ours, DP, request, cuda_graphs=True),
     }
     return steps.take_turns(makers, device, rounds)
 

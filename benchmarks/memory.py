@@ -7,7 +7,7 @@ import torch
 import shardfx
 from benchmarks.contestants import CONTESTANTS, SPECS, Job, Size
 from benchmarks.launch import launch, process_figure
-from shardfx.compiler.memory import memory
+from shardfx.compiler.cost.memory import memory
 
 NAMES = (
     *("DDP", "shardfx dp"),

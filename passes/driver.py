@@ -14,36 +14,37 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from shardfx.compiler import exchange
-from shardfx.compiler.graph import Origin, Port, body, info, outputs, placeholders
-from shardfx.compiler.mesh import MICROBATCH, Mesh
-from shardfx.compiler.program import Program, Storage
+from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.edit import copy_graph
+from shardfx.compiler.ir.graph import Origin, Port, body, info, outputs, placeholders
+from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.program import Program, Storage
+from shardfx.compiler.ir.queries import collective_of
+from shardfx.compiler.ir.trace import Trace
 from shardfx.compiler.rules import STRIDED_OPS
 from shardfx.compiler.spec import Spec
-from shardfx.compiler.trace import Trace
-from shardfx.passes.annotate import add_emits, annotate, find_seeds
-from shardfx.passes.batch import Batch
-from shardfx.passes.bucket import bucket, collective_of
-from shardfx.passes.check import check_order, events_of
-from shardfx.passes.edit import copy_graph
-from shardfx.passes.expand import expand, expand_unruled
-from shardfx.passes.flatten import flatten_buckets
-from shardfx.passes.heads import share_heads
-from shardfx.passes.localize import localize, skips_ops
-from shardfx.passes.lower import lower
-from shardfx.passes.overlap import overlap
-from shardfx.passes.ownership import settle_ownership
-from shardfx.passes.prefetch import prefetch
-from shardfx.passes.propagate import propagate
-from shardfx.passes.recompute import recompute_modules, recompute_weight_views
-from shardfx.passes.reshard import insert_reshards
-from shardfx.passes.reuse import reuse_gathers
-from shardfx.passes.schedules import make_schedule
-from shardfx.passes.simplify import simplify
-from shardfx.passes.stages import Stages, assign_stages
-from shardfx.passes.tidy import tidy
-from shardfx.passes.timing import plan_timing
-from shardfx.passes.unroll import unroll
+from shardfx.passes.communication.bucket import bucket
+from shardfx.passes.communication.check_deadlock import check_order, events_of
+from shardfx.passes.communication.overlap_weight_grads import overlap
+from shardfx.passes.communication.prefetch import prefetch
+from shardfx.passes.communication.reuse_gathers import reuse_gathers
+from shardfx.passes.pipeline.assign_stages import Stages, assign_stages
+from shardfx.passes.pipeline.plan_repeats import plan_repeats
+from shardfx.passes.pipeline.plan_schedule import make_schedule
+from shardfx.passes.pipeline.unroll import unroll
+from shardfx.passes.prepare.decompose import decompose_unruled, expand
+from shardfx.passes.prepare.recompute import recompute_modules, recompute_weight_views
+from shardfx.passes.prepare.simplify import simplify
+from shardfx.passes.rank.flatten_buckets import flatten_buckets
+from shardfx.passes.rank.localize import localize, skips_ops
+from shardfx.passes.rank.peephole import peephole
+from shardfx.passes.rank.reuse_memory import reuse_memory
+from shardfx.passes.rank.share_kv_heads import share_kv_heads
+from shardfx.passes.sharding.annotate import add_emits, annotate, start_layouts
+from shardfx.passes.sharding.insert_reshards import insert_reshards
+from shardfx.passes.sharding.lower_reshards import lower
+from shardfx.passes.sharding.plan_batch import Batch
+from shardfx.passes.sharding.propagate import propagate
 
 PASS_NAMES = (
     "capture",
@@ -69,7 +70,7 @@ Observer = Callable[[str, fx.Graph], None]
 
 
 @dataclass(frozen=True)
-class Job:
+class CompileRequest:
     """All that the passes need to know."""
 
     trace: Trace
@@ -90,10 +91,10 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Partition:
+class Partitioned:
     """A compiled call, from which any rank's program can be had."""
 
-    job: Job = field(repr=False)
+    request: CompileRequest = field(repr=False)
     lines: tuple[fx.Graph, ...] = field(repr=False)  # by pipeline rank
     fallbacks: tuple[Origin, ...]  # ops without a rule that a split ran into
     unruled: tuple[Origin, ...]  # those, and any others without a rule that depend on the batch
@@ -103,15 +104,15 @@ class Partition:
 
     @property
     def spec(self) -> Spec:
-        return self.job.spec
+        return self.request.spec
 
     @property
     def mesh(self) -> Mesh:
-        return self.job.mesh
+        return self.request.mesh
 
     @property
     def storage(self) -> Mapping[str, Storage]:
-        return self.job.storage
+        return self.request.storage
 
     def program(self, rank: int) -> Program:
         if rank not in self._programs:
@@ -128,33 +129,33 @@ class Partition:
             if name == pass_name:
                 found[name] = copy_graph(graph)
 
-        partition(self.job, keep, rank)
+        partition(self.request, keep, rank)
         return found[pass_name]
 
     def _localize(self, rank: int, after: Observer = lambda name, graph: None) -> Program:
-        job, own = self.job, self.lines[self.job.pipeline_rank(rank)]
-        graph = localize(own, job.mesh_in_time, rank, job.device)
+        request, own = self.request, self.lines[self.request.pipeline_rank(rank)]
+        graph = localize(own, request.mesh_in_time, rank, request.device)
         after("localize", graph)
-        share_heads(graph)
+        share_kv_heads(graph)
         same_ops = not skips_ops(own)
-        tidy(graph, same_ops)
-        flatten_buckets(graph, job.device, same_ops)
-        settle_ownership(graph, same_ops)
+        peephole(graph, same_ops)
+        flatten_buckets(graph, request.device, same_ops)
+        reuse_memory(graph, same_ops)
         after("tidy", graph)
         starts = [
             (at, collective_of(node))
             for at, line in enumerate(self.lines)
-            for node in line.find_nodes(op="call_function", target=exchange.start)
+            for node in line.find_nodes(op="call_function", target=collectives.start)
         ]
         return Program(
-            job.mesh,
+            request.mesh,
             rank,
             graph,
             inputs=_ports(placeholders(graph)),
             outputs=_ports(outputs(graph)),
             groups=tuple(sorted({start.axes for _, start in starts if start.peer is None})),
             links=tuple(sorted({(at, start.peer or 0) for at, start in starts if start.kind == "send"})),
-            pipeline_axis=job.spec.pipeline.axis if job.spec.pipeline else None,
+            pipeline_axis=request.spec.pipeline.axis if request.spec.pipeline else None,
             fingerprint=self.fingerprint,
             same_ops=same_ops,
         )
@@ -167,12 +168,12 @@ def prepare(trace: Trace, device: torch.device) -> fx.Graph:
     # First, while every tensor still has the strides that it was traced with.
     expand(graph, [node for node in body(graph) if node.target in STRIDED_OPS], device)
     simplify(graph, device)
-    expand_unruled(graph, device)
+    decompose_unruled(graph, device)
     return graph
 
 
-def partition(job: Job, observe: Observer | None = None, rank: int = 0) -> Partition:
-    spec, mesh, pipeline = job.spec, job.mesh_in_time, job.spec.pipeline
+def partition(request: CompileRequest, observe: Observer | None = None, rank: int = 0) -> Partitioned:
+    spec, mesh, pipeline = request.spec, request.mesh_in_time, request.spec.pipeline
     regather = spec.fsdp_stage == 3
 
     def after(name: str, graph: fx.Graph) -> None:
@@ -180,23 +181,25 @@ def partition(job: Job, observe: Observer | None = None, rank: int = 0) -> Parti
             graph.lint()
             observe(name, graph)
 
-    after("capture", job.trace.graph)
-    graph = prepare(job.trace, job.device)
+    after("capture", request.trace.graph)
+    graph = prepare(request.trace, request.device)
     after("simplify", graph)
 
-    recompute_modules(graph, job.recomputed)
+    recompute_modules(graph, request.recomputed)
     if regather:
         recompute_weight_views(graph)
     after("recompute", graph)
 
-    if job.stages:
-        assign_stages(graph, job.stages)
+    if request.stages:
+        assign_stages(graph, request.stages)
     after("stages", graph)
 
-    annotate(graph, mesh, job.storage, job.trace.constraints, job.batch)
+    annotate(graph, mesh, request.storage, request.trace.constraints, request.batch)
     after("annotate", graph)
 
-    outcome = propagate(graph, mesh, lambda: find_seeds(graph, mesh, job.storage, job.batch), job.device)
+    outcome = propagate(
+        graph, mesh, lambda: start_layouts(graph, mesh, request.storage, request.batch), request.device
+    )
     after("propagate", graph)
 
     insert_reshards(graph, regather)
@@ -207,9 +210,9 @@ def partition(job: Job, observe: Observer | None = None, rank: int = 0) -> Parti
     after("lower", graph)
 
     name, axis, chunks = (pipeline.schedule, pipeline.axis, pipeline.chunks) if pipeline else ("1f1b", "", 1)
-    schedule = make_schedule(name, mesh.size(axis) if axis else 1, chunks, job.batch.microbatches)
-    lines = unroll(graph, plan_timing(graph, regather), schedule, axis)
-    watched = lines[job.pipeline_rank(rank)]
+    schedule = make_schedule(name, mesh.size(axis) if axis else 1, chunks, request.batch.microbatches)
+    lines = unroll(graph, plan_repeats(graph, regather), schedule, axis)
+    watched = lines[request.pipeline_rank(rank)]
     after("unroll", watched)
 
     for line in lines:
@@ -233,11 +236,11 @@ def partition(job: Job, observe: Observer | None = None, rank: int = 0) -> Parti
     busy = {
         axis,
         *outcome.working_axes,
-        *(at for dims in job.batch.dims.values() for axes in dims for at in axes),
+        *(at for dims in request.batch.dims.values() for axes in dims for at in axes),
     }
-    idle = [at for at in job.mesh.axes if mesh.size(at) > 1 and at not in busy]
-    result = Partition(
-        job, tuple(lines), outcome.fallbacks, outcome.unruled, tuple(idle), _fingerprint(graph, job)
+    idle = [at for at in request.mesh.axes if mesh.size(at) > 1 and at not in busy]
+    result = Partitioned(
+        request, tuple(lines), outcome.fallbacks, outcome.unruled, tuple(idle), _fingerprint(graph, request)
     )
     if observe:
         result._programs[rank] = result._localize(rank, after)
@@ -248,7 +251,7 @@ def _ports(nodes: list[fx.Node]) -> tuple[Port, ...]:
     return tuple(port for node in nodes if (port := info(node).port))
 
 
-def _fingerprint(graph: fx.Graph, job: Job) -> str:
+def _fingerprint(graph: fx.Graph, request: CompileRequest) -> str:
     """A digest of the lowered graph and the spec, which decide every rank's program between them."""
     numbers = {node: number for number, node in enumerate(graph.nodes)}
 
@@ -257,7 +260,7 @@ def _fingerprint(graph: fx.Graph, job: Job) -> str:
             return f"%{numbers[value]}"
         return value.type if isinstance(value, torch.device) else value
 
-    digest = hashlib.sha256(f"{job.spec} {job.mesh}".encode())
+    digest = hashlib.sha256(f"{request.spec} {request.mesh}".encode())
     for node in placeholders(graph) + body(graph):
         facts = info(node)
         kind = (facts.type.shape, facts.type.dtype) if hasattr(facts.type, "shape") else None  # type: ignore[union-attr]

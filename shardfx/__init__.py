@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 from shardfx.compiler.errors import CompileError, RunError, ShardfxError, ShardfxWarning, SpecError
 
 if TYPE_CHECKING:
+    from shardfx.checkpoints import empty_weights, load, load_safetensors, save
     from shardfx.compiler.capture import constrain
-    from shardfx.compiler.hardware import Hardware
+    from shardfx.compiler.cost.hardware import Hardware
     from shardfx.compiler.rules import register_rule
     from shardfx.compiler.spec import Spec, parse
-    from shardfx.plans import Plan, plan
-    from shardfx.saving import empty_weights, load, load_safetensors, save
-    from shardfx.sharded import ShardedModel, compile
+    from shardfx.model import ShardedModel, compile
+    from shardfx.planning import Plan, plan
     from shardfx.verification import verify
 
 __all__ = [
@@ -41,19 +41,19 @@ __all__ = [
 
 # Imported on first use, because importing torch takes seconds and checking a spec does not need it.
 _HOMES = {
-    "Hardware": "shardfx.compiler.hardware",
-    "Plan": "shardfx.plans",
-    "ShardedModel": "shardfx.sharded",
+    "Hardware": "shardfx.compiler.cost.hardware",
+    "Plan": "shardfx.planning",
+    "ShardedModel": "shardfx.model",
     "Spec": "shardfx.compiler.spec",
-    "compile": "shardfx.sharded",
+    "compile": "shardfx.model",
     "constrain": "shardfx.compiler.capture",
-    "empty_weights": "shardfx.saving",
-    "load": "shardfx.saving",
-    "load_safetensors": "shardfx.saving",
+    "empty_weights": "shardfx.checkpoints",
+    "load": "shardfx.checkpoints",
+    "load_safetensors": "shardfx.checkpoints",
     "parse": "shardfx.compiler.spec",
-    "plan": "shardfx.plans",
+    "plan": "shardfx.planning",
     "register_rule": "shardfx.compiler.rules",
-    "save": "shardfx.saving",
+    "save": "shardfx.checkpoints",
     "verify": "shardfx.verification",
 }
 

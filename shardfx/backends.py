@@ -8,18 +8,18 @@ from dataclasses import dataclass, replace
 import torch
 
 from shardfx.compiler.errors import CompileError, ShardfxWarning
-from shardfx.compiler.graph import info, placeholders
+from shardfx.compiler.ir.edit import copy_graph
+from shardfx.compiler.ir.graph import info, placeholders
+from shardfx.compiler.ir.program import Program
 from shardfx.compiler.ops import DECOMPOSITIONS
-from shardfx.compiler.program import Program
-from shardfx.passes.edit import copy_graph
-from shardfx.passes.fold import fold
-from shardfx.passes.ownership import settle_ownership
-from shardfx.passes.rematerialize import rematerialize
-from shardfx.passes.seeds import seed_on_host, seeded_attentions
-from shardfx.runtime.executor import Executor
-from shardfx.runtime.inductor import fuse
-from shardfx.runtime.replay import Replay, Run
-from shardfx.runtime.world import World
+from shardfx.passes.rank.fold_constants import fold
+from shardfx.passes.rank.fuse import fuse
+from shardfx.passes.rank.host_dropout_seeds import host_dropout_seeds, seeded_attentions
+from shardfx.passes.rank.recompute_pointwise import recompute_pointwise
+from shardfx.passes.rank.reuse_memory import reuse_memory
+from shardfx.runtime.cluster.world import World
+from shardfx.runtime.execute.cuda_graphs import CudaGraphRunner, Run
+from shardfx.runtime.execute.executor import Executor
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class Backend:
                 "Set the model's attention dropout to 0, or leave cuda_graphs out."
             )
         if device.type != "cpu":
-            seed_on_host(graph)
+            host_dropout_seeds(graph)
         constants = fold(graph, device)
         if self.fused and program.same_ops:
-            rematerialize(graph)
-        settle_ownership(graph, program.same_ops)
+            recompute_pointwise(graph)
+        reuse_memory(graph, program.same_ops)
         inputs = tuple(port for node in placeholders(graph) if (port := info(node).port))
         program = replace(program, graph=graph, inputs=inputs)
         return fuse(program, device, DECOMPOSITIONS) if self.fused else program, constants
 
     def runner(self, executor: Executor, program: Program) -> Run:
-        return Replay(executor, program.inputs) if self.replayed else executor
+        return CudaGraphRunner(executor, program.inputs) if self.replayed else executor

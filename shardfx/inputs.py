@@ -10,10 +10,10 @@ from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.capture import Call
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.mesh import Axes, Mesh
+from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.spec import Spec, match_layouts
-from shardfx.runtime.agreement import Facts, RollCall
-from shardfx.runtime.batches import require_same_share
+from shardfx.runtime.cluster.roll_call import Facts, RollCall
+from shardfx.runtime.cluster.uneven_batches import require_same_share
 
 # For each input of which a rank passes only its own rows: how many each split of the batch has.
 Rows = dict[str, tuple[int, ...]]

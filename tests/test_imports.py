@@ -6,19 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-DATA_TYPES = [
-    "bindings",
-    "errors",
-    "mesh",
-    "layout",
-    "graph",
-    "exchange",
-    "markers",
-    "slots",
-    "program",
-    "trace",
-    "torch_private",
-]
+DATA_TYPES = ["ir", "errors", "torch_private"]
 ALLOWED = {
     "compiler": ["shardfx.compiler"],
     "passes": ["shardfx.compiler", "shardfx.passes"],

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardfx.compiler.capture.trees import Tree, flatten, unflatten
-from shardfx.compiler.trace import Mode
+from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
+from shardfx.compiler.ir.trace import Mode
 
 Loss = Callable[..., Any]
 

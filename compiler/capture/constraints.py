@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardfx.compiler.capture.trees import flatten, unflatten
+from shardfx.compiler.capture.pytrees import flatten, unflatten
 from shardfx.compiler.errors import CompileError, SpecError
-from shardfx.compiler.mesh import Axes, Mesh
+from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ops.constraint import Constrain
 from shardfx.compiler.spec import Spec, match_layouts, parse_layout
 

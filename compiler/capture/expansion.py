@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler.capture.functional import finish
+from shardfx.compiler.capture.functionalize import finish
 from shardfx.compiler.capture.recorder import Recorder
-from shardfx.compiler.graph import Origin, operands, result_types, tensor_type
+from shardfx.compiler.ir.graph import Origin, operands, result_types, tensor_type
 
 _GRAPHS: dict[Hashable, fx.Graph | None] = {}
 _MOST_GRAPHS = 4096

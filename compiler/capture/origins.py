@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 import torch
 from torch import nn
 
-from shardfx.compiler.graph import Origin, Phase
+from shardfx.compiler.ir.graph import Origin, Phase
 from shardfx.compiler.torch_private import MODULE_CALL, next_autograd_number, running_autograd_number
 
 _NOT_THE_USERS = frozenset({"torch", "shardfx", *sys.stdlib_module_names})

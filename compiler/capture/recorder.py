@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardfx.compiler.capture.known import Known
+from shardfx.compiler.capture.constant_values import ConstantValues
 from shardfx.compiler.errors import CompileError
-from shardfx.compiler.graph import Info, Origin, Port, TensorType, call, info, set_info
+from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, info, set_info
 from shardfx.compiler.ops.constraint import CONSTRAIN
 from shardfx.compiler.torch_private import (
     DataDependentOutputException,
@@ -118,7 +118,7 @@ class Recorder(TorchDispatchMode):
         usable = device.type == "cuda" and torch.cuda.is_available()
         self.fake_device = device if usable else torch.device("cpu")
         self.constants: dict[str, Tensor] = {}
-        self.known = Known()
+        self.known = ConstantValues()
         self.writes: list[tuple[int, fx.Node]] = []  # the storage that each mutating node changes
         self.read_only: dict[int, str] = {}  # by storage: the error for a write to it
         self._locate = locate

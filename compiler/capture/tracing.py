@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from shardfx.compiler.capture.call import Call, Loss
-from shardfx.compiler.capture.functional import finish
-from shardfx.compiler.capture.refusals import PlacedError, refusal
-from shardfx.compiler.capture.repeatable import check_repeatable
-from shardfx.compiler.capture.state import State
-from shardfx.compiler.capture.step import Step
-from shardfx.compiler.capture.trees import Tree, flatten, unflatten
+from shardfx.compiler.capture.errors import PlacedError, refusal
+from shardfx.compiler.capture.functionalize import finish
+from shardfx.compiler.capture.guards.python_state import State
+from shardfx.compiler.capture.guards.repeatable import check_repeatable
+from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
+from shardfx.compiler.capture.run_model import ModelRun
 from shardfx.compiler.errors import CompileError, SpecError
-from shardfx.compiler.graph import Port, info, placeholders
-from shardfx.compiler.mesh import Mesh
+from shardfx.compiler.ir.graph import Port, info, placeholders
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.trace import Trace
 from shardfx.compiler.spec import Spec
-from shardfx.compiler.trace import Trace
 
 _UNTRACEABLE = (
     "If the model runs in plain PyTorch, write this line with torch ops alone, "
@@ -55,7 +55,7 @@ def _take_apart(result: Any) -> tuple[list[Tensor], _Rebuild]:
     return list(tensors.values()), _Rebuild(tree, others, numbers)
 
 
-def _trace(step: Step) -> Trace:
+def _trace(step: ModelRun) -> Trace:
     recorder = step.recorder
     step.swap_in()
     before = step.state()
@@ -84,7 +84,7 @@ def capture(
     original = State(model, loss, call)
     try:
         with torch.inference_mode(False):
-            step = Step(model, call, loss, spec, mesh, device)
+            step = ModelRun(model, call, loss, spec, mesh, device)
             try:
                 return _trace(step)
             except (PlacedError, SpecError):

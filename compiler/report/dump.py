@@ -7,9 +7,9 @@ from pathlib import Path
 
 from torch import fx
 
-from shardfx.compiler.report.dot import to_dot
-from shardfx.compiler.report.overview import overview
-from shardfx.compiler.report.text import listing
+from shardfx.compiler.ir.printing import listing
+from shardfx.compiler.report.draw.dot import to_dot
+from shardfx.compiler.report.draw.overview import overview
 
 
 def write_dump(folder: str | os.PathLike[str], index: int, pass_name: str, graph: fx.Graph) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from shardfx.compiler.exchange import Kind
-from shardfx.compiler.graph import Origin, Phase, info
-from shardfx.compiler.hardware import Hardware
-from shardfx.compiler.memory import Memory
-from shardfx.compiler.mesh import Axes, Mesh
-from shardfx.compiler.program import Program
-from shardfx.compiler.report.parts import overlaps
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.cost.memory import Memory
+from shardfx.compiler.ir.collectives import Kind
+from shardfx.compiler.ir.graph import Origin, Phase, info
+from shardfx.compiler.ir.mesh import Axes, Mesh
+from shardfx.compiler.ir.program import Program
+from shardfx.compiler.report.draw.common import overlaps
 from shardfx.compiler.spec import Spec
 
 
@@ -60,7 +60,7 @@ def communications(program: Program) -> list[Communication]:
         it = what.collective
         found.append(
             Communication(
-                it.kind, it.axes, phase, what.sent_bytes, it.params, overlap_flops, what.cause, it.cargo
+                it.kind, it.axes, phase, what.sent_bytes, it.params, overlap_flops, what.cause, it.role
             )
         )
     return found

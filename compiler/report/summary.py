@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 
+from shardfx.compiler.ir.printing import bytes_text, counted, flops_text, numberless, seconds_text
 from shardfx.compiler.report.figures import Communication, Figures, RankFigures
-from shardfx.compiler.report.text import bytes_text, counted, flops_text, numberless, seconds_text
 
 _CAUSES_SHOWN = 4
 _COLUMNS = 100
@@ -134,8 +134,8 @@ def _cause(collective: Communication) -> str:
     if not collective.params:
         return f"{collective.phase}: {_short(collective.cause)}"
     first, *others = collective.params
-    cargo = "gradient of " * (collective.cargo == "gradient") + numberless(first)
-    return f"{collective.phase}: {cargo}" + (f" and {len(others)} more" if others else "")
+    what = "gradient of " * (collective.cargo == "gradient") + numberless(first)
+    return f"{collective.phase}: {what}" + (f" and {len(others)} more" if others else "")
 
 
 def _fallbacks(figures: Figures) -> list[str]:

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from shardfx.compiler.graph import result_types
-from shardfx.compiler.rule import Rule
+from shardfx.compiler.ir.graph import result_types
 from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the table)
     attention,
     convolutions,
@@ -23,10 +22,11 @@ from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the t
     views,
 )
 from shardfx.compiler.rules.custom import register_rule
-from shardfx.compiler.rules.decomposed import decomposed, is_known
 from shardfx.compiler.rules.pointwise import is_tagged_pointwise, pointwise
+from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.strided import STRIDED_OPS
 from shardfx.compiler.rules.table import EXPANSIONS, RULES
+from shardfx.compiler.rules.torch_decompositions import decomposed, is_known
 
 __all__ = ["STRIDED_OPS", "expansion_for", "register_rule", "rule_for"]
 

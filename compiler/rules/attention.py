@@ -7,10 +7,10 @@ import math
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import TensorType, argument, shape, tensor_type
+from shardfx.compiler.ir.graph import TensorType, argument, shape, tensor_type
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
-from shardfx.compiler.rule import Local, Name, Rule
-from shardfx.compiler.rules.naming import product, relate, shape_of
+from shardfx.compiler.rules.builders import product, relate, shape_of
+from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import rule
 
 

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import argument, argument_names, shape
-from shardfx.compiler.layout import Shape
-from shardfx.compiler.rule import Local, Name, Rule
-from shardfx.compiler.rules.naming import (
+from shardfx.compiler.ir.graph import argument, argument_names, shape
+from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.rules.builders import (
     alike,
     aten,
     compacting,
@@ -22,6 +21,7 @@ from shardfx.compiler.rules.naming import (
     result_type,
     shape_of,
 )
+from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 

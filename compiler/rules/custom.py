@@ -10,8 +10,8 @@ from typing import Any
 from torch import fx
 
 from shardfx.compiler.errors import CompileError
-from shardfx.compiler.graph import argument, info, operands
-from shardfx.compiler.rule import Rule
+from shardfx.compiler.ir.graph import argument, info, operands
+from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.table import RULES
 from shardfx.compiler.torch_private import overloads_of, tensor_arguments
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import argument, shape, tensor_type
-from shardfx.compiler.rule import Rule
-from shardfx.compiler.rules.naming import aten, by_name, dims, relate, resized
+from shardfx.compiler.ir.graph import argument, shape, tensor_type
+from shardfx.compiler.rules.builders import aten, by_name, dims, relate, resized
+from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 # What each op that borrows a tensor's shape or dtype fills its result with, unless an argument says.

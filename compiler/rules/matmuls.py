@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import argument, tensor_type
-from shardfx.compiler.rule import Local, Rule
-from shardfx.compiler.rules.naming import aten, compacting, dims, product, relate, shape_of
+from shardfx.compiler.ir.graph import argument, tensor_type
+from shardfx.compiler.rules.builders import aten, compacting, dims, product, relate, shape_of
+from shardfx.compiler.rules.rule import Local, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import argument, argument_names, result_types
-from shardfx.compiler.rule import Local, Name, Rule
-from shardfx.compiler.rules.naming import (
+from shardfx.compiler.ir.graph import argument, argument_names, result_types
+from shardfx.compiler.rules.builders import (
     alike,
     aten,
     compacting,
@@ -22,6 +21,7 @@ from shardfx.compiler.rules.naming import (
     shape_of,
     widened,
 )
+from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
 from shardfx.compiler.torch_private import decomposition
 

@@ -10,10 +10,9 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import argument, argument_names, result_types, tensor_type
-from shardfx.compiler.layout import Reduction
-from shardfx.compiler.rule import Name, Rule
-from shardfx.compiler.rules.naming import (
+from shardfx.compiler.ir.graph import argument, argument_names, result_types, tensor_type
+from shardfx.compiler.ir.layout import Reduction
+from shardfx.compiler.rules.builders import (
     alike,
     aten,
     dims,
@@ -23,6 +22,7 @@ from shardfx.compiler.rules.naming import (
     shape_of,
     widened,
 )
+from shardfx.compiler.rules.rule import Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 Dims = int | Sequence[int] | None

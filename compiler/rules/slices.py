@@ -13,10 +13,10 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import argument, operands, result_types, shape
-from shardfx.compiler.layout import Shape
-from shardfx.compiler.rule import Factor, Local, Name, Rule
-from shardfx.compiler.rules.naming import alike, aten, dim_of, dims, relate, resized, shape_of
+from shardfx.compiler.ir.graph import argument, operands, result_types, shape
+from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.rules.builders import alike, aten, dim_of, dims, relate, resized, shape_of
+from shardfx.compiler.rules.rule import Factor, Local, Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 

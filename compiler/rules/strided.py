@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import argument, is_getitem, tensor_type
-from shardfx.compiler.rules.naming import aten
+from shardfx.compiler.ir.graph import argument, is_getitem, tensor_type
+from shardfx.compiler.rules.builders import aten
 from shardfx.compiler.rules.table import expansion
 
 STRIDED_OPS = (aten.as_strided.default, aten.as_strided_scatter.default)

@@ -9,10 +9,9 @@ import operator
 import torch
 from torch import fx
 
-from shardfx.compiler.graph import argument, shape
-from shardfx.compiler.layout import Shape
-from shardfx.compiler.rule import Local, Place, Rule
-from shardfx.compiler.rules.naming import (
+from shardfx.compiler.ir.graph import argument, shape
+from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.rules.builders import (
     alike,
     aten,
     compacting,
@@ -23,6 +22,7 @@ from shardfx.compiler.rules.naming import (
     resized,
     shape_of,
 )
+from shardfx.compiler.rules.rule import Local, Place, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
-from shardfx.compiler.layout import Shape
-from shardfx.compiler.mesh import Axes
+from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.spec.values import Annotation
 
 

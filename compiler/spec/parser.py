@@ -9,9 +9,10 @@ from decimal import Decimal
 from typing import TypeVar, get_args
 
 from shardfx.compiler.errors import SpecError
-from shardfx.compiler.mesh import Mesh
+from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.spec import syntax
 from shardfx.compiler.spec.patterns import Pattern
+from shardfx.compiler.spec.reader import WHOLE_WORDS, Reader
 from shardfx.compiler.spec.source import MAX_TEXT_BYTES, Source, Span
 from shardfx.compiler.spec.syntax import Tree, subtrees, tokens
 from shardfx.compiler.spec.values import (
@@ -31,7 +32,6 @@ from shardfx.compiler.spec.values import (
     Schedule,
     Spec,
 )
-from shardfx.compiler.spec.words import WHOLE_WORDS, Reader
 
 MAX_AXES = 16
 MAX_COUNT = 4096  # of microbatches, chunks and prefetched buckets

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Literal
 
-from shardfx.compiler.mesh import Axes, Mesh
+from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.spec.patterns import Pattern
 from shardfx.compiler.spec.source import Span
 

@@ -9,7 +9,7 @@ from torch import nn
 import shardfx
 from shardfx.compiler.errors import ShardfxWarning
 from shardfx.passes.driver import PASS_NAMES
-from shardfx.passes.storage import fsdp_dim
+from shardfx.passes.sharding.plan_storage import fsdp_dim
 from tests.support import ranks
 from tests.support.models import build
 from tests.support.simulated import assert_parity, compile_call

@@ -12,14 +12,14 @@ from torch.nn import functional
 import shardfx
 from shardfx import backends
 from shardfx.backends import Backend
-from shardfx.compiler.costs import flops
-from shardfx.compiler.graph import Port, argument, body, info, op_name, placeholders, tensor_type
-from shardfx.compiler.memory import memory
-from shardfx.compiler.program import HOST_KEY
+from shardfx.compiler.cost.memory import memory
+from shardfx.compiler.cost.op_cost import flops
+from shardfx.compiler.ir.graph import Port, argument, body, info, op_name, placeholders, tensor_type
+from shardfx.compiler.ir.program import HOST_KEY
 from shardfx.compiler.spec import parse
-from shardfx.compiling import Compiler
-from shardfx.runtime import inductor
-from shardfx.runtime.simulate import simulate
+from shardfx.frontend import Compiler
+from shardfx.passes.rank import fuse
+from shardfx.runtime.execute.in_process import simulate
 from tests.support import ranks, simulated
 from tests.support.models import build
 
@@ -146,7 +146,7 @@ def test_seeds_stay_out_of_the_kernels_for_the_device(monkeypatch):
         assert all(it.is_meta for it in results)
         return None, results
 
-    monkeypatch.setattr(inductor, "inductor_compile", interpret)
+    monkeypatch.setattr(fuse, "inductor_compile", interpret)
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext())
     program = on_meta(cuda_program("gpt2", dropout=0.1, n_layer=1))
     program, _ = Backend(fused=True, replayed=False).optimize(program, META)

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from shardfx.cli import main
-from shardfx.progress import Progress
+from shardfx.cli.progress import Progress
 
 MODEL = """
 import torch

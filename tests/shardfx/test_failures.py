@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardfx
-from shardfx.runtime.channel import Channel
+from shardfx.runtime.transport.channel import Channel
 from tests.support import parity, ranks
 from tests.support.models import build
 
@@ -253,15 +253,15 @@ def test_torchrun_restarts_a_failed_job_and_ctrl_c_ends_all_its_ranks(tmp_path):
             stderr=log,
             env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-        ) as job,
+        ) as request,
     ):
         try:
-            workers = [int(job.stdout.readline()) for _ in range(2)]
-            job.send_signal(signal.SIGINT)
+            workers = [int(request.stdout.readline()) for _ in range(2)]
+            request.send_signal(signal.SIGINT)
             # After 30 s torchrun would kill the ranks itself.
-            job.wait(timeout=25)
+            request.wait(timeout=25)
         finally:
-            job.terminate()
+            request.terminate()
     assert not any(os.path.exists(f"/proc/{pid}") for pid in workers)
     text = (tmp_path / "log").read_text()
     assert text.count("KeyboardInterrupt") >= 2 and "terminate called" not in text

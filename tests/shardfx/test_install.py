@@ -44,7 +44,8 @@ if __name__ == "__main__":
 def source(tmp_path):
     """A copy, because building leaves files behind."""
     for name in FOLDERS:
-        shutil.copytree(ROOT / name, tmp_path / "source" / name, ignore=shutil.ignore_patterns("__pycache__"))
+        ignore = shutil.ignore_patterns("__pycache__")
+        shutil.copytree(ROOT / name, tmp_path / "source" / name, symlinks=True, ignore=ignore)
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path / "source")
     return tmp_path / "source"

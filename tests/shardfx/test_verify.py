@@ -9,7 +9,7 @@ from torch import nn
 
 import shardfx
 from shardfx import verification
-from shardfx.compiler.graph import Port
+from shardfx.compiler.ir.graph import Port
 from tests.support.models import build
 from tests.support.traces import custom
 

@@ -5,10 +5,10 @@ import operator
 import torch
 from torch import fx
 
-from shardfx.compiler import exchange
-from shardfx.compiler.graph import Info, Origin, Port, TensorType, call, set_info
-from shardfx.compiler.mesh import Mesh
-from shardfx.compiler.program import Program
+from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, set_info
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.program import Program
 
 
 class Writer:
@@ -29,14 +29,14 @@ class Writer:
         return call(self.graph, op, args, self.facts(shape))
 
     def start(self, kind, *operands, shape, axis="pp", peer=None, donated=False):
-        collective = exchange.Collective(kind, (axis,), peer=peer)
-        parcels = (exchange.Parcel(shape, torch.uint8, donated=donated),)
+        collective = collectives.Collective(kind, (axis,), peer=peer)
+        parcels = (collectives.Parcel(shape, torch.uint8, donated=donated),)
         group = (0, 1, 2, 3) if peer is None else tuple(sorted((self.rank, peer)))
-        what = exchange.Exchange(collective, self.rank, group, parcels, "")
-        return call(self.graph, exchange.start, operands, self.facts(collective=collective, exchange=what))
+        what = collectives.Exchange(collective, self.rank, group, parcels, "")
+        return call(self.graph, collectives.start, operands, self.facts(collective=collective, exchange=what))
 
     def wait(self, start, shape=None):
-        results = call(self.graph, exchange.wait, (start,), self.facts())
+        results = call(self.graph, collectives.wait, (start,), self.facts())
         return shape and self.call(operator.getitem, results, 0, shape=shape)
 
     def program(self, *grads):

@@ -29,7 +29,7 @@ _context.set_forkserver_preload(
         "torch.distributed.tensor",
         "transformers.models.gpt2.modeling_gpt2",
         "transformers.models.llama.modeling_llama",
-        "shardfx.sharded",
+        "shardfx.model",
     ]
 )
 

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardfx.compiler.graph import (
+from shardfx.compiler.ir.graph import (
     Info,
     Origin,
     TensorType,
@@ -21,9 +21,9 @@ from shardfx.compiler.graph import (
     result_types,
     set_info,
 )
-from shardfx.compiler.layout import Split
-from shardfx.compiler.mesh import Mesh
-from shardfx.compiler.rule import Assignment, Claim
+from shardfx.compiler.ir.layout import Split
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.rules.rule import Assignment, FactorSplit
 
 _JOIN = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
 
@@ -122,10 +122,14 @@ class _Rank:
         return self.assignment.result_layout(index).local_shape(sizes, self.mesh, self.at)
 
     def is_split(self, factor):
-        return any(claim.factor == factor for claim in self.assignment.claims)
+        return any(factor_split.factor == factor for factor_split in self.assignment.factor_splits)
 
     def positions(self, factor):
-        splits = [claim.split for claim in self.assignment.claims if claim.factor == factor]
+        splits = [
+            factor_split.split
+            for factor_split in self.assignment.factor_splits
+            if factor_split.factor == factor
+        ]
         return self._held(_digits(self.assignment.rule.sizes[factor], splits, self.mesh, self.at))
 
     def same(self, /, **changed):
@@ -155,8 +159,8 @@ def describe(node):
     return f"{node.target}{fx.node.map_arg((node.args, node.kwargs), brief)}"
 
 
-def _check_split(node, rule, mesh, claims):
-    assignment, what = Assignment(rule, claims), f"{describe(node)} under {claims}"
+def _check_split(node, rule, mesh, factor_splits):
+    assignment, what = Assignment(rule, factor_splits), f"{describe(node)} under {factor_splits}"
     expected, parts = _tensors(value_of(node)), {}
     for at in map(mesh.coordinates, range(mesh.world_size)):
         shards = [
@@ -205,12 +209,13 @@ def check_rule(node, rule):
     _check_split(node, rule, Mesh((), ()), ())
     for name, size in rule.sizes.items():
         for split in _splits(size, "a"):
-            _check_split(node, rule, Mesh(("a",), (2,)), (Claim(name, split),))
+            _check_split(node, rule, Mesh(("a",), (2,)), (FactorSplit(name, split),))
     for pair in itertools.combinations(rule.sizes, 2):
-        claims = tuple(
-            Claim(name, next(_splits(rule.sizes[name], axis))) for name, axis in zip(pair, "ab", strict=True)
+        factor_splits = tuple(
+            FactorSplit(name, next(_splits(rule.sizes[name], axis)))
+            for name, axis in zip(pair, "ab", strict=True)
         )
-        _check_split(node, rule, Mesh(("a", "b"), (2, 2)), claims)
+        _check_split(node, rule, Mesh(("a", "b"), (2, 2)), factor_splits)
     for members in rule.linear:
         _check_linear(node, rule, members)
 

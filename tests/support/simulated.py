@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 
 from shardfx.compiler.capture import bind
-from shardfx.compiler.capture.step import precision, run_model
+from shardfx.compiler.capture.random_ops import drawing_from
+from shardfx.compiler.capture.run_model import precision, run_model
 from shardfx.compiler.errors import ShardfxWarning
-from shardfx.compiler.ops.draws import drawing_from
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import parse
-from shardfx.compiling import Compiler
-from shardfx.plans import Plan
-from shardfx.runtime.simulate import simulate
+from shardfx.frontend import Compiler
+from shardfx.planning import Plan
+from shardfx.runtime.execute.in_process import simulate
 
 CPU = torch.device("cpu")
 KEY = call_key(0, 0)

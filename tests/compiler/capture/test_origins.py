@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardfx.compiler.capture import constrain, expand
-from shardfx.compiler.graph import body, info, op_name, outputs, placeholders, shape
+from shardfx.compiler.ir.graph import body, info, op_name, outputs, placeholders, shape
 from shardfx.compiler.ops.constraint import CONSTRAIN
 from tests.support.models import build
 from tests.support.traces import assert_matches_eager, custom, trace

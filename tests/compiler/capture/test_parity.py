@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from shardfx.compiler.capture import constrain
-from shardfx.compiler.graph import Port, body, info, op_name, placeholders
+from shardfx.compiler.ir.graph import Port, body, info, op_name, placeholders
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from tests.support.models import BUILDERS, build
 from tests.support.traces import Custom, assert_matches_eager, custom, run, targets, trace

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from shardfx.compiler.ops.draws import drawing_from
+from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.ops.random import RANDOM_BITS, call_key
 
 SHAPE = (40, 50, 100)

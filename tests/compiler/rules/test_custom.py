@@ -36,7 +36,7 @@ def forget_rules():
         del RULES[op]
 
 
-def job():
+def request():
     def loss(model, x):
         return product(x, model.weight, None).square().mean()
 
@@ -44,12 +44,12 @@ def job():
 
 
 def test_an_op_without_a_rule_runs_whole_and_is_reported():
-    assert "product" in {origin.op for origin in assert_parity(*job()).partition.fallbacks}
+    assert "product" in {origin.op for origin in assert_parity(*request()).partition.fallbacks}
 
 
 def test_strict_refuses_an_op_without_a_rule():
     with pytest.raises(shardfx.CompileError, match=r"(?s)product.*test_custom\.py.*register_rule"):
-        run(*job(), strict=True)
+        run(*request(), strict=True)
 
 
 @pytest.mark.parametrize("form", ["custom_op", "packet", "overload"])
@@ -58,7 +58,7 @@ def test_a_registered_op_is_split(form):
     op = {"custom_op": product, "packet": packet, "overload": packet.default}[form]
     shardfx.register_rule(op, "... k, n k, n -> ... n", summed="k")
     shardfx.register_rule(product_backward, "... n, ... k -> n k", summed=["..."])
-    assert {it.kind for it in assert_parity(*job(), strict=True).plan.collectives()} == {"all_reduce"}
+    assert {it.kind for it in assert_parity(*request(), strict=True).plan.collectives()} == {"all_reduce"}
 
 
 @pytest.mark.parametrize(
@@ -93,4 +93,4 @@ def test_a_plain_function_is_refused():
 def test_a_rule_that_does_not_fit_a_call_names_its_line(rule, message):
     shardfx.register_rule(product, rule, summed="k")
     with pytest.raises(shardfx.CompileError, match=rf"test_custom\.py:\d+.*{message}"):
-        run(*job())
+        run(*request())

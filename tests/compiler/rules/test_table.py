@@ -6,10 +6,10 @@ import random
 import pytest
 import torch
 
-from shardfx.compiler.graph import operands
+from shardfx.compiler.ir.graph import operands
 from shardfx.compiler.rules import expansion_for, rule_for
-from shardfx.compiler.rules.decomposed import is_known
 from shardfx.compiler.rules.table import EXPANSIONS, RULES
+from shardfx.compiler.rules.torch_decompositions import is_known
 from tests.support.op_samples import sample_calls
 from tests.support.rule_check import check_expansion, check_rule, in_bfloat16
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardfx.plans import Plan
+from shardfx.planning import Plan
 from tests.support.families import TENSOR_PARALLEL, build
 from tests.support.simulated import assert_parity, compile_call
 

@@ -1,0 +1,1 @@
+"""What a trace depends on, and whether it still holds."""

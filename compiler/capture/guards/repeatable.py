@@ -1,0 +1,186 @@
+"""Check that one trace can stand for every later call.
+
+A second call is traced on top of the first, which may have changed Python state, as by filling a cache.
+The second must change nothing more, and must compute the same function of its own inputs as the first.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from types import FrameType
+from typing import Any, NoReturn
+
+from torch import Tensor, fx
+
+from shardfx.compiler.capture.constant_values import reads_operands
+from shardfx.compiler.capture.errors import refusal
+from shardfx.compiler.capture.guards.python_state import State
+from shardfx.compiler.capture.origins import is_users
+from shardfx.compiler.capture.run_model import ModelRun, RunResult
+from shardfx.compiler.ir.graph import Origin, Port, body, info, tensor_type
+from shardfx.compiler.torch_private import FakeTensor, real_tensors, storage_id
+
+_SMALL_CONSTANT = 4096  # elements; a larger one is known by its sum
+_RANDOM = (
+    "this draws from {path}, and a trace would keep the first draw for ever. "
+    "Draw with torch.rand and select with torch.where, or draw outside the model and pass the result in."
+)
+_CHANGING = (
+    "this changes {path} on every call, but Python state is read only when tracing. "
+    "Keep it in a buffer (register_buffer), change it outside the model, or return it in the loss's aux."
+)
+_CARRIED = (
+    "this sets {path}, which makes the next call compute something else, but Python state is read only when "
+    "tracing. Keep it in a buffer of fixed shape (register_buffer), or set it before compiling."
+)
+
+
+_STRAY = (
+    "this gives {path} a new shape or dtype, or registers it, but parameters and buffers are fixed when "
+    "compiling. Register it in __init__ with its final shape and dtype, or call the model once beforehand."
+)
+
+
+_UNSTEADY = (
+    "this computes something else on each call, from a Python value such as a clock or a new random "
+    "generator. Draw with torch.rand, or pass the value in as a tensor."
+)
+
+
+def check_repeatable(
+    step: ModelRun,
+    before: State,
+    outcome: RunResult,
+    outputs: Mapping[Port, fx.Node],
+    tensors_of: Callable[[Any], list[Tensor]],
+) -> None:
+    """`step` has given `outcome` from the state `before`. Its recorder is left as that run left it."""
+    recorder, after = step.recorder, step.state()
+
+    def refuse(message: str, path: str, start: State = before) -> NoReturn:
+        raise refusal(_locate(step, start, path), message.format(path=path))
+
+    for path in after.drawn_from(before):
+        refuse(_RANDOM, path)
+    buffers = set(map(id, step.changed_buffers().values()))
+    replaced = [path for path in after.replaced(before) if id(after.tensors[path]) not in buffers]
+    changed = after.changes(before) + replaced + [path for path, _ in step.strays()]
+    first, write_count, stale = set(recorder.graph.nodes), len(recorder.writes), _varying(step, outputs)
+    for path, tensor in step.strays():
+        if tensor.requires_grad or recorder.node(tensor) in stale:
+            refuse(_STRAY, path)
+    forward = [node for port, node in outputs.items() if port.kind == "result"] + outcome.buffers
+    forward += [node for _, node in recorder.writes if node in stale and info(node).origin.phase == "forward"]
+    kept = {storage_id(tensor) for tensor in after.tensors.values() if isinstance(tensor, FakeTensor)}
+
+    step.swap_in()
+    again = step.run(backward=False)
+    repeated = [*map(recorder.node, tensors_of(again.result)), *again.buffers]
+    for path in step.state().changes(after):
+        refuse(_CHANGING, path, after)
+    varying = _varying(step, outputs)
+    writes = [node for storage, node in recorder.writes[write_count:] if node in varying or storage in kept]
+    old, new = _expressions(step, first, set()), _expressions(step, set(recorder.graph.nodes), stale)
+    if [old[node] for node in forward] != [new[node] for node in repeated + writes]:
+        if changed:
+            refuse(_CARRIED, changed[0])
+        known = set(old.values())
+        novel = (node for node in body(recorder.graph) if node not in first and new[node] not in known)
+        raise refusal(next((info(node).origin for node in novel), Origin()), _UNSTEADY)
+
+    for node in reversed(recorder.graph.nodes):
+        port = info(node).port
+        if node not in first and not (port and port.kind == "constant"):
+            recorder.graph.erase_node(node)
+    del recorder.writes[write_count:]
+
+
+def _varying(step: ModelRun, outputs: Mapping[Port, fx.Node]) -> set[fx.Node]:
+    """The nodes whose values can differ from call to call."""
+    found: set[fx.Node] = set()
+    for node in step.recorder.graph.nodes:
+        port = info(node).port
+        if port is None:
+            varies = reads_operands(node) and not found.isdisjoint(node.all_input_nodes)
+        else:
+            trains = port.kind == "param" and step.originals[port].requires_grad
+            varies = trains or port.kind in ("input", "key") or port in outputs
+        if varies:
+            found.add(node)
+    return found
+
+
+def _expressions(step: ModelRun, nodes: set[fx.Node], stale: set[fx.Node]) -> dict[fx.Node, int]:
+    """Hashes that are equal for forward nodes that apply the same ops to the same ports."""
+    hashes: dict[fx.Node, int] = {}
+    for node in step.recorder.graph.nodes:
+        if node not in nodes or info(node).origin.phase == "backward":
+            hashes[node] = id(node)
+            continue
+        port = info(node).port
+        if port is None:
+            read: Any = hashes.__getitem__ if reads_operands(node) else tensor_type
+            hashes[node] = hash((node.target, repr(fx.map_arg((node.args, node.kwargs), read))))
+        elif port.kind == "constant":
+            value = step.recorder.constants[port.name]
+            with real_tensors():
+                small = value.numel() <= _SMALL_CONSTANT and not value.is_meta
+                hashes[node] = hash((value.shape, repr(value.tolist()) if small else repr(value.sum())))
+        else:
+            hashes[node] = hash((port, node in stale))
+    return hashes
+
+
+def _locate(step: ModelRun, start: State, path: str) -> Origin:
+    """The line of the user's that changes `path`, in a call from the state `start`.
+
+    A snapshot is too slow to take after every line, so this bisects over the lines' count.
+    """
+    low, high, place = 0, _run_watched(step, start, path, -1)[0], Origin()
+    while low < high:
+        middle = (low + high) // 2
+        _, found = _run_watched(step, start, path, middle)
+        low, high, place = (middle + 1, high, place) if found is None else (low, middle, found)
+    return place
+
+
+class _Stop(BaseException):
+    """Ends a watched call. The model's own handlers do not catch it."""
+
+
+def _run_watched(step: ModelRun, start: State, path: str, stop_at: int) -> tuple[int, Origin | None]:
+    """Count the user's lines as they end. Stop after line `stop_at`, giving its place if `path` changed."""
+    count, found = 0, None
+    lines: dict[FrameType, int] = {}
+    latest: tuple[FrameType, int] | None = None
+
+    def watch(frame: FrameType, event: str, arg: Any) -> Any:
+        nonlocal count, found, latest
+        if event == "call" and not is_users(frame):
+            return None
+        if latest is not None:
+            if count == stop_at:
+                now = step.state()
+                if path in now.drawn_from(base) + now.changes(base) + now.replaced(base):
+                    found = step.origins.of_frame(*latest)
+                raise _Stop
+            count += 1
+        lines[frame] = frame.f_lineno
+        running: FrameType | None = frame.f_back if event == "return" else frame
+        while running is not None and running not in lines:
+            running = running.f_back
+        latest = running and (running, lines[running])
+        return watch
+
+    start.restore()
+    step.swap_in()
+    base, previous = step.state(), sys.gettrace()
+    sys.settrace(watch)
+    try:
+        step.run(backward=False)
+    except _Stop:
+        pass
+    finally:
+        sys.settrace(previous)
+    return count, found

@@ -1,0 +1,266 @@
+"""Run one call of a model on stand-ins for its tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from shardfx.compiler.capture.call import Call, Loss
+from shardfx.compiler.capture.constraints import ACTIVE, Constraints
+from shardfx.compiler.capture.errors import refusal
+from shardfx.compiler.capture.guards.python_state import State
+from shardfx.compiler.capture.origins import Origins
+from shardfx.compiler.capture.overrides import Replacements
+from shardfx.compiler.capture.random_ops import drawing_from
+from shardfx.compiler.capture.recorder import UNREGISTERED, Recorder
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.graph import Port, TensorType
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.spec import Spec
+from shardfx.compiler.torch_private import (
+    FakeTensor,
+    autograd_number,
+    has_hooks,
+    mark_as_parameter,
+    own_buffers,
+    own_parameters,
+    storage_id,
+    tracing_settings,
+)
+
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+KEY = Port("key", "key")
+_READ_ONLY = {
+    "param": "this changes the parameter {name} in place. Change parameters between steps, under no_grad.",
+    "input": "this changes the input {name} in place, which the caller would not see. Use {name}.clone().",
+}
+
+
+def precision(spec: Spec, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """The autocast context that the spec asks for."""
+    if spec.precision is None:
+        return contextlib.nullcontext()
+    dtype = _DTYPES.get(spec.precision.compute)
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
+
+
+def _summary(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {list(value.shape)}"
+    return "None" if value is None else f"a {type(value).__name__}"
+
+
+def run_model(model: nn.Module, loss: Loss | None, call: Call) -> tuple[Any, Tensor | None]:
+    """What the call returns to the user, and the loss within that."""
+    args, kwargs = call.arguments()
+    if call.mode == "forward":
+        return model(*args, **kwargs), None
+    if loss is not None:
+        result = loss(model, *args, **kwargs)
+        scalar = result[0] if isinstance(result, tuple) and len(result) == 2 else result
+        problem = f"the loss function gives {_summary(scalar)}, which is not a scalar. "
+        fix = "Return a scalar such as the mean, or (scalar, aux)."
+    else:
+        output = model(*args, **kwargs)
+        field = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        result = scalar = output if field is None else field
+        what = "output" if field is None else "loss field"
+        problem = f"the model's {what} is {_summary(scalar)}, which is not a scalar loss. "
+        fix = "Pass the labels that make it return one, or pass loss=lambda model, ...: scalar to compile."
+    if not isinstance(scalar, Tensor) or scalar.numel() != 1:
+        raise CompileError(problem + fix)
+    return result, scalar
+
+
+@dataclass(frozen=True)
+class RunResult:
+    result: Any
+    grads: dict[str, Tensor]
+    buffers: list[fx.Node]  # the changed ones before backward, which may change them again
+
+
+class _Gradients:
+    """Takes what `backward` would add to each `.grad`. Reentrant checkpointing refuses `autograd.grad`."""
+
+    def __init__(self, stand_ins: Mapping[Port, Tensor]) -> None:
+        self._sums: dict[str, Tensor] = {}
+        # Kept because autograd holds these nodes weakly.
+        self._edges = {
+            port.name: torch.autograd.graph.get_gradient_edge(fake)
+            for port, fake in stand_ins.items()
+            if port.kind == "param" and fake.requires_grad
+        }
+        for name, edge in self._edges.items():
+            edge.node.register_prehook(functools.partial(self._take, name))
+
+    def _take(self, name: str, arrived: tuple[Tensor | None]) -> tuple[None]:
+        if (grad := arrived[0]) is not None:
+            self._sums[name] = self._sums[name] + grad if name in self._sums else grad
+        return (None,)
+
+    def collected(self) -> dict[str, Tensor]:
+        return {name: self._sums[name] for name in self._edges if name in self._sums}
+
+
+class ModelRun:
+    """Traces calls of a model into one recorder. It leaves stand-ins in the model, for `State` to undo."""
+
+    def __init__(
+        self, model: nn.Module, call: Call, loss: Loss | None, spec: Spec, mesh: Mesh, device: torch.device
+    ) -> None:
+        self.model, self.call, self.loss, self.spec = model, call, loss, spec
+        self.origins = Origins(model, entry=ModelRun.run.__code__)
+        self.constraints = Constraints(model, spec, mesh)
+        self.recorder = Recorder(self.origins.here, device)
+        self.originals: dict[Port, Tensor] = {Port("param", name): p for name, p in model.named_parameters()}
+        self.originals |= {Port("buffer", name): b for name, b in model.named_buffers()}
+        self._refuse_hooks(self.originals)
+        ports = {id(tensor): port for port, tensor in self.originals.items()}
+        # Every place where a module holds one of them.
+        self.slots = [
+            (table, key, ports[id(tensor)])
+            for module in model.modules()
+            for table in (own_parameters(module), own_buffers(module))
+            for key, tensor in table.items()
+            if tensor is not None
+        ]
+        self.stand_ins: dict[Port, Tensor] = {}
+        for module in model.modules() if spec.outputs else ():
+            module.register_forward_hook(self.constraints.on_output)
+
+    def state(self) -> State:
+        return State(self.model, self.loss, self.call)
+
+    def _refuse_hooks(self, tensors: Mapping[Port, Tensor]) -> None:
+        for port, tensor in tensors.items():
+            if nn.parameter.is_lazy(tensor):
+                raise CompileError(f"{port.name} has no shape yet. Call the model once before compiling it.")
+            if port.kind == "param" and self.call.mode == "train" and has_hooks(tensor):
+                raise CompileError(
+                    f"the parameter {port.name} has a tensor hook, which would not run. "
+                    "Remove it, and change .grad after forward_backward."
+                )
+
+    def swap_in(self) -> None:
+        """Give the model new stand-ins, as for a new call."""
+        recorder, previous = self.recorder, self.stand_ins
+        self.stand_ins = {}
+        inputs = {Port("input", name): tensor for name, tensor in sorted(self.call.tensors.items())}
+        for port, real in (self.originals | inputs).items():
+            stride = real.stride() if port.kind == "param" else None
+            kind = TensorType(tuple(real.shape), real.dtype, stride)
+            fake = recorder.placeholder(kind, port, None if port.kind == "input" else real)
+            if port.kind == "param":
+                mark_as_parameter(fake)
+                vars(fake).update({k: v for k, v in vars(real).items() if not k.startswith("_")})
+            if port.kind in _READ_ONLY:
+                recorder.read_only[storage_id(fake)] = _READ_ONLY[port.kind].format(name=port.name)
+            self.stand_ins[port] = fake.requires_grad_(real.requires_grad)
+        self.stand_ins[KEY] = recorder.placeholder(TensorType((), torch.int64), KEY)
+        for table, key, port in self.slots:
+            if not previous or self._fits(table.get(key), port):
+                table[key] = self.stand_ins[port]
+
+    def _fits(self, value: Any, port: Port) -> bool:
+        """Whether `value` can be the next value of `port`. Otherwise it is Python state, like a cache."""
+        old = self.stand_ins[port]
+        return isinstance(value, Tensor) and (value.shape, value.dtype) == (old.shape, old.dtype)
+
+    def changed_buffers(self) -> dict[str, Tensor]:
+        written = {storage for storage, _ in self.recorder.writes}
+        found = {}
+        for table, key, port in self.slots:
+            value, old = table.get(key), self.stand_ins[port]
+            if port.kind == "buffer" and self._fits(value, port):
+                assert value is not None
+                if value is not old or storage_id(old) in written:
+                    found[port.name] = value
+        return found
+
+    def strays(self) -> list[tuple[str, Tensor]]:
+        """The parameters and buffers that the call made, other than the next values of buffers."""
+        slots = {(id(table), key): port for table, key, port in self.slots}
+        found = []
+        for prefix, module in self.model.named_modules():
+            for table in (own_parameters(module), own_buffers(module)):
+                for key, value in table.items():
+                    port = slots.get((id(table), key))
+                    if value is None or (port and value is self.stand_ins[port]):
+                        continue
+                    is_parameter = table is own_parameters(module)
+                    if is_parameter or not (port and self._fits(value, port)):
+                        found.append((f"{prefix or 'self'}.{key}", value))
+        return found
+
+    def _assign_data(self, tensor: Tensor, value: Tensor) -> None:
+        if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
+            raise CompileError("this assigns another shape or dtype to .data. Assign a new tensor instead.")
+        tensor.data.copy_(value.detach())
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
+        token = ACTIVE.set(self.constraints)
+        try:
+            with (
+                tracing_settings(),
+                torch.set_grad_enabled(self.call.mode == "train"),
+                torch.autograd.set_multithreading_enabled(False),
+                self.recorder.fakes,
+                self.recorder,
+                drawing_from(self.stand_ins[KEY]),
+                Replacements(self.recorder.device, self._assign_data),
+            ):
+                yield
+        finally:
+            ACTIVE.reset(token)
+            torch.clear_autocast_cache()
+
+    def run(self, backward: bool) -> RunResult:
+        inputs = {port.name: fake for port, fake in self.stand_ins.items() if port.kind == "input"}
+        self.origins.phase = "forward"
+        grads = _Gradients(self.stand_ins if backward else {})
+        with self._tracing():
+            with precision(self.spec, self.recorder.fake_device):
+                result, loss = run_model(self.model, self.loss, self.call.with_tensors(inputs))
+            self._refuse_hooks(self.stand_ins)
+            buffers = [self.recorder.node(value) for value in self.changed_buffers().values()]
+            if not backward or loss is None:
+                return RunResult(result, {}, buffers)
+            self._check_leaves(loss)
+            self.origins.phase = "backward"
+            with torch.autocast(self.recorder.fake_device.type, enabled=False):
+                torch.autograd.backward(loss)
+        return RunResult(result, grads.collected(), buffers)
+
+    def _check_leaves(self, loss: Tensor) -> None:
+        """Every trainable tensor that the loss depends on must be a parameter."""
+        if not loss.requires_grad:
+            raise CompileError("the loss depends on no trainable parameter. Unfreeze one, or call evaluate.")
+        ports = {id(fake): port for port, fake in self.stand_ins.items()}
+        waiting: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+        seen = set(waiting)
+        while waiting:
+            node = waiting.pop()
+            for child, _ in node.next_functions:
+                if child is None or child in seen:
+                    continue
+                seen.add(child)
+                waiting.append(child)
+                leaf = getattr(child, "variable", None)
+                port = ports.get(id(leaf))
+                if port is not None and port.kind != "param":
+                    message = (
+                        f"the {port.kind} {port.name} requires a gradient, but only parameters get one. "
+                        "Make it or its source part of the model, or detach() it."
+                    )
+                elif leaf is not None and not isinstance(leaf, FakeTensor):
+                    message = UNREGISTERED
+                else:
+                    continue
+                raise refusal(self.origins.of_autograd_number(autograd_number(node)), message)

@@ -1,0 +1,127 @@
+"""Estimate when each rank of a pipeline does what, by running the programs on a clock.
+
+A rank computes one node at a time. Exchanges run beside compute, one at a time over each set of axes.
+Ranks of one stage are taken to move together, so only the pipeline's axis makes a rank wait for another.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch import fx
+
+from shardfx.compiler.cost import op_cost
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.graph import body, info
+from shardfx.compiler.ir.program import Program
+
+
+@dataclass(frozen=True)
+class Interval:
+    action: str  # like "F0.2"; without a schedule, "F" or "B"
+    start_seconds: float
+    end_seconds: float
+
+
+@dataclass
+class Track:
+    """One rank's step."""
+
+    rank: int
+    intervals: list[Interval] = field(default_factory=list)
+    compute_seconds: float = 0.0
+    exposed_seconds: float = 0.0  # waiting for collectives within its stage
+    end_seconds: float = 0.0
+
+    def spend(self, action: str, seconds: float) -> None:
+        start, self.end_seconds = self.end_seconds, self.end_seconds + seconds
+        if self.intervals and self.intervals[-1].action == action and self.intervals[-1].end_seconds == start:
+            start = self.intervals.pop().start_seconds
+        if self.end_seconds > start:
+            self.intervals.append(Interval(action, start, self.end_seconds))
+
+
+@dataclass(frozen=True)
+class Simulation:
+    tracks: tuple[Track, ...]  # one for each coordinate on the pipeline's axis
+
+    @property
+    def step_seconds(self) -> float:
+        return max(track.end_seconds for track in self.tracks)
+
+    def bubble(self, track: Track) -> float:
+        """The part of the step in which this rank has nothing to do but wait for other stages."""
+        busy = track.compute_seconds + track.exposed_seconds
+        return max(0.0, 1 - busy / self.step_seconds) if self.step_seconds else 0.0
+
+
+@dataclass
+class _Meeting:
+    """An exchange between stages. It takes `seconds` from when the last of those it needs has begun."""
+
+    missing: int
+    begin_seconds: float = 0.0
+    seconds: float = 0.0
+
+
+def simulate(programs: Sequence[Program], hardware: Hardware) -> Simulation:
+    """`programs` has one for each coordinate on the pipeline's axis, in order."""
+    tracks = tuple(Track(program.rank) for program in programs)
+    meetings: dict[object, _Meeting] = {}
+    running = {
+        _run(program, stage, len(programs), track, meetings, hardware): -1
+        for stage, (program, track) in enumerate(zip(programs, tracks, strict=True))
+    }
+    while running:
+        before, running = running, {run: at for run in running if (at := next(run, None)) is not None}
+        assert running != before, "the stages' programs wait for each other"
+    return Simulation(tracks)
+
+
+def _run(
+    program: Program,
+    stage: int,
+    stages: int,
+    track: Track,
+    meetings: dict[object, _Meeting],
+    hardware: Hardware,
+) -> Iterator[int]:
+    """Run one program, yielding its place whenever it needs another to go on."""
+    ends: dict[fx.Node, float | _Meeting] = {}
+    free_at: dict[object, float] = {}
+    counts = Counter[object]()
+    for place, node in enumerate(body(program.graph)):
+        facts = info(node)
+        action = facts.action or facts.origin.phase[0].upper()
+        if facts.exchange is not None:
+            what, seconds = facts.exchange.collective, op_cost.exchange_seconds(facts.exchange, hardware)
+            channel = what.axes, what.kind == "recv", what.peer
+            begin = max(track.end_seconds, free_at.get(channel, 0.0))
+            ends[node] = free_at[channel] = begin + seconds
+            if program.pipeline_axis in what.axes:
+                ends_of = (stage, what.peer) if what.kind == "send" else (what.peer, stage)
+                link = what.axes if what.peer is None else ends_of
+                counts[link] += 1
+                needed = (
+                    stages if what.peer is None else 1
+                )  # a recv is posted early, so it needs only its send
+                meeting = ends[node] = meetings.setdefault((link, counts[link]), _Meeting(needed))
+                if what.kind != "recv":
+                    meeting.missing -= 1
+                    meeting.begin_seconds = max(meeting.begin_seconds, begin)
+                    meeting.seconds = max(meeting.seconds, seconds)
+        elif node.target is collectives.wait:
+            end = ends.pop(node.all_input_nodes[0])
+            if isinstance(end, _Meeting):
+                while end.missing:
+                    yield place
+                track.end_seconds = max(track.end_seconds, end.begin_seconds + end.seconds)
+            elif end > track.end_seconds:
+                track.exposed_seconds += end - track.end_seconds
+                track.spend(action, end - track.end_seconds)
+        elif seconds := op_cost.compute_seconds(node, hardware):
+            track.compute_seconds += seconds
+            track.spend(action, seconds)

@@ -1,0 +1,123 @@
+"""Communication as data: what a collective is for, and exactly what one rank sends and receives in it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from shardfx.compiler.ir.layout import Reduction, Shape
+from shardfx.compiler.ir.mesh import Axes
+
+Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "recv"]
+Role = Literal["weight", "gradient", "activation"]
+Runs = tuple[tuple[int, int], ...]
+
+# Where ranks exchange messages in pairs: below this size, a copy costs less than a message of its own.
+PACK_BELOW_BYTES = 256 * 1024
+
+
+def start(*tensors: torch.Tensor) -> Any:
+    """In a graph: begin communicating, and give a handle. The tensors must stay unchanged until `wait`."""
+    raise AssertionError("an executor supplies this")
+
+
+def wait(handle: Any) -> list[torch.Tensor]:
+    """In a graph: finish a `start`, and give one contiguous tensor for each parcel (none for a send)."""
+    raise AssertionError("an executor supplies this")
+
+
+COMMUNICATION = (start, wait)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """A communication as all ranks of a stage see it."""
+
+    kind: Kind
+    axes: Axes  # in the mesh's order
+    reduction: Reduction = "sum"
+    # "weight" moves parameter values and "gradient" their gradients. These are the ones that buckets merge.
+    role: Role = "activation"
+    params: tuple[str, ...] = ()
+    # For a send or a recv: the other end's coordinate on the axis. Both ends of a pair of ranks
+    # start their transfers in one direction in the same order.
+    peer: int | None = None
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A tensor cut into one piece for each rank of a group.
+
+    With the tensor viewed as `view`, (outer, middle, inner), the piece of member `i` is made of the
+    (start, stop) runs `runs[i]` of the middle dim. Only an all-to-all has more than one run a piece.
+    """
+
+    view: tuple[int, int, int]
+    runs: tuple[Runs, ...]
+
+    def numel(self, member: int) -> int:
+        outer, _, inner = self.view
+        return outer * inner * sum(stop - start for start, stop in self.runs[member])
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """One tensor's part in an exchange. The operand may have any strides, and may be empty.
+
+    | kind           | member `i` is sent     | the result is                                          |
+    |----------------|------------------------|--------------------------------------------------------|
+    | all_reduce     | the operand            | the reduction of what arrives                          |
+    | all_gather     | the operand            | what member `i` sent, in piece `i` of `receive`        |
+    | reduce_scatter | piece `i` of `send`    | the reduction of what arrives                          |
+    | all_to_all     | piece `i` of `send`    | what member `i` sent, in piece `i` of `receive`        |
+
+    Elements travel in row-major order.
+    """
+
+    shape: Shape  # of the result; for a send, of the operand
+    dtype: torch.dtype
+    send: Cut | None = None
+    receive: Cut | None = None
+    donated: bool = False  # nothing else reads the operand's memory, so the runtime may overwrite it
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """A communication as one rank does it. A recv has no operands; the others have one a parcel."""
+
+    collective: Collective
+    rank: int
+    group: tuple[int, ...]  # ascending, with `rank` among them; two ranks for a send or a recv
+    parcels: tuple[Parcel, ...]  # of one dtype, except in a send or a recv
+    cause: str  # the module, op and source line
+
+    @property
+    def member(self) -> int:
+        return self.group.index(self.rank)
+
+    @property
+    def can_swap(self) -> bool:
+        """Whether two ranks may swap their terms. That has half a ring's latency, but is not in place."""
+        return len(self.group) == 2 and self.collective.role != "gradient"
+
+    @property
+    def sent_bytes(self) -> int:
+        """What this rank sends under a ring algorithm."""
+        return sum(self._sent_bytes(parcel) for parcel in self.parcels)
+
+    def _sent_bytes(self, parcel: Parcel) -> int:
+        count, kind = len(self.group), self.collective.kind
+        if parcel.send is not None:  # every piece but its own
+            return (math.prod(parcel.send.view) - parcel.send.numel(self.member)) * parcel.dtype.itemsize
+        if parcel.receive is not None:  # every piece but that of the next rank in the ring
+            return parcel.nbytes - parcel.receive.numel((self.member + 1) % count) * parcel.dtype.itemsize
+        if kind == "all_reduce":
+            return 2 * (count - 1) * parcel.nbytes // count
+        return parcel.nbytes if kind == "send" else 0

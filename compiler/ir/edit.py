@@ -1,0 +1,91 @@
+"""Moving and copying nodes without breaking the order of their dependencies."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Iterable
+
+from torch import fx
+
+from shardfx.compiler.ir.graph import Info, body, call, info, remove_dead, update
+
+
+def hoist(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
+    """Move `nodes` up to just before `anchor`, with whatever they need that would come too late."""
+    _move(_reach(nodes, lambda node: node.all_input_nodes, lambda node: node > anchor), anchor)
+
+
+def sink(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
+    """Move `nodes` down to just before `anchor`, with whatever needs them and would come too early."""
+    _move(_reach(nodes, lambda node: node.users, lambda node: node < anchor), anchor)
+
+
+def ancestors(nodes: Iterable[fx.Node], within: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """`nodes` and all that they depend on, as far as `within` holds."""
+    return _reach(nodes, lambda node: node.all_input_nodes, within)
+
+
+def _reach(
+    nodes: Iterable[fx.Node], step: Callable[[fx.Node], Iterable[fx.Node]], within: Callable[[fx.Node], bool]
+) -> set[fx.Node]:
+    found: set[fx.Node] = set()
+    stack = list(nodes)
+    while stack:
+        node = stack.pop()
+        if node not in found and within(node):
+            found.add(node)
+            stack.extend(step(node))
+    return found
+
+
+def _move(nodes: set[fx.Node], anchor: fx.Node) -> None:
+    for node in sorted(nodes):
+        anchor.prepend(node)
+        if anchor.op != "output" and info(node).action != info(anchor).action:
+            update(node, action=info(anchor).action)
+
+
+def copy_for_users(
+    graph: fx.Graph,
+    copyable: Collection[fx.Node],
+    home: Callable[[fx.Node], Hashable],
+    adopt: Callable[[Info, fx.Node], Info],
+    wants_copy: Callable[[fx.Node, fx.Node], bool] = lambda user, node: True,
+) -> None:
+    """Compute `copyable` values again for users whose `home` is another, once for each home.
+
+    A copy goes just before its first user, and `adopt(facts, user)` gives its facts.
+    """
+    copies: dict[tuple[fx.Node, Hashable], fx.Node] = {}
+    # As they were at first: a copyable node may itself be given copies, which suit only its own home.
+    inputs = {node: node.all_input_nodes for node in copyable}
+    arguments = {node: (node.args, node.kwargs) for node in copyable}
+
+    def serve(user: fx.Node) -> None:
+        there = home(user)
+
+        def foreign(node: fx.Node) -> bool:
+            return node in copyable and home(node) != there and wants_copy(user, node)
+
+        def missing(node: fx.Node) -> bool:
+            return foreign(node) and (node, there) not in copies
+
+        def local(node: fx.Node) -> fx.Node:
+            return copies[node, there] if foreign(node) else node
+
+        if not any(map(foreign, user.all_input_nodes)):
+            return
+        with graph.inserting_before(user):
+            for node in sorted(_reach(user.all_input_nodes, inputs.__getitem__, missing)):
+                args, kwargs = fx.map_arg(arguments[node], local)
+                copies[node, there] = call(graph, node.target, args, adopt(info(node), user), kwargs)  # type: ignore[arg-type]
+        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), local)
+
+    for user in body(graph):
+        serve(user)
+    remove_dead(graph)
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    copy = fx.Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy

@@ -1,0 +1,217 @@
+"""What is known about each node of an FX graph, typed, and the ways to read and rebuild such graphs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.layout import WHOLE, Layout, Shape
+
+if TYPE_CHECKING:
+    from shardfx.compiler.ir.collectives import Collective, Exchange
+    from shardfx.compiler.rules.rule import Assignment
+
+Phase = Literal["forward", "backward"]
+_KEY = "shardfx"
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: torch.dtype
+    stride: Shape | None = None  # as traced; unknown for values that passes made
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> TensorType:
+        return TensorType(tuple(tensor.shape), tensor.dtype, tuple(tensor.stride()))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The place in the user's model that a node comes from. A backward node has its forward op's."""
+
+    phase: Phase = "forward"
+    modules: tuple[str, ...] = ()  # the modules being called, outermost first, without the root
+    op: str = ""
+    file: str = ""
+    line: int = 0
+    position: int = 0  # grows with each forward op
+
+    @property
+    def module(self) -> str:
+        return self.modules[-1] if self.modules else ""
+
+    @property
+    def block(self) -> str:
+        """The outermost numbered module around the node, like `layers.3`, or "" outside any."""
+        for module in self.modules:
+            segments = module.split(".")
+            for index, segment in enumerate(segments):
+                if segment.isdigit():
+                    return ".".join(segments[: index + 1])
+        return ""
+
+    def within(self, modules: Collection[str]) -> str | None:
+        """The outermost of `modules` that the node is in. A container counts, though it is never called."""
+        for module in self.modules:
+            segments = module.split(".")
+            for count in range(1, len(segments) + 1):
+                if (name := ".".join(segments[:count])) in modules:
+                    return name
+        return None
+
+    def __str__(self) -> str:
+        place = f" ({self.file}:{self.line})" if self.file else ""
+        return f"{self.op} in {self.module or 'the top module'}{place}"
+
+
+@dataclass(frozen=True)
+class Port:
+    """A value that enters or leaves a graph.
+
+    Entering: `param` and `buffer` (by their first name in the model), `input` (by its name in the call),
+    `constant` (a key of `Trace.constants`) and `key` (for random ops). Leaving: `result` (numbered from
+    "0"), `grad` (by its parameter's name) and `buffer` (the new value).
+    """
+
+    kind: Literal["param", "buffer", "input", "constant", "key", "result", "grad"]
+    name: str
+
+
+@dataclass(frozen=True)
+class Info:
+    """Facts about a node. Capture fills in the first three; passes add the rest."""
+
+    # A tuple for an op with several results, which `operator.getitem` nodes take apart. Shapes are
+    # global until the graph is localized, and one rank's afterwards.
+    type: TensorType | tuple[TensorType | None, ...] | None
+    origin: Origin
+    port: Port | None = None  # on placeholders and `emit` nodes
+    layout: Layout = WHOLE
+    assignment: Assignment | None = None  # how an op is split
+    stage: int = 0
+    microbatch: int | None = None  # None until the schedule is unrolled, unless the node belongs to one
+    action: str = ""  # the step of the schedule, like "F0.2" for stage 0's forward of microbatch 2
+    collective: Collective | None = None  # on communication nodes, the same for all ranks of a stage
+    exchange: Exchange | None = None  # on `start` nodes of a localized graph
+    # In a localized graph: the index in `args` of a dead operand whose memory the result may take.
+    overwrites: int | None = None
+
+    def but(self, **changes: Any) -> Info:
+        """A faster `dataclasses.replace`: unrolling calls it for each node of each microbatch."""
+        assert changes.keys() <= vars(self).keys()
+        changed = object.__new__(Info)
+        vars(changed).update(vars(self), **changes)
+        return changed
+
+
+def info(node: fx.Node) -> Info:
+    found: Info = node.meta[_KEY]
+    return found
+
+
+def set_info(node: fx.Node, facts: Info) -> fx.Node:
+    node.meta[_KEY] = facts
+    return node
+
+
+def update(node: fx.Node, **changes: Any) -> fx.Node:
+    return set_info(node, info(node).but(**changes))
+
+
+def tensor_type(node: fx.Node) -> TensorType:
+    found = info(node).type
+    assert isinstance(found, TensorType), f"{node} is not a tensor"
+    return found
+
+
+def shape(node: fx.Node) -> Shape:
+    return tensor_type(node).shape
+
+
+def result_types(node: fx.Node) -> tuple[TensorType | None, ...]:
+    found = info(node).type
+    return found if isinstance(found, tuple) else () if found is None else (found,)
+
+
+def phase(node: fx.Node) -> Phase:
+    return info(node).origin.phase
+
+
+def is_getitem(node: fx.Node) -> bool:
+    return node.target is operator.getitem
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The nodes among `args` and `kwargs`, in order, with repeats. Rules number operands this way."""
+    found: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+@functools.cache
+def argument_names(op: Any) -> tuple[str, ...]:
+    return tuple(formal.name for formal in op._schema.arguments)
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """An op's argument by its name in the schema, or its default."""
+    index = argument_names(node.target).index(name)
+    if index < len(node.args):
+        return node.args[index]
+    if name in node.kwargs:
+        return node.kwargs[name]
+    return node.target._schema.arguments[index].default_value  # type: ignore[union-attr]
+
+
+def op_name(node: fx.Node) -> str:
+    """`mm` for `aten.mm.default`, and the function's name for any other target."""
+    name: str = getattr(node.target, "__name__", node.op)
+    return name.split(".")[0]
+
+
+def call(
+    graph: fx.Graph,
+    target: Callable[..., Any],
+    args: Sequence[Any],
+    facts: Info,
+    kwargs: Mapping[str, Any] | None = None,
+) -> fx.Node:
+    """Add a call at the graph's insertion point."""
+    node = graph.create_node("call_function", target, name=target.__name__.split(".")[0])
+    # Set afterwards, because `create_node` spends most of its time searching them for symbolic sizes.
+    node.args = tuple(args)
+    if kwargs:
+        node.kwargs = dict(kwargs)
+    return set_info(node, facts)
+
+
+def body(graph: fx.Graph) -> list[fx.Node]:
+    """The graph's calls, in order."""
+    return [node for node in graph.nodes if node.op == "call_function"]
+
+
+def placeholders(graph: fx.Graph) -> list[fx.Node]:
+    return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def outputs(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def remove_dead(graph: fx.Graph, keep: Callable[[fx.Node], bool] = lambda node: False) -> None:
+    """Erase the calls that nothing uses. Graphs are functional, so only `keep` can give a reason not to."""
+    for node in reversed(body(graph)):
+        if not node.users and not keep(node):
+            graph.erase_node(node)

@@ -1,0 +1,201 @@
+"""How a tensor is spread over a mesh.
+
+A dim is a product of factors, and some factors are split over mesh axes. `[batch, seq]` viewed as
+`[batch * seq]` with both split is `(4 on dp) x (12 on cp)`, and a fused qkv dim is `3 x (12 on tp) x 64`.
+A layout lists only the split factors, each with its stride inside its dim; the rest are whole.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from shardfx.compiler.ir.mesh import Axes, Coordinates, Mesh
+
+Shape = tuple[int, ...]
+Reduction = Literal["sum", "max", "min"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """One factor of a dim, dealt out in consecutive runs over `axes`.
+
+    Index `i` of the dim has the digit `i // stride % size`. The first rank of the group holds the first
+    `shares[0]` digits, the next one the following `shares[1]`, and so on. Shares may differ or be 0.
+    Make splits with `deal`, whose results are equal exactly when they give each rank the same indices.
+    """
+
+    axes: Axes
+    shares: tuple[int, ...]
+    stride: int
+    size: int = field(init=False, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", sum(self.shares))
+
+    @property
+    def extent(self) -> int:
+        """The stride of the next factor up."""
+        return self.size * self.stride
+
+    def restrided(self, stride: int) -> Split:
+        return self if stride == self.stride else Split(self.axes, self.shares, stride)
+
+    def fits_with(self, other: Split) -> bool:
+        """Whether both can be factors of one dim."""
+        return self.stride % other.extent == 0 or other.stride % self.extent == 0
+
+    def share(self, mesh: Mesh, at: Coordinates) -> int:
+        return self.shares[mesh.index(self.axes, at)]
+
+    def span(self, mesh: Mesh, at: Coordinates) -> tuple[int, int]:
+        """The digits held at `at`, as (start, stop)."""
+        index = mesh.index(self.axes, at)
+        start = sum(self.shares[:index])
+        return start, start + self.shares[index]
+
+    def without_minor_axis(self, mesh: Mesh) -> tuple[Split, ...]:
+        """What is left after gathering over the last of `axes`."""
+        count = mesh.size(self.axes[-1])
+        merged = [sum(self.shares[start : start + count]) for start in range(0, len(self.shares), count)]
+        return deal(mesh, self.axes[:-1], merged, self.stride)
+
+
+def chunk_shares(size: int, counts: Iterable[int]) -> tuple[int, ...]:
+    """The pieces of `size` under `torch.chunk`, applied once for each of `counts`."""
+    shares = [size]
+    for count in counts:
+        steps = [(share, -(-share // count)) for share in shares]
+        shares = [max(0, min(step, share - index * step)) for share, step in steps for index in range(count)]
+    return tuple(shares)
+
+
+def deal(mesh: Mesh, axes: Axes, shares: Sequence[int], stride: int = 1) -> tuple[Split, ...]:
+    """The canonical splits that deal out `shares`, major first.
+
+    Axes of size 1 go, a divisor common to all shares moves into the stride, and axes that deal
+    independently of each other become separate factors.
+    """
+    axes = tuple(axis for axis in axes if mesh.size(axis) > 1)
+    grain = math.gcd(*shares)
+    if not axes or not grain:
+        return ()
+    shares, stride = tuple(share // grain for share in shares), stride * grain
+    for cut in range(1, len(axes)):
+        minor = shares[: mesh.size(*axes[cut:])]
+        if shares == minor * mesh.size(*axes[:cut]):
+            even = (1,) * mesh.size(*axes[:cut])
+            return deal(mesh, axes[:cut], even, stride * sum(minor)) + deal(mesh, axes[cut:], minor, stride)
+    return (Split(axes, shares, stride),)
+
+
+def chunk(mesh: Mesh, axes: Axes, size: int) -> tuple[Split, ...]:
+    """The splits of a dim that `torch.chunk` cuts once for each axis."""
+    return deal(mesh, axes, chunk_shares(size, map(mesh.size, axes)))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The split factors of each dim, and the axes over which a reduction is still to be done."""
+
+    splits: tuple[tuple[int, Split], ...] = ()  # (dim, split), by dim and then major first
+    pending: Axes = ()
+    reduction: Reduction = "sum"
+
+    @staticmethod
+    def of(
+        splits: Iterable[tuple[int, Split]], pending: Iterable[str] = (), reduction: Reduction = "sum"
+    ) -> Layout:
+        ordered = sorted(splits, key=lambda entry: (entry[0], -entry[1].extent, entry[1].size, entry[1].axes))
+        axes = tuple(sorted(pending))
+        return Layout(tuple(ordered), axes, reduction if axes else "sum")
+
+    @staticmethod
+    def chunked(mesh: Mesh, dims: Sequence[Axes], shape: Shape) -> Layout:
+        """The layout that a spec writes as one entry a dim."""
+        return Layout.of(
+            (dim, split) for dim, axes in enumerate(dims) for split in chunk(mesh, axes, shape[dim])
+        )
+
+    @property
+    def split_axes(self) -> Axes:
+        return tuple(axis for _, split in self.splits for axis in split.axes)
+
+    @property
+    def axes(self) -> Axes:
+        """Every axis along which ranks hold different values."""
+        return self.split_axes + self.pending
+
+    def of_dim(self, dim: int) -> tuple[Split, ...]:
+        return tuple(split for at, split in self.splits if at == dim)
+
+    def local_shape(self, shape: Shape, mesh: Mesh, at: Coordinates) -> Shape:
+        sizes = list(shape)
+        for dim, split in self.splits:
+            sizes[dim] = sizes[dim] // split.size * split.share(mesh, at)
+        return tuple(sizes)
+
+    def largest_numel(self, shape: Shape) -> int:
+        """The element count of the largest shard."""
+        numel = math.prod(shape)
+        for _, split in self.splits:
+            numel = numel // split.size * max(split.shares)
+        return numel
+
+    def ranges(self, dim: int, size: int, mesh: Mesh, at: Coordinates) -> list[tuple[int, int]]:
+        """The runs of indices of `dim` that are held at `at`, ascending, as (start, stop)."""
+        runs = [(0, size)]
+        for split in self.of_dim(dim):
+            start, stop = split.span(mesh, at)
+            bases = itertools.chain.from_iterable(range(low, high, split.extent) for low, high in runs)
+            runs = [(base + start * split.stride, base + stop * split.stride) for base in bases]
+        return [(low, high) for low, high in runs if low < high]
+
+    def text(self, shape: Shape) -> str:
+        """As in a spec where one could say it, like `(dp, _)`, else with factors: `(_, 3*12@tp*64)`."""
+        dims = ", ".join(_dim_text(self.of_dim(dim), size) for dim, size in enumerate(shape))
+        return f"({dims})" + (f" {self.reduction} over {', '.join(self.pending)}" if self.pending else "")
+
+
+WHOLE = Layout()
+
+
+def _dim_text(splits: tuple[Split, ...], size: int) -> str:
+    def names(axes: Axes) -> str:
+        return axes[0] if len(axes) == 1 else f"({', '.join(axes)})"
+
+    if not splits:
+        return "_"
+    factors, above, plain = [], size, True
+    for split in splits:
+        if above > split.extent:
+            factors.append(str(above // split.extent))
+            plain = False
+        plain &= max(split.shares) * split.stride == -(-above // len(split.shares)) or len(split.axes) > 1
+        factors.append(f"{split.size}@{names(split.axes)}")
+        above = split.stride
+    if plain:
+        return names(tuple(axis for split in splits for axis in split.axes))
+    return "*".join(factors + ([str(above)] if above > 1 else []))
+
+
+def coarsenings(split: Split, mesh: Mesh) -> Iterator[tuple[Split, ...]]:
+    """What is left of an uneven split over several axes as its minor axes go, one by one."""
+    major: tuple[Split, ...] = ()
+    while len(split.axes) > 1:
+        coarse = split.without_minor_axis(mesh)
+        yield major + coarse
+        major, split = major + coarse[:-1], coarse[-1]
+
+
+def fuse(splits: Iterable[Split]) -> Split | None:
+    """Neighbouring factors, major first, as one split over all their axes, if they make one."""
+    *majors, fused = splits
+    for major in reversed(majors):
+        if major.stride != fused.extent or set(major.shares) != {1}:
+            return None
+        fused = Split(major.axes + fused.axes, fused.shares * major.size, fused.stride)
+    return fused

@@ -1,0 +1,137 @@
+"""A graph as a listing, one line a node, and the notation that all reports share."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.collectives import Collective
+from shardfx.compiler.ir.graph import TensorType, body, info, op_name
+from shardfx.compiler.ir.layout import WHOLE, Layout, Shape, Split
+from shardfx.compiler.ir.mesh import MICROBATCH
+
+
+def listing(graph: fx.Graph) -> str:
+    """For example `mm: f32[8, 64] (dp, _) = mm(x, t)  # layers.0.up_proj, model.py:12`."""
+    lines, section, local = [], "", is_local(graph)
+    for node in graph.nodes:
+        if node.op == "output":
+            lines.append(f"return {_argument(node.args[0])}")
+            continue
+        if node.op != "placeholder" and _section(node) != section:
+            section = _section(node)
+            lines += ["", f"# {section}"]
+        kind, place = value_text(node, local), place_text(node)
+        lines.append(f"{node.name}{kind and ': ' + kind} = {_expression(node)}{place and '  # ' + place}")
+    return "\n".join(lines) + "\n"
+
+
+def is_local(graph: fx.Graph) -> bool:
+    """Whether the graph's shapes are one rank's. Where no rank communicates, they are also the whole's."""
+    return any(info(node).exchange for node in body(graph))
+
+
+def value_text(node: fx.Node, local: bool) -> str:
+    """The node's dtype and shape, and its layout unless it is whole."""
+    facts = info(node)
+    if isinstance(facts.type, tuple):
+        return f"({', '.join(_type_text(kind) if kind else 'None' for kind in facts.type)})"
+    if facts.type is None:
+        return ""
+    if facts.layout == WHOLE:
+        return _type_text(facts.type)
+    return f"{_type_text(facts.type)} {_layout_text(facts.layout, facts.type.shape, local)}"
+
+
+def line_text(node: fx.Node) -> str:
+    origin = info(node).origin
+    return f"{os.path.basename(origin.file)}:{origin.line}" if origin.file else ""
+
+
+def place_text(node: fx.Node) -> str:
+    return ", ".join(filter(None, (info(node).origin.module, line_text(node))))
+
+
+def collective_text(collective: Collective) -> str:
+    if collective.peer is not None:
+        direction = "to" if collective.kind == "send" else "from"
+        return f"{collective.kind} {direction} {collective.axes[0]}={collective.peer}"
+    return f"{collective.kind} over {', '.join(collective.axes)}"
+
+
+def bytes_text(count: float) -> str:
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB"))
+
+
+def flops_text(count: float) -> str:
+    return _scaled(count, 1000, ("FLOP", "kFLOP", "MFLOP", "GFLOP", "TFLOP", "PFLOP"))
+
+
+def seconds_text(seconds: float) -> str:
+    return _scaled(seconds * 1e6, 1000, ("us", "ms", "s"))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
+
+
+def numberless(name: str) -> str:
+    """The pattern for a name in any block: `layers.*.mlp` for `layers.3.mlp`."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def _scaled(value: float, step: int, units: Sequence[str]) -> str:
+    power = 0
+    while value >= 999.5 and power < len(units) - 1:
+        value, power = value / step, power + 1
+    return f"{value:.3g} {units[power]}" if value < 999.5 else f"{value:,.0f} {units[power]}"
+
+
+def _type_text(kind: TensorType) -> str:
+    dtype = re.sub("(?<=f)loat|(?<=i)nt", "", str(kind.dtype).removeprefix("torch."))
+    return f"{dtype}[{', '.join(map(str, kind.shape))}]"
+
+
+def _layout_text(layout: Layout, shape: Shape, local: bool) -> str:
+    if local:
+        # A shard's shape does not tell the whole factors of its dims, so only the axes are shown.
+        dims = [
+            [axis for split in layout.of_dim(dim) for axis in split.axes if axis != MICROBATCH]
+            for dim in range(len(shape))
+        ]
+        splits = tuple((dim, Split(tuple(axes), (1,), 1)) for dim, axes in enumerate(dims) if axes)
+        layout, shape = replace(layout, splits=splits), (1,) * len(shape)
+    return layout.text(shape).removeprefix("() ")
+
+
+def _section(node: fx.Node) -> str:
+    facts = info(node)
+    if facts.action:
+        return f"action {facts.action}"
+    return facts.origin.phase + (f" of stage {facts.stage}" if facts.stage else "")
+
+
+def _expression(node: fx.Node) -> str:
+    facts = info(node)
+    port = f"{facts.port.kind} {facts.port.name}" if facts.port else ""
+    if node.op == "placeholder":
+        return port
+    arguments = [*map(_argument, node.args), *(f"{key}={_argument(it)}" for key, it in node.kwargs.items())]
+    notes = [
+        port and f"as {port}",
+        "" if facts.overwrites is None else f"into {node.args[facts.overwrites]}",
+        collective_text(facts.collective) if facts.collective else "",
+        f"sending {bytes_text(facts.exchange.sent_bytes)}" if facts.exchange and node.args else "",
+    ]
+    return " ".join([f"{op_name(node)}({', '.join(arguments)})", *filter(None, notes)])
+
+
+def _argument(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_argument, value))}]"
+    return str(value) if isinstance(value, fx.Node | torch.device) else repr(value)

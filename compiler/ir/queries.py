@@ -1,0 +1,93 @@
+"""Which kinds of graph input each value depends on."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+import shardfx.compiler.ops  # noqa: F401  (defines torch.ops.shardfx)
+from shardfx.compiler.ir import bucket_ops
+from shardfx.compiler.ir.collectives import Collective
+from shardfx.compiler.ir.graph import (
+    info,
+    is_getitem,
+    op_name,
+)
+
+aten = torch.ops.aten
+REARRANGEMENTS = (aten.reshape.default, aten.permute.default)
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    params: frozenset[fx.Node]  # the nodes that depend on a parameter
+    inputs: frozenset[fx.Node]  # the nodes that depend on an input
+
+    @staticmethod
+    def of(graph: fx.Graph) -> Dependencies:
+        found: dict[str, set[fx.Node]] = {"param": set(), "input": set()}
+        for node in graph.nodes:
+            port = info(node).port if node.op == "placeholder" else None
+            for kind, nodes in found.items():
+                if (port and port.kind == kind) or not nodes.isdisjoint(node.all_input_nodes):
+                    nodes.add(node)
+        return Dependencies(frozenset(found["param"]), frozenset(found["input"]))
+
+    def is_weight(self, node: fx.Node) -> bool:
+        return node in self.params and node not in self.inputs
+
+    def is_activation(self, node: fx.Node) -> bool:
+        return node in self.params and node in self.inputs
+
+
+def is_view(node: fx.Node) -> bool:
+    """Whether the node's value may share memory with its first operand."""
+    if is_getitem(node):
+        return is_view(node.all_input_nodes[0])
+    return bool(getattr(node.target, "is_view", False))
+
+
+def is_pointwise(node: fx.Node) -> bool:
+    """Whether this is an op of torch's that makes each element from the same element of each operand."""
+    tagged = getattr(node.target, "namespace", "") == "aten" and torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
+    return tagged and not is_view(node)
+
+
+def is_cast(node: fx.Node) -> bool:
+    return node.target is aten._to_copy.default
+
+
+def leads_out(node: fx.Node) -> bool:
+    """Whether the value only has to be rearranged, cast or added to others to be a parameter's gradient."""
+    while len(node.users) == 1:
+        node = next(iter(node.users))
+        if node.target not in (*REARRANGEMENTS, aten.add.Tensor, aten._to_copy.default):
+            port = info(node).port if node.op != "output" else None
+            return port is not None and port.kind == "grad"
+    return False
+
+
+def parameter_behind(node: fx.Node) -> str | None:
+    """The parameter that `node` is, or is a cast of."""
+    if is_cast(node):
+        node = node.all_input_nodes[0]
+    port = info(node).port
+    return port.name if node.op == "placeholder" and port and port.kind == "param" else None
+
+
+def collective_of(node: fx.Node) -> Collective:
+    collective = info(node).collective
+    assert collective, f"{node} does not communicate"
+    return collective
+
+
+def is_constraint(node: fx.Node) -> bool:
+    return node.target is torch.ops.shardfx.constrain.default
+
+
+def only_renames(node: fx.Node) -> bool:
+    """Whether the node only gives another name or shape to memory that exists."""
+    renames = getattr(node.target, "is_view", False) or op_name(node) == "_unsafe_view"
+    return is_getitem(node) or renames or node.target is bucket_ops.slot

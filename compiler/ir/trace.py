@@ -1,0 +1,34 @@
+"""What capture gives to the passes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.graph import Port
+from shardfx.compiler.ir.mesh import Axes
+
+# "train" gives the loss and gradients, "evaluate" the loss alone, and "forward" the model's output.
+Mode = Literal["train", "evaluate", "forward"]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One call of a model as a functional graph on whole tensors.
+
+    The graph holds placeholders (each with a `port`), calls of torch ops and `operator.getitem`, and
+    one flat tuple of outputs. Every node but the output has an `Info`. Forward nodes come first.
+    """
+
+    graph: fx.Graph
+    # One for each output: results (the loss first), then the gradients that exist, then changed buffers.
+    outputs: tuple[Port, ...]
+    constants: Mapping[str, torch.Tensor]
+    # The axes of each dim that `shardfx::constrain(x, site)` asks for, by site.
+    constraints: tuple[tuple[Axes, ...], ...]
+    # Makes what the user's call returns from the `result` tensors.
+    rebuild: Callable[[Sequence[torch.Tensor]], Any]

@@ -1,0 +1,1 @@
+"""Graphviz pictures of graphs and timelines."""

@@ -1,0 +1,132 @@
+"""What the overview and the op-by-op drawing have in common: which nodes show, and how a transfer reads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from torch import fx
+
+from shardfx.compiler.cost import op_cost
+from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.graph import Info, body, info, is_getitem, op_name, result_types
+from shardfx.compiler.ir.printing import (
+    bytes_text,
+    collective_text,
+    flops_text,
+    place_text,
+    value_text,
+)
+from shardfx.compiler.ir.queries import only_renames
+from shardfx.compiler.report.draw.dot import Box, Diagram, Look
+
+_NAMES_SHOWN = 3
+
+
+def subject(node: fx.Node) -> fx.Node:
+    """The call behind a wait or a part of a result. Any other node is its own."""
+    while node.target is collectives.wait or is_getitem(node):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def home(node: fx.Node) -> Info:
+    """The facts that say where to draw a node. A recv has its sender's, so it takes its first reader's."""
+    node = subject(node)
+    if (collective := info(node).collective) and collective.kind == "recv":
+        readers = [reader for wait in node.users for result in wait.users for reader in result.users]
+        node = min((reader for reader in readers if reader.op != "output"), default=node)
+    return info(node)
+
+
+def communicates(node: fx.Node) -> bool:
+    return node.target is not collectives.wait and (bool(info(node).collective) or op_name(node) == "reshard")
+
+
+def one_microbatch(graph: fx.Graph) -> tuple[list[fx.Node], str]:
+    """The calls of the last microbatch that has work and those that happen once, and a note that says so."""
+    nodes = body(graph)
+    working = {info(node).microbatch for node in nodes if op_cost.flops(node)}
+    microbatches = {info(node).microbatch for node in nodes}
+    count = len(microbatches - {None})
+    if count < 2:
+        return nodes, ""
+    chosen = max(index for index in (working - {None} or microbatches) if index is not None)
+
+    def errand(node: fx.Node) -> object:
+        return info(node).collective, info(node).origin.phase
+
+    repeated = {errand(node) for node in nodes if info(node).microbatch == chosen}
+
+    def shows(node: fx.Node) -> bool:
+        # Weights that only the first microbatch gathers are still this one's.
+        once = communicates(node) and errand(node) not in repeated
+        return info(node).microbatch in (None, chosen) or once
+
+    shown = {node for node in nodes if shows(subject(node))}
+    for node in reversed(nodes):
+        if only_renames(node) and not is_getitem(node) and not shown.isdisjoint(node.users):
+            shown.add(node)
+    return [node for node in nodes if node in shown], f"microbatch {chosen} of {count}"
+
+
+def sections(nodes: Sequence[fx.Node]) -> dict[fx.Node, str]:
+    """The title of each node's outermost frame."""
+    staged = any(info(node).stage for node in nodes)
+
+    def title(facts: Info) -> str:
+        if staged and facts.port and facts.port.kind != "grad":  # every rank gets these, whatever its stage
+            return "results"
+        return f"stage {facts.stage} " * staged + facts.origin.phase
+
+    return {node: title(home(node)) for node in nodes}
+
+
+def add_transfer(diagram: Diagram, node: fx.Node, clusters: tuple[str, ...], local: bool) -> Box:
+    """A box for a node that communicates, with its kind, axes, bytes and role."""
+    facts, operands = info(node), node.all_input_nodes
+    if facts.collective is None:
+        lines = ["reshard", *(value_text(it, local) for it in operands[:1]), f"to {value_text(node, local)}"]
+        return diagram.add("activation", clusters, lines)
+    if facts.exchange is None:
+        size = f"{bytes_text(sum(kind.nbytes for kind in result_types(node) if kind))} in all"
+    elif facts.collective.kind == "recv":
+        size = bytes_text(sum(parcel.nbytes for parcel in facts.exchange.parcels))
+    else:
+        size = f"sends {bytes_text(facts.exchange.sent_bytes)}"
+    look: Look = facts.collective.role
+    params = facts.collective.params
+    if len(params) > 1:
+        role = [f"{params[0]} and {len(params) - 1} more"]
+    else:
+        role = [*params] or [*(value_text(it, local) for it in operands[:1]), place_text(node)]
+    return diagram.add(look, clusters, [f"{collective_text(facts.collective)}: {size}", *role])
+
+
+def overlaps(graph: fx.Graph) -> dict[fx.Node, int]:
+    """For each `start`, the FLOPs between it and its wait."""
+    found: dict[fx.Node, int] = {}
+    done = 0
+    for node in body(graph):
+        done += op_cost.flops(node)
+        if node.target is collectives.start:
+            found[node] = done
+        elif node.target is collectives.wait:
+            found[subject(node)] = done - found[subject(node)]
+    return found
+
+
+def add_wait(diagram: Diagram, start: Box, overlap_flops: int) -> Box:
+    text = f"wait, {flops_text(overlap_flops)} later" if overlap_flops else "wait"
+    return diagram.add("wait", start.clusters, [text])
+
+
+def paths(module: str) -> list[str]:
+    """`a`, `a.0` and `a.0.b`, for `a.0.b`."""
+    segments = module.split(".")
+    return [".".join(segments[:count]) for count in range(1, len(segments) + 1)]
+
+
+def some(names: Iterable[str], count: int = _NAMES_SHOWN) -> list[str]:
+    """The distinct names, cut short if there are many."""
+    found = list(dict.fromkeys(filter(None, names)))
+    return found if len(found) <= count + 1 else [*found[:count], f"and {len(found) - count} more"]

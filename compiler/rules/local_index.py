@@ -1,0 +1,33 @@
+"""Indexing into a dim of which a rank holds only some indices."""
+
+from __future__ import annotations
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.graph import TensorType, shape
+from shardfx.compiler.rules.rule import Local
+
+
+def find_slots(
+    index: torch.Tensor, positions: torch.Tensor, size: int, wrap: bool, ignored: int | None
+) -> torch.Tensor:
+    """Where each index is among `positions`, or their count for one that is elsewhere or `ignored`.
+
+    An index outside the dim's `size` fails in the lookup, as it would have in the op.
+    """
+    count = positions.shape[0]
+    table = positions.new_full((size,), count).scatter(0, positions, torch.arange(count, device=index.device))
+    index = index.long()
+    wanted = torch.where(index < 0, index + size, index) if wrap else index
+    wanted = wanted if ignored is None else wanted.masked_fill(index == ignored, 0)
+    found = table.index_select(0, wanted.reshape(-1)).reshape(index.shape)
+    return found if ignored is None else found.masked_fill(index == ignored, count)
+
+
+def slots(
+    local: Local, index: fx.Node, factor: str, size: int, *, wrap: bool = False, ignored: int | None = None
+) -> fx.Node:
+    """`index` as places in this rank's shard of `factor`, and one past the last for what it does not hold."""
+    kind = TensorType(shape(index), torch.int64)
+    return local.prepare(kind, find_slots, index, local.positions(factor), size, wrap, ignored)

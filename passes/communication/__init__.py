@@ -1,0 +1,1 @@
+"""Passes that merge collectives, and move them so that compute hides them."""

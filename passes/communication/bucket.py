@@ -1,0 +1,191 @@
+"""Merge collectives into buckets, make them asynchronous, and wait for each as late as is safe.
+
+Needs an unrolled graph; leaves no `communicate` nodes. Only collectives and the cheap steps around them
+move. The graph says when each gradient is ready, so the buckets are right from the first step.
+
+    a = all_reduce(g1); ...; b = all_reduce(g2)   =>   ...; h = start(g1, g2); ...; a, b = wait(h)
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
+
+from torch import fx
+
+from shardfx.compiler.ir import collectives, markers
+from shardfx.compiler.ir.edit import hoist, sink
+from shardfx.compiler.ir.graph import Info, body, call, info, outputs, placeholders, tensor_type
+from shardfx.compiler.ir.queries import collective_of, parameter_behind
+from shardfx.compiler.spec import Bucket
+
+DEFAULT_LIMIT_BYTES = 25 * 2**20
+# By default a bucket holds at most this share of the model, so that there is compute left to overlap it.
+_DEFAULT_SHARE = 4
+# Activation collectives are merged only while latency, not bandwidth, decides their time.
+_SMALL_BYTES = 64 * 2**10
+
+
+def plan_buckets(sizes: Sequence[int], limit_bytes: int) -> list[list[int]]:
+    """Consecutive runs of items that stay within the limit. An item above it stands alone."""
+    buckets: list[list[int]] = []
+    total = 0
+    for index, size in enumerate(sizes):
+        if not buckets or not limit_bytes or total + size > limit_bytes:
+            buckets.append([])
+            total = 0
+        buckets[-1].append(index)
+        total += size
+    return buckets
+
+
+def plan_block_buckets(
+    sizes: Sequence[int], blocks: Sequence[str], limit_bytes: int, across_blocks: bool
+) -> list[list[int]]:
+    """Buckets that end where blocks do, so that repeated blocks get the same program."""
+    runs = [list(run) for _, run in itertools.groupby(range(len(sizes)), blocks.__getitem__)]
+    parts = [
+        [run[at] for at in part]
+        for run in runs
+        for part in plan_buckets([sizes[i] for i in run], limit_bytes)
+    ]
+    if not across_blocks:
+        return parts
+    merged = plan_buckets([sum(sizes[index] for index in part) for part in parts], limit_bytes)
+    return [[index for at in bucket for index in parts[at]] for bucket in merged]
+
+
+def bucket(graph: fx.Graph, option: Bucket | None) -> None:
+    stored_bytes = sum(_bytes(node) for node in placeholders(graph) if parameter_behind(node))
+    role = defaultdict(list)
+    for node in body(graph):
+        if node.target is markers.communicate:
+            role[collective_of(node).role].append(node)
+
+    def buckets(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
+        return [part for run in _alike(nodes) for part in _fill(run, option, stored_bytes)]
+
+    small_bytes = min(_SMALL_BYTES, option.limit_bytes or 0) if option else _SMALL_BYTES
+    for members in _independent(role["activation"], small_bytes):
+        _wait_at_first_use(_merge(members, at_first=False))
+    for level in _levels(role["weight"], upward=True):
+        for members in buckets(level):
+            _wait_at_first_use(_merge(members, at_first=True))
+    for level in _levels(role["gradient"], upward=False):
+        _place_gradient_waits(graph, [_merge(members, at_first=False) for members in buckets(level)])
+
+
+def channel(node: fx.Node) -> Hashable:
+    """Equal for collectives that do the same thing to different tensors."""
+    collective = collective_of(node)
+    return collective.kind, collective.axes, collective.reduction, tensor_type(node.all_input_nodes[0]).dtype
+
+
+def _bytes(node: fx.Node) -> int:
+    """The most that one rank holds of the node or of its operand."""
+    kind = tensor_type(node)
+    layouts = [info(value).layout for value in (node, *node.all_input_nodes)]
+    return max(layout.largest_numel(kind.shape) for layout in layouts) * kind.dtype.itemsize
+
+
+def _alike(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
+    runs = defaultdict(list)
+    for node in sorted(nodes):
+        facts = info(node)
+        runs[channel(node), facts.stage, facts.microbatch, facts.origin.phase].append(node)
+    return list(runs.values())
+
+
+def _fill(nodes: list[fx.Node], option: Bucket | None, stored_bytes: int) -> list[list[fx.Node]]:
+    sizes, collective = [_bytes(node) for node in nodes], collective_of(nodes[0])
+    if option:
+        limit_bytes, across_blocks = option.limit_bytes or 0, True
+    else:
+        limit_bytes = min(DEFAULT_LIMIT_BYTES, max(sum(sizes), stored_bytes) // _DEFAULT_SHARE)
+        # A gathered weight or an unscattered gradient is extra memory for as long as its bucket lives.
+        across_blocks = collective.role == "gradient" and collective.kind != "reduce_scatter"
+    blocks = [info(node).origin.block for node in nodes]
+    return [
+        [nodes[at] for at in part] for part in plan_block_buckets(sizes, blocks, limit_bytes, across_blocks)
+    ]
+
+
+def _levels(nodes: list[fx.Node], upward: bool) -> list[list[fx.Node]]:
+    """Sort chained collectives so that none depends on another of its level.
+
+    Gradients count from the start of their chain, and weights, with `upward`, from its end.
+    """
+    members, depth = set(nodes), dict[fx.Node, int]()
+    levels = defaultdict(list)
+    order = body(nodes[0].graph) if nodes else []
+    for node in reversed(order) if upward else order:
+        found = [depth[other] for other in (node.users if upward else node.all_input_nodes) if other in depth]
+        if node in members:
+            levels[max(found, default=0)].append(node)
+        if found or node in members:
+            depth[node] = max(found, default=0) + (node in members)
+    return [levels[level] for level in sorted(levels)]
+
+
+def _independent(nodes: list[fx.Node], limit_bytes: int) -> list[list[fx.Node]]:
+    """Group small collectives whose results are not used before the last of them starts."""
+    groups: list[list[fx.Node]] = []
+    for node in nodes:
+        group = groups[-1] if groups else []
+        if (
+            group
+            and (channel(node), info(node).action) == (channel(group[0]), info(group[0]).action)
+            and sum(map(_bytes, [*group, node])) <= limit_bytes
+            and all(user > node for member in group for user in member.users)
+        ):
+            group.append(node)
+        else:
+            groups.append([node])
+    return groups
+
+
+def _merge(members: list[fx.Node], at_first: bool) -> fx.Node:
+    """Replace `members` by one start and its wait, where the first or the last of them was."""
+    graph, anchor = members[0].graph, min(members) if at_first else max(members)
+    values = [member.all_input_nodes[0] for member in members]
+    if at_first:
+        hoist(values, anchor)
+    else:
+        sink([user for member in members for user in member.users], anchor.next)
+    params = tuple(dict.fromkeys(name for member in members for name in collective_of(member).params))
+    near = info(anchor)
+    facts = Info(None, near.origin, stage=near.stage, microbatch=near.microbatch, action=near.action)
+    facts = facts.but(collective=replace(collective_of(anchor), params=params))
+    with graph.inserting_before(anchor):
+        start = call(graph, collectives.start, values, facts)
+        wait = call(graph, collectives.wait, (start,), facts.but(type=tuple(map(tensor_type, members))))
+        for index, member in enumerate(members):
+            result = info(member).but(collective=None, action=near.action)
+            member.replace_all_uses_with(call(graph, operator.getitem, (wait, index), result))
+    for member in members:
+        graph.erase_node(member)
+    return wait
+
+
+def _users(wait: fx.Node) -> list[fx.Node]:
+    return [user for result in wait.users for user in result.users]
+
+
+def _wait_at_first_use(wait: fx.Node) -> None:
+    sink([wait], min(_users(wait)))
+
+
+def _place_gradient_waits(graph: fx.Graph, waits: list[fx.Node]) -> None:
+    """Wait just before the next bucket starts if that frees memory or feeds more work, else at the end."""
+    end = outputs(graph)[0]
+    following: dict[Hashable, fx.Node] = {}
+    for wait in sorted(waits, reverse=True):
+        start = wait.all_input_nodes[0]
+        urgent = collective_of(wait).kind == "reduce_scatter" or any(
+            user.target is not markers.emit for user in _users(wait)
+        )
+        sink([wait], following.get(channel(start), end) if urgent else end)
+        following[channel(start)] = start

@@ -1,0 +1,51 @@
+"""Compute a block's weight gradients while its activations' gradients travel.
+
+Needs an unrolled graph. Autograd gives a layer's weight gradient before its input gradient, so backward would
+stand still in every collective of tensor parallelism. Products move only within their block, so their
+operands live little longer.
+
+    dw = mm(...); dx = mm(...); all_reduce(dx)   =>   dx = mm(...); all_reduce(dx); dw = mm(...)
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from shardfx.compiler.cost.op_cost import flops
+from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.edit import sink
+from shardfx.compiler.ir.graph import body, info, phase
+
+
+def overlap(graph: fx.Graph) -> None:
+    unhurried = _unhurried(graph)
+    products: list[fx.Node] = []
+    for node in body(graph):
+        if node in unhurried and flops(node):
+            products = [*products, node] if products and _place(node) == _place(products[0]) else [node]
+        elif node.target is markers.communicate and _carries_activations(node):
+            if (
+                products
+                and _place(products[0]) == _place(node)
+                and info(node.next).action == info(node).action
+            ):
+                sink(products, node.next)
+            products = []
+
+
+def _unhurried(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes of backward that no communication of activations depends on."""
+    found = {graph.output_node()}
+    for node in reversed(body(graph)):
+        if phase(node) == "backward" and found.issuperset(node.users) and not _carries_activations(node):
+            found.add(node)
+    return found
+
+
+def _carries_activations(node: fx.Node) -> bool:
+    collective = info(node).collective
+    return collective is not None and collective.role == "activation"
+
+
+def _place(node: fx.Node) -> tuple[str, str]:
+    return info(node).action, info(node).origin.block

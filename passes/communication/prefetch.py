@@ -1,0 +1,79 @@
+"""Start each gather of weights some buckets before its use. Waits stay where they are.
+
+In backward, with G a gather, c its bucket's gradient computation and R their reduction:
+
+    off    G0 c0 R0 G1 c1 R1 G2 c2 R2
+    post   G0 c0 G1 R0 c1 G2 R1 c2 R2
+    pre    G0 G1 c0 G2 R0 c1 R1 c2 R2
+"""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+from collections import defaultdict
+
+from torch import fx
+
+from shardfx.compiler.cost.op_cost import flops
+from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.edit import hoist
+from shardfx.compiler.ir.graph import body, info, tensor_type
+from shardfx.compiler.ir.queries import collective_of
+from shardfx.compiler.spec import Prefetch
+from shardfx.passes.communication.bucket import channel
+
+
+def prefetch(graph: fx.Graph, option: Prefetch) -> None:
+    gathers, reductions = defaultdict(list), []
+    nodes = body(graph)
+    work = dict(zip(nodes, itertools.accumulate(map(flops, nodes)), strict=True))
+    for node in nodes:
+        if node.target is collectives.start:
+            collective = collective_of(node)
+            if collective.role == "gradient":
+                reductions.append(node)
+            elif collective.role == "weight" and not _feeds_another(node):
+                gathers[channel(node)].append(node)
+    for starts in gathers.values():
+        turns, counted = _turns(starts, reductions), _counted(starts, work)
+        for index, start in enumerate(starts):
+            backward = info(start).origin.phase == "backward"
+            ahead = option.backward if backward else option.forward
+            if not ahead:
+                continue
+            earlier = counted[: bisect.bisect_left(counted, index)][-ahead:]
+            turn = earlier[0] + (backward and option.at == "post") if len(earlier) == ahead else 0
+            anchor = turns[turn]
+            if index and anchor < starts[index - 1]:
+                anchor = starts[index - 1].next
+            hoist([start], anchor)
+
+
+def _counted(starts: list[fx.Node], work: dict[fx.Node, int]) -> list[int]:
+    """The buckets that count as a step ahead. A bias or a lone norm has no compute to hide a gather."""
+    sizes = [sum(tensor_type(value).nbytes for value in start.all_input_nodes) for start in starts]
+    done, largest = [work[_wait(start)] for start in starts], max(sizes)
+    return [at for at in range(len(starts) - 1) if done[at + 1] > done[at] or 2 * sizes[at] > largest]
+
+
+def _wait(start: fx.Node) -> fx.Node:
+    return next(iter(start.users))
+
+
+def _feeds_another(start: fx.Node) -> bool:
+    """Whether this is an early step of a weight's route. It moves along with the last one."""
+    users = [user for result in _wait(start).users for user in result.users]
+    return all(user.target is collectives.start and collective_of(user).role == "weight" for user in users)
+
+
+def _turns(starts: list[fx.Node], reductions: list[fx.Node]) -> list[fx.Node]:
+    """Where each bucket's turn begins: at the reduction that ends the turn before, or else at its wait."""
+    turns = [_wait(start) for start in starts]
+    for index in range(1, len(starts)):
+        before = starts[index - 1]
+        low, high = (bisect.bisect(reductions, node) for node in (_wait(before), starts[index]))
+        params = set(collective_of(before).params)
+        own = (node for node in reductions[low:high] if params.intersection(collective_of(node).params))
+        turns[index] = next(own, turns[index])
+    return turns

@@ -1,0 +1,46 @@
+"""Drop a gather of a weight that has only just been gathered.
+
+Needs an unrolled graph. The weight that forward uses last is the first that backward needs, and prefetching
+would fetch it a second time while the first copy is still alive.
+
+    w1 = all_gather(w); y = mm(x, w1); ...; w2 = all_gather(w); dx = mm(dy, w2)   =>   ...; dx = mm(dy, w1)
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+
+from torch import fx
+
+from shardfx.compiler.ir import collectives, markers
+from shardfx.compiler.ir.graph import body, info, remove_dead, tensor_type
+
+# Other weights of up to this share of its size may come in between, like a bias or a norm's.
+_SMALL_SHARE = 16
+
+
+def reuse_gathers(graph: fx.Graph) -> None:
+    gathered = Counter[tuple[str, ...]]()  # bytes so far, by parameter
+    total = 0
+    latest: dict[Hashable, tuple[fx.Node, int]] = {}
+    dropped = False
+    for node in body(graph):
+        facts = info(node)
+        if (
+            node.target is not markers.communicate
+            or not facts.collective
+            or facts.collective.role != "weight"
+        ):
+            continue
+        params, kind = facts.collective.params, tensor_type(node)
+        key, others = (params, facts.layout, kind.dtype), total - gathered[params]
+        if key in latest and (others - latest[key][1]) * _SMALL_SHARE <= kind.nbytes:
+            node.replace_all_uses_with(latest[key][0])
+            dropped = True
+        else:
+            latest[key] = node, others
+        gathered[params] += kind.nbytes
+        total += kind.nbytes
+    if dropped:
+        remove_dead(graph, keep=lambda node: node.target in collectives.COMMUNICATION)

@@ -1,0 +1,1 @@
+"""Passes that cut the graph into stages, and follow a schedule over microbatches."""

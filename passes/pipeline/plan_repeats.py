@@ -1,0 +1,74 @@
+"""Decide when each node runs: for every microbatch, once with the first, or once with the last.
+
+The microbatch index is a mesh axis, so layouts already say which nodes depend on it. What follows a
+`collect` must wait for the last microbatch. If every microbatch needs such a value, the model mixes
+samples, and there is no order in which to run it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from torch import fx
+
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.edit import ancestors
+from shardfx.compiler.ir.graph import body, info, is_getitem
+from shardfx.compiler.ir.mesh import MICROBATCH
+from shardfx.compiler.ir.queries import is_cast, is_view, parameter_behind
+
+
+@dataclass(frozen=True)
+class Repeats:
+    every: frozenset[fx.Node]
+    late: frozenset[fx.Node]
+
+
+def plan_repeats(graph: fx.Graph, regather: bool) -> Repeats:
+    every: set[fx.Node] = set()
+    late: dict[fx.Node, fx.Node] = {}  # with the `collect` that each waits for
+    regathered: set[fx.Node] = set()
+    for node in body(graph):
+        facts, inputs = info(node), node.all_input_nodes
+        awaited = next((late[value] for value in inputs if value in late), None)
+        in_time = MICROBATCH in (facts.assignment.axes if facts.assignment else facts.layout.axes)
+        if awaited and in_time:
+            raise _mixes_samples(awaited)
+        if awaited or node.target is markers.collect:
+            late[node] = awaited or node
+        elif in_time or (is_getitem(node) and inputs[0] in every):
+            every.add(node)
+        elif regather and _fetches_weight(node, regathered):
+            regathered.add(node)
+    repeated = ancestors((value for node in every for value in node.all_input_nodes), regathered.__contains__)
+    return Repeats(frozenset(every | repeated), frozenset(late))
+
+
+def _fetches_weight(node: fx.Node, regathered: set[fx.Node]) -> bool:
+    collective = info(node).collective
+    if collective:
+        return collective.role == "weight"
+    if is_cast(node) and parameter_behind(node):
+        return True
+    return (is_view(node) or is_cast(node) or node.target is markers.shard) and node.args[0] in regathered
+
+
+def _mixes_samples(collect: fx.Node) -> CompileError:
+    culprit = collect
+    if not info(collect.all_input_nodes[0]).layout.pending:  # a join: blame the op that needs all rows
+        while info(culprit).assignment is None and culprit.users:
+            culprit = next(iter(culprit.users))
+    assignment = info(culprit).assignment
+    if assignment and not assignment.has_rule:
+        return CompileError(
+            f"{info(culprit).origin} has no sharding rule, so it may mix samples and cannot run in "
+            "microbatches.\nGive it a rule with shardfx.register_rule, remove the microbatches statement, or "
+            "write `microbatches N exact=false` to treat each microbatch as a batch of its own."
+        )
+    return CompileError(
+        f"{info(culprit).origin} mixes samples: each row's result depends on the other rows, so "
+        "microbatches cannot give the whole batch's numbers.\n"
+        "Remove the microbatches statement, put such layers in eval mode, or write `microbatches N "
+        "exact=false` to treat each microbatch as a batch of its own."
+    )

@@ -1,0 +1,1 @@
+"""Passes that put the captured graph in the form that sharding expects."""

@@ -1,0 +1,103 @@
+"""Join traces of a batch's pieces into one trace, for `microbatches N exact=false`.
+
+Each piece is a batch of its own, and sees the buffers that the piece before it left. Gradients and
+floating-point results are averaged, other results are added, and results with a row for each of a
+piece's rows are put back together.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.graph import (
+    Port,
+    TensorType,
+    body,
+    call,
+    info,
+    outputs,
+    placeholders,
+    set_info,
+    tensor_type,
+)
+from shardfx.compiler.ir.trace import Trace
+
+aten = torch.ops.aten
+
+
+def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], whole: Mapping[str, TensorType]) -> Trace:
+    """`traces[i]` takes `rows[i]` rows of the inputs in `whole`."""
+    if any(
+        (trace.outputs, trace.constraints) != (traces[0].outputs, traces[0].constraints) for trace in traces
+    ):
+        raise CompileError(
+            f"The model does different things for microbatches of {max(rows)} and of {min(rows)} rows. "
+            "Choose a number of microbatches that divides the batch."
+        )
+    graph = fx.Graph()
+    entries: dict[Port, fx.Node] = {}
+    constants = {
+        f"{at}.{name}": value for at, trace in enumerate(traces) for name, value in trace.constants.items()
+    }
+    for piece, trace in enumerate(traces):
+        for node in placeholders(trace.graph):
+            port = _port(node, piece)
+            if port not in entries:
+                kind = whole.get(port.name) if port.kind == "input" else None
+                facts = info(node).but(port=port, type=kind or info(node).type)
+                entries[port] = set_info(graph.placeholder(node.name), facts)
+
+    leaving: dict[Port, list[fx.Node]] = defaultdict(list)
+    for piece, trace in enumerate(traces):
+        values = {}
+        for node in placeholders(trace.graph):
+            port, facts = _port(node, piece), info(node).but(microbatch=piece)
+            value = values[node] = leaving[port][-1] if port in leaving else entries[port]
+            if port.kind == "input" and port.name in whole:
+                first = sum(rows[:piece])
+                values[node] = call(graph, aten.slice.Tensor, (value, 0, first, first + rows[piece]), facts)
+            elif port.kind == "key":
+                site_key = torch.ops.shardfx.site_key.default
+                values[node] = call(graph, site_key, (value, piece), facts.but(port=None))
+        for node in body(trace.graph):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+            values[node] = call(graph, node.target, args, info(node).but(microbatch=piece), kwargs)  # type: ignore[arg-type]
+        for port, node in zip(trace.outputs, outputs(trace.graph), strict=True):
+            leaving[port].append(values[node])
+    graph.output(tuple(_combine(port, leaving[port], rows) for port in traces[0].outputs))
+    return replace(traces[0], graph=graph, constants=constants)
+
+
+def _port(node: fx.Node, piece: int) -> Port:
+    port = info(node).port
+    assert port
+    return Port("constant", f"{piece}.{port.name}") if port.kind == "constant" else port
+
+
+def _combine(port: Port, values: list[fx.Node], rows: Sequence[int]) -> fx.Node:
+    graph, kinds = values[0].graph, [tensor_type(value) for value in values]
+    facts = info(values[-1]).but(port=None, microbatch=len(values) - 1)
+    if port.kind == "buffer":
+        return values[-1]
+    if port.kind == "result" and [kind.shape[:1] for kind in kinds] == [(count,) for count in rows]:
+        joined = TensorType((sum(rows), *kinds[0].shape[1:]), kinds[0].dtype)
+        return call(graph, aten.cat.default, (values,), facts.but(type=joined))
+    if any(kind.shape != kinds[0].shape for kind in kinds):
+        raise CompileError(
+            f"The result of {facts.origin} has another shape for each microbatch, so it cannot be averaged. "
+            "Return it with its rows in dim 0, or choose a number of microbatches that divides the batch."
+        )
+    total = values[0]
+    for piece, value in enumerate(values[1:], 1):
+        with graph.inserting_after(max(value, total)):
+            total = call(graph, aten.add.Tensor, (total, value), facts.but(microbatch=piece))
+    if not (kinds[0].dtype.is_floating_point or kinds[0].dtype.is_complex):
+        return total
+    with graph.inserting_after(total):
+        return call(graph, aten.div.Tensor, (total, len(values)), facts)

@@ -1,0 +1,51 @@
+"""Compute values again in backward, in place of keeping them from forward.
+
+Graphs are functional and random ops are hashes, so a copy updates no buffer and draws the same values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from torch import fx
+
+from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.edit import copy_for_users
+from shardfx.compiler.ir.graph import Info, body, info, phase
+from shardfx.compiler.ir.queries import is_cast, is_view, parameter_behind
+
+
+def recompute_modules(graph: fx.Graph, modules: Collection[str]) -> None:
+    """Keep only what enters and leaves each of `modules`."""
+    regions = {
+        node: info(node).origin.within(modules) for node in body(graph) if node.target is not markers.emit
+    }
+
+    def escapes(node: fx.Node) -> bool:
+        return any(
+            user.target is markers.emit or (_is_forward(user) and regions[user] != regions[node])
+            for user in node.users
+        )
+
+    inner = {node for node, region in regions.items() if region and _is_forward(node) and not escapes(node)}
+    copy_for_users(graph, inner, phase, _in_backward, lambda user, node: regions[user] == regions[node])
+
+
+def recompute_weight_views(graph: fx.Graph) -> None:
+    """Let backward make its own views and casts of parameters, or they would keep gathered weights alive."""
+    views: set[fx.Node] = set()
+    for node in body(graph):
+        if is_view(node) or is_cast(node):
+            source = node.all_input_nodes[0]
+            if source in views or parameter_behind(source):
+                views.add(node)
+    copy_for_users(graph, views, phase, _in_backward, lambda user, node: not _is_forward(user))
+
+
+def _is_forward(node: fx.Node) -> bool:
+    return phase(node) == "forward"
+
+
+def _in_backward(facts: Info, user: fx.Node) -> Info:
+    return facts.but(origin=replace(facts.origin, phase="backward"))

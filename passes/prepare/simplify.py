@@ -1,0 +1,180 @@
+"""Put a graph in the small vocabulary that later passes expect, and share repeated work.
+
+Leaves `reshape` and `permute` as the only rearrangements, and no copies, no-op views or dead nodes.
+Shards have other strides than the traced tensors, and `reshape`, unlike `view`, accepts any.
+
+    t(t(w))  =>  w        view(clone(x))  =>  reshape(x)        ones_like(loss)  =>  full([], 1)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.graph import TensorType, argument, body, call, info, remove_dead, shape, tensor_type
+from shardfx.compiler.ir.queries import REARRANGEMENTS
+from shardfx.compiler.rules import rule_for
+
+aten = torch.ops.aten
+
+_RESHAPES = {
+    aten.reshape.default,
+    aten.view.default,
+    aten._unsafe_view.default,
+    aten.unsqueeze.default,
+    aten.squeeze.default,
+    aten.squeeze.dim,
+    aten.squeeze.dims,
+}
+_PERMUTES = {aten.permute.default, aten.t.default, aten.transpose.int}
+_COPIES = {aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default}
+# These are the identity when they keep their operand's shape and dtype.
+_MAYBE_IDENTITY = {aten.expand.default, aten.slice.Tensor, aten.slice_backward.default, aten._to_copy.default}
+# These read only their operand's type, and would make their users wait for its value.
+_FILLS: dict[Any, Callable[[fx.Node], Any]] = {
+    aten.ones_like.default: lambda node: 1,
+    aten.new_ones.default: lambda node: 1,
+    aten.zeros_like.default: lambda node: 0,
+    aten.new_zeros.default: lambda node: 0,
+    aten.empty_like.default: lambda node: 0,
+    aten.new_empty.default: lambda node: 0,
+    aten.full_like.default: lambda node: node.args[1],
+    aten.new_full.default: lambda node: node.args[2],
+    aten.fill.Scalar: lambda node: node.args[1],
+}
+_PRODUCTS = {aten.mm.default, aten.bmm.default}
+
+
+def simplify(graph: fx.Graph, device: torch.device) -> None:
+    seen: dict[Hashable, fx.Node] = {}
+    for node in body(graph):
+        with graph.inserting_before(node):
+            better = _rewrite(node, device)
+        if better is node or better.next is node:
+            better = seen.setdefault(_identity(better), better) if better.op == "call_function" else better
+        if better is not node:
+            node.replace_all_uses_with(better)
+            graph.erase_node(node)
+    remove_dead(graph)
+
+
+def _rewrite(node: fx.Node, device: torch.device) -> fx.Node:
+    target = node.target
+    if target in _RESHAPES:
+        return _reshape(node)
+    if target in _PERMUTES:
+        return _permute(node)
+    # A tensor without elements depends on nothing, and must not be taken for a sum to be reduced.
+    if target in _FILLS or (_is_empty(node) and node.all_input_nodes and not info(node).port):
+        options = {"dtype": tensor_type(node).dtype, "device": device}
+        args = (list(shape(node)), _FILLS[target](node) if target in _FILLS else 0)
+        return call(node.graph, aten.full.default, args, info(node), options)
+    if _is_identity(node, device):
+        # An op without a rule is given the strides that it was traced with, so those must stay known.
+        source = node.all_input_nodes[0]
+        if tensor_type(source).stride == tensor_type(node).stride or not any(map(_is_opaque, node.users)):
+            return source
+    if target is aten.add.Tensor and info(node).origin.phase == "backward":
+        return _group_products(node)
+    return node
+
+
+def _is_empty(node: fx.Node) -> bool:
+    kind = info(node).type
+    return isinstance(kind, TensorType) and 0 in kind.shape
+
+
+def _is_identity(node: fx.Node, device: torch.device) -> bool:
+    if node.target in _MAYBE_IDENTITY:
+        before, after = tensor_type(node.all_input_nodes[0]), tensor_type(node)
+        moves = device.type != "cpu" and "device" in node.kwargs
+        return (before.shape, before.dtype) == (after.shape, after.dtype) and not moves
+    return node.target in _COPIES
+
+
+def _is_opaque(node: fx.Node) -> bool:
+    known = node.target in _RESHAPES or node.target in _PERMUTES or node.target in _COPIES
+    return hasattr(node.target, "_schema") and not known and rule_for(node) is None
+
+
+def _reshape(node: fx.Node) -> fx.Node:
+    source = node.all_input_nodes[0]
+    # A reshape that has to copy is worth sharing, so look through one only where it cannot have.
+    if source.target is aten.reshape.default and (
+        len(source.users) == 1 or source.all_input_nodes[0].target is not aten.permute.default
+    ):
+        inner = source.all_input_nodes[0]
+        source = inner if len(source.users) == 1 or inner.target is not aten.expand.default else source
+    if shape(source) == shape(node):
+        return source
+    return call(node.graph, aten.reshape.default, (source, list(shape(node))), info(node))
+
+
+def _permute(node: fx.Node) -> fx.Node:
+    source, order = node.all_input_nodes[0], _order(node)
+    if source.target is aten.permute.default:
+        inner = _order(source)
+        source, order = source.all_input_nodes[0], [inner[dim] for dim in order]
+    if order == sorted(order):
+        return source
+    return call(node.graph, aten.permute.default, (source, order), info(node))
+
+
+def _order(node: fx.Node) -> list[int]:
+    order = list(range(len(shape(node))))
+    if node.target is aten.permute.default:
+        return [order[dim] for dim in argument(node, "dims")]
+    if len(order) > 1:
+        first, second = (0, 1) if node.target is aten.t.default else (argument(node, f"dim{i}") for i in "01")
+        order[first], order[second] = order[second], order[first]
+    return order
+
+
+def _group_products(node: fx.Node) -> fx.Node:
+    """(skip + a @ b) + c @ d  =>  skip + (a @ b + c @ d), so that the products can share one reduction."""
+    if not _is_plain_sum(node):
+        return node
+    inner, last = node.all_input_nodes
+    if not (_is_plain_sum(inner) and len(inner.users) == 1 and _is_product(last)):
+        return node
+    skip, first = inner.all_input_nodes
+    if _is_product(skip) or not _is_product(first):
+        return node
+    products = call(node.graph, aten.add.Tensor, (first, last), info(node))
+    return call(node.graph, aten.add.Tensor, (skip, products), info(node))
+
+
+def _is_plain_sum(node: fx.Node) -> bool:
+    terms = node.all_input_nodes
+    if node.target is not aten.add.Tensor or len(terms) != 2 or node.kwargs:
+        return False
+    return len({(shape(term), tensor_type(term).dtype) for term in terms}) == 1
+
+
+def _is_product(node: fx.Node) -> bool:
+    while len(node.users) == 1:
+        if node.target in _PRODUCTS:
+            return True
+        if node.target not in (*REARRANGEMENTS, aten._to_copy.default) and not _is_plain_sum(node):
+            break
+        node = node.all_input_nodes[0]
+    return False
+
+
+def _identity(node: fx.Node) -> Hashable:
+    """Equal for nodes with equal values. Phases stay apart, or recomputation would be undone."""
+    facts = info(node)
+    if facts.port or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        return node
+    arguments = _frozen([node.args, sorted(node.kwargs.items())])
+    return node.target, arguments, facts.origin.phase, facts.microbatch, facts.stage
+
+
+def _frozen(value: Any) -> Hashable:
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return tuple(map(_frozen, value))
+    # By text, because 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+    return value if isinstance(value, fx.Node) else repr(value)

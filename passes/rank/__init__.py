@@ -1,0 +1,1 @@
+"""Passes on one rank's graph, with local shapes."""

@@ -1,0 +1,119 @@
+"""Give each bucket of gradients that is all-reduced one flat buffer, and write the gradients into it.
+
+Needs a localized graph, whose ownership is settled afterwards. A product is computed in its slot, and is
+summed over microbatches, reduced and handed to the user there. Any other gradient is copied in once.
+
+    g = mm(a, b); h = start(g, ...); g, ... = wait(h)
+    =>   g = addmm(slot(bucket), a, b, beta=0); h = start(fill(bucket, g, ...)); g = slot(wait(h)), ...
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir import bucket_ops, collectives
+from shardfx.compiler.ir.collectives import Exchange, Parcel
+from shardfx.compiler.ir.graph import Info, TensorType, call, info, operands, shape, tensor_type, update
+from shardfx.compiler.ir.queries import is_cast
+
+aten = torch.ops.aten
+_ALIGNMENT_BYTES = 256
+# These give their result the memory of their first operand, if nothing else reads it.
+_CARRIERS = (aten.reshape.default, aten.addmm.default, aten.add.Tensor)
+
+
+def flatten_buckets(graph: fx.Graph, device: torch.device, same_ops: bool) -> None:
+    """What is sent depends on the exchange alone, since the ranks of a group need not have the same ops."""
+    for start in graph.find_nodes(op="call_function", target=collectives.start):
+        planned = info(start).exchange
+        assert planned
+        collective = planned.collective
+        if (collective.kind, collective.role) == ("all_reduce", "gradient") and len(planned.parcels) > 1:
+            _flatten(start, planned, device, same_ops)
+
+
+def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: bool) -> None:
+    graph, offsets = start.graph, _offsets(planned.parcels)
+    kind = TensorType((sum(math.prod(parcel.shape) for parcel in planned.parcels),), planned.parcels[0].dtype)
+    # Without `same_ops` nothing overwrites, so a slot would only be read.
+    products = {
+        product: offset
+        for value, offset in zip(operands(start), offsets, strict=True)
+        if same_ops and (product := _product_behind(value))
+    }
+    first = min(products, default=start)
+    with graph.inserting_before(first):
+        options = {"dtype": kind.dtype, "device": device}
+        bucket = call(graph, aten.empty.memory_format, (list(kind.shape),), _beside(first, kind), options)
+    for product, offset in products.items():
+        with graph.inserting_before(product):
+            place = _slot(bucket, offset, product)
+            written = call(graph, aten.addmm.default, (place, *product.args), info(product), {"beta": 0})
+        product.replace_all_uses_with(written)
+        graph.erase_node(product)
+
+    values = operands(start)
+    with graph.inserting_before(start):
+        filled = call(
+            graph, bucket_ops.fill, (bucket, list(map(_uncast, values)), offsets), _beside(start, kind)
+        )
+    start.args = (filled,)
+    update(start, exchange=replace(planned, parcels=(Parcel(kind.shape, kind.dtype),)))
+    for value in dict.fromkeys(values):
+        if not value.users:
+            graph.erase_node(value)
+
+    (wait,) = start.users
+    results = list(wait.users)
+    update(wait, type=(kind,))
+    with graph.inserting_after(wait):
+        reduced = call(graph, operator.getitem, (wait, 0), _beside(wait, kind))
+    for result in results:
+        with graph.inserting_before(result):
+            result.replace_all_uses_with(_slot(reduced, offsets[result.args[1]], result))  # type: ignore[index]
+        graph.erase_node(result)
+
+
+def _offsets(parcels: tuple[Parcel, ...]) -> list[int]:
+    """Odd sizes go last, so that the others are aligned for vector loads without any padding to send."""
+    offsets, end = [0] * len(parcels), 0
+    for index in sorted(range(len(parcels)), key=lambda at: -math.gcd(parcels[at].nbytes, _ALIGNMENT_BYTES)):
+        offsets[index], end = end, end + math.prod(parcels[index].shape)
+    return offsets
+
+
+def _product_behind(value: fx.Node) -> fx.Node | None:
+    """The matmul whose memory becomes the value's, if nothing else reads it on the way."""
+    kind = tensor_type(value)
+    while len(value.users) == 1 and (tensor_type(value).nbytes, tensor_type(value).dtype) == (
+        kind.nbytes,
+        kind.dtype,
+    ):
+        if value.target is aten.mm.default:
+            return value
+        if value.target not in _CARRIERS or not isinstance(value.args[0], fx.Node):
+            break
+        value = value.args[0]
+    return None
+
+
+def _uncast(value: fx.Node) -> fx.Node:
+    """The copy into the bucket can do a cast on its way."""
+    return value.all_input_nodes[0] if is_cast(value) and len(value.users) == 1 else value
+
+
+def _slot(bucket: fx.Node, offset: int, like: fx.Node) -> fx.Node:
+    sizes = shape(like)
+    stride = tuple(math.prod(max(size, 1) for size in sizes[dim + 1 :]) for dim in range(len(sizes)))
+    facts = info(like).but(type=TensorType(sizes, tensor_type(bucket).dtype))
+    return call(bucket.graph, bucket_ops.slot, (bucket, sizes, stride, offset), facts)
+
+
+def _beside(node: fx.Node, kind: TensorType) -> Info:
+    near = info(node)
+    return Info(kind, near.origin, stage=near.stage, microbatch=near.microbatch, action=near.action)

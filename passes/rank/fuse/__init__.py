@@ -1,0 +1,204 @@
+"""Replaces the compute of a program by calls of kernels that Inductor has fused.
+
+The program is run once on fake tensors, so that each region is compiled for the strides that it will get,
+before any rank has begun to communicate.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir import bucket_ops, collectives
+from shardfx.compiler.ir.graph import (
+    TensorType,
+    call,
+    info,
+    is_getitem,
+    op_name,
+    outputs,
+    placeholders,
+    result_types,
+    set_info,
+    shape,
+    tensor_type,
+)
+from shardfx.compiler.ir.program import HOST_KEY, Kernel, Program
+from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode, storage_id
+from shardfx.passes.rank.fuse.regions import Region, stretches
+
+aten = torch.ops.aten
+_HOST = torch.device("cpu")
+Decompositions = Mapping[Any, Callable[..., Any]]
+
+# Inductor hands these to the same libraries as eager PyTorch does.
+_LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "attention", "attention_backward"})
+
+
+def fuse(program: Program, device: torch.device, decompositions: Decompositions) -> Program:
+    """`decompositions` gives ops that Inductor does not know in terms of those that it does."""
+    return replace(program, graph=_Fuser(device, decompositions).run(program.graph))
+
+
+def laid_out(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
+    """`tensor` with the strides that the kernels after it were compiled for."""
+    if tensor.stride() == stride:
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
+
+
+class _Fuser:
+    def __init__(self, device: torch.device, decompositions: Decompositions) -> None:
+        self._device, self._decompositions = device, decompositions
+        self._mode = inductor_fake_mode()
+        self._graph = fx.Graph()
+        self._made: dict[fx.Node, fx.Node] = {}
+        self._fakes: dict[fx.Node, Any] = {}
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def run(self, graph: fx.Graph) -> fx.Graph:
+        for node in placeholders(graph):
+            self._made[node] = set_info(self._graph.placeholder(node.name), info(node))
+        for node in placeholders(graph):
+            device = _HOST if info(node).port == HOST_KEY else self._device
+            self._fakes[node] = self._empty(replace(tensor_type(node), stride=None), device)
+            self._pin_strides(node)
+        for is_compute, nodes in stretches(graph):
+            if is_compute:
+                self._compute(nodes)
+            else:
+                for node in nodes:
+                    self._keep(node)
+        self._graph.output(tuple(self._made[node] for node in outputs(graph)))
+        return self._graph
+
+    def _compute(self, nodes: list[fx.Node]) -> None:
+        for node in nodes:
+            if all(it in self._made for it in node.all_input_nodes) and self._goes_before(node):
+                self._keep(node)
+        inside: set[fx.Node] = set()
+        for node in reversed(nodes):
+            if node not in self._made and not (_may_go_after(node) and inside.isdisjoint(node.users)):
+                inside.add(node)
+        if sum(map(_is_fusible, inside)) > 1:
+            self._fuse(Region.of(sorted(inside)))
+            nodes = [node for node in nodes if node not in inside]
+        for node in nodes:
+            if node not in self._made:
+                self._keep(node)
+
+    def _goes_before(self, node: fx.Node) -> bool:
+        """Whether this is one of the cheap calls that make repeats differ: a slice, a slot, a random key."""
+        if is_getitem(node) or op_name(node) in ("arange", "empty") or node.target is bucket_ops.slot:
+            return True
+        if self._device != _HOST and all(self._fakes[value].is_cpu for value in node.all_input_nodes):
+            return node.kwargs.get("device", _HOST) == _HOST
+        if getattr(node.target, "is_view", False):
+            found = self._fake(node)
+            first = found if isinstance(found, torch.Tensor) else found[0]
+            return storage_id(first) == storage_id(self._fakes[node.all_input_nodes[0]])
+        return not any(
+            kind and kind.shape for it in (node, *node.all_input_nodes) for kind in result_types(it)
+        )
+
+    def _keep(self, node: fx.Node) -> None:
+        """Run a call as it is."""
+        assert callable(node.target)
+        facts = info(node) if _accumulates(node) else replace(info(node), overwrites=None)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._made.__getitem__)
+        self._made[node] = call(self._graph, node.target, args, facts, kwargs)
+        self._fakes[node] = self._fake(node)
+        source = node.all_input_nodes[0] if is_getitem(node) else node
+        # An op's fake implementation may be wrong about strides, which only matters to a kernel.
+        certain = source.target in (collectives.wait, bucket_ops.slot, bucket_ops.fill) or _accumulates(node)
+        if not (certain or facts.port or getattr(source.target, "is_view", False)):
+            self._pin_strides(node)
+
+    def _pin_strides(self, node: fx.Node) -> None:
+        fake = self._fakes[node]
+        if isinstance(fake, torch.Tensor) and fake.numel() > 1 and 0 not in fake.stride():
+            facts = replace(info(node), port=None, overwrites=None)
+            self._made[node] = call(self._graph, laid_out, (self._made[node], fake.stride()), facts)
+
+    def _fuse(self, region: Region) -> None:
+        fakes = [self._fakes[node] for node in region.inputs]
+        kinds = tuple(map(TensorType.of, fakes))
+        key = region.structure(), kinds
+        if key not in self._kernels:
+            self._kernels[key] = self._compile(region, kinds)
+        kernel = self._kernels[key]
+        facts = replace(info(region.nodes[0]), type=kernel.results, overwrites=None)
+        fused = call(self._graph, kernel, [self._made[node] for node in region.inputs], facts)
+        for index, (node, kind) in enumerate(zip(region.outputs, kernel.results, strict=True)):
+            facts = replace(info(node), overwrites=None)
+            self._made[node] = call(self._graph, operator.getitem, (fused, index), facts)
+            self._fakes[node] = self._empty(kind)
+
+    def _compile(self, region: Region, kinds: Sequence[TensorType]) -> Kernel:
+        def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
+            values: dict[fx.Node, Any] = dict(zip(region.inputs, inputs, strict=True))
+            for node in region.nodes:
+                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                if node.target is aten.addmm.default and kwargs == {"beta": 0}:
+                    # Inductor may multiply the unwritten slot by 0, which keeps any NaN in it.
+                    values[node] = aten.mm.default(*args[1:])
+                else:
+                    values[node] = self._decompositions.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
+            return [values[node] for node in region.outputs]
+
+        devices = (self._fakes[node].device for node in region.inputs)
+        fakes = list(map(self._empty, kinds, devices))
+        try:
+            consume, results = inductor_compile(run, fakes, self._mode)
+        except Exception as error:
+            first, last = (info(region.nodes[at]).origin for at in (0, -1))
+            raise CompileError(
+                f"Inductor could not compile the ops from {first} to {last}: {error}\n"
+                'It needs a C++ compiler for the CPU, and Triton for a GPU. backend="eager" needs neither.'
+            ) from error
+        return Kernel(consume, tuple(map(TensorType.of, results)))
+
+    def _fake(self, node: fx.Node) -> Any:
+        if node.target is collectives.start:
+            return None
+        if node.target is collectives.wait:
+            return [self._empty(replace(kind, stride=None)) for kind in result_types(node) if kind]
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
+        if _accumulates(node):
+            return args[0]
+        assert callable(node.target)
+        with self._mode, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+            return node.target(*args, **kwargs)
+
+    def _empty(self, kind: TensorType, device: torch.device | None = None) -> torch.Tensor:
+        device = device or self._device
+        with self._mode:
+            if kind.stride is None:
+                return torch.empty(kind.shape, dtype=kind.dtype, device=device)
+            return torch.empty_strided(kind.shape, kind.stride, dtype=kind.dtype, device=device)
+
+
+def _accumulates(node: fx.Node) -> bool:
+    """Whether this adds a product to a total in place. Inductor would copy the total first."""
+    return node.target is aten.addmm.default and info(node).overwrites is not None
+
+
+def _may_go_after(node: fx.Node) -> bool:
+    """Whether a call is better left out of its region, if nothing in the region needs it."""
+    if node.target is aten.reshape.default:  # any other might be a copy, which the region can fuse
+        return _accumulates(node.all_input_nodes[0])
+    return (
+        _accumulates(node)
+        or node.target is bucket_ops.fill
+        or (node.target is aten.permute.default and len(shape(node)) == 2)
+    )
+
+
+def _is_fusible(node: fx.Node) -> bool:
+    return not (is_getitem(node) or getattr(node.target, "is_view", False) or op_name(node) in _LIBRARY_CALLS)

@@ -1,0 +1,275 @@
+"""Make one rank's graph: local shapes, local calls, and exactly what each collective sends.
+
+Needs an unrolled, bucketed graph. Leaves only torch ops, `start`, `wait` and `emit`. Each rank has its
+own sizes, so uneven shards need no padding here.
+
+    reshape(x, [8, 64, 12, 32]), (dp, _, tp, _)   =>   reshape(x, [4, 64, 6, 32])
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir import collectives, markers
+from shardfx.compiler.ir.collectives import Exchange, Parcel
+from shardfx.compiler.ir.graph import (
+    Info,
+    TensorType,
+    argument,
+    argument_names,
+    body,
+    call,
+    info,
+    is_getitem,
+    operands,
+    result_types,
+    set_info,
+    shape,
+    tensor_type,
+)
+from shardfx.compiler.ir.layout import Layout, Reduction, Shape
+from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.queries import collective_of
+from shardfx.compiler.rules.rule import Assignment
+from shardfx.passes.rank.plan_exchange import Division, GroupView
+
+aten = torch.ops.aten
+
+
+def localize(graph: fx.Graph, mesh: Mesh, rank: int, device: torch.device) -> fx.Graph:
+    """`mesh` has the microbatch axis too."""
+    return _Localizer(mesh, rank, device).run(graph)
+
+
+def skips_ops(graph: fx.Graph) -> bool:
+    """Whether some rank has an empty share of an op, and so leaves it out."""
+    assignments = filter(None, (info(node).assignment for node in body(graph)))
+    return any(
+        0 in factor_split.split.shares
+        for assignment in assignments
+        for factor_split in assignment.factor_splits
+    )
+
+
+def with_strides(tensor: torch.Tensor, stride: Shape) -> torch.Tensor:
+    """`tensor` laid out in memory as it was when traced, for an op that may depend on that."""
+    if tensor.stride() == tuple(stride):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
+
+
+with_strides.is_view = True  # type: ignore[attr-defined]
+
+
+class _Localizer:
+    def __init__(self, mesh: Mesh, rank: int, device: torch.device) -> None:
+        self.mesh, self.rank, self.device = mesh, rank, device
+        self.graph = fx.Graph()
+        self.values: dict[fx.Node, fx.Node] = {}
+        self.at = mesh.coordinates(rank)
+        self.facts: Info  # of the node being localized
+
+    def run(self, graph: fx.Graph) -> fx.Graph:
+        for node in graph.nodes:
+            if node.op == "output":
+                self.graph.output(self.local(node.args[0]))
+                break
+            self.facts = info(node)
+            self.at[MICROBATCH] = self.facts.microbatch or 0
+            if made := self._make(node):
+                self.values[node] = made
+        return self.graph
+
+    def local(self, arguments: Any) -> Any:
+        return fx.map_arg(arguments, self.values.__getitem__)
+
+    def shard_type(self, kind: TensorType, layout: Layout) -> TensorType:
+        return TensorType(layout.local_shape(kind.shape, self.mesh, self.at), kind.dtype)
+
+    def _own_type(self, node: fx.Node) -> TensorType:
+        return self.shard_type(tensor_type(node), info(node).layout)
+
+    def add(self, kind: Any, target: Callable[..., Any], args: Any, kwargs: Any = None) -> fx.Node:
+        return call(self.graph, target, args, self.facts.but(type=kind), kwargs)
+
+    def _make(self, node: fx.Node) -> fx.Node | None:
+        if node.op == "placeholder":
+            return set_info(self.graph.placeholder(node.name), self.facts.but(type=self._own_type(node)))
+        if node.target is collectives.start:
+            self.facts = self.facts.but(exchange=self._exchange(node))
+            return self.add(None, collectives.start, self.local(node.args))
+        if node.target is collectives.wait:
+            return self.add(
+                tuple(map(self._own_type, _results(node))), collectives.wait, self.local(node.args)
+            )
+        if node.target is markers.shard:
+            return self._shard(node)
+        if node.target is markers.collect:
+            return self._join(node)
+        if self.facts.assignment:
+            return self._split_op(node, self.facts.assignment)
+        if is_getitem(node) and node.args[0] not in self.values:
+            return self._nothing(self._own_type(node), self.facts.layout.reduction)
+        assert callable(node.target)
+        return self.add(self._own_type(node), node.target, *self.local((node.args, node.kwargs)))
+
+    def _split_op(self, node: fx.Node, assignment: Assignment) -> fx.Node | None:
+        types = tuple(
+            kind and self.shard_type(kind, assignment.result_layout(index))
+            for index, kind in enumerate(result_types(node))
+        )
+        several = isinstance(self.facts.type, tuple)
+        if any(
+            factor_split.split.share(self.mesh, self.at) == 0 for factor_split in assignment.factor_splits
+        ):
+            # Every result is empty, or is this rank's term of a reduction. Many kernels reject such calls.
+            return None if several or not types[0] else self._nothing(types[0], assignment.rule.reduction)
+        site = _Site(self, node, assignment, types if several else types[0])
+        if assignment.rule.local:
+            return assignment.rule.local(site)
+        return site.same() if assignment.has_rule else site.as_traced()
+
+    def _nothing(self, kind: TensorType, reduction: Reduction) -> fx.Node:
+        options = {"dtype": kind.dtype, "device": self.device}
+        return self.add(
+            kind, aten.full.default, (list(kind.shape), _identity(reduction, kind.dtype)), options
+        )
+
+    def _shard(self, node: fx.Node) -> fx.Node:
+        source, layout = node.all_input_nodes[0], self.facts.layout
+        axes = self.mesh.ordered(set(layout.axes) - set(info(source).layout.axes))
+        division = GroupView(self.mesh, self.at, axes).divide(shape(node), info(source).layout, layout)
+        start, stop = division.runs[self.mesh.index(axes, self.at)]
+        dim, inner, kind = division.dim, division.inner, self._own_type(node)
+        if division.outer == 1:
+            return self.add(kind, aten.slice.Tensor, (self.values[source], dim, start * inner, stop * inner))
+        rows = self._unflatten(self.values[source], division, division.middle)
+        part = replace(kind, shape=_unflattened(kind.shape, division, stop - start))
+        return self._reshape(
+            self.add(part, aten.slice.Tensor, (rows, dim + 1, start * inner, stop * inner)), kind
+        )
+
+    def _join(self, node: fx.Node) -> fx.Node:
+        pieces, kind = operands(node), self._own_type(node)
+        group_view = GroupView(self.mesh, self.at, (MICROBATCH,))
+        division = group_view.divide(shape(node), self.facts.layout, info(pieces[0]).layout)
+        parts = [
+            self._unflatten(self.values[piece], division, stop - start)
+            for piece, (start, stop) in zip(pieces, division.runs, strict=True)
+        ]
+        joined = replace(kind, shape=_unflattened(kind.shape, division, division.middle))
+        return self._reshape(self.add(joined, aten.cat.default, (parts, division.dim + 1)), kind)
+
+    def _unflatten(self, value: fx.Node, division: Division, middle: int) -> fx.Node:
+        kind = tensor_type(value)
+        return self._reshape(value, replace(kind, shape=_unflattened(kind.shape, division, middle)))
+
+    def _reshape(self, value: fx.Node, kind: TensorType) -> fx.Node:
+        return self.add(kind, aten.reshape.default, (value, list(kind.shape)))
+
+    def _exchange(self, node: fx.Node) -> Exchange:
+        collective, results = collective_of(node), _results(next(iter(node.users)))
+        if collective.peer is not None:
+            peer = self.mesh.rank({**self.at, MICROBATCH: 0, collective.axes[0]: collective.peer})
+            group = tuple(sorted((self.rank, peer)))
+            kinds = [self._own_type(value) for value in operands(node) or results]
+            parcels = [Parcel(kind.shape, kind.dtype) for kind in kinds]
+        else:
+            group, group_view = (
+                self.mesh.group(collective.axes, self.rank),
+                GroupView(self.mesh, self.at, collective.axes),
+            )
+            parcels = []
+            for value, result in zip(operands(node), results, strict=True):
+                cuts = group_view.cuts(collective.kind, shape(value), info(value).layout, info(result).layout)
+                kind = self._own_type(result)
+                parcels.append(Parcel(kind.shape, kind.dtype, *cuts))
+        return Exchange(collective, self.rank, group, tuple(parcels), str(self.facts.origin))
+
+
+class _Site:
+    """What a rule's `local` function sees: the `Local` protocol."""
+
+    def __init__(self, owner: _Localizer, node: fx.Node, assignment: Assignment, kind: Any) -> None:
+        self._owner, self._assignment, self._kind = owner, assignment, kind
+        self.node, self.device = node, owner.device
+
+    def arg(self, name: str) -> Any:
+        return self._owner.local(argument(self.node, name))
+
+    def operand_shape(self, index: int) -> Shape:
+        return shape(self._owner.values[operands(self.node)[index]])
+
+    def result_shape(self, index: int = 0) -> Shape:
+        kind: TensorType = self._kind[index] if isinstance(self._kind, tuple) else self._kind
+        return kind.shape
+
+    def is_split(self, factor: str) -> bool:
+        return any(factor_split.factor == factor for factor_split in self._assignment.factor_splits)
+
+    def positions(self, factor: str) -> fx.Node:
+        owner, size = self._owner, self._assignment.rule.sizes.get(factor, 1)
+        layout = Layout.of(
+            (0, factor_split.split)
+            for factor_split in self._assignment.factor_splits
+            if factor_split.factor == factor
+        )
+        options = {"dtype": torch.int64, "device": self.device}
+        runs = [
+            owner.add(TensorType((stop - start,), torch.int64), aten.arange.start, (start, stop), options)
+            for start, stop in layout.ranges(0, size, owner.mesh, owner.at)
+        ]
+        kind = owner.shard_type(TensorType((size,), torch.int64), layout)
+        return runs[0] if len(runs) == 1 else owner.add(kind, aten.cat.default, (runs,))
+
+    def same(self, /, **changed: Any) -> fx.Node:
+        args, kwargs = list(self._owner.local(self.node.args)), dict(self._owner.local(self.node.kwargs))
+        names = argument_names(self.node.target)
+        for name, value in changed.items():
+            if names.index(name) < len(args):
+                args[names.index(name)] = value
+            else:
+                kwargs[name] = value
+        return self.call(self.node.target, *args, **kwargs)  # type: ignore[arg-type]
+
+    def call(self, target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> fx.Node:
+        return self._owner.add(self._kind, target, args, kwargs)
+
+    def prepare(self, kind: TensorType, target: Callable[..., Any], *args: Any) -> fx.Node:
+        return self._owner.add(kind, target, args)
+
+    def as_traced(self) -> fx.Node:
+        """Call an op that has no rule, with the strides that it was traced with."""
+
+        def restore(value: fx.Node) -> fx.Node:
+            kind, local = tensor_type(value), self._owner.values[value]
+            if not kind.stride or 0 in kind.stride:
+                return local
+            return self.prepare(kind, with_strides, local, kind.stride)
+
+        args, kwargs = fx.map_arg((self.node.args, self.node.kwargs), restore)
+        return self.call(self.node.target, *args, **kwargs)  # type: ignore[arg-type]
+
+
+def _results(wait: fx.Node) -> list[fx.Node]:
+    return sorted(wait.users, key=lambda result: result.args[1])  # type: ignore[arg-type, return-value]
+
+
+def _unflattened(sizes: Shape, division: Division, middle: int) -> Shape:
+    return (*sizes[: division.dim], division.outer, middle * division.inner, *sizes[division.dim + 1 :])
+
+
+def _identity(reduction: Reduction, dtype: torch.dtype) -> float | bool:
+    if reduction == "sum":
+        return 0
+    if dtype == torch.bool:
+        return reduction == "min"
+    if dtype.is_floating_point:
+        return math.inf if reduction == "min" else -math.inf
+    return torch.iinfo(dtype).max if reduction == "min" else torch.iinfo(dtype).min

@@ -1,0 +1,194 @@
+"""Do the arithmetic of a localized graph in fewer passes over memory.
+
+Autograd writes each derivative in general terms, and sums gradients one add at a time. Every rewrite here
+keeps a value, up to the order of rounding, and moves no work across a communication.
+
+    pow(x, 1)  =>  x                          add(t, mm(a, b))  =>  addmm(t, a, b)
+    div(expand(x), 8)  =>  expand(div(x, 8))  add(t, mul(a, b))  =>  addcmul(t, a, b)
+    add(slice_backward(a, 0:4), slice_backward(b, 4:8))  =>  cat([a, b])
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.graph import (
+    TensorType,
+    body,
+    call,
+    info,
+    is_getitem,
+    operands,
+    remove_dead,
+    shape,
+    tensor_type,
+    update,
+)
+from shardfx.compiler.ir.inplace import POINTWISE
+from shardfx.compiler.ir.layout import Shape
+
+aten = torch.ops.aten
+_SCALINGS = (aten.mul.Tensor, aten.mul.Scalar)
+_NEUTRAL = dict.fromkeys((*_SCALINGS, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar), 1)
+
+
+def peephole(graph: fx.Graph, same_ops: bool = True) -> None:
+    """Leaves no dead nodes, and each tuple taken apart at once. Ownership must be settled afterwards.
+
+    Sums are fused only under `Program.same_ops`.
+    """
+    remove_dead(graph, keep=lambda node: node.target in collectives.COMMUNICATION)
+    for rewrites in ((_identity, _before_expand, _join_slices), (_fuse_sum,) if same_ops else ()):
+        for node in body(graph):
+            for rewrite in rewrites:
+                with graph.inserting_before(node):
+                    better = rewrite(node)
+                if better is not None:
+                    node.replace_all_uses_with(better)
+                    _erase(node)
+                    break
+    # A tuple that waited to be taken apart would keep all its members alive.
+    for node in reversed(body(graph)):
+        if is_getitem(node) and node.prev is not (source := node.all_input_nodes[0]):
+            source.append(update(node, action=info(source).action))
+
+
+def _erase(node: fx.Node) -> None:
+    """Erase an unused call, and those that only it used, so that later rewrites count users rightly."""
+    inputs = node.all_input_nodes
+    node.graph.erase_node(node)
+    for value in inputs:
+        if value.op == "call_function" and not (
+            value.users or value._erased or value.target in collectives.COMMUNICATION
+        ):
+            _erase(value)
+
+
+def _add(
+    near: fx.Node, target: Callable[..., Any], *args: Any, sizes: Shape | None = None, **kwargs: Any
+) -> fx.Node:
+    kind = TensorType(shape(near) if sizes is None else sizes, tensor_type(near).dtype)
+    return call(near.graph, target, args, replace(info(near), type=kind), kwargs)
+
+
+def _like(value: object, node: fx.Node) -> bool:
+    if not isinstance(value, fx.Node):
+        return False
+    return (shape(value), tensor_type(value).dtype) == (shape(node), tensor_type(node).dtype)
+
+
+def _number(node: fx.Node) -> float | None:
+    """The second of two arguments, if it is a real number."""
+    number = node.args[1] if len(node.args) == 2 and not node.kwargs else None
+    return number if isinstance(number, int | float) else None
+
+
+def _identity(node: fx.Node) -> fx.Node | None:
+    source: Any = node.args[0] if node.args else None
+    if node.target is aten.cat.default:
+        # An empty piece still has a say in the dtype, and makes a copy where none is needed.
+        pieces = [piece for piece in source if math.prod(shape(piece))]
+        source = pieces[0] if len(pieces) == 1 and all(map(_takes_any_strides, node.users)) else None
+    elif node.target in _NEUTRAL:
+        source = source if _number(node) == _NEUTRAL[node.target] else None
+    elif node.target is aten.reshape.default and source.target is node.target and len(source.users) == 1:
+        return _reshaped(source, shape(node), node)
+    elif node.target not in (aten.alias.default, aten.reshape.default):
+        return None
+    return source if _like(source, node) else None
+
+
+def _takes_any_strides(node: fx.Node) -> bool:
+    return node.target is not aten.view.default
+
+
+def _before_expand(node: fx.Node) -> fx.Node | None:
+    source = node.all_input_nodes[0] if node.target in POINTWISE and _number(node) is not None else None
+    if source is None or source.target is not aten.expand.default or not _like(source, node):
+        return None
+    if not all(user.target in POINTWISE for user in node.users):
+        return None
+    small = source.all_input_nodes[0]
+    done = _add(node, node.target, small, node.args[1], sizes=shape(small))  # type: ignore[arg-type]
+    return _add(node, aten.expand.default, done, list(shape(node)))
+
+
+def _terms(node: fx.Node) -> Sequence[fx.Node]:
+    """The operands of a plain sum of two different tensors of its own type."""
+    terms = node.all_input_nodes
+    plain = node.target is aten.add.Tensor and not node.kwargs and len(node.args) == len(terms) == 2
+    return terms if plain and all(_like(term, node) for term in terms) else ()
+
+
+def _join_slices(node: fx.Node) -> fx.Node | None:
+    """Slices that touch are one slice, and a slice of everything needs no zeros around it."""
+    spans = [_span(term) for term in _terms(node)]
+    if not spans or spans[0] is None or spans[1] is None:
+        return None
+    (dim, start, middle, first), (other_dim, other_start, stop, second) = sorted(spans, key=lambda it: it[1])  # type: ignore[index, misc]
+    if (dim, middle) != (other_dim, other_start):
+        return None
+    sizes = (*shape(node)[:dim], stop - start, *shape(node)[dim + 1 :])
+    joined = _add(node, aten.cat.default, [first, second], dim, sizes=sizes)
+    if sizes == shape(node):
+        return joined
+    return _add(node, aten.slice_backward.default, joined, list(shape(node)), dim, start, stop, 1)
+
+
+def _span(node: fx.Node) -> tuple[int, int, int, fx.Node] | None:
+    """For a tensor padded with zeros along one dim: the dim, where the tensor starts and stops, and it."""
+    if node.target is not aten.slice_backward.default or len(node.users) > 1 or node.args[5] != 1:
+        return None
+    dim, start, stop = node.args[2:5]
+    assert isinstance(dim, int)
+    start, stop, _ = slice(start, stop).indices(shape(node)[dim])
+    return (dim % len(shape(node)), start, stop, node.all_input_nodes[0]) if start < stop else None
+
+
+def _fuse_sum(node: fx.Node) -> fx.Node | None:
+    terms = _terms(node)
+    if not terms or not tensor_type(node).dtype.is_floating_point:
+        return None
+    # The later term, so that no operand of a product has to live longer.
+    total, term = sorted(terms)
+    product = (
+        term.all_input_nodes[0] if term.target is aten.reshape.default and len(term.users) == 1 else term
+    )
+    if len(product.users) > 1 or not total < product or info(product).action != info(node).action:
+        return None
+    factors = product.args
+    if product.target is aten.mm.default:
+        with node.graph.inserting_before(product):
+            matrix = _reshaped(total, shape(product), product)
+            return _reshaped(_add(product, aten.addmm.default, matrix, *factors), shape(node), product)
+    if product is term and product.target is aten.mul.Tensor and _are_factors(factors, node):
+        (left, scale), (right, other_scale) = map(_unscaled, operands(product))
+        with node.graph.inserting_before(product):
+            return _add(product, aten.addcmul.default, total, left, right, value=scale * other_scale)
+    return None
+
+
+def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:
+    """A factor as a tensor and a number, if it was scaled just before its only use."""
+    number = _number(node) if node.target in _SCALINGS and list(node.users) == [node.next] else None
+    return (node, 1) if number is None or not _like(node.args[0], node) else (node.all_input_nodes[0], number)
+
+
+def _are_factors(factors: Sequence[object], node: fx.Node) -> bool:
+    dtype = tensor_type(node).dtype
+    return all(isinstance(factor, fx.Node) and tensor_type(factor).dtype == dtype for factor in factors)
+
+
+def _reshaped(value: fx.Node, sizes: Shape, near: fx.Node) -> fx.Node:
+    while value.target is aten.reshape.default and len(value.users) == 1 and shape(value) != sizes:
+        value = value.all_input_nodes[0]
+    return (
+        value if shape(value) == sizes else _add(near, aten.reshape.default, value, list(sizes), sizes=sizes)
+    )

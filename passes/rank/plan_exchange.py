@@ -1,0 +1,88 @@
+"""Work out which elements of one rank's tensor belong to which member of its group."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardfx.compiler.ir.collectives import Cut, Kind, Runs
+from shardfx.compiler.ir.layout import Layout, Shape, Split, fuse
+from shardfx.compiler.ir.mesh import Axes, Coordinates, Mesh
+
+
+class Division(NamedTuple):
+    """A dim of a local tensor, seen as (outer, middle, inner), with the run of `middle` of each member."""
+
+    dim: int
+    outer: int
+    middle: int
+    inner: int
+    runs: tuple[tuple[int, int], ...]
+
+
+@dataclass(frozen=True)
+class GroupView:
+    """One rank, at one microbatch, and its group over `axes`."""
+
+    mesh: Mesh
+    at: Coordinates
+    axes: Axes
+
+    def divide(self, shape: Shape, coarse: Layout, fine: Layout) -> Division:
+        """How the splits that `fine` adds divide this rank's shard under `coarse`."""
+        added = [entry for entry in fine.splits if entry not in coarse.splits]
+        dim, split = added[0][0], fuse(split for _, split in added)
+        assert split, "one step splits one factor"
+        beside = [other for other in coarse.of_dim(dim) if not set(other.axes) & set(split.axes)]
+        return self._divide(dim, shape[dim], split, beside)
+
+    def _divide(self, dim: int, size: int, split: Split, beside: Iterable[Split]) -> Division:
+        outer, inner = size // split.extent, split.stride
+        for other in beside:
+            if other.stride >= split.extent:
+                outer = outer // other.size * other.share(self.mesh, self.at)
+            else:
+                inner = inner // other.size * other.share(self.mesh, self.at)
+        spans = [split.span(self.mesh, member) for member in self.mesh.members(self.axes, self.at)]
+        first, last = min(start for start, _ in spans), max(stop for _, stop in spans)
+        return Division(dim, outer, last - first, inner, tuple((a - first, b - first) for a, b in spans))
+
+    def cuts(self, kind: Kind, shape: Shape, source: Layout, target: Layout) -> tuple[Cut | None, Cut | None]:
+        """What to send and where to put what arrives, in a collective from `source` to `target`."""
+        if kind == "all_gather":
+            return None, self._cut(shape, target, self.divide(shape, target, source))
+        if kind == "reduce_scatter":
+            return self._cut(shape, source, self.divide(shape, source, target)), None
+        if kind == "all_to_all":
+            return self._trade(shape, source, target), self._trade(shape, target, source)
+        return None, None
+
+    def _trade(self, shape: Shape, mine: Layout, theirs: Layout) -> Cut:
+        """This rank's shard under `mine`, cut by what each member holds under `theirs`."""
+        ((dim, split),) = (entry for entry in theirs.splits if entry not in mine.splits)
+        if all(split.fits_with(other) for other in mine.of_dim(dim)):
+            return self._cut(shape, mine, self._divide(dim, shape[dim], split, mine.of_dim(dim)))
+        held = mine.ranges(dim, shape[dim], self.mesh, self.at)
+        members = self.mesh.members(self.axes, self.at)
+        runs = tuple(_overlap(held, theirs.ranges(dim, shape[dim], self.mesh, member)) for member in members)
+        local = mine.local_shape(shape, self.mesh, self.at)
+        return Cut((math.prod(local[:dim]), local[dim], math.prod(local[dim + 1 :])), runs)
+
+    def _cut(self, shape: Shape, layout: Layout, division: Division) -> Cut:
+        local = layout.local_shape(shape, self.mesh, self.at)
+        dim, outer, middle, inner, runs = division
+        view = (math.prod(local[:dim]) * outer, middle, inner * math.prod(local[dim + 1 :]))
+        return Cut(view, tuple((run,) for run in runs))
+
+
+def _overlap(held: list[tuple[int, int]], wanted: list[tuple[int, int]]) -> Runs:
+    """The indices in both, counted along `held`."""
+    runs, offset = [], 0
+    for low, high in held:
+        for start, stop in wanted:
+            if max(low, start) < min(high, stop):
+                runs.append((offset + max(low, start) - low, offset + min(high, stop) - low))
+        offset += high - low
+    return tuple(runs)

@@ -1,0 +1,132 @@
+"""Settle who owns which memory in a localized graph.
+
+Lets an all-reduce, a pointwise op or an accumulation overwrite an operand that nothing reads again. So a
+gradient is summed over microbatches, and then reduced, in the memory where it was first written. Copies any
+output that would share memory with an input or another output: a caller may keep or change what it is given.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir import bucket_ops, collectives, markers
+from shardfx.compiler.ir.graph import (
+    body,
+    call,
+    info,
+    is_getitem,
+    operands,
+    outputs,
+    shape,
+    tensor_type,
+    update,
+)
+from shardfx.compiler.ir.inplace import OVERWRITING, POINTWISE
+from shardfx.compiler.ir.queries import REARRANGEMENTS, is_pointwise, is_view
+
+aten = torch.ops.aten
+# The calls that read each block of memory, in order, by the node that allocated it.
+_Readers = dict[fx.Node, list[fx.Node]]
+_MAKERS = {
+    aten.mm.default,
+    aten.addmm.default,
+    aten.bmm.default,
+    aten.cat.default,
+    aten.sum.dim_IntList,
+    aten.embedding_dense_backward.default,
+    bucket_ops.slot,
+}
+
+
+def reuse_memory(graph: fx.Graph, same_ops: bool = True) -> None:
+    """Ops overwrite only under `Program.same_ops`: their results take the operand's strides."""
+    bases = memory_bases(graph)
+    readers = _readers(graph, bases)
+    _donate(graph, bases, readers)
+    if same_ops:
+        _overwrite(graph, bases, readers)
+    taken = set()
+    for emit in outputs(graph):
+        value = emit.all_input_nodes[0]
+        base = bases[value]
+        if base.op == "placeholder" or base in taken or tensor_type(base).nbytes != tensor_type(value).nbytes:
+            with graph.inserting_before(outputs(graph)[0]):
+                options = {"memory_format": torch.contiguous_format}
+                emit.args = (
+                    call(graph, aten.clone.default, (value,), replace(info(emit), port=None), options),
+                )
+        else:
+            taken.add(base)
+
+
+def memory_bases(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node, the node that may have allocated its memory."""
+    bases: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        shares = node.op == "call_function" and is_view(node)
+        bases[node] = bases[node.all_input_nodes[0]] if shares else node
+    return bases
+
+
+def _readers(graph: fx.Graph, bases: dict[fx.Node, fx.Node]) -> _Readers:
+    readers = defaultdict(list)
+    for node in graph.nodes:
+        if node.op == "call_function" and not is_view(node) and not is_getitem(node):
+            for value in operands(node):
+                readers[bases[value]].append(node)
+    return readers
+
+
+def _overwrite(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -> None:
+    for node in body(graph):
+        if node.target not in OVERWRITING:
+            continue
+        if info(node).overwrites is not None:
+            update(node, overwrites=None)
+        kind, values = tensor_type(node), operands(node)
+        for index, value in enumerate(node.args if node.target in POINTWISE else node.args[:1]):
+            if not isinstance(value, fx.Node) or shape(value) != kind.shape or not _is_dense(value):
+                continue
+            # An op may read the element that it writes, but not that memory in another arrangement.
+            twins = [other for other in values if bases[other] is bases[value]]
+            if (
+                (len(twins) == 1 or (node.target in POINTWISE and set(twins) == {value}))
+                and all(tensor_type(other).dtype == kind.dtype for other in values)
+                and _is_last_reader(node, value, bases[value], readers[bases[value]])
+            ):
+                update(node, overwrites=index)
+                break
+
+
+def _is_dense(value: fx.Node) -> bool:
+    """Whether the value is surely all of a block of memory that the program made, with no element twice."""
+    while value.target in REARRANGEMENTS:
+        value = value.all_input_nodes[0]
+    if is_getitem(value):
+        return value.all_input_nodes[0].target is collectives.wait
+    return is_pointwise(value) or value.target in _MAKERS
+
+
+def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -> None:
+    for start in graph.find_nodes(op="call_function", target=collectives.start):
+        transfer = info(start).exchange
+        assert transfer
+        if transfer.collective.peer is None:
+            parcels = tuple(
+                replace(parcel, donated=_is_last_reader(start, value, bases[value], readers[bases[value]]))
+                for parcel, value in zip(transfer.parcels, operands(start), strict=True)
+            )
+            update(start, exchange=replace(transfer, parcels=parcels))
+
+
+def _is_last_reader(reader: fx.Node, value: fx.Node, base: fx.Node, readers: list[fx.Node]) -> bool:
+    if base.op == "placeholder" or tensor_type(base).nbytes != tensor_type(value).nbytes:
+        return False
+    # Another collective may still be reading after it has started.
+    return readers[-1] is reader and all(
+        other.target not in (collectives.start, markers.emit) for other in readers[:-1]
+    )

@@ -1,0 +1,77 @@
+"""Write the spec onto the graph.
+
+Leaves the stored layout on every parameter and constraint, and one `emit` node for each output with the
+layout that it must leave in. Inputs stay whole, as the caller passes them, unless `local_inputs` has
+split their rows; the layout that the spec asks for is a wish, from which propagation starts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import fx
+
+import shardfx.compiler.ops  # noqa: F401  (defines torch.ops.shardfx)
+from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.graph import Info, Port, body, call, info, outputs, placeholders, shape, update
+from shardfx.compiler.ir.layout import WHOLE, Layout
+from shardfx.compiler.ir.mesh import Axes, Mesh
+from shardfx.compiler.ir.program import Storage
+from shardfx.compiler.ir.queries import is_constraint
+from shardfx.passes.sharding.plan_batch import Batch
+
+
+@dataclass(frozen=True)
+class StartLayouts:
+    """The layouts that propagation starts from."""
+
+    inputs: Mapping[fx.Node, Layout]
+    params: Mapping[str, Layout]
+
+
+def add_emits(graph: fx.Graph, ports: Sequence[Port]) -> None:
+    output = graph.output_node()
+    with graph.inserting_before(output):
+        emits = []
+        for port, value in zip(ports, outputs(graph), strict=True):
+            facts = info(value)
+            marker = Info(facts.type, facts.origin, port, microbatch=facts.microbatch)
+            emits.append(call(graph, markers.emit, (value,), marker))
+    output.args = (tuple(emits),)
+
+
+def annotate(
+    graph: fx.Graph,
+    mesh: Mesh,
+    storage: Mapping[str, Storage],
+    constraints: Sequence[tuple[Axes, ...]],
+    batch: Batch,
+) -> None:
+    for node in placeholders(graph) + outputs(graph):
+        port = info(node).port
+        assert port is not None
+        if port.kind in ("param", "grad"):
+            update(node, layout=storage[port.name].layout(mesh))
+        elif port.kind == "input":
+            update(node, layout=batch.held(port.name, mesh))
+    for node in filter(is_constraint, body(graph)):
+        site = node.args[1]
+        assert isinstance(site, int)
+        update(node, layout=Layout.chunked(mesh, constraints[site], shape(node)))
+
+
+def start_layouts(graph: fx.Graph, mesh: Mesh, storage: Mapping[str, Storage], batch: Batch) -> StartLayouts:
+    inputs = {}
+    for node in placeholders(graph) + body(graph):
+        port = info(node).port
+        if port and port.kind == "input":
+            sliced = node.op == "placeholder" and not batch.exact and port.name in batch.batched
+            inputs[node] = WHOLE if sliced else batch.wished(port.name, shape(node), mesh)
+    return StartLayouts(inputs, {name: _compute_layout(stored, mesh) for name, stored in storage.items()})
+
+
+def _compute_layout(stored: Storage, mesh: Mesh) -> Layout:
+    """A parameter's layout as its `param` statement gives it. `fsdp` is only about storage."""
+    dims = [tuple(axis for axis in axes if axis not in stored.fsdp_axes) for axes in stored.dims]
+    return Layout.chunked(mesh, dims, stored.shape)

@@ -1,0 +1,127 @@
+"""Insert a `reshard` wherever a user needs a value in another layout than it has.
+
+Needs a layout on every tensor. Leaves every operand in the layout that its op's assignment asks for.
+Users share a reshard, except that under `fsdp` stage 3 forward and backward each gather their own.
+
+    mm(x, w)   =>   mm(x, reshard(w, (dp, _) -> (_, _)))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from dataclasses import replace
+
+from torch import fx
+
+from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.graph import (
+    Info,
+    Origin,
+    body,
+    call,
+    info,
+    operands,
+    outputs,
+    phase,
+    shape,
+    tensor_type,
+    update,
+)
+from shardfx.compiler.ir.layout import Layout
+from shardfx.compiler.ir.mesh import MICROBATCH
+from shardfx.compiler.ir.queries import is_cast, is_constraint, only_renames, parameter_behind
+from shardfx.compiler.rules.rule import Assignment, FactorSplit, Place, Rule
+
+
+def insert_reshards(graph: fx.Graph, regather: bool) -> None:
+    _cast_before_gathering(graph)
+    needs = {node: _needs(node) for node in body(graph)}
+    wanted: dict[fx.Node, list[Layout]] = {}
+    for node, layouts in needs.items():
+        for value, layout in zip(operands(node), layouts, strict=False):
+            wanted.setdefault(value, []).append(layout)
+    finished = {value: _finish_early(value, layouts) for value, layouts in wanted.items()}
+
+    made: dict[Hashable, fx.Node] = {}
+
+    def fetch(value: fx.Node, layout: Layout, user: fx.Node) -> fx.Node:
+        value = finished[value]
+        facts = info(value if user.target is markers.emit and value.op != "placeholder" else user)
+        if info(value).layout == layout:
+            return value
+        private = regather and parameter_behind(value) and user.target is not markers.emit
+        key = (value, layout, facts.stage, (facts.origin.phase, facts.microbatch) if private else None)
+        # With `exact=false`, one microbatch's backward comes before the next one's forward only in the graph.
+        if key not in made or (phase(made[key]), facts.origin.phase) == ("backward", "forward"):
+            with graph.inserting_before(user):
+                made[key] = _reshard(value, layout, facts)
+        return made[key]
+
+    for node, layouts in needs.items():
+        if layouts:
+            values = iter([fetch(*pair, node) for pair in zip(operands(node), layouts, strict=True)])
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(values))  # noqa: B023
+    for node in filter(is_constraint, body(graph)):
+        node.replace_all_uses_with(node.all_input_nodes[0])
+        graph.erase_node(node)
+    assert all(info(node).layout == info(node.all_input_nodes[0]).layout for node in outputs(graph))
+
+
+def _needs(node: fx.Node) -> list[Layout]:
+    facts = info(node)
+    if node.target is markers.emit:
+        return [facts.layout]
+    if facts.assignment is None:
+        return []
+    return [facts.assignment.operand_layout(index) for index in range(len(facts.assignment.rule.operands))]
+
+
+def _reshard(value: fx.Node, layout: Layout, near: Info) -> fx.Node:
+    facts = Info(tensor_type(value), near.origin, layout=layout, stage=near.stage, microbatch=near.microbatch)
+    return call(value.graph, markers.reshard, (value,), facts)
+
+
+def _finish_early(value: fx.Node, wanted: list[Layout]) -> fx.Node:
+    """Finish a sum, or a join over microbatches, once and as soon as the value exists."""
+    layout = info(value).layout
+    if all(goal == layout for goal in wanted):
+        return value
+    to_output = all(user.target is markers.emit for user in value.users)
+    in_time = MICROBATCH in layout.axes and not any(MICROBATCH in goal.axes for goal in wanted)
+    if not (layout.pending or in_time or (to_output and value.op != "placeholder")):
+        return value
+    common = wanted[0]
+    if any(goal != common for goal in wanted):
+        shared = [entry for entry in common.splits if all(entry in goal.splits for goal in wanted)]
+        taken = {axis for _, split in shared for axis in split.axes}
+        kept = [
+            (dim, split)
+            for dim, split in layout.splits
+            if taken.isdisjoint(split.axes)
+            and all(at != dim or split.fits_with(other) for at, other in shared)
+        ]
+        common = Layout.of(shared + kept)
+    with value.graph.inserting_after(value):
+        return _reshard(value, common, info(value).but(origin=_cause(value)))
+
+
+def _cause(value: fx.Node) -> Origin:
+    """A value's origin, with the op behind its views: users look for `mm`, not `_unsafe_view`."""
+    origin = info(value).origin
+    while only_renames(value) and info(value.all_input_nodes[0]).origin.modules == origin.modules:
+        value = value.all_input_nodes[0]
+    return replace(origin, op=info(value).origin.op or origin.op)
+
+
+def _cast_before_gathering(graph: fx.Graph) -> None:
+    """Narrow a parameter while it is still a shard, so that gathers move the narrow dtype."""
+    for node in body(graph):
+        if not (is_cast(node) and parameter_behind(node)):
+            continue
+        param = node.all_input_nodes[0]
+        if tensor_type(node).nbytes < tensor_type(param).nbytes:
+            layout = info(param).layout
+            places = {f"d{dim}": Place(dim) for dim in range(len(shape(node)))}
+            rule = Rule(dict(zip(places, shape(node), strict=True)), (places,), (places,))
+            factor_splits = tuple(FactorSplit(f"d{dim}", split) for dim, split in layout.splits)
+            update(node, layout=layout, assignment=Assignment(rule, factor_splits))

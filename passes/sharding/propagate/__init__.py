@@ -1,0 +1,150 @@
+"""Give every op an assignment and every tensor a layout, from the few that the spec states.
+
+Splits spread in order of priority: microbatches, the inputs' axes, the parameters' axes, and then the
+constraints'. An op takes at most one factor for an axis, and keeps the first that it is offered.
+Neighbours that disagree are no error: the `reshard` pass puts communication between them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.graph import Origin, info, outputs, update
+from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.queries import Dependencies, is_cast, is_constraint, is_view, parameter_behind
+from shardfx.compiler.rules.rule import Rule
+from shardfx.passes.prepare.decompose import expand
+from shardfx.passes.sharding.annotate import StartLayouts
+from shardfx.passes.sharding.propagate.defer_sums import defer_sums
+from shardfx.passes.sharding.propagate.follow_users import follow_users
+from shardfx.passes.sharding.propagate.spread import Offer, Spread, resume_after_fallbacks, spread_best
+from shardfx.passes.sharding.propagate.state import Op, PropagationState
+
+
+@dataclass(frozen=True)
+class Propagated:
+    fallbacks: tuple[Origin, ...]  # ops without a rule that a split ran into, and that run on whole tensors
+    unruled: tuple[Origin, ...]  # those, and any others without a rule that depend on the batch
+    working_axes: frozenset[str]  # the axes that split some op
+
+
+def propagate(
+    graph: fx.Graph, mesh: Mesh, start_layouts: Callable[[], StartLayouts], device: torch.device
+) -> Propagated:
+    rules: dict[fx.Node, Rule | None] = {}
+    tried: set[fx.Node] = set()
+    while True:
+        state, dependencies = PropagationState(graph, mesh, rules), Dependencies.of(graph)
+        blocked = _spread(graph, state, dependencies, start_layouts())
+        # A fused op stays unless a split that it has no use for runs into a dim that it needs whole.
+        stuck = {offer.op.node for offer in blocked if _needs_whole(offer, dependencies)} - tried
+        tried |= stuck
+        if not expand(graph, sorted(stuck), device):
+            break
+    working_axes = frozenset(
+        axis for op in state.ops for factor_split in op.factor_splits for axis in factor_split.split.axes
+    )
+    follow_users(state, dependencies)
+    defer_sums(state)
+    for op in state.ops:
+        assignment = op.assignment
+        update(op.node, assignment=assignment)
+        for index, value in op.results.items():
+            update(value, layout=assignment.result_layout(index))
+    fallbacks = {offer.op.node for offer in blocked if not offer.op.has_rule}
+    unruled = fallbacks | {op.node for op in state.ops if not op.has_rule and op.node in dependencies.inputs}
+    return Propagated(_origins(fallbacks), _origins(unruled), working_axes)
+
+
+def _origins(nodes: set[fx.Node]) -> tuple[Origin, ...]:
+    return tuple(info(node).origin for node in sorted(nodes))
+
+
+def _needs_whole(offer: Offer, dependencies: Dependencies) -> bool:
+    unnamed = offer.op.rule.factor_split(offer.places, offer.dim, offer.split) is None
+    # A weight's split stands even if a constraint has since given the op another use for the axis.
+    return unnamed and (dependencies.is_weight(offer.value) or not all(map(offer.op.uses, offer.split.axes)))
+
+
+def _spread(
+    graph: fx.Graph, state: PropagationState, dependencies: Dependencies, starts: StartLayouts
+) -> list[Offer]:
+    blocked = _spread_inputs(state, dependencies, starts, microbatches=True)
+    constraints = [op for op in state.ops if is_constraint(op.node)]
+    for op in constraints:
+        for dim, split in info(op.node).layout.splits:
+            if factor_split := op.rule.factor_split(op.rule.results[0], dim, split):
+                state.admit(op, factor_split)
+        op.pins = {axis: set() for axis in state.mesh.axes}
+    blocked += _spread_inputs(state, dependencies, starts, microbatches=False)
+    # An input's axis also goes on from where a constraint has stopped it and put it back.
+    input_axes = {axis for layout in starts.inputs.values() for axis in layout.axes}
+    blocked += _spread_constraints(state, dependencies, constraints, input_axes)
+    defer_sums(state)
+    blocked += _spread_params(graph, state, dependencies, starts)
+    defer_sums(state)
+    return blocked + _spread_constraints(state, dependencies, constraints, set(state.mesh.axes))
+
+
+def _spread_inputs(
+    state: PropagationState, dependencies: Dependencies, starts: StartLayouts, microbatches: bool
+) -> list[Offer]:
+    spread = Spread(state, dependencies, insistent=dependencies.params.__contains__ if microbatches else None)
+    for node, layout in starts.inputs.items():
+        for dim, split in layout.splits:
+            if (MICROBATCH in split.axes) == microbatches:
+                spread.to_users(node, dim, split)
+    resume_after_fallbacks(spread.run())
+    return spread.blocked
+
+
+def _spread_constraints(
+    state: PropagationState, dependencies: Dependencies, constraints: list[Op], axes: set[str]
+) -> list[Offer]:
+    spread = Spread(state, dependencies, insistent=dependencies.is_activation)
+    for op in constraints:
+        for dim, split in op.splits(op.rule.results[0]):
+            if axes.issuperset(split.axes) and MICROBATCH not in split.axes:
+                spread.to_users(op.node, dim, split).to_maker(op.operands[0], dim, split)
+    return spread.run().blocked
+
+
+def _spread_params(
+    graph: fx.Graph, state: PropagationState, dependencies: Dependencies, starts: StartLayouts
+) -> list[Offer]:
+    params = [node for node in graph.find_nodes(op="placeholder") if parameter_behind(node)]
+    params.sort(key=lambda node: min((op.index for op, _ in state.users[node]), default=0))
+    splits = [
+        (node, *entry) for node in params for entry in starts.params[str(parameter_behind(node))].splits
+    ]
+    for node, dim, split in splits:
+        _pin(state, dependencies, node, dim, split.axes)
+    blocked = [offer for seed in splits for offer in spread_best(state, dependencies, *seed).blocked]
+    # Some gradients, like an embedding's, meet their parameter's split nowhere but at the very end.
+    spread = Spread(state, dependencies)
+    for node in outputs(graph):
+        port = info(node).port
+        for dim, split in starts.params[port.name].splits if port and port.kind == "grad" else ():
+            spread.to_maker(node.all_input_nodes[0], dim, split)
+    return blocked + spread.run().blocked
+
+
+def _pin(
+    state: PropagationState, dependencies: Dependencies, weight: fx.Node, dim: int, axes: tuple[str, ...]
+) -> None:
+    """Keep other parameters' splits from overruling this one's at the ops that use it."""
+    for op, index in state.users[weight]:
+        names = {name for name, place in op.rule.operands[index].items() if place.dim == dim}
+        if not dependencies.is_weight(op.node):
+            for axis in axes if names and not is_constraint(op.node) else ():
+                op.pins.setdefault(axis, set()).update(names)
+        elif is_view(op.node) or is_cast(op.node):
+            for result, value in op.results.items():
+                for next_dim in {
+                    place.dim for name, place in op.rule.results[result].items() if name in names
+                }:
+                    _pin(state, dependencies, value, next_dim, axes)

@@ -1,0 +1,45 @@
+"""Let pending sums pass through linear ops, so that several share one reduction and it moves less.
+
+all_reduce(a) + all_reduce(b)   =>   all_reduce(a + b)
+"""
+
+from __future__ import annotations
+
+import math
+
+from shardfx.compiler.ir.graph import info, result_types, tensor_type
+from shardfx.compiler.ir.mesh import MICROBATCH
+from shardfx.compiler.ir.queries import is_cast, leads_out
+from shardfx.passes.sharding.propagate.state import Op, PropagationState
+
+
+def defer_sums(state: PropagationState) -> None:
+    for op in state.ops:
+        op.carried = ()
+        for members in op.rule.linear:
+            layouts = [state.layout(op.operands[index]) for index in members]
+            if not all(layout and layout.pending and layout.reduction == "sum" for layout in layouts):
+                continue
+            if any(len(op.operands[index].users) > 1 for index in members) or _grows(op, members):
+                continue
+            for axis in layouts[0].pending if layouts[0] else ():
+                shared = all(layout and axis in layout.pending for layout in layouts)
+                if shared and not op.uses(axis) and (axis != MICROBATCH or _carries_in_time(op, members)):
+                    op.carried += ((axis, members),)
+
+
+def _grows(op: Op, members: tuple[int, ...]) -> bool:
+    before = [tensor_type(op.operands[index]) for index in members]
+    after = [kind for kind in result_types(op.node) if kind]
+    # A finished gradient is reduced in its parameter's shape and dtype, where it can join a bucket.
+    if leads_out(op.node):
+        return False
+    if is_cast(op.node):
+        return after[0].nbytes > before[0].nbytes
+    return sum(math.prod(kind.shape) for kind in after) > sum(math.prod(kind.shape) for kind in before)
+
+
+def _carries_in_time(op: Op, members: tuple[int, ...]) -> bool:
+    """Whether the op can run for each microbatch: it must not wait for a total, nor for another stage."""
+    stage = info(op.node).stage
+    return len(members) == len(op.operands) and all(info(value).stage == stage for value in op.operands)

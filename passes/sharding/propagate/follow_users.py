@@ -1,0 +1,88 @@
+"""Let users decide the layout of what is free to take any, from the last op to the first.
+
+Every rank has the inputs, so masks, positions and label counts need no communication at all.
+A view that all users gather is better gathered before, where other views can share the result.
+"""
+
+from __future__ import annotations
+
+from torch import fx
+
+from shardfx.compiler.cost.op_cost import flops
+from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.graph import info
+from shardfx.compiler.ir.layout import coarsenings
+from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_cast, is_constraint, is_view
+from shardfx.compiler.rules.rule import FactorSplit
+from shardfx.passes.sharding.propagate.state import Op, PropagationState
+
+
+def follow_users(state: PropagationState, dependencies: Dependencies) -> None:
+    local_axes = {axis for node in state.users if node.op == "placeholder" for axis in _local_axes(node)}
+    costly, spatial = _after_real_work(state), set(state.mesh.axes) - {MICROBATCH}
+    for op in reversed(state.ops):
+        if is_constraint(op.node):
+            if op.node not in dependencies.params:
+                op.factor_splits = _only(op.factor_splits, spatial, state.mesh)
+            continue
+        op.pins = {}
+        if op.node not in dependencies.params:
+            kept = spatial if op in costly else local_axes if op.node in dependencies.inputs else set()
+            op.factor_splits, op.carried = _only(op.factor_splits, kept, state.mesh), ()
+            _take_wanted(state, op)
+        elif dependencies.is_weight(op.node) and (is_view(op.node) or is_cast(op.node)) and not op.carried:
+            op.factor_splits = _only(op.factor_splits, {MICROBATCH}, state.mesh)
+            _take_wanted(state, op)
+        elif op.node.target in REARRANGEMENTS and (users := state.users[op.node]):
+            wanted = {
+                axis for user, at in users for _, split in state.wanted(user, at) for axis in split.axes
+            }
+            if len(op.node.users) == len({user for user, _ in users}):  # it is not also an output
+                op.factor_splits = _only(op.factor_splits, wanted | {MICROBATCH}, state.mesh)
+
+
+def _after_real_work(state: PropagationState) -> set[Op]:
+    """The ops that are, or follow, a matmul or a custom op: too costly for every rank to repeat."""
+    found: set[Op] = set()
+    for op in state.ops:
+        custom = getattr(op.node.target, "namespace", "") not in ("aten", "shardfx")
+        makers = (state.makers[value][0] for value in op.operands if value in state.makers)
+        if op.factor_splits and (custom or not found.isdisjoint(makers) or flops(op.node)):
+            found.add(op)
+    return found
+
+
+def _local_axes(node: fx.Node) -> tuple[str, ...]:
+    port = info(node).port
+    return info(node).layout.axes if port and port.kind == "input" else ()
+
+
+def _only(factor_splits: tuple[FactorSplit, ...], axes: set[str], mesh: Mesh) -> tuple[FactorSplit, ...]:
+    """As much of `factor_splits` as uses nothing but `axes`."""
+    kept: list[FactorSplit] = []
+    for factor_split in factor_splits:
+        for splits in [(factor_split.split,), *coarsenings(factor_split.split, mesh)]:
+            if all(axes.issuperset(split.axes) for split in splits):
+                kept += [FactorSplit(factor_split.factor, split) for split in splits]
+                break
+        else:
+            kept += [factor_split] if MICROBATCH in axes and MICROBATCH in factor_split.split.axes else []
+    return tuple(kept)
+
+
+def _take_wanted(state: PropagationState, op: Op) -> None:
+    """Give `op` the splits that all users of all its results want."""
+    wishes = [
+        [op.rule.factor_split(op.rule.results[index], *entry) for entry in state.wanted(user, position)]
+        for index, value in op.results.items()
+        for user, position in state.users[value]
+    ]
+    emitted = any(user.target is markers.emit for value in op.results.values() for user in value.users)
+    for factor_split in wishes[0] if wishes and not emitted else ():
+        if (
+            factor_split
+            and factor_split not in op.factor_splits
+            and all(factor_split in others for others in wishes[1:])
+        ):
+            state.admit(op, factor_split)

@@ -1,0 +1,1 @@
+"""Weights in safetensors files and Hugging Face folders."""

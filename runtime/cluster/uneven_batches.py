@@ -1,0 +1,88 @@
+"""What ranks tell each other about their batches: checksums, row counts, and whether they have run out."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from shardfx.runtime.cluster.roll_call import require_equal
+from shardfx.runtime.cluster.world import World
+from shardfx.runtime.transport.base import broadcast
+
+Batch = TypeVar("Batch")
+
+
+def require_same_share(notes: Sequence[Mapping[str, str]], data_indices: Sequence[int]) -> None:
+    """Raise unless the ranks that have the same index among the splits of the batch noted the same."""
+    sharers: dict[int, dict[int, Mapping[str, str]]] = {}
+    for rank, (note, index) in enumerate(zip(notes, data_indices, strict=True)):
+        sharers.setdefault(index, {})[rank] = note
+    for index, by_rank in sharers.items():
+        require_equal(
+            f"that share split {index} of the batch passed different data",
+            "Give the sampler the index and count in sharded.data_shard, not the rank and the world size.",
+            by_rank,
+        )
+
+
+def join(world: World, batches: Iterable[Batch], whole: Callable[[Batch], list[Any]]) -> Iterator[Batch]:
+    """This rank's batches, and then empty ones for as long as any rank has more.
+
+    An empty batch is a copy of a busy rank's with no rows, so that its other sizes are those of that step.
+    `whole` gives the tensors of a batch that are not split by rows.
+    """
+    iterator: Iterator[Batch] | None = None
+    while True:
+        with world.roll_call("join") as roll:
+            iterator = iter(batches) if iterator is None else iterator
+            own = [batch] if (batch := next(iterator, _END)) is not _END else []
+            roll.note = bool(own)
+        if not any(roll.notes):
+            return
+        if not all(roll.notes):
+            empty = _share_empty(world, roll.notes.index(True), own, whole)
+            own = own or [pickle.loads(empty)]
+        yield own.pop()
+
+
+_END: Any = object()
+
+
+def _share_empty(
+    world: World, donor: int, own: list[Batch], whole: Callable[[Batch], list[Any]]
+) -> bytearray:
+    with world.roll_call("join") as roll:
+        text = bytearray(_Emptier(whole(own[0])).dumps(own[0]) if world.rank == donor else b"")
+        roll.note = len(text)
+    text = text or bytearray(roll.notes[donor])
+    with world.guard("join"):
+        group = world.everyone(on_host=True)
+        broadcast(group, "sharing an empty batch", torch.frombuffer(text, dtype=torch.uint8), donor)
+    return text
+
+
+class _Emptier(pickle.Pickler):
+    """Pickles a batch of any class with the rows of its tensors left out."""
+
+    def __init__(self, whole: list[Any]) -> None:
+        self._file = io.BytesIO()
+        self._whole = {id(tensor) for tensor in whole}
+        super().__init__(self._file)
+
+    def dumps(self, batch: object) -> bytes:
+        self.dump(batch)
+        return self._file.getvalue()
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor):
+            return NotImplemented
+        kept = value if not value.dim() or id(value) in self._whole else value[:0]
+        return _tensor, (kept.tolist(), tuple(kept.shape), kept.dtype, kept.device.type)
+
+
+def _tensor(values: Any, shape: tuple[int, ...], dtype: torch.dtype, device_type: str) -> torch.Tensor:
+    return torch.tensor(values, dtype=dtype, device=device_type).view(shape)

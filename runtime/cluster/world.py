@@ -1,0 +1,217 @@
+"""The ranks of a job, and the process groups between them."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import ClassVar
+
+import torch
+import torch.distributed as dist
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.collectives import Exchange
+from shardfx.compiler.ir.mesh import Axes, Mesh
+from shardfx.compiler.ir.program import Program
+from shardfx.runtime.cluster.failures import FailureBreaker
+from shardfx.runtime.cluster.rendezvous import choose_device, start_default_group
+from shardfx.runtime.cluster.roll_call import Facts, RollCall, roll_call
+from shardfx.runtime.cluster.watchdog import Watchdog
+from shardfx.runtime.transport.pending import Group, PendingOps
+
+# NCCL's watchdog ends the process, so it must come after our own message.
+_WATCHDOG_DELAY_SECONDS = 10.0
+
+_Partition = tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Sent:
+    """An exchange that was started, and the bytes that it handed to the network."""
+
+    exchange: Exchange
+    sent_bytes: int
+
+
+class _Connections:
+    """What all sharded models of a process share, for as long as its default group lives."""
+
+    current: ClassVar[_Connections | None] = None
+
+    def __init__(self, timeout: float) -> None:
+        self.owns_default = not dist.is_initialized()
+        if self.owns_default:
+            start_default_group(timeout)
+        self.default = dist.group.WORLD
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        assert self.default is not None
+        self.breaker = FailureBreaker(self.rank, self.size, self.default.get_group_store())
+        self._process = os.getpid()
+        self.models = 0
+        self._groups: dict[tuple[object, ...], dist.ProcessGroup | None] = {}
+        # One group for all roll calls, so that calls on different models meet and are found to differ.
+        control = self.group((tuple(range(self.size)),), "control", "gloo", timeout)
+        assert control is not None
+        self.control = control
+        self.watchdog = Watchdog(self.breaker)
+        atexit.register(self.close)
+
+    @classmethod
+    def get(cls, timeout: float) -> _Connections:
+        if cls.current is not None and cls.current.default is not dist.group.WORLD:
+            cls.current.close()
+        if cls.current is None:
+            cls.current = cls(timeout)
+        return cls.current
+
+    def group(
+        self, partition: _Partition, use: str, backend: str, timeout: float
+    ) -> dist.ProcessGroup | None:
+        """This rank's group in `partition`. All ranks must ask for new ones in the same order."""
+        key = (partition, use, backend, timeout)
+        if key not in self._groups:
+            self._groups[key] = None
+            for ranks in partition:
+                made = self._new_group(ranks, backend, timeout)
+                if self.rank in ranks:
+                    self._groups[key] = made
+                    self.breaker.protect(made)
+        return self._groups[key]
+
+    def close(self) -> None:
+        if os.getpid() != self._process:  # a forked child, which has none of the threads
+            return
+        atexit.unregister(self.close)
+        _Connections.current = None
+        self.watchdog.stop()
+        if self.owns_default and self.default is dist.group.WORLD and not self.breaker.tripped:
+            dist.destroy_process_group()
+
+    def _new_group(self, ranks: tuple[int, ...], backend: str, timeout: float) -> dist.ProcessGroup:
+        limit = timedelta(seconds=timeout + (_WATCHDOG_DELAY_SECONDS if backend == "nccl" else 0.0))
+        try:
+            made: dist.ProcessGroup = dist.new_group(list(ranks), timeout=limit, backend=backend)
+        except RuntimeError as error:
+            peers = tuple(rank for rank in ranks if rank != self.rank)
+            raise self.breaker.lost("making a process group", peers, timeout, error) from error
+        return made
+
+
+class World:
+    """One sharded model's view of the job: this rank, its device, and the ways to reach the others."""
+
+    def __init__(self, device: torch.device | str | int | None, timeout: float) -> None:
+        self._connections = connections = _Connections.get(timeout)
+        self.rank, self.size, self.timeout = connections.rank, connections.size, timeout
+        self.control = self._wrap(connections.control, tuple(range(self.size)), on_gpu=False)
+        self.log: list[Sent] | None = None
+        self._groups: dict[Axes | tuple[int, int], Group] = {}
+        self._identity = Facts(
+            "called different sharded models",
+            "Every rank must compile and call its models in the same order.",
+            {"model": f"number {connections.models + 1}"},
+        )
+        with self.roll_call("compile") as roll:
+            self.device = choose_device(device)
+            transport = os.environ.get("SHARDFX_TRANSPORT", "")
+            if transport not in ("", "native"):
+                raise RunError(f'SHARDFX_TRANSPORT is "{transport}". Set it to "native", or unset it.')
+            settings = {"device": self.device.type, "timeout": f"{timeout:g}", "SHARDFX_TRANSPORT": transport}
+            roll.facts.append(Facts("have different settings", "Give all ranks the same.", settings))
+            if self.device.type == "cuda":
+                torch.cuda.set_device(self.device)
+                roll.note = f"{socket.gethostname()} {torch.cuda.get_device_properties(self.device).uuid}"
+        # Counted only now, so that the ranks still agree after one of them tried to compile alone.
+        connections.models += 1
+        # NCCL refuses ranks that share a GPU. They talk over Gloo, through the host's memory.
+        self.on_nccl = (
+            self.device.type == "cuda" and len(set(roll.notes)) == self.size and dist.is_nccl_available()
+        )
+        self.native = self.on_nccl or transport == "native"
+        self.wire_device = self.device if self.on_nccl else torch.device("cpu")
+
+    def roll_call(self, call: str) -> contextlib.AbstractContextManager[RollCall]:
+        """Around work that this rank does alone: all ranks raise if any fails in it, or if they differ."""
+        if self._connections.default is not dist.group.WORLD:
+            raise RunError(f"{call} was called after the process group was destroyed. Destroy it last.")
+        return roll_call(self.control, call, [self._identity])
+
+    def guard(self, activity: str) -> contextlib.AbstractContextManager[None]:
+        """Around work that communicates: an exception in it ends the other ranks' waits too."""
+        return self._connections.breaker.guard(activity)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[list[Sent]]:
+        """Gives a list of the exchanges that this rank starts inside the block, in order."""
+        self.log = []
+        try:
+            yield self.log
+        finally:
+            self.log = None
+
+    def everyone(self, on_host: bool = False) -> Group:
+        """The group of all ranks, for tensors on `wire_device` or on the host. All must ask together."""
+        group = self._connect((tuple(range(self.size)),), "collectives", self.on_nccl and not on_host)
+        assert group is not None
+        return group
+
+    def over(self, mesh: Mesh, axes: Axes) -> Group:
+        """This rank's group over `axes`. All ranks must ask together the first time."""
+        if axes not in self._groups:
+            firsts = mesh.group(tuple(axis for axis in mesh.axes if axis not in axes), 0)
+            partition = tuple(mesh.group(axes, first) for first in firsts)
+            group = self._connect(partition, "collectives", self.on_nccl)
+            assert group is not None
+            self._groups[axes] = group
+            if self.on_nccl and group.others:
+                # NCCL connects at first use and blocks meanwhile, which is safe only in this common order.
+                pending = PendingOps(group, f"connecting the ranks over {', '.join(axes)}")
+                pending.collective(
+                    group.backend.allreduce, [torch.zeros(1, device=self.device)], sent_bytes=0
+                )
+                pending.land()
+        return self._groups[axes]
+
+    def prepare(self, program: Program) -> None:
+        """Make the groups that `program` needs on any rank. All ranks call this together."""
+        for axes in program.groups:
+            self.over(program.mesh, axes)
+        for link in program.links:
+            assert program.pipeline_axis is not None
+            self._link(program.mesh, program.pipeline_axis, link)
+
+    def group_for(self, mesh: Mesh, exchange: Exchange) -> Group:
+        collective = exchange.collective
+        if collective.peer is None:
+            return self._groups[collective.axes]
+        here = mesh.coordinates(self.rank)[collective.axes[0]]
+        return self._groups[(here, collective.peer) if collective.kind == "send" else (collective.peer, here)]
+
+    def _link(self, mesh: Mesh, axis: str, link: tuple[int, int]) -> None:
+        """A group for one direction between two stages, because NCCL runs a group's transfers one by one."""
+        firsts = mesh.group(tuple(other for other in mesh.axes if other != axis), 0)
+        lines = [mesh.group((axis,), first) for first in firsts]
+        partition = tuple(tuple(line[end] for end in sorted(link)) for line in lines)
+        group = self._connect(partition, "up" if link[0] < link[1] else "down", self.on_nccl)
+        if group is not None and link not in self._groups:
+            self._groups[link] = group
+            pending = PendingOps(group, f"connecting stage {link[0]} to stage {link[1]}")
+            post = pending.send if mesh.coordinates(self.rank)[axis] == link[0] else pending.receive
+            post(torch.zeros(1, device=self.wire_device), 1 - group.member)
+            pending.land()
+
+    def _connect(self, partition: _Partition, use: str, on_gpu: bool) -> Group | None:
+        backend = self._connections.group(partition, use, "nccl" if on_gpu else "gloo", self.timeout)
+        if backend is None:
+            return None
+        return self._wrap(backend, next(ranks for ranks in partition if self.rank in ranks), on_gpu)
+
+    def _wrap(self, backend: dist.ProcessGroup, ranks: Sequence[int], on_gpu: bool) -> Group:
+        shared = self._connections
+        member = ranks.index(self.rank)
+        return Group(backend, tuple(ranks), member, on_gpu, self.timeout, shared.breaker, shared.watchdog)

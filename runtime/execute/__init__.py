@@ -1,0 +1,1 @@
+"""What runs a program: on a real rank, from a CUDA graph, or with all ranks in one process."""

@@ -1,0 +1,157 @@
+"""Run every rank's program in one process, with collectives done by copying.
+
+It needs no process group, and is strict where real backends are silent: a tensor whose shape or dtype
+is not the planned one is an error. `shardfx.verify` and most tests are built on it.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.collectives import Cut, Exchange, Parcel
+from shardfx.compiler.ir.graph import Port, TensorType, info, placeholders
+from shardfx.compiler.ir.inplace import OVERWRITING
+from shardfx.compiler.ir.program import Program
+
+_COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
+    "sum": torch.add,
+    "max": torch.maximum,
+    "min": torch.minimum,
+}
+
+Values = Mapping[Port, torch.Tensor]
+# What each rank has put into one communication.
+_Meeting = dict[int, tuple[Exchange, list[torch.Tensor]]]
+
+
+def simulate(programs: Sequence[Program], inputs: Sequence[Values]) -> list[dict[Port, torch.Tensor]]:
+    """The outputs of each rank, given its inputs."""
+    meetings: dict[Hashable, _Meeting] = defaultdict(dict)
+    results: list[dict[Port, torch.Tensor]] = [{} for _ in programs]
+    running = {
+        rank: _run(program, inputs[rank], meetings, results[rank]) for rank, program in enumerate(programs)
+    }
+    waiting: dict[int, fx.Node | None] = {}
+    with torch.no_grad():
+        while running:
+            before, waiting = waiting, {rank: next(steps, None) for rank, steps in running.items()}
+            if waiting == before:
+                places = "; ".join(
+                    f"rank {rank} at {info(node).origin}" for rank, node in waiting.items() if node
+                )
+                raise RunError(f"The ranks wait for each other: {places}.")
+            running = {rank: steps for rank, steps in running.items() if waiting[rank]}
+    return results
+
+
+def _run(
+    program: Program, inputs: Values, meetings: dict[Hashable, _Meeting], results: dict[Port, torch.Tensor]
+) -> Iterator[fx.Node]:
+    """Run one rank, yielding a `wait` node for as long as it has to wait there."""
+    values: dict[fx.Node, Any] = dict(
+        zip(placeholders(program.graph), map(inputs.__getitem__, program.inputs), strict=True)
+    )
+    last_users = {value: node for node in program.graph.nodes for value in node.all_input_nodes}
+    turns: Counter[Hashable] = Counter()
+    for node in program.graph.nodes:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.op == "output":
+            results.update(zip(program.outputs, args[0], strict=True))
+            return
+        if node.target is collectives.start:
+            values[node] = _start(node, args, meetings, turns)
+        elif node.target is collectives.wait:
+            meeting = values[node.all_input_nodes[0]]
+            while len(meeting) < len(meeting[program.rank][0].group):
+                yield node
+            values[node] = _finish(meeting, program.rank)
+        elif node.op == "call_function" and (taken := info(node).overwrites) is not None:
+            values[node] = OVERWRITING[node.target](*args, **kwargs, out=args[taken])
+        elif node.target is torch.ops.aten.empty.memory_format:
+            values[node] = _spoiled(node.target(*args, **kwargs))
+        elif callable(node.target):
+            values[node] = node.target(*args, **kwargs)
+        kind, made = info(node).type, values[node]
+        if isinstance(kind, TensorType):
+            assert (made.shape, made.dtype) == (kind.shape, kind.dtype), (
+                f"{node.format_node()} from {info(node).origin} is {made.dtype} {made.shape}, not {kind}"
+            )
+        for value in node.all_input_nodes:
+            if last_users[value] is node:
+                del values[value]
+
+
+def _start(
+    node: fx.Node,
+    tensors: Sequence[torch.Tensor],
+    meetings: dict[Hashable, _Meeting],
+    turns: Counter[Hashable],
+) -> _Meeting:
+    transfer = info(node).exchange
+    assert transfer
+    kind = transfer.collective.kind
+    upward = (kind == "send") == (transfer.member == 0) if kind in ("send", "recv") else None
+    key = (transfer.group, upward, turns[transfer.group, upward])
+    turns[transfer.group, upward] += 1
+    meeting = meetings[key]
+    meeting[transfer.rank] = transfer, [tensor.clone() for tensor in tensors]
+    if len(meeting) == len(transfer.group):
+        del meetings[key]
+    for parcel, tensor in zip(transfer.parcels, tensors, strict=False):
+        # A real runtime may overwrite these, so anything that still reads one must go wrong here too.
+        if parcel.donated and tensor.is_contiguous():
+            _spoiled(tensor)
+    return meeting
+
+
+def _spoiled(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+
+def _finish(meeting: _Meeting, rank: int) -> list[torch.Tensor]:
+    transfer = meeting[rank][0]
+    kind = transfer.collective.kind
+    if kind == "send":
+        return []
+    if kind == "recv":
+        return [tensor.contiguous() for other in meeting if other != rank for tensor in meeting[other][1]]
+    senders = [meeting[member] for member in transfer.group]
+    assert all(theirs.collective == transfer.collective for theirs, _ in senders), "ranks are out of step"
+    return [
+        _assemble(
+            transfer,
+            parcel,
+            [_piece(tensors[at], theirs.parcels[at].send, transfer.member) for theirs, tensors in senders],
+        )
+        for at, parcel in enumerate(transfer.parcels)
+    ]
+
+
+def _indices(cut: Cut, member: int) -> torch.Tensor:
+    return torch.tensor(
+        [at for start, stop in cut.runs[member] for at in range(start, stop)], dtype=torch.int64
+    )
+
+
+def _piece(tensor: torch.Tensor, cut: Cut | None, member: int) -> torch.Tensor:
+    return tensor if cut is None else tensor.reshape(cut.view)[:, _indices(cut, member)]
+
+
+def _assemble(transfer: Exchange, parcel: Parcel, arrived: list[torch.Tensor]) -> torch.Tensor:
+    cut = parcel.receive
+    if cut is None:
+        total = functools.reduce(_COMBINE[transfer.collective.reduction], arrived)
+        return total.reshape(parcel.shape).contiguous()
+    result = arrived[0].new_empty(cut.view)
+    for member, piece in enumerate(arrived):
+        indices = _indices(cut, member)
+        result[:, indices] = piece.reshape(cut.view[0], len(indices), cut.view[2])
+    return result.view(parcel.shape)

@@ -1,0 +1,1 @@
+"""A model's parameters, gradients and buffers on one rank."""

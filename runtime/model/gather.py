@@ -1,0 +1,96 @@
+"""Puts sharded tensors together again on the host, one at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from shardfx.compiler.errors import RunError
+from shardfx.runtime.cluster.roll_call import require_equal
+from shardfx.runtime.model.gradients import local_gradient, with_gradients
+from shardfx.runtime.model.shards import Shards
+from shardfx.runtime.transport.base import broadcast
+from shardfx.runtime.transport.pending import PendingOps
+
+
+def full_state_dict(shards: Shards, rank: int | None) -> dict[str, Any]:
+    world = shards.world
+    with world.roll_call(f"full_state_dict(rank={rank})"):
+        _check_rank(rank, world.size)
+        shards.check()
+        shards.check_structure()
+        state = shards.model.state_dict(keep_vars=True)
+    names = {id(parameter): name for name, parameter in shards.parameters.items()}
+    wanted = rank in (None, world.rank)
+    wholes: dict[int, Any] = {}  # by identity, so that tied names keep sharing one tensor
+    with world.guard("full_state_dict"):
+        for value in state.values():
+            if id(value) in wholes:
+                continue
+            if name := names.get(id(value)):
+                wholes[id(value)] = assemble(shards, name, shards.local(name), rank)
+            elif isinstance(value, torch.Tensor):
+                # A DTensor here is one that a state-dict hook has derived from a parameter.
+                whole = value.full_tensor() if isinstance(value, DTensor) else value
+                wholes[id(value)] = whole.detach().to("cpu", copy=True) if wanted else None
+    return {key: wholes.get(id(value), value) for key, value in state.items()} if wanted else {}
+
+
+def full_grads(shards: Shards, rank: int | None) -> dict[str, torch.Tensor | None]:
+    world = shards.world
+    with world.roll_call(f"full_grads(rank={rank})") as roll:
+        _check_rank(rank, world.size)
+        own = {name: local_gradient(shards, name) for name in with_gradients(shards)}
+        roll.note = "".join(
+            "-" if shards.regions[name] is None else "1" if name in own else "0" for name in shards.parameters
+        )
+    present = {}
+    for index, name in enumerate(shards.parameters):
+        flags = {holder: note[index] == "1" for holder, note in enumerate(roll.notes) if note[index] != "-"}
+        states = {holder: {name: "a gradient" if flag else "None"} for holder, flag in flags.items()}
+        require_equal("have different gradients", "Call zero_grad on every rank or on none.", states)
+        present[name] = any(flags.values())
+    with world.guard("full_grads"):
+        wholes = {
+            name: assemble(shards, name, own.get(name), rank) if present[name] else None for name in present
+        }
+    return wholes if rank in (None, world.rank) else {}
+
+
+def _check_rank(rank: int | None, size: int) -> None:
+    if rank is not None and rank not in range(size):
+        raise RunError(f"There is no rank {rank!r}. Pass one from 0 to {size - 1}, or None for every rank.")
+
+
+def assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | None) -> torch.Tensor | None:
+    """The first holder of each part sends it to one rank, which passes the whole on if all want it."""
+    world, storage = shards.world, shards.storage[name]
+    group, root, activity = world.everyone(on_host=True), rank or 0, f"gathering {name}"
+    holders: dict[str, tuple[int, tuple[slice, ...]]] = {}
+    for holder in range(world.size):
+        region = storage.region(shards.mesh, holder)
+        if region is not None and all(part.start < part.stop for part in region):
+            holders.setdefault(repr(region), (holder, region))
+    whole = torch.empty(storage.shape, dtype=storage.dtype) if rank in (None, world.rank) else None
+    pending, arrivals = PendingOps(group, activity), []
+    for holder, region in holders.values():
+        if holder == world.rank:
+            assert shard is not None
+            part = shard.detach().cpu()
+            if holder != root:
+                pending.send(part.contiguous(), root)
+            else:
+                arrivals.append((region, part))
+        elif world.rank == root:
+            part = torch.empty([run.stop - run.start for run in region], dtype=storage.dtype)
+            pending.receive(part, holder)
+            arrivals.append((region, part))
+    pending.land()
+    if whole is not None:
+        for region, part in arrivals:
+            whole[region] = part
+        if rank is None:
+            broadcast(group, activity, whole, root)
+    return whole

@@ -1,0 +1,189 @@
+"""Builds a model without its weights, and later initializes it shard by shard."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.torch_private import has_views
+from shardfx.runtime.model.gather import assemble
+from shardfx.runtime.model.members import buffers_of
+from shardfx.runtime.model.shards import Shards, write_buffer
+
+# These read no values. Any other use of a stand-in makes it whole.
+_DESCRIBING = {torch.Tensor.dim, torch.Tensor.size, torch.Tensor.numel, torch.Tensor.is_floating_point} | {
+    getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
+}
+
+
+@contextlib.contextmanager
+def empty_weights() -> Iterator[None]:
+    """A context in which modules get parameters on the meta device, but real buffers.
+
+    Compile the model, and then fill it with `load_safetensors`, `load` or `init_weights`.
+    """
+    thread = threading.current_thread()
+    twins = WeakIdKeyDictionary()  # so that a parameter that is registered twice stays one
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        if parameter.is_meta or nn.parameter.is_lazy(parameter) or threading.current_thread() is not thread:
+            return parameter
+        if parameter not in twins:
+            twins[parameter] = _like(parameter, torch.empty_like(parameter, device="meta"))
+        twin: nn.Parameter = twins[parameter]
+        return twin
+
+    # The hook may give a replacement, as its documentation says and its annotation does not.
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        yield
+
+
+def init_weights(shards: Shards, function: Callable[[nn.Module], object], seed: int) -> None:
+    """Every rank runs `model.apply(function)` on the CPU from one seed, and keeps its own shards."""
+    with shards.world.roll_call(f"init_weights(seed={seed})"):
+        if not callable(function) or not isinstance(seed, int):
+            raise RunError("init_weights takes a function of one module, and an int as its seed.")
+        shards.check_structure()
+        stand_ins = _StandIns(shards)
+
+    def initialize(module: nn.Module) -> None:
+        with stand_ins:
+            function(module)
+        stand_ins.put_all_back()
+
+    try:
+        with stand_ins.installed(), torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            nn.Module.apply(shards.model, initialize)
+    except Exception:
+        if stand_ins.in_roll_call:
+            raise
+        # This meets whichever roll call the other ranks come to next.
+        with shards.world.roll_call("init_weights"):
+            raise
+    with shards.world.roll_call("the end of init_weights"):
+        pass
+
+
+class _StandIns(TorchFunctionMode):
+    """Plain tensors in place of all parameters and buffers, each of which has memory only while it is in use.
+
+    A module's function may also write to its children's parameters, or scale what theirs have written. So
+    which tensors it needs shows only as it runs.
+    """
+
+    def __init__(self, shards: Shards) -> None:
+        super().__init__()
+        self.in_roll_call = False
+        self._shards, self._members = shards, {**shards.members, **buffers_of(shards.model)}
+        self._real = {name: member.get() for name, member in self._members.items()}
+        self._tensors = {name: _like(real, _hollow(real)) for name, real in self._real.items()}
+        self._names = {id(tensor): name for name, tensor in self._tensors.items()}
+        self._blank = set(shards.unfilled())
+        self._whole: list[str] = []
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        try:
+            for name, member in self._members.items():
+                member.set(self._tensors[name])
+            yield
+        finally:
+            for name, member in self._members.items():
+                member.set(self._real[name])
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Iterable[type],
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func not in _DESCRIBING:
+            self._bring(list(self._among([*args, *(kwargs or {}).values()])))
+        return func(*args, **(kwargs or {}))
+
+    def put_all_back(self) -> None:
+        for name, member in self._members.items():
+            for table, key in member.slots:
+                if (assigned := table.get(key)) is not self._tensors[name]:
+                    if assigned is None or id(assigned) in self._names:
+                        raise RunError(
+                            f"The function given to init_weights removed or tied {name}. Change the model's "
+                            "structure before shardfx.compile."
+                        )
+                    self._tensors[name].data, table[key] = assigned.detach().cpu(), self._tensors[name]
+                    self._whole += [name] * (name not in self._whole)
+        for name in list(self._whole):
+            self._put_back(name)
+
+    def _among(self, values: Iterable[Any]) -> Iterator[str]:
+        for value in values:
+            if isinstance(value, list | tuple):
+                yield from self._among(value)
+            elif id(value) in self._names:
+                yield self._names[id(value)]
+
+    def _bring(self, names: list[str]) -> None:
+        for name in names:
+            if name in self._whole:
+                continue
+            for idle in [it for it in self._whole if it not in names and not has_views(self._tensors[it])]:
+                self._put_back(idle)
+            self._tensors[name].data = self._values(name)
+            self._whole.append(name)
+
+    def _values(self, name: str) -> torch.Tensor:
+        real, world = self._real[name], self._shards.world
+        if name not in self._shards.parameters:
+            values: torch.Tensor = real.to("cpu", copy=True)
+            return values
+        if name in self._blank:
+            return torch.full(real.shape, float("nan") if real.is_floating_point() else 0, dtype=real.dtype)
+        self.in_roll_call = True
+        with world.roll_call(f"init_weights, reading {name}"):
+            pass
+        with world.guard("init_weights"):
+            whole = assemble(self._shards, name, self._shards.local(name), None)
+        self.in_roll_call = False
+        assert whole is not None
+        # Gloo lets go of its tensors when it likes, and all ranks must find the same ones without views.
+        return whole.clone()
+
+    def _put_back(self, name: str) -> None:
+        shards, real, whole = self._shards, self._real[name], self._tensors[name]
+        if whole.shape != real.shape:
+            raise RunError(
+                f"The function given to init_weights changed the shape of {name} from {list(real.shape)} to "
+                f"{list(whole.shape)}. Change the model's structure before shardfx.compile."
+            )
+        if name not in shards.parameters:
+            write_buffer(real, whole)
+        elif (region := shards.regions[name]) is not None:
+            shards.local(name).copy_(whole[region])
+        # What was only read, or written in part, still has NaN in it and stays unfilled.
+        if not (whole.is_floating_point() and whole.numel() and whole.max().isnan()):
+            shards.mark_filled([name])
+        self._blank.discard(name)
+        self._whole.remove(name)
+        whole.data = _hollow(real)
+
+
+def _hollow(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+
+
+def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """`values` as a parameter if `original` is one, and with the attributes that libraries have given it."""
+    made = nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values
+    vars(made).update(vars(original))
+    return made

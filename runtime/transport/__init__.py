@@ -1,0 +1,1 @@
+"""Exchanges as operations of a process group."""

@@ -1,0 +1,79 @@
+"""What the ways to carry out an exchange have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from shardfx.compiler.ir.collectives import Cut, Exchange
+from shardfx.runtime.transport.messages import Piece
+from shardfx.runtime.transport.pending import Group, PendingOps
+
+Finish = Callable[[], list[torch.Tensor]]
+
+# Not every backend reduces these dtypes, so they travel as others.
+_REDUCED_AS = {torch.bool: torch.uint8, torch.int16: torch.int32}
+
+
+class Transport(ABC):
+    """One exchange as operations of a process group. All that is the same at every call is worked out once.
+
+    Each result is contiguous and has memory of its own, or that of a donated operand.
+    """
+
+    def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
+        self.exchange = exchange
+        self.parcels = exchange.parcels
+        self.dtypes = [parcel.dtype for parcel in exchange.parcels]
+        self.group = group
+        self.device = device
+        self.count, self.member = len(exchange.group), exchange.member
+        # By member, then by parcel.
+        self.sent = self._pieces([parcel.send for parcel in exchange.parcels])
+        self.received = self._pieces([parcel.receive for parcel in exchange.parcels])
+
+    @abstractmethod
+    def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
+        """Post the operations. The function that this gives makes the results once they have landed."""
+
+    def empty_results(self) -> list[torch.Tensor]:
+        return [torch.empty(parcel.shape, dtype=parcel.dtype, device=self.device) for parcel in self.parcels]
+
+    def reduce_op(self) -> dist.ReduceOp.RedOpType:
+        reduction = self.exchange.collective.reduction
+        if reduction == "min":
+            return dist.ReduceOp.MIN
+        return dist.ReduceOp.MAX if reduction == "max" or self.dtypes[0] == torch.bool else dist.ReduceOp.SUM
+
+    def _pieces(self, cuts: Sequence[Cut | None]) -> list[list[Piece]]:
+        return [[Piece(cut, member, self.device) for cut in cuts if cut] for member in range(self.count)]
+
+
+def reducible(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor` in a dtype that every backend can reduce, to be turned back with `restored`."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor)
+    return tensor.to(_REDUCED_AS[tensor.dtype]) if tensor.dtype in _REDUCED_AS else tensor
+
+
+def restored(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if tensor.dtype == dtype:
+        return tensor
+    return torch.view_as_complex(tensor.view(-1, 2)) if dtype.is_complex else tensor.to(dtype)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory, which every backend can move whatever its dtype."""
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def broadcast(group: Group, activity: str, tensor: torch.Tensor, root: int) -> None:
+    if tensor.numel() and group.others:
+        options = torch.distributed.BroadcastOptions()
+        options.rootRank = root
+        pending = PendingOps(group, activity)
+        pending.collective(group.backend.broadcast, [as_bytes(tensor)], options, sent_bytes=tensor.nbytes)
+        pending.land()

@@ -1,0 +1,115 @@
+"""Every message that shardfx sends starts and ends here, so that any that fails says what it was for."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardfx.compiler.errors import RunError
+from shardfx.runtime.cluster.failures import FailureBreaker
+from shardfx.runtime.cluster.watchdog import Queued, Watchdog
+
+
+@dataclass(frozen=True)
+class Group:
+    """A process group, with what it takes to report its failures."""
+
+    backend: dist.ProcessGroup
+    ranks: tuple[int, ...]  # ascending
+    member: int  # this rank's place among them
+    on_gpu: bool  # a wait holds up the current CUDA stream instead of the host
+    timeout: float
+    breaker: FailureBreaker
+    watchdog: Watchdog
+    others: tuple[int, ...] = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "others", self.ranks[: self.member] + self.ranks[self.member + 1 :])
+
+
+class PendingOps:
+    """Operations on one group that are under way for one purpose.
+
+    It holds their tensors until they land. On a GPU the current stream has waited for NCCL's by then, so the
+    allocator may reuse the memory at once, and no tensor needs `record_stream`.
+    """
+
+    __slots__ = ("_activity", "_group", "_operations", "sent_bytes")
+
+    def __init__(self, group: Group, activity: str) -> None:
+        self._group = group
+        self._activity = activity
+        self._operations: list[tuple[dist.Work, tuple[int, ...], object]] = []
+        self.sent_bytes = 0
+
+    def send(self, tensor: torch.Tensor, member: int) -> None:
+        self.sent_bytes += tensor.nbytes
+        self._post(self._group.backend.send, (self._group.ranks[member],), _message(tensor), member, 0)
+
+    def receive(self, tensor: torch.Tensor, member: int) -> None:
+        self._post(self._group.backend.recv, (self._group.ranks[member],), _message(tensor), member, 0)
+
+    def collective(self, method: Callable[..., dist.Work], *arguments: Any, sent_bytes: int) -> None:
+        """Start a method of the process group, which sends `sent_bytes` under a ring algorithm."""
+        self.sent_bytes += sent_bytes
+        self._post(method, self._group.others, *arguments)
+
+    def land(self) -> None:
+        if self._group.on_gpu:
+            self._land_on_stream()
+        else:
+            self._land_on_host()
+        self._operations.clear()
+
+    def _post(self, method: Callable[..., dist.Work], peers: tuple[int, ...], *arguments: Any) -> None:
+        try:
+            self._operations.append((method(*arguments), peers, arguments))
+        except RuntimeError as error:
+            # Gloo refuses to start on a closed link. Any other refusal is about the arguments.
+            if method.__name__ not in ("send", "recv") and not isinstance(error, dist.DistError):
+                raise
+            raise self._lost(peers, error) from error
+
+    def _land_on_host(self) -> None:
+        group = self._group
+        deadline = time.monotonic() + group.timeout
+        try:
+            for work, peers, _ in self._operations:
+                group.watchdog.wait = work
+                try:
+                    work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
+                except RuntimeError as error:
+                    raise self._lost(peers, error) from error
+        finally:
+            group.watchdog.wait = None
+
+    def _land_on_stream(self) -> None:
+        for work, peers, _ in self._operations:
+            try:
+                work.wait()
+            except RuntimeError as error:
+                raise self._lost(peers, error) from error
+        if self._operations and not torch.cuda.is_current_stream_capturing():
+            # The watchdog watches an event, because the work itself would keep its tensors alive.
+            event = torch.cuda.Event()
+            event.record()
+            group = self._group
+            group.watchdog.queue.append(Queued(self._activity, group.others, event.query, group.timeout))
+
+    def _lost(self, peers: tuple[int, ...], cause: Exception) -> RunError:
+        group, activity = self._group, self._activity
+        if stuck := group.watchdog.oldest_unfinished():
+            activity += f", while its GPU had not finished {stuck.activity}"
+        return group.breaker.lost(activity, peers, group.timeout, cause)
+
+
+def _message(tensor: torch.Tensor) -> list[torch.Tensor]:
+    # Gloo would send the wrong elements without a word.
+    assert tensor.is_contiguous()
+    return [tensor]

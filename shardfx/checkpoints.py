@@ -1,0 +1,71 @@
+"""Checkpoints and pretrained weights. Every rank must make each call, and all raise if it fails on one."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from shardfx.compiler.errors import RunError
+from shardfx.model import ShardedModel
+from shardfx.runtime.checkpoint import load as loading
+from shardfx.runtime.checkpoint import save as saving
+from shardfx.runtime.checkpoint.pretrained import load as pretrained
+from shardfx.runtime.model.init_weights import empty_weights as empty_weights
+from shardfx.step_cache import StepCache
+
+
+def save(
+    path: str | os.PathLike[str], sharded: ShardedModel, optimizer: Optimizer | None = None, extra: Any = None
+) -> None:
+    """Write a torch.distributed.checkpoint folder. One that is there stays whole until the new one is.
+
+    Args:
+        path: A folder on a file system that all hosts share.
+        sharded: Its weights, its buffers and the state of its random ops are saved.
+        optimizer: Its state and settings are saved.
+        extra: JSON-like data, such as the step number or a scheduler's state dict. Rank 0's is saved.
+    """
+    steps = _steps_of("save", path, sharded)
+    saving.save(Path(path), steps.shards, optimizer, {"seed": steps.seed, "counter": steps.counter}, extra)
+
+
+def load(path: str | os.PathLike[str], sharded: ShardedModel, optimizer: Optimizer | None = None) -> Any:
+    """Restore what `save` wrote, under any spec and world size, and give its `extra`.
+
+    A checkpoint that is damaged, or is of another model or optimizer, is refused before anything changes.
+    """
+    steps = _steps_of("load", path, sharded)
+    random, extra = loading.load(Path(path), steps.shards, optimizer)
+    steps.seed, steps.counter = random["seed"], random["counter"]
+    return extra
+
+
+def load_safetensors(
+    path: str | os.PathLike[str], sharded: ShardedModel, *, strict: bool = True
+) -> list[str]:
+    """Read a safetensors file or a Hugging Face model folder, each rank reading only its shards.
+
+    Args:
+        path: A file, an index, or a folder with either.
+        sharded: The model to fill. It may have been built under `empty_weights`.
+        strict: If False, tensors that the files lack stay as they are, as a new head or adapters must.
+
+    Returns:
+        The names of the model's tensors that the files lack.
+    """
+    steps = _steps_of("load_safetensors", path, sharded)
+    return pretrained.load_safetensors(Path(path), steps.shards, strict)
+
+
+def _steps_of(call: str, path: object, sharded: object) -> StepCache:
+    if not isinstance(path, str | os.PathLike) or not isinstance(sharded, ShardedModel):
+        raise RunError(
+            f"shardfx.{call} takes a path and then what shardfx.compile returned, not a "
+            f"{type(path).__name__} and a {type(sharded).__name__}."
+        )
+    if not os.fspath(path) or "://" in str(path):
+        raise RunError(f"shardfx.{call} takes a path on a mounted file system, not {path!r}.")
+    return sharded._steps

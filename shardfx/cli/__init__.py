@@ -1,0 +1,140 @@
+"""The `shardfx` command. Only the commands that take a model import torch."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import io
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+
+from shardfx.cli.progress import Progress
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.errors import ShardfxError
+from shardfx.compiler.spec import Spec, find_errors, parse, read_spec
+
+_MISTAKE = 2
+_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # names may be in any script, and a console may not be
+            stream.reconfigure(errors="backslashreplace")
+    options = _parser().parse_args(argv)
+    try:
+        text, status = _run(options)
+        print(text, end="", flush=True)
+    except ShardfxError as error:
+        print(error, file=sys.stderr)
+        return _MISTAKE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # as after `| head`; Python would complain again when it flushes at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return status
+
+
+def _run(options: argparse.Namespace) -> tuple[str, int]:
+    """What to print, and the exit status."""
+    spec = _spec(options.spec)
+    if options.command == "check":
+        if options.world_size is not None:
+            spec.build_mesh(options.world_size)
+        return str(spec), 0
+    mesh = spec.build_mesh(options.world_size)
+    # What a model prints must not land in the JSON.
+    with Progress(sys.stderr) as progress, warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+        warnings.showwarning = lambda message, *_, **__: progress.say(f"warning: {message}")
+        progress.step("Importing torch")
+        from shardfx.cli import commands
+
+        return commands.run(options, spec, mesh, progress)
+
+
+def _spec(argument: str) -> Spec:
+    if argument.lstrip().lower().startswith("mesh ") and not os.path.exists(argument):
+        text, file = os.fsencode(argument), "<spec>"
+    else:
+        text, file = read_spec(argument), argument
+    if errors := find_errors(text, file):
+        raise ShardfxError("\n\n".join(map(str, errors)))
+    return parse(text, file)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="shardfx", description="See what a sharding spec does to a model, with no GPU or cluster."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
+        if name != "check":
+            _add_model(sub)
+        sub.add_argument("spec", metavar="SPEC", help="a spec file")
+        sub.add_argument(
+            "--world-size", type=_positive, metavar="N", help="the ranks that a * in the mesh fills"
+        )
+        return sub
+
+    command("check", "print a spec in canonical form, or its errors")
+    plan = command("plan", "show each rank's memory, communication and pipeline bubble")
+    plan.add_argument("--json", action="store_true", help="print JSON, with every collective")
+    _add_hardware(plan)
+    graph = command("graph", "draw the graph that a rank runs")
+    _add_output(graph)
+    graph.add_argument("--rank", type=int, default=0, metavar="R", help="the rank to draw (default: 0)")
+    graph.add_argument("--after", metavar="PASS", help="draw the graph as this pass leaves it")
+    graph.add_argument("--module", metavar="PATTERN", help="draw only these modules, op by op")
+    timeline = command("timeline", "draw the estimated timeline of a pipeline's step")
+    _add_output(timeline)
+    _add_hardware(timeline)
+    command("verify", "run every rank in one process, and exit 1 unless the numbers equal eager PyTorch's")
+    return parser
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        metavar="MODEL",
+        help="FILE.py:FUNCTION, which returns (model, example) or (model, example, loss); "
+        "or hf:NAME_OR_FOLDER, which is built from its config without its weights",
+    )
+    group = parser.add_argument_group("hf: models")
+    group.add_argument("--batch", type=_positive, metavar="N", help="rows in the whole batch, over all ranks")
+    group.add_argument("--seq", type=_positive, metavar="N", help="tokens in a row")
+    group.add_argument(
+        "--dtype",
+        choices=("fp32", "bf16", "fp16"),
+        help="of the parameters (default: the config's, and fp32 for verify)",
+    )
+
+
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FILE", help="a .dot, .svg, .png or .pdf file"
+    )
+
+
+def _add_hardware(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("hardware, for estimates")
+    for figure in fields(Hardware):
+        group.add_argument(
+            "--" + figure.name.replace("_", "-"),
+            type=_positive if isinstance(figure.default, int) else float,
+            default=figure.default,
+            metavar="N",
+            help=f"{figure.metadata['help']} (default: %(default)g)",
+        )
+
+
+def _positive(text: str) -> int:
+    with contextlib.suppress(ValueError):
+        if 0 < int(text) < 2**31:
+            return int(text)
+    raise argparse.ArgumentTypeError(f"{text} is not a whole number from 1 to {2**31 - 1}")

@@ -1,0 +1,204 @@
+"""From a model, a spec and one call to a partition: capture, then the passes. No process group is needed."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from shardfx.compiler.capture import Call, Signature, bind, capture, signature
+from shardfx.compiler.capture.call import Loss
+from shardfx.compiler.capture.guards.aliases import check_aliases, trainable_memory
+from shardfx.compiler.errors import CompileError, ShardfxWarning
+from shardfx.compiler.ir.graph import Origin, TensorType
+from shardfx.compiler.ir.mesh import Axes
+from shardfx.compiler.ir.program import Storage
+from shardfx.compiler.ir.trace import Mode, Trace
+from shardfx.compiler.report.dump import write_dump
+from shardfx.compiler.spec import Spec, match_layouts
+from shardfx.passes.driver import PASS_NAMES, CompileRequest, Partitioned, partition, prepare
+from shardfx.passes.pipeline.assign_stages import Stages, plan_stages
+from shardfx.passes.pipeline.plan_schedule import stage_owners
+from shardfx.passes.prepare.inexact_microbatches import join_microbatches
+from shardfx.passes.sharding.plan_batch import Batch, plan_batch
+from shardfx.passes.sharding.plan_storage import plan_storage
+
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
+
+def split_example(example: object) -> Arguments:
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    if isinstance(example, tuple | list):
+        return tuple(example), {}
+    raise CompileError(
+        "example must be a tuple of positional inputs or a dict of keyword inputs, not a "
+        f"{type(example).__name__}. For one input, pass example=(x,)."
+    )
+
+
+@dataclass(frozen=True)
+class Compiled:
+    trace: Trace
+    partition: Partitioned
+
+
+class Compiler:
+    """Compiles the calls of one model under one spec. Storage and stages are decided once for all."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        spec: Spec,
+        *,
+        loss: Loss | None,
+        world_size: int | None,
+        device: torch.device,
+        strict: bool = False,
+        dump: str | os.PathLike[str] | None = None,
+        rank: int = 0,
+    ) -> None:
+        self.spec, self.mesh = spec, spec.build_mesh(world_size)
+        self._model, self._loss, self._device = model, loss, device
+        self._strict, self._dump, self._rank = strict, dump, rank
+        self._modules = [name for name, _ in model.named_modules() if name]
+        self._recomputed = frozenset(
+            name for pattern in spec.recompute for name in pattern.select(self._modules, "module")
+        )
+        self._storage: dict[str, Storage] | None = None
+        self._stages: Stages | None = None
+        self._example: tuple[Signature, Trace] | None = (
+            None  # kept from planning stages for the first compile
+        )
+        self._trainable = trainable_memory(model)
+        self._inputs_checked = False
+        self._warned: set[str] = set()
+
+    @property
+    def data_axes(self) -> Axes:
+        """The axes that split dim 0 of the inputs, major first."""
+        firsts = [it.layout.entries[0] for it in self.spec.inputs if it.layout.entries]
+        return next((axes for axes in reversed(firsts) if axes), ())
+
+    def storage(self, example: Arguments | None) -> dict[str, Storage]:
+        """Where each parameter is stored, under its first name."""
+        if self._storage is None:
+            names = defaultdict(list)
+            for name, parameter in self._model.named_parameters(remove_duplicate=False):
+                names[id(parameter)].append(name)
+            parameters = dict(self._model.named_parameters())
+            types = {name: TensorType(tuple(it.shape), it.dtype) for name, it in parameters.items()}
+            aliases = {name: tuple(names[id(it)]) for name, it in parameters.items()}
+            self._storage = self._place_on_stages(plan_storage(self.spec, self.mesh, types, aliases), example)
+        return self._storage
+
+    def compile(
+        self,
+        mode: Mode,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        rows: Mapping[str, tuple[int, ...]] | None = None,
+    ) -> Compiled:
+        """With `rows`, each rank along `data_axes` will pass only that many rows of those inputs."""
+        storage = self.storage((args, kwargs))
+        call = bind(self._model, self._loss, mode, args, kwargs)
+        batch = self._batch(call, rows or {})
+        trace = self._capture(call) if batch.exact else self._capture_pieces(call, batch)
+        check_aliases(self._model, trace, self._trainable)
+        request = CompileRequest(
+            trace, self.spec, self.mesh, storage, batch, self._device, self._stages, self._recomputed
+        )
+        result = partition(request, self._write_dump if self._dump is not None else None, self._rank)
+        self._report(result)
+        return Compiled(trace, result)
+
+    def _place_on_stages(self, storage: dict[str, Storage], example: Arguments | None) -> dict[str, Storage]:
+        pipeline = self.spec.pipeline
+        if pipeline is None:
+            return storage
+        if example is None:
+            raise CompileError(
+                "A pipeline needs an example, because the trace decides which rank stores which parameter. "
+                "Pass one batch: shardfx.compile(model, spec, example=batch)."
+            )
+        call = bind(self._model, self._loss, "train", *example)
+        trace = self._capture(call)
+        self._example = signature(self._model, call), trace
+        owners = stage_owners(pipeline.schedule, self.mesh.size(pipeline.axis), pipeline.chunks)
+        stages = self._stages = plan_stages(
+            prepare(trace, self._device), pipeline, len(owners), self._modules
+        )
+        return {
+            name: replace(stored, owner=(pipeline.axis, owners[stages.params[name]]))
+            for name, stored in storage.items()
+        }
+
+    def _batch(self, call: Call, rows: Mapping[str, tuple[int, ...]]) -> Batch:
+        shapes = {name: tuple(tensor.shape) for name, tensor in call.tensors.items()}
+        # A later call may leave a named input out, and a plain forward may have other names than the loss.
+        required = not self._inputs_checked and call.mode != "forward"
+        dims = match_layouts(
+            self.spec.inputs, dict.fromkeys(call.values) | shapes, "input", required=required
+        )
+        self._inputs_checked |= required
+        return plan_batch(self.mesh, self.spec.microbatches, shapes, dims, rows, self.data_axes)
+
+    def _capture(self, call: Call) -> Trace:
+        kept, self._example = self._example, None
+        if kept and kept[0] == signature(self._model, call):
+            return kept[1]
+        return capture(
+            self._model, call, loss=self._loss, spec=self.spec, mesh=self.mesh, device=self._device
+        )
+
+    def _capture_pieces(self, call: Call, batch: Batch) -> Trace:
+        whole = {name: call.tensors[name] for name in batch.batched}
+        traces = {
+            count: self._capture(call.with_tensors({name: tensor[:count] for name, tensor in whole.items()}))
+            for count in dict.fromkeys(batch.pieces)
+        }
+        types = {name: TensorType(tuple(tensor.shape), tensor.dtype) for name, tensor in whole.items()}
+        return join_microbatches([traces[count] for count in batch.pieces], batch.pieces, types)
+
+    def _write_dump(self, pass_name: str, graph: fx.Graph) -> None:
+        assert self._dump is not None
+        write_dump(self._dump, PASS_NAMES.index(pass_name), pass_name, graph)
+
+    def _report(self, result: Partitioned) -> None:
+        if self._strict and result.unruled:
+            raise CompileError(
+                f"{_list_ops(result.unruled)}\nAdd one with shardfx.register_rule, or pass strict=False to "
+                "run such ops on whole tensors."
+            )
+        if fresh := [origin for origin in result.fallbacks if origin.op not in self._warned]:
+            self._warned.update(origin.op for origin in fresh)
+            _warn(
+                f"{_list_ops(fresh)}\nSuch ops run on whole tensors, which is right but slow. Add a rule "
+                "with shardfx.register_rule."
+            )
+        for axis in result.idle_axes:
+            if f"axis {axis}" not in self._warned:
+                self._warned.add(f"axis {axis}")
+                _warn(
+                    f"Every rank along the axis {axis} repeats the same compute. Split something over it, "
+                    f"for example the batch with `input ** ({axis}, ...)`."
+                )
+
+
+def _list_ops(origins: Sequence[Origin]) -> str:
+    counts, firsts = Counter(it.op for it in origins), {it.op: it for it in reversed(origins)}
+    return "\n".join(
+        f"{firsts[op]} has no sharding rule"
+        + (f", here and in {count - 1} more places." if count > 1 else ".")
+        for op, count in counts.items()
+    )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, ShardfxWarning, stacklevel=2)

@@ -1,0 +1,160 @@
+"""What a spec does to a model, on any number of ranks, worked out in one process."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from shardfx.compiler.cost import op_cost
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.cost.memory import Memory, memory
+from shardfx.compiler.cost.representatives import representatives
+from shardfx.compiler.cost.step_time import simulate
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.program import Program
+from shardfx.compiler.report import summary
+from shardfx.compiler.report.draw import dot
+from shardfx.compiler.report.draw.detail import detail
+from shardfx.compiler.report.draw.overview import overview
+from shardfx.compiler.report.draw.timeline import timeline
+from shardfx.compiler.report.figures import Communication, Figures, RankFigures, communications
+from shardfx.compiler.spec import Spec, load_spec, parse_pattern
+from shardfx.compiler.spec.source import suggestion
+from shardfx.frontend import Compiler, split_example
+from shardfx.passes.driver import PASS_NAMES, Partitioned
+
+
+def plan(
+    model: nn.Module,
+    spec: Spec | str | os.PathLike[str],
+    *,
+    example: tuple[Any, ...] | Mapping[str, Any],
+    loss: Callable[..., Any] | None = None,
+    world_size: int | None = None,
+) -> Plan:
+    """Plan one `forward_backward` of `model` under `spec`, with no process group or GPU.
+
+    `example` is a whole batch: a tuple of positional inputs, or a dict of keyword ones. `world_size` is
+    needed only by a mesh with a `*`. The model is left unchanged. It and the example may be on meta.
+    """
+    compiler = Compiler(model, load_spec(spec), loss=loss, world_size=world_size, device=torch.device("cpu"))
+    args, kwargs = split_example(example)
+    return Plan(compiler.compile("train", args, kwargs).partition)
+
+
+class Plan:
+    """The communication, compute and memory of one `forward_backward`. `print` it for a summary."""
+
+    def __init__(self, partition: Partitioned) -> None:
+        self._partition = partition
+        self._memories: dict[int, Memory] = {}
+
+    def collectives(self, rank: int = 0) -> list[Communication]:
+        """Every communication of `rank`, in the order it starts them."""
+        return communications(self._program(rank))
+
+    def flops(self, rank: int = 0) -> int:
+        """The FLOPs of `rank` in matmuls, convolutions and attention."""
+        return sum(map(op_cost.flops, self._program(rank).graph.nodes))
+
+    def peak_bytes(self, rank: int = 0) -> int:
+        """The peak of live tensor bytes on `rank`, with parameters and gradients but no optimizer state."""
+        return self._memory(rank).peak_bytes
+
+    def summary(self, hardware: Hardware | None = None) -> str:
+        """`str(plan)`, with times estimated for `hardware`."""
+        return summary.summary(self._figures(hardware or Hardware()))
+
+    def to_json(self, hardware: Hardware | None = None) -> str:
+        """The summary's figures, and every collective of its ranks, as a JSON document."""
+        return summary.as_json(self._figures(hardware or Hardware()))
+
+    def to_dot(self, rank: int = 0, *, after: str | None = None, module: str | None = None) -> str:
+        """Graphviz source for the graph of `rank`, as it runs or as the pass `after` left it.
+
+        It is an overview, unless `module` is a pattern: then it has those modules, op by op.
+        """
+        graph = self._graph(rank, after)
+        diagram = overview(graph) if module is None else detail(graph, parse_pattern(module))
+        title = f"rank {rank} of mesh {self._partition.mesh}" + (f", after {after}" if after else "")
+        return dot.to_dot(diagram, title)
+
+    def timeline(self, hardware: Hardware | None = None) -> str:
+        """Graphviz source for a chart of what each stage does when, estimated for `hardware`."""
+        pipeline = self._partition.spec.pipeline
+        title = f"mesh {self._partition.mesh}" + (f", schedule {pipeline.schedule}" if pipeline else "")
+        return timeline(simulate(self._stage_programs(), hardware or Hardware()), title)
+
+    def __str__(self) -> str:
+        return self.summary()
+
+    def __repr__(self) -> str:
+        return f"<Plan for mesh {self._partition.mesh}>"
+
+    def _program(self, rank: int) -> Program:
+        check_rank(rank, self._partition.mesh)
+        return self._partition.program(rank)
+
+    def _graph(self, rank: int, after: str | None) -> fx.Graph:
+        if after is None:
+            return self._program(rank).graph
+        check_rank(rank, self._partition.mesh)
+        check_pass(after)
+        return self._partition.graph_after(after, rank)
+
+    def _memory(self, rank: int) -> Memory:
+        if rank not in self._memories:
+            self._memories[rank] = memory(
+                self._program(rank), pairwise=self._partition.request.device.type != "cuda"
+            )
+        return self._memories[rank]
+
+    def _stage_programs(self) -> list[Program]:
+        mesh, pipeline = self._partition.mesh, self._partition.spec.pipeline
+        return [self._program(rank) for rank in mesh.group((pipeline.axis,) if pipeline else (), 0)]
+
+    def _figures(self, hardware: Hardware) -> Figures:
+        partition, programs = self._partition, self._stage_programs()
+        simulation = simulate(programs, hardware)
+        ranks = []
+        for program, track in zip(programs, simulation.tracks, strict=True):
+            for it in representatives(program):
+                nodes = self._program(it.rank).graph.nodes
+                seconds = sum(op_cost.compute_seconds(node, hardware) for node in nodes)
+                figures = RankFigures(
+                    rank=it.rank,
+                    stands_for=it.count,
+                    memory=self._memory(it.rank),
+                    flops=self.flops(it.rank),
+                    collectives=tuple(self.collectives(it.rank)),
+                    compute_seconds=seconds,
+                    # A rank with smaller shards spends what it saves in waiting for the others.
+                    exposed_seconds=max(0.0, track.compute_seconds - seconds + track.exposed_seconds),
+                    bubble=simulation.bubble(track),
+                )
+                ranks.append(figures)
+        count = sum(math.prod(storage.shape) for storage in partition.storage.values())
+        return Figures(
+            partition.spec,
+            partition.mesh,
+            count,
+            tuple(ranks),
+            partition.fallbacks,
+            hardware,
+            simulation.step_seconds,
+        )
+
+
+def check_rank(rank: int, mesh: Mesh) -> None:
+    if rank not in range(mesh.world_size):
+        raise ValueError(f"there is no rank {rank!r}: mesh {mesh} has ranks 0 to {mesh.world_size - 1}")
+
+
+def check_pass(name: str) -> None:
+    if name not in PASS_NAMES:
+        raise ValueError(f"there is no pass called {name}. {suggestion(name, PASS_NAMES, 'passes')}")

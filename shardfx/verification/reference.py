@@ -1,0 +1,83 @@
+"""What eager PyTorch computes in one process, for `verify` to compare with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from shardfx.compiler.capture import Call
+from shardfx.compiler.capture.call import Loss
+from shardfx.compiler.capture.guards.python_state import State
+from shardfx.compiler.capture.pytrees import flatten
+from shardfx.compiler.capture.random_ops import drawing_from
+from shardfx.compiler.capture.run_model import precision, run_model
+from shardfx.compiler.ir.graph import Port
+from shardfx.compiler.ops.random import site_key
+from shardfx.compiler.spec import Spec
+from shardfx.passes.sharding.plan_batch import Batch
+from shardfx.runtime.model.members import buffers_of, parameters_of
+
+
+def named_results(result: object) -> dict[Port, Tensor]:
+    """The tensors of `loss` or `(loss, aux)`."""
+    leaves: dict[str, object] = {}
+    for name, value in zip(("loss", "aux"), result if isinstance(result, tuple) else (result,), strict=False):
+        flatten(value, name, leaves)
+    return {Port("result", name): leaf.detach() for name, leaf in leaves.items() if isinstance(leaf, Tensor)}
+
+
+def run_eagerly(
+    model: nn.Module, loss: Loss | None, call: Call, spec: Spec, batch: Batch, values: Mapping[Port, Tensor]
+) -> dict[Port, Tensor]:
+    """The results, gradients and buffers of one step from `values`. The model is left unchanged."""
+    state = State(model, loss, call)
+    try:
+        with torch.inference_mode(False), torch.enable_grad():
+            parameters, buffers = parameters_of(model), buffers_of(model)
+            for name, member in parameters.items():
+                stand_in = nn.Parameter(values[Port("param", name)], member.get().requires_grad)
+                vars(stand_in).update(vars(member.get()))
+                member.set(stand_in)
+            for name, member in buffers.items():
+                member.set(values[Port("buffer", name)].clone())
+            results = []
+            pieces = _pieces(call, batch, values[Port("key", "key")])
+            for piece, key in pieces:
+                with drawing_from(key):
+                    with precision(spec, torch.device("cpu")):
+                        result, scalar = run_model(model, loss, piece)
+                    assert scalar is not None
+                    (scalar / len(pieces)).backward()
+                results.append(named_results(result))
+        found = {port: _join([result[port] for result in results], batch.pieces) for port in results[0]}
+        grads = {name: member.get().grad for name, member in parameters.items()}
+        found |= {Port("grad", name): grad for name, grad in grads.items() if grad is not None}
+        for name, member in buffers.items():
+            # One that changed its shape is a cache, which a compiled call does not store.
+            new, old = member.get(), values[Port("buffer", name)]
+            found[Port("buffer", name)] = new.detach() if new is not None and new.shape == old.shape else old
+        return found
+    finally:
+        state.restore()
+
+
+def _pieces(call: Call, batch: Batch, key: Tensor) -> list[tuple[Call, Tensor]]:
+    """Under `exact=false` each microbatch is a batch of its own, with a key of its own."""
+    if batch.exact:
+        return [(call, key)]
+    parts = {name: call.tensors[name].split(list(batch.pieces)) for name in batch.batched}
+    return [
+        (call.with_tensors({name: tensors[at] for name, tensors in parts.items()}), site_key(key, at))
+        for at in range(len(batch.pieces))
+    ]
+
+
+def _join(results: Sequence[Tensor], rows: Sequence[int]) -> Tensor:
+    if not rows:
+        return results[0]
+    if [result.shape[:1] for result in results] == [(count,) for count in rows]:
+        return torch.cat(list(results))
+    total = sum(results[1:], results[0])
+    return total / len(rows) if total.is_floating_point() or total.is_complex() else total

@@ -1,0 +1,77 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
+
+from shardfx.compiler.cost import op_cost
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.ir.collectives import Collective, Exchange, Parcel
+from shardfx.compiler.ir.graph import body, op_name
+from tests.support.traces import trace
+
+
+class Calls(nn.Module):
+    def __init__(self, function, *shapes):
+        super().__init__()
+        self.function = function
+        self.weights = nn.ParameterList(torch.randn(shape) for shape in shapes)
+
+    def forward(self, scale):
+        return (self.function(*self.weights) * scale).sum()
+
+
+def nodes_of(model):
+    return body(trace(model, {"scale": torch.ones(())}).graph)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (functional.linear, (2, 3, 5), (7, 5), (7,)),
+        (torch.matmul, (2, 3, 5), (2, 5, 7)),
+        (torch.baddbmm, (7,), (2, 3, 5), (2, 5, 7)),
+        (lambda x, w: functional.conv2d(x, w, stride=2), (2, 3, 9, 8), (5, 3, 3, 2)),
+        (lambda x, w: functional.conv1d(x.detach(), w), (2, 3, 9), (5, 3, 2)),
+        (lambda x, w: functional.conv_transpose2d(x, w, stride=2), (2, 3, 4, 5), (3, 7, 3, 2)),
+    ],
+    ids=["linear", "bmm", "baddbmm", "convolution", "weight gradient only", "transposed"],
+)
+def test_flops_equal_torchs_count(case):
+    model = Calls(*case)
+    with FlopCounterMode(display=False) as counter:
+        model(torch.ones(())).backward()
+    assert sum(map(op_cost.flops, nodes_of(model))) == counter.get_total_flops() > 0
+
+
+def test_attention_counts_as_torchs_fused_kernels_do():
+    query, key, value = (2, 3, 5, 8), (2, 3, 7, 8), (2, 3, 7, 4)
+    nodes = nodes_of(Calls(functional.scaled_dot_product_attention, query, key, value))
+    assert {op_name(node): op_cost.flops(node) for node in nodes if op_cost.flops(node)} == {
+        "attention": sdpa_flop_count(query, key, value),
+        "attention_backward": sdpa_backward_flop_count((2, 3, 5, 4), query, key, value),
+    }
+
+
+def test_an_op_is_bound_by_flops_or_by_memory():
+    matmul = next(node for node in nodes_of(Calls(torch.mm, (10, 20), (20, 30))) if op_name(node) == "mm")
+    assert op_cost.compute_seconds(matmul, Hardware(fp32_tflops=1e-12)) == pytest.approx(2 * 10 * 20 * 30)
+    assert op_cost.compute_seconds(matmul, Hardware(memory_gb_per_s=1e-9)) == pytest.approx(4 * 1100)
+
+
+def test_a_group_that_spans_hosts_uses_the_network():
+    hardware = Hardware(link_gb_per_s=10, network_gb_per_s=1, latency_us=0, ranks_per_host=4)
+
+    def seconds(*group):
+        parcels = (Parcel((10**9,), torch.uint8),)
+        return op_cost.exchange_seconds(
+            Exchange(Collective("all_reduce", ("dp",)), 0, group, parcels, ""), hardware
+        )
+
+    assert (seconds(0, 3), seconds(0, 4)) == pytest.approx((0.1, 1.0))
+
+
+@pytest.mark.parametrize("value", [0, -1, float("nan"), float("inf")])
+def test_hardware_figures_must_be_positive(value):
+    with pytest.raises(ValueError, match="tflops must be a positive number"):
+        Hardware(tflops=value)

@@ -1,0 +1,223 @@
+"""Most of these stand an interpreter in for Inductor, since each C++ kernel takes seconds to build."""
+
+import functools
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shardfx
+from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.graph import body, info
+from shardfx.compiler.ops import DECOMPOSITIONS
+from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode
+from shardfx.passes.rank import fuse as inductor
+from shardfx.runtime.execute.in_process import simulate
+from tests.support import parity, ranks, simulated
+from tests.support.models import build
+
+DP = "mesh dp=2\ninput ** (dp, ...)"
+TP = "param **.up.weight (tp, _)\nparam **.down.weight (_, tp)"
+SPECS = {
+    "dp": DP,
+    "fsdp": f"{DP}\nfsdp dp",
+    "tp": f"mesh tp=2\n{TP}",
+    "microbatches": f"{DP}\nmicrobatches 2\nrecompute layers.*",
+    "zero_bubble": "mesh pp=2\nmicrobatches 4\npipeline pp schedule=zero_bubble",
+}
+
+
+def fuse(program):
+    return inductor.fuse(program, simulated.CPU, DECOMPOSITIONS)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """The functions given to Inductor. Their stand-ins insist on the strides that they were promised."""
+    functions = []
+
+    def interpret(function, fakes, mode):
+        functions.append(function)
+        with mode:
+            results = function(*fakes)
+
+        def consume(inputs):
+            for real, fake in zip(inputs, fakes, strict=True):
+                torch._C._dynamo.guards.assert_size_stride(real, tuple(fake.shape), fake.stride())
+            with LikeInductor():
+                made = function(*inputs)
+            inputs.clear()
+            return [
+                real if 0 in fake.stride() else inductor.laid_out(real, fake.stride())
+                for real, fake in zip(made, results, strict=True)
+            ]
+
+        return consume, results
+
+    monkeypatch.setattr(inductor, "inductor_compile", interpret)
+    monkeypatch.setattr(
+        simulated, "simulate", lambda programs, inputs: simulate([*map(fuse, programs)], inputs)
+    )
+    return functions
+
+
+def program_of(spec, rank=0, **config):
+    model, example, loss = build("mlp", **{"batch": 8, "dropout": 0.2} | config)
+    return simulated.compile_call(model, spec, example, loss)[1].partition.program(rank)
+
+
+def communication(program):
+    """Each start and wait, with the count of matmuls before it."""
+    found, products = [], 0
+    for node in body(program.graph):
+        if node.target in (collectives.start, collectives.wait):
+            found.append((node.target, info(node).collective, products))
+        products += getattr(node.target, "products", node.target is torch.ops.aten.mm.default)
+    return found
+
+
+@pytest.mark.parametrize("spec", SPECS)
+def test_regions_give_the_numbers_of_one_process(compiles, spec):
+    model, example, loss = build("mlp", dropout=0.2)
+    simulated.assert_parity(model, SPECS[spec], example, loss)
+    assert compiles
+
+
+@pytest.mark.parametrize("name", ["llama", "resnet"])
+def test_regions_get_the_strides_they_were_compiled_for(compiles, name):
+    model, example, loss = build(name)
+    simulated.assert_parity(model, SPECS["fsdp"], example, loss)
+    assert compiles
+
+
+@pytest.mark.parametrize("spec", ["fsdp", "zero_bubble"])
+def test_no_compute_crosses_a_start_or_a_wait(compiles, monkeypatch, spec):
+    compile_region = inductor._Fuser._compile
+
+    def counting(self, region, kinds):
+        kernel = compile_region(self, region, kinds)
+        vars(kernel)["products"] = sum(node.target is torch.ops.aten.mm.default for node in region.nodes)
+        return kernel
+
+    monkeypatch.setattr(inductor._Fuser, "_compile", counting)
+    program = program_of(SPECS[spec])
+    assert communication(fuse(program)) == communication(program)
+
+
+@pytest.mark.parametrize("spec", ["dp", "fsdp", "tp"])
+def test_more_blocks_compile_no_more_regions(compiles, spec):
+    fuse(program_of(SPECS[spec], depth=6))
+    few = len(compiles)
+    fuse(program_of(SPECS[spec], depth=12))
+    assert len(compiles) - few == few
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_more_microbatches_compile_no_more_regions(compiles, rank):
+    spec = "mesh pp=2\npipeline pp schedule=zero_bubble split=layers.1\nmicrobatches "
+    fuse(program_of(f"{spec}4", rank, batch=8))
+    few = len(compiles)
+    fuse(program_of(f"{spec}8", rank, batch=16))
+    assert len(compiles) - few == few
+
+
+class LikeInductor(TorchDispatchMode):
+    """Takes addmm apart, as Inductor may."""
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func is torch.ops.aten.addmm.default:
+            return args[0] * (kwargs or {}).get("beta", 1) + args[1] @ args[2]
+        return func(*args, **(kwargs or {}))
+
+
+class Penalized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(3, 3)
+
+    def forward(self, x):
+        return (x.cos()[:, :, None] * self.layer.weight).sin().sum() + self.layer(x).sin().sum()
+
+
+def test_a_product_inside_a_region_does_not_read_its_unwritten_slot(compiles):
+    simulated.assert_parity(Penalized(), f"{DP}\nbucket 1MiB", {"x": torch.randn(4, 3)})
+    assert compiles
+
+
+def test_a_failure_names_the_ops_and_the_way_out(monkeypatch):
+    def fail(*args):
+        raise RuntimeError("no working C++ compiler")
+
+    monkeypatch.setattr(inductor, "inductor_compile", fail)
+    with pytest.raises(shardfx.CompileError, match=r'(?s)models\.py.*no working C\+\+.*backend="eager"'):
+        fuse(program_of(DP))
+
+
+def test_a_kernel_frees_its_inputs_keeps_strides_and_comes_from_the_cache_next_time():
+    def compiled():
+        mode = inductor_fake_mode()
+        with mode:
+            fake = torch.empty(5, 3).t()
+        return inductor_compile(lambda x: [x.sin().mul_(2)], [fake], mode)
+
+    compiled()
+    before = counters["inductor"]["fxgraph_cache_hit"]
+    consume, (fake,) = compiled()
+    assert counters["inductor"]["fxgraph_cache_hit"] == before + 1
+    inputs = [torch.randn(5, 3).t()]
+    expected, alive = inputs[0].sin() * 2, weakref.ref(inputs[0])
+    (result,) = consume(inputs)
+    torch.testing.assert_close(result, expected, check_stride=True)
+    assert fake.stride() == result.stride() and alive() is None
+
+
+class Small(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.up, self.down = nn.Linear(5, 7, bias=False), nn.Linear(7, 3, bias=False)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, x):
+        return self.down(self.dropout(self.up(x).tanh() * 2)).square().sum()
+
+
+def small(dropout=0.0):
+    torch.manual_seed(0)
+    return Small(dropout), {"x": torch.randn(4, 5)}, None
+
+
+UNEVEN_2D = f"mesh dp=2 tp=2\ninput ** (dp, ...)\nfsdp dp\n{TP}"
+
+
+def strides_and_order():
+    model, example, _ = small()
+    before = [(it.shape, it.stride()) for it in model.parameters()]
+    sharded = shardfx.compile(model, UNEVEN_2D, example=example, backend="inductor", device="cpu")
+    with sharded._world.recording() as log:
+        sharded.forward_backward(**example)
+    assert [(it.shape, it.stride()) for it in model.parameters()] == before
+    assert [(it.grad.shape, it.grad.stride()) for it in model.parameters()] == before
+    sent = [(it.exchange.collective.kind, it.exchange.collective.params) for it in log]
+    assert sent == [(it.kind, tuple(it.params)) for it in sharded.plan.collectives(dist.get_rank())]
+    return sum(
+        isinstance(node.target, inductor.Kernel)
+        for node in sharded._steps.latest["train"].program.graph.nodes
+    )
+
+
+def test_uneven_2d_sharding_keeps_numbers_strides_and_order_on_real_ranks():
+    parity.check(small, UNEVEN_2D, 4, backend="inductor")
+    assert all(ranks.run(4, strides_and_order))
+
+
+def test_split_backward_draws_the_same_dropout_as_the_eager_backend_on_real_ranks():
+    spec = "mesh pp=2\nmicrobatches 2\npipeline pp schedule=zero_bubble split=down"
+    eager, fused = (
+        ranks.run(2, parity.train_sharded, functools.partial(small, 0.3), spec, "", parity.ADAMW, 2, options)
+        for options in ({"seed": 1}, {"seed": 1, "backend": "inductor"})
+    )
+    parity.assert_close(fused, eager)

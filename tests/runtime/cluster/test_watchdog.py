@@ -1,0 +1,29 @@
+"""The watch on a GPU's queue, with plain functions in place of CUDA events."""
+
+import time
+
+import torch.distributed as dist
+
+from shardfx.runtime.cluster.failures import FailureBreaker, named
+from shardfx.runtime.cluster.watchdog import Queued, Watchdog
+
+
+def test_the_first_collective_that_a_gpu_does_not_finish_is_printed_once(capsys):
+    watchdog = Watchdog(FailureBreaker(rank=0, size=2, store=dist.HashStore()))
+    try:
+        for activity, finished in [("first", True), ("second", False), ("third", False)]:
+            watchdog.queue.append(Queued(activity, (1,), lambda finished=finished: finished, timeout=0.01))
+        assert watchdog.oldest_unfinished().activity == "second"
+        printed, deadline = "", time.monotonic() + 30
+        while not printed and time.monotonic() < deadline:
+            time.sleep(0.1)
+            printed = capsys.readouterr().err
+    finally:
+        watchdog.stop()
+    printed += capsys.readouterr().err
+    assert printed.count("RunError") == 1 and "Rank 0 waited 0.01 s for rank 1 in second" in printed
+
+
+def test_long_runs_of_ranks_are_shortened():
+    assert named([3]) == "rank 3"
+    assert named([9, 0, 1, 4, 5, 6, 7]) == "ranks 0, 1, 4-7, 9"

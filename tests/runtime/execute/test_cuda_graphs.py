@@ -1,0 +1,83 @@
+"""The bookkeeping around a CUDA graph, with a stand-in that reads and writes fixed tensors as one does."""
+
+import contextlib
+
+import pytest
+import torch
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.graph import Port
+from shardfx.runtime.execute.cuda_graphs import CudaGraphRunner
+
+PORTS = (Port("param", "w"), Port("input", "x"), Port("key", "key"))
+
+
+def step(w, x, key):
+    return [w * x + key, key + 1]
+
+
+class Device:
+    """Counts direct runs and recordings. A recording computes nothing until it is replayed."""
+
+    def __init__(self, monkeypatch):
+        self.runs, self.graphs, self._recording = 0, [], None
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {}))
+        monkeypatch.setattr(torch.cuda, "graph", self._record)
+
+    @contextlib.contextmanager
+    def _record(self, graph, capture_error_mode):
+        self._recording = graph
+        self.graphs.append(graph)
+        yield
+        self._recording = None
+
+    def run(self, inputs):
+        if self._recording is None:
+            self.runs += 1
+            return step(*inputs)
+        fixed, outputs = list(inputs), [torch.zeros_like(output) for output in step(*inputs)]
+        self._recording.replay = lambda: torch._foreach_copy_(outputs, step(*fixed))
+        return outputs
+
+
+@pytest.fixture
+def device(monkeypatch):
+    return Device(monkeypatch)
+
+
+def test_replays_see_new_inputs_and_weights_and_leave_earlier_outputs_alone(device):
+    replay, w, found, expected = CudaGraphRunner(device.run, PORTS), torch.ones(3), [], []
+    for number in range(5):
+        inputs = [w, torch.randn(3), torch.tensor(number)]
+        found.append(replay(inputs))
+        expected.append(step(*inputs))
+        w += 1
+    torch.testing.assert_close(found, expected)
+    assert (device.runs, len(device.graphs)) == (1, 1)
+
+
+def test_other_parameters_are_run_directly_and_moved_ones_are_recorded_again(device):
+    replay, w, other = CudaGraphRunner(device.run, PORTS), torch.ones(3), torch.full((3,), 2.0)
+    rest = [torch.randn(3), torch.tensor(0)]
+    for weight, counts in [
+        (w, (1, 0)),
+        (w, (1, 1)),
+        (other, (2, 1)),
+        (w, (2, 1)),
+        (other, (3, 1)),
+        (other, (3, 2)),
+    ]:
+        torch.testing.assert_close(replay([weight, *rest]), step(weight, *rest))
+        assert (device.runs, len(device.graphs)) == counts
+
+
+def test_a_step_that_cannot_be_recorded_says_what_to_do(device):
+    def run(inputs):
+        if device.graphs:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return step(*inputs)
+
+    replay, inputs = CudaGraphRunner(run, PORTS), [torch.ones(3), torch.ones(3), torch.tensor(0)]
+    replay(inputs)
+    with pytest.raises(RunError, match=r"(?s)not permitted.*Leave cuda_graphs out"):
+        replay(inputs)
