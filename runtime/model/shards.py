@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Storage
-from shardfx.compiler.torch_private import local_shard, version
+from shardfx.compiler.torch_private import local_shard, mark_as_parameter, version
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.fused_adam import update_shards_directly
 from shardfx.runtime.model.members import buffers_of, check_no_hooks, parameters_of
@@ -163,7 +163,9 @@ class Shards:
                 whole = None if name in blank else _from_rank_0(everyone, world.wire_device, name, original)
                 stride = torch.empty_like(original, device="meta").stride()
                 if name in self.members:
-                    made[name] = nn.Parameter(self._dtensor(name, stride, whole), original.requires_grad)
+                    # Not by `nn.Parameter`, whose `detach` moves another stage's empty shard to the CPU.
+                    made[name] = self._dtensor(name, stride, whole).requires_grad_(original.requires_grad)
+                    mark_as_parameter(made[name])
                     # Libraries mark parameters with attributes, such as one that turns off weight decay.
                     vars(made[name]).update(vars(original))
                     self.parameters[name] = made[name]
