@@ -16,12 +16,12 @@ from torch.nn import functional
 
 import shardfx
 from benchmarks.launch import launch
-from shardfx.backends import Backend
 from shardfx.compiler.ir import collectives
 from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
-from shardfx.compiler.ir.edit import copy_graph
 from shardfx.compiler.ir.graph import call, info, outputs, placeholders, tensor_type
-from shardfx.compiler.ir.program import Program
+from shardfx.compiler.ir.verify import Dialect
+from shardfx.passes import driver
+from shardfx.passes.request import Context
 
 DP = "mesh dp=*\ninput ** (dp, ...)\n"
 SPECS = {
@@ -59,19 +59,15 @@ class _Model(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
-class _KeepingCollectives(Backend):
-    """One rank needs no collectives. This puts them back, so that one GPU can try NCCL's lowering."""
-
-    def optimize(self, program: Program, device: torch.device) -> tuple[Program, dict]:
-        graph = copy_graph(program.graph)
-        first = next(node for node in graph.nodes if node.op != "placeholder")
-        for node in placeholders(graph):
-            if info(node).port.kind == "param":
-                _pass_through(node, "all_gather", first)
-        for emit in outputs(graph):
-            for kind in ("reduce_scatter", "all_to_all", "all_reduce"):
-                _pass_through(emit.args[0], kind, emit)
-        return super().optimize(replace(program, graph=graph, groups=(("dp",),)), device)
+def _keep_collectives(graph: fx.Graph, context: Context) -> None:
+    """One rank needs no collectives. This pass puts them back, so that one GPU can try NCCL's transport."""
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in placeholders(graph):
+        if info(node).port.kind == "param":
+            _pass_through(node, "all_gather", first)
+    for emit in outputs(graph):
+        for kind in ("reduce_scatter", "all_to_all", "all_reduce"):
+            _pass_through(emit.args[0], kind, emit)
 
 
 def _pass_through(value: fx.Node, kind: str, anchor: fx.Node) -> None:
@@ -92,10 +88,14 @@ def _pass_through(value: fx.Node, kind: str, anchor: fx.Node) -> None:
 
 def _compile(model: nn.Module, spec: str, device: torch.device, **options: object) -> shardfx.ShardedModel:
     example = (_tokens(0, device),) if "pipeline" in spec else None
-    sharded = shardfx.compile(model, spec, example=example, device=device, **options)
-    if dist.get_world_size() == 1:
-        sharded._steps.backend = _KeepingCollectives(**vars(sharded._steps.backend))
-    return sharded
+    names = [it.name for it in driver.PASSES]
+    if dist.get_world_size() == 1 and "keep_collectives" not in names:
+        at, added = (
+            names.index("flatten"),
+            driver.Pass("keep_collectives", "rank", Dialect.LOCAL, _keep_collectives),
+        )
+        driver.PASSES = (*driver.PASSES[:at], added, *driver.PASSES[at:])
+    return shardfx.compile(model, spec, example=example, device=device, **options)
 
 
 def _tokens(seed: int, device: torch.device) -> torch.Tensor:

@@ -18,14 +18,16 @@ from shardfx.compiler.capture.guards.aliases import check_aliases, trainable_mem
 from shardfx.compiler.errors import CompileError, ShardfxWarning
 from shardfx.compiler.ir.graph import Origin, TensorType
 from shardfx.compiler.ir.mesh import Axes
-from shardfx.compiler.ir.program import Storage
+from shardfx.compiler.ir.program import Program, Storage
 from shardfx.compiler.ir.trace import Mode, Trace
 from shardfx.compiler.report.dump import write_dump
 from shardfx.compiler.spec import Spec, match_layouts
-from shardfx.passes.driver import PASS_NAMES, CompileRequest, Partitioned, partition, prepare
+from shardfx.passes.driver import PASS_NAMES
+from shardfx.passes.partition import Partitioned, prepare
 from shardfx.passes.pipeline.assign_stages import Stages, plan_stages
 from shardfx.passes.pipeline.plan_schedule import stage_owners
 from shardfx.passes.prepare.inexact_microbatches import join_microbatches
+from shardfx.passes.request import Backend, CompileRequest
 from shardfx.passes.sharding.plan_batch import Batch, plan_batch
 from shardfx.passes.sharding.plan_storage import plan_storage
 
@@ -62,20 +64,22 @@ class Compiler:
         device: torch.device,
         strict: bool = False,
         dump: str | os.PathLike[str] | None = None,
-        rank: int = 0,
+        verified: bool = False,
     ) -> None:
         self.spec, self.mesh = spec, spec.build_mesh(world_size)
         self._model, self._loss, self._device = model, loss, device
-        self._strict, self._dump, self._rank = strict, dump, rank
+        self._strict, self._dump = strict, dump
+        self._observe = None if dump is None else self._write_dump
+        self._verified = verified or bool(os.environ.get("SHARDFX_VERIFY"))
         self._modules = [name for name, _ in model.named_modules() if name]
         self._recomputed = frozenset(
             name for pattern in spec.recompute for name in pattern.select(self._modules, "module")
         )
         self._storage: dict[str, Storage] | None = None
         self._stages: Stages | None = None
-        self._example: tuple[Signature, Trace] | None = (
-            None  # kept from planning stages for the first compile
-        )
+        # Kept from planning stages, for the first compile.
+        self._example: tuple[Signature, Trace] | None = None
+        self._prepared: dict[fx.Graph, fx.Graph] = {}
         self._trainable = trainable_memory(model)
         self._inputs_checked = False
         self._warned: set[str] = set()
@@ -111,12 +115,27 @@ class Compiler:
         batch = self._batch(call, rows or {})
         trace = self._capture(call) if batch.exact else self._capture_pieces(call, batch)
         check_aliases(self._model, trace, self._trainable)
-        request = CompileRequest(
-            trace, self.spec, self.mesh, storage, batch, self._device, self._stages, self._recomputed
-        )
-        result = partition(request, self._write_dump if self._dump is not None else None, self._rank)
+        prepared, self._prepared = self._prepared.get(trace.graph), {}
+        result = Partitioned(self._request(trace, storage, batch), self._observe, prepared)
         self._report(result)
         return Compiled(trace, result)
+
+    def program(self, compiled: Compiled, rank: int, backend: Backend) -> Program:
+        """What `rank` runs."""
+        return compiled.partition.program(rank, backend, self._observe)
+
+    def _request(self, trace: Trace, storage: Mapping[str, Storage], batch: Batch) -> CompileRequest:
+        return CompileRequest(
+            trace,
+            self.spec,
+            self.mesh,
+            storage,
+            batch,
+            self._device,
+            self._stages,
+            self._recomputed,
+            self._verified,
+        )
 
     def _place_on_stages(self, storage: dict[str, Storage], example: Arguments | None) -> dict[str, Storage]:
         pipeline = self.spec.pipeline
@@ -131,9 +150,10 @@ class Compiler:
         trace = self._capture(call)
         self._example = signature(self._model, call), trace
         owners = stage_owners(pipeline.schedule, self.mesh.size(pipeline.axis), pipeline.chunks)
-        stages = self._stages = plan_stages(
-            prepare(trace, self._device), pipeline, len(owners), self._modules
+        graph = self._prepared[trace.graph] = prepare(
+            self._request(trace, storage, Batch({}, {})), self._observe
         )
+        stages = self._stages = plan_stages(graph, pipeline, len(owners), self._modules)
         return {
             name: replace(stored, owner=(pipeline.axis, owners[stages.params[name]]))
             for name, stored in storage.items()

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardfx.backends import Backend
+from shardfx.backends import choose_backend
 from shardfx.compiler.capture import bind
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.errors import CompileError, RunError
@@ -73,7 +73,7 @@ def compile(
     world = World(device, float(timeout))
     with world.roll_call("compile") as roll:
         _check_arguments(model, loss, seed)
-        chosen = Backend.choose(backend, cuda_graphs, world)
+        chosen = choose_backend(backend, cuda_graphs, world)
         check_shardable(model)
         arguments, spec = None if example is None else split_example(example), load_spec(spec)
         options = {"backend": backend, "local_inputs": local_inputs, "cuda_graphs": cuda_graphs}
@@ -88,7 +88,6 @@ def compile(
             device=world.device,
             strict=strict,
             dump=dump,
-            rank=world.rank,
         )
     seed = roll.notes[0]
     inputs = Inputs(spec, compiler.mesh, compiler.data_axes, local_inputs)

@@ -26,7 +26,8 @@ from shardfx.compiler.report.figures import Communication, Figures, RankFigures,
 from shardfx.compiler.spec import Spec, load_spec, parse_pattern
 from shardfx.compiler.spec.source import suggestion
 from shardfx.frontend import Compiler, split_example
-from shardfx.passes.driver import PASS_NAMES, Partitioned
+from shardfx.passes.driver import PASS_NAMES
+from shardfx.passes.partition import Partitioned
 
 
 def plan(

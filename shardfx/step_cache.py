@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from shardfx.backends import Backend
 from shardfx.compiler.capture import Call, Signature, bind, signature
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.errors import CompileError, ShardfxWarning
@@ -20,10 +19,11 @@ from shardfx.compiler.ir.trace import Mode, Trace
 from shardfx.compiler.ops.random import call_key
 from shardfx.frontend import Compiler
 from shardfx.inputs import Inputs, Rows, require_values, whole_call
+from shardfx.passes.request import Backend
 from shardfx.planning import Plan
 from shardfx.runtime.cluster.checksums import checksum, quick_checksum
 from shardfx.runtime.cluster.roll_call import Facts
-from shardfx.runtime.execute.cuda_graphs import Run
+from shardfx.runtime.execute.cuda_graphs import CudaGraphRunner, Run
 from shardfx.runtime.execute.executor import Executor
 from shardfx.runtime.model.members import Member, buffers_of
 from shardfx.runtime.model.misuse import refuse_backward
@@ -49,7 +49,6 @@ class CompiledStep:
     executor: Executor
     run: Run
     buffers: Mapping[str, Member]
-    folded: Mapping[str, torch.Tensor]  # the constants that the backend computed
     data_compared: bool = False
 
 
@@ -149,17 +148,16 @@ class StepCache:
             self.shards.check_structure()
             self._warn_if_repeated(call.mode, found, rows)
             compiled = self.compiler.compile(call.mode, *call.arguments(), rows=rows or None)
-            trace, program = compiled.trace, compiled.partition.program(world.rank)
+            trace, program = compiled.trace, self.compiler.program(compiled, world.rank, self.backend)
             plan_facts = _plan_facts(trace, program, found)
             roll.facts += plan_facts
-            program, folded = self.backend.optimize(program, world.device)
         with world.guard("preparing the compiled step"):
             world.prepare(program)
             executor = Executor(program, world)
         buffers = buffers_of(self.shards.model)
-        run = self.backend.runner(executor, program)
+        run = CudaGraphRunner(executor, program.inputs) if self.backend.replayed else executor
         plan, digest = Plan(compiled.partition), "".join(each.digest.hex() for each in plan_facts)
-        step = CompiledStep(found, facts, digest, rows, trace, plan, program, executor, run, buffers, folded)
+        step = CompiledStep(found, facts, digest, rows, trace, plan, program, executor, run, buffers)
         self.latest.pop(call.mode, None)
         self.latest[call.mode] = step
         self._compiles[call.mode] += 1
@@ -188,8 +186,8 @@ class StepCache:
     ) -> torch.Tensor:
         if port.kind == "param":
             return self.shards.local(port.name) if parameters is None else parameters[port.name]
-        if port.kind == "constant" and port.name in step.folded:
-            return step.folded[port.name]
+        if port.kind == "constant" and port.name in step.program.constants:
+            return step.program.constants[port.name]
         if port == HOST_KEY:
             return call_key(self.seed, self.counter)
         if port.kind == "buffer":

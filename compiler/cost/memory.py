@@ -136,7 +136,7 @@ class _Walk:
             return values[0].type if isinstance(self.held[operand], _Value) else None
 
         arguments = fx.map_arg((node.args, tuple(node.kwargs.items())), describe)  # type: ignore[arg-type]
-        forward = facts.origin.phase == "forward"
+        forward = facts.phase == "forward"
         if facts.exchange is not None:
             return _start(facts.exchange, operands, forward, self._pairwise)
         key = node.target, repr(arguments)

@@ -2,86 +2,67 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
-from torch import fx
+import torch
+from torch import Tensor, fx
+from torch.utils.flop_counter import flop_registry
 
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.collectives import Exchange
-from shardfx.compiler.ir.graph import op_name, operands, result_types, shape, tensor_type
+from shardfx.compiler.ir.graph import TensorType, info, op_name, operands, result_types, tensor_type
 from shardfx.compiler.ir.queries import only_renames
+from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
 
 
 def flops(node: fx.Node) -> int:
-    """Multiplies and adds in matmuls, convolutions and attention, as torch's `FlopCounterMode` counts them.
+    """Multiplies and adds, by the formulas of torch's `FlopCounterMode` and any that users register there.
 
     Like it, this counts all of a causal attention, and nothing for pointwise ops and reductions.
     """
-    count = _FLOPS.get(op_name(node).removesuffix("_")) if node.op == "call_function" else None
-    return count(node) if count else 0
+    op = getattr(node.target, "overloadpacket", node.target)
+    if op not in flop_registry and op not in _FORMULAS:
+        return 0
+    arguments = fx.map_arg((node.args, tuple(node.kwargs.items())), lambda value: info(value).type)  # type: ignore[arg-type, return-value]
+    return _count(op, arguments, info(node).type)
 
 
-def _matmul(node: fx.Node) -> int:
-    # 2 m k n for each matrix of the batch.
-    left, right = map(shape, operands(node)[:2])
-    return 2 * math.prod(left) * right[-1]
+@functools.lru_cache(maxsize=4096)
+def _count(op: Any, arguments: Any, result: Any) -> int:
+    def stand_in(value: Any) -> Any:
+        is_tensor = isinstance(value, TensorType)
+        return torch.empty(value.shape, dtype=value.dtype, device="meta") if is_tensor else value
+
+    (args, kwargs), out = fx.node.map_aggregate((arguments, result), stand_in)
+    return int((flop_registry.get(op) or _FORMULAS[op])(*args, **dict(kwargs), out_val=out))
 
 
-def _biased_matmul(node: fx.Node) -> int:
-    left, right = map(shape, operands(node)[1:3])
-    return 2 * math.prod(left) * right[-1]
-
-
-def _grouped_matmul(node: fx.Node) -> int:
+def _grouped_matmul(left: Tensor, right: Tensor, *args: Any, **kwargs: Any) -> int:
     # Where one operand is ragged, each of its rows or columns meets one matrix of the other.
-    left, right = map(shape, operands(node)[:2])
-    return 2 * math.prod(left if len(right) == 3 else left[-2:]) * right[-1]
+    return 2 * math.prod(left.shape if right.dim() == 3 else left.shape[-2:]) * right.shape[-1]
 
 
-def _window_flops(image: fx.Node, weight: fx.Node, result: tuple[int, ...], transposed: object) -> int:
-    # The whole weight is applied once at each position of the result, or of the input if transposed.
-    batch, _, *positions = shape(image) if transposed else result
-    return 2 * batch * math.prod(positions) * math.prod(shape(weight))
-
-
-def _convolution(node: fx.Node) -> int:
-    image, weight = operands(node)[:2]
-    return _window_flops(image, weight, shape(node), node.args[6])
-
-
-def _convolution_backward(node: fx.Node) -> int:
-    # The gradients of the input and of the weight each cost as much as the forward.
-    grad, image, weight = operands(node)[:3]
-    wanted = node.args[10]
-    assert isinstance(wanted, list | tuple)
-    return sum(map(bool, wanted[:2])) * _window_flops(image, weight, shape(grad), node.args[7])
-
-
-def _attention(node: fx.Node) -> int:
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> int:
     # Two matmuls: the scores q k, and their product with v.
-    query, key, value = map(shape, operands(node)[:3])
-    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+    return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
-def _attention_backward(node: fx.Node) -> int:
+def _attention_backward(
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any
+) -> int:
     # Five matmuls: the scores again, and the gradients of q and k; then those of the scores and of v.
-    query, key, value = map(shape, operands(node)[1:4])
-    return 2 * math.prod(query[:-1]) * key[-2] * (3 * query[-1] + 2 * value[-1])
+    return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (3 * query.shape[-1] + 2 * value.shape[-1])
 
 
-_FLOPS: dict[str, Callable[[fx.Node], int]] = {
-    "mm": _matmul,
-    "bmm": _matmul,
-    "_scaled_mm": _matmul,
-    "addmm": _biased_matmul,
-    "baddbmm": _biased_matmul,
-    "_grouped_mm": _grouped_matmul,
-    "convolution": _convolution,
-    "convolution_backward": _convolution_backward,
-    "attention": _attention,
-    "attention_backward": _attention_backward,
+# For the ops that torch has no formula for.
+_FORMULAS: dict[Any, Callable[..., int]] = {
+    torch.ops.aten._grouped_mm: _grouped_matmul,
+    ATTENTION.overloadpacket: _attention,
+    ATTENTION_BACKWARD.overloadpacket: _attention_backward,
 }
 
 

@@ -95,7 +95,7 @@ def _run(
     counts = Counter[object]()
     for place, node in enumerate(body(program.graph)):
         facts = info(node)
-        action = facts.action or facts.origin.phase[0].upper()
+        action = facts.action or facts.phase[0].upper()
         if facts.exchange is not None:
             what, seconds = facts.exchange.collective, op_cost.exchange_seconds(facts.exchange, hardware)
             channel = what.axes, what.kind == "recv", what.peer

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.layout import Reduction, Shape
 from shardfx.compiler.ir.mesh import Axes
 
@@ -19,11 +20,13 @@ Runs = tuple[tuple[int, int], ...]
 PACK_BELOW_BYTES = 256 * 1024
 
 
+@declare("communicates")
 def start(*tensors: torch.Tensor) -> Any:
     """In a graph: begin communicating, and give a handle. The tensors must stay unchanged until `wait`."""
     raise AssertionError("an executor supplies this")
 
 
+@declare("communicates")
 def wait(handle: Any) -> list[torch.Tensor]:
     """In a graph: finish a `start`, and give one contiguous tensor for each parcel (none for a send)."""
     raise AssertionError("an executor supplies this")

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.layout import WHOLE, Layout, Shape
 
 if TYPE_CHECKING:
-    from shardfx.compiler.ir.collectives import Collective, Exchange
+    from shardfx.compiler.ir.collectives import Collective, Exchange, Role
     from shardfx.compiler.rules.rule import Assignment
 
 Phase = Literal["forward", "backward"]
@@ -98,15 +99,28 @@ class Info:
     type: TensorType | tuple[TensorType | None, ...] | None
     origin: Origin
     port: Port | None = None  # on placeholders and `emit` nodes
+    # When the node runs, if not when its origin did: backward may compute a forward op again.
+    moved_to: Phase | None = None
+    layer: str = ""  # the repeated module that it belongs to, like `layers.3`
     layout: Layout = WHOLE
     assignment: Assignment | None = None  # how an op is split
     stage: int = 0
     microbatch: int | None = None  # None until the schedule is unrolled, unless the node belongs to one
     action: str = ""  # the step of the schedule, like "F0.2" for stage 0's forward of microbatch 2
+    role: Role = "activation"  # on a reshard: what it moves
     collective: Collective | None = None  # on communication nodes, the same for all ranks of a stage
     exchange: Exchange | None = None  # on `start` nodes of a localized graph
     # In a localized graph: the index in `args` of a dead operand whose memory the result may take.
     overwrites: int | None = None
+
+    @property
+    def phase(self) -> Phase:
+        return self.moved_to or self.origin.phase
+
+    def beside(self, kind: TensorType | tuple[TensorType | None, ...] | None, **facts: Any) -> Info:
+        """The facts of a new node that runs in the same place and at the same time as this one."""
+        place = {name: vars(self)[name] for name in ("moved_to", "layer", "stage", "microbatch", "action")}
+        return Info(kind, self.origin, **place | facts)
 
     def but(self, **changes: Any) -> Info:
         """A faster `dataclasses.replace`: unrolling calls it for each node of each microbatch."""
@@ -146,7 +160,7 @@ def result_types(node: fx.Node) -> tuple[TensorType | None, ...]:
 
 
 def phase(node: fx.Node) -> Phase:
-    return info(node).origin.phase
+    return info(node).phase
 
 
 def is_getitem(node: fx.Node) -> bool:
@@ -210,8 +224,8 @@ def outputs(graph: fx.Graph) -> list[fx.Node]:
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
-def remove_dead(graph: fx.Graph, keep: Callable[[fx.Node], bool] = lambda node: False) -> None:
-    """Erase the calls that nothing uses. Graphs are functional, so only `keep` can give a reason not to."""
+def remove_dead(graph: fx.Graph) -> None:
+    """Erase the calls that nothing uses. A write counts only through its result, so it may go too."""
     for node in reversed(body(graph)):
-        if not node.users and not keep(node):
+        if not node.users and effect_of(node.target) != "communicates":
             graph.erase_node(node)

@@ -113,7 +113,7 @@ def _section(node: fx.Node) -> str:
     facts = info(node)
     if facts.action:
         return f"action {facts.action}"
-    return facts.origin.phase + (f" of stage {facts.stage}" if facts.stage else "")
+    return facts.phase + (f" of stage {facts.stage}" if facts.stage else "")
 
 
 def _expression(node: fx.Node) -> str:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import fx
@@ -65,9 +65,13 @@ class Program:
     links: tuple[tuple[int, int], ...]
     pipeline_axis: str | None
     fingerprint: str  # equal on ranks that compiled the same plan
-    # False if a rank of the stage skips ops for want of a share. Rewrites that go by a value's users would
-    # then differ between ranks, which would round differently and let the copies of a parameter drift apart.
-    same_ops: bool = True
+    # The values of those `constant` inputs that the passes computed. The others are the trace's.
+    constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
+
+    @property
+    def given(self) -> list[Port]:
+        """The inputs that the caller must supply."""
+        return [it for it in self.inputs if it.kind != "constant" or it.name not in self.constants]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,4 @@
-"""Which kinds of graph input each value depends on."""
+"""Questions that several passes ask about nodes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from torch import fx
 import shardfx.compiler.ops  # noqa: F401  (defines torch.ops.shardfx)
 from shardfx.compiler.ir import bucket_ops
 from shardfx.compiler.ir.collectives import Collective
+from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     info,
     is_getitem,
-    op_name,
 )
 
 aten = torch.ops.aten
@@ -22,6 +22,8 @@ REARRANGEMENTS = (aten.reshape.default, aten.permute.default)
 
 @dataclass(frozen=True)
 class Dependencies:
+    """Which kinds of graph input each value depends on."""
+
     params: frozenset[fx.Node]  # the nodes that depend on a parameter
     inputs: frozenset[fx.Node]  # the nodes that depend on an input
 
@@ -46,7 +48,7 @@ def is_view(node: fx.Node) -> bool:
     """Whether the node's value may share memory with its first operand."""
     if is_getitem(node):
         return is_view(node.all_input_nodes[0])
-    return bool(getattr(node.target, "is_view", False))
+    return effect_of(node.target) == "view"
 
 
 def is_pointwise(node: fx.Node) -> bool:
@@ -89,5 +91,13 @@ def is_constraint(node: fx.Node) -> bool:
 
 def only_renames(node: fx.Node) -> bool:
     """Whether the node only gives another name or shape to memory that exists."""
-    renames = getattr(node.target, "is_view", False) or op_name(node) == "_unsafe_view"
-    return is_getitem(node) or renames or node.target is bucket_ops.slot
+    return is_getitem(node) or effect_of(node.target) == "view" or node.target is bucket_ops.slot
+
+
+def memory_bases(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
+    """For each node, the node that may have allocated its memory."""
+    bases: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        shares = node.op == "call_function" and is_view(node)
+        bases[node] = bases[node.all_input_nodes[0]] if shares else node
+    return bases

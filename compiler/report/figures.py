@@ -55,7 +55,7 @@ class Figures:
 def communications(program: Program) -> list[Communication]:
     found = []
     for start, overlap_flops in overlaps(program.graph).items():
-        what, phase = info(start).exchange, info(start).origin.phase
+        what, phase = info(start).exchange, info(start).phase
         assert what is not None
         it = what.collective
         found.append(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.graph import argument, tensor_type
 from shardfx.compiler.rules.builders import aten, compacting, dims, product, relate, shape_of
 from shardfx.compiler.rules.rule import Local, Rule
@@ -45,13 +46,11 @@ def biased_batched_matmul(node: fx.Node) -> Rule:
     return relate(node, {"self": result, "batch1": ["b", "m", None], "batch2": ["b", None, "n"]}, result)
 
 
+@declare("view")
 def packed(x: torch.Tensor, by_column: bool | None) -> torch.Tensor:
     """Matrices stored densely by rows or by columns, or with None, whichever they are nearer to."""
     by_column = x.stride(-2) == 1 if by_column is None else by_column
     return x.mT.contiguous().mT if by_column else x.contiguous()
-
-
-packed.is_view = True  # type: ignore[attr-defined]
 
 
 @rule(aten._grouped_mm.default)

@@ -18,7 +18,7 @@ from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.edit import hoist, sink
-from shardfx.compiler.ir.graph import Info, body, call, info, outputs, placeholders, tensor_type
+from shardfx.compiler.ir.graph import body, call, info, outputs, placeholders, tensor_type
 from shardfx.compiler.ir.queries import collective_of, parameter_behind
 from shardfx.compiler.spec import Bucket
 
@@ -95,7 +95,7 @@ def _alike(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
     runs = defaultdict(list)
     for node in sorted(nodes):
         facts = info(node)
-        runs[channel(node), facts.stage, facts.microbatch, facts.origin.phase].append(node)
+        runs[channel(node), facts.stage, facts.microbatch, facts.phase].append(node)
     return list(runs.values())
 
 
@@ -107,7 +107,7 @@ def _fill(nodes: list[fx.Node], option: Bucket | None, stored_bytes: int) -> lis
         limit_bytes = min(DEFAULT_LIMIT_BYTES, max(sum(sizes), stored_bytes) // _DEFAULT_SHARE)
         # A gathered weight or an unscattered gradient is extra memory for as long as its bucket lives.
         across_blocks = collective.role == "gradient" and collective.kind != "reduce_scatter"
-    blocks = [info(node).origin.block for node in nodes]
+    blocks = [info(node).layer for node in nodes]
     return [
         [nodes[at] for at in part] for part in plan_block_buckets(sizes, blocks, limit_bytes, across_blocks)
     ]
@@ -157,8 +157,7 @@ def _merge(members: list[fx.Node], at_first: bool) -> fx.Node:
         sink([user for member in members for user in member.users], anchor.next)
     params = tuple(dict.fromkeys(name for member in members for name in collective_of(member).params))
     near = info(anchor)
-    facts = Info(None, near.origin, stage=near.stage, microbatch=near.microbatch, action=near.action)
-    facts = facts.but(collective=replace(collective_of(anchor), params=params))
+    facts = near.beside(None, collective=replace(collective_of(anchor), params=params))
     with graph.inserting_before(anchor):
         start = call(graph, collectives.start, values, facts)
         wait = call(graph, collectives.wait, (start,), facts.but(type=tuple(map(tensor_type, members))))

@@ -48,4 +48,4 @@ def _carries_activations(node: fx.Node) -> bool:
 
 
 def _place(node: fx.Node) -> tuple[str, str]:
-    return info(node).action, info(node).origin.block
+    return info(node).action, info(node).layer

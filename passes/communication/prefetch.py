@@ -38,7 +38,7 @@ def prefetch(graph: fx.Graph, option: Prefetch) -> None:
     for starts in gathers.values():
         turns, counted = _turns(starts, reductions), _counted(starts, work)
         for index, start in enumerate(starts):
-            backward = info(start).origin.phase == "backward"
+            backward = info(start).phase == "backward"
             ahead = option.backward if backward else option.forward
             if not ahead:
                 continue

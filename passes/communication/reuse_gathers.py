@@ -13,7 +13,7 @@ from collections.abc import Hashable
 
 from torch import fx
 
-from shardfx.compiler.ir import collectives, markers
+from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.graph import body, info, remove_dead, tensor_type
 
 # Other weights of up to this share of its size may come in between, like a bias or a norm's.
@@ -43,4 +43,4 @@ def reuse_gathers(graph: fx.Graph) -> None:
         gathered[params] += kind.nbytes
         total += kind.nbytes
     if dropped:
-        remove_dead(graph, keep=lambda node: node.target in collectives.COMMUNICATION)
+        remove_dead(graph)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import fx
@@ -134,7 +134,7 @@ def assign_stages(graph: fx.Graph, stages: Stages) -> None:
 
 
 def _beside(facts: Info, user: fx.Node) -> Info:
-    return facts.but(stage=info(user).stage, origin=replace(facts.origin, phase=phase(user)))
+    return facts.but(stage=info(user).stage, moved_to=phase(user))
 
 
 def _in_flow(node: fx.Node, stage: int, ties: list[fx.Node], stages: Stages) -> int:

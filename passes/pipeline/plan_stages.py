@@ -14,7 +14,7 @@ from shardfx.compiler.ir.queries import is_view
 
 # About what a processor computes in the time that it moves one byte. It gives embeddings and norms a cost.
 _FLOPS_PER_BYTE = 20
-# A cut inside a block sends more, so it must shorten the slowest stage by this much to be worth it.
+# A cut inside a layer sends more, so it must shorten the slowest stage by this much to be worth it.
 _FINE_GAIN = 0.9
 
 
@@ -48,17 +48,17 @@ def _time(node: fx.Node) -> int:
 
 
 def _entries(graph: fx.Graph) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
-    """Where modules are first entered: those that are not inside a numbered block, and all."""
-    coarse, fine, seen, blocks = [], [], set[str](), set[str]()
+    """Where modules are first entered: those that are not inside a layer, and all."""
+    coarse, fine, seen, layers = [], [], set[str](), set[str]()
     for node in body(graph):
-        origin = info(node).origin
+        origin, layer = info(node).origin, info(node).layer
         fresh = [module for module in origin.modules if module not in seen]
         if origin.phase == "forward" and fresh:
             seen.update(fresh)
             fine.append((origin.position, fresh[0]))
-            if not origin.block or origin.block not in blocks:
+            if not layer or layer not in layers:
                 coarse.append(fine[-1])
-                blocks.add(origin.block)
+                layers.add(layer)
     return coarse, fine
 
 

@@ -6,7 +6,6 @@ Graphs are functional and random ops are hashes, so a copy updates no buffer and
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from torch import fx
 
@@ -48,4 +47,4 @@ def _is_forward(node: fx.Node) -> bool:
 
 
 def _in_backward(facts: Info, user: fx.Node) -> Info:
-    return facts.but(origin=replace(facts.origin, phase="backward"))
+    return facts.but(moved_to="backward")

@@ -77,7 +77,7 @@ def _rewrite(node: fx.Node, device: torch.device) -> fx.Node:
         source = node.all_input_nodes[0]
         if tensor_type(source).stride == tensor_type(node).stride or not any(map(_is_opaque, node.users)):
             return source
-    if target is aten.add.Tensor and info(node).origin.phase == "backward":
+    if target is aten.add.Tensor and info(node).phase == "backward":
         return _group_products(node)
     return node
 
@@ -170,7 +170,7 @@ def _identity(node: fx.Node) -> Hashable:
     if facts.port or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return node
     arguments = _frozen([node.args, sorted(node.kwargs.items())])
-    return node.target, arguments, facts.origin.phase, facts.microbatch, facts.stage
+    return node.target, arguments, facts.phase, facts.microbatch, facts.stage
 
 
 def _frozen(value: Any) -> Hashable:

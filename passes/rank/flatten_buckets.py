@@ -1,6 +1,6 @@
 """Give each bucket of gradients that is all-reduced one flat buffer, and write the gradients into it.
 
-Needs a localized graph, whose ownership is settled afterwards. A product is computed in its slot, and is
+Needs a localized graph. A product is computed in its slot, and is
 summed over microbatches, reduced and handed to the user there. Any other gradient is copied in once.
 
     g = mm(a, b); h = start(g, ...); g, ... = wait(h)
@@ -18,7 +18,7 @@ from torch import fx
 
 from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.collectives import Exchange, Parcel
-from shardfx.compiler.ir.graph import Info, TensorType, call, info, operands, shape, tensor_type, update
+from shardfx.compiler.ir.graph import TensorType, call, info, operands, shape, tensor_type, update
 from shardfx.compiler.ir.queries import is_cast
 
 aten = torch.ops.aten
@@ -49,7 +49,7 @@ def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: 
     first = min(products, default=start)
     with graph.inserting_before(first):
         options = {"dtype": kind.dtype, "device": device}
-        bucket = call(graph, aten.empty.memory_format, (list(kind.shape),), _beside(first, kind), options)
+        bucket = call(graph, aten.empty.memory_format, (list(kind.shape),), info(first).beside(kind), options)
     for product, offset in products.items():
         with graph.inserting_before(product):
             place = _slot(bucket, offset, product)
@@ -60,7 +60,7 @@ def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: 
     values = operands(start)
     with graph.inserting_before(start):
         filled = call(
-            graph, bucket_ops.fill, (bucket, list(map(_uncast, values)), offsets), _beside(start, kind)
+            graph, bucket_ops.fill, (bucket, list(map(_uncast, values)), offsets), info(start).beside(kind)
         )
     start.args = (filled,)
     update(start, exchange=replace(planned, parcels=(Parcel(kind.shape, kind.dtype),)))
@@ -72,7 +72,7 @@ def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: 
     results = list(wait.users)
     update(wait, type=(kind,))
     with graph.inserting_after(wait):
-        reduced = call(graph, operator.getitem, (wait, 0), _beside(wait, kind))
+        reduced = call(graph, operator.getitem, (wait, 0), info(wait).beside(kind))
     for result in results:
         with graph.inserting_before(result):
             result.replace_all_uses_with(_slot(reduced, offsets[result.args[1]], result))  # type: ignore[index]
@@ -112,8 +112,3 @@ def _slot(bucket: fx.Node, offset: int, like: fx.Node) -> fx.Node:
     stride = tuple(math.prod(max(size, 1) for size in sizes[dim + 1 :]) for dim in range(len(sizes)))
     facts = info(like).but(type=TensorType(sizes, tensor_type(bucket).dtype))
     return call(bucket.graph, bucket_ops.slot, (bucket, sizes, stride, offset), facts)
-
-
-def _beside(node: fx.Node, kind: TensorType) -> Info:
-    near = info(node)
-    return Info(kind, near.origin, stage=near.stage, microbatch=near.microbatch, action=near.action)

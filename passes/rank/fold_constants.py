@@ -37,12 +37,12 @@ _TOTAL_LIMIT_BYTES = 8 * 2**20
 
 
 def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
-    """Gives the values of the new `constant` ports. Ownership must be settled again afterwards."""
+    """Gives the values of the new `constant` ports."""
     known = _known(graph, device)
     masks = [node for node in known if any(_mask_of(user) is node for user in node.users)]
     for node, value in _evaluate(masks):
         _drop_mask(node, value)
-    remove_dead(graph, keep=lambda node: node.target in collectives.COMMUNICATION)
+    remove_dead(graph)
 
     known, wanted, room = _known(graph, device), [], _TOTAL_LIMIT_BYTES
     for node in known:
@@ -58,7 +58,7 @@ def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
         with graph.inserting_before(next(iter(graph.nodes))):
             facts = replace(info(node), port=port, overwrites=None)
             node.replace_all_uses_with(set_info(graph.placeholder("folded"), facts))
-    remove_dead(graph, keep=lambda node: node.target in collectives.COMMUNICATION)
+    remove_dead(graph)
     return constants
 
 

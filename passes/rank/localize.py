@@ -18,6 +18,7 @@ from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.collectives import Exchange, Parcel
+from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.graph import (
     Info,
     TensorType,
@@ -48,7 +49,11 @@ def localize(graph: fx.Graph, mesh: Mesh, rank: int, device: torch.device) -> fx
 
 
 def skips_ops(graph: fx.Graph) -> bool:
-    """Whether some rank has an empty share of an op, and so leaves it out."""
+    """Whether some rank has an empty share of an op, and so leaves it out.
+
+    Later passes are then not given `same_ops`. Their rewrites that go by a value's users would differ between
+    ranks, which would round differently and let the copies of a parameter drift apart.
+    """
     assignments = filter(None, (info(node).assignment for node in body(graph)))
     return any(
         0 in factor_split.split.shares
@@ -57,14 +62,12 @@ def skips_ops(graph: fx.Graph) -> bool:
     )
 
 
+@declare("view")
 def with_strides(tensor: torch.Tensor, stride: Shape) -> torch.Tensor:
     """`tensor` laid out in memory as it was when traced, for an op that may depend on that."""
     if tensor.stride() == tuple(stride):
         return tensor
     return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
-
-
-with_strides.is_view = True  # type: ignore[attr-defined]
 
 
 class _Localizer:

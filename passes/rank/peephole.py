@@ -40,11 +40,11 @@ _NEUTRAL = dict.fromkeys((*_SCALINGS, aten.div.Tensor, aten.div.Scalar, aten.pow
 
 
 def peephole(graph: fx.Graph, same_ops: bool = True) -> None:
-    """Leaves no dead nodes, and each tuple taken apart at once. Ownership must be settled afterwards.
+    """Leaves no dead nodes, and each tuple taken apart at once.
 
-    Sums are fused only under `Program.same_ops`.
+    Sums are fused only under `same_ops`.
     """
-    remove_dead(graph, keep=lambda node: node.target in collectives.COMMUNICATION)
+    remove_dead(graph)
     for rewrites in ((_identity, _before_expand, _join_slices), (_fuse_sum,) if same_ops else ()):
         for node in body(graph):
             for rewrite in rewrites:

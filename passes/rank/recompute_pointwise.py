@@ -1,6 +1,6 @@
 """Compute cheap forward values again in backward, where a fusing backend gets them for free.
 
-Needs a localized graph, whose ownership is settled afterwards. A fused kernel is bound by memory, so it does
+Needs a localized graph. A fused kernel is bound by memory, so it does
 better to repeat a few pointwise ops on what it reads anyway than to have forward write their result out.
 
     s = silu(g); ...; mul(dy, s), silu_backward(dz, g)   =>   ...; mul(dy, silu(g)), silu_backward(dz, g)
@@ -11,7 +11,6 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from shardfx.compiler.ir import collectives
 from shardfx.compiler.ir.graph import TensorType, body, call, info, phase, remove_dead, tensor_type
 from shardfx.compiler.ir.queries import is_cast, is_pointwise
 
@@ -31,7 +30,7 @@ def recompute_pointwise(graph: fx.Graph) -> None:
             copy = _repeat(chain, first)
             for reader in readers:
                 reader.replace_input_with(node, copy)
-    remove_dead(graph, keep=lambda node: node.target in collectives.COMMUNICATION)
+    remove_dead(graph)
 
 
 def _cheapest(node: fx.Node, reader: fx.Node, depth: int) -> tuple[int, set[fx.Node]]:
@@ -52,7 +51,7 @@ def _repeat(chain: set[fx.Node], reader: fx.Node) -> fx.Node:
     with reader.graph.inserting_before(reader):
         for node in sorted(chain):
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: copies.get(value, value))
-            facts = info(node).but(origin=near.origin, action=near.action, overwrites=None)
+            facts = info(node).but(moved_to=near.phase, layer=near.layer, action=near.action)
             copies[node] = call(reader.graph, node.target, args, facts, kwargs)  # type: ignore[arg-type]
     return copies[max(chain)]
 
@@ -74,4 +73,4 @@ def _fuses(node: fx.Node) -> bool:
 
 
 def _place(node: fx.Node) -> tuple[str, str, str]:
-    return phase(node), info(node).action, info(node).origin.block
+    return phase(node), info(node).action, info(node).layer

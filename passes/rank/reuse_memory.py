@@ -1,4 +1,4 @@
-"""Settle who owns which memory in a localized graph.
+"""Reuse the memory of dead values. Needs a localized graph, which no later pass may rewrite.
 
 Lets an all-reduce, a pointwise op or an accumulation overwrite an operand that nothing reads again. So a
 gradient is summed over microbatches, and then reduced, in the memory where it was first written. Copies any
@@ -26,7 +26,7 @@ from shardfx.compiler.ir.graph import (
     update,
 )
 from shardfx.compiler.ir.inplace import OVERWRITING, POINTWISE
-from shardfx.compiler.ir.queries import REARRANGEMENTS, is_pointwise, is_view
+from shardfx.compiler.ir.queries import REARRANGEMENTS, is_pointwise, is_view, memory_bases
 
 aten = torch.ops.aten
 # The calls that read each block of memory, in order, by the node that allocated it.
@@ -43,7 +43,7 @@ _MAKERS = {
 
 
 def reuse_memory(graph: fx.Graph, same_ops: bool = True) -> None:
-    """Ops overwrite only under `Program.same_ops`: their results take the operand's strides."""
+    """Ops overwrite only under `same_ops`: their results take the operand's strides."""
     bases = memory_bases(graph)
     readers = _readers(graph, bases)
     _donate(graph, bases, readers)
@@ -63,15 +63,6 @@ def reuse_memory(graph: fx.Graph, same_ops: bool = True) -> None:
             taken.add(base)
 
 
-def memory_bases(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
-    """For each node, the node that may have allocated its memory."""
-    bases: dict[fx.Node, fx.Node] = {}
-    for node in graph.nodes:
-        shares = node.op == "call_function" and is_view(node)
-        bases[node] = bases[node.all_input_nodes[0]] if shares else node
-    return bases
-
-
 def _readers(graph: fx.Graph, bases: dict[fx.Node, fx.Node]) -> _Readers:
     readers = defaultdict(list)
     for node in graph.nodes:
@@ -85,8 +76,6 @@ def _overwrite(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers
     for node in body(graph):
         if node.target not in OVERWRITING:
             continue
-        if info(node).overwrites is not None:
-            update(node, overwrites=None)
         kind, values = tensor_type(node), operands(node)
         for index, value in enumerate(node.args if node.target in POINTWISE else node.args[:1]):
             if not isinstance(value, fx.Node) or shape(value) != kind.shape or not _is_dense(value):

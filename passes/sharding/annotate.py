@@ -14,7 +14,7 @@ from torch import fx
 
 import shardfx.compiler.ops  # noqa: F401  (defines torch.ops.shardfx)
 from shardfx.compiler.ir import markers
-from shardfx.compiler.ir.graph import Info, Port, body, call, info, outputs, placeholders, shape, update
+from shardfx.compiler.ir.graph import Port, body, call, info, outputs, placeholders, shape, update
 from shardfx.compiler.ir.layout import WHOLE, Layout
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Storage
@@ -36,7 +36,7 @@ def add_emits(graph: fx.Graph, ports: Sequence[Port]) -> None:
         emits = []
         for port, value in zip(ports, outputs(graph), strict=True):
             facts = info(value)
-            marker = Info(facts.type, facts.origin, port, microbatch=facts.microbatch)
+            marker = facts.beside(facts.type, port=port)
             emits.append(call(graph, markers.emit, (value,), marker))
     output.args = (tuple(emits),)
 

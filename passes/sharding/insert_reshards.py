@@ -1,7 +1,8 @@
 """Insert a `reshard` wherever a user needs a value in another layout than it has.
 
 Needs a layout on every tensor. Leaves every operand in the layout that its op's assignment asks for.
-Users share a reshard, except that under `fsdp` stage 3 forward and backward each gather their own.
+Each reshard states its role. Users share one, except that under `fsdp` stage 3 forward and backward each
+gather their own.
 
     mm(x, w)   =>   mm(x, reshard(w, (dp, _) -> (_, _)))
 """
@@ -14,6 +15,7 @@ from dataclasses import replace
 from torch import fx
 
 from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.collectives import Role
 from shardfx.compiler.ir.graph import (
     Info,
     Origin,
@@ -21,7 +23,6 @@ from shardfx.compiler.ir.graph import (
     call,
     info,
     operands,
-    outputs,
     phase,
     shape,
     tensor_type,
@@ -50,9 +51,9 @@ def insert_reshards(graph: fx.Graph, regather: bool) -> None:
         if info(value).layout == layout:
             return value
         private = regather and parameter_behind(value) and user.target is not markers.emit
-        key = (value, layout, facts.stage, (facts.origin.phase, facts.microbatch) if private else None)
+        key = (value, layout, facts.stage, (facts.phase, facts.microbatch) if private else None)
         # With `exact=false`, one microbatch's backward comes before the next one's forward only in the graph.
-        if key not in made or (phase(made[key]), facts.origin.phase) == ("backward", "forward"):
+        if key not in made or (phase(made[key]), facts.phase) == ("backward", "forward"):
             with graph.inserting_before(user):
                 made[key] = _reshard(value, layout, facts)
         return made[key]
@@ -64,7 +65,15 @@ def insert_reshards(graph: fx.Graph, regather: bool) -> None:
     for node in filter(is_constraint, body(graph)):
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.erase_node(node)
-    assert all(info(node).layout == info(node.all_input_nodes[0]).layout for node in outputs(graph))
+    for node in graph.find_nodes(op="call_function", target=markers.reshard):
+        update(node, role=_role(node))
+
+
+def _role(reshard: fx.Node) -> Role:
+    if parameter_behind(reshard.all_input_nodes[0]):
+        return "weight"
+    ports = (info(user).port if info(user).stage == info(reshard).stage else None for user in reshard.users)
+    return "gradient" if all(port and port.kind == "grad" for port in ports) else "activation"
 
 
 def _needs(node: fx.Node) -> list[Layout]:
@@ -77,7 +86,7 @@ def _needs(node: fx.Node) -> list[Layout]:
 
 
 def _reshard(value: fx.Node, layout: Layout, near: Info) -> fx.Node:
-    facts = Info(tensor_type(value), near.origin, layout=layout, stage=near.stage, microbatch=near.microbatch)
+    facts = near.beside(tensor_type(value), layout=layout)
     return call(value.graph, markers.reshard, (value,), facts)
 
 

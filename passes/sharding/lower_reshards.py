@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir import markers
-from shardfx.compiler.ir.collectives import Collective, Role
+from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.graph import body, call, info, tensor_type
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.queries import parameter_behind
@@ -31,7 +31,7 @@ def lower(graph: fx.Graph, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.
 
 
 def _steps(node: fx.Node, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.dtype | None) -> fx.Node:
-    value, (role, params) = node.all_input_nodes[0], _role(node)
+    value, role, params = node.all_input_nodes[0], info(node).role, _params(node)
     dtype = tensor_type(node).dtype
     for step in plan_route(mesh, info(value).layout, info(node).layout, scatter_early and role == "gradient"):
         narrow = reduce_dtype and role == "gradient" and step.kind in _REDUCTIONS and dtype.is_floating_point
@@ -54,9 +54,9 @@ def _cast(value: fx.Node, dtype: torch.dtype, near: fx.Node) -> fx.Node:
     return call(value.graph, torch.ops.aten._to_copy.default, (value,), facts, {"dtype": dtype})
 
 
-def _role(node: fx.Node) -> tuple[Role, tuple[str, ...]]:
-    if name := parameter_behind(node.all_input_nodes[0]):
-        return "weight", (name,)
-    ports = [info(user).port if info(user).stage == info(node).stage else None for user in node.users]
-    names = tuple(port.name for port in ports if port and port.kind == "grad")
-    return ("gradient", names) if len(names) == len(ports) else ("activation", ())
+def _params(reshard: fx.Node) -> tuple[str, ...]:
+    """The parameters whose values or gradients a reshard moves."""
+    if info(reshard).role == "gradient":
+        return tuple(port.name for user in reshard.users if (port := info(user).port))
+    name = parameter_behind(reshard.all_input_nodes[0])
+    return (name,) if name else ()

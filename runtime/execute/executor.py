@@ -62,7 +62,7 @@ class Executor:
             raise
         except Exception as error:
             if node := function.culprit(error):
-                error.add_note(f"The op is {info(node).origin}, in the {info(node).origin.phase} pass.")
+                error.add_note(f"The op is {info(node).origin}, in the {info(node).phase} pass.")
             raise
 
     @functools.cached_property
@@ -160,7 +160,7 @@ def _label(node: fx.Node) -> str:
     facts = info(node)
     if facts.microbatch is not None:
         return f"shardfx {facts.action} stage {facts.stage} microbatch {facts.microbatch}"
-    return f"shardfx {facts.action or facts.origin.phase}"
+    return f"shardfx {facts.action or facts.phase}"
 
 
 def _in_span(label: str, function: Callable[..., Any]) -> Callable[..., Any]:

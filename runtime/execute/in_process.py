@@ -56,6 +56,7 @@ def _run(
     program: Program, inputs: Values, meetings: dict[Hashable, _Meeting], results: dict[Port, torch.Tensor]
 ) -> Iterator[fx.Node]:
     """Run one rank, yielding a `wait` node for as long as it has to wait there."""
+    inputs = {**inputs, **{Port("constant", name): value for name, value in program.constants.items()}}
     values: dict[fx.Node, Any] = dict(
         zip(placeholders(program.graph), map(inputs.__getitem__, program.inputs), strict=True)
     )

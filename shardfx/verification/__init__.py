@@ -20,6 +20,7 @@ from shardfx.compiler.ir.graph import Port, result_types
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import Spec, load_spec
 from shardfx.frontend import Compiled, Compiler, split_example
+from shardfx.passes.request import Backend
 from shardfx.runtime.execute.in_process import simulate
 from shardfx.runtime.model.members import check_shardable
 from shardfx.verification.reference import named_results, run_eagerly
@@ -65,7 +66,9 @@ def verify(
     call = bind(model, loss, "train", args, kwargs)
     values = _values(model, call.tensors)
     check_shardable(model)
-    compiler = Compiler(model, spec, loss=loss, world_size=world_size, device=torch.device("cpu"))
+    compiler = Compiler(
+        model, spec, loss=loss, world_size=world_size, device=torch.device("cpu"), verified=True
+    )
     compiled = compiler.compile("train", args, kwargs)
     values |= {Port("constant", name): _real(name, x) for name, x in compiled.trace.constants.items()}
     call = call.with_tensors({name: values[Port("input", name)] for name in call.tensors})
@@ -113,14 +116,14 @@ def _values(model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[Port, Tensor
 def _run_ranks(compiled: Compiled, values: Values) -> list[dict[Port, Tensor]]:
     """What each rank has after the step, under the ports that `run_eagerly` uses."""
     partition, trace = compiled.partition, compiled.trace
-    programs = [partition.program(rank) for rank in range(partition.mesh.world_size)]
+    programs = [partition.program(rank, Backend()) for rank in range(partition.mesh.world_size)]
 
     def given(port: Port, rank: int) -> Tensor:
         region = partition.storage[port.name].region(partition.mesh, rank) if port.kind == "param" else ()
         return values[port][region].contiguous() if region else values[port]
 
     ranks = []
-    for left in simulate(programs, [{port: given(port, it.rank) for port in it.inputs} for it in programs]):
+    for left in simulate(programs, [{port: given(port, it.rank) for port in it.given} for it in programs]):
         results = named_results(
             trace.rebuild([left[port] for port in trace.outputs if port.kind == "result"])
         )

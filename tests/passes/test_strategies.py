@@ -12,7 +12,7 @@ from shardfx.passes.driver import PASS_NAMES
 from shardfx.passes.sharding.plan_storage import fsdp_dim
 from tests.support import ranks
 from tests.support.models import build
-from tests.support.simulated import assert_parity, compile_call
+from tests.support.simulated import assert_parity
 from tests.support.specs import DP, TP
 
 SIZES = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 4, "num_hidden_layers": 3}
@@ -143,7 +143,7 @@ def test_an_axis_that_splits_no_compute_gets_a_warning():
 
 def test_a_dump_has_the_graph_after_each_pass(tmp_path):
     model, example, _ = build("mlp")
-    compile_call(model, f"mesh dp=2\n{DP}fsdp dp", example, dump=tmp_path)
+    assert_parity(model, f"mesh dp=2\n{DP}fsdp dp", example, dump=tmp_path)
     for suffix in ("txt", "dot"):
         paths = sorted(tmp_path.glob(f"*.{suffix}"))
         assert len(paths) == len(PASS_NAMES)

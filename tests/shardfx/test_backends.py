@@ -3,6 +3,7 @@ of its tensors raises, where a GPU would make the host wait."""
 
 import contextlib
 import warnings
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,43 +11,22 @@ from torch import fx, nn
 from torch.nn import functional
 
 import shardfx
-from shardfx import backends
-from shardfx.backends import Backend
 from shardfx.compiler.cost.memory import memory
 from shardfx.compiler.cost.op_cost import flops
-from shardfx.compiler.ir.graph import Port, argument, body, info, op_name, placeholders, tensor_type
+from shardfx.compiler.ir.graph import argument, body, info, op_name, placeholders, tensor_type
 from shardfx.compiler.ir.program import HOST_KEY
 from shardfx.compiler.spec import parse
 from shardfx.frontend import Compiler
+from shardfx.passes import driver
+from shardfx.passes.partition import Partitioned
 from shardfx.passes.rank import fuse
-from shardfx.runtime.execute.in_process import simulate
+from shardfx.passes.request import Backend
 from tests.support import ranks, simulated
 from tests.support.models import build
 
-EAGER = Backend(fused=False, replayed=False)
+EAGER, FUSED = Backend(), Backend(fused=True)
 CUDA, META = torch.device("cuda"), torch.device("meta")
 DP = "mesh dp=2\ninput ** (dp, ...)"
-
-
-@pytest.fixture
-def optimized(monkeypatch):
-    return optimize_with(EAGER, monkeypatch)
-
-
-def optimize_with(backend, monkeypatch):
-    """Makes simulated ranks run optimized programs, twice over, and collects them."""
-    programs = []
-
-    def run(planned, inputs):
-        for program, values in zip(planned, inputs, strict=True):
-            program, folded = backend.optimize(program, simulated.CPU)
-            programs.append(program)
-            values.update({Port("constant", name): value for name, value in folded.items()})
-        simulate(programs, inputs)
-        return simulate(programs, inputs)
-
-    monkeypatch.setattr(simulated, "simulate", run)
-    return programs
 
 
 class Masked(nn.Module):
@@ -71,8 +51,8 @@ class Masked(nn.Module):
     ],
     ids=["causal", "open", "window", "bias", "broadcast"],
 )
-def test_a_mask_that_the_kernel_can_do_without_is_dropped(optimized, make_mask, kept, causal):
-    simulated.assert_parity(Masked(make_mask), DP, {"x": torch.randn(2, 2, 5, 8)})
+def test_a_mask_that_the_kernel_can_do_without_is_dropped(make_mask, kept, causal):
+    optimized = simulated.assert_parity(Masked(make_mask), DP, {"x": torch.randn(2, 2, 5, 8)}).programs
     attentions = [node for node in body(optimized[0].graph) if op_name(node).startswith("attention")]
     assert [(argument(it, "mask") is not None, argument(it, "causal")) for it in attentions] == [
         (kept, causal)
@@ -81,37 +61,36 @@ def test_a_mask_that_the_kernel_can_do_without_is_dropped(optimized, make_mask, 
 
 
 @pytest.mark.parametrize("spec", [f"{DP}\nmicrobatches 2", "mesh cp=2\ninput ** (_, cp)"], ids=["dp", "cp"])
-def test_folded_values_outlast_a_step(optimized, spec):
+def test_folded_values_outlast_a_step(spec):
     model, example, loss = build("llama", use_cache=False, num_hidden_layers=1, dropout=0.1)
-    simulated.assert_parity(model, spec, example, loss)
-    assert any(port.name.startswith("folded") for port in optimized[0].inputs)
+    programs = simulated.assert_parity(model, spec, example, loss).programs
+    assert programs[0].constants
+    fresh = simulated.compile_call(model, spec, example, loss)[1].partition.program(0, EAGER)
+    torch.testing.assert_close(programs[0].constants, fresh.constants, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     "lines", ["", "fsdp dp\nprecision compute=bf16", "microbatches 2"], ids=["dp", "bf16", "microbatches"]
 )
 def test_for_inductor_cheap_activations_are_computed_again_and_not_kept(monkeypatch, lines):
-    monkeypatch.setattr(backends, "fuse", lambda program, *rest: program)
-    programs = optimize_with(Backend(fused=True, replayed=False), monkeypatch)
+    monkeypatch.setattr(driver, "fuse", lambda graph, *rest: graph)
     model, example, loss = build("llama", batch=8, seq=16)
     tolerance = 0.1 if "bf16" in lines else 1e-4
-    planned = simulated.assert_parity(model, f"{DP}\n{lines}", example, loss, tolerance=tolerance).partition
-    before, after = planned.program(0), programs[0]
+    run = simulated.assert_parity(model, f"{DP}\n{lines}", example, loss, tolerance=tolerance, backend=FUSED)
+    before, after = run.partition.program(0), run.programs[0]
     assert memory(after, False).activation_bytes < 0.9 * memory(before, False).activation_bytes
     assert sum(map(flops, body(after.graph))) <= sum(map(flops, body(before.graph)))
 
 
-def cuda_program(name, spec="mesh dp=1", **config):
+def program_on_meta(backend, name, spec="mesh dp=1", **config):
+    """Traced as for a GPU."""
     model, example, loss = build(name, **config)
     compiler = Compiler(model, parse(spec), loss=loss, world_size=None, device=CUDA)
-    return compiler.compile("train", (), example).partition.program(0)
-
-
-def on_meta(program):
-    for node in body(program.graph):
+    request = compiler.compile("train", (), example).partition.request
+    for node in body(request.trace.graph):
         if "device" in node.kwargs:
             node.update_kwarg("device", META)
-    return program
+    return Partitioned(replace(request, device=META)).program(0, backend)
 
 
 def seeds_of_a_step(program):
@@ -132,7 +111,7 @@ def seeds_of_a_step(program):
 
 @pytest.mark.parametrize("spec", ["mesh dp=1", "mesh dp=1\nmicrobatches 2\nrecompute **.h.*"])
 def test_a_step_with_dropout_reads_no_value_from_the_device(spec):
-    program, _ = EAGER.optimize(on_meta(cuda_program("gpt2", spec, dropout=0.1)), META)
+    program = program_on_meta(EAGER, "gpt2", spec, dropout=0.1)
     seeds = [int(it[0, 0, 0]) for it in seeds_of_a_step(program)]
     # Each layer and microbatch has a seed of its own, and its backward has the same.
     assert len(set(seeds)) == (4 if "microbatches" in spec else 2)
@@ -148,8 +127,7 @@ def test_seeds_stay_out_of_the_kernels_for_the_device(monkeypatch):
 
     monkeypatch.setattr(fuse, "inductor_compile", interpret)
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext())
-    program = on_meta(cuda_program("gpt2", dropout=0.1, n_layer=1))
-    program, _ = Backend(fused=True, replayed=False).optimize(program, META)
+    program = program_on_meta(FUSED, "gpt2", dropout=0.1, n_layer=1)
     assert "fused" in map(op_name, body(program.graph))
     (key,) = (node for node in placeholders(program.graph) if info(node).port == HOST_KEY)
     assert {op_name(user) for user in key.users} == {"site_key"}
@@ -157,7 +135,7 @@ def test_seeds_stay_out_of_the_kernels_for_the_device(monkeypatch):
 
 def test_cuda_graphs_refuse_dropout_that_they_would_repeat():
     with pytest.raises(shardfx.CompileError, match=r"(?s)attn.*dropout.*leave cuda_graphs out"):
-        Backend(fused=False, replayed=True).optimize(cuda_program("gpt2", dropout=0.1, n_layer=1), CUDA)
+        program_on_meta(Backend(replayed=True), "gpt2", dropout=0.1, n_layer=1)
 
 
 def compile_with_options():

@@ -13,11 +13,13 @@ from shardfx.compiler.errors import ShardfxWarning
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import parse
 from shardfx.frontend import Compiler
+from shardfx.passes.request import Backend
 from shardfx.planning import Plan
 from shardfx.runtime.execute.in_process import simulate
 
 CPU = torch.device("cpu")
 KEY = call_key(0, 0)
+EAGER = Backend()
 
 
 @dataclass
@@ -27,6 +29,7 @@ class Run:
     result: object
     grads: dict
     buffers: dict
+    programs: list
 
 
 def compile_call(model, spec, example, loss=None, mode="train", rows=None, **options):
@@ -36,11 +39,11 @@ def compile_call(model, spec, example, loss=None, mode="train", rows=None, **opt
         return compiler, compiler.compile(mode, (), example, rows)
 
 
-def run(model, spec, example, loss=None, mode="train", rows=None, **options):
+def run(model, spec, example, loss=None, mode="train", rows=None, backend=EAGER, **options):
     """`example` is a dict of keyword inputs. With `rows`, each rank is given only its own."""
     compiler, compiled = compile_call(model, spec, example, loss, mode, rows, **options)
     trace, partition, mesh = compiled.trace, compiled.partition, compiler.mesh
-    programs = [partition.program(rank) for rank in range(mesh.world_size)]
+    programs = [compiler.program(compiled, rank, backend) for rank in range(mesh.world_size)]
     given = {
         "param": dict(model.named_parameters()),
         "buffer": dict(model.named_buffers()),
@@ -57,7 +60,7 @@ def run(model, spec, example, loss=None, mode="train", rows=None, **options):
             return whole.split(rows[port.name])[mesh.index(compiler.data_axes, mesh.coordinates(rank))]
         return whole.contiguous()
 
-    leaving = simulate(programs, [{port: value(port, it.rank) for port in it.inputs} for it in programs])
+    leaving = simulate(programs, [{port: value(port, it.rank) for port in it.given} for it in programs])
     found = {"result": {}, "grad": {}, "buffer": {}}
     for rank, outputs in enumerate(leaving):
         for port, tensor in outputs.items():
@@ -73,7 +76,12 @@ def run(model, spec, example, loss=None, mode="train", rows=None, **options):
             )
     result = trace.rebuild(list(found["result"].values()))
     return Run(
-        Plan(partition), partition, result, found["grad"], dict(model.named_buffers()) | found["buffer"]
+        Plan(partition),
+        partition,
+        result,
+        found["grad"],
+        dict(model.named_buffers()) | found["buffer"],
+        programs,
     )
 
 

@@ -53,7 +53,7 @@ def one_microbatch(graph: fx.Graph) -> tuple[list[fx.Node], str]:
     chosen = max(index for index in (working - {None} or microbatches) if index is not None)
 
     def errand(node: fx.Node) -> object:
-        return info(node).collective, info(node).origin.phase
+        return info(node).collective, info(node).phase
 
     repeated = {errand(node) for node in nodes if info(node).microbatch == chosen}
 
@@ -76,7 +76,7 @@ def sections(nodes: Sequence[fx.Node]) -> dict[fx.Node, str]:
     def title(facts: Info) -> str:
         if staged and facts.port and facts.port.kind != "grad":  # every rank gets these, whatever its stage
             return "results"
-        return f"stage {facts.stage} " * staged + facts.origin.phase
+        return f"stage {facts.stage} " * staged + facts.phase
 
     return {node: title(home(node)) for node in nodes}
 

@@ -165,15 +165,15 @@ def _main_result(group: Sequence[fx.Node]) -> fx.Node:
 
 
 def _phase(node: fx.Node) -> Phase:
-    return common.home(node).origin.phase
+    return common.home(node).phase
 
 
 def _part(node: fx.Node) -> str:
     """The child of the node's block that it is in, or outside blocks its module."""
-    origin = info(node).origin
-    if not origin.block:
+    origin, layer = info(node).origin, info(node).layer
+    if not layer:
         return origin.module
-    prefix = origin.block + "."
+    prefix = layer + "."
     return next((it.removeprefix(prefix) for it in origin.modules if it.startswith(prefix)), "")
 
 

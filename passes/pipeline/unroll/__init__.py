@@ -53,7 +53,7 @@ class _Unroller:
 
     def _kinds(self) -> Iterator[tuple[fx.Node, str]]:
         nodes = [node for node in body(self.graph) if node.target is not markers.emit]
-        backward = {node for node in nodes if info(node).origin.phase == "backward"}
+        backward = {node for node in nodes if info(node).phase == "backward"}
         closing: set[fx.Node] = set()
         crossing = []
         for node in nodes:

@@ -15,7 +15,7 @@ from torch import fx
 
 from shardfx.compiler.ir import collectives
 from shardfx.compiler.ir.collectives import Collective
-from shardfx.compiler.ir.graph import Info, call, info, tensor_type
+from shardfx.compiler.ir.graph import call, info, tensor_type
 
 # A node of the whole graph, and the microbatch of this copy if it has one for each.
 Instance = tuple[fx.Node, int | None]
@@ -60,7 +60,7 @@ class Transfers:
         values = [line.values[instance] for instance in instances]
         near = info(values[-1])
         collective = Collective("send", (self._axis,), params=params, peer=reader)
-        facts = Info(None, near.origin, stage=near.stage, microbatch=near.microbatch, action=label)
+        facts = near.beside(None, action=label)
         send = call(line.graph, collectives.start, values, facts.but(collective=collective))
         transfer = _Transfer(rank, instances, send)
         self._unposted[rank, reader].append(transfer)

@@ -16,6 +16,7 @@ from torch import fx
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir import bucket_ops, collectives
+from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     TensorType,
     call,
@@ -29,7 +30,7 @@ from shardfx.compiler.ir.graph import (
     shape,
     tensor_type,
 )
-from shardfx.compiler.ir.program import HOST_KEY, Kernel, Program
+from shardfx.compiler.ir.program import HOST_KEY, Kernel
 from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode, storage_id
 from shardfx.passes.rank.fuse.regions import Region, stretches
 
@@ -41,9 +42,9 @@ Decompositions = Mapping[Any, Callable[..., Any]]
 _LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "attention", "attention_backward"})
 
 
-def fuse(program: Program, device: torch.device, decompositions: Decompositions) -> Program:
+def fuse(graph: fx.Graph, device: torch.device, decompositions: Decompositions) -> fx.Graph:
     """`decompositions` gives ops that Inductor does not know in terms of those that it does."""
-    return replace(program, graph=_Fuser(device, decompositions).run(program.graph))
+    return _Fuser(device, decompositions).run(graph)
 
 
 def laid_out(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
@@ -99,7 +100,7 @@ class _Fuser:
             return True
         if self._device != _HOST and all(self._fakes[value].is_cpu for value in node.all_input_nodes):
             return node.kwargs.get("device", _HOST) == _HOST
-        if getattr(node.target, "is_view", False):
+        if effect_of(node.target) == "view":
             found = self._fake(node)
             first = found if isinstance(found, torch.Tensor) else found[0]
             return storage_id(first) == storage_id(self._fakes[node.all_input_nodes[0]])
@@ -117,7 +118,7 @@ class _Fuser:
         source = node.all_input_nodes[0] if is_getitem(node) else node
         # An op's fake implementation may be wrong about strides, which only matters to a kernel.
         certain = source.target in (collectives.wait, bucket_ops.slot, bucket_ops.fill) or _accumulates(node)
-        if not (certain or facts.port or getattr(source.target, "is_view", False)):
+        if not (certain or facts.port or effect_of(source.target) == "view"):
             self._pin_strides(node)
 
     def _pin_strides(self, node: fx.Node) -> None:
@@ -201,4 +202,4 @@ def _may_go_after(node: fx.Node) -> bool:
 
 
 def _is_fusible(node: fx.Node) -> bool:
-    return not (is_getitem(node) or getattr(node.target, "is_view", False) or op_name(node) in _LIBRARY_CALLS)
+    return not (is_getitem(node) or effect_of(node.target) == "view" or op_name(node) in _LIBRARY_CALLS)

@@ -54,4 +54,4 @@ def _place(node: fx.Node) -> Hashable:
     facts = info(node)
     if node.target in (collectives.start, collectives.wait) or facts.port:
         return None
-    return facts.action, facts.origin.block
+    return facts.action, facts.layer

@@ -102,13 +102,13 @@ class Spread:
         if self.insistent and self.insistent(op.node):
             return True
         # Users in the other phase are not asked: a gradient follows its forward value.
-        phase = info(op.node).origin.phase
+        phase = info(op.node).phase
         return all(
             found in self.state.wanted(user, position) or _will_follow(user, position, found)
             for index, value in op.results.items()
             if (found := factor_split.on(op.rule.results[index]))
             for user, position in self.state.users[value]
-            if info(user.node).origin.phase == phase
+            if info(user.node).phase == phase
         )
 
     def undo(self) -> None:

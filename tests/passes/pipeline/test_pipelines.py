@@ -142,16 +142,20 @@ def test_later_traces_keep_the_cuts():
 
 
 def test_every_compile_is_checked_for_deadlock(monkeypatch):
-    def receive_before_sending(graph, option):
-        waits = graph.find_nodes(op="call_function", target=collectives.wait)
-        recvs = [wait for wait in waits if info(wait).collective.kind == "recv"]
-        sends = [wait.args[0] for wait in waits if info(wait).collective.kind == "send"]
-        hoist([min(recvs)], min(sends))
+    def receive_before_sending(*args):
+        graphs = unroll(*args)
+        for graph in graphs:
+            waits = graph.find_nodes(op="call_function", target=collectives.wait)
+            recvs = [wait for wait in waits if info(wait).collective.kind == "recv"]
+            sends = [wait.args[0] for wait in waits if info(wait).collective.kind == "send"]
+            hoist([min(recvs)], min(sends))
+        return graphs
 
-    monkeypatch.setattr(driver, "prefetch", receive_before_sending)
+    unroll = driver.unroll
+    monkeypatch.setattr(driver, "unroll", receive_before_sending)
     model, example, _ = build("mlp", batch=4)
     with pytest.raises(CompileError, match="deadlock, in the cycle of pipeline ranks 0 -> 1 -> 0"):
-        shardfx.plan(model, pipeline(), example=example)
+        shardfx.plan(model, pipeline(), example=example).flops()
 
 
 @pytest.mark.parametrize(

@@ -13,10 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import shardfx
 from shardfx.compiler.ir import collectives
 from shardfx.compiler.ir.graph import body, info
-from shardfx.compiler.ops import DECOMPOSITIONS
 from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode
 from shardfx.passes.rank import fuse as inductor
-from shardfx.runtime.execute.in_process import simulate
+from shardfx.passes.request import Backend
 from tests.support import parity, ranks, simulated
 from tests.support.models import build
 
@@ -31,8 +30,7 @@ SPECS = {
 }
 
 
-def fuse(program):
-    return inductor.fuse(program, simulated.CPU, DECOMPOSITIONS)
+FUSED = Backend(fused=True)
 
 
 @pytest.fixture
@@ -59,15 +57,12 @@ def compiles(monkeypatch):
         return consume, results
 
     monkeypatch.setattr(inductor, "inductor_compile", interpret)
-    monkeypatch.setattr(
-        simulated, "simulate", lambda programs, inputs: simulate([*map(fuse, programs)], inputs)
-    )
     return functions
 
 
-def program_of(spec, rank=0, **config):
+def program_of(spec, rank=0, backend=FUSED, **config):
     model, example, loss = build("mlp", **{"batch": 8, "dropout": 0.2} | config)
-    return simulated.compile_call(model, spec, example, loss)[1].partition.program(rank)
+    return simulated.compile_call(model, spec, example, loss)[1].partition.program(rank, backend)
 
 
 def communication(program):
@@ -83,14 +78,14 @@ def communication(program):
 @pytest.mark.parametrize("spec", SPECS)
 def test_regions_give_the_numbers_of_one_process(compiles, spec):
     model, example, loss = build("mlp", dropout=0.2)
-    simulated.assert_parity(model, SPECS[spec], example, loss)
+    simulated.assert_parity(model, SPECS[spec], example, loss, backend=FUSED)
     assert compiles
 
 
 @pytest.mark.parametrize("name", ["llama", "resnet"])
 def test_regions_get_the_strides_they_were_compiled_for(compiles, name):
     model, example, loss = build(name)
-    simulated.assert_parity(model, SPECS["fsdp"], example, loss)
+    simulated.assert_parity(model, SPECS["fsdp"], example, loss, backend=FUSED)
     assert compiles
 
 
@@ -104,24 +99,23 @@ def test_no_compute_crosses_a_start_or_a_wait(compiles, monkeypatch, spec):
         return kernel
 
     monkeypatch.setattr(inductor._Fuser, "_compile", counting)
-    program = program_of(SPECS[spec])
-    assert communication(fuse(program)) == communication(program)
+    assert communication(program_of(SPECS[spec])) == communication(program_of(SPECS[spec], backend=Backend()))
 
 
 @pytest.mark.parametrize("spec", ["dp", "fsdp", "tp"])
 def test_more_blocks_compile_no_more_regions(compiles, spec):
-    fuse(program_of(SPECS[spec], depth=6))
+    program_of(SPECS[spec], depth=6)
     few = len(compiles)
-    fuse(program_of(SPECS[spec], depth=12))
+    program_of(SPECS[spec], depth=12)
     assert len(compiles) - few == few
 
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_more_microbatches_compile_no_more_regions(compiles, rank):
     spec = "mesh pp=2\npipeline pp schedule=zero_bubble split=layers.1\nmicrobatches "
-    fuse(program_of(f"{spec}4", rank, batch=8))
+    program_of(f"{spec}4", rank, batch=8)
     few = len(compiles)
-    fuse(program_of(f"{spec}8", rank, batch=16))
+    program_of(f"{spec}8", rank, batch=16)
     assert len(compiles) - few == few
 
 
@@ -144,7 +138,7 @@ class Penalized(nn.Module):
 
 
 def test_a_product_inside_a_region_does_not_read_its_unwritten_slot(compiles):
-    simulated.assert_parity(Penalized(), f"{DP}\nbucket 1MiB", {"x": torch.randn(4, 3)})
+    simulated.assert_parity(Penalized(), f"{DP}\nbucket 1MiB", {"x": torch.randn(4, 3)}, backend=FUSED)
     assert compiles
 
 
@@ -154,7 +148,7 @@ def test_a_failure_names_the_ops_and_the_way_out(monkeypatch):
 
     monkeypatch.setattr(inductor, "inductor_compile", fail)
     with pytest.raises(shardfx.CompileError, match=r'(?s)models\.py.*no working C\+\+.*backend="eager"'):
-        fuse(program_of(DP))
+        program_of(DP)
 
 
 def test_a_kernel_frees_its_inputs_keeps_strides_and_comes_from_the_cache_next_time():

@@ -1,0 +1,123 @@
+"""A call that the passes have split over a mesh, from which any rank's program can be had."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.edit import copy_graph
+from shardfx.compiler.ir.graph import Port, body, info, outputs, placeholders
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.program import Program, Storage
+from shardfx.compiler.spec import Spec
+from shardfx.passes.driver import Observer, run_passes
+from shardfx.passes.pipeline.plan_repeats import plan_repeats
+from shardfx.passes.pipeline.unroll import unroll
+from shardfx.passes.request import Backend, CompileRequest, Context
+
+
+def prepare(request: CompileRequest, observe: Observer | None = None) -> fx.Graph:
+    """A copy of the captured graph, after the passes that do not look at the spec."""
+    if observe:
+        observe("capture", request.trace.graph)
+    return run_passes(copy_graph(request.trace.graph), ["model"], Context(request), observe)
+
+
+class Partitioned:
+    def __init__(
+        self, request: CompileRequest, observe: Observer | None = None, prepared: fx.Graph | None = None
+    ) -> None:
+        """`prepared` is what `prepare` gave for this trace, if that has run. It is used up."""
+        self.request, self._context = request, Context(request)
+        self._graph = run_passes(prepared or prepare(request, observe), ["mesh"], self._context, observe)
+        self._stage_graphs: dict[int, fx.Graph] = {}
+        self._planned: dict[int, Program] = {}
+        found = self._context.propagated
+        assert found
+        self.fallbacks, self.unruled = found.fallbacks, found.unruled
+        # A batch too short to split is not the spec's fault.
+        wished = (axis for dims in request.batch.dims.values() for axes in dims for axis in axes)
+        busy = {request.pipeline_axis, *found.working_axes, *wished}
+        # Along these, all ranks compute the same.
+        self.idle_axes = tuple(it for it in self.mesh.axes if self.mesh.size(it) > 1 and it not in busy)
+        self.fingerprint = _fingerprint(self._graph, request)
+        graphs = unroll(self._graph, plan_repeats(self._graph, request.regathers), request.schedule(), "")
+        sent = ((at, info(node).collective) for at, each in enumerate(graphs) for node in body(each))
+        self._links = tuple(sorted({(at, it.peer or 0) for at, it in sent if it and it.kind == "send"}))
+
+    @property
+    def spec(self) -> Spec:
+        return self.request.spec
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.request.mesh
+
+    @property
+    def storage(self) -> Mapping[str, Storage]:
+        return self.request.storage
+
+    def program(self, rank: int, backend: Backend | None = None, observe: Observer | None = None) -> Program:
+        """With a backend, the program that trains. Without, that of a plan, which needs no device."""
+        if backend or observe:
+            return self._compile(rank, backend, observe)
+        if rank not in self._planned:
+            self._planned[rank] = self._compile(rank, None, None)
+        return self._planned[rank]
+
+    def graph_after(self, pass_name: str, rank: int) -> fx.Graph:
+        """Passes rewrite in place, so this runs them again."""
+        found = {}
+
+        def keep(name: str, graph: fx.Graph) -> None:
+            if name == pass_name:
+                found[name] = copy_graph(graph)
+
+        Partitioned(self.request, keep).program(rank, observe=keep)
+        return found[pass_name]
+
+    def _compile(self, rank: int, backend: Backend | None, observe: Observer | None) -> Program:
+        request, context = self.request, replace(self._context, rank=rank, backend=backend)
+        at = request.pipeline_rank(rank)
+        if observe or at not in self._stage_graphs:
+            self._stage_graphs[at] = run_passes(self._graph, ["stage"], context, observe)
+        graph = run_passes(self._stage_graphs[at], ["rank"], context, observe)
+        return Program(
+            request.mesh,
+            rank,
+            graph,
+            inputs=_ports(placeholders(graph)),
+            outputs=_ports(outputs(graph)),
+            groups=tuple(sorted({it.axes for node in body(self._graph) if (it := info(node).collective)})),
+            links=self._links,
+            pipeline_axis=request.pipeline_axis,
+            fingerprint=self.fingerprint,
+            constants=context.constants,
+        )
+
+
+def _ports(nodes: list[fx.Node]) -> tuple[Port, ...]:
+    return tuple(port for node in nodes if (port := info(node).port))
+
+
+def _fingerprint(graph: fx.Graph, request: CompileRequest) -> str:
+    """A digest of the lowered graph and the spec, which decide every rank's program between them."""
+    numbers = {node: number for number, node in enumerate(graph.nodes)}
+
+    def plain(value: object) -> object:
+        if isinstance(value, fx.Node):
+            return f"%{numbers[value]}"
+        return value.type if isinstance(value, torch.device) else value
+
+    digest = hashlib.sha256(f"{request.spec} {request.mesh}".encode())
+    for node in placeholders(graph) + body(graph):
+        facts = info(node)
+        kind = (facts.type.shape, facts.type.dtype) if hasattr(facts.type, "shape") else None  # type: ignore[union-attr]
+        arguments = fx.node.map_aggregate((node.args, node.kwargs), plain)  # type: ignore[arg-type]
+        target = getattr(node.target, "__name__", "")
+        digest.update(repr((target, arguments, kind, facts.port, facts.layout, facts.stage)).encode())
+    return digest.hexdigest()

@@ -1,0 +1,77 @@
+"""What the passes are asked for, and what they find out on the way."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.program import Storage
+from shardfx.compiler.ir.trace import Trace
+from shardfx.compiler.spec import Spec
+from shardfx.passes.pipeline.assign_stages import Stages
+from shardfx.passes.pipeline.plan_schedule import Schedule, make_schedule
+from shardfx.passes.sharding.plan_batch import Batch
+from shardfx.passes.sharding.propagate import Propagated
+
+
+@dataclass(frozen=True)
+class CompileRequest:
+    """All that the passes need to know."""
+
+    trace: Trace
+    spec: Spec
+    mesh: Mesh
+    storage: Mapping[str, Storage]
+    batch: Batch
+    device: torch.device
+    stages: Stages | None = None
+    recomputed: frozenset[str] = frozenset()  # module names
+    verified: bool = False  # run the verifier after each pass
+
+    @property
+    def mesh_in_time(self) -> Mesh:
+        return self.mesh.with_axis(MICROBATCH, self.batch.microbatches)
+
+    @property
+    def regathers(self) -> bool:
+        """Whether backward gathers weights again, instead of keeping them from forward."""
+        return self.spec.fsdp_stage == 3
+
+    @property
+    def pipeline_axis(self) -> str | None:
+        return self.spec.pipeline.axis if self.spec.pipeline else None
+
+    def pipeline_rank(self, rank: int) -> int:
+        return self.mesh.coordinates(rank)[self.pipeline_axis] if self.pipeline_axis else 0
+
+    def schedule(self) -> Schedule:
+        """A model without a pipeline is one stage on one rank."""
+        pipeline, count = self.spec.pipeline, self.batch.microbatches
+        if pipeline is None:
+            return make_schedule("1f1b", 1, 1, count)
+        return make_schedule(pipeline.schedule, self.mesh.size(pipeline.axis), pipeline.chunks, count)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """How a program is run: op by op or fused, and directly or from a CUDA graph."""
+
+    fused: bool = False
+    replayed: bool = False
+
+
+@dataclass
+class Context:
+    """What a pass is given beside the graph."""
+
+    request: CompileRequest
+    rank: int = 0
+    backend: Backend | None = None  # None for a plan, which has no device to compute on
+
+    # Left by passes, for later ones and for the program.
+    propagated: Propagated | None = None
+    same_ops: bool = True  # see `localize`
+    constants: dict[str, torch.Tensor] = field(default_factory=dict)
