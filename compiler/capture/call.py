@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
-from shardfx.compiler.ir.trace import Mode
+from shardfx.compiler.ir.trace import WITH_LOSS, Mode
 
 Loss = Callable[..., Any]
 
@@ -65,7 +65,7 @@ def bind(
 ) -> Call:
     """Name the arguments by the signature of `loss`, or of `forward` where no loss is called."""
     values: dict[str, object] = {}
-    names = _positional_names(model, None if mode == "forward" else loss, len(args)) if args else []
+    names = _positional_names(model, loss if mode in WITH_LOSS else None, len(args)) if args else []
     positional = tuple(flatten(value, name, values) for name, value in zip(names, args, strict=True))
     keywords = tuple((name, flatten(value, name, values)) for name, value in kwargs.items())
     tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}

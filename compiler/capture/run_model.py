@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,11 @@ from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import Replacements
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.recorder import UNREGISTERED, Recorder
+from shardfx.compiler.capture.result_grads import seed_results
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Port, TensorType
 from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.trace import WITH_BACKWARD, WITH_LOSS
 from shardfx.compiler.spec import Spec
 from shardfx.compiler.torch_private import (
     FakeTensor,
@@ -59,7 +61,7 @@ def _summary(value: Any) -> str:
 def run_model(model: nn.Module, loss: Loss | None, call: Call) -> tuple[Any, Tensor | None]:
     """What the call returns to the user, and the loss within that."""
     args, kwargs = call.arguments()
-    if call.mode == "forward":
+    if call.mode not in WITH_LOSS:
         return model(*args, **kwargs), None
     if loss is not None:
         result = loss(model, *args, **kwargs)
@@ -81,31 +83,32 @@ def run_model(model: nn.Module, loss: Loss | None, call: Call) -> tuple[Any, Ten
 @dataclass(frozen=True)
 class RunResult:
     result: Any
-    grads: dict[str, Tensor]
+    grads: dict[Port, Tensor]
     buffers: list[fx.Node]  # the changed ones before backward, which may change them again
 
 
 class _Gradients:
     """Takes what `backward` would add to each `.grad`. Reentrant checkpointing refuses `autograd.grad`."""
 
-    def __init__(self, stand_ins: Mapping[Port, Tensor]) -> None:
-        self._sums: dict[str, Tensor] = {}
+    def __init__(self, leaves: Mapping[Port, Tensor]) -> None:
+        """`leaves` has each tensor under the port of its gradient."""
+        self._sums: dict[Port, Tensor] = {}
         # Kept because autograd holds these nodes weakly.
         self._edges = {
-            port.name: torch.autograd.graph.get_gradient_edge(fake)
-            for port, fake in stand_ins.items()
-            if port.kind == "param" and fake.requires_grad
+            port: torch.autograd.graph.get_gradient_edge(fake)
+            for port, fake in leaves.items()
+            if fake.requires_grad
         }
-        for name, edge in self._edges.items():
-            edge.node.register_prehook(functools.partial(self._take, name))
+        for port, edge in self._edges.items():
+            edge.node.register_prehook(functools.partial(self._take, port))
 
-    def _take(self, name: str, arrived: tuple[Tensor | None]) -> tuple[None]:
+    def _take(self, port: Port, arrived: tuple[Tensor | None]) -> tuple[None]:
         if (grad := arrived[0]) is not None:
-            self._sums[name] = self._sums[name] + grad if name in self._sums else grad
+            self._sums[port] = self._sums[port] + grad if port in self._sums else grad
         return (None,)
 
-    def collected(self) -> dict[str, Tensor]:
-        return {name: self._sums[name] for name in self._edges if name in self._sums}
+    def collected(self) -> dict[Port, Tensor]:
+        return {port: self._sums[port] for port in self._edges if port in self._sums}
 
 
 class ModelRun:
@@ -141,7 +144,7 @@ class ModelRun:
         for port, tensor in tensors.items():
             if nn.parameter.is_lazy(tensor):
                 raise CompileError(f"{port.name} has no shape yet. Call the model once before compiling it.")
-            if port.kind == "param" and self.call.mode == "train" and has_hooks(tensor):
+            if port.kind == "param" and self.call.mode in WITH_BACKWARD and has_hooks(tensor):
                 raise CompileError(
                     f"the parameter {port.name} has a tensor hook, which would not run. "
                     "Remove it, and change .grad after forward_backward."
@@ -209,7 +212,7 @@ class ModelRun:
         try:
             with (
                 tracing_settings(),
-                torch.set_grad_enabled(self.call.mode == "train"),
+                torch.set_grad_enabled(self.call.mode in WITH_BACKWARD),
                 torch.autograd.set_multithreading_enabled(False),
                 self.recorder.fakes,
                 self.recorder,
@@ -224,26 +227,33 @@ class ModelRun:
     def run(self, backward: bool) -> RunResult:
         inputs = {port.name: fake for port, fake in self.stand_ins.items() if port.kind == "input"}
         self.origins.phase = "forward"
-        grads = _Gradients(self.stand_ins if backward else {})
+        leaves = {Port("grad", port.name): it for port, it in self.stand_ins.items() if port.kind == "param"}
+        if self.call.mode == "autograd":
+            leaves |= {Port("input_grad", name): fake for name, fake in inputs.items()}
+        grads = _Gradients(leaves if backward else {})
         with self._tracing():
             with precision(self.spec, self.recorder.fake_device):
                 result, loss = run_model(self.model, self.loss, self.call.with_tensors(inputs))
             self._refuse_hooks(self.stand_ins)
             buffers = [self.recorder.node(value) for value in self.changed_buffers().values()]
-            if not backward or loss is None:
+            if not backward:
                 return RunResult(result, {}, buffers)
-            self._check_leaves(loss)
+            if loss is not None and not loss.requires_grad:
+                raise CompileError(
+                    "the loss depends on no trainable parameter. Unfreeze one, or call evaluate."
+                )
+            roots = seed_results(result, self.recorder) if loss is None else {loss: None}
+            self._check_leaves(roots, leaves.values())
             self.origins.phase = "backward"
             with torch.autocast(self.recorder.fake_device.type, enabled=False):
-                torch.autograd.backward(loss)
+                torch.autograd.backward(list(roots), list(roots.values()))
         return RunResult(result, grads.collected(), buffers)
 
-    def _check_leaves(self, loss: Tensor) -> None:
-        """Every trainable tensor that the loss depends on must be a parameter."""
-        if not loss.requires_grad:
-            raise CompileError("the loss depends on no trainable parameter. Unfreeze one, or call evaluate.")
-        ports = {id(fake): port for port, fake in self.stand_ins.items()}
-        waiting: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    def _check_leaves(self, roots: Iterable[Tensor], leaves: Iterable[Tensor]) -> None:
+        """Every trainable tensor that `roots` depend on must be one of `leaves`."""
+        allowed = set(map(id, leaves))
+        ports = {id(fake): port for port, fake in self.stand_ins.items() if id(fake) not in allowed}
+        waiting: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
         seen = set(waiting)
         while waiting:
             node = waiting.pop()
@@ -254,10 +264,11 @@ class ModelRun:
                 waiting.append(child)
                 leaf = getattr(child, "variable", None)
                 port = ports.get(id(leaf))
-                if port is not None and port.kind != "param":
+                if port is not None:
                     message = (
                         f"the {port.kind} {port.name} requires a gradient, but only parameters get one. "
-                        "Make it or its source part of the model, or detach() it."
+                        "Make it or its source part of the model, or detach() it. With autograd=True, the "
+                        "inputs of sharded(...) get one too."
                     )
                 elif leaf is not None and not isinstance(leaf, FakeTensor):
                     message = UNREGISTERED

@@ -19,7 +19,7 @@ from shardfx.compiler.capture.run_model import ModelRun
 from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.graph import Port, info, placeholders
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.trace import Trace
+from shardfx.compiler.ir.trace import WITH_BACKWARD, WITH_LOSS, Trace
 from shardfx.compiler.spec import Spec
 
 _UNTRACEABLE = (
@@ -59,10 +59,10 @@ def _trace(step: ModelRun) -> Trace:
     recorder = step.recorder
     step.swap_in()
     before = step.state()
-    outcome = step.run(backward=step.call.mode == "train")
+    outcome = step.run(backward=step.call.mode in WITH_BACKWARD)
     results, rebuild = _take_apart(outcome.result)
     outputs = {Port("result", str(at)): tensor for at, tensor in enumerate(results)}
-    outputs |= {Port("grad", name): grad for name, grad in outcome.grads.items()}
+    outputs |= outcome.grads
     outputs |= {Port("buffer", name): value for name, value in step.changed_buffers().items()}
     nodes = {port: recorder.node(tensor) for port, tensor in outputs.items()}
     check_repeatable(step, before, outcome, nodes, lambda result: _take_apart(result)[0])
@@ -95,7 +95,7 @@ def capture(
                 origin = step.origins.of_error(error)
                 advice = _UNTRACEABLE
                 if isinstance(error, TypeError) and not origin.file:
-                    advice = _MODEL_CALL if loss is None or call.mode == "forward" else _LOSS_CALL
+                    advice = _LOSS_CALL if loss is not None and call.mode in WITH_LOSS else _MODEL_CALL
                 raise refusal(origin, f"tracing raised {type(error).__name__}. {error}\n{advice}") from error
     except PlacedError as error:
         # A traceback shows the class, which should be the one that the docs name.

@@ -13,7 +13,10 @@ from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.mesh import Axes
 
 # "train" gives the loss and gradients, "evaluate" the loss alone, and "forward" the model's output.
-Mode = Literal["train", "evaluate", "forward"]
+# "autograd" gives the model's output, and then takes that output's gradients and gives the others.
+Mode = Literal["train", "evaluate", "forward", "autograd"]
+WITH_LOSS = ("train", "evaluate")
+WITH_BACKWARD = ("train", "autograd")
 
 
 @dataclass(frozen=True)

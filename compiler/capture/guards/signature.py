@@ -17,6 +17,7 @@ from torch import nn
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.guards.loss_variables import variables
 from shardfx.compiler.capture.pytrees import SCALARS, Branch, Tree, attributes
+from shardfx.compiler.ir.trace import WITH_LOSS
 from shardfx.compiler.torch_private import has_hooks, module_hooks, module_tables, version
 
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -199,7 +200,7 @@ def signature(model: nn.Module, call: Call, loss: Loss | None = None) -> Signatu
         settings.append((f"input {name}", frozen))
     modules: list[tuple[Any, ...]] = []
     _describe_modules(model, "", modules, seen)
-    if loss is not None and call.mode != "forward":
+    if loss is not None and call.mode in WITH_LOSS:
         _describe_loss(loss, modules, seen)
     keywords = (tree for _, tree in sorted(call.keywords))
     return Signature(tuple(settings), (*call.positional, *keywords), tuple(modules))

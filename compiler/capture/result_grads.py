@@ -1,0 +1,112 @@
+"""The backward pass of a call whose loss is outside the trace.
+
+Every result that has a gradient gets a `result_grad` port, and one backward is traced from them all. Which of
+them the loss uses is known only later, when the model may be in another state. So the graph is pruned, not
+traced again: backward is linear in these ports, and what follows only from unused ones is zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from shardfx.compiler.capture.errors import refusal
+from shardfx.compiler.capture.pytrees import flatten
+from shardfx.compiler.capture.recorder import Recorder
+from shardfx.compiler.ir.edit import copy_graph
+from shardfx.compiler.ir.graph import (
+    Port,
+    TensorType,
+    body,
+    call,
+    info,
+    outputs,
+    phase,
+    placeholders,
+    remove_dead,
+    shape,
+    tensor_type,
+)
+from shardfx.compiler.ir.trace import Trace
+
+aten = torch.ops.aten
+
+
+def seed_results(result: Any, recorder: Recorder) -> dict[Tensor, Tensor]:
+    """A new input of the graph for the gradient of each of `result`'s tensors that has one."""
+    leaves: dict[str, object] = {}
+    flatten(result, "result", leaves)
+    tensors = dict.fromkeys(leaf for leaf in leaves.values() if isinstance(leaf, Tensor))
+    return {
+        tensor: recorder.placeholder(
+            TensorType(tuple(tensor.shape), tensor.dtype), Port("result_grad", str(at))
+        )
+        for at, tensor in enumerate(tensors)
+        if tensor.requires_grad
+    }
+
+
+def differentiable(trace: Trace) -> dict[int, TensorType]:
+    """The results whose gradients enter the graph, by number."""
+    return {number: tensor_type(node) for node, number in _seeds(trace.graph).items()}
+
+
+def likely_used(trace: Trace, last_used: Collection[int] = ()) -> frozenset[int]:
+    """A guess at the results that the loss will use: the same as last time, or else the first."""
+    known = differentiable(trace)
+    return frozenset(known.keys() & last_used or sorted(known)[:1])
+
+
+def prune(trace: Trace, used: Collection[int], device: torch.device) -> Trace:
+    """The trace for a loss that uses only the results `used`."""
+    graph = copy_graph(trace.graph)
+    seeds = _seeds(graph)
+    zero = {node for node, number in seeds.items() if number not in used}
+    live = seeds.keys() - zero
+    for node in body(graph):
+        inputs = node.all_input_nodes
+        others = [value for value in inputs if value not in zero]
+        if not live.isdisjoint(inputs):
+            live.add(node)
+        if len(others) == len(inputs):
+            continue
+        if others and _is_plain_sum(node, others[0]):
+            node.replace_all_uses_with(others[0])
+        elif node not in live:
+            zero.add(node)
+        else:
+            for value in (value for value in inputs if value in zero):
+                kind = TensorType(shape(value), tensor_type(value).dtype)
+                arguments, options = (list(kind.shape), 0), {"dtype": kind.dtype, "device": device}
+                with graph.inserting_before(node):
+                    zeros = call(graph, aten.full.default, arguments, info(node).but(type=kind), options)
+                node.replace_input_with(value, zeros)
+    kept = {port: node for port, node in zip(trace.outputs, outputs(graph), strict=True) if node not in zero}
+    for port, node in kept.items():
+        if port.kind in ("result", "buffer") and phase(node) == "backward":
+            raise refusal(
+                info(node).origin,
+                f"the backward pass changes the {port.kind} {port.name}, which autograd=True has handed over "
+                "by then. If checkpointing repeats this layer, use the spec's `recompute` statement instead.",
+            )
+    graph.output_node().args = (tuple(kept.values()),)
+    remove_dead(graph)
+    for node in seeds:
+        if node in zero:
+            graph.erase_node(node)
+    return replace(trace, graph=graph, outputs=tuple(kept))
+
+
+def _seeds(graph: fx.Graph) -> dict[fx.Node, int]:
+    ports = ((node, info(node).port) for node in placeholders(graph))
+    return {node: int(port.name) for node, port in ports if port and port.kind == "result_grad"}
+
+
+def _is_plain_sum(node: fx.Node, term: fx.Node) -> bool:
+    if node.target is not aten.add.Tensor or node.kwargs:
+        return False
+    return (shape(node), tensor_type(node).dtype) == (shape(term), tensor_type(term).dtype)
