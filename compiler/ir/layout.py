@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shardfx.compiler.ir.mesh import Axes, Coordinates, Mesh
+from shardfx.compiler.ir.sizes import Size, fixed, gcd, hint
 
 Shape = tuple[int, ...]
 Reduction = Literal["sum", "max", "min"]
@@ -25,6 +26,7 @@ class Split:
 
     Index `i` of the dim has the digit `i // stride % size`. The first rank of the group holds the first
     `shares[0]` digits, the next one the following `shares[1]`, and so on. Shares may differ or be 0.
+    One that varies from call to call is never 0.
     Make splits with `deal`, whose results are equal exactly when they give each rank the same indices.
     """
 
@@ -68,9 +70,26 @@ def chunk_shares(size: int, counts: Iterable[int]) -> tuple[int, ...]:
     """The pieces of `size` under `torch.chunk`, applied once for each of `counts`."""
     shares = [size]
     for count in counts:
-        steps = [(share, -(-share // count)) for share in shares]
-        shares = [max(0, min(step, share - index * step)) for share, step in steps for index in range(count)]
+        shares = [piece for share in shares for piece in _chunks(share, count)]
     return tuple(shares)
+
+
+def _chunks(size: int, count: int) -> Sequence[int]:
+    if isinstance(size, Size):
+        # Whether the last of `torch.chunk`'s pieces is empty would change back and forth as the size grows.
+        return even_shares(size, count)
+    step = -(-size // count)
+    return [max(0, min(step, size - index * step)) for index in range(count)]
+
+
+def even_shares(size: int, count: int) -> tuple[int, ...]:
+    """Pieces of `size` that differ by at most 1: those of `torch.tensor_split`, unless the size varies."""
+    if isinstance(size, Size):
+        if size >= count:
+            ends = ((size * index + count - 1) // count for index in range(count + 1))
+            return tuple(stop - start for start, stop in itertools.pairwise(ends))
+        size = fixed(size)
+    return tuple(size // count + (index < size % count) for index in range(count))
 
 
 def deal(mesh: Mesh, axes: Axes, shares: Sequence[int], stride: int = 1) -> tuple[Split, ...]:
@@ -80,8 +99,8 @@ def deal(mesh: Mesh, axes: Axes, shares: Sequence[int], stride: int = 1) -> tupl
     independently of each other become separate factors.
     """
     axes = tuple(axis for axis in axes if mesh.size(axis) > 1)
-    grain = math.gcd(*shares)
-    if not axes or not grain:
+    grain = gcd(*shares)
+    if not axes or grain == 0:
         return ()
     shares, stride = tuple(share // grain for share in shares), stride * grain
     for cut in range(1, len(axes)):
@@ -139,10 +158,10 @@ class Layout:
         return tuple(sizes)
 
     def largest_numel(self, shape: Shape) -> int:
-        """The element count of the largest shard."""
-        numel = math.prod(shape)
+        """The element count of the largest shard, in the call being compiled."""
+        numel: int = math.prod(map(hint, shape))
         for _, split in self.splits:
-            numel = numel // split.size * max(split.shares)
+            numel = numel // hint(split.size) * max(map(hint, split.shares))
         return numel
 
     def ranges(self, dim: int, size: int, mesh: Mesh, at: Coordinates) -> list[tuple[int, int]]:
@@ -150,7 +169,8 @@ class Layout:
         runs = [(0, size)]
         for split in self.of_dim(dim):
             start, stop = split.span(mesh, at)
-            bases = itertools.chain.from_iterable(range(low, high, split.extent) for low, high in runs)
+            step = split.extent
+            bases = (low + turn * step for low, high in runs for turn in range((high - low) // step))
             runs = [(base + start * split.stride, base + stop * split.stride) for base in bases]
         return [(low, high) for low, high in runs if low < high]
 
@@ -171,15 +191,16 @@ def _dim_text(splits: tuple[Split, ...], size: int) -> str:
         return "_"
     factors, above, plain = [], size, True
     for split in splits:
-        if above > split.extent:
+        if above != split.extent:
             factors.append(str(above // split.extent))
             plain = False
-        plain &= max(split.shares) * split.stride == -(-above // len(split.shares)) or len(split.axes) > 1
+        most = max(map(hint, split.shares)) * hint(split.stride)
+        plain &= most == -(-hint(above) // len(split.shares)) or len(split.axes) > 1
         factors.append(f"{split.size}@{names(split.axes)}")
         above = split.stride
     if plain:
         return names(tuple(axis for split in splits for axis in split.axes))
-    return "*".join(factors + ([str(above)] if above > 1 else []))
+    return "*".join(factors + ([str(above)] if above != 1 else []))
 
 
 def coarsenings(split: Split, mesh: Mesh) -> Iterator[tuple[Split, ...]]:

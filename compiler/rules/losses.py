@@ -82,13 +82,10 @@ _ELEMENTWISE = {
 _BACKWARDS = tuple(filter(None, _ELEMENTWISE.values()))
 
 
-def _elements(node: fx.Node) -> torch.Size:
-    return torch.Size(torch.broadcast_shapes(shape_of(node), shape_of(node, "target")))
-
-
 @rule(*_ELEMENTWISE, *_BACKWARDS)
 def elementwise_loss(node: fx.Node) -> Rule:
-    return relate(node, {}) if _is_mean(node) else alike(node, dims(len(_elements(node))))
+    count = max(len(shape_of(node)), len(shape_of(node, "target")))
+    return relate(node, {}) if _is_mean(node) else alike(node, dims(count))
 
 
 def _elementwise_mean(op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from torch import fx
 from shardfx.compiler.ir.graph import TensorType, operands, result_types, shape
 from shardfx.compiler.ir.layout import Layout, Reduction, Shape, Split
 from shardfx.compiler.ir.mesh import Axes
+from shardfx.compiler.ir.sizes import same
 
 
 class Place(NamedTuple):
@@ -95,7 +96,7 @@ class Rule:
                 for name, size, stride in [(called, length, 1)] if isinstance(called, str) else called:
                     if size <= 1:
                         continue
-                    if sizes.setdefault(name, size) != size or name in found:
+                    if not same(sizes.setdefault(name, size), size) or name in found:
                         raise ValueError(f"factor {name} cannot be dim {dim} of shape {list(dims)}")
                     found[name] = Place(dim, stride)
             return found

@@ -7,7 +7,6 @@ may be split. That is how a fused qkv dim comes to be `3 x (heads on tp) x 64`.
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import torch
@@ -15,6 +14,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import argument, operands, result_types, shape
 from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.sizes import gcd, slice_bounds
 from shardfx.compiler.rules.builders import alike, aten, dim_of, dims, relate, resized, shape_of
 from shardfx.compiler.rules.rule import Factor, Local, Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
@@ -23,7 +23,7 @@ from shardfx.compiler.rules.table import expansion, rule
 def _cut(sizes: Shape, dim: int, offsets: Sequence[int]) -> list[Name]:
     """Names for a tensor that is cut at `offsets` of `dim`."""
     names = dims(len(sizes))
-    names[dim] = (Factor(f"run{dim}", math.gcd(sizes[dim], *offsets)),)
+    names[dim] = (Factor(f"run{dim}", gcd(sizes[dim], *offsets)),)
     return names
 
 
@@ -37,9 +37,9 @@ def window(node: fx.Node) -> Rule:
     reads = node.target is aten.slice.Tensor
     sizes = shape_of(node) if reads else shape(node)
     dim = dim_of(node, len(sizes))
-    picked = range(sizes[dim])[argument(node, "start") : argument(node, "end") : argument(node, "step")]
-    bounds = [picked.start, picked.stop]
-    names = _cut(sizes, dim, bounds) if picked and picked.step == 1 else dims(len(sizes), whole=[dim])
+    bounds = slice_bounds(argument(node, "start"), argument(node, "end"), sizes[dim])
+    is_run = bounds[0] < bounds[1] and argument(node, "step") == 1
+    names = _cut(sizes, dim, bounds) if is_run else dims(len(sizes), whole=[dim])
 
     def shard(local: Local) -> fx.Node:
         held = local.operand_shape(0) if reads else local.result_shape()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 
 import torch
@@ -11,6 +10,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import argument, shape
 from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.sizes import gcd, lcm
 from shardfx.compiler.rules.builders import (
     alike,
     aten,
@@ -48,8 +48,8 @@ def reshape(node: fx.Node) -> Rule:
     after: dict[str, Place] = {}
     pairs = itertools.product(_spans(shape_of(node)), _spans(shape(node))) if all(shape(node)) else ()
     for (source, source_low, source_high), (target, target_low, target_high) in pairs:
-        low, high = math.lcm(source_low, target_low), math.gcd(source_high, target_high)
-        if high > low and high % low == 0:
+        low, high = lcm(source_low, target_low), gcd(source_high, target_high)
+        if gcd(high, low) == low and high > low:
             name = f"d{source}.{target}"
             sizes[name] = high // low
             before[name] = Place(source, low // source_low)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from shardfx.compiler.ir.layout import WHOLE, Layout, Shape, chunk_shares, deal
+from shardfx.compiler.ir.layout import WHOLE, Layout, Shape, chunk_shares, deal, even_shares
 from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Mesh
+from shardfx.compiler.ir.sizes import fixed, same
 from shardfx.compiler.spec import Microbatches
 
 
@@ -65,14 +66,15 @@ def plan_batch(
         return batch
     lead = max(names, key=lambda name: (shapes[name][0] > 1, name in dims and bool(dims[name][0])))
     size = shapes[lead][0]
-    count = min(option.count, max(batch.row_shares(lead, size, mesh)) if option.exact else size)
+    shares = batch.row_shares(lead, size, mesh) if option.exact else (size,)
+    count = max(option.count if share >= option.count else fixed(share) for share in shares)
     if count <= 1:
         return batch
-    batched = tuple(name for name in names if shapes[name][0] == size)
-    pieces = () if option.exact else even_shares(size, count)
+    if option.exact:
+        batched = tuple(name for name in names if shapes[name][0] == size)
+        return replace(batch, batched=batched, microbatches=count)
+    # The numbers depend on these pieces, so they are `torch.tensor_split`'s even if the rows vary.
+    longer = fixed(size % count)
+    pieces = tuple(size // count + (index < longer) for index in range(count))
+    batched = tuple(name for name in names if same(shapes[name][0], size))
     return replace(batch, batched=batched, microbatches=count, pieces=pieces)
-
-
-def even_shares(size: int, count: int) -> tuple[int, ...]:
-    """The pieces of `size` under `torch.tensor_split`."""
-    return tuple(size // count + (index < size % count) for index in range(count))
