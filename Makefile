@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+CUDA_VENV ?= .venv-cuda
 GPU_PYTHON = $(if $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo found),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON)))
 
-.PHONY: setup demo test test-pretrained bench gpu-check lint types
+.PHONY: setup demo test test-cuda test-pretrained bench gpu-check lint types
 
 setup: $(READY)
 
@@ -20,6 +21,15 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -q
+
+# torch's CUDA build, on devices that only log. CUDA_VENV=FOLDER takes an environment that has it already.
+test-cuda: $(if $(filter .venv-cuda,$(CUDA_VENV)),.venv-cuda/.installed)
+	$(CUDA_VENV)/bin/python -m pytest -q tests/cuda $(ARGS)
+
+.venv-cuda/.installed: pyproject.toml
+	test -x .venv-cuda/bin/python || $(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet torch==2.14.1 pytest pytest-timeout --editable ".[examples]"
+	touch $@
 
 test-pretrained: $(READY)
 	$(BIN)/pytest -q -m pretrained

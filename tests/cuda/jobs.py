@@ -1,0 +1,60 @@
+"""One rank of a job of any size, in this process. Its NCCL is torch's own, over the stand-in."""
+
+import contextlib
+import os
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import debug
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the backend "fake")
+
+from shardfx.runtime.cluster import roll_call, world
+from tests.cuda.calls import logged
+
+GPUS = 8
+
+
+def _new_group(ranks=None, *, backend, real=dist.new_group, **options):
+    group = real(ranks, backend="fake" if backend == "gloo" else backend, **options)
+    if backend == "nccl" and isinstance(group, dist.ProcessGroup):
+        # NCCL's unique ids, which other ranks would publish: for collectives, for a pair, and for many ranks.
+        for key in ["0", "0:1", *(f"UniqueNCCLID:{root}" for root in range(group.size() // 128 + 1))]:
+            group.get_group_store().set(f"cuda//{key}", bytes(128))
+    return group
+
+
+def _echo(group, activity, payload):
+    """Every rank says what this one says, but about a GPU of its own."""
+    own = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid).encode()
+    return [payload.replace(own, b"GPU %d" % rank) for rank in group.ranks]
+
+
+@contextlib.contextmanager
+def one_rank_of(size, rank=0):
+    """Inside, `shardfx.compile` and all calls act as on `rank`, with peers that agree and send nothing."""
+    with (
+        mock.patch.dict(os.environ, LOCAL_RANK=str(rank % GPUS), LOCAL_WORLD_SIZE=str(min(size, GPUS))),
+        mock.patch.object(dist, "new_group", _new_group),
+        mock.patch.object(roll_call, "gather_bytes", _echo),
+    ):
+        dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)
+        try:
+            yield
+        finally:
+            if world._Connections.current:
+                world._Connections.current.close()
+            dist.destroy_process_group()
+            debug._clear_sharding_prop_cache()
+
+
+def steady_step(sharded, batch, warm_up=2):
+    """The calls of a whole training step, once libraries have set themselves up."""
+    optimizer = torch.optim.AdamW(sharded.parameters(), fused=True)
+    for _ in range(warm_up + 1):
+        with logged() as calls:
+            sharded.forward_backward(**batch)
+            sharded.clip_grad_norm_(1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+    return calls
