@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -13,17 +12,20 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.spec import Spec, match_layouts
 from shardfx.runtime.cluster.roll_call import Facts, RollCall
-from shardfx.runtime.cluster.uneven_batches import require_same_share
 
 # For each input of which a rank passes only its own rows: how many each split of the batch has.
 Rows = dict[str, tuple[int, ...]]
 
 
 class Inputs:
-    def __init__(self, spec: Spec, mesh: Mesh, data_axes: Axes, local: bool) -> None:
+    def __init__(self, spec: Spec, mesh: Mesh, data_axes: Axes, local: bool, rank: int) -> None:
         self.local = local
         self.count = mesh.size(*data_axes)
         self.indices = [mesh.index(data_axes, mesh.coordinates(rank)) for rank in range(mesh.world_size)]
+        self._sharers = [other for other, index in enumerate(self.indices) if index == self.indices[rank]]
+        # For each split of the batch, a rank that has it.
+        self._holders = [at for _, at in sorted({index: at for at, index in enumerate(self.indices)}.items())]
+        self._index = self.indices[rank]
         self._spec = spec
         self._own: dict[tuple[tuple[str, int], ...], list[str]] = {}
 
@@ -50,23 +52,20 @@ class Inputs:
             else "Pass the same shapes on every rank, or compile with local_inputs=True."
         )
         roll.facts.append(Facts("passed inputs of different shapes", advice, shapes))
+        roll.facts.append(self._shared({f"input {name}": f"{len(call.tensors[name])} rows" for name in own}))
         roll.note = [len(call.tensors[name]) for name in own]
 
     def rows(self, roll: RollCall, call: Call) -> Rows:
         """The rows of each split of the batch, from a roll call to which all brought their shapes."""
         own = self.own(call)
-        counts = [
-            {f"input {name}": f"{rows} rows" for name, rows in zip(own, note, strict=True)}
-            for note in roll.notes
-        ]
-        require_same_share(counts, self.indices)
-        firsts = [roll.notes[self.indices.index(index)] for index in range(self.count)]
-        return {name: tuple(note[at] for note in firsts) for at, name in enumerate(own)}
+        if roll.unanimous:
+            return {name: (rows,) * self.count for name, rows in zip(own, roll.note, strict=True)}
+        return {name: tuple(roll.notes[rank][at] for rank in self._holders) for at, name in enumerate(own)}
 
-    def bring_checksums(self, roll: RollCall, call: Call, checksum: Callable[[torch.Tensor], str]) -> Any:
-        """Require the inputs that all ranks pass whole to be equal. Gives a note for `compare_checksums`."""
+    def bring_checksums(self, roll: RollCall, call: Call, checksum: Callable[[torch.Tensor], str]) -> None:
+        """Require each input to be equal on the ranks that pass the same part of it."""
         if len(self.indices) == 1:
-            return {}
+            return
         own = self.own(call)
         advice = (
             "Only the rows of inputs that the spec splits may differ between ranks."
@@ -78,12 +77,15 @@ class Inputs:
             f"input {name}": checksum(tensor) for name, tensor in call.tensors.items() if name not in own
         }
         roll.facts.append(Facts("passed different data", advice, shared))
-        shares_rows = self.count < len(self.indices)
-        return {f"input {name}": checksum(call.tensors[name]) for name in own if shares_rows}
+        if own and len(self._sharers) > 1:
+            roll.facts.append(self._shared({f"input {name}": checksum(call.tensors[name]) for name in own}))
 
-    def compare_checksums(self, notes: Sequence[Mapping[str, str]]) -> None:
-        if any(notes):
-            require_same_share(notes, self.indices)
+    def _shared(self, values: Mapping[str, str]) -> Facts:
+        advice = (
+            "Give the sampler the index and count in sharded.data_shard, not the rank and the world size."
+        )
+        complaint = f"that share split {self._index} of the batch passed different data"
+        return Facts(complaint, advice, values, among=self._sharers)
 
 
 def whole_call(call: Call, rows: Rows) -> Call:

@@ -90,7 +90,7 @@ def compile(
             dump=dump,
         )
     seed = roll.notes[0]
-    inputs = Inputs(spec, compiler.mesh, compiler.data_axes, local_inputs)
+    inputs = Inputs(spec, compiler.mesh, compiler.data_axes, local_inputs, world.rank)
     whole_arguments = arguments
     if arguments is not None:
         with world.roll_call("compile") as roll:

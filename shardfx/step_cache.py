@@ -126,10 +126,10 @@ class StepCache:
             facts = step.facts if step else _facts(found)
             roll.ahead_of = ahead_of
             roll.facts.append(facts)
-            checksums = self.inputs.bring_checksums(roll, call, quick_checksum) if with_data else {}
-            roll.note = [step and step.digest, step and step.data_compared, checksums]
-        digests, compared, checksums = zip(*roll.notes, strict=True)
-        self.inputs.compare_checksums(checksums)
+            if with_data:
+                self.inputs.bring_checksums(roll, call, quick_checksum)
+            roll.note = [step and step.digest, step and step.data_compared]
+        digests, compared = zip(*(roll.notes[:1] if roll.unanimous else roll.notes), strict=True)
         # Module attributes may differ between ranks, so one can miss its cache alone or find another plan.
         if step is None or len(set(digests)) > 1:
             step = self._cache[key] = self._compile(whole, found, facts, rows)
@@ -137,8 +137,7 @@ class StepCache:
                 del self._cache[next(iter(self._cache))]
         if with_data and not all(compared):
             with world.roll_call(name) as roll:
-                roll.note = self.inputs.bring_checksums(roll, call, checksum)
-            self.inputs.compare_checksums(roll.notes)
+                self.inputs.bring_checksums(roll, call, checksum)
             step.data_compared = True
         return step, call
 

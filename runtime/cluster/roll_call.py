@@ -1,9 +1,8 @@
 """The roll call with which every call begins: are all ranks about to do the same thing?
 
-Ranks that disagree would hang, or exchange wrong numbers without an error. So they compare a digest first,
-over Gloo, in about log2(ranks) small messages that never involve a GPU. Only if the digests differ do they
-exchange the facts behind them, to say what differs. Every rank then raises, and they are still in step
-afterwards.
+Ranks that disagree would hang, or exchange wrong numbers without an error. So they add up one number, which
+is zero only if they agree, in log2(ranks) messages of 64 bytes over Gloo. Only otherwise do they gather what
+each has to say. If facts differ, every rank then raises, and they are still in step afterwards.
 """
 
 from __future__ import annotations
@@ -23,22 +22,23 @@ from shardfx.runtime.transport.pending import Group, PendingOps
 
 _SLOT_BYTES = 256
 _HEADER_BYTES = 8
+_SUM_BYTES = 32
 _SHOWN = 5
 
 
 @dataclass(frozen=True)
 class Facts:
-    """Named values that must be equal on all ranks."""
+    """Named values that must be equal on all ranks, or on those of `among`."""
 
     complaint: str  # completes "The ranks ...", if they are not
     advice: str
     values: Mapping[str, str]
     hints: Mapping[str, str] = field(default_factory=dict)  # may differ, and are shown only if the values do
+    among: Sequence[int] = ()  # this rank's part of a partition of the ranks
     digest: bytes = field(init=False)
 
     def __post_init__(self) -> None:
-        text = json.dumps(self.values, sort_keys=True)
-        object.__setattr__(self, "digest", hashlib.blake2b(text.encode(), digest_size=16).digest())
+        object.__setattr__(self, "digest", _digest(json.dumps([self.among[:1], self.values], sort_keys=True)))
 
 
 @dataclass
@@ -49,6 +49,7 @@ class RollCall:
     note: Any = None  # JSON-like data for the other ranks, which may differ
     ahead_of: str = ""  # the communication that is to follow, for an error
     notes: list[Any] = field(default_factory=list)  # every rank's note
+    unanimous: bool = False  # whether those are all equal, so that a caller need not go through them
 
 
 @contextlib.contextmanager
@@ -61,23 +62,47 @@ def roll_call(group: Group, call: str, facts: Sequence[Facts] = ()) -> Iterator[
     except Exception as error:
         # The error at hand says more than one about a peer that is gone.
         with contextlib.suppress(RunError):
-            _gather(group, f"the roll call of {call}", ["", None, [call, summary(error)]])
+            _sum(group, f"the roll call of {call}", int.from_bytes(_digest("failed")))
+            _gather(group, f"the roll call of {call}", [[], None, [call, summary(error)]])
         raise
     activity = f"the roll call of {call}" + (f", ahead of {roll.ahead_of}" if roll.ahead_of else "")
-    digest = hashlib.blake2b(b"".join(facts.digest for facts in roll.facts), digest_size=16).hexdigest()
-    digests, notes, errors = zip(*_gather(group, activity, [digest, roll.note, None]), strict=True)
+    note = json.dumps(roll.note)
+    terms = [(facts.digest, facts.among or group.ranks) for facts in roll.facts] + [
+        (_digest(note), group.ranks)
+    ]
+    if not _sum(group, activity, sum(_term(digest, among, group.member) for digest, among in terms)):
+        roll.notes, roll.unanimous = [json.loads(note)] * len(group.ranks), True
+        return
+    own = [[facts.among[:1], facts.digest.hex()] for facts in roll.facts]
+    digests, notes, errors = zip(*_gather(group, activity, [own, roll.note, None]), strict=True)
     if any(errors):
         failed_call, text = first = next(error for error in errors if error)
         failed = named(rank for rank, error in enumerate(errors) if error == first)
         raise RunError(
             f"{failed.capitalize()} failed in {failed_call}, so rank {group.member} stops too.\n{text}"
         )
-    if len(set(digests)) > 1:
-        everyone = _gather(group, activity, [facts.digest.hex() for facts in roll.facts])
-        own = next(facts for at, facts in enumerate(roll.facts) if len({of[at] for of in everyone}) > 1)
-        values = _gather(group, activity, {**own.hints, **own.values})
-        require_equal(own.complaint, own.advice, dict(enumerate(values)))
+    for facts, by_rank in zip(roll.facts, zip(*digests, strict=False), strict=True):
+        if ranks := _disagreeing(by_rank):
+            told = _gather(group, activity, [facts.complaint, {**facts.hints, **facts.values}])
+            require_equal(told[ranks[0]][0], facts.advice, {rank: told[rank][1] for rank in ranks})
     roll.notes = list(notes)
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.blake2b(text.encode(), digest_size=16).digest()
+
+
+def _term(digest: bytes, among: Sequence[int], rank: int) -> int:
+    """The first rank's term cancels those of the others, if all have its digest."""
+    return int.from_bytes(digest) * (1 - len(among) if rank == among[0] else 1)
+
+
+def _disagreeing(digests: Sequence[tuple[list[int], str]]) -> list[int]:
+    """The first part of the partition whose ranks have different digests, given each one's first rank."""
+    parts: dict[tuple[int, ...], list[int]] = {}
+    for rank, (first, _) in enumerate(digests):
+        parts.setdefault(tuple(first), []).append(rank)
+    return next((ranks for ranks in parts.values() if len({digests[rank][1] for rank in ranks}) > 1), [])
 
 
 def require_equal(complaint: str, advice: str, by_rank: Mapping[int, Mapping[str, str]]) -> None:
@@ -109,24 +134,54 @@ def gather_bytes(group: Group, activity: str, payload: bytes) -> list[bytes]:
 
 
 def _gather(group: Group, activity: str, value: Any) -> list[Any]:
-    return [json.loads(text) for text in gather_bytes(group, activity, json.dumps(value).encode())]
+    texts = gather_bytes(group, activity, json.dumps(value).encode())
+    parsed = {text: json.loads(text) for text in set(texts)}
+    return [parsed[text] for text in texts]
+
+
+def _sum(group: Group, activity: str, term: int) -> int:
+    """The sum of every rank's term, for any number of ranks.
+
+    `window` is the sum over the `span` ranks from this one on, and `rest` over `count % span` of them.
+    """
+    count, span, window, rest = len(group.ranks), 1, term, 0
+    with group.breaker.guard(activity):
+        while span < count:
+            own = b"".join(part.to_bytes(_SUM_BYTES, signed=True) for part in (window, rest))
+            theirs = bytearray(len(own))
+            _shift(group, activity, memoryview(bytearray(own)), memoryview(theirs), span)
+            if count & span:
+                rest = window + int.from_bytes(theirs[_SUM_BYTES:], signed=True)
+            window += int.from_bytes(theirs[:_SUM_BYTES], signed=True)
+            span *= 2
+    return window if span == count else rest
 
 
 def _gather_slots(group: Group, activity: str, own: bytes, slot_bytes: int) -> list[bytes]:
     """Bruck's all-gather: slot `i` is of the rank `i` places on, and each round doubles the known slots."""
     count, member = len(group.ranks), group.member
     memory = bytearray(own[:slot_bytes].ljust(slot_bytes * count, b"\0"))
-    slots = torch.frombuffer(memory, dtype=torch.uint8).view(count, slot_bytes)
-    known = 1
+    slots, known = memoryview(memory), 1
     while known < count:
         fresh = min(known, count - known)
-        pending = PendingOps(group, activity)
-        pending.receive(slots[known : known + fresh], (member + known) % count)
-        pending.send(slots[:fresh], (member - known) % count)
-        pending.land()
+        _shift(
+            group,
+            activity,
+            slots[: fresh * slot_bytes],
+            slots[known * slot_bytes :][: fresh * slot_bytes],
+            known,
+        )
         known += fresh
     starts = ((rank - member) % count * slot_bytes for rank in range(count))
     return [bytes(memory[start : start + slot_bytes]) for start in starts]
+
+
+def _shift(group: Group, activity: str, outgoing: memoryview, incoming: memoryview, places: int) -> None:
+    """Send to the rank `places` before this one, and receive from the rank `places` after it."""
+    count, pending = len(group.ranks), PendingOps(group, activity)
+    pending.receive(torch.frombuffer(incoming, dtype=torch.uint8), (group.member + places) % count)
+    pending.send(torch.frombuffer(outgoing, dtype=torch.uint8), (group.member - places) % count)
+    pending.land()
 
 
 def _first_few(items: list[str], indent: str = "") -> list[str]:

@@ -1,32 +1,18 @@
-"""What ranks tell each other about their batches: checksums, row counts, and whether they have run out."""
+"""Keeps ranks in step when some run out of batches before the others."""
 
 from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
-from shardfx.runtime.cluster.roll_call import require_equal
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.transport.base import broadcast
 
 Batch = TypeVar("Batch")
-
-
-def require_same_share(notes: Sequence[Mapping[str, str]], data_indices: Sequence[int]) -> None:
-    """Raise unless the ranks that have the same index among the splits of the batch noted the same."""
-    sharers: dict[int, dict[int, Mapping[str, str]]] = {}
-    for rank, (note, index) in enumerate(zip(notes, data_indices, strict=True)):
-        sharers.setdefault(index, {})[rank] = note
-    for index, by_rank in sharers.items():
-        require_equal(
-            f"that share split {index} of the batch passed different data",
-            "Give the sampler the index and count in sharded.data_shard, not the rank and the world size.",
-            by_rank,
-        )
 
 
 def join(world: World, batches: Iterable[Batch], whole: Callable[[Batch], list[Any]]) -> Iterator[Batch]:
@@ -41,9 +27,9 @@ def join(world: World, batches: Iterable[Batch], whole: Callable[[Batch], list[A
             iterator = iter(batches) if iterator is None else iterator
             own = [batch] if (batch := next(iterator, _END)) is not _END else []
             roll.note = bool(own)
-        if not any(roll.notes):
+        if roll.unanimous and not own:
             return
-        if not all(roll.notes):
+        if not roll.unanimous:
             empty = _share_empty(world, roll.notes.index(True), own, whole)
             own = own or [pickle.loads(empty)]
         yield own.pop()

@@ -37,6 +37,7 @@ def one_rank_of(size, rank=0):
         mock.patch.dict(os.environ, LOCAL_RANK=str(rank % GPUS), LOCAL_WORLD_SIZE=str(min(size, GPUS))),
         mock.patch.object(dist, "new_group", _new_group),
         mock.patch.object(roll_call, "gather_bytes", _echo),
+        mock.patch.object(roll_call, "_sum", lambda *arguments: 1),  # so that the ranks gather
     ):
         dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)
         try:
