@@ -46,6 +46,7 @@ from shardfx.passes.sharding.annotate import add_emits, annotate, start_layouts
 from shardfx.passes.sharding.insert_reshards import insert_reshards
 from shardfx.passes.sharding.lower_reshards import lower
 from shardfx.passes.sharding.propagate import propagate
+from shardfx.passes.sharding.split_results import split_results
 
 # Whose graph a pass rewrites: everyone's before the spec has a say, everyone's, a pipeline rank's, a rank's.
 Scope = Literal["model", "mesh", "stage", "rank"]
@@ -74,6 +75,11 @@ def _simplify(graph: fx.Graph, it: Context) -> None:
     decompose_unruled(graph, request.device)
 
 
+def _results(graph: fx.Graph, it: Context) -> None:
+    if it.request.like_ddp:
+        it.result_grads = split_results(graph, it.request.mesh_in_time, it.request.batch)
+
+
 def _recompute(graph: fx.Graph, it: Context) -> None:
     recompute_modules(graph, it.request.recomputed)
     if it.request.regathers:
@@ -93,7 +99,10 @@ def _annotate(graph: fx.Graph, it: Context) -> None:
 def _propagate(graph: fx.Graph, it: Context) -> None:
     request, mesh = it.request, it.request.mesh_in_time
     it.propagated = propagate(
-        graph, mesh, lambda: start_layouts(graph, mesh, request.storage, request.batch), request.device
+        graph,
+        mesh,
+        lambda: start_layouts(graph, mesh, request.storage, request.batch, it.result_grads),
+        request.device,
     )
 
 
@@ -137,6 +146,7 @@ def _fuse(graph: fx.Graph, it: Context) -> fx.Graph | None:
 PASSES = (
     Pass("simplify", "model", Dialect.CANONICAL, _simplify),
     Pass("layers", "model", Dialect.CANONICAL, lambda graph, it: find_layers(graph)),
+    Pass("results", "mesh", Dialect.CANONICAL, _results),
     Pass("recompute", "mesh", Dialect.CANONICAL, _recompute),
     Pass("stages", "mesh", Dialect.STAGED, _stages),
     Pass("annotate", "mesh", Dialect.STAGED, _annotate),

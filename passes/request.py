@@ -6,7 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
+from torch import fx
 
+from shardfx.compiler.ir.layout import Layout
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.ir.trace import Trace
@@ -30,6 +32,7 @@ class CompileRequest:
     stages: Stages | None = None
     recomputed: frozenset[str] = frozenset()  # module names
     verified: bool = False  # run the verifier after each pass
+    like_ddp: bool = False  # a loss outside the graph takes the results, so each rank gets its own rows
 
     @property
     def mesh_in_time(self) -> Mesh:
@@ -73,5 +76,6 @@ class Context:
 
     # Left by passes, for later ones and for the program.
     propagated: Propagated | None = None
+    result_grads: dict[fx.Node, Layout] = field(default_factory=dict)  # see `split_results`
     same_ops: bool = True  # see `localize`
     constants: dict[str, torch.Tensor] = field(default_factory=dict)

@@ -15,11 +15,12 @@ from torch import fx, nn
 from shardfx.compiler.capture import Call, Signature, bind, capture, signature
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.capture.guards.aliases import check_aliases, trainable_memory
+from shardfx.compiler.capture.result_grads import likely_used, prune
 from shardfx.compiler.errors import CompileError, ShardfxWarning
 from shardfx.compiler.ir.graph import Origin, TensorType
 from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.ir.program import Program, Storage
-from shardfx.compiler.ir.trace import Mode, Trace
+from shardfx.compiler.ir.trace import WITH_LOSS, Mode, Trace
 from shardfx.compiler.report.dump import write_dump
 from shardfx.compiler.spec import Spec, match_layouts
 from shardfx.passes.driver import PASS_NAMES
@@ -47,7 +48,7 @@ def split_example(example: object) -> Arguments:
 
 @dataclass(frozen=True)
 class Compiled:
-    trace: Trace
+    trace: Trace  # in the mode "autograd", the partition is of a pruned copy
     partition: Partitioned
 
 
@@ -65,6 +66,7 @@ class Compiler:
         strict: bool = False,
         dump: str | os.PathLike[str] | None = None,
         verified: bool = False,
+        autograd: bool = False,
     ) -> None:
         self.spec, self.mesh = spec, spec.build_mesh(world_size)
         self._model, self._loss, self._device = model, loss, device
@@ -83,6 +85,17 @@ class Compiler:
         self._trainable = trainable_memory(model)
         self._inputs_checked = False
         self._warned: set[str] = set()
+        self._autograd = autograd
+        self.last_used: frozenset[int] = (
+            frozenset()
+        )  # the results of which a loss outside last took gradients
+
+    @property
+    def example_mode(self) -> Mode:
+        """The kind of call that `example` is for."""
+        if not self._autograd or self._loss is not None:
+            return "train"
+        return "autograd" if any(it.requires_grad for it in self._model.parameters()) else "forward"
 
     @property
     def data_axes(self) -> Axes:
@@ -116,9 +129,20 @@ class Compiler:
         trace = self._capture(call) if batch.exact else self._capture_pieces(call, batch)
         check_aliases(self._model, trace, self._trainable)
         prepared, self._prepared = self._prepared.get(trace.graph), {}
-        result = Partitioned(self._request(trace, storage, batch), self._observe, prepared)
+        like_ddp = self._autograd and mode not in WITH_LOSS
+        request = replace(self._request(self._pruned(trace), storage, batch), like_ddp=like_ddp)
+        result = Partitioned(request, self._observe, prepared)
         self._report(result)
         return Compiled(trace, result)
+
+    def recompile(self, trace: Trace, before: CompileRequest, used: frozenset[int]) -> Compiled:
+        """An "autograd" call once more, for a loss that uses other results. The model is not traced again."""
+        request = replace(before, trace=prune(trace, used, self._device))
+        return Compiled(trace, Partitioned(request, self._observe))
+
+    def _pruned(self, trace: Trace) -> Trace:
+        used = likely_used(trace, self.last_used)
+        return prune(trace, used, self._device) if used else trace
 
     def program(self, compiled: Compiled, rank: int, backend: Backend) -> Program:
         """What `rank` runs."""
@@ -146,12 +170,12 @@ class Compiler:
                 "A pipeline needs an example, because the trace decides which rank stores which parameter. "
                 "Pass one batch: shardfx.compile(model, spec, example=batch)."
             )
-        call = bind(self._model, self._loss, "train", *example)
+        call = bind(self._model, self._loss, self.example_mode, *example)
         trace = self._capture(call)
         self._example = signature(self._model, call), trace
         owners = stage_owners(pipeline.schedule, self.mesh.size(pipeline.axis), pipeline.chunks)
         graph = self._prepared[trace.graph] = prepare(
-            self._request(trace, storage, Batch({}, {})), self._observe
+            self._request(self._pruned(trace), storage, Batch({}, {})), self._observe
         )
         stages = self._stages = plan_stages(graph, pipeline, len(owners), self._modules)
         return {
@@ -162,7 +186,7 @@ class Compiler:
     def _batch(self, call: Call, rows: Mapping[str, tuple[int, ...]]) -> Batch:
         shapes = {name: tuple(tensor.shape) for name, tensor in call.tensors.items()}
         # A later call may leave a named input out, and a plain forward may have other names than the loss.
-        required = not self._inputs_checked and call.mode != "forward"
+        required = not self._inputs_checked and call.mode in (*WITH_LOSS, self.example_mode)
         dims = match_layouts(
             self.spec.inputs, dict.fromkeys(call.values) | shapes, "input", required=required
         )

@@ -83,10 +83,13 @@ class Port:
 
     Entering: `param` and `buffer` (by their first name in the model), `input` (by its name in the call),
     `constant` (a key of `Trace.constants`) and `key` (for random ops). Leaving: `result` (numbered from
-    "0"), `grad` (by its parameter's name) and `buffer` (the new value).
+    "0"), `grad` (by its parameter's name) and `buffer` (the new value). Where the loss is outside the graph,
+    a `result_grad` enters for each result that it uses, and an `input_grad` leaves for an input with one.
     """
 
-    kind: Literal["param", "buffer", "input", "constant", "key", "result", "grad"]
+    kind: Literal[
+        "param", "buffer", "input", "constant", "key", "result", "grad", "result_grad", "input_grad"
+    ]
     name: str
 
 

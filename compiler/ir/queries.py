@@ -18,6 +18,7 @@ from shardfx.compiler.ir.graph import (
 
 aten = torch.ops.aten
 REARRANGEMENTS = (aten.reshape.default, aten.permute.default)
+_SOURCES = {"param": "param", "input": "input", "result_grad": "input"}
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Dependencies:
         for node in graph.nodes:
             port = info(node).port if node.op == "placeholder" else None
             for kind, nodes in found.items():
-                if (port and port.kind == kind) or not nodes.isdisjoint(node.all_input_nodes):
+                if (port and _SOURCES.get(port.kind) == kind) or not nodes.isdisjoint(node.all_input_nodes):
                     nodes.add(node)
         return Dependencies(frozenset(found["param"]), frozenset(found["input"]))
 

@@ -8,7 +8,7 @@ piece's rows are put back together.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -45,11 +45,17 @@ def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], whole: Mappi
     constants = {
         f"{at}.{name}": value for at, trace in enumerate(traces) for name, value in trace.constants.items()
     }
+    # The gradients of the results that have rows, with their types for the whole batch.
+    joined = {
+        Port("result_grad", port.name): kind
+        for port, *values in zip(traces[0].outputs, *(outputs(trace.graph) for trace in traces), strict=True)
+        if port.kind == "result" and (kind := _joined_type(values, rows))
+    }
     for piece, trace in enumerate(traces):
         for node in placeholders(trace.graph):
             port = _port(node, piece)
             if port not in entries:
-                kind = whole.get(port.name) if port.kind == "input" else None
+                kind = whole.get(port.name) if port.kind == "input" else joined.get(port)
                 facts = info(node).but(port=port, type=kind or info(node).type)
                 entries[port] = set_info(graph.placeholder(node.name), facts)
 
@@ -62,6 +68,11 @@ def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], whole: Mappi
             if port.kind == "input" and port.name in whole:
                 first = sum(rows[:piece])
                 values[node] = call(graph, aten.slice.Tensor, (value, 0, first, first + rows[piece]), facts)
+            elif port in joined:
+                first, facts = sum(rows[:piece]), facts.but(port=None, moved_to="backward")
+                part = call(graph, aten.slice.Tensor, (value, 0, first, first + rows[piece]), facts)
+                # Gradients are averaged over the pieces, and the rows of a result are not.
+                values[node] = call(graph, aten.mul.Tensor, (part, len(rows)), facts)
             elif port.kind == "key":
                 site_key = torch.ops.shardfx.site_key.default
                 values[node] = call(graph, site_key, (value, piece), facts.but(port=None))
@@ -70,7 +81,7 @@ def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], whole: Mappi
             values[node] = call(graph, node.target, args, info(node).but(microbatch=piece), kwargs)  # type: ignore[arg-type]
         for port, node in zip(trace.outputs, outputs(trace.graph), strict=True):
             leaving[port].append(values[node])
-    graph.output(tuple(_combine(port, leaving[port], rows) for port in traces[0].outputs))
+    graph.output(tuple(_combine(port, leaving[port], rows, whole) for port in traces[0].outputs))
     return replace(traces[0], graph=graph, constants=constants)
 
 
@@ -80,14 +91,21 @@ def _port(node: fx.Node, piece: int) -> Port:
     return Port("constant", f"{piece}.{port.name}") if port.kind == "constant" else port
 
 
-def _combine(port: Port, values: list[fx.Node], rows: Sequence[int]) -> fx.Node:
+def _joined_type(values: Sequence[fx.Node], rows: Sequence[int]) -> TensorType | None:
+    kinds = [tensor_type(value) for value in values]
+    has_rows = [kind.shape[:1] for kind in kinds] == [(count,) for count in rows]
+    return TensorType((sum(rows), *kinds[0].shape[1:]), kinds[0].dtype) if has_rows else None
+
+
+def _combine(port: Port, values: list[fx.Node], rows: Sequence[int], whole: Container[str]) -> fx.Node:
     graph, kinds = values[0].graph, [tensor_type(value) for value in values]
     facts = info(values[-1]).but(port=None, microbatch=len(values) - 1)
     if port.kind == "buffer":
         return values[-1]
-    if port.kind == "result" and [kind.shape[:1] for kind in kinds] == [(count,) for count in rows]:
-        joined = TensorType((sum(rows), *kinds[0].shape[1:]), kinds[0].dtype)
-        return call(graph, aten.cat.default, (values,), facts.but(type=joined))
+    is_cut = port.kind == "input_grad" and port.name in whole
+    if (port.kind == "result" or is_cut) and (joined := _joined_type(values, rows)):
+        total = call(graph, aten.cat.default, (values,), facts.but(type=joined))
+        return call(graph, aten.div.Tensor, (total, len(values)), info(total)) if is_cut else total
     if any(kind.shape != kinds[0].shape for kind in kinds):
         raise CompileError(
             f"The result of {facts.origin} has another shape for each microbatch, so it cannot be averaged. "

@@ -53,7 +53,7 @@ def annotate(
         assert port is not None
         if port.kind in ("param", "grad"):
             update(node, layout=storage[port.name].layout(mesh))
-        elif port.kind == "input":
+        elif port.kind in ("input", "input_grad"):
             update(node, layout=batch.held(port.name, mesh))
     for node in filter(is_constraint, body(graph)):
         site = node.args[1]
@@ -61,8 +61,14 @@ def annotate(
         update(node, layout=Layout.chunked(mesh, constraints[site], shape(node)))
 
 
-def start_layouts(graph: fx.Graph, mesh: Mesh, storage: Mapping[str, Storage], batch: Batch) -> StartLayouts:
-    inputs = {}
+def start_layouts(
+    graph: fx.Graph,
+    mesh: Mesh,
+    storage: Mapping[str, Storage],
+    batch: Batch,
+    result_grads: Mapping[fx.Node, Layout],
+) -> StartLayouts:
+    inputs = dict(result_grads)
     for node in placeholders(graph) + body(graph):
         port = info(node).port
         if port and port.kind == "input":

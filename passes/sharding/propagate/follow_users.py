@@ -55,7 +55,7 @@ def _after_real_work(state: PropagationState) -> set[Op]:
 
 def _local_axes(node: fx.Node) -> tuple[str, ...]:
     port = info(node).port
-    return info(node).layout.axes if port and port.kind == "input" else ()
+    return info(node).layout.axes if port and port.kind in ("input", "result_grad") else ()
 
 
 def _only(factor_splits: tuple[FactorSplit, ...], axes: set[str], mesh: Mesh) -> tuple[FactorSplit, ...]:

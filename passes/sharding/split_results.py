@@ -1,0 +1,136 @@
+"""Hand each rank its own rows of the results, and take their gradients back, as under DDP.
+
+Needs a canonical graph. Leaves a layout on each result and on its gradient. A result has rows if the op rules
+carry the inputs' rows to it. Nothing else in the spec has a say, so the answer is the same under all specs.
+
+The loss is the mean of the N data shards' losses, so a result's gradient is divided by N. If the result has
+no rows, each shard passes a gradient for all of it, and they are added. An input's own rows get the gradient
+of their own shard's loss, which is what a model that made them will average in its turn.
+
+    g: (dp, _)   =>   g / N             g: ()   =>   g: (dp); sum(g) / N
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.graph import (
+    TensorType,
+    body,
+    call,
+    info,
+    is_getitem,
+    operands,
+    outputs,
+    placeholders,
+    result_types,
+    shape,
+    tensor_type,
+    update,
+)
+from shardfx.compiler.ir.layout import WHOLE, Layout, deal
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.rules import rule_for
+from shardfx.compiler.rules.rule import Rule
+from shardfx.passes.sharding.plan_batch import Batch
+
+aten = torch.ops.aten
+
+
+def split_results(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, Layout]:
+    """Gives the layout that propagation should start from at each result's gradient."""
+    inputs, gradients = _by_name(placeholders(graph), "input"), _by_name(placeholders(graph), "result_grad")
+    results = _by_name(outputs(graph), "result")
+    held = follow_rows(graph, {inputs[name]: batch.held(name, mesh) for name in batch.rows})
+    for node in results.values():
+        update(node, layout=held.get(node, WHOLE))
+    wishes = {node: batch.wished(name, shape(node), mesh) for name, node in inputs.items()}
+    wished = follow_rows(graph, {node: _rows_of(it) for node, it in wishes.items()} if gradients else {})
+    starts = {node: wished.get(results[name], WHOLE) for name, node in gradients.items()}
+    if not batch.rows:
+        return starts
+
+    axes = batch.dims[next(iter(batch.rows))][0]
+    count = mesh.size(*axes)
+    for name, node in gradients.items():
+        kind, users = tensor_type(node), sorted(node.users)
+        update(node, layout=held.get(results[name], WHOLE))
+        if results[name] not in held:
+            starts[node] = Layout.of((0, split) for split in deal(mesh, axes, (1,) * count))
+            update(node, type=TensorType((count, *kind.shape), kind.dtype), layout=starts[node])
+        if users:
+            total = (
+                node if results[name] in held else _before(users[0], kind, aten.sum.dim_IntList, node, [0])
+            )
+            mean = _before(users[0], kind, aten.div.Tensor, total, count)
+            for user in users:
+                user.replace_input_with(node, mean)
+    for name, emit in _by_name(outputs(graph), "input_grad").items():
+        if name in batch.rows:
+            value = emit.all_input_nodes[0]
+            emit.args = (_before(emit, tensor_type(value), aten.mul.Tensor, value, count),)
+    return starts
+
+
+def follow_rows(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> dict[fx.Node, Layout]:
+    """Where the rows of `seeds` lie in each forward value that has them.
+
+    Past an op that mixes rows, as BatchNorm does, a dim that kept its size is taken to have kept its meaning.
+    If none did, as when two inputs are joined and parted again, dim 0 of a result is known by its size.
+    """
+    found = {node: layout for node, layout in seeds.items() if layout.splits}
+    by_size = {shape(node)[0]: layout for node, layout in reversed(found.items())}
+    lost: set[fx.Node] = set()
+    for node in body(graph) if found else ():
+        facts, values = info(node), operands(node)
+        if facts.phase == "backward" or is_getitem(node):
+            continue
+        if facts.port:
+            guess = by_size.get(shape(node)[0]) if values[0] in lost and shape(node) else None
+            if layout := found.get(values[0], guess):
+                found[node] = layout
+            continue
+        having = [(at, value, found[value]) for at, value in enumerate(values) if value in found]
+        rule = rule_for(node) if having else None
+        several = isinstance(facts.type, tuple)
+        for index, result in ((user.args[1], user) for user in node.users) if several else [(0, node)]:
+            assert isinstance(index, int)
+            layouts = [_through(node, rule, index, *operand) for operand in having]
+            if known := [layout for layout in layouts if layout and layout.splits]:
+                found[result] = known[0]
+            elif None in layouts or not lost.isdisjoint(values):
+                lost.add(result)
+    return found
+
+
+def _through(
+    node: fx.Node, rule: Rule | None, index: int, position: int, value: fx.Node, layout: Layout
+) -> Layout | None:
+    """An operand's rows in the result `index`: none if the op reduces them, and None if they are lost."""
+    splits = [rule and rule.factor_split(rule.operands[position], *entry) for entry in layout.splits]
+    if rule and all(splits):
+        placed = [entry for split in splits if split and (entry := split.on(rule.results[index]))]
+        return Layout.of(placed) if len(placed) == len(splits) else WHOLE
+    kind, before = result_types(node)[index], shape(value)
+    alike = kind and len(kind.shape) == len(before)
+    return (
+        layout if kind and alike and all(kind.shape[dim] == before[dim] for dim, _ in layout.splits) else None
+    )
+
+
+def _rows_of(layout: Layout) -> Layout:
+    return Layout.of((0, split) for split in layout.of_dim(0))
+
+
+def _by_name(nodes: Sequence[fx.Node], kind: str) -> dict[str, fx.Node]:
+    return {port.name: node for node in nodes if (port := info(node).port) and port.kind == kind}
+
+
+def _before(user: fx.Node, kind: TensorType, target: Any, *args: Any) -> fx.Node:
+    """A new node of backward for `user`. The emits stay together at the end."""
+    with user.graph.inserting_before(min(user, outputs(user.graph)[0])):
+        return call(user.graph, target, args, info(user).beside(kind, moved_to="backward"))
