@@ -245,8 +245,8 @@ def has_views(tensor: torch.Tensor) -> bool:
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)) > 2
 
 
-def checkpoint_storage_info(file: str, offset: int, length: int) -> Any:
-    """The place of a value in a checkpoint's files, as torch's own reader wants it."""
+def checkpoint_place_type() -> Any:
+    """What torch's own reader wants for the file, offset and length of a value in a checkpoint."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-    return _StorageInfo(file, offset, length)
+    return _StorageInfo

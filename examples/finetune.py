@@ -82,9 +82,7 @@ loss_after = sharded.eval().evaluate(**held_out)
 say(f"Loss on held-out text: {loss_before:.3f} before, {loss_after:.3f} after.")
 
 if args.export:
-    weights = sharded.full_state_dict(rank=0)  # every rank sends its shards
-    if leader:
-        model.save_pretrained(args.export, state_dict=weights)
-        if args.model:
-            tokenizer.save_pretrained(args.export)
+    shardfx.save_safetensors(args.export, sharded)
+    if leader and args.model:
+        tokenizer.save_pretrained(args.export)
     say(f"Exported to {args.export}.")

@@ -36,7 +36,7 @@ sharded = shardfx.compile(model, spec, example=batch, loss=own_loss[0] if own_lo
 optimizer = torch.optim.AdamW(sharded.parameters(), lr=1e-3, fused=True)
 
 done = 0
-if args.checkpoint and args.checkpoint.exists():
+if args.checkpoint and shardfx.has_checkpoint(args.checkpoint):
     done = shardfx.load(args.checkpoint, sharded, optimizer)["step"]
     say(f"Resuming after step {done}.")
 

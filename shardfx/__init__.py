@@ -8,7 +8,14 @@ from typing import TYPE_CHECKING, Any
 from shardfx.compiler.errors import CompileError, RunError, ShardfxError, ShardfxWarning, SpecError
 
 if TYPE_CHECKING:
-    from shardfx.checkpoints import empty_weights, load, load_safetensors, save
+    from shardfx.checkpoints import (
+        empty_weights,
+        has_checkpoint,
+        load,
+        load_safetensors,
+        save,
+        save_safetensors,
+    )
     from shardfx.compiler.capture import constrain
     from shardfx.compiler.cost.hardware import Hardware
     from shardfx.compiler.rules import register_rule
@@ -30,12 +37,14 @@ __all__ = [
     "compile",
     "constrain",
     "empty_weights",
+    "has_checkpoint",
     "load",
     "load_safetensors",
     "parse",
     "plan",
     "register_rule",
     "save",
+    "save_safetensors",
     "verify",
 ]
 
@@ -48,12 +57,14 @@ _HOMES = {
     "compile": "shardfx.model",
     "constrain": "shardfx.compiler.capture",
     "empty_weights": "shardfx.checkpoints",
+    "has_checkpoint": "shardfx.checkpoints",
     "load": "shardfx.checkpoints",
     "load_safetensors": "shardfx.checkpoints",
     "parse": "shardfx.compiler.spec",
     "plan": "shardfx.planning",
     "register_rule": "shardfx.compiler.rules",
     "save": "shardfx.checkpoints",
+    "save_safetensors": "shardfx.checkpoints",
     "verify": "shardfx.verification",
 }
 

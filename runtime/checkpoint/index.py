@@ -7,19 +7,21 @@ read only the JSON. Both being in one file, one rename commits a checkpoint for 
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import itertools
 import json
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.checkpoint import metadata as dcp
 
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.torch_private import checkpoint_storage_info
+from shardfx.compiler.torch_private import checkpoint_place_type
 from shardfx.runtime.checkpoint.parts import Region
 
 VERSION = 1
@@ -28,8 +30,7 @@ INDEX_FILE = ".metadata"
 Key = tuple[str, ...]  # a path into the nested dict that a checkpoint stands for
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     """The bytes that `torch.save` made of one region of a tensor, or of another value."""
 
     file: str
@@ -55,88 +56,99 @@ class Item:
 
 
 Index = Mapping[Key, Item]
+_CHUNK_FIELDS = set(Chunk._fields)
 
 
-def to_json(index: Index) -> list[Any]:
-    return [
-        {
-            "key": key,
-            "dtype": item.dtype and str(item.dtype).removeprefix("torch."),
-            "shape": item.shape,
-            "sharded": item.sharded,
-            "chunks": [vars(chunk) for chunk in item.chunks],
-        }
-        for key, item in index.items()
-    ]
-
-
-def from_json(rows: list[Any]) -> dict[Key, Item]:
-    def chunk(row: Any) -> Chunk:
-        return Chunk(**row | {"start": tuple(row["start"]), "shape": tuple(row["shape"])})
-
-    return {
-        tuple(row["key"]): Item(
-            row["dtype"] and getattr(torch, row["dtype"]),
-            tuple(row["shape"]),
-            row["sharded"],
-            tuple(map(chunk, row["chunks"])),
-        )
-        for row in rows
-    }
+def dtype_name(item: Item) -> str | None:
+    return None if item.dtype is None else str(item.dtype).removeprefix("torch.")
 
 
 def encode(index: Index) -> bytes:
-    text = json.dumps({"format": "shardfx", "version": VERSION, "items": to_json(index)})
+    items = [
+        {
+            "key": key,
+            "dtype": dtype_name(item),
+            "shape": item.shape,
+            "sharded": item.sharded,
+            "chunks": [chunk._asdict() for chunk in item.chunks],
+        }
+        for key, item in index.items()
+    ]
+    text = json.dumps({"format": "shardfx", "version": VERSION, "items": items}, separators=(",", ":"))
     body = pickle.dumps(_for_torch(index), protocol=4) + f"\n{text}\n".encode()
     return body + _seal(body)
 
 
-def read(folder: Path) -> tuple[dict[Key, Item], str]:
-    """The index of the checkpoint in `folder`, and its checksum."""
+def sealed_text(folder: Path) -> str:
+    """The JSON of the index in `folder`, or nothing if there is none that we wrote and that is undamaged."""
     try:
         data = (folder / INDEX_FILE).read_bytes()
     except (FileNotFoundError, NotADirectoryError):
-        cause = f"it has no {INDEX_FILE} file" if folder.exists() else "it does not exist"
-        raise RunError(
-            f"There is no checkpoint at {folder}: {cause}. Pass a folder that shardfx.save wrote, and that "
-            "every host can see. For safetensors, call shardfx.load_safetensors."
-        ) from None
-    except OSError as error:
-        raise RunError(f"Cannot read the checkpoint at {folder}: {error}") from error
+        return ""
     body, seal = data[: -len(_seal(b""))], data[-len(_seal(b"")) :]
-    if seal != _seal(body):
-        raise RunError(
-            f"{folder / INDEX_FILE} is truncated or corrupted, or was not written by shardfx.save. Nothing "
-            "was loaded. Use another copy, or an earlier checkpoint."
-        )
-    found = json.loads(body.rsplit(b"\n", 2)[1])
+    return body.rsplit(b"\n", 2)[1].decode() if seal == _seal(body) else ""
+
+
+def decode(text: str, folder: Path) -> dict[Key, Item]:
+    shared = functools.cache(lambda value: value)  # a big index repeats a few names and boxes very often
+
+    def chunk_or_dict(row: dict[str, Any]) -> Any:
+        if row.keys() != _CHUNK_FIELDS:
+            return row
+        box = shared(tuple(row["start"])), shared(tuple(row["shape"]))
+        return Chunk(shared(row["file"]), row["offset"], row["length"], row["crc32"], *box)
+
+    found = json.loads(text, object_hook=chunk_or_dict)
     if found["version"] != VERSION:
         raise RunError(
             f"The checkpoint at {folder} is in format version {found['version']}, and this shardfx reads "
             f"version {VERSION}. Upgrade shardfx."
         )
-    return from_json(found["items"]), seal.decode().strip()
+    return {
+        tuple(row["key"]): Item(
+            row["dtype"] and getattr(torch, row["dtype"]),
+            tuple(row["shape"]),
+            row["sharded"],
+            tuple(row["chunks"]),
+        )
+        for row in found["items"]
+    }
 
 
 def _seal(body: bytes) -> bytes:
     return f"{hashlib.sha256(body).hexdigest()}\n".encode()
 
 
+class _Call:
+    """Unpickles as `function(*arguments)`."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+        return self._call
+
+
 def _for_torch(index: Index) -> dcp.Metadata:
+    box = functools.cache(lambda start, shape: dcp.ChunkStorageMetadata(torch.Size(start), torch.Size(shape)))
     described: dict[str, Any] = {}
-    places = {}
+    keys: list[tuple[str, torch.Size | None]] = []
+    places = []
     for key, item in index.items():
         name = ".".join(key)
         if item.dtype is None:
             described[name] = dcp.BytesStorageMetadata()
+            keys.append((name, None))
         else:
-            boxes = [
-                dcp.ChunkStorageMetadata(torch.Size(chunk.start), torch.Size(chunk.shape))
-                for chunk in item.chunks
-            ]
+            boxes = [box(chunk.start, chunk.shape) for chunk in item.chunks]
             properties = dcp.TensorProperties(item.dtype)
             described[name] = dcp.TensorStorageMetadata(properties, torch.Size(item.shape), boxes)
-        for chunk in item.chunks:
-            place = dcp.MetadataIndex(name, None if item.dtype is None else chunk.start)
-            places[place] = checkpoint_storage_info(chunk.file, chunk.offset, chunk.length)
-    return dcp.Metadata(described, {".".join(key): key for key in index}, places, version="1.0.0")
+            keys += [(name, it.offsets) for it in boxes]
+        places += [chunk[:3] for chunk in item.chunks]
+    # torch wants two objects for each chunk. Making and pickling them would be most of a big job's save, so
+    # the pickle has plain tuples, and the calls that turn them into those objects when torch reads it.
+    made = (
+        _Call(itertools.starmap, *it) for it in ((dcp.MetadataIndex, keys), (checkpoint_place_type(), places))
+    )
+    storage = _Call(dict, _Call(zip, *made))
+    return dcp.Metadata(described, {".".join(key): key for key in index}, storage, version="1.0.0")

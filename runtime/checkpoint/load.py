@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import zlib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from torch.optim import Optimizer
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.torch_private import local_shard
-from shardfx.runtime.checkpoint import index, optimizer_state
-from shardfx.runtime.checkpoint.index import Chunk, Index, Item
+from shardfx.runtime.checkpoint import frozen, index, optimizer_state
+from shardfx.runtime.checkpoint.disk import Disk
+from shardfx.runtime.checkpoint.folder import has_checkpoint, is_foreign
+from shardfx.runtime.checkpoint.index import INDEX_FILE, Chunk, Index, Item
 from shardfx.runtime.checkpoint.parts import (
     Entry,
     Part,
@@ -22,6 +25,7 @@ from shardfx.runtime.checkpoint.parts import (
     listed,
     overlap,
     sharded_like,
+    sizes_of,
     stateful_modules,
     whole_beside,
     within,
@@ -30,11 +34,26 @@ from shardfx.runtime.checkpoint.values import from_bytes
 from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.model.shards import Shards
 
+_SAME = "Pass the same on every rank."
+
 
 @dataclass(frozen=True)
 class _Checkpoint:
     folder: Path
     items: Index
+    digest: str
+    disk: Disk
+    checked: set[Chunk] = field(default_factory=set)
+
+    @classmethod
+    def open(cls, folder: Path, disk: Disk) -> _Checkpoint:
+        try:
+            text = index.sealed_text(folder)
+        except OSError as error:
+            raise RunError(f"Cannot read the checkpoint at {folder}: {error}") from error
+        if not text:
+            raise RunError(_why_not(folder))
+        return cls(folder, index.decode(text, folder), f"checksum {zlib.crc32(text.encode()):08x}", disk)
 
     def data(self, chunk: Chunk) -> bytes:
         file = self.folder / chunk.file
@@ -45,9 +64,13 @@ class _Checkpoint:
         except OSError as error:
             fault = f"cannot be read ({error.strerror})"
         else:
+            self.disk.progress()
             if len(data) == chunk.length and zlib.crc32(data) == chunk.crc32:
+                self.checked.add(chunk)
                 return data
             fault = "is truncated" if len(data) < chunk.length else "is corrupted"
+        if (now := index.sealed_text(self.folder)) and chunk.file not in now:
+            raise RunError(f"Another job saved to {self.folder} meanwhile. End that job, and load again.")
         name = next(".".join(key) for key, item in self.items.items() if chunk in item.chunks)
         raise RunError(f"{file}, which holds {name}, {fault}. Use another copy, or an earlier checkpoint.")
 
@@ -55,47 +78,80 @@ class _Checkpoint:
         return from_bytes(self.data(self.items[key].chunks[0]))
 
     def fill(self, part: Part, item: Item) -> None:
-        for chunk in item.chunks:
+        for chunk in _needed(part, item):
             if (common := overlap(part.region, chunk.region)) is not None:
                 part.write(common, from_bytes(self.data(chunk))[within(common, chunk.region)])
 
 
-def load(path: Path, shards: Shards, optimizer: Optimizer | None) -> tuple[dict[str, int], Any]:
+def load(path: Path, shards: Shards, optimizers: Sequence[Optimizer]) -> tuple[dict[str, int], Any]:
     """Gives the state of the random ops, and `extra`."""
-    with shards.world.roll_call("load") as roll:
+    world = shards.world
+    with world.roll_call("load") as roll:
         shards.check_structure()
-        items, seal = index.read(path)
-        checkpoint, entries = _Checkpoint(path, items), entries_of(shards)
-        faults = _model_differences(items, entries, stateful_modules(shards))
-        if optimizer is not None:
-            faults += _optimizer_differences(checkpoint, shards, optimizer)
-        if faults:
+        slots = optimizer_state.by_slot(optimizers)
+        kinds = {slot: type(optimizer).__name__ for slot, optimizer in slots.items()}
+        roll.facts.append(Facts("would load different things", _SAME, kinds))
+    with (disk := Disk(world, "load", path)).working():
+        checkpoint = _Checkpoint.open(path, disk)
+        items, entries, modules = checkpoint.items, entries_of(shards), stateful_modules(shards)
+        left_out = checkpoint.value("frozen") if ("frozen",) in items else {}
+        omitted = [entry for entry in entries if entry.keys[0] in left_out]
+        entries = [entry for entry in entries if entry.keys[0] not in left_out]
+        faults = _model_differences(items, entries, modules) + frozen.differences(omitted, left_out)
+        if faults := faults + _optimizer_differences(checkpoint, shards, slots):
             raise RunError(
                 f"The checkpoint at {path} does not fit, so nothing was loaded:{listed(faults)}\nBuild the "
                 "model and the optimizer as they were. To load only the weights, leave the optimizer out."
             )
-        facts = {"checkpoint": f"checksum {seal[:12]}", "optimizer": type(optimizer).__name__}
-        roll.facts.append(Facts("would load different things", "Pass the same on every rank.", facts))
-    with shards.world.roll_call("load"):
-        state, checked = ({}, set()) if optimizer is None else _optimizer_state(checkpoint, shards, entries)
-        for chunk in sorted(_to_check(items, shards, entries) - checked, key=_place):
+    with world.roll_call("load") as roll:
+        roll.facts.append(Facts("would load different things", _SAME, {"checkpoint": checkpoint.digest}))
+        unfilled = set(shards.unfilled())
+        omitted = [entry for entry in omitted if entry.name not in unfilled]
+        roll.note = frozen.note(omitted, shards, [])
+    frozen.warn_if_changed(path, frozen.describe(omitted, roll.notes), left_out)
+    with disk.working():
+        states = {slot: _optimizer_state(checkpoint, slot, shards, entries) for slot in slots}
+        settings = {slot: checkpoint.value(slot, "param_groups") for slot in slots}
+        for chunk in sorted(_to_check(items, shards, entries) - checkpoint.checked):
             checkpoint.data(chunk)
-        extra_states = [(it, checkpoint.value("model", key)) for key, it in stateful_modules(shards).items()]
+        extra_states = [(module, checkpoint.value("model", key)) for key, module in modules.items()]
         random, extra = checkpoint.value("random"), checkpoint.value("extra")
-    with shards.world.roll_call("load"):
-        if optimizer is not None:
-            optimizer_state.restore(shards, optimizer, checkpoint.value("optimizer", "param_groups"), state)
+    with disk.working():
+        for slot, optimizer in slots.items():
+            optimizer_state.restore(shards, optimizer, settings[slot], states[slot])
         try:
             for entry in entries:
                 checkpoint.fill(entry.part, items["model", entry.keys[0]])
         except RunError as error:
-            raise RunError(
-                f"The checkpoint changed while loading, so the model is half loaded. {error}"
-            ) from None
+            raise RunError(f"Loading broke off, so the model is half loaded. {error}") from None
         for module, value in extra_states:
             module.set_extra_state(value)
     shards.mark_filled(entry.name for entry in entries)
     return random, extra
+
+
+def _why_not(folder: Path) -> str:
+    if is_foreign(folder):
+        return (
+            f"The checkpoint at {folder} was not written by shardfx.save. Read one of "
+            "torch.distributed.checkpoint with its own `load`, into sharded.state_dict()."
+        )
+    if (folder / INDEX_FILE).exists():
+        return (
+            f"{folder / INDEX_FILE} is truncated or corrupted. Nothing was loaded. Use another copy, or an "
+            "earlier checkpoint."
+        )
+    if folder.is_dir() and has_checkpoint(folder):
+        return (
+            f"{folder} has a checkpoint's data, but no {INDEX_FILE} file. `cp *` skips that one: copy it "
+            "too. To start over instead, delete the .distcp files."
+        )
+    cause = f"it has no {INDEX_FILE} file" if folder.exists() else "it does not exist"
+    return (
+        f"There is no checkpoint at {folder}: {cause}. Pass a folder that shardfx.save wrote, and that every "
+        "host can see. To resume only if there is one, ask shardfx.has_checkpoint(path). For safetensors, "
+        "call shardfx.load_safetensors."
+    )
 
 
 def _model_differences(items: Index, entries: list[Entry], other_keys: Iterable[str]) -> list[str]:
@@ -117,16 +173,27 @@ def _model_differences(items: Index, entries: list[Entry], other_keys: Iterable[
     return faults
 
 
-def _optimizer_differences(checkpoint: _Checkpoint, shards: Shards, optimizer: Optimizer) -> list[str]:
-    if ("optimizer", "class") not in checkpoint.items:
+def _optimizer_differences(
+    checkpoint: _Checkpoint, shards: Shards, slots: Mapping[str, Optimizer]
+) -> list[str]:
+    saved = next(
+        n for n in itertools.count() if (optimizer_state.slot_of(n), "class") not in checkpoint.items
+    )
+    if slots and not saved:
         return ["it was saved without an optimizer"]
-    kind, groups = checkpoint.value("optimizer", "class"), checkpoint.value("optimizer", "param_groups")
-    return optimizer_state.differences(shards, optimizer, kind, groups)
+    if slots and saved != len(slots):
+        return [f"the number of optimizers was {saved}, and is now {len(slots)}"]
+    faults = []
+    for number, (slot, optimizer) in enumerate(slots.items()):
+        kind, groups = checkpoint.value(slot, "class"), checkpoint.value(slot, "param_groups")
+        which = f"at place {number} of the list, " if saved > 1 else ""
+        faults += [which + it for it in optimizer_state.differences(shards, optimizer, kind, groups)]
+    return faults
 
 
 def _to_check(items: Index, shards: Shards, entries: list[Entry]) -> set[Chunk]:
     """What this rank will read, and its share of the files, so that every byte is checked by some rank."""
-    chunks = {chunk for item in items.values() for chunk in item.chunks}
+    chunks = [chunk for item in items.values() for chunk in item.chunks]
     files = sorted({chunk.file for chunk in chunks}, key=lambda file: (len(file), file))
     share = set(files[shards.world.rank :: shards.world.size])
     return {chunk for chunk in chunks if chunk.file in share} | {
@@ -134,23 +201,24 @@ def _to_check(items: Index, shards: Shards, entries: list[Entry]) -> set[Chunk]:
     }
 
 
-def _needed(part: Part, item: Item) -> set[Chunk]:
-    return {chunk for chunk in item.chunks if overlap(part.region, chunk.region) is not None}
-
-
-def _place(chunk: Chunk) -> tuple[str, int]:
-    return chunk.file, chunk.offset
+def _needed(part: Part, item: Item) -> list[Chunk]:
+    """The chunks that overlap the part. There may be one for each rank, so this is kept cheap."""
+    if part.region is None or not all(sizes_of(part.region)):
+        return []
+    chunks = list(item.chunks)
+    for dim, run in enumerate(part.region):
+        chunks = [it for it in chunks if run.start - it.shape[dim] < it.start[dim] < run.stop]
+    return chunks
 
 
 def _optimizer_state(
-    checkpoint: _Checkpoint, shards: Shards, entries: list[Entry]
-) -> tuple[dict[str, dict[str, Any]], set[Chunk]]:
-    """New state for the parameters that this rank stores, and the chunks that were checked in reading it."""
+    checkpoint: _Checkpoint, slot: str, shards: Shards, entries: list[Entry]
+) -> dict[str, dict[str, Any]]:
+    """New state for the parameters that this rank stores."""
     saved_dtypes = {entry.name: checkpoint.items["model", entry.keys[0]].dtype for entry in entries}
     state: dict[str, dict[str, Any]] = {}
-    checked: set[Chunk] = set()
     for key, item in checkpoint.items.items():
-        if key[:2] != ("optimizer", "state") or shards.regions[name := key[2]] is None:
+        if key[:2] != (slot, "state") or shards.regions[name := key[2]] is None:
             continue
         if item.dtype is None:
             state.setdefault(name, {})[key[3]] = checkpoint.value(*key)
@@ -164,6 +232,5 @@ def _optimizer_state(
             tensor = torch.empty(item.shape, dtype=item.dtype)
             part = whole_beside(shards, name, tensor)
         checkpoint.fill(part, item)
-        checked |= _needed(part, item)
         state.setdefault(name, {})[key[3]] = tensor
-    return state, checked
+    return state

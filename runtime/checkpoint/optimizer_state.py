@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,16 +12,28 @@ from torch.optim import Optimizer
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.torch_private import local_shard
 from shardfx.runtime.checkpoint.parts import Part, sharded_like, whole_beside
-from shardfx.runtime.checkpoint.values import plain
+from shardfx.runtime.checkpoint.values import is_plain, plain
 from shardfx.runtime.model.shards import Shards
 
 # These say how an update is computed and not what it is. They suit the machine, so a checkpoint leaves them.
 _OWN_SETTINGS = ("foreach", "fused", "capturable", "differentiable", "param_names")
 
 
+def slot_of(number: int) -> str:
+    """The key under which a checkpoint has that optimizer of a list."""
+    return f"optimizer_{number}" if number else "optimizer"
+
+
+def by_slot(optimizers: Sequence[Optimizer]) -> dict[str, Optimizer]:
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise RunError(
+                f"optimizer must be a torch.optim.Optimizer or a list, not a {type(optimizer).__name__}."
+            )
+    return {slot_of(number): optimizer for number, optimizer in enumerate(optimizers)}
+
+
 def names_by_group(shards: Shards, optimizer: Optimizer) -> list[list[str]]:
-    if not isinstance(optimizer, Optimizer):
-        raise RunError(f"optimizer must be one torch.optim.Optimizer, not a {type(optimizer).__name__}.")
     names = {id(parameter): name for name, parameter in shards.parameters.items()}
     groups = [group["params"] for group in optimizer.param_groups]
     if any(id(parameter) not in names for group in groups for parameter in group):
@@ -100,12 +112,15 @@ def restore(
 
 
 def _part(shards: Shards, name: str, tensor: torch.Tensor, where: str) -> Part:
-    if not isinstance(tensor, DTensor):
+    if is_plain(tensor):
         return whole_beside(shards, name, tensor)
-    parameter = shards.parameters[name]
-    if (tensor.shape, tensor.placements) != (parameter.shape, parameter.placements):
-        raise RunError(
-            f"{where} is sharded unlike that parameter, so it cannot be saved. Use an elementwise optimizer, "
-            "such as AdamW."
-        )
-    return sharded_like(shards, name, local_shard(tensor))
+    if isinstance(tensor, DTensor):
+        parameter = shards.parameters[name]
+        if (tensor.shape, tensor.placements) == (parameter.shape, parameter.placements):
+            return sharded_like(shards, name, local_shard(tensor))
+        if all(placement.is_replicate() for placement in tensor.placements):
+            return whole_beside(shards, name, local_shard(tensor))
+    raise RunError(
+        f"{where} is a {type(tensor).__name__} that is neither a plain tensor nor sharded like that "
+        "parameter, so it cannot be saved. Leave the optimizer out, or use one of torch's."
+    )

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardfx.runtime.model.gather import assemble
 from shardfx.runtime.model.members import buffers_of
 from shardfx.runtime.model.shards import Shards, write_buffer
 
@@ -47,6 +48,10 @@ class Entry:
     part: Part
     is_buffer: bool
 
+    @property
+    def meta(self) -> torch.Tensor:
+        return torch.empty(self.part.shape, dtype=self.part.local.dtype, device="meta")
+
 
 def entries_of(shards: Shards) -> list[Entry]:
     state = shards.model.state_dict(keep_vars=True)
@@ -64,6 +69,15 @@ def entries_of(shards: Shards) -> list[Entry]:
             part = Part(tuple(buffer.shape), everything(buffer.shape), buffer, False, world.rank, world.size)
             entries.append(Entry(name, tuple(own), part, True))
     return entries
+
+
+def whole_on_rank_0(shards: Shards, entry: Entry) -> torch.Tensor:
+    """In host memory there, and on the meta device elsewhere. All ranks call this together."""
+    if entry.is_buffer:
+        return entry.meta if shards.world.rank else entry.part.local.detach().cpu()
+    with shards.world.guard(f"gathering {entry.name}"):
+        whole = assemble(shards, entry.name, entry.part.local, 0)
+    return entry.meta if whole is None else whole
 
 
 def stateful_modules(shards: Shards) -> dict[str, Any]:

@@ -1,11 +1,7 @@
-"""Writes a checkpoint, so that at every moment the folder holds the old one or the new one, whole.
+"""Writes a checkpoint in the format of torch.distributed.checkpoint.
 
 1. Each rank writes a data file under a new name, and a list of what is in it.
-2. Rank 0 merges the lists into an index, and renames that over the old index. This is the commit.
-3. Rank 0 deletes the old data files.
-
-`torch.distributed.checkpoint.save` would overwrite the files in place, keep no checksums, and wait for a
-dead rank without naming it. So we use its format, and write it ourselves.
+2. Rank 0 merges the lists into an index, and commits that. See `folder.py`.
 """
 
 from __future__ import annotations
@@ -13,29 +9,33 @@ from __future__ import annotations
 import contextlib
 import json
 import math
-import os
-import re
-import uuid
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from shardfx.compiler.errors import RunError
-from shardfx.runtime.checkpoint import index, optimizer_state
-from shardfx.runtime.checkpoint.index import INDEX_FILE, Chunk, Item, Key
-from shardfx.runtime.checkpoint.parts import Part, Region, blocks, entries_of, sizes_of, stateful_modules
+from shardfx.runtime.checkpoint import frozen, index, optimizer_state
+from shardfx.runtime.checkpoint.disk import Disk
+from shardfx.runtime.checkpoint.folder import Draft, durable
+from shardfx.runtime.checkpoint.index import Chunk, Item, Key
+from shardfx.runtime.checkpoint.parts import (
+    Entry,
+    Part,
+    Region,
+    blocks,
+    entries_of,
+    sizes_of,
+    stateful_modules,
+)
 from shardfx.runtime.checkpoint.values import plain, to_bytes
 from shardfx.runtime.cluster.checksums import checksum
 from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.model.shards import Shards
-
-# Nothing else in the folder is ever deleted.
-_OUR_FILES = re.compile(r"shardfx-[0-9a-f]{12}-\d+\.(distcp|json|tmp)")
 
 
 @dataclass(frozen=True)
@@ -48,196 +48,184 @@ class _Contents:
 
 
 def save(
-    path: Path, shards: Shards, optimizer: Optimizer | None, random: Mapping[str, int], extra: Any
+    path: Path,
+    shards: Shards,
+    optimizers: Sequence[Optimizer],
+    random: Mapping[str, int],
+    extra: Any,
+    *,
+    with_frozen: bool,
+    check_copies: bool,
 ) -> None:
     world = shards.world
-    with world.roll_call("save") as roll, _failing_safely(path):
+    with world.roll_call("save") as roll:
         shards.check()
         shards.check_structure()
-        contents = _contents(shards, optimizer, random, extra)
-        roll.facts.append(_facts(path, shards, optimizer))
-        if world.rank == 0:
-            roll.note = [f"shardfx-{uuid.uuid4().hex[:12]}", _prepare(path.resolve())]
-    stem, in_place = roll.notes[0]
-    target = path.resolve()
-    folder = target if in_place else _staging(target)
+        entries = entries_of(shards)
+        candidates = [] if with_frozen else frozen.among(entries, shards)
+        roll.facts.append(_facts(path, shards, optimizers, candidates, check_copies))
+        roll.note = frozen.note(candidates, shards, optimizers)
+    left_out = frozen.describe(candidates, roll.notes)
+    disk, draft = Disk(world, "save", path), None
     try:
-        with world.roll_call("save"), _failing_safely(path):
-            _write_data(folder / f"{stem}-{world.rank}.distcp", contents, shards)
-        with world.roll_call("save"), _failing_safely(path):
+        with disk.working(), failing_safely(path):
+            common = {"format_version": index.VERSION, "random": dict(random), "extra": plain(extra, "extra")}
+            kept = [entry for entry in entries if entry.keys[0] not in left_out]
+            contents = _contents(
+                shards, kept, optimizers, common | ({"frozen": left_out} if left_out else {})
+            )
             if world.rank == 0:
-                merged = _merge([folder / f"{stem}-{rank}.json" for rank in range(world.size)])
-                merged |= {alias: merged[key] for alias, key in contents.aliases.items()}
-                _commit(folder, target, folder / f"{stem}-0.tmp", merged)
+                frozen.check_nothing_is_lost(path, left_out)
+                draft = Draft.begin(path.resolve())
+        with world.roll_call("save") as roll:
+            roll.note = draft and [draft.id, draft.in_place]
+        draft = Draft(path.resolve(), *roll.notes[0])
+        with disk.working(), failing_safely(path):
+            _write_data(draft, world.rank, contents, check_copies, disk)
+        with disk.working(), failing_safely(path):
+            if world.rank == 0:
+                with _unless_overtaken(draft):
+                    merged = _merge(draft, world.size, disk)
+                    merged |= {alias: merged[key] for alias, key in contents.aliases.items()}
+                    draft.commit(index.encode(merged))
     except RunError:
-        # A full disk gets its space back.
-        if world.rank == 0:
-            _sweep(folder)
+        if world.rank == 0 and draft is not None:
+            draft.abandon()
         raise
 
 
-def _contents(
-    shards: Shards, optimizer: Optimizer | None, random: Mapping[str, int], extra: Any
-) -> _Contents:
-    entries = entries_of(shards)
-    parts: dict[Key, Part] = {("model", entry.keys[0]): entry.part for entry in entries}
-    aliases: dict[Key, Key] = {("model", key): ("model", it.keys[0]) for it in entries for key in it.keys[1:]}
-    common: dict[Key, Any] = {("format_version",): index.VERSION, ("random",): dict(random)}
-    common["extra",] = plain(extra, "extra")
-    for key, module in stateful_modules(shards).items():
-        common["model", key] = plain(module.get_extra_state(), key)
-    values: dict[Key, Any] = {}
-    if optimizer is not None:
-        common["optimizer", "param_groups"] = optimizer_state.settings_of(shards, optimizer)
-        common["optimizer", "class"] = type(optimizer).__name__
-        for (name, key), value in optimizer_state.state_of(shards, optimizer).items():
-            (parts if isinstance(value, Part) else values)["optimizer", "state", name, key] = value
-    return _Contents(parts, values | (common if shards.world.rank == 0 else {}), aliases)
-
-
-def _facts(path: Path, shards: Shards, optimizer: Optimizer | None) -> Facts:
-    values = {"path": str(path), "optimizer": type(optimizer).__name__}
-    if optimizer is not None:
-        for number, names in enumerate(optimizer_state.names_by_group(shards, optimizer)):
-            values |= dict.fromkeys(names, f"in the optimizer's group {number}")
-    advice = "Pass one path on every rank, and optimizers over the same parameters, other stages' too."
-    return Facts("would save different things", advice, values)
-
-
-def _prepare(target: Path) -> bool:
-    """Whether to write into `target` itself. A new folder appears only once it holds a checkpoint."""
-    if target.exists() and not target.is_dir():
-        raise RunError(f"{target} is a file, and a checkpoint is a folder. Pass another path.")
-    folder = target if target.exists() else _staging(target)
-    folder.mkdir(parents=True, exist_ok=True)
-    _sweep(folder)
-    return folder == target
-
-
-def _staging(target: Path) -> Path:
-    return target.with_name(f".{target.name}.partial")
-
-
-def _write_data(file: Path, contents: _Contents, shards: Shards) -> None:
-    if not file.parent.is_dir():
-        raise RunError(
-            f"Rank {shards.world.rank} does not see the folder {file.parent}, which rank 0 has. Save to a "
-            "file system that all hosts share."
-        )
-    items, copies = {}, {}
-    with _durable(file) as stream:
-
-        def append(value: Any, region: Region) -> Chunk:
-            data, offset = to_bytes(value), stream.tell()
-            stream.write(data)
-            start = tuple(run.start for run in region)
-            return Chunk(file.name, offset, len(data), zlib.crc32(data), start, sizes_of(region))
-
-        for key, part in contents.parts.items():
-            if part.region is None:
-                continue
-            # Replicas take turns, so that all ranks write about as much.
-            own = zlib.crc32(".".join(key).encode()) % part.replicas == part.replica
-            chunks = [append(_compact(part.view(block)), block) for block in blocks(part) if own]
-            items[key] = Item(part.local.dtype, part.shape, part.sharded, tuple(chunks))
-            if key[0] == "optimizer" and not part.sharded:
-                copies[".".join(key)] = checksum(part.local)
-        for key, value in contents.values.items():
-            items[key] = Item(None, (), False, (append(value, ()),))
-    with _durable(file.with_suffix(".json")) as stream:
-        stream.write(json.dumps([index.to_json(items), copies]).encode())
-
-
-def _compact(view: torch.Tensor) -> torch.Tensor:
-    """A copy, since `torch.save` would write all the memory that a view looks into."""
-    return view.to("cpu", copy=True, memory_format=torch.contiguous_format)
-
-
-def _merge(lists: list[Path]) -> dict[Key, Item]:
-    merged: dict[Key, Item] = {}
-    chunks: dict[Key, list[Chunk]] = {}
-    checksums: dict[str, str] = {}
-    for rank, file in enumerate(lists):
-        if not file.exists():
-            raise RunError(
-                f"Rank 0 does not see {file}, which rank {rank} wrote. Save to a file system that all hosts "
-                "share."
-            )
-        rows, copies = json.loads(file.read_bytes())
-        for name, value in copies.items():
-            if checksums.setdefault(name, value) != value:
-                raise _out_of_step(name)
-        for key, item in index.from_json(rows).items():
-            if key not in merged or item.dtype is not None:
-                chunks.setdefault(key, []).extend(item.chunks)
-            merged.setdefault(key, item)
-    for key, item in merged.items():
-        if sum(math.prod(chunk.shape) for chunk in chunks[key]) != math.prod(item.shape):
-            raise _out_of_step(".".join(key))
-    return {key: replace(item, chunks=tuple(chunks[key])) for key, item in merged.items()}
-
-
-def _out_of_step(name: str) -> RunError:
-    return RunError(
-        f"The ranks disagree on {name}, so nothing was saved. Every rank must step its optimizer equally "
-        "often, and state that differs between ranks must be a DTensor like its parameter."
-    )
-
-
-def _commit(folder: Path, target: Path, scratch: Path, merged: index.Index) -> None:
-    with _durable(scratch) as stream:
-        stream.write(index.encode(merged))
-    _sync_folder(folder)
-    os.replace(scratch, folder / INDEX_FILE)
-    _sync_folder(folder)
-    if folder != target:
-        os.replace(folder, target)
-        _sync_folder(target.parent)
-    _delete_all_but(target, _files_of(merged))
-
-
-def _sweep(folder: Path) -> None:
-    """Delete what failed saves have left. Beside an index that cannot be read, any file might be needed."""
-    with contextlib.suppress(RunError):
-        _delete_all_but(folder, _files_of(index.read(folder)[0]) if (folder / INDEX_FILE).exists() else ())
-
-
-def _files_of(items: index.Index) -> set[str]:
-    return {chunk.file for item in items.values() for chunk in item.chunks}
-
-
-def _delete_all_but(folder: Path, needed: Collection[str]) -> None:
-    # The next save tries again.
-    with contextlib.suppress(OSError):
-        for file in folder.iterdir():
-            if _OUR_FILES.fullmatch(file.name) and file.name not in needed:
-                file.unlink()
-
-
 @contextlib.contextmanager
-def _durable(file: Path) -> Iterator[BinaryIO]:
-    with file.open("xb") as stream:
-        yield stream
-        stream.flush()
-        os.fsync(stream.fileno())
-
-
-def _sync_folder(folder: Path) -> None:
-    # Some network file systems refuse this, and order their renames by themselves.
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _failing_safely(path: Path) -> Iterator[None]:
+def failing_safely(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise RunError(
             f"Cannot save to {path}: {error}. A checkpoint that was there is still whole. Make room or "
             "choose another path, and save again."
+        ) from error
+
+
+def _facts(
+    path: Path, shards: Shards, optimizers: Sequence[Optimizer], omitted: list[Entry], check_copies: bool
+) -> Facts:
+    values = {"path": str(path), "check_copies": str(check_copies)}
+    for slot, optimizer in optimizer_state.by_slot(optimizers).items():
+        values[slot] = type(optimizer).__name__
+        for number, names in enumerate(optimizer_state.names_by_group(shards, optimizer)):
+            values |= {f"{name} in {slot}": f"group {number}" for name in names}
+    values |= {entry.name: "left out as frozen" for entry in omitted}
+    advice = "Pass the same arguments on every rank, and optimizers over all stages' parameters."
+    return Facts("would save different things", advice, values)
+
+
+def _contents(
+    shards: Shards, entries: list[Entry], optimizers: Sequence[Optimizer], top_level: Mapping[str, Any]
+) -> _Contents:
+    parts: dict[Key, Part] = {("model", entry.keys[0]): entry.part for entry in entries}
+    aliases: dict[Key, Key] = {("model", key): ("model", it.keys[0]) for it in entries for key in it.keys[1:]}
+    common: dict[Key, Any] = {(key,): value for key, value in top_level.items()}
+    for key, module in stateful_modules(shards).items():
+        common["model", key] = plain(module.get_extra_state(), key)
+    values: dict[Key, Any] = {}
+    for slot, optimizer in optimizer_state.by_slot(optimizers).items():
+        common[slot, "param_groups"] = optimizer_state.settings_of(shards, optimizer)
+        common[slot, "class"] = type(optimizer).__name__
+        for (name, key), value in optimizer_state.state_of(shards, optimizer).items():
+            (parts if isinstance(value, Part) else values)[slot, "state", name, key] = value
+    return _Contents(parts, values | (common if shards.world.rank == 0 else {}), aliases)
+
+
+def _write_data(draft: Draft, rank: int, contents: _Contents, check_copies: bool, disk: Disk) -> None:
+    file = draft.file(rank, "distcp")
+    if not draft.folder.is_dir():
+        raise RunError(
+            f"Rank {rank} does not see the folder {draft.folder}, which rank 0 had. Save to a file system "
+            "that all hosts share, and to a path that no other job saves to."
+        )
+    items, copies = {}, []
+    with durable(file) as stream:
+
+        def append(value: Any, region: Region) -> Chunk:
+            data, offset = to_bytes(value), stream.tell()
+            stream.write(data)
+            disk.progress()
+            start = tuple(run.start for run in region)
+            return Chunk(file.name, offset, len(data), zlib.crc32(data), start, sizes_of(region))
+
+        for key, part in contents.parts.items():
+            if part.region is None:
+                continue
+            name = ".".join(key)
+            # Replicas that must be equal take turns, so that all ranks write about as much.
+            writer = zlib.crc32(name.encode()) % part.replicas if check_copies else 0
+            chunks = [append(_compact(part.view(it)), it) for it in blocks(part) if writer == part.replica]
+            items[key] = Item(part.local.dtype, part.shape, part.sharded, tuple(chunks))
+            if check_copies and part.replicas > 1:
+                copies.append([name, str(part.region), checksum(part.local)])
+                disk.progress()
+        for key, value in contents.values.items():
+            items[key] = Item(None, (), False, (append(value, ()),))
+            if check_copies:
+                copies.append([".".join(key), "", str(zlib.crc32(ascii(value).encode()))])
+    with durable(draft.file(rank, "json")) as stream:
+        rows = [[key, index.dtype_name(it), it.shape, it.sharded, it.chunks] for key, it in items.items()]
+        stream.write(json.dumps([rows, copies]).encode())
+
+
+def _compact(view: torch.Tensor) -> torch.Tensor:
+    """A plain copy, since `torch.save` would write the class, and all the memory that a view looks into."""
+    return torch.empty(view.shape, dtype=view.dtype, device="cpu").copy_(view).as_subclass(torch.Tensor)
+
+
+def _merge(draft: Draft, world_size: int, disk: Disk) -> dict[Key, Item]:
+    merged: dict[Key, Item] = {}
+    chunks: dict[Key, list[Chunk]] = {}
+    first_copies: dict[tuple[str, str], tuple[str, int]] = {}
+    for rank in range(world_size):
+        file = draft.file(rank, "json")
+        try:
+            rows, copies = json.loads(file.read_bytes())
+        except FileNotFoundError:
+            raise RunError(
+                f"Rank 0 does not see {file}, which rank {rank} wrote. Save to a file system that all hosts "
+                "share."
+            ) from None
+        disk.progress()
+        for name, region, value in copies:
+            first, holder = first_copies.setdefault((name, region), (value, rank))
+            if first != value:
+                raise RunError(
+                    f"The ranks disagree on {name}: the copies on ranks {holder} and {rank} differ, so "
+                    "nothing was saved. Every rank must write the same values to a replicated tensor, and "
+                    "step its optimizer equally often. To save the lowest rank's copies all the same, pass "
+                    "check_copies=False."
+                )
+        for path, dtype, shape, sharded, written in rows:
+            if (key := tuple(path)) not in merged:
+                merged[key], chunks[key] = (
+                    Item(dtype and getattr(torch, dtype), tuple(shape), sharded, ()),
+                    [],
+                )
+            if dtype or not chunks[key]:
+                for data_file, offset, length, crc32, start, sizes in written:
+                    chunks[key].append(Chunk(data_file, offset, length, crc32, tuple(start), tuple(sizes)))
+    for key, item in merged.items():
+        if sum(math.prod(chunk.shape) for chunk in chunks[key]) != math.prod(item.shape):
+            raise RunError(
+                f"The ranks disagree on {'.'.join(key)}: only some have it, so nothing was saved. Every "
+                "rank must step its optimizer equally often."
+            )
+    return {key: replace(item, chunks=tuple(chunks[key])) for key, item in merged.items()}
+
+
+@contextlib.contextmanager
+def _unless_overtaken(draft: Draft) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RunError) as error:
+        if draft.ticket.exists():
+            raise
+        raise RunError(
+            f"Another job began to save to {draft.target} during this save, so this one was dropped. A "
+            "checkpoint that is there is whole. End one of the jobs, or give each its own path."
         ) from error

@@ -14,7 +14,7 @@ import torch
 from shardfx.compiler.errors import RunError
 from shardfx.runtime.checkpoint.parts import Part, Region, blocks
 
-_DTYPES = {
+DTYPES = {
     "BOOL": torch.bool,
     "BF16": torch.bfloat16,
     "C64": torch.complex64,
@@ -64,7 +64,7 @@ def stored_in(path: Path) -> dict[str, Stored]:
                     raise RunError(f"{key} is in both {found[key].file} and {file}. Pass one of the files.")
                 header = tensors.get_slice(key)
                 # What is packed in a type that torch lacks is bytes, which no floating-point tensor accepts.
-                dtype = _DTYPES.get(header.get_dtype(), torch.uint8)
+                dtype = DTYPES.get(header.get_dtype(), torch.uint8)
                 found[key] = Stored(file, key, torch.empty(header.get_shape(), dtype=dtype, device="meta"))
     return found
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from shardfx.compiler.errors import RunError, ShardfxWarning
 from shardfx.compiler.torch_private import own_parameters
+from shardfx.runtime.checkpoint.disk import Disk
 from shardfx.runtime.checkpoint.parts import Entry, entries_of, listed
 from shardfx.runtime.checkpoint.pretrained.files import StoredTensor, stored_in
 from shardfx.runtime.checkpoint.pretrained.transformers_names import as_in_model
@@ -20,8 +21,9 @@ from shardfx.runtime.model.shards import Shards
 
 
 def load_safetensors(path: Path, shards: Shards, strict: bool) -> list[str]:
-    with shards.world.roll_call("load_safetensors") as roll:
+    with shards.world.roll_call("load_safetensors"):
         shards.check_structure()
+    with (disk := Disk(shards.world, "load_safetensors", path)).working():
         entries, stored = entries_of(shards), stored_in(path)
         keys = {key for entry in entries for key in entry.keys}
         found = as_in_model(stored, shards.model)
@@ -36,13 +38,15 @@ def load_safetensors(path: Path, shards: Shards, strict: bool) -> list[str]:
         faults = [fault for entry in present for fault in _faults(entry, sources)]
         if faults or (missing and strict) or not present:
             raise _mismatch(path, faults, missing if strict or not present else [], unused)
+    with shards.world.roll_call("load_safetensors") as roll:
         held = {key: f"{it.meta.dtype}{list(it.meta.shape)}" for key, it in stored.items()}
         roll.facts.append(Facts("read different files", "Give every rank the same weights.", held))
-    with shards.world.roll_call("load_safetensors"):
+    with disk.working():
         for entry in present:
             source = next(sources[key] for key in entry.keys if key in sources)
             for block, values in source.read(entry.part):
                 entry.part.write(block, values)
+                disk.progress()
     shards.mark_filled(entry.name for entry in present)
     if strict and kept:
         _warn(f"{path} lacks these buffers, which keep the values that the model gave them:", kept)

@@ -19,6 +19,7 @@ from torch import nn
 from shardfx.compiler.errors import RunError
 from shardfx.runtime.checkpoint.parts import Part, Region, blocks, listed
 from shardfx.runtime.checkpoint.pretrained.files import Stored, StoredTensor
+from shardfx.runtime.checkpoint.pretrained.libraries import is_from_transformers
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,7 @@ class _Converted:
 
 def as_in_model(stored: Mapping[str, Stored], model: nn.Module) -> dict[str, StoredTensor]:
     """The file's tensors under the names and in the shapes that the model's code has today."""
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
-    pretrained: Any = next((module for module in model.modules() if isinstance(module, base)), None)
+    pretrained: Any = next(filter(is_from_transformers, model.modules()), None)
     # Before version 5 there is no table.
     loading = sys.modules.get("transformers.core_model_loading")
     if pretrained is None or loading is None:

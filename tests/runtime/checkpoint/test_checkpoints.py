@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import warnings
 from pathlib import Path
 
 import numpy
@@ -13,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 import shardfx
 from shardfx.runtime.checkpoint import parts
 from tests.support import ranks
-from tests.support.training import ALONE, FSDP, FSDP_TP, PIPELINE, Run, assert_same
+from tests.support.training import ALONE, FSDP, FSDP_TP, PIPELINE, Run, assert_same, refusal
 
 VERSION_1 = Path(__file__).with_name("version_1")
 
@@ -100,6 +101,62 @@ def test_a_frozen_parameter_keeps_its_optimizer_state_and_an_unused_one_gets_non
     steps, found, expected = ranks.run(2, freeze_save_and_thaw, tmp_path)[1]
     assert steps == {"scale": 2, "embed.weight": 2, "middle.weight": 1, "norm.weight": 2, "norm.bias": 2}
     assert_same(found, expected)
+
+
+def with_two_optimizers(path, spec):
+    def made(seed):
+        run = Run(spec, seed=seed)
+        matrices, others = ([it for it in run.sharded.parameters() if it.ndim == ndim] for ndim in (2, 1))
+        return run, [torch.optim.AdamW(matrices, lr=0.01), torch.optim.SGD(others, lr=0.1, momentum=0.9)]
+
+    def train(run, optimizers):
+        run.sharded.forward_backward(**run.batch)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        return run.weights()
+
+    (first, saved), (second, fresh) = made(0), made(1)
+    train(first, saved)
+    shardfx.save(path, first.sharded, saved)
+    assert "number of optimizers was 2" in refusal(shardfx.load, path, second.sharded, fresh[0])
+    swapped = refusal(shardfx.load, path, second.sharded, fresh[::-1])
+    assert "at place 1 of the list, the optimizer was SGD" in swapped
+    shardfx.load(path, second.sharded, fresh)
+    assert_same(train(second, fresh), train(first, saved))
+
+
+@pytest.mark.parametrize("spec", [FSDP, PIPELINE])
+def test_several_optimizers_resume_from_one_checkpoint(spec, tmp_path):
+    ranks.run(2, with_two_optimizers, tmp_path, spec)
+
+
+def without_the_frozen(folder):
+    def made(spec, seed=0):
+        run = Run(spec, seed=seed)
+        run.model.layers.requires_grad_(False)
+        return run
+
+    first = made(FSDP).train(1).save(folder / "whole")
+    first.model.head.requires_grad_(False)
+    assert "would lose them" in refusal(shardfx.save, folder / "whole", first.sharded, frozen=False)
+    shardfx.save(folder / "small", first.sharded, first.optimizer, frozen=False)
+    with warnings.catch_warnings(action="error", category=shardfx.ShardfxWarning):
+        assert_same(made(PIPELINE).load(folder / "small").weights(), first.weights())
+    other = made(FSDP, seed=1)
+    base = {name: value for name, value in other.weights().items() if name.startswith("layers")}
+    with pytest.warns(shardfx.ShardfxWarning, match="had other values then:\n(.*\n)*  layers.0.up.weight"):
+        other.load(folder / "small")
+    assert_same(other.weights(), first.weights() | base)
+    assert "was frozen with shape" in refusal(shardfx.load, folder / "small", Run(FSDP, hidden=19).sharded)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_frozen_parameters_can_be_left_out_unless_they_were_trained(tmp_path):
+    ranks.run(2, without_the_frozen, tmp_path)
+    dcp_to_torch_save(tmp_path / "small", tmp_path / "small.pt")
+    saved = {name.split(".")[0] for name in torch.load(tmp_path / "small.pt")["model"]}
+    assert {"embed", "head"} <= saved and "layers" not in saved
 
 
 class Counting(torch.optim.Optimizer):
