@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -11,10 +12,9 @@ from shardfx.compiler.capture import Call
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.spec import Spec, match_layouts
-from shardfx.runtime.cluster.roll_call import Facts, RollCall
-
-# For each input of which a rank passes only its own rows: how many each split of the batch has.
-Rows = dict[str, tuple[int, ...]]
+from shardfx.runtime.cluster.roll_call import Facts, RollCall, require_equal
+from shardfx.shapes.domain import Dim, Rows, lengths_of
+from shardfx.shapes.padding import Padding, suggested_statements
 
 
 class Inputs:
@@ -26,6 +26,7 @@ class Inputs:
         # For each split of the batch, a rank that has it.
         self._holders = [at for _, at in sorted({index: at for at, index in enumerate(self.indices)}.items())]
         self._index = self.indices[rank]
+        self.padding = Padding(spec.pads)
         self._spec = spec
         self._own: dict[tuple[tuple[str, int], ...], list[str]] = {}
 
@@ -41,26 +42,45 @@ class Inputs:
         return self._own[key]
 
     def bring_shapes(self, roll: RollCall, call: Call) -> None:
-        own = self.own(call)
-        shapes = {
-            f"input {name}": _shape_text(tensor, own_rows=name in own)
-            for name, tensor in call.tensors.items()
-        }
-        advice = (
-            "With local_inputs only dim 0 may differ, so pad the other dims to the same sizes on all ranks."
-            if self.local
-            else "Pass the same shapes on every rank, or compile with local_inputs=True."
-        )
-        roll.facts.append(Facts("passed inputs of different shapes", advice, shapes))
+        """Under `local_inputs`, tell the other ranks this one's shapes."""
+        own, tensors = self.own(call), sorted(call.tensors.items())
+        self.padding.of(call)
+        kinds = {f"input {name}": f"{tensor.dim()}-d {_dtype_text(tensor)}" for name, tensor in tensors}
+        roll.facts.append(Facts("passed different kinds of inputs", "Only their sizes may differ.", kinds))
         roll.facts.append(self._shared({f"input {name}": f"{len(call.tensors[name])} rows" for name in own}))
-        roll.note = [len(call.tensors[name]) for name in own]
+        roll.note = [size for _, tensor in tensors for size in tensor.shape]
 
-    def rows(self, roll: RollCall, call: Call) -> Rows:
-        """The rows of each split of the batch, from a roll call to which all brought their shapes."""
+    def padded(self, call: Call, roll: RollCall | None) -> tuple[Call, Rows]:
+        """This rank's call as it is run, and the rows of each split of the batch.
+
+        Under `local_inputs`, `roll` is a roll call to which all brought their shapes.
+        """
         own = self.own(call)
-        if roll.unanimous:
-            return {name: (rows,) * self.count for name, rows in zip(own, roll.note, strict=True)}
-        return {name: tuple(roll.notes[rank][at] for rank in self._holders) for at, name in enumerate(own)}
+        if roll is None or roll.unanimous:
+            call = self.padding.apply(call)
+            return call, {name: (len(call.tensors[name]),) * self.count for name in own}
+        sizes = dict(zip(lengths_of(call, {}), zip(*roll.notes, strict=True), strict=True))
+        padded = self.padding.of(call)
+        rows = [Dim(name, 0) for name in own]
+        ragged = [dim for dim, each in sizes.items() if len(set(each)) > 1 and dim not in (*padded, *rows)]
+        if ragged:
+            _refuse_ragged(call, sizes, ragged, rows)
+        call = self.padding.apply(call, {dim: max(sizes[dim]) for dim in padded})
+        return call, {
+            dim.input: tuple(
+                len(call.tensors[dim.input]) if dim in padded else sizes[dim][at] for at in self._holders
+            )
+            for dim in rows
+        }
+
+    def bring_whole_shapes(self, roll: RollCall, call: Call) -> None:
+        """Without `local_inputs`, all ranks must pass the same shapes."""
+        if not self.local and len(self.indices) > 1:
+            advice = "Pass the same shapes on all. For each to pass its own, compile with local_inputs=True."
+            shapes = {
+                f"input {name}": f"{_dtype_text(it)}{list(it.shape)}" for name, it in call.tensors.items()
+            }
+            roll.facts.append(Facts("disagree on the inputs", advice, shapes))
 
     def bring_checksums(self, roll: RollCall, call: Call, checksum: Callable[[torch.Tensor], str]) -> None:
         """Require each input to be equal on the ranks that pass the same part of it."""
@@ -108,6 +128,37 @@ def require_values(call: Call) -> None:
             raise RunError(f"The input {name} is {kind}. Pass a plain tensor with values; shardfx splits it.")
 
 
-def _shape_text(tensor: torch.Tensor, own_rows: bool) -> str:
-    sizes = ["rows" if own_rows and not dim else str(size) for dim, size in enumerate(tensor.shape)]
-    return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(sizes)}]"
+def without_sizes(call: Call) -> Call:
+    """The call with stand-ins for its inputs, which are the same whatever their sizes."""
+    return call.with_tensors(
+        {name: _stand_in(it.dim(), it.dtype, it.requires_grad) for name, it in call.tensors.items()}
+    )
+
+
+@functools.cache
+def _stand_in(dims: int, dtype: torch.dtype, requires_grad: bool) -> torch.Tensor:
+    return torch.empty((0,) * dims, dtype=dtype, device="meta", requires_grad=requires_grad)
+
+
+def _dtype_text(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def _refuse_ragged(
+    call: Call, sizes: Mapping[Dim, Sequence[int]], ragged: list[Dim], rows: list[Dim]
+) -> None:
+    def text(name: str, rank: int) -> str:
+        shape = (
+            "rows" if dim in rows else str(each[rank]) for dim, each in sizes.items() if dim.input == name
+        )
+        return f"{_dtype_text(call.tensors[name])}[{', '.join(shape)}]"
+
+    lines = "".join(f"\n    {line}" for line in suggested_statements(ragged))
+    require_equal(
+        "passed inputs of different shapes",
+        f"To pad them to the longest, add this to the spec, with values that the model ignores:{lines}",
+        {
+            rank: {f"input {dim.input}": text(dim.input, rank) for dim in ragged}
+            for rank in range(len(sizes[ragged[0]]))
+        },
+    )

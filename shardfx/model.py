@@ -95,8 +95,8 @@ def compile(
     if arguments is not None:
         with world.roll_call("compile") as roll:
             call = bind(model, loss, "train", *arguments)
-            inputs.bring_shapes(roll, call)
-        whole_arguments = whole_call(call, inputs.rows(roll, call)).arguments()
+            (inputs.bring_shapes if local_inputs else inputs.bring_whole_shapes)(roll, call)
+        whole_arguments = whole_call(*inputs.padded(call, roll if local_inputs else None)).arguments()
     with world.roll_call("compiling") as roll:
         storage = compiler.storage(whole_arguments)
         places = {name: f"{stored.dims} on stage {stored.owner}" for name, stored in storage.items()}

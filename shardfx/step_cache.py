@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,13 +10,14 @@ import torch
 
 from shardfx.compiler.capture import Call, Signature, bind, signature
 from shardfx.compiler.capture.call import Loss
-from shardfx.compiler.errors import CompileError, ShardfxWarning
+from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.program import HOST_KEY, Program
+from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import Mode, Trace
 from shardfx.compiler.ops.random import call_key
 from shardfx.frontend import Compiler
-from shardfx.inputs import Inputs, Rows, require_values, whole_call
+from shardfx.inputs import Inputs, require_values, whole_call, without_sizes
 from shardfx.passes.request import Backend
 from shardfx.planning import Plan
 from shardfx.runtime.cluster.checksums import checksum, quick_checksum
@@ -28,10 +27,10 @@ from shardfx.runtime.execute.executor import Executor
 from shardfx.runtime.model.members import Member, buffers_of
 from shardfx.runtime.model.misuse import refuse_backward
 from shardfx.runtime.model.shards import Shards, write_buffer
+from shardfx.shapes.domain import Domain, Lengths, lengths_of
+from shardfx.shapes.programs import Entry, Programs
 
-_CACHED_STEPS = 128
-# A short last batch, or a layer that is unfrozen once, is no reason to warn.
-_COMPILES_BEFORE_WARNING = 4
+_BYTES_A_NODE = 12_000  # of Python objects, in all the graphs that a step keeps for each node of its trace
 _FLAGS = ("training", "requires_grad")
 
 
@@ -39,10 +38,8 @@ _FLAGS = ("training", "requires_grad")
 class CompiledStep:
     """A compiled call on this rank."""
 
-    signature: Signature
     facts: Facts  # of the call, known before compiling
-    digest: str  # of the plan and its constants
-    rows: Rows
+    domain: Domain
     trace: Trace
     plan: Plan
     program: Program
@@ -50,6 +47,12 @@ class CompiledStep:
     run: Run
     buffers: Mapping[str, Member]
     data_compared: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        """About what the step keeps alive."""
+        constants = (*self.trace.constants.values(), *self.program.constants.values())
+        return sum(it.nbytes for it in constants) + _BYTES_A_NODE * len(self.trace.graph.nodes)
 
 
 @dataclass(frozen=True)
@@ -72,8 +75,7 @@ class StepCache:
     latest: dict[Mode, CompiledStep] = field(
         default_factory=dict
     )  # the latest compile of each mode, the newest last
-    _cache: dict[Hashable, CompiledStep] = field(default_factory=dict)  # the least recently used first
-    _compiles: Counter[Mode] = field(default_factory=Counter)
+    programs: Programs[CompiledStep] = field(default_factory=Programs)
 
     def run(
         self,
@@ -84,7 +86,7 @@ class StepCache:
         parameters: Mapping[str, torch.Tensor] | None = None,
     ) -> StepResult:
         """Run the call `name`. Given other shards as `parameters`, it changes no buffer and no counter."""
-        step, call = self.prepare(name, mode, args, kwargs, with_data=True)
+        step, call, _ = self.prepare(name, mode, args, kwargs, with_data=True)
         program = step.program
         with self.shards.world.guard(name):
             values = step.run([self._value(port, step, call, parameters) for port in program.inputs])
@@ -101,84 +103,67 @@ class StepCache:
 
     def prepare(
         self, name: str, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any], with_data: bool
-    ) -> tuple[CompiledStep, Call]:
-        """The step for a call, once all ranks agree on it. An example has no data that needs to agree."""
+    ) -> tuple[CompiledStep, Call, Bindings]:
+        """The step for a call once all ranks agree on it, the padded call, and the sizes to run it with.
+
+        An example has no data that needs to agree.
+        """
         world, model = self.shards.world, self.shards.model
         ahead_of = self.latest[mode].executor.first_communication if mode in self.latest else ""
-        rows: Rows = {}
+        shapes = None
         if self.inputs.local:
-            with world.roll_call(name) as roll:
-                call = bind(model, self.loss, mode, args, kwargs)
-                roll.ahead_of = ahead_of
-                self.inputs.bring_shapes(roll, call)
-            rows = self.inputs.rows(roll, call)
+            with world.roll_call(name) as shapes:
+                shapes.ahead_of = ahead_of
+                self.inputs.bring_shapes(shapes, bind(model, self.loss, mode, args, kwargs))
         with world.roll_call(name) as roll:
             call = bind(model, self.loss, mode, args, kwargs)
             if with_data:
                 self.shards.check()
                 require_values(call)
-            whole = whole_call(call, rows)
-            found = signature(model, whole, self.loss)
-            key = (found, tuple(rows.items()))
-            step = self._cache.pop(key, None)
-            if step is not None:
-                self._cache[key] = step
-            facts = step.facts if step else _facts(found)
+            self.inputs.bring_whole_shapes(roll, call)
+            call, rows = self.inputs.padded(call, shapes)
+            found, lengths = signature(model, without_sizes(call), self.loss), lengths_of(call, rows)
+            serving = self.programs.serving(found, lengths)
+            facts = next((entry.step.facts for entry, _ in serving.values()), None) or _facts(found)
             roll.ahead_of = ahead_of
             roll.facts.append(facts)
             if with_data:
                 self.inputs.bring_checksums(roll, call, quick_checksum)
-            roll.note = [step and step.digest, step and step.data_compared]
-        digests, compared = zip(*(roll.notes[:1] if roll.unanimous else roll.notes), strict=True)
-        # Module attributes may differ between ranks, so one can miss its cache alone or find another plan.
-        if step is None or len(set(digests)) > 1:
-            step = self._cache[key] = self._compile(whole, found, facts, rows)
-            if len(self._cache) > _CACHED_STEPS:
-                del self._cache[next(iter(self._cache))]
-        if with_data and not all(compared):
+            roll.note = list(serving)
+        # Module attributes and guards may differ between ranks, so one can miss its cache alone.
+        common = set(serving) if roll.unanimous else set(serving).intersection(*roll.notes)
+        if common:
+            entry, sizes = serving[min(common)]
+        else:
+            entry = self._compile(whole_call(call, rows), found, facts, lengths)
+            entry, sizes = self.programs.serving(found, lengths)[entry.serial]
+        step = self.programs.use(entry)
+        if with_data and not step.data_compared:
             with world.roll_call(name) as roll:
                 self.inputs.bring_checksums(roll, call, checksum)
             step.data_compared = True
-        return step, call
+        return step, call, sizes
 
-    def _compile(self, call: Call, found: Signature, facts: Facts, rows: Rows) -> CompiledStep:
-        world = self.shards.world
+    def _compile(self, call: Call, found: Signature, facts: Facts, lengths: Lengths) -> Entry[CompiledStep]:
+        world, domain = self.shards.world, Domain(lengths, {})
         with world.roll_call("compiling") as roll:
             self.shards.check_structure()
-            self._warn_if_repeated(call.mode, found, rows)
-            compiled = self.compiler.compile(call.mode, *call.arguments(), rows=rows or None)
+            self.programs.warn_if_repeated(call.mode, found, lengths)
+            compiled = self.compiler.compile(call.mode, *call.arguments(), rows=domain.rows or None)
             trace, program = compiled.trace, self.compiler.program(compiled, world.rank, self.backend)
-            plan_facts = _plan_facts(trace, program, found)
-            roll.facts += plan_facts
+            roll.facts += _plan_facts(trace, program, found)
         with world.guard("preparing the compiled step"):
             world.prepare(program)
             executor = Executor(program, world)
+        domain.close()
         buffers = buffers_of(self.shards.model)
         run = CudaGraphRunner(executor, program.inputs) if self.backend.replayed else executor
-        plan, digest = Plan(compiled.partition), "".join(each.digest.hex() for each in plan_facts)
-        step = CompiledStep(found, facts, digest, rows, trace, plan, program, executor, run, buffers)
+        step = CompiledStep(facts, domain, trace, Plan(compiled.partition), program, executor, run, buffers)
         self.latest.pop(call.mode, None)
         self.latest[call.mode] = step
-        self._compiles[call.mode] += 1
-        return step
-
-    def _warn_if_repeated(self, mode: Mode, found: Signature, rows: Rows) -> None:
-        count = self._compiles[mode] + 1
-        if count < _COMPILES_BEFORE_WARNING or count.bit_count() > 1:
-            return
-        before = self.latest[mode]
-        changes = found.changes(before.signature) or [
-            f"the ranks' rows of {name} changed from {before.rows.get(name)} to {counts}"
-            for name, counts in rows.items()
-            if before.rows.get(name) != counts
-        ]
-        warnings.warn(
-            f"shardfx is compiling this model's call for the {count}th time, now because "
-            f"{'; '.join(changes[:5]) or 'another rank needs it'}. Pad inputs to a few shapes, and keep "
-            "values that change at every step in tensors.",
-            ShardfxWarning,
-            stacklevel=2,
-        )
+        entry = Entry(step, call.mode, found, domain, step.nbytes)
+        self.programs.add(entry, {})
+        return entry
 
     def _value(
         self, port: Port, step: CompiledStep, call: Call, parameters: Mapping[str, torch.Tensor] | None
@@ -203,8 +188,8 @@ class StepCache:
 
 def _facts(found: Signature) -> Facts:
     advice = (
-        "Every rank must pass inputs of the same shapes and the same other arguments, to a model in the same "
-        "state. For each rank to pass its own rows, compile with local_inputs=True."
+        "Every rank must pass the same arguments, apart from the rows of local_inputs, to a model in the "
+        "same state."
     )
     # Other attributes, like a module's `rank` or `device`, may differ for as long as the plans do not.
     flags = {name: text for name, text in found.describe().items() if name.rpartition(".")[2] in _FLAGS}

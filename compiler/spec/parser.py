@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import re
 from collections.abc import Callable
 from decimal import Decimal
 from typing import TypeVar, get_args
@@ -26,16 +27,20 @@ from shardfx.compiler.spec.values import (
     MeshSpec,
     Microbatches,
     Moment,
+    Pad,
     Pipeline,
     Precision,
     Prefetch,
     Schedule,
+    Side,
     Spec,
 )
 
 MAX_AXES = 16
 MAX_COUNT = 4096  # of microbatches, chunks and prefetched buckets
 MAX_BUCKET_BYTES = 2**40
+MAX_DIMS = 64
+MAX_MULTIPLE = 2**20
 MAX_ERRORS = 10
 
 _NO_MESH = "this spec has no mesh"
@@ -97,6 +102,7 @@ def _spec(source: Source) -> Spec:
         pipeline=pipeline,
         recompute=tuple(read.pattern(tokens(statement)[1]) for statement in each("recompute")),
         precision=one("precision", _precision),
+        pads=tuple(_pad(read, statement) for statement in each("pad")),
     )
 
 
@@ -162,6 +168,21 @@ def _annotation(read: Reader, statement: Tree) -> Annotation:
     pattern = read.pattern(tokens(statement)[1])
     layout = read.layout(subtrees(statement)[0], in_mesh_order=statement.data == "param")
     return Annotation(pattern, layout, span=read.span(statement))
+
+
+def _pad(read: Reader, statement: Tree) -> Pad:
+    _, pattern, word = tokens(statement)
+    text = {"false": "0", "true": "1"}.get(word.lower(), word.lower().replace("\N{MINUS SIGN}", "-"))
+    if not re.fullmatch(r"[+-]?(inf|([0-9]{1,19}\.?|[0-9]{0,19}\.[0-9]+)(e[+-]?[0-9]{1,3})?)", text):
+        raise read.span(word).error(
+            "the value to pad with must be a number", "Write one such as 0, -100, 0.5, -inf or false."
+        )
+    value = int(text) if text.lstrip("+-").isdigit() else float(text)
+    options = {name: it[0] for name, it in read.options(statement, "dim", "side", "multiple").items()}
+    dim = read.number(options["dim"], "dim", -MAX_DIMS, MAX_DIMS - 1) if "dim" in options else 1
+    side: Side = read.choice(options["side"], get_args(Side), "side") if "side" in options else "right"
+    multiple = read.number(options["multiple"], "multiple", 1, MAX_MULTIPLE) if "multiple" in options else 1
+    return Pad(read.pattern(pattern), value, dim, side, multiple, span=read.span(statement))
 
 
 def _fsdp(read: Reader, statement: Tree) -> Fsdp:

@@ -36,9 +36,9 @@ class Reader:
         return self.source.span(place.line, place.column, place.end_column - place.column)
 
     def number(self, word: Token, what: str, low: int, high: int, hint: str = "") -> int:
-        digits = word.lstrip("0") or "0"
-        if re.fullmatch("[0-9]{1,18}", digits) and low <= int(digits) <= high:
-            return int(digits)
+        found = re.fullmatch("(-?)0*([0-9]{1,18})", word)
+        if found and low <= (number := int(found[1] + found[2])) <= high:
+            return number
         raise self.span(word).error(f"{what} must be a whole number from {low} to {high}", hint)
 
     def choice(self, word: Token, valid: Collection[_Word], noun: str) -> _Word:

@@ -17,6 +17,7 @@ Tree = lark.Tree[lark.Token]
 _FORMS = {
     "mesh": "mesh AXIS=N ..., as in mesh dp=4 tp=2",
     "input": "input PATTERN LAYOUT, as in input ** (dp, ...)",
+    "pad": "pad PATTERN VALUE [dim=N] [side=right|left] [multiple=N], as in pad labels -100",
     "param": "param PATTERN LAYOUT, as in param **.q_proj.weight (tp, _)",
     "output": "output PATTERN LAYOUT, as in output layers.* (dp, tp, _)",
     "fsdp": "fsdp AXES [stage=1|2|3], as in fsdp dp or fsdp (dp, cp)",

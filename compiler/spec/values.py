@@ -16,6 +16,7 @@ UNIT_BYTES = {"B": 1, "KB": 10**3, "KiB": 2**10, "MB": 10**6, "MiB": 2**20, "GB"
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
 Dtype = Literal["bf16", "fp16", "fp32"]
 Moment = Literal["pre", "post"]
+Side = Literal["right", "left"]
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,20 @@ class Annotation(_Written):
 
     def __str__(self) -> str:
         return f"{self.pattern} {self.layout}"
+
+
+@dataclass(frozen=True)
+class Pad(_Written):
+    pattern: Pattern
+    value: float
+    dim: int = 1
+    side: Side = "right"
+    multiple: int = 1
+
+    def __str__(self) -> str:
+        options = {"dim": (self.dim, 1), "side": (self.side, "right"), "multiple": (self.multiple, 1)}
+        written = "".join(f" {name}={value}" for name, (value, usual) in options.items() if value != usual)
+        return f"pad {self.pattern} {self.value}{written}"
 
 
 @dataclass(frozen=True)
@@ -144,6 +159,7 @@ class Spec:
     pipeline: Pipeline | None = None
     recompute: tuple[Pattern, ...] = ()
     precision: Precision | None = None
+    pads: tuple[Pad, ...] = ()
 
     @property
     def fsdp_stage(self) -> int:
@@ -181,6 +197,7 @@ class Spec:
         statements = [
             self.mesh,
             *(f"input {annotation}" for annotation in self.inputs),
+            *self.pads,
             *(f"param {annotation}" for annotation in self.params),
             *(f"output {annotation}" for annotation in self.outputs),
             self.fsdp,

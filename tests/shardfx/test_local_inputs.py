@@ -73,6 +73,34 @@ def test_ranks_with_different_numbers_of_rows_and_batches_match_one_process(worl
     ranks.run(world_size, train_both, spec, uneven)
 
 
+def collated(side):
+    """Each rank pads its own rows, and has a length of its own at each step."""
+    model, data, _ = build("mlp", batch=5, depth=1)
+    reference, rank = copy.deepcopy(model), dist.get_rank()
+    spec = FSDP + f"pad ** 0 side={side} multiple=2\npad labels -100 side={side} multiple=2"
+    rows, steps = [slice(0, 3), slice(3, 5)], [(5, 3), (2, 4), (3, 3)]
+
+    def own(rank, lengths):
+        return {name: tensor[rows[rank], : lengths[rank]] for name, tensor in data.items()}
+
+    def union(lengths):
+        parts = {name: [] for name in data}
+        for split, length in enumerate(lengths):
+            margins = (0, max(lengths) + max(lengths) % 2 - length)[:: 1 if side == "right" else -1]
+            for name, tensor in own(split, lengths).items():
+                parts[name].append(functional.pad(tensor, margins, value=-100 * (name == "labels")))
+        return {name: torch.cat(tensors) for name, tensors in parts.items()}
+
+    sharded = shardfx.compile(model, spec, local_inputs=True, example=own(rank, steps[0]))
+    losses = train(sharded, sharded.forward_backward, [own(rank, lengths) for lengths in steps])
+    parity.assert_close((losses, sharded.full_state_dict()), train_reference(reference, map(union, steps)))
+
+
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_ranks_with_lengths_of_their_own_match_one_process_on_the_padded_batch(side):
+    ranks.run(2, collated, side)
+
+
 def weighted(model, x, y, class_weights):
     return functional.cross_entropy(model(x), y, class_weights)
 
@@ -111,5 +139,6 @@ def misuse():
 def test_only_dim_0_may_differ_and_only_between_splits():
     for lengths, rows, data in ranks.run(4, misuse):
         assert "input labels: int64[rows, 7] on ranks 0, 1, 2; int64[rows, 6] on rank 3" in lengths
+        assert lengths.endswith("\n    pad input_ids 0\n    pad labels -100")
         assert "1 rows on rank 0; 3 rows on rank 2" in rows
         assert "share split 0 of the batch passed different data" in data and "data_shard" in data

@@ -179,10 +179,8 @@ def recompile():
     return len(set(map(id, plans))), [str(w.message) for w in caught if w.category is shardfx.ShardfxWarning]
 
 
-def test_new_shapes_compile_once_and_repeated_compiles_say_what_changed():
-    compiles, (warning,) = ranks.run(2, recompile)[0]
-    assert compiles == 4
-    assert "input input_ids changed from int64[1, 4] to int64[5, 3]" in warning
+def test_a_few_new_shapes_compile_once_each_without_a_warning():
+    assert ranks.run(2, recompile)[0] == (4, [])
 
 
 def wrong_habits():

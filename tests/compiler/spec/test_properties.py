@@ -37,6 +37,9 @@ def valid_specs(draw):
     repeated = line("{} {} {}", one_of("input|param|output"), patterns, layouts) | line(
         "recompute {}", patterns
     )
+    repeated |= line(
+        "pad {} {} {}", patterns, one_of("0|-100|1e-7|.5|true|-inf"), one_of("|dim=-2|side=left")
+    )
     lines = [
         draw(line("mesh pp={} dp={} tp={}", counts, counts | st.just("*"), counts)),
         *(draw(statement | st.just("")) for statement in once),

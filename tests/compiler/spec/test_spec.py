@@ -9,6 +9,8 @@ from shardfx.compiler.spec import find_errors, load_spec, parse, parse_layout
 CANONICAL = """\
 mesh pp=2 dp=* tp=2
 input ** (dp, ...)
+pad labels -100
+pad image -inf dim=-1 side=left multiple=8
 param **.{q,k}_proj.weight (tp, _)
 output layers.* ((dp, tp), _)
 fsdp dp stage=2
@@ -31,6 +33,8 @@ FSDP(dp,) stage = 2
 output\u00a0layers.*\u00a0( ( dp , tp ) , None , )
 param **.{q, k}_proj.weight(tp,none)
 input ** ((dp), …)
+PAD labels \u2212100 dim=1
+pad image -Inf Side = LEFT, multiple=08 dim=-1
 MESH pp = 2, dp = *, tp = 2"""
 
 

@@ -1,0 +1,51 @@
+"""Which dims of a call's inputs vary. A dim does once it has been seen to change.
+
+All ranks compile together, and only compiles are remembered, so their histories are the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+
+from shardfx.shapes.domain import Dim, Domain, Lengths
+
+# One short or odd length may be all that a model cannot take as a symbol.
+_TRIES = 2
+
+
+class History:
+    """Of the calls in one mode that have the same inputs."""
+
+    def __init__(self, first: Lengths) -> None:
+        self._first = first
+        self._varying: set[Dim] = set()
+        # For each dim, the first of those that have always been as long, like `labels` and `input_ids`.
+        self._leaders: dict[Dim, Dim] = {}
+        self._refusals: dict[Dim, list[str]] = {}
+        self.add(first)
+
+    def _with(self, lengths: Lengths) -> tuple[set[Dim], dict[Dim, Dim]]:
+        groups: dict[Hashable, Dim] = {}
+        leaders = {
+            dim: groups.setdefault((self._leaders.get(dim), size), dim) for dim, size in lengths.items()
+        }
+        return self._varying | {dim for dim, size in lengths.items() if size != self._first[dim]}, leaders
+
+    def domain(self, lengths: Lengths) -> Domain:
+        """What to compile for, in a call with these lengths."""
+        varying, leaders = self._with(lengths)
+        refused = {leaders[dim] for dim, reasons in self._refusals.items() if len(reasons) >= _TRIES}
+        return Domain(
+            lengths, {dim: it for dim, it in leaders.items() if dim in varying and it not in refused}
+        )
+
+    def add(self, lengths: Lengths, refused: Mapping[Dim, str] | None = None) -> None:
+        """Note a compile, and why it could not let some dims vary."""
+        self._varying, self._leaders = self._with(lengths)
+        for dim, reason in (refused or {}).items():
+            self._refusals.setdefault(dim, []).append(reason)
+
+    def refusal(self, dim: Dim) -> str | None:
+        """Why each size of `dim` needs a program of its own, if it does."""
+        reasons = self._refusals.get(dim, [])
+        return reasons[-1] if len(reasons) >= _TRIES else None
