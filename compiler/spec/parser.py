@@ -43,7 +43,6 @@ MAX_DIMS = 64
 MAX_MULTIPLE = 2**20
 MAX_ERRORS = 10
 
-_NO_MESH = "this spec has no mesh"
 _Value = TypeVar("_Value")
 
 
@@ -51,7 +50,8 @@ def parse(text: str | bytes, file: str = "<spec>") -> Spec:
     """The `Spec` that `text` writes. Raises `SpecError`, in which the text is called `file`."""
     if not isinstance(text, str | bytes):
         raise TypeError(f"a spec's text is a str or bytes, not {type(text).__name__}")
-    return _spec(Source(text, file))
+    source = Source(text, file)
+    return _spec(source, syntax.statements(source))
 
 
 def find_errors(text: str | bytes, file: str) -> list[SpecError]:
@@ -59,18 +59,21 @@ def find_errors(text: str | bytes, file: str) -> list[SpecError]:
     errors: dict[int, SpecError] = {}
     while len(errors) < MAX_ERRORS:
         try:
-            _spec(Source(text, file, skipped=errors))
+            source = Source(text, file, skipped=errors)
+            statements = syntax.statements(source)
+            # A faulty line may have been the mesh.
+            if not errors or any(statement.data == "mesh" for statement in statements):
+                _spec(source, statements)
             break
         except SpecError as error:
-            if error.line in errors or (errors and _NO_MESH in str(error)):
+            if error.line in errors:
                 break
             errors[error.line] = error
     return [errors[line] for line in sorted(errors)]
 
 
-def _spec(source: Source) -> Spec:
+def _spec(source: Source, statements: list[Tree]) -> Spec:
     read = Reader(source)
-    statements = syntax.statements(read.source)
 
     def each(keyword: str) -> list[Tree]:
         return [statement for statement in statements if statement.data == keyword]
@@ -86,7 +89,7 @@ def _spec(source: Source) -> Spec:
     mesh = one("mesh", _mesh)
     if mesh is None:
         span = read.span(statements[0]) if statements else Span(source.file)
-        raise span.error(_NO_MESH, "Add a line such as: mesh dp=*")
+        raise span.error("this spec has no mesh", "Add a line such as: mesh dp=*")
     read.mesh_axes = mesh.axes
     pipeline = one("pipeline", _pipeline)
     read.pipeline_axis = pipeline.axis if pipeline else None

@@ -41,10 +41,6 @@ class Pattern:
                     "Write * within a segment, as in **.*_proj.weight.",
                 )
 
-    @property
-    def has_wildcard(self) -> bool:
-        return "*" in self.text
-
     def matches(self, name: str) -> bool:
         segments = name.split(".") if name else []
         return any(_glob(option.split("."), segments, "**", _segment_matches) for option in self.alternatives)

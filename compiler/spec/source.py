@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import difflib
+import json
 import re
 import unicodedata
 from collections.abc import Collection
@@ -15,13 +15,6 @@ MAX_TEXT_BYTES = 1_000_000
 MAX_NESTING = 4  # of brackets; the grammar's PATTERN has the same depth
 
 _SHOWN_COLUMNS = 100
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _BLANK = re.compile(r"[\s\u200b\u200e\u200f\u2060\ufeff]")
 _UNREADABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffd]")
 _CLOSER = {"(": ")", "{": "}"}
@@ -66,9 +59,8 @@ class Source:
                 "Check that it is the right file, or name many tensors with one pattern.",
             )
         if not isinstance(text, str):
-            encoding = next((name for mark, name in _MARKS if text.startswith(mark)), "utf-8")
             # Bytes of a legacy encoding do no harm in a comment. Elsewhere they are refused below.
-            text = text.decode(encoding, errors="replace")
+            text = text.decode(json.detect_encoding(text), errors="replace")
         lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
         self.lines = [_BLANK.sub(" ", line.partition("#")[0]) for line in lines]
         for number, line in enumerate(self.lines, 1):

@@ -12,7 +12,6 @@ from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
-from shardfx.cli.progress import Progress
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.spec import Spec, find_errors, parse, read_spec
@@ -47,13 +46,13 @@ def _run(options: argparse.Namespace) -> tuple[str, int]:
             spec.build_mesh(options.world_size)
         return str(spec), 0
     mesh = spec.build_mesh(options.world_size)
-    # What a model prints must not land in the JSON.
-    with Progress(sys.stderr) as progress, warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
-        warnings.showwarning = lambda message, *_, **__: progress.say(f"warning: {message}")
-        progress.step("Importing torch")
+    # Progress, and what a model prints, must not land in the JSON.
+    with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
+        warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}")
+        print("Importing torch...")
         from shardfx.cli import commands
 
-        return commands.run(options, spec, mesh, progress)
+        return commands.run(options, spec, mesh)
 
 
 def _spec(argument: str) -> Spec:

@@ -7,7 +7,6 @@ from dataclasses import fields
 
 import shardfx
 from shardfx.cli import load_model
-from shardfx.cli.progress import Progress
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.ir.mesh import Mesh
@@ -16,7 +15,7 @@ from shardfx.compiler.spec import Spec, parse_pattern
 from shardfx.planning import check_pass, check_rank
 
 
-def run(options: argparse.Namespace, spec: Spec, mesh: Mesh, progress: Progress) -> tuple[str, int]:
+def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
     """What to print, and the exit status."""
     # Options are checked first, because the rest can take a minute.
     try:
@@ -30,24 +29,24 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh, progress: Progress)
     if "output" in options:
         check_picture_path(options.output)
 
-    progress.step("Building the model")
+    print("Building the model...")
     verifying = options.command == "verify"
     it = load_model.load(options.model, options.batch, options.seq, options.dtype, with_values=verifying)
     if verifying:
-        progress.step(f"Running the ranks of mesh {mesh}, and eager PyTorch")
+        print(f"Running the ranks of mesh {mesh}, and eager PyTorch...")
         report = shardfx.verify(it.model, spec, example=it.example, loss=it.loss, world_size=mesh.world_size)
         return f"{report}\n", 0 if report.ok else 1
 
-    progress.step("Tracing and partitioning")
+    print("Tracing and partitioning...")
     plan = shardfx.plan(it.model, spec, example=it.example, loss=it.loss, world_size=mesh.world_size)
-    progress.step("Building the ranks' programs")
+    print("Building the ranks' programs...")
     if options.command == "plan":
         return f"{plan.to_json(hardware) if options.json else plan.summary(hardware)}\n", 0
     if options.command == "graph":
         source = plan.to_dot(options.rank, after=options.after, module=options.module)
     else:
         source = plan.timeline(hardware)
-    progress.step("Drawing")
+    print("Drawing...")
     write_picture(source, options.output)
     return f"Wrote {options.output}\n", 0
 

@@ -1,13 +1,10 @@
-import io
 import json
 import subprocess
 import sys
-import threading
 
 import pytest
 
 from shardfx.cli import main
-from shardfx.cli.progress import Progress
 
 MODEL = """
 import torch
@@ -125,16 +122,6 @@ def test_a_mistake_gets_a_message_and_status_2(run, command, says):
     assert says in errors
 
 
-def test_a_slow_step_is_announced():
-    written = threading.Event()
-
-    class Stream(io.StringIO):
-        def flush(self):
-            written.set()
-
-    stream = Stream()
-    progress = Progress(stream, tick_seconds=0.001)
-    progress.step("Tracing")
-    with progress:
-        assert written.wait(30)
-    assert stream.getvalue() == "Tracing...\n"
+def test_each_step_is_announced_beside_the_output(run):
+    _, output, errors = run("plan model.py:net dp.shard")
+    assert "Tracing and partitioning...\n" in errors and "Tracing" not in output

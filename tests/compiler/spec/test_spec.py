@@ -49,7 +49,7 @@ def test_every_statement_prints_as_it_was_written():
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "utf-32-be"])
 def test_a_spec_as_people_type_and_save_it_is_the_same_spec(tmp_path, newline, encoding):
     path = tmp_path / "typed.shard"
     path.write_bytes(TYPED.replace("\n", newline).encode(encoding))
@@ -133,7 +133,7 @@ def test_a_faulty_statement_is_underlined_with_a_fix(line, underlined, says):
         ("mesh pp=2\npipeline pp schedule=1b1f", "gpipe, 1f1b"),
         ("mesh pp=2\npipeline pp chunks=2", "schedule=interleaved"),
         ("specs/llama.txt", "ends in .shard"),
-        ("mesh dp=2".encode("utf-16-le"), "UTF-8"),
+        ("mesh größe=2".encode("cp1252"), "UTF-8"),
     ],
 )
 def test_a_faulty_spec_says_why(text, says):
