@@ -151,6 +151,22 @@ def bare_call(target: Callable[..., Any]) -> Callable[..., Any]:
     return target._op if type(target) is OpOverload else target
 
 
+def prefers_cudnn_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None,
+    dropout: float,
+    causal: bool,
+) -> bool:
+    """Whether torch's own attention would take cuDNN's kernel."""
+    cuda, args = torch.backends.cuda, (query, key, value, mask, dropout, causal)
+    # The choice raises if there is no kernel at all.
+    return cuda.can_use_cudnn_attention(cuda.SDPAParams(*args, True)) and torch._fused_sdp_choice(
+        *args, enable_gqa=True
+    ) == int(nn.attention.SDPBackend.CUDNN_ATTENTION)
+
+
 def profiling() -> bool:
     return torch._C._autograd._profiler_enabled()
 

@@ -32,6 +32,7 @@ from shardfx.passes.prepare.decompose import decompose_unruled, expand
 from shardfx.passes.prepare.find_layers import find_layers
 from shardfx.passes.prepare.recompute import recompute_modules, recompute_weight_views
 from shardfx.passes.prepare.simplify import simplify
+from shardfx.passes.prepare.structure_masks import structure_masks
 from shardfx.passes.rank.flatten_buckets import flatten_buckets
 from shardfx.passes.rank.fold_constants import fold
 from shardfx.passes.rank.fuse import fuse
@@ -145,6 +146,7 @@ def _fuse(graph: fx.Graph, it: Context) -> fx.Graph | None:
 
 PASSES = (
     Pass("simplify", "model", Dialect.CANONICAL, _simplify),
+    Pass("masks", "model", Dialect.CANONICAL, lambda graph, it: structure_masks(graph, it.request.device)),
     Pass("layers", "model", Dialect.CANONICAL, lambda graph, it: find_layers(graph)),
     Pass("results", "mesh", Dialect.CANONICAL, _results),
     Pass("recompute", "mesh", Dialect.CANONICAL, _recompute),

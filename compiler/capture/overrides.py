@@ -12,7 +12,8 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from shardfx.compiler.ops.attention import Attention
-from shardfx.compiler.ops.attention_kernels import additive, repeat_heads, scores
+from shardfx.compiler.ops.attention.kernels import scores
+from shardfx.compiler.ops.attention.problem import additive, repeat_heads
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -75,8 +76,8 @@ def _attention(
     seeds = None
     if dropout_p:
         seeds = torch.randint(-(2**31), 2**31, query.shape[:3], dtype=torch.int32, device=query.device)
-    options = (float(dropout_p), bool(is_causal), float(scale))
-    out: Tensor = Attention.apply(query, key, value, mask, seeds, *options)  # type: ignore[no-untyped-call]
+    options = (float(dropout_p), float(scale), None, 0 if is_causal else None)
+    out: Tensor = Attention.apply(query, key, value, mask, None, None, seeds, *options)  # type: ignore[no-untyped-call]
     return out if len(shape) == 4 else out.reshape(shape)
 
 

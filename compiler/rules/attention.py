@@ -2,43 +2,59 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.graph import TensorType, argument, shape, tensor_type
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
-from shardfx.compiler.rules.builders import product, relate, shape_of
+from shardfx.compiler.ops.attention.problem import hide
+from shardfx.compiler.rules.builders import aten, product, relate, shape_of
 from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import rule
 
 
-def causal_mask(queries: torch.Tensor, keys: int, mask: torch.Tensor | None) -> torch.Tensor:
-    """`mask`, also hiding the keys that come after each of the positions `queries`."""
-    visible = (queries[:, None] >= torch.arange(keys, device=queries.device))[None, None]
-    if mask is None:
-        return visible
-    return mask & visible if mask.dtype == torch.bool else mask.where(visible, -math.inf)
+@declare("pure")
+def limited_mask(
+    queries: torch.Tensor, keys: int, behind: int | None, ahead: int | None, mask: torch.Tensor | None
+) -> torch.Tensor:
+    """`mask`, also hiding the keys that are beyond the limits of the positions `queries`."""
+    distance = (torch.arange(keys, device=queries.device) - queries[:, None])[None, None]
+    mask = mask if ahead is None else hide(mask, distance <= ahead)
+    mask = mask if behind is None else hide(mask, distance >= -behind)
+    assert mask is not None
+    return mask
+
+
+def _is_limited(node: fx.Node) -> bool:
+    return any(argument(node, name) is not None for name in ("behind", "ahead"))
 
 
 def _shard(local: Local) -> fx.Node:
-    """The kernel would take this rank's first query to be the sequence's first."""
-    if not (local.arg("causal") and local.is_split("query")):
+    """The limits count from this rank's first query."""
+    if not (_is_limited(local.node) and local.is_split("query")):
         return local.same()
+    positions, behind, ahead = local.positions("query"), local.arg("behind"), local.arg("ahead")
+    if positions.target is aten.arange.start:
+        first = positions.args[0]
+        return local.same(
+            behind=None if behind is None else behind - first, ahead=None if ahead is None else ahead + first
+        )
     mask, queries, keys = local.arg("mask"), shape(local.arg("query"))[2], shape(local.arg("key"))[2]
     given = TensorType((1, 1), torch.bool) if mask is None else tensor_type(mask)
     kind = TensorType((*given.shape[:2], queries, keys), given.dtype)
-    return local.same(
-        mask=local.prepare(kind, causal_mask, local.positions("query"), keys, mask), causal=False
-    )
+    mask = local.prepare(kind, limited_mask, positions, keys, behind, ahead, mask)
+    return local.same(mask=mask, behind=None, ahead=None)
 
 
 def _names(node: fx.Node, query: Name) -> dict[str, list[Name]]:
     heads, shared = shape_of(node, "query")[1], shape_of(node, "key")[1]
     rows: list[Name] = ["batch", product(("head", shared), ("group", heads // max(shared, 1))), query]
     return {
-        **{name: [*rows, None] for name in ("query", "mask", "out", "grad")},
+        **{
+            name: [*rows, None]
+            for name in ("query", "mask", "query_documents", "key_documents", "out", "grad")
+        },
         **{name: ["batch", "head", None, None] for name in ("key", "value")},
         **dict.fromkeys(("seeds", "logsumexp"), rows),
     }
@@ -52,7 +68,7 @@ def attention(node: fx.Node) -> Rule:
 
 @rule(ATTENTION_BACKWARD)
 def attention_backward(node: fx.Node) -> Rule:
-    # The mask's gradient has the mask's shape, which joining a causal mask to it could change.
-    reshaped = argument(node, "causal") and argument(node, "mask_grad") and 1 in shape_of(node, "mask")[2:]
+    # The mask's gradient has the mask's shape, which writing the limits into it could change.
+    reshaped = _is_limited(node) and argument(node, "mask_grad") and 1 in shape_of(node, "mask")[2:]
     names = _names(node, None if reshaped else "query")
     return relate(node, names, *(names[name] for name in ("query", "key", "value", "mask")), local=_shard)

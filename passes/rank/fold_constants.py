@@ -1,14 +1,10 @@
-"""Compute once, on the rank's device, what depends on no input: positions, masks, index tables.
+"""Compute once, on the rank's device, what depends on no input: positions and index tables.
 
-Small values become constants of the program. A mask that turns out to be causal, or to hide nothing, is
-dropped whatever its size, because the fastest attention kernels take no mask.
-
-    attention(q, k, v, where(rows >= columns, 0, -inf))   =>   attention(q, k, v, causal=True)
+Small values become constants of the program.
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -16,20 +12,19 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler.ir import bucket_ops, collectives, markers
+from shardfx.compiler.ir import bucket_ops, markers
 from shardfx.compiler.ir.edit import ancestors
+from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     Port,
     TensorType,
-    argument,
-    argument_names,
     body,
     info,
     remove_dead,
+    result_types,
     set_info,
-    shape,
 )
-from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
+from shardfx.compiler.ir.sizes import varies
 
 # Every cached step keeps its constants for good.
 _VALUE_LIMIT_BYTES = 2**20
@@ -38,17 +33,11 @@ _TOTAL_LIMIT_BYTES = 8 * 2**20
 
 def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
     """Gives the values of the new `constant` ports."""
-    known = _known(graph, device)
-    masks = [node for node in known if any(_mask_of(user) is node for user in node.users)]
-    for node, value in _evaluate(masks):
-        _drop_mask(node, value)
-    remove_dead(graph)
-
     known, wanted, room = _known(graph, device), [], _TOTAL_LIMIT_BYTES
     for node in known:
         kind = info(node).type
         is_last = any(user not in known for user in node.users) and node.all_input_nodes
-        if is_last and isinstance(kind, TensorType) and kind.nbytes <= min(room, _VALUE_LIMIT_BYTES):
+        if is_last and isinstance(kind, TensorType) and kind.nbytes <= room:
             wanted.append(node)
             room -= kind.nbytes
     constants: dict[str, torch.Tensor] = {}
@@ -63,14 +52,18 @@ def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
 
 
 def _known(graph: fx.Graph, device: torch.device) -> dict[fx.Node, None]:
-    """The calls that give the same at every step, in order. A user's op might not, whatever its operands."""
+    """The calls that give the same small value at every step, in order."""
     known: dict[fx.Node, None] = {}
     for node in body(graph):
-        pure = getattr(node.target, "namespace", "aten") == "aten"
-        pure &= torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ())
-        pure &= node.target not in (*collectives.COMMUNICATION, markers.emit, bucket_ops.slot)
+        if not all(value in known for value in node.all_input_nodes) or varies((node.args, info(node).type)):
+            continue
+        pure = effect_of(node.target) in ("pure", "view") and node.target not in (
+            markers.emit,
+            bucket_ops.slot,
+        )
+        small = all(kind.nbytes <= _VALUE_LIMIT_BYTES for kind in result_types(node) if kind)
         elsewhere = getattr(node.kwargs.get("device"), "type", device.type) != device.type
-        if pure and not elsewhere and all(value in known for value in node.all_input_nodes):
+        if pure and small and not elsewhere:
             known[node] = None
     return known
 
@@ -90,26 +83,3 @@ def _evaluate(wanted: list[fx.Node]) -> Iterator[tuple[fx.Node, torch.Tensor]]:
         for value in (node, *node.all_input_nodes):
             if last_users.get(value, node) is node:
                 del values[value]
-
-
-def _mask_of(node: fx.Node) -> fx.Node | None:
-    mask: fx.Node | None = argument(node, "mask") if node.target in (ATTENTION, ATTENTION_BACKWARD) else None
-    return mask
-
-
-def _drop_mask(node: fx.Node, mask: torch.Tensor) -> None:
-    users = [user for user in node.users if _mask_of(user) is node]
-    if any(user.target is ATTENTION_BACKWARD and argument(user, "mask_grad") for user in users):
-        return
-    visible = mask if mask.dtype == torch.bool else mask == 0
-    if mask.dtype != torch.bool and not bool((visible | (mask == -math.inf)).all()):
-        return
-    hides = not bool(visible.all())
-    if hides and not bool((visible == visible.new_ones(mask.shape[2:]).tril()).all()):
-        return
-    for user in users:
-        # A mask that is broadcast over queries or keys only looks causal.
-        if not hides or tuple(shape(argument(user, name))[2] for name in ("query", "key")) == mask.shape[2:]:
-            names = argument_names(user.target)
-            user.update_arg(names.index("mask"), None)
-            user.update_arg(names.index("causal"), hides or argument(user, "causal"))

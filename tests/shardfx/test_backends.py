@@ -7,8 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from torch import fx, nn
-from torch.nn import functional
+from torch import fx
 
 import shardfx
 from shardfx.compiler.cost.memory import memory
@@ -27,37 +26,6 @@ from tests.support.models import build
 EAGER, FUSED = Backend(), Backend(fused=True)
 CUDA, META = torch.device("cuda"), torch.device("meta")
 DP = "mesh dp=2\ninput ** (dp, ...)"
-
-
-class Masked(nn.Module):
-    def __init__(self, make_mask):
-        super().__init__()
-        self.make_mask, self.project = make_mask, nn.Linear(8, 8)
-
-    def forward(self, x):
-        x, positions = self.project(x), torch.arange(x.shape[2])
-        mask = self.make_mask(positions[:, None], positions[None])
-        return functional.scaled_dot_product_attention(x, x, x, mask).square().sum()
-
-
-@pytest.mark.parametrize(
-    ("make_mask", "kept", "causal"),
-    [
-        (lambda rows, columns: rows >= columns, False, True),
-        (lambda rows, columns: rows + columns >= 0, False, False),
-        (lambda rows, columns: (rows >= columns) & (rows - columns < 3), True, False),
-        (lambda rows, columns: (rows < columns) * -2.0, True, False),
-        (lambda rows, columns: columns == 0, True, False),
-    ],
-    ids=["causal", "open", "window", "bias", "broadcast"],
-)
-def test_a_mask_that_the_kernel_can_do_without_is_dropped(make_mask, kept, causal):
-    optimized = simulated.assert_parity(Masked(make_mask), DP, {"x": torch.randn(2, 2, 5, 8)}).programs
-    attentions = [node for node in body(optimized[0].graph) if op_name(node).startswith("attention")]
-    assert [(argument(it, "mask") is not None, argument(it, "causal")) for it in attentions] == [
-        (kept, causal)
-    ] * 2
-    assert "arange" not in map(op_name, body(optimized[0].graph))
 
 
 @pytest.mark.parametrize("spec", [f"{DP}\nmicrobatches 2", "mesh cp=2\ninput ** (_, cp)"], ids=["dp", "cp"])

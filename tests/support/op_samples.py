@@ -58,9 +58,11 @@ def _x(*shape):
 
 def _attention_calls():
     masks = (None, _x(3, 1, 5, 7).detach(), _x(1, 6, 5, 7), _x(3, 1, 1, 7), torch.rand(3, 6, 1, 7) < 0.8)
-    for mask, causal, shared in itertools.product(masks, (False, True), (1, 3)):
+    documents = (torch.randint(2, (3, 1, 5, 1)), torch.randint(2, (3, 1, 1, 7)))
+    structures = [((None, None), (None, None)), ((None, None), (None, 0)), (documents, (2, 1))]
+    for mask, (ids, limits), shared in itertools.product(masks, structures, (1, 3)):
         query, key, value = _x(3, 6, 5, 4), _x(3, shared, 7, 4), _x(3, shared, 7, 4)
-        yield from _record(Attention.apply, query, key, value, mask, None, 0.0, causal, 0.5)
+        yield from _record(Attention.apply, query, key, value, mask, *ids, None, 0.0, 0.5, *limits)
 
 
 def _indexing_calls():

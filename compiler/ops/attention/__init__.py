@@ -1,0 +1,108 @@
+"""Attention as one op and its backward, which choose their kernel when they run.
+
+torch's own op chooses while tracing, and on fake tensors it often chooses the slow math path.
+Tensors are [batch, heads, seq, dim]. The key and value may have fewer heads than the query. The arguments
+are those of `Problem`, but `seeds` has random bits for each query, and the first seeds this shard's dropout.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardfx.compiler.ops.attention import tiles
+from shardfx.compiler.ops.attention.problem import Problem, heads_inside, upload
+from shardfx.compiler.ops.library import define
+
+
+def _empty(like: Tensor, last: int) -> Tensor:
+    """Inductor relies on the real results having these strides."""
+    batch, heads, seq, _ = like.shape
+    return like.new_empty((batch, seq, heads, last)).transpose(1, 2)
+
+
+def _aligned(x: Tensor) -> Tensor:
+    """A GPU's kernels load 16 bytes at a time, and do not check that they can."""
+    grain = 1 if x.is_cpu else 16 // x.element_size()
+    *strides, last = x.stride()
+    if last == 1 and (grain == 1 or not any(step % grain for step in (x.storage_offset(), *strides))):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def problem_of(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    query_documents: Tensor | None,
+    key_documents: Tensor | None,
+    seeds: Tensor | None,
+    *options: Any,
+) -> Problem:
+    if mask is not None and mask.is_cpu and mask.dtype == torch.bool and mask.shape[2] == 1:
+        # Padding that is in host memory can be looked at for free.
+        mask = None if mask.all() else upload(mask, query.device)
+    seed = 0 if seeds is None or not seeds.numel() else int(seeds[0, 0, 0]) + 2**31
+    return Problem(
+        _aligned(query), _aligned(key), _aligned(value), mask, query_documents, key_documents, seed, *options
+    )
+
+
+def _attention(*args: Any) -> tuple[Tensor, Tensor]:
+    out, logsumexp = tiles.forward(problem_of(*args))
+    return heads_inside(out), logsumexp.contiguous()
+
+
+def _attention_type(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    logsumexp = query.new_empty(query.shape[:3], dtype=torch.promote_types(query.dtype, torch.float32))
+    return _empty(query, value.shape[-1]), logsumexp
+
+
+def _backward(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    *tensors, out, logsumexp, dropout, scale, behind, ahead, mask_grad = args
+    problem, mask = problem_of(*tensors, dropout, scale, behind, ahead), tensors[3]
+    grad = grad if grad.is_cpu else _aligned(grad)
+    *grads, scores = tiles.backward(problem, grad, _aligned(out), logsumexp, mask_grad)
+    summed = scores.sum_to_size(mask.shape).to(mask.dtype).contiguous() if mask_grad else None
+    return *(heads_inside(x.to(out.dtype)) for x in grads), summed
+
+
+def _backward_type(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
+    mask, mask_grad = args[3], args[-1]
+    return *(_empty(x, x.shape[-1]) for x in args[:3]), mask.new_empty(mask.shape) if mask_grad else None
+
+
+_OPERANDS = (
+    "Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? query_documents, Tensor? key_documents, "
+    "Tensor? seeds"
+)
+_OPTIONS = "float dropout, float scale, SymInt? behind, SymInt? ahead"
+
+ATTENTION = define(f"attention({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)", _attention, _attention_type)
+ATTENTION_BACKWARD = define(
+    f"attention_backward(Tensor grad, {_OPERANDS}, Tensor out, Tensor logsumexp, {_OPTIONS}, bool mask_grad)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _backward_type,
+)
+ATTENTION_OPS = (ATTENTION, ATTENTION_BACKWARD)
+
+
+class Attention(torch.autograd.Function):
+    """`shardfx::attention` with its derivative. It takes the op's arguments and gives the first result."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Any:
+        out, logsumexp = ATTENTION(*args)
+        ctx.save_for_backward(*args[:7], out, logsumexp)
+        ctx.options = args[7:]
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        grads = ATTENTION_BACKWARD(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[3])
+        return *grads, *[None] * 7

@@ -1,0 +1,110 @@
+"""Run a problem as one call of a kernel where one takes it, and otherwise a tile of queries at a time.
+
+A tile has only the keys that it can see, and a dense mask of its own. So the work follows the structure of
+the mask, and the memory is linear in the sequence.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardfx.compiler.ops.attention import cuda
+from shardfx.compiler.ops.attention.kernels import CPU_FLASH, MATH, Kernel
+from shardfx.compiler.ops.attention.problem import Problem, cut
+
+HOST_TILE_QUERIES, DEVICE_TILE_QUERIES = 512, 2048
+
+
+class Tile(NamedTuple):
+    queries: slice
+    keys: slice
+    problem: Problem
+    kernel: Kernel
+
+
+def choose(p: Problem, mask_grad: bool) -> Kernel | None:
+    if p.query.is_cuda:
+        return cuda.choose(p, mask_grad)
+    fits = p.query.is_cpu and p.query.shape[-1] == p.value.shape[-1] and not (p.dropout or mask_grad)
+    return None if not p.is_plain else CPU_FLASH if fits else MATH
+
+
+def tiles(p: Problem, mask_grad: bool) -> Iterator[Tile]:
+    """No query is in two of them, and one that is in none sees nothing."""
+    queries, keys = p.reach(0, p.query.shape[2])
+    crossed = p.behind is not None and p.ahead is not None and p.behind + p.ahead < 0
+    if crossed or queries.start >= queries.stop or keys.start >= keys.stop or not p.query.numel():
+        return
+    part = p.part(queries, keys)
+    if kernel := choose(part, mask_grad):
+        yield Tile(queries, keys, part, kernel)
+        return
+    step = HOST_TILE_QUERIES if p.query.is_cpu else DEVICE_TILE_QUERIES
+    for start in range(queries.start, queries.stop, step):
+        rows, columns = p.reach(start, min(start + step, queries.stop))
+        if queries.stop - queries.start > step:
+            columns = _within_documents(p, rows, columns)
+        if columns.start < columns.stop:
+            part = p.part(rows, columns).dense()
+            yield Tile(rows, columns, part, choose(part, mask_grad) or MATH)
+
+
+def _within_documents(p: Problem, queries: slice, keys: slice) -> slice:
+    """`keys` without those at either end that are in no document of `queries`, if the host can tell."""
+    if p.query_documents is None or p.key_documents is None or not p.key_documents.is_cpu:
+        return keys
+    asking, asked = cut(p.query_documents, queries, keys), p.key_documents[..., keys]
+    near = (asked >= asking.amin(2, keepdim=True)) & (asked <= asking.amax(2, keepdim=True))
+    found = near.flatten(0, 2).any(0).nonzero()[:, 0] + keys.start
+    return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0, 0)
+
+
+def _zeros(like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    batch, heads, seq, _ = like.shape
+    return like.new_zeros((batch, seq, heads, width), dtype=dtype).transpose(1, 2)
+
+
+def forward(p: Problem) -> tuple[Tensor, Tensor]:
+    found = None
+
+    def blank() -> tuple[Tensor, Tensor]:
+        wide = torch.promote_types(p.query.dtype, torch.float32)
+        return _zeros(p.query, p.value.shape[-1], p.query.dtype), p.query.new_zeros(
+            p.query.shape[:3], dtype=wide
+        )
+
+    for tile in tiles(p, mask_grad=False):
+        results = tile.kernel.forward(tile.problem)
+        if tile.problem.lengths[0] == p.lengths[0]:
+            return results
+        found = found or blank()
+        for whole, part in zip(found, results, strict=True):
+            whole[:, :, tile.queries] = part
+    return found or blank()
+
+
+def backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor, mask_grad: bool) -> tuple[Any, ...]:
+    """The gradients of query, key, value and mask, in their dtypes or wider ones."""
+    totals = None
+
+    def blank() -> tuple[Any, ...]:
+        wide = logsumexp.dtype
+        mask = torch.zeros_like(p.mask, dtype=wide) if mask_grad and p.mask is not None else None
+        return *(_zeros(x, x.shape[-1], wide) for x in (p.query, p.key, p.value)), mask
+
+    for tile in tiles(p, mask_grad):
+        if tile.problem.lengths == p.lengths:
+            return tile.kernel.backward(tile.problem, grad, out, logsumexp, mask_grad)
+        saved = (x[:, :, tile.queries] for x in (grad, out, logsumexp))
+        *grads, scores = tile.kernel.backward(tile.problem, *saved, mask_grad)  # type: ignore[call-arg, arg-type]
+        totals = totals or blank()
+        for total, part, rows in zip(totals, grads, (tile.queries, tile.keys, tile.keys), strict=False):
+            total[:, :, rows].add_(part)
+        if mask_grad:
+            total = cut(totals[3], tile.queries, tile.keys)
+            total.add_(scores.sum_to_size(total.shape))
+    return totals or blank()

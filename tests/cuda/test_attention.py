@@ -1,0 +1,108 @@
+"""Which kernels attention launches, and what they are given."""
+
+import pytest
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import shardfx
+from shardfx.compiler.ops.attention import cuda, problem_of, tiles
+from shardfx.compiler.ops.attention.problem import Problem
+from tests.cuda.jobs import one_rank_of, steady_step
+from tests.support.models import build
+
+SEQ = 64
+LENGTHS = torch.tensor([[SEQ], [20], [33], [50]])
+DP, CP = "mesh dp=2\ninput ** (dp, _)", "mesh cp=2\ninput ** (_, cp)"
+PADDED = {"attention_mask": (torch.arange(SEQ) < LENGTHS).long()}
+CASES = {
+    "causal": (DP, {}, 0.0),
+    "a mask of ones": (DP, {"attention_mask": torch.ones(4, SEQ, dtype=torch.long)}, 0.0),
+    "padding": (DP, PADDED, 0.0),
+    "dropout": (DP, PADDED, 0.125),  # cuDNN takes only sixteenths
+    "a split sequence": (CP, {}, 0.0),
+    "padding and a split sequence": (CP, PADDED, 0.0),
+}
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def step(spec, extra, dropout=0.0, device="cpu"):
+    sizes = {"hidden_size": 96, "num_hidden_layers": 1, "use_cache": False}
+    model, batch, _ = build("llama", batch=4, seq=SEQ, dropout=dropout, **sizes)
+    batch = {name: tensor.to(device) for name, tensor in (batch | extra).items()}
+    with one_rank_of(2, rank=1):
+        return steady_step(shardfx.compile(model, f"{spec}\nprecision compute=bf16"), batch, warm_up=1)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("name", CASES)
+def test_without_cudnn_attention_takes_flash_and_never_waits(name, device):
+    with sdpa_kernel(WITHOUT_CUDNN):
+        calls = step(*CASES[name], device)
+    assert calls.of("kernel", "flash_fwd") and calls.of("kernel", "flash_bwd")
+    assert not calls.of("kernel", "fmha") and not calls.of("sync")
+
+
+@pytest.mark.parametrize("name", ["causal", "padding", "dropout"])
+def test_attention_takes_cudnn_where_torch_does(name):
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, *WITHOUT_CUDNN], set_priority=True):
+        calls = step(*CASES[name])
+    assert len(calls.of("kernel", "cudnn graph")) == 2
+    assert not calls.of("kernel", "flash") and not calls.of("sync")
+
+
+class Arguments(TorchDispatchMode):
+    """The arguments of the attention kernels' calls."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if "attention" in func.__name__:
+            self.calls.append((func, args))
+        return func(*args, **kwargs or {})
+
+
+def operands(dtype=torch.bfloat16, shared=2):
+    shapes = [(2, SEQ, heads, 16) for heads in (4, shared, shared)]
+    return [torch.empty(shape, dtype=dtype, device="cuda").transpose(1, 2) for shape in shapes]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.125])
+def test_cudnn_is_called_as_torch_calls_it(dropout):
+    def described(calls):
+        def layout(x):
+            return (x.shape, x.stride(), x.dtype, x.device) if isinstance(x, torch.Tensor) else x
+
+        return [(func, [layout(x) for x in args]) for func, args in calls]
+
+    tensors, grad = [x.requires_grad_() for x in operands()], operands()[0]
+    with Arguments() as theirs, sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        functional.scaled_dot_product_attention(*tensors, None, dropout, True, enable_gqa=True).backward(grad)
+    problem = Problem(*operands(), dropout=dropout, ahead=0)
+    with Arguments() as ours:
+        cuda.CUDNN.backward(problem, grad, *cuda.CUDNN.forward(problem), False)
+    assert described(ours.calls) == described(theirs.calls)
+
+
+def test_kernels_get_aligned_memory():
+    wide = torch.empty(2, 4, SEQ, 24, dtype=torch.bfloat16, device="cuda")
+    problem = problem_of(
+        wide[..., 1:17],
+        wide[..., 8:],
+        wide.flatten()[1:].as_strided((2, 4, 8, 16), (512, 128, 16, 1)),
+        *[None] * 4,
+    )
+    assert [x.data_ptr() % 16 for x in problem[:3]] == [0, 0, 0]
+    assert problem.key.data_ptr() == wide[..., 8:].data_ptr()
+
+
+def test_the_efficient_backward_gets_the_output_as_its_forward_laid_it_out():
+    problem = Problem(*operands(torch.float32), ahead=0)
+    out, logsumexp = tiles.forward(problem)
+    with Arguments() as seen:
+        tiles.backward(problem, out, out.contiguous(), logsumexp, False)
+    ((func, args),) = seen.calls
+    assert "efficient" in func.__name__ and args[5].stride() == out.stride() != out.contiguous().stride()
