@@ -67,7 +67,9 @@ class Compiler:
         dump: str | os.PathLike[str] | None = None,
         verified: bool = False,
         autograd: bool = False,
+        runs: bool = True,
     ) -> None:
+        self._runs = runs  # or only plans
         self.spec, self.mesh = spec, spec.build_mesh(world_size)
         self._model, self._loss, self._device = model, loss, device
         self._strict, self._dump = strict, dump
@@ -198,7 +200,13 @@ class Compiler:
         if kept and kept[0] == signature(self._model, call):
             return kept[1]
         return capture(
-            self._model, call, loss=self._loss, spec=self.spec, mesh=self.mesh, device=self._device
+            self._model,
+            call,
+            loss=self._loss,
+            spec=self.spec,
+            mesh=self.mesh,
+            device=self._device,
+            twice=self._runs,
         )
 
     def _capture_pieces(self, call: Call, batch: Batch) -> Trace:

@@ -43,7 +43,9 @@ def plan(
     `example` is a whole batch: a tuple of positional inputs, or a dict of keyword ones. `world_size` is
     needed only by a mesh with a `*`. The model is left unchanged. It and the example may be on meta.
     """
-    compiler = Compiler(model, load_spec(spec), loss=loss, world_size=world_size, device=torch.device("cpu"))
+    compiler = Compiler(
+        model, load_spec(spec), loss=loss, world_size=world_size, device=torch.device("cpu"), runs=False
+    )
     args, kwargs = split_example(example)
     return Plan(compiler.compile("train", args, kwargs).partition)
 

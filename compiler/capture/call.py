@@ -25,6 +25,11 @@ class Call:
     positional: tuple[Tree, ...]
     keywords: tuple[tuple[str, Tree], ...]
 
+    @property
+    def others(self) -> dict[str, object]:
+        """The leaves that are not tensors."""
+        return {name: value for name, value in self.values.items() if name not in self.tensors}
+
     def with_tensors(self, tensors: Mapping[str, torch.Tensor]) -> Call:
         """The same call with some of its tensors replaced."""
         return replace(self, values={**self.values, **tensors}, tensors={**self.tensors, **tensors})

@@ -4,55 +4,67 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from shardfx.compiler.capture.guards.code import is_users
 from shardfx.compiler.ir.graph import Origin, Phase
 from shardfx.compiler.torch_private import MODULE_CALL, next_autograd_number, running_autograd_number
 
-_NOT_THE_USERS = frozenset({"torch", "shardfx", *sys.stdlib_module_names})
 
-
-def is_users(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS
-
-
-def _line(frames: Iterable[tuple[FrameType, int]]) -> tuple[str, int]:
-    """The innermost line of the user's, or in a model made only of torch's modules, of a `forward`."""
-    fallback = None
-    for frame, line in frames:
-        if is_users(frame):
-            return frame.f_code.co_filename, line
-        if fallback is None and frame.f_code.co_name == "forward" and "torch" in frame.f_code.co_filename:
-            fallback = frame.f_code.co_filename, line
-    return fallback or ("", 0)
+class _Site(NamedTuple):
+    modules: tuple[str, ...] = ()
+    file: str = ""
+    line: int = 0
+    is_users: bool = False
 
 
 class Origins:
-    """Follows a running model by reading Python's stack, as far out as the function `entry`."""
+    """Follows a running model by reading Python's stack, as far out as the function `entry`.
+
+    Forward hooks cannot stand in for that. While it compiles, torch skips them for a module that raises, as
+    every module does that checkpointing stops early.
+    """
 
     def __init__(self, model: nn.Module, entry: CodeType) -> None:
         self.phase: Phase = "forward"
         self.latest = Origin()
         self._entry = entry
         self._names = {id(module): name for name, module in model.named_modules()}
+        self._calls: dict[FrameType | None, _Site] = {}
         self._by_line: dict[tuple[str, str, int], list[Origin]] = {}
         self._by_number: dict[int, Origin] = {}
         self._next_number = next_autograd_number()
 
-    def _outwards(self, frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
-        while frame is not None and frame.f_code is not self._entry:
-            yield frame, frame.f_lineno
+    def _site(self, frame: FrameType | None) -> _Site:
+        """The stack is read only up to the innermost call of a module, beyond which it stands still."""
+        inner = []
+        while frame is not None and frame.f_code is not self._entry and frame not in self._calls:
+            inner.append((frame, frame.f_lineno))
             frame = frame.f_back
+        return self._descend(self._calls.get(frame, _Site()), reversed(inner))
 
-    def _place(self, frames: Sequence[tuple[FrameType, int]], op: str = "") -> Origin:
-        called = (frame.f_locals["self"] for frame, _ in reversed(frames) if frame.f_code is MODULE_CALL)
-        modules = tuple(filter(None, (self._names.get(id(module)) for module in called)))
-        return Origin("forward", modules, op, *_line(frames), self.latest.position + 1)
+    def _descend(self, site: _Site, frames: Iterable[tuple[FrameType, int]]) -> _Site:
+        """The line is the innermost of the user's or, in a model of torch's modules alone, of a `forward`."""
+        for frame, line in frames:
+            code = frame.f_code
+            if code is MODULE_CALL:
+                if name := self._names.get(id(frame.f_locals["self"])):
+                    site = site._replace(modules=(*site.modules, name))
+                self._calls[frame] = site
+            elif is_users(frame.f_globals.get("__name__")):
+                site = _Site(site.modules, code.co_filename, line, True)
+            elif not site.is_users and code.co_name == "forward" and "torch" in code.co_filename:
+                site = _Site(site.modules, code.co_filename, line)
+        return site
+
+    def _place(self, site: _Site, op: str = "") -> Origin:
+        return Origin("forward", site.modules, op, site.file, site.line, self.latest.position + 1)
 
     def of_autograd_number(self, number: int | None) -> Origin:
         return self.latest if number is None else self._by_number.get(number, self.latest)
@@ -60,13 +72,13 @@ class Origins:
     def here(self, op: str, operands: Sequence[torch.Tensor]) -> Origin:
         """The origin of the op that is being dispatched."""
         if self.phase == "forward":
-            found = self._place(list(self._outwards(sys._getframe())), op)
+            found = self._place(self._site(sys._getframe(1)), op)
             self._by_line.setdefault((op, found.file, found.line), []).append(found)
         else:
             found = self.of_autograd_number(running_autograd_number())
             # The engine turns gradients off, and checkpointing turns them on to recompute.
             if torch.is_grad_enabled():
-                found = self._first_computed(self._place(list(self._outwards(sys._getframe())), op), found)
+                found = self._first_computed(self._place(self._site(sys._getframe(1)), op), found)
             found = replace(found, phase="backward", op=op)
         self._claim_autograd_nodes(found, any(operand.requires_grad for operand in operands))
         self.latest = found
@@ -92,9 +104,6 @@ class Origins:
             self._by_number[number] = origin if is_own else self.latest
         self._next_number = stop
 
-    def of_frame(self, frame: FrameType, line: int) -> Origin:
-        return self._place([(frame, line), *self._outwards(frame.f_back)])
-
     def of_error(self, error: BaseException) -> Origin:
-        place = self._place(list(traceback.walk_tb(error.__traceback__))[::-1])
+        place = self._place(self._descend(_Site(), traceback.walk_tb(error.__traceback__)))
         return self.latest if self.phase == "backward" and not place.file else place

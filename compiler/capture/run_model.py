@@ -14,7 +14,6 @@ from torch import Tensor, fx, nn
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.constraints import ACTIVE, Constraints
 from shardfx.compiler.capture.errors import refusal
-from shardfx.compiler.capture.guards.python_state import State
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import Replacements
 from shardfx.compiler.capture.random_ops import drawing_from
@@ -112,7 +111,7 @@ class _Gradients:
 
 
 class ModelRun:
-    """Traces calls of a model into one recorder. It leaves stand-ins in the model, for `State` to undo."""
+    """Traces calls of a model into one recorder. It leaves stand-ins in the model, for `Snapshot` to undo."""
 
     def __init__(
         self, model: nn.Module, call: Call, loss: Loss | None, spec: Spec, mesh: Mesh, device: torch.device
@@ -136,9 +135,6 @@ class ModelRun:
         self.stand_ins: dict[Port, Tensor] = {}
         for module in model.modules() if spec.outputs else ():
             module.register_forward_hook(self.constraints.on_output)
-
-    def state(self) -> State:
-        return State(self.model, self.loss, self.call)
 
     def _refuse_hooks(self, tensors: Mapping[Port, Tensor]) -> None:
         for port, tensor in tensors.items():
@@ -198,7 +194,7 @@ class ModelRun:
                         continue
                     is_parameter = table is own_parameters(module)
                     if is_parameter or not (port and self._fits(value, port)):
-                        found.append((f"{prefix or 'self'}.{key}", value))
+                        found.append((f"{prefix}.{key}" if prefix else key, value))
         return found
 
     def _assign_data(self, tensor: Tensor, value: Tensor) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.errors import PlacedError, refusal
 from shardfx.compiler.capture.functionalize import finish
-from shardfx.compiler.capture.guards.python_state import State
+from shardfx.compiler.capture.guards.python_state import Snapshot, State
 from shardfx.compiler.capture.guards.repeatable import check_repeatable
 from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
 from shardfx.compiler.capture.run_model import ModelRun
@@ -55,17 +55,18 @@ def _take_apart(result: Any) -> tuple[list[Tensor], _Rebuild]:
     return list(tensors.values()), _Rebuild(tree, others, numbers)
 
 
-def _trace(step: ModelRun) -> Trace:
+def _trace(step: ModelRun, state: State, twice: bool) -> Trace:
     recorder = step.recorder
     step.swap_in()
-    before = step.state()
+    before = state.now()
+    draws = before.draws()
     outcome = step.run(backward=step.call.mode in WITH_BACKWARD)
     results, rebuild = _take_apart(outcome.result)
     outputs = {Port("result", str(at)): tensor for at, tensor in enumerate(results)}
     outputs |= outcome.grads
     outputs |= {Port("buffer", name): value for name, value in step.changed_buffers().items()}
     nodes = {port: recorder.node(tensor) for port, tensor in outputs.items()}
-    check_repeatable(step, before, outcome, nodes, lambda result: _take_apart(result)[0])
+    check_repeatable(step, before, draws, outcome, nodes, lambda result: _take_apart(result)[0], twice)
     graph = finish(recorder, list(nodes.values()))
     constants = {}
     for node in placeholders(graph):
@@ -78,15 +79,25 @@ def _trace(step: ModelRun) -> Trace:
 
 
 def capture(
-    model: nn.Module, call: Call, *, loss: Loss | None, spec: Spec, mesh: Mesh, device: torch.device
+    model: nn.Module,
+    call: Call,
+    *,
+    loss: Loss | None,
+    spec: Spec,
+    mesh: Mesh,
+    device: torch.device,
+    twice: bool = True,
 ) -> Trace:
-    """Trace `call` for `device`. No value of a parameter, buffer or input is read."""
-    original = State(model, loss, call)
+    """Trace `call` for `device`. No value of a parameter, buffer or input is read.
+
+    With `twice`, the forward pass is always traced again, which finds code that reads a clock.
+    """
+    original = Snapshot(State(model, loss, call.others))
     try:
         with torch.inference_mode(False):
             step = ModelRun(model, call, loss, spec, mesh, device)
             try:
-                return _trace(step)
+                return _trace(step, original.state, twice)
             except (PlacedError, SpecError):
                 raise
             except CompileError as error:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shardfx.compiler.capture import Call
 from shardfx.compiler.capture.call import Loss
-from shardfx.compiler.capture.guards.python_state import State
+from shardfx.compiler.capture.guards.python_state import Snapshot, State
 from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.run_model import precision, run_model
@@ -32,7 +32,7 @@ def run_eagerly(
     model: nn.Module, loss: Loss | None, call: Call, spec: Spec, batch: Batch, values: Mapping[Port, Tensor]
 ) -> dict[Port, Tensor]:
     """The results, gradients and buffers of one step from `values`. The model is left unchanged."""
-    state = State(model, loss, call)
+    state = Snapshot(State(model, loss, call.others))
     try:
         with torch.inference_mode(False), torch.enable_grad():
             parameters, buffers = parameters_of(model), buffers_of(model)

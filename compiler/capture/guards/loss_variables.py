@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardfx.compiler.capture.guards.python_state import is_users_code
+from shardfx.compiler.capture.guards.code import is_users
 from shardfx.compiler.capture.pytrees import SCALARS, attributes
 
 _DEPTH = 8  # of calls, objects and containers
@@ -32,6 +32,10 @@ def _spelled(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
             loaded += _spelled(inner)[0]
             words += _spelled(inner)[1]
     return tuple(dict.fromkeys(loaded)), tuple(dict.fromkeys(words))
+
+
+def is_users_code(value: Any) -> bool:
+    return is_users(value.__module__)
 
 
 def _words(function: Any) -> tuple[str, ...]:

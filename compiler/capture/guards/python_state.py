@@ -1,185 +1,203 @@
-"""The Python state that a model's code can reach, so that capture can see changes to it and undo them."""
+"""The Python state that a step can read, at one moment."""
 
 from __future__ import annotations
 
-import contextlib
-import enum
+import copy
 import functools
+import gc
 import itertools
-import logging
-import numbers
 import operator
+import pickle
 import random
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from shardfx.compiler.capture.call import Call
-from shardfx.compiler.capture.pytrees import SCALARS, attributes
+from shardfx.compiler.capture.guards.code import likeliest_line
+from shardfx.compiler.capture.guards.facts import ABSENT, TensorFacts, is_array, is_scalar, tensor_facts
+from shardfx.compiler.capture.guards.walker import Place, Walk
+from shardfx.compiler.capture.pytrees import flatten
+from shardfx.compiler.ir.graph import Origin
+from shardfx.compiler.torch_private import FakeTensor, without_torch_function
 
-_DEPTH = 4  # of containers and objects below a module
-_WIDTH = 1000  # only the length of a longer container is watched
-_TABLES = ("_parameters", "_buffers")  # their entries read as attributes of the module
-_LIBRARIES = frozenset({"torch", "shardfx", *sys.stdlib_module_names})
-
-
-def _generators() -> dict[str, Any]:
-    """The global random generators, as objects with `getstate` or `get_state`."""
-    found: dict[str, Any] = {"Python's random": random}
-    if "numpy" in sys.modules:
-        found["numpy's random"] = sys.modules["numpy"].random
-    return found
-
-
-def _generator_access(value: Any) -> tuple[Callable[[], Any], Callable[[Any], None]] | None:
-    if value is random or (isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)):
-        return value.getstate, value.setstate
-    numpy = sys.modules.get("numpy.random")
-    if numpy and (value is numpy or isinstance(value, numpy.RandomState)):
-        return value.get_state, value.set_state
-    if numpy and isinstance(value, numpy.Generator):
-        bits = value.bit_generator
-        return lambda: bits.state, lambda state: setattr(bits, "state", state)
-    return None
-
-
-def _comparable(state: Any) -> Any:
-    if isinstance(state, dict | tuple):
-        return [_comparable(part) for part in (state.values() if isinstance(state, dict) else state)]
-    return state.tobytes() if hasattr(state, "tobytes") else state
-
-
-def is_users_code(value: Any) -> bool:
-    return str(value.__module__).partition(".")[0] not in _LIBRARIES
-
-
-def _names(code: types.CodeType) -> list[str]:
-    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-    return [*code.co_names, *(name for constant in inner for name in _names(constant))]
-
-
-def _variables(function: types.FunctionType) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
-    """The globals and closure cells that a function names, each with a way to set it."""
-    scope = function.__globals__
-    for name in filter(scope.__contains__, _names(function.__code__)):
-        yield name, scope[name], functools.partial(scope.__setitem__, name)
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # the cell is empty
-            yield name, cell.cell_contents, functools.partial(setattr, cell, "cell_contents")
-
-
-def _clear_if_filled(cached: Any, misses: int) -> None:
-    """A `functools` cache cannot be read or put back, but it must not keep fake tensors."""
-    if cached.cache_info().misses != misses:
-        cached.cache_clear()
-
-
-def _refill(container: Any, contents: Any) -> None:
-    now, before = ([*x, *x.values()] if isinstance(x, dict) else list(x) for x in (container, contents))
-    if len(now) != len(before) or any(map(operator.is_not, now, before)):
-        container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(contents)
+_LARGEST_COPY_BYTES = 1 << 20
 
 
 class State:
-    """A snapshot of the modules, the loss and the inputs, and of the variables that their code names."""
+    """The values at the places of a walk. Reading them again is far quicker than walking."""
 
-    def __init__(self, model: nn.Module, loss: Any, call: Call) -> None:
-        self.scalars: dict[str, object] = {}
-        self.tensors: dict[str, torch.Tensor] = {}
-        self.generators: dict[str, object] = {}
-        self._undo: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
-        modules = dict(model.named_modules())
-        self._seen: dict[int, object] = {id(module): module for module in modules.values()}
-        kinds = dict.fromkeys(base for module in modules.values() for base in type(module).__mro__)
-        self._classes = list(filter(is_users_code, kinds))
-        self._names: set[str] = set()
-        for name, generator in _generators().items():
-            self._walk(generator, name, 1)
-        for name, module in modules.items():
-            self._walk(vars(module), name or "self", _DEPTH + 1)
-        self._walk_class_attributes(["forward"])
-        self._walk(loss, "loss", _DEPTH)
-        for name, value in call.values.items():
-            self._walk(value, f"the input {name}", _DEPTH)
+    def __init__(self, model: nn.Module, loss: object, inputs: Mapping[str, object]) -> None:
+        self._roots = model, loss, inputs
+        with without_torch_function():
+            walk = self.walk = Walk(model, loss, inputs)
+        self.values, self.facts = walk.values, walk.facts
+        self._reads = [place.read for place in walk.places.values()]
+        self._probed = list(map(operator.call, walk.probes))
+        self._tensors = [path for path, fact in self.facts.items() if isinstance(fact, TensorFacts)]
 
-    def _walk_class_attributes(self, names: list[str]) -> None:
-        new = [name for name in dict.fromkeys(names) if name not in self._names]
-        self._names.update(new)
-        for kind, name in itertools.product(self._classes, new):
-            if name in vars(kind):
-                self._undo.append((_set_class_attribute, (kind, name, vars(kind)[name])))
-                self._walk(vars(kind)[name], f"{kind.__name__}.{name}", _DEPTH)
+    def now(self) -> State:
+        """This very object if nothing has changed."""
+        walk = self.walk
+        if list(map(operator.call, walk.probes)) != self._probed:
+            return State(*self._roots)
+        rebound = map(operator.is_not, map(operator.call, self._reads), self.values.values())
+        values = {path: walk.places[path].read() for path in itertools.compress(walk.places, rebound)}
+        facts: dict[str, Hashable] = {path: read() for path, read in walk.gauges.items()}
+        for path, value in values.items():
+            old = self.values[path]
+            if is_scalar(old) and is_scalar(value):
+                facts[path] = repr(value)
+            elif not self._is_lone_tensor(path, value, values):
+                return State(*self._roots)
+        with without_torch_function():
+            tensors = (values[path] if path in values else self.values[path] for path in self._tensors)
+            if any(map(operator.ne, map(tensor_facts, tensors), map(self.facts.get, self._tensors))):
+                return State(*self._roots)
+        facts = {path: fact for path, fact in facts.items() if fact != self.facts[path]}
+        if not values and not facts:
+            return self
+        state = copy.copy(self)
+        state.values, state.facts = self.values | values, self.facts | facts if facts else self.facts
+        return state
 
-    def _walk_function(self, function: types.FunctionType) -> None:
-        """Follow the names in its code, and so the functions and methods that it may call."""
-        if "__wrapped__" in vars(function):
-            self._walk(vars(function)["__wrapped__"], function.__name__, _DEPTH)
-        elif is_users_code(function):
-            for name, value, assign in _variables(function):
-                self._undo.append((assign, (value,)))
-                self._walk(value, f"{name} (of {function.__qualname__})", _DEPTH)
-            self._walk_class_attributes(_names(function.__code__))
+    def _is_lone_tensor(self, path: str, value: object, new: Mapping[str, object]) -> bool:
+        """Whether one tensor has replaced another, and neither is at a second place."""
+        if not isinstance(value, Tensor) or not isinstance(self.values[path], Tensor):
+            return False
+        others = (new.get(other, self.values[other]) for other in self._tensors if other != path)
+        return path not in self.walk.entangled and id(value) not in map(id, others)
 
-    def _walk(self, value: Any, path: str, depth: int) -> None:
-        if type(value) in SCALARS or isinstance(value, enum.Enum | numbers.Number | itertools.count):
-            self.scalars[path] = repr(value)
-            return
-        if isinstance(value, torch.Tensor):
-            self.tensors[path] = value
-            return
-        if not depth or id(value) in self._seen or isinstance(value, logging.Logger):
-            return
-        self._seen[id(value)] = value
-        if isinstance(value, dict | list | set | deque):
-            self._undo.append((_refill, (value, dict(value) if isinstance(value, dict) else list(value))))
-        if isinstance(value, dict | list | set | deque | tuple):
-            if not isinstance(value, dict) or len(value) > _WIDTH:
-                self.scalars[f"the length of {path}"] = len(value)
-            if len(value) <= _WIDTH and not isinstance(value, set):
-                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                    is_table = isinstance(key, str) and key in _TABLES
-                    self._walk(item, path if is_table else f"{path}.{key}", depth - 1)
-        elif isinstance(value, types.FunctionType):
-            self._walk_function(value)
-        elif isinstance(value, types.MethodType | staticmethod | classmethod):
-            self._walk(value.__func__, path, depth)
-            self._walk(getattr(value, "__self__", None), path, depth)
-        elif isinstance(value, functools.partial):
-            self._walk((value.func, value.args, value.keywords), path, depth)
-        elif hasattr(type(value), "__array_interface__") and getattr(value, "size", None) in range(_WIDTH):
-            self.scalars[path] = value.tobytes()
-            if value.flags.writeable:
-                self._undo.append((value.__setitem__, (..., value.copy())))
-        elif hasattr(type(value), "cache_info"):
-            self._undo.append((_clear_if_filled, (value, value.cache_info().misses)))
-        elif access := _generator_access(value):
-            self._undo.append((access[1], (access[0](),)))
-            self.generators[path] = _comparable(access[0]())
-        elif not type(value).__module__.startswith("shardfx.") and (fields := attributes(value)):
-            self._walk(fields, path, depth)
-
-    def restore(self) -> None:
-        for undo, args in self._undo:
-            undo(*args)
-
-    def drawn_from(self, before: State) -> list[str]:
-        return [path for path, state in before.generators.items() if self.generators.get(path) != state]
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {path: self.values[path] for path in self._tensors}
 
     def changes(self, before: State) -> list[str]:
         """What differs from `before`, other than a tensor that another has replaced."""
-        old, new = ({**dict.fromkeys(state.tensors, "a tensor"), **state.scalars} for state in (before, self))
-        return [path for path in old | new if old.get(path) != new.get(path)]
+        paths = differences(before.facts, self.facts)
+        swapped = (it for it in paths if all(isinstance(s.values.get(it), Tensor) for s in (before, self)))
+        # A cache counts its misses, and the path that comes first for an object is an accident.
+        skipped = {*swapped, *(path for path in paths if _is_cache(self.values.get(path)))}
+        return [path for path in paths if path not in skipped]
 
     def replaced(self, before: State) -> list[str]:
-        return [path for path, tensor in self.tensors.items() if before.tensors.get(path) is not tensor]
+        return [
+            path
+            for path, value in self.values.items()
+            if isinstance(value, Tensor) and before.values.get(path) is not value
+        ]
+
+    def draws(self) -> dict[str, bytes]:
+        """The states of Python's and numpy's random generators."""
+        reads = {"Python's random": random.getstate}
+        if "numpy.random" in sys.modules:
+            reads["numpy's random"] = sys.modules["numpy.random"].get_state
+        return {path: pickle.dumps(read()) for path, read in (reads | self.walk.generators).items()}
+
+    def origin(self, path: str) -> Origin:
+        """The line that most likely changes `path`, by the names in the code."""
+        codes = self.walk.codes
+        for part in prefixes(path):
+            place = self.walk.places.get(part)
+            word = str(place.key) if place else part.rpartition(" ")[2].rpartition(".")[2]
+            if found := likeliest_line(codes, word):
+                module = place.scope.module if place else codes[found[0]]
+                return Origin(modules=(module,) if module else (), file=found[0].co_filename, line=found[1])
+        return Origin()
 
 
-def _set_class_attribute(kind: type, name: str, value: object) -> None:
-    if vars(kind).get(name) is not value:
-        setattr(kind, name, value)
+def differences(old: Mapping[str, Hashable], new: Mapping[str, Hashable]) -> list[str]:
+    if old is new:
+        return []
+    changed = list(itertools.compress(new, map(operator.ne, map(old.get, new), new.values())))
+    return changed + list(itertools.filterfalse(new.__contains__, old))
+
+
+def prefixes(path: str) -> list[str]:
+    """`path` and those that lead to it, the longest first."""
+    return list(itertools.accumulate(path.split("."), lambda head, key: f"{head}.{key}"))[::-1]
+
+
+def _is_cache(value: object) -> bool:
+    return hasattr(type(value), "cache_info")
+
+
+def _holds_stand_in(value: object) -> bool:
+    if not _is_cache(value):
+        return isinstance(value, FakeTensor)
+    # The only way into a functools cache.
+    entries = [it for it in gc.get_referents(value) if not isinstance(it, types.FunctionType)]
+    leaves: dict[str, object] = {}
+    flatten(entries, "cache", leaves)
+    return any(isinstance(leaf, FakeTensor) for leaf in leaves.values())
+
+
+class Snapshot:
+    """Puts back what a run of the user's code changes in modules and inputs."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._contents = [
+            (container, scope.owned, _contents(container))
+            for container, scope in state.walk.containers
+            if not _is_cache(container) and getattr(container, "nbytes", 0) <= _LARGEST_COPY_BYTES
+        ]
+
+    def restore(self) -> None:
+        for container, owned, contents in self._contents:
+            if owned:
+                _refill(container, contents)
+        self._take_back_stand_ins()
+
+    def _take_back_stand_ins(self) -> None:
+        """Globals stay as the code left them, unless it put tensors of the trace there."""
+        before, after = self.state, self.state.now()
+        changed = [
+            path for path, value in after.values.items() if value is not before.values.get(path, ABSENT)
+        ]
+        for path in differences(before.facts, after.facts):
+            if _is_cache(cache := after.values.get(path)) and _holds_stand_in(cache):
+                cache.cache_clear()  # type: ignore[union-attr]
+        if any(isinstance(after.values[path], FakeTensor) for path in changed):
+            for container, _, contents in self._contents:
+                _refill(container, contents)
+            for path in changed:
+                _rebind(after.walk.places[path], before.values.get(path, ABSENT), path in before.values)
+
+
+def _contents(container: Any) -> Any:
+    if isinstance(container, dict):
+        return dict(container.items())
+    return container.copy() if is_array(container) else list(container)
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if is_array(container):
+        if container.tobytes() != contents.tobytes():
+            container[...] = contents
+    elif container or contents:
+        now, before = ([*x, *x.values()] if isinstance(x, dict) else list(x) for x in (container, contents))
+        if len(now) != len(before) or any(map(operator.is_not, now, before)):
+            container.clear()
+            (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+def _rebind(place: Place, value: object, existed: bool) -> None:
+    """Set a variable, or an attribute of a class, a function or a Python module."""
+    if isinstance(place.table, types.CellType):
+        if existed and value is not ABSENT:
+            place.table.cell_contents = value
+    elif isinstance(place.owner, type | types.FunctionType | types.ModuleType) and place.table is not None:
+        put = (
+            functools.partial(setattr, place.owner)
+            if isinstance(place.owner, type)
+            else place.table.__setitem__
+        )
+        if existed and value is not ABSENT:
+            put(place.key, value)
+        elif isinstance(place.read(), FakeTensor):
+            (functools.partial(delattr, place.owner) if isinstance(place.owner, type) else place.table.pop)(
+                place.key
+            )

@@ -6,17 +6,14 @@ The second must change nothing more, and must compute the same function of its o
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
-from types import FrameType
 from typing import Any, NoReturn
 
 from torch import Tensor, fx
 
 from shardfx.compiler.capture.constant_values import reads_operands
 from shardfx.compiler.capture.errors import refusal
-from shardfx.compiler.capture.guards.python_state import State
-from shardfx.compiler.capture.origins import is_users
+from shardfx.compiler.capture.guards.python_state import State, differences
 from shardfx.compiler.capture.run_model import ModelRun, RunResult
 from shardfx.compiler.ir.graph import Origin, Port, body, info, tensor_type
 from shardfx.compiler.torch_private import FakeTensor, real_tensors, storage_id
@@ -51,21 +48,28 @@ _UNSTEADY = (
 def check_repeatable(
     step: ModelRun,
     before: State,
+    draws: Mapping[str, bytes],
     outcome: RunResult,
     outputs: Mapping[Port, fx.Node],
     tensors_of: Callable[[Any], list[Tensor]],
+    always: bool,
 ) -> None:
-    """`step` has given `outcome` from the state `before`. Its recorder is left as that run left it."""
-    recorder, after = step.recorder, step.state()
+    """`step` has given `outcome` from the state `before`. Its recorder is left as that run left it.
 
-    def refuse(message: str, path: str, start: State = before) -> NoReturn:
-        raise refusal(_locate(step, start, path), message.format(path=path))
+    A call that changed no state can still be unsteady, through a clock. `always` looks for that too.
+    """
+    recorder, after = step.recorder, before.now()
 
-    for path in after.drawn_from(before):
+    def refuse(message: str, path: str) -> NoReturn:
+        raise refusal(after.origin(path), message.format(path=path))
+
+    for path in differences(draws, before.draws()):
         refuse(_RANDOM, path)
     buffers = set(map(id, step.changed_buffers().values()))
-    replaced = [path for path in after.replaced(before) if id(after.tensors[path]) not in buffers]
+    replaced = [path for path in after.replaced(before) if id(after.values[path]) not in buffers]
     changed = after.changes(before) + replaced + [path for path, _ in step.strays()]
+    if not changed and not always:
+        return
     first, write_count, stale = set(recorder.graph.nodes), len(recorder.writes), _varying(step, outputs)
     for path, tensor in step.strays():
         if tensor.requires_grad or recorder.node(tensor) in stale:
@@ -77,8 +81,8 @@ def check_repeatable(
     step.swap_in()
     again = step.run(backward=False)
     repeated = [*map(recorder.node, tensors_of(again.result)), *again.buffers]
-    for path in step.state().changes(after):
-        refuse(_CHANGING, path, after)
+    for path in after.now().changes(after):
+        refuse(_CHANGING, path)
     varying = _varying(step, outputs)
     writes = [node for storage, node in recorder.writes[write_count:] if node in varying or storage in kept]
     old, new = _expressions(step, first, set()), _expressions(step, set(recorder.graph.nodes), stale)
@@ -130,57 +134,3 @@ def _expressions(step: ModelRun, nodes: set[fx.Node], stale: set[fx.Node]) -> di
         else:
             hashes[node] = hash((port, node in stale))
     return hashes
-
-
-def _locate(step: ModelRun, start: State, path: str) -> Origin:
-    """The line of the user's that changes `path`, in a call from the state `start`.
-
-    A snapshot is too slow to take after every line, so this bisects over the lines' count.
-    """
-    low, high, place = 0, _run_watched(step, start, path, -1)[0], Origin()
-    while low < high:
-        middle = (low + high) // 2
-        _, found = _run_watched(step, start, path, middle)
-        low, high, place = (middle + 1, high, place) if found is None else (low, middle, found)
-    return place
-
-
-class _Stop(BaseException):
-    """Ends a watched call. The model's own handlers do not catch it."""
-
-
-def _run_watched(step: ModelRun, start: State, path: str, stop_at: int) -> tuple[int, Origin | None]:
-    """Count the user's lines as they end. Stop after line `stop_at`, giving its place if `path` changed."""
-    count, found = 0, None
-    lines: dict[FrameType, int] = {}
-    latest: tuple[FrameType, int] | None = None
-
-    def watch(frame: FrameType, event: str, arg: Any) -> Any:
-        nonlocal count, found, latest
-        if event == "call" and not is_users(frame):
-            return None
-        if latest is not None:
-            if count == stop_at:
-                now = step.state()
-                if path in now.drawn_from(base) + now.changes(base) + now.replaced(base):
-                    found = step.origins.of_frame(*latest)
-                raise _Stop
-            count += 1
-        lines[frame] = frame.f_lineno
-        running: FrameType | None = frame.f_back if event == "return" else frame
-        while running is not None and running not in lines:
-            running = running.f_back
-        latest = running and (running, lines[running])
-        return watch
-
-    start.restore()
-    step.swap_in()
-    base, previous = step.state(), sys.gettrace()
-    sys.settrace(watch)
-    try:
-        step.run(backward=False)
-    except _Stop:
-        pass
-    finally:
-        sys.settrace(previous)
-    return count, found
