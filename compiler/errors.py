@@ -24,4 +24,4 @@ class RunError(ShardfxError):
 
 
 class ShardfxWarning(UserWarning):
-    """Something that is correct but probably slower than the user meant."""
+    """Something that is correct, but probably slower than the user meant, or not what they meant."""

@@ -29,8 +29,10 @@ from shardfx.passes.pipeline.assign_stages import Stages, plan_stages
 from shardfx.passes.pipeline.plan_schedule import stage_owners
 from shardfx.passes.prepare.inexact_microbatches import join_microbatches
 from shardfx.passes.request import Backend, CompileRequest
+from shardfx.passes.sharding.follow_dims import find_row_cut
 from shardfx.passes.sharding.plan_batch import Batch, plan_batch
 from shardfx.passes.sharding.plan_storage import plan_storage
+from shardfx.passes.sharding.split_results import held_rows
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -44,6 +46,12 @@ def split_example(example: object) -> Arguments:
         "example must be a tuple of positional inputs or a dict of keyword inputs, not a "
         f"{type(example).__name__}. For one input, pass example=(x,)."
     )
+
+
+def data_axes(spec: Spec) -> Axes:
+    """The axes that split dim 0 of the inputs, major first."""
+    firsts = [it.layout.entries[0] for it in spec.inputs if it.layout.entries]
+    return next((axes for axes in reversed(firsts) if axes), ())
 
 
 @dataclass(frozen=True)
@@ -101,9 +109,7 @@ class Compiler:
 
     @property
     def data_axes(self) -> Axes:
-        """The axes that split dim 0 of the inputs, major first."""
-        firsts = [it.layout.entries[0] for it in self.spec.inputs if it.layout.entries]
-        return next((axes for axes in reversed(firsts) if axes), ())
+        return data_axes(self.spec)
 
     def storage(self, example: Arguments | None) -> dict[str, Storage]:
         """Where each parameter is stored, under its first name."""
@@ -133,6 +139,9 @@ class Compiler:
         prepared, self._prepared = self._prepared.get(trace.graph), {}
         like_ddp = self._autograd and mode not in WITH_LOSS
         request = replace(self._request(self._pruned(trace), storage, batch), like_ddp=like_ddp)
+        prepared = prepared or prepare(request, self._observe)
+        if rows and batch.exact and "rows" not in self._warned:
+            self._warn_of_row_cut(find_row_cut(prepared, held_rows(prepared, self.mesh, batch)))
         result = Partitioned(request, self._observe, prepared)
         self._report(result)
         return Compiled(trace, result)
@@ -221,6 +230,16 @@ class Compiler:
     def _write_dump(self, pass_name: str, graph: fx.Graph) -> None:
         assert self._dump is not None
         write_dump(self._dump, PASS_NAMES.index(pass_name), pass_name, graph)
+
+    def _warn_of_row_cut(self, cut: Origin | None) -> None:
+        if cut:
+            self._warned.add("rows")
+            _warn(
+                f"{cut} cuts the batch by the rows' positions. With local_inputs, traced code sees all "
+                "ranks' rows one after another, so it takes other rows than under DDP: chunk(2) parts the "
+                "ranks, and not each rank's chosen and rejected rows. Pass the halves as two inputs, or pair "
+                "rows outside the trace, with autograd=True."
+            )
 
     def _report(self, result: Partitioned) -> None:
         if self._strict and result.unruled:

@@ -12,7 +12,7 @@ of their own shard's loss, which is what a model that made them will average in 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -20,22 +20,17 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import (
     TensorType,
-    body,
     call,
     info,
-    is_getitem,
-    operands,
     outputs,
     placeholders,
-    result_types,
     shape,
     tensor_type,
     update,
 )
 from shardfx.compiler.ir.layout import WHOLE, Layout, deal
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.rules import rule_for
-from shardfx.compiler.rules.rule import Rule
+from shardfx.passes.sharding.follow_dims import follow_rows
 from shardfx.passes.sharding.plan_batch import Batch
 
 aten = torch.ops.aten
@@ -45,7 +40,7 @@ def split_results(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, La
     """Gives the layout that propagation should start from at each result's gradient."""
     inputs, gradients = _by_name(placeholders(graph), "input"), _by_name(placeholders(graph), "result_grad")
     results = _by_name(outputs(graph), "result")
-    held = follow_rows(graph, {inputs[name]: batch.held(name, mesh) for name in batch.rows})
+    held = follow_rows(graph, held_rows(graph, mesh, batch))
     for node in results.values():
         update(node, layout=held.get(node, WHOLE))
     wishes = {node: batch.wished(name, shape(node), mesh) for name, node in inputs.items()}
@@ -76,50 +71,10 @@ def split_results(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, La
     return starts
 
 
-def follow_rows(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> dict[fx.Node, Layout]:
-    """Where the rows of `seeds` lie in each forward value that has them.
-
-    Past an op that mixes rows, as BatchNorm does, a dim that kept its size is taken to have kept its meaning.
-    If none did, as when two inputs are joined and parted again, dim 0 of a result is known by its size.
-    """
-    found = {node: layout for node, layout in seeds.items() if layout.splits}
-    by_size = {shape(node)[0]: layout for node, layout in reversed(found.items())}
-    lost: set[fx.Node] = set()
-    for node in body(graph) if found else ():
-        facts, values = info(node), operands(node)
-        if facts.phase == "backward" or is_getitem(node):
-            continue
-        if facts.port:
-            guess = by_size.get(shape(node)[0]) if values[0] in lost and shape(node) else None
-            if layout := found.get(values[0], guess):
-                found[node] = layout
-            continue
-        having = [(at, value, found[value]) for at, value in enumerate(values) if value in found]
-        rule = rule_for(node) if having else None
-        several = isinstance(facts.type, tuple)
-        for index, result in ((user.args[1], user) for user in node.users) if several else [(0, node)]:
-            assert isinstance(index, int)
-            layouts = [_through(node, rule, index, *operand) for operand in having]
-            if known := [layout for layout in layouts if layout and layout.splits]:
-                found[result] = known[0]
-            elif None in layouts or not lost.isdisjoint(values):
-                lost.add(result)
-    return found
-
-
-def _through(
-    node: fx.Node, rule: Rule | None, index: int, position: int, value: fx.Node, layout: Layout
-) -> Layout | None:
-    """An operand's rows in the result `index`: none if the op reduces them, and None if they are lost."""
-    splits = [rule and rule.factor_split(rule.operands[position], *entry) for entry in layout.splits]
-    if rule and all(splits):
-        placed = [entry for split in splits if split and (entry := split.on(rule.results[index]))]
-        return Layout.of(placed) if len(placed) == len(splits) else WHOLE
-    kind, before = result_types(node)[index], shape(value)
-    alike = kind and len(kind.shape) == len(before)
-    return (
-        layout if kind and alike and all(kind.shape[dim] == before[dim] for dim, _ in layout.splits) else None
-    )
+def held_rows(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, Layout]:
+    """The inputs of which each rank passes its own rows, with their layouts."""
+    inputs = _by_name(placeholders(graph), "input")
+    return {inputs[name]: batch.held(name, mesh) for name in batch.rows}
 
 
 def _rows_of(layout: Layout) -> Layout:

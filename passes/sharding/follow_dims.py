@@ -1,0 +1,132 @@
+"""Follow dims of the inputs through the forward pass, by the op rules alone. Needs a canonical graph.
+
+This says what a value's dims mean, where propagation says how they are best split. The spec has no say in it.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.graph import (
+    Origin,
+    argument,
+    body,
+    info,
+    is_getitem,
+    operands,
+    phase,
+    result_types,
+    shape,
+)
+from shardfx.compiler.ir.layout import WHOLE, Layout, Split
+from shardfx.compiler.ir.queries import Dependencies
+from shardfx.compiler.ir.sizes import hint
+from shardfx.compiler.rules import rule_for
+from shardfx.compiler.rules.rule import Rule
+
+aten = torch.ops.aten
+_CUTS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int, aten.reshape.default)
+
+# A dim of a value, and the factor of it that has the positions of an input's dim.
+Place = tuple[int, Split]
+
+
+def follow_rows(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> dict[fx.Node, Layout]:
+    """Where the rows of `seeds` lie in each value that has them.
+
+    Past an op that mixes rows, as BatchNorm does, a dim that kept its size is taken to have kept its meaning.
+    If none did, a result has rows if its dim 0 is as long as an input's.
+    """
+    found = {node: layout for node, layout in seeds.items() if layout.splits}
+    by_size = {shape(node)[0]: layout for node, layout in reversed(found.items())}
+    lost: set[fx.Node] = set()
+    for node, index, result in _results(graph) if found else ():
+        values = operands(node)
+        if info(node).port:
+            guess = by_size.get(shape(node)[0]) if values[0] in lost and shape(node) else None
+            layouts = [found.get(values[0], guess)]
+        else:
+            having = [(at, found[value]) for at, value in enumerate(values) if value in found]
+            rule = rule_for(node) if having else None
+            layouts = [_through(node, rule, index, at, layout) for at, layout in having]
+        if known := [layout for layout in layouts if layout and layout.splits]:
+            found[result] = known[0]
+        elif None in layouts or not lost.isdisjoint(values):
+            lost.add(result)
+    return found
+
+
+def find_row_cut(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> Origin | None:
+    """The first op that cuts the batch by position, as `chunk(2)` does, across the ranks' shares of it."""
+    rows, activations = follow_rows(graph, seeds), Dependencies.of(graph).params
+    for node in body(graph):
+        value = next(iter(node.all_input_nodes), node)
+        if phase(node) == "backward" or value not in rows:
+            continue
+        if (
+            node.target in _CUTS
+            # Every other row is the same row on a rank and in the whole batch.
+            or (node.target is aten.slice.Tensor and argument(node, "step") == 1)
+            # Models read what all rows have in common, such as positions, from the first.
+            or (node.target is aten.select.int and value in activations)
+        ):
+            rule = rule_for(node)
+            if rule and not all(rule.factor_split(rule.operands[0], *it) for it in rows[value].splits):
+                return info(node).origin
+    return None
+
+
+def follow_lengths(graph: fx.Graph, seeds: Mapping[fx.Node, list[Place]]) -> dict[fx.Node, list[Place]]:
+    """Where the dims `seeds` lie in each value, also after a shift like `[:, 1:]` or after a prefix."""
+    found = dict(seeds)
+    for node, index, result in _results(graph):
+        having = [(at, place) for at, value in enumerate(operands(node)) for place in found.get(value, ())]
+        rule = rule_for(node) if having and not info(node).port else None
+        places: dict[tuple[int, int], Place] = {}
+        for at, place in having:
+            layout = _through(node, rule, index, at, Layout((place,))) or _resized(node, at, *place)
+            for dim, split in layout.splits:
+                places.setdefault((dim, split.stride), (dim, split))
+        found[result] = list(places.values())
+    return found
+
+
+def _results(graph: fx.Graph) -> Iterator[tuple[fx.Node, int, fx.Node]]:
+    """Each call of forward, with the number and the node of each of its results."""
+    for node in body(graph):
+        if phase(node) == "forward" and not is_getitem(node):
+            if isinstance(info(node).type, tuple):
+                yield from ((node, user.args[1], user) for user in node.users)  # type: ignore[misc]
+            else:
+                yield node, 0, node
+
+
+def _through(node: fx.Node, rule: Rule | None, index: int, position: int, layout: Layout) -> Layout | None:
+    """An operand's factors in the result `index`: none if the op reduces them, and None if they are lost."""
+    splits = [rule and rule.factor_split(rule.operands[position], *entry) for entry in layout.splits]
+    if rule and all(splits):
+        placed = [entry for split in splits if split and (entry := split.on(rule.results[index]))]
+        return Layout.of(placed) if len(placed) == len(splits) else WHOLE
+    kind, before = result_types(node)[index], shape(operands(node)[position])
+    alike = kind and len(kind.shape) == len(before)
+    return layout if kind and alike and all(kind.shape[at] == before[at] for at, _ in layout.splits) else None
+
+
+def _resized(node: fx.Node, position: int, dim: int, split: Split) -> Layout:
+    """A dim that an op has made longer or shorter by a fixed amount."""
+    before = shape(operands(node)[position])[dim]
+    if node.target is aten.slice.Tensor:
+        start, end, step = (hint(argument(node, name)) for name in ("start", "end", "step"))
+        end = sys.maxsize if end is None else end
+        follows = (start or 0) >= 0 and (end < 0 or end >= hint(before)) and step == 1
+    elif node.target is aten.cat.default:
+        follows = position == len(operands(node)) - 1
+    else:
+        follows = node.target is aten.constant_pad_nd.default
+    if not follows or split.size != before:
+        return WHOLE
+    return Layout(((dim, Split(split.axes, (shape(node)[dim],), 1)),))
