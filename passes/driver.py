@@ -25,6 +25,7 @@ from shardfx.passes.communication.check_deadlock import check_order, events_of
 from shardfx.passes.communication.overlap_weight_grads import overlap
 from shardfx.passes.communication.prefetch import prefetch
 from shardfx.passes.communication.reuse_gathers import reuse_gathers
+from shardfx.passes.experts.route import route_experts
 from shardfx.passes.pipeline.assign_stages import assign_stages
 from shardfx.passes.pipeline.plan_repeats import plan_repeats
 from shardfx.passes.pipeline.unroll import unroll
@@ -147,6 +148,7 @@ def _fuse(graph: fx.Graph, it: Context) -> fx.Graph | None:
 PASSES = (
     Pass("simplify", "model", Dialect.CANONICAL, _simplify),
     Pass("masks", "model", Dialect.CANONICAL, lambda graph, it: structure_masks(graph, it.request.device)),
+    Pass("route", "model", Dialect.CANONICAL, lambda graph, it: route_experts(graph, it.request.device)),
     Pass("layers", "model", Dialect.CANONICAL, lambda graph, it: find_layers(graph)),
     Pass("results", "mesh", Dialect.CANONICAL, _results),
     Pass("recompute", "mesh", Dialect.CANONICAL, _recompute),

@@ -24,7 +24,7 @@ def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool
     return input.copy_(dropped) if inplace else dropped
 
 
-def _autocast(x: Tensor) -> Tensor:
+def autocast_operand(x: Tensor) -> Tensor:
     device = x.device.type
     casts = torch.is_autocast_enabled(device) and x.is_floating_point() and x.dtype != torch.float64
     return x.to(torch.get_autocast_dtype(device)) if casts else x
@@ -50,10 +50,10 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    query, key, value = map(_autocast, (query, key, value))
+    query, key, value = map(autocast_operand, (query, key, value))
     if not query.dtype == key.dtype == value.dtype:
         raise TypeError(f"attention needs one dtype, but has {query.dtype}, {key.dtype} and {value.dtype}")
-    mask = None if attn_mask is None else additive(_autocast(attn_mask), query.dtype)
+    mask = None if attn_mask is None else additive(autocast_operand(attn_mask), query.dtype)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     if enable_gqa and key.shape[-3] != value.shape[-3]:
         key, value = repeat_heads(key, query.shape[-3]), repeat_heads(value, query.shape[-3])
@@ -81,7 +81,7 @@ def _attention(
     return out if len(shape) == 4 else out.reshape(shape)
 
 
-def _unchecked(function: Any) -> Callable[..., Any]:
+def unchecked(function: Any) -> Callable[..., Any]:
     """A copy of one of torch's Python functions that does not offer itself to the mode again."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
     scope = function.__globals__ | dict.fromkeys(checks, lambda *args: False)
@@ -98,7 +98,7 @@ class Replacements(TorchFunctionMode):
     def __init__(self, device: torch.device, assign: Callable[[Tensor, Tensor], None]) -> None:
         """`assign` handles `tensor.data = value`, which reaches no dispatcher."""
         super().__init__()
-        self._outer = {function: _unchecked(function) for function in _OUTER}
+        self._outer = {function: unchecked(function) for function in _OUTER}
         self._table: dict[Any, Callable[..., Any]] = {
             functional.dropout: _dropout,
             functional.scaled_dot_product_attention: lambda *args, **kwargs: _attention(

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.constraints import ACTIVE, Constraints
 from shardfx.compiler.capture.errors import refusal
+from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import Replacements
 from shardfx.compiler.capture.random_ops import drawing_from
@@ -213,6 +214,7 @@ class ModelRun:
                 self.recorder.fakes,
                 self.recorder,
                 drawing_from(self.stand_ins[KEY]),
+                GroupedMatmuls(self.spec, traced=True),
                 Replacements(self.recorder.device, self._assign_data),
             ):
                 yield

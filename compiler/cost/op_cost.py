@@ -16,6 +16,7 @@ from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import TensorType, info, op_name, operands, result_types, tensor_type
 from shardfx.compiler.ir.queries import only_renames
+from shardfx.compiler.ops import grouped
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
 
 
@@ -61,6 +62,8 @@ def _attention_backward(
 # For the ops that torch has no formula for.
 _FORMULAS: dict[Any, Callable[..., int]] = {
     torch.ops.aten._grouped_mm: _grouped_matmul,
+    grouped.GROUPED_MM.overloadpacket: grouped.matmul_flops,
+    grouped.GROUPED_OUTER.overloadpacket: grouped.outer_flops,
     ATTENTION.overloadpacket: _attention,
     ATTENTION_BACKWARD.overloadpacket: _attention_backward,
 }

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
-from shardfx.compiler.ops import attention, constraint, random
+from shardfx.compiler.ops import attention, constraint, random, routing
 
 # For Inductor, which can fuse these ops once they are written in ATen's.
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     random.SITE_KEY: random.site_key,
     random.RANDOM_BITS: random.random_bits,
+    routing.DISPATCH: routing.dispatch,
+    routing.COMBINE: routing.combine,
+    routing.EXPERT_ROWS: routing.expert_rows,
 }
 
 __all__ = ["DECOMPOSITIONS", "attention", "constraint", "random"]

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.effects import declare
-from shardfx.compiler.ir.graph import argument, tensor_type
-from shardfx.compiler.rules.builders import aten, compacting, dims, product, relate, shape_of
-from shardfx.compiler.rules.rule import Local, Rule
+from shardfx.compiler.ir.graph import argument
+from shardfx.compiler.rules.builders import aten, compacting, dims, relate, shape_of
+from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 
@@ -47,37 +47,6 @@ def biased_batched_matmul(node: fx.Node) -> Rule:
 
 
 @declare("view")
-def packed(x: torch.Tensor, by_column: bool | None) -> torch.Tensor:
-    """Matrices stored densely by rows or by columns, or with None, whichever they are nearer to."""
-    by_column = x.stride(-2) == 1 if by_column is None else by_column
-    return x.mT.contiguous().mT if by_column else x.contiguous()
-
-
-@rule(aten._grouped_mm.default)
-def grouped_matmul(node: fx.Node) -> Rule | None:
-    """A product for each expert. The dim that offsets cut into groups is whole: rows, or in backward, `k`."""
-    left, right = shape_of(node), shape_of(node, "mat2")
-    if len(left) != 2 or argument(node, "bias") is not None:
-        return None
-    stacked = len(right) == 3
-    # Kernels need every row or column to start on a multiple of 16 bytes.
-    grain = 16 // tensor_type(argument(node, "self")).dtype.itemsize
-    sizes = {"k": left[1], "n": right[-1]} if stacked else {"m": left[0], "n": right[-1]}
-    if any(size % grain for size in sizes.values()):
-        return None
-    names = {name: product((name, size // grain), (None, grain)) for name, size in sizes.items()}
-    m, k, n = map(names.get, "mkn")
-
-    def shard(local: Local) -> fx.Node:
-        orders = {"self": False, "mat2": None} if stacked else {"self": True, "mat2": False}
-        given = {name: (local.arg(name), by_column) for name, by_column in orders.items()}
-        return local.same(
-            **{name: local.prepare(tensor_type(at[0]), packed, *at) for name, at in given.items()}
-        )
-
-    return relate(node, {"self": [m, k], "mat2": [k, n]}, [m, n], local=shard)
-
-
 @rule(aten._trilinear.default)
 def trilinear(node: fx.Node) -> Rule:
     """Each argument lists the dims, out of one common set, that an operand or the result lacks."""

@@ -82,6 +82,8 @@ class Rule:
     linear: tuple[tuple[int, ...], ...] = ()
     # Makes the call on shards. Without it, the op is called with its arguments as they are.
     local: Callable[[Local], fx.Node] | None = None
+    # Axes over which no result is left pending, whatever factor it lacks. Only routed experts have any.
+    complete: frozenset[str] = frozenset()
 
     @staticmethod
     def of(node: fx.Node, ins: Sequence[Names], outs: Sequence[Names], **facts: Any) -> Rule:
@@ -187,6 +189,7 @@ class Assignment:
             for factor_split in self.factor_splits
             if factor_split.factor not in places
             for axis in factor_split.split.axes
+            if axis not in self.rule.complete
         ]
         pending = reduced + [axis for axis, _ in self.carried]
         return Layout.of(self._splits(places), pending, self.rule.reduction)

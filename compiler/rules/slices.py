@@ -32,13 +32,24 @@ def _scaled(offsets: Sequence[int], size: int, held: int) -> list[int]:
     return [offset * held // max(size, 1) for offset in offsets]
 
 
-@rule(aten.slice.Tensor, aten.slice_backward.default, aten.slice_scatter.default)
+# Each with the arguments that it is linear in.
+_WINDOWS = {
+    aten.slice.Tensor: "self",
+    aten.slice_backward.default: "grad_output",
+    aten.slice_scatter.default: "self src",
+}
+
+
+@rule(*_WINDOWS)
 def window(node: fx.Node) -> Rule:
     reads = node.target is aten.slice.Tensor
     sizes = shape_of(node) if reads else shape(node)
     dim = dim_of(node, len(sizes))
     bounds = slice_bounds(argument(node, "start"), argument(node, "end"), sizes[dim])
-    is_run = bounds[0] < bounds[1] and argument(node, "step") == 1
+    step = argument(node, "step")
+    if step != 1 and bounds[0] < step and bounds[1] == sizes[dim] and sizes[dim] % step == 0:
+        return _one_of_each_group(node, sizes, dim, bounds[0], step)
+    is_run = bounds[0] < bounds[1] and step == 1
     names = _cut(sizes, dim, bounds) if is_run else dims(len(sizes), whole=[dim])
 
     def shard(local: Local) -> fx.Node:
@@ -48,8 +59,22 @@ def window(node: fx.Node) -> Rule:
             return local.same(start=start, end=end, input_sizes=list(held))
         return local.same(start=start, end=end)
 
-    linear = "self" if reads else "self src" if node.target is aten.slice_scatter.default else "grad_output"
-    return alike(node, names, linear=[linear], local=shard)
+    return alike(node, names, linear=[_WINDOWS[node.target]], local=shard)
+
+
+def _one_of_each_group(node: fx.Node, sizes: Shape, dim: int, start: int, step: int) -> Rule:
+    """`x[start::step]`, as of an interleaved gate and up projection. A split keeps each group together."""
+    picked, grouped = dims(len(sizes)), dims(len(sizes))
+    grouped[dim] = (Factor(f"d{dim}", sizes[dim] // step, step),)
+
+    def shard(local: Local) -> fx.Node:
+        if node.target is aten.slice_backward.default:
+            return local.same(start=start, end=sizes[dim], input_sizes=list(local.result_shape()))
+        return local.same(start=start, end=sizes[dim])
+
+    ins = {"self": grouped, "src": picked, "grad_output": picked}
+    result = picked if node.target is aten.slice.Tensor else grouped
+    return relate(node, ins, result, linear=[_WINDOWS[node.target]], local=shard)
 
 
 @rule(

@@ -15,7 +15,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import TensorType, argument, body, call, info, remove_dead, shape, tensor_type
-from shardfx.compiler.ir.queries import REARRANGEMENTS
+from shardfx.compiler.ir.queries import REARRANGEMENTS, is_cast
 from shardfx.compiler.rules import rule_for
 
 aten = torch.ops.aten
@@ -77,6 +77,8 @@ def _rewrite(node: fx.Node, device: torch.device) -> fx.Node:
         source = node.all_input_nodes[0]
         if tensor_type(source).stride == tensor_type(node).stride or not any(map(_is_opaque, node.users)):
             return source
+    if narrow := _cast_back(node):
+        return narrow
     if target is aten.add.Tensor and info(node).phase == "backward":
         return _group_products(node)
     return node
@@ -93,6 +95,16 @@ def _is_identity(node: fx.Node, device: torch.device) -> bool:
         moves = device.type != "cpu" and "device" in node.kwargs
         return (before.shape, before.dtype) == (after.shape, after.dtype) and not moves
     return node.target in _COPIES
+
+
+def _cast_back(node: fx.Node) -> fx.Node | None:
+    """`x` in `x.to(wider).to(x.dtype)`."""
+    wide = node.all_input_nodes[0] if is_cast(node) else node
+    if wide is node or not is_cast(wide) or any(map(_is_opaque, node.users)):
+        return None
+    narrow, dtype = wide.all_input_nodes[0], tensor_type(node).dtype
+    exact = dtype in (torch.bfloat16, torch.float16) and tensor_type(wide).dtype == torch.float32
+    return narrow if exact and tensor_type(narrow).dtype == dtype else None
 
 
 def _is_opaque(node: fx.Node) -> bool:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardfx.compiler.capture import Call
 from shardfx.compiler.capture.call import Loss
+from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.guards.python_state import Snapshot, State
 from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.random_ops import drawing_from
@@ -45,7 +46,7 @@ def run_eagerly(
             results = []
             pieces = _pieces(call, batch, values[Port("key", "key")])
             for piece, key in pieces:
-                with drawing_from(key):
+                with drawing_from(key), GroupedMatmuls(spec):
                     with precision(spec, torch.device("cpu")):
                         result, scalar = run_model(model, loss, piece)
                     assert scalar is not None

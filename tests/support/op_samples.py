@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from shardfx.compiler.ops.attention import Attention
+from shardfx.compiler.ops.grouped import grouped_matmul
 from shardfx.compiler.ops.random import RANDOM_BITS, SITE_KEY
 from tests.support.rule_check import Recorder, describe
 
@@ -101,6 +102,7 @@ def _other_calls():
     for function in (
         lambda x: x.reshape(6, 2, 9, 4),
         lambda x: x[:, :, 2:],
+        lambda x: x[..., -5::2],
         lambda x: torch.cat([x.new_empty(0), x[:, :2], x], 1),
         lambda x: functional.pad(x, (2, 4, -3, 0)),
         lambda x: x.split([2, 4], -1),
@@ -119,7 +121,7 @@ def _other_calls():
     ):
         yield from _record(function, x)
     rows, experts = (torch.randint(-9, 9, sizes).float().requires_grad_() for sizes in ((7, 12), (3, 12, 8)))
-    yield from _record(functional.grouped_mm, rows, experts, offs=torch.tensor([2, 3, 7], dtype=torch.int32))
+    yield from _record(grouped_matmul, rows, experts, torch.tensor([2, 3, 7], dtype=torch.int32))
     x, channel = x.detach(), channel.detach()
     indices = [torch.arange(5)[:, None], torch.arange(3)[None]]
     with Recorder() as recorder:

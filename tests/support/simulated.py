@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from shardfx.compiler.capture import bind
+from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.run_model import precision, run_model
 from shardfx.compiler.errors import ShardfxWarning
@@ -89,7 +90,7 @@ def assert_parity(model, spec, example, loss=None, mode="train", rows=None, tole
     """The result, every gradient (None too) and every buffer equal one process's. The model is left alone."""
     ours = run(model, spec, example, loss, mode, rows, **options)
     model = copy.deepcopy(model)
-    with drawing_from(KEY), torch.set_grad_enabled(mode == "train"):
+    with drawing_from(KEY), GroupedMatmuls(parse(spec)), torch.set_grad_enabled(mode == "train"):
         with precision(parse(spec), CPU):
             expected, scalar = run_model(model, loss, bind(model, loss, mode, (), example))
         if mode == "train":

@@ -21,6 +21,7 @@ from shardfx.passes.prepare.decompose import expand
 from shardfx.passes.sharding.annotate import StartLayouts
 from shardfx.passes.sharding.propagate.defer_sums import defer_sums
 from shardfx.passes.sharding.propagate.follow_users import follow_users
+from shardfx.passes.sharding.propagate.place_experts import place_experts
 from shardfx.passes.sharding.propagate.spread import Offer, Spread, resume_after_fallbacks, spread_best
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
@@ -45,6 +46,7 @@ def propagate(
         tried |= stuck
         if not expand(graph, sorted(stuck), device):
             break
+    place_experts(graph, state, dependencies, start_layouts().params)
     working_axes = frozenset(
         axis for op in state.ops for factor_split in op.factor_splits for axis in factor_split.split.axes
     )

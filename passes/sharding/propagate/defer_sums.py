@@ -20,7 +20,8 @@ def defer_sums(state: PropagationState) -> None:
             layouts = [state.layout(op.operands[index]) for index in members]
             if not all(layout and layout.pending and layout.reduction == "sum" for layout in layouts):
                 continue
-            if any(len(op.operands[index].users) > 1 for index in members) or _grows(op, members):
+            is_shared = any(len(op.operands[index].users) > 1 for index in members)
+            if (is_shared and not op.shares_sums) or _grows(op, members):
                 continue
             for axis in layouts[0].pending if layouts[0] else ():
                 shared = all(layout and axis in layout.pending for layout in layouts)

@@ -21,7 +21,7 @@ from shardfx.passes.sharding.propagate.state import Op, PropagationState
 def follow_users(state: PropagationState, dependencies: Dependencies) -> None:
     local_axes = {axis for node in state.users if node.op == "placeholder" for axis in _local_axes(node)}
     costly, spatial = _after_real_work(state), set(state.mesh.axes) - {MICROBATCH}
-    for op in reversed(state.ops):
+    for op in (it for it in reversed(state.ops) if not it.placed):
         if is_constraint(op.node):
             if op.node not in dependencies.params:
                 op.factor_splits = _only(op.factor_splits, spatial, state.mesh)

@@ -29,6 +29,8 @@ class Op:
     carried: tuple[tuple[str, tuple[int, ...]], ...] = ()
     # For an axis, the only factors that it may split here, because an annotation says so.
     pins: dict[str, set[str]] = field(default_factory=dict)
+    placed: bool = False  # its splits are final, whatever its users want
+    shares_sums: bool = False  # it may carry a pending sum that other ops read too
 
     @property
     def assignment(self) -> Assignment:

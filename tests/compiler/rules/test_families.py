@@ -7,8 +7,8 @@ from tests.support.families import TENSOR_PARALLEL, build
 from tests.support.simulated import assert_parity
 
 DATA = "input ** (dp, ...)\n"
-# Their rows meet: in a contrastive loss, and in a sort of all tokens by expert.
-MIXES_ROWS = ("clip", "mixtral")
+# Its rows meet, in a contrastive loss.
+MIXES_ROWS = ("clip",)
 
 
 def gathers(run):
@@ -21,8 +21,7 @@ def test_family_under_fsdp_and_tensor_parallel(family):
     model, example, loss = build(family)
     spec = f"mesh dp=2 tp=2\n{DATA}fsdp dp\n{TENSOR_PARALLEL[family]}"
     run = assert_parity(model.double() if family != "mixtral" else model, spec, doubled(example), loss)
-    if family != "mixtral":
-        assert not run.partition.fallbacks
+    assert not run.partition.fallbacks
     assert {it.axes for it in gathers(run)} <= ({("dp",)} if family in MIXES_ROWS else set())
 
 

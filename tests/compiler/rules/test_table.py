@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from shardfx.compiler.ir.graph import operands
+from shardfx.compiler.ops.routing import ROUTING_OPS
 from shardfx.compiler.rules import expansion_for, rule_for
 from shardfx.compiler.rules.table import EXPANSIONS, RULES
 from shardfx.compiler.rules.torch_decompositions import is_known
@@ -20,7 +21,10 @@ SAMPLES = int(os.environ.get("SHARDFX_RULE_SAMPLES", 8))
 
 
 def built_in(table):
-    return sorted((op for op in table if op.namespace in ("aten", "shardfx")), key=str)
+    # Those ops' rows have an order of each rank's own, so tests/passes/experts checks them together.
+    return sorted(
+        (op for op in table if op.namespace in ("aten", "shardfx") and op not in ROUTING_OPS), key=str
+    )
 
 
 @pytest.fixture(scope="module")

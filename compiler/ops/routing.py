@@ -1,0 +1,78 @@
+"""Ops that take tokens to their experts and back.
+
+Each token has `k` routes, and route `r` belongs to token `r // k`. Between `dispatch` and `combine` there is
+a row for each route, sorted by expert. Each rank sorts its own routes, so such rows have no order that all
+ranks share: `passes/experts/` proves that no result depends on one.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from shardfx.compiler.ops.library import define
+
+
+def _sort_routes(ids: Tensor, experts: int, own: Tensor | None) -> tuple[Tensor, ...]:
+    # The row of an id past the last expert was never computed, so any value will do for it.
+    ids = ids.clamp(max=experts - 1).int()
+    if own is not None:
+        experts, ids = own.shape[0], ids - own[:1].int()
+        ids = torch.where(ids < 0, experts, ids.clamp(max=experts))
+    groups, order = ids.sort(stable=True)
+    slots = torch.empty_like(order).scatter_(0, order, torch.arange(order.shape[0], device=ids.device))
+    numbers = torch.arange(experts, dtype=torch.int32, device=ids.device)
+    return order, slots, groups, torch.searchsorted(groups, numbers, right=True, out_int32=True)
+
+
+def _sorted_type(ids: Tensor, experts: int, own: Tensor | None) -> tuple[Tensor, ...]:
+    ends = ids.new_empty(experts if own is None else own.shape[0], dtype=torch.int32)
+    return *(ids.new_empty(ids.shape, dtype=it) for it in (torch.int64, torch.int64, torch.int32)), ends
+
+
+# Gives the route of each row, the row of each route, the expert of each row, and where each expert's rows
+# end. With `own`, a run of experts, they are counted from its first, and all other routes come last.
+SORT_ROUTES = define(
+    "sort_routes(Tensor ids, int experts, Tensor? own) -> (Tensor, Tensor, Tensor, Tensor)",
+    _sort_routes,
+    _sorted_type,
+)
+
+
+def dispatch(tokens: Tensor, order: Tensor, k: int) -> Tensor:
+    return tokens.index_select(0, order if k == 1 else order // k)
+
+
+def combine(rows: Tensor, slots: Tensor, ends: Tensor | None, k: int, dtype: torch.dtype) -> Tensor:
+    """The sum of each token's rows. With `ends`, rows past the last expert's count as zeros."""
+    routes = rows.index_select(0, slots)
+    if ends is not None:
+        # Not a product: those rows were never written, and may hold NaN.
+        routes.masked_fill_((slots >= ends[-1]).reshape(-1, *[1] * (rows.dim() - 1)), 0)
+    return routes.to(dtype) if k == 1 else routes.unflatten(0, (-1, k)).sum(1, dtype=dtype)
+
+
+def expert_rows(table: Tensor, groups: Tensor) -> Tensor:
+    """For each row, its expert's entry of a table such as the biases."""
+    return table.index_select(0, groups.clamp(max=table.shape[0] - 1))
+
+
+def _expert_sums(rows: Tensor, groups: Tensor, ends: Tensor) -> Tensor:
+    count, flat = ends.shape[0], rows.reshape(rows.shape[0], rows.shape[1:].numel())
+    sums: Tensor = torch.ops.aten.embedding_dense_backward(flat, groups, count + 1, count, False)
+    return sums[:count].reshape(count, *rows.shape[1:])
+
+
+def _sums_type(rows: Tensor, groups: Tensor, ends: Tensor) -> Tensor:
+    return rows.new_empty((ends.shape[0], *rows.shape[1:]))
+
+
+DISPATCH = define("dispatch(Tensor tokens, Tensor order, int k) -> Tensor", dispatch, dispatch)
+COMBINE = define(
+    "combine(Tensor rows, Tensor slots, Tensor? ends, int k, ScalarType dtype) -> Tensor", combine, combine
+)
+EXPERT_ROWS = define("expert_rows(Tensor table, Tensor groups) -> Tensor", expert_rows, expert_rows)
+EXPERT_SUMS = define(
+    "expert_sums(Tensor rows, Tensor groups, Tensor ends) -> Tensor", _expert_sums, _sums_type
+)
+ROUTING_OPS = (SORT_ROUTES, DISPATCH, COMBINE, EXPERT_ROWS, EXPERT_SUMS)

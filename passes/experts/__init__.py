@@ -1,0 +1,1 @@
+"""Passes that find routed experts, and decide how tokens reach them."""

@@ -1,0 +1,153 @@
+"""Give all ops on one layer's sorted rows the same split of tokens, and of experts.
+
+Runs inside propagation, once splits have spread. Experts are split as their weights are. Where one axis
+splits both tokens and experts, the tokens travel, by one of two methods:
+
+| method     | each rank                                                | sorted rows                    |
+|------------|----------------------------------------------------------|--------------------------------|
+| gather     | takes all tokens, and leaves a partial sum of its routes | all routes', its experts' first |
+| all_to_all | is sent the routes of its experts                        | those, as many as they are     |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from torch import fx
+
+from shardfx.compiler.ir.graph import argument, shape
+from shardfx.compiler.ir.layout import Layout, Split, coarsenings
+from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_pointwise, parameter_behind
+from shardfx.compiler.ops.grouped import GROUPED_MM, GROUPED_OUTER
+from shardfx.compiler.ops.routing import COMBINE, DISPATCH, EXPERT_SUMS, SORT_ROUTES
+from shardfx.compiler.rules.builders import aten
+from shardfx.compiler.rules.experts import EXPERT
+from shardfx.compiler.rules.rule import FactorSplit, Places
+from shardfx.passes.experts.regions import Region, find_regions
+from shardfx.passes.sharding.propagate.defer_sums import defer_sums
+from shardfx.passes.sharding.propagate.spread import Spread
+from shardfx.passes.sharding.propagate.state import Op, PropagationState
+
+Splits = tuple[Split, ...]
+
+
+def place_experts(
+    graph: fx.Graph, state: PropagationState, dependencies: Dependencies, params: Mapping[str, Layout]
+) -> None:
+    regions = find_regions(graph)
+    if not regions:
+        return
+    ops = {op.node: op for op in state.ops}
+    layers = [_Layer(region, ops, state, params) for region in regions]
+    for layer in layers:
+        layer.gather()
+    # The gradients of experts are no longer partial sums over their axes, but split like the weights.
+    defer_sums(state)
+    spread = Spread(state, dependencies)
+    for node in (it for region in regions for it in region.ops if it.target in (GROUPED_OUTER, EXPERT_SUMS)):
+        for dim, split in ops[node].splits(ops[node].rule.results[0]):
+            spread.to_users(node, dim, split)
+    spread.run()
+
+
+def _axes(splits: Iterable[Split]) -> set[str]:
+    return {axis for split in splits for axis in split.axes}
+
+
+def _without(splits: Splits, axes: set[str], mesh: Mesh) -> Splits:
+    """As much of `splits` as does not use `axes`."""
+    options = ([(split,), *coarsenings(split, mesh), ()] for split in splits)
+    return tuple(it for each in options for it in next(left for left in each if not _axes(left) & axes))
+
+
+class _Layer:
+    def __init__(
+        self, region: Region, ops: Mapping[fx.Node, Op], state: PropagationState, params: Mapping[str, Layout]
+    ) -> None:
+        self.region, self._state = region, state
+        self._ops = [ops[node] for node in region.ops]
+        self._lead = max(region.calls(DISPATCH), key=lambda node: argument(node, "k"))
+        self.experts: Splits = ()
+        for node in region.calls(GROUPED_MM)[:1]:
+            weights = argument(node, "matrices")
+            name = parameter_behind(weights)
+            layout = state.layout(weights) or (params[name] if name else Layout())
+            self.experts = tuple(split for split in layout.of_dim(0) if MICROBATCH not in split.axes)
+        # An axis that splits the experts' features, as under sequence parallelism, cannot split rows too.
+        grouped = (ops[node] for node in region.calls(GROUPED_MM))
+        taken = _axes(it.split for op in grouped for it in op.factor_splits if it.factor in ("k", "n"))
+        lead = ops[self._lead]
+        tokens = tuple(split for dim, split in lead.splits(lead.rule.results[0]) if dim == 0)
+        self.tokens = tuple(it for it in tokens if MICROBATCH in it.axes or taken.isdisjoint(it.axes))
+
+    def gather(self) -> None:
+        axes, mesh = _axes(self.experts), self._state.mesh
+        tokens = _without(self.tokens, axes, mesh)
+        if (MICROBATCH in _axes(self.tokens)) != (MICROBATCH in _axes(tokens)):
+            self._assign(self.tokens, ())
+            return
+        self._assign(tokens, self.experts)
+        for op in self._outskirts():
+            op.factor_splits = tuple(
+                FactorSplit(it.factor, split)
+                for it in op.factor_splits
+                for split in _without((it.split,), axes, mesh)
+            )
+            op.shares_sums = True
+
+    def _assign(self, tokens: Splits, experts: Splits) -> None:
+        taken, values = _axes(tokens + experts), self.region.values
+        for op in self._ops:
+            places = self._rows_of(op)
+            rows = [op.rule.factor_split(places, 0, split) for split in tokens]
+            assert all(rows), f"{op.node} cannot split its rows"
+            names = {EXPERT, *(name for name, place in places.items() if place.dim == 0)}
+            kept = [
+                it for it in op.factor_splits if it.factor not in names and taken.isdisjoint(it.split.axes)
+            ]
+            op.factor_splits = (*kept, *filter(None, rows), *(FactorSplit(EXPERT, it) for it in experts))
+            # Sorted rows are no terms of a sum over experts, and their ends none of a sum over tokens.
+            inside = any(value in values for value in op.results.values())
+            op.rule = replace(op.rule, complete=frozenset(taken if inside else ()))
+            op.placed, op.pins = True, {axis: set() for axis in self._state.mesh.axes}
+
+    def _rows_of(self, op: Op) -> Places:
+        """The places of one of the op's tensors that has a row for each route."""
+        if op.node.target is SORT_ROUTES:
+            return op.rule.operands[0]
+        pairs = zip(op.operands, op.rule.operands, strict=True)
+        return next(places for value, places in pairs if value in self.region.values)
+
+    def _outskirts(self) -> set[Op]:
+        """The ops that weigh and add up each token's routes, and their derivatives.
+
+        They go with the experts, so that what is sent has a row for each token and not for each route.
+        """
+        state, k = self._state, argument(self._lead, "k")
+        tokens = shape(argument(self._lead, "tokens"))[0]
+
+        def per_route(value: fx.Node) -> bool:
+            sizes = shape(value)
+            features = sizes[1:] if sizes[:1] == (tokens * k,) else sizes[2:] * (sizes[:2] == (tokens, k))
+            return k > 1 and value not in self.region.values and any(size != 1 for size in features)
+
+        border = [
+            *self.region.calls(COMBINE),
+            *(argument(it, "tokens") for it in self.region.calls(DISPATCH)),
+        ]
+        waiting, found = list(filter(per_route, border)), set[Op]()
+        while waiting:
+            value = waiting.pop()
+            makers = [state.makers[value]] if value in state.makers else []
+            for op, _ in (*makers, *state.users[value]):
+                node = op.node
+                cheap = is_pointwise(node) or node.target in _CHEAP
+                if cheap and op not in found and not op.placed:
+                    found.add(op)
+                    waiting += filter(per_route, (*op.operands, *op.results.values()))
+        return found
+
+
+_CHEAP = (*REARRANGEMENTS, aten.expand.default, aten._to_copy.default, aten.sum.dim_IntList)
