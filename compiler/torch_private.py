@@ -7,7 +7,7 @@ import functools
 import logging
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -253,6 +253,26 @@ def inductor_compile(
         with mode:
             compiled: Any = compile_fx_inner(module, fakes, is_inference=True)
     return compiled.current_callable, results
+
+
+def abort_together(groups: list[torch.distributed.ProcessGroup]) -> None:
+    """Abort NCCL groups in one group call. One by one, each may wait for a kernel of the next."""
+    backend: Any = groups[0]._get_backend(torch.device("cuda"))
+    backend._group_start()
+    for group in groups:
+        group.abort()
+    backend._group_end()
+
+
+class _FirstToEnd(NamedTuple):
+    shutdown: Callable[[], None]
+    abort: Callable[[], None]
+
+
+def before_groups_end(callback: Callable[[], None]) -> None:
+    """Have the next `destroy_process_group()` call `callback` first. It ends groups by name, last first."""
+    names: Any = torch.distributed.distributed_c10d._world.pg_names
+    names[_FirstToEnd(callback, callback)] = "~"
 
 
 def has_views(tensor: torch.Tensor) -> bool:

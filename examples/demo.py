@@ -22,6 +22,12 @@ def count_ranks(spec):
     return fixed * max(1, DEFAULT_RANKS // fixed) if None in spec.mesh.sizes else fixed
 
 
+def count_gpus():
+    import torch  # slow, so only once the arguments have been checked
+
+    return torch.cuda.device_count()
+
+
 def fetch(model):
     """The model's folder, or None if the user would rather start from scratch."""
     print(f"Fetching {model}...", flush=True)
@@ -75,6 +81,9 @@ def main():
         options += ["--model", folder]
 
     ranks = count_ranks(spec)
+    if 0 < (gpus := count_gpus()) < ranks:
+        print(f"This host has {gpus} GPUs for {ranks} ranks, so the demo's default is --device cpu.")
+        options = ["--device", "cpu", *options]
     print(f"\n{spec}\nStarting {ranks} ranks. The compiler's graphs go to {args.dump}/.", flush=True)
     torchrun(ranks, HERE / "finetune.py", args.spec, "--dump", args.dump, *options)
 

@@ -26,6 +26,9 @@ parser.add_argument("--steps", type=int, default=12)
 parser.add_argument("--batch", type=int, default=8, help="rows in a step, over all ranks")
 parser.add_argument("--seq", type=int, default=64, help="tokens in a row")
 parser.add_argument("--lr", type=float, help="default: 1e-4, or 3e-3 from scratch")
+parser.add_argument(
+    "--device", choices=["cpu", "cuda"], help="default: a GPU for each rank, if there are any"
+)
 parser.add_argument("--dump", type=Path, help="a folder for the graph after each compiler pass")
 parser.add_argument("--export", type=Path, help="a folder for the result, which from_pretrained loads")
 args = parser.parse_args()
@@ -61,7 +64,7 @@ with shardfx.empty_weights():
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 say(f"Compiling {type(model).__name__}, of {model.num_parameters():,} parameters...")
-sharded = shardfx.compile(model, args.spec, example=held_out, dump=args.dump)
+sharded = shardfx.compile(model, args.spec, example=held_out, device=args.device, dump=args.dump)
 if args.model:
     shardfx.load_safetensors(args.model, sharded)
 else:

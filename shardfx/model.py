@@ -60,7 +60,7 @@ def compile(
             model's output if that is a scalar, and else its `loss` field.
         example: A tuple or dict of inputs, to compile now instead of at the first call. A pipeline needs it.
         backend: "eager" runs each op as it is, and "inductor" fuses them.
-        device: By default this rank's GPU if the host has one for each rank, and else the CPU.
+        device: By default this rank's own GPU, or the CPU if the process sees none.
         local_inputs: Each rank passes only its own rows, as with `DistributedSampler`.
         strict: Refuse an op that has no sharding rule, instead of running it on whole tensors.
         cuda_graphs: On CUDA, replay the step from a CUDA graph.

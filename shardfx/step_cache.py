@@ -157,7 +157,7 @@ class StepCache:
             executor = Executor(program, world)
         domain.close()
         buffers = buffers_of(self.shards.model)
-        run = CudaGraphRunner(executor, program.inputs) if self.backend.replayed else executor
+        run = CudaGraphRunner(executor, program.inputs, world) if self.backend.replayed else executor
         step = CompiledStep(facts, domain, trace, Plan(compiled.partition), program, executor, run, buffers)
         self.latest.pop(call.mode, None)
         self.latest[call.mode] = step

@@ -4,6 +4,7 @@ import sys
 # Before torch is imported, here or in a rank: several ranks share each core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("SHARDFX_VERIFY", "1")
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 import pytest
 

@@ -12,6 +12,7 @@ import contextlib
 import json
 import threading
 import time
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -21,6 +22,7 @@ import torch.distributed as dist
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.torch_private import abort_together, before_groups_end
 
 _INQUIRY_SECONDS = 1.5
 _UNUSED_TAG = 1 << 20
@@ -44,11 +46,21 @@ class FailureBreaker:
         self._store = store
         # The store may have outlived an earlier attempt at this job.
         store.delete_key(_key(rank))
-        self._groups: list[dist.ProcessGroup] = []
+        self.links: dict[dist.ProcessGroup, set[int]] = {}  # the members that each group has connected to
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._failure: str | None = None
 
-    def protect(self, group: dist.ProcessGroup) -> None:
-        self._groups.append(group)
+    def protect(self, group: dist.ProcessGroup, connected: bool = True) -> None:
+        self.links[group] = set(range(group.size())) - {group.rank()} if connected else set()
+
+    def release_in_time(self, graph: torch.cuda.CUDAGraph) -> None:
+        """NCCL neither closes nor aborts a communicator while a CUDA graph that uses it exists."""
+        self._graphs.add(graph)
+        before_groups_end(self.release_graphs)
+
+    def release_graphs(self) -> None:
+        while self._graphs:
+            self._graphs.pop().reset()
 
     @property
     def tripped(self) -> bool:
@@ -81,15 +93,15 @@ class FailureBreaker:
 
     def cut(self) -> None:
         """Fail every wait on this process's connections, at both ends. Any thread may call it."""
-        for group in self._groups:
-            if dist.get_backend(group) != dist.Backend.GLOO:
-                group.abort()
-                continue
+        on_gpu = [group for group in self.links if dist.get_backend(group) == dist.Backend.NCCL]
+        for group, members in self.links.items():
             # Gloo has no abort, but it closes all of a group's sockets when one receive times out.
-            for member in range(group.size()):
-                if member != group.rank():
-                    with contextlib.suppress(RuntimeError):
-                        group.recv([torch.empty(1)], member, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+            for member in () if group in on_gpu else sorted(members):
+                with contextlib.suppress(RuntimeError):
+                    group.recv([torch.empty(1)], member, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        if on_gpu:
+            self.release_graphs()
+            abort_together(on_gpu)
 
     def _trip(self, report: Report) -> dict[int, Report] | None:
         """Publish `report` and cut. Gives the reports on its trail, or None if the store does not answer."""

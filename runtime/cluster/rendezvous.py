@@ -1,11 +1,12 @@
-"""Chooses this rank's device and finds the other ranks."""
+"""Finds the other ranks."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 import uuid
-import warnings
+from collections.abc import Iterator
 from datetime import timedelta
 
 import torch
@@ -13,47 +14,35 @@ import torch.distributed as dist
 from torch.distributed import HashStore, PrefixStore, Store  # type: ignore[attr-defined]
 from torch.distributed.rendezvous import rendezvous
 
-from shardfx.compiler.errors import CompileError, RunError, ShardfxWarning
+from shardfx.compiler.errors import RunError
 from shardfx.runtime.cluster.failures import named
 
 _ENVIRONMENT = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+# Gloo connects every pair of a group's ranks, which takes a socket each. A roll call needs 2 log2(ranks).
+_FULL_MESH_RANKS = 64
+_LAZY = "TORCH_GLOO_LAZY_INIT"
 
 
-def choose_device(requested: torch.device | str | int | None) -> torch.device:
-    """The device as requested, or else this rank's GPU if the host has one for each of its ranks."""
-    gpus = torch.cuda.device_count()
-    if requested is None:
-        requested = "cuda" if _ranks_on_host() <= gpus else "cpu"
-        if requested == "cpu" and gpus:
-            warnings.warn(
-                f"This host has {gpus} GPUs for {_ranks_on_host()} ranks, so they run on the CPU. Start one "
-                "rank a GPU, or pass `device` to shardfx.compile.",
-                ShardfxWarning,
-                stacklevel=2,
-            )
+@contextlib.contextmanager
+def connecting_on_demand(size: int) -> Iterator[bool]:
+    """Large Gloo groups made inside connect two ranks at their first message. Gives whether that applies."""
+    before = os.environ.get(_LAZY)
+    os.environ[_LAZY] = str(int(size > _FULL_MESH_RANKS))
     try:
-        device = torch.device(requested)
-    except RuntimeError as error:
-        raise CompileError(f'device={requested!r} is not a device. Pass "cpu" or "cuda".') from error
-    if device.type == "cpu":
-        return torch.device("cpu")
-    if device.type != "cuda":
-        raise CompileError(f'shardfx does not run on {device.type} devices. Pass device="cpu" or "cuda".')
-    if (device.index or 0) >= gpus:
-        raise CompileError(f"device={requested!r} does not exist: this process sees {gpus} GPUs.")
-    if device.index is None:
-        # Without LOCAL_RANK, the script's own launcher has had to call `torch.cuda.set_device`.
-        local_rank = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-        return torch.device("cuda", local_rank % gpus)
-    return device
+        yield size > _FULL_MESH_RANKS
+    finally:
+        del os.environ[_LAZY]
+        if before is not None:
+            os.environ[_LAZY] = before
 
 
-def start_default_group(timeout: float) -> None:
+def start_default_group(timeout: float, may_share_gpus: bool) -> None:
     """Make the default process group from torchrun's environment, or of this process alone without it."""
     limit = timedelta(seconds=timeout)
     # shardfx communicates over groups of its own. This one also serves the script's own collectives.
-    gpu_each = dist.is_nccl_available() and _ranks_on_host() <= torch.cuda.device_count()
-    backend = "cpu:gloo,cuda:nccl" if gpu_each else "gloo"
+    gpus = torch.cuda.device_count()
+    shared = may_share_gpus and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus
+    backend = "cpu:gloo,cuda:nccl" if gpus and not shared and dist.is_nccl_available() else "gloo"
     if "RANK" not in os.environ and "WORLD_SIZE" not in os.environ:
         dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1, timeout=limit)
         return
@@ -63,19 +52,14 @@ def start_default_group(timeout: float) -> None:
         store, rank, size = next(rendezvous("env://", timeout=limit))
         prefix = _follow(store, rank, timeout) if rank else _lead(store, size, timeout)
         store = PrefixStore(prefix, store)
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+        with connecting_on_demand(size):
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
     except RuntimeError as error:
         place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise RunError(
             f"Rank {os.environ['RANK']} did not meet the other ranks at {place} within {timeout:g} s. "
             f"Check that all have started, reach that address and call shardfx.compile.\n{error}"
         ) from error
-
-
-def _ranks_on_host() -> int:
-    alone = not dist.is_initialized() and "WORLD_SIZE" not in os.environ
-    size = 1 if alone else dist.get_world_size() if dist.is_initialized() else int(os.environ["WORLD_SIZE"])
-    return int(os.environ.get("LOCAL_WORLD_SIZE", size))
 
 
 def _lead(store: Store, size: int, timeout: float) -> str:

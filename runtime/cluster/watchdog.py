@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import select
 import signal
 import socket
 import sys
@@ -34,6 +33,7 @@ class Watchdog:
         self.wait: object | None = None  # a token for the wait in which the main thread is blocked
         self.queue: deque[Queued] = deque()
         self._signals, self._wakeup = socket.socketpair()
+        self._signals.settimeout(_PERIOD_SECONDS)
         self._wakeup.setblocking(False)
         self._stopping = False
         self._hears_signals = _listen_for_signals(self._wakeup)
@@ -56,7 +56,7 @@ class Watchdog:
         oldest: Queued | None = None
         deadline = 0.0
         while not self._stopping:
-            if select.select([self._signals], [], [], _PERIOD_SECONDS)[0]:
+            with contextlib.suppress(TimeoutError):
                 self._on_signals(self._signals.recv(64))
             while self.queue and self.queue[0].finished():
                 self.queue.popleft()

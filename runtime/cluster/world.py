@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
-import socket
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -18,16 +14,10 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Program
-from shardfx.runtime.cluster.failures import FailureBreaker
-from shardfx.runtime.cluster.rendezvous import choose_device, start_default_group
+from shardfx.runtime.cluster.connections import Connections, Partition
+from shardfx.runtime.cluster.devices import Requested, claim_gpu, parse_device
 from shardfx.runtime.cluster.roll_call import Facts, RollCall, roll_call
-from shardfx.runtime.cluster.watchdog import Watchdog
 from shardfx.runtime.transport.pending import Group, PendingOps
-
-# NCCL's watchdog ends the process, so it must come after our own message.
-_WATCHDOG_DELAY_SECONDS = 10.0
-
-_Partition = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
@@ -38,75 +28,11 @@ class Sent:
     sent_bytes: int
 
 
-class _Connections:
-    """What all sharded models of a process share, for as long as its default group lives."""
-
-    current: ClassVar[_Connections | None] = None
-
-    def __init__(self, timeout: float) -> None:
-        self.owns_default = not dist.is_initialized()
-        if self.owns_default:
-            start_default_group(timeout)
-        self.default = dist.group.WORLD
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        assert self.default is not None
-        self.breaker = FailureBreaker(self.rank, self.size, self.default.get_group_store())
-        self._process = os.getpid()
-        self.models = 0
-        self._groups: dict[tuple[object, ...], dist.ProcessGroup | None] = {}
-        # One group for all roll calls, so that calls on different models meet and are found to differ.
-        control = self.group((tuple(range(self.size)),), "control", "gloo", timeout)
-        assert control is not None
-        self.control = control
-        self.watchdog = Watchdog(self.breaker)
-        atexit.register(self.close)
-
-    @classmethod
-    def get(cls, timeout: float) -> _Connections:
-        if cls.current is not None and cls.current.default is not dist.group.WORLD:
-            cls.current.close()
-        if cls.current is None:
-            cls.current = cls(timeout)
-        return cls.current
-
-    def group(
-        self, partition: _Partition, use: str, backend: str, timeout: float
-    ) -> dist.ProcessGroup | None:
-        """This rank's group in `partition`. All ranks must ask for new ones in the same order."""
-        key = (partition, use, backend, timeout)
-        if key not in self._groups:
-            self._groups[key] = None
-            for ranks in partition:
-                made = self._new_group(ranks, backend, timeout)
-                if self.rank in ranks:
-                    self._groups[key] = made
-                    self.breaker.protect(made)
-        return self._groups[key]
-
-    def close(self) -> None:
-        if os.getpid() != self._process:  # a forked child, which has none of the threads
-            return
-        atexit.unregister(self.close)
-        _Connections.current = None
-        self.watchdog.stop()
-        if self.owns_default and self.default is dist.group.WORLD and not self.breaker.tripped:
-            dist.destroy_process_group()
-
-    def _new_group(self, ranks: tuple[int, ...], backend: str, timeout: float) -> dist.ProcessGroup:
-        limit = timedelta(seconds=timeout + (_WATCHDOG_DELAY_SECONDS if backend == "nccl" else 0.0))
-        try:
-            made: dist.ProcessGroup = dist.new_group(list(ranks), timeout=limit, backend=backend)
-        except RuntimeError as error:
-            peers = tuple(rank for rank in ranks if rank != self.rank)
-            raise self.breaker.lost("making a process group", peers, timeout, error) from error
-        return made
-
-
 class World:
     """One sharded model's view of the job: this rank, its device, and the ways to reach the others."""
 
-    def __init__(self, device: torch.device | str | int | None, timeout: float) -> None:
-        self._connections = connections = _Connections.get(timeout)
+    def __init__(self, device: Requested, timeout: float) -> None:
+        self._connections = connections = Connections.get(timeout, may_share_gpus=device is not None)
         self.rank, self.size, self.timeout = connections.rank, connections.size, timeout
         self.control = self._wrap(connections.control, tuple(range(self.size)), on_gpu=False)
         self.log: list[Sent] | None = None
@@ -117,21 +43,21 @@ class World:
             {"model": f"number {connections.models + 1}"},
         )
         with self.roll_call("compile") as roll:
-            self.device = choose_device(device)
+            self.device = parse_device(device)
             transport = os.environ.get("SHARDFX_TRANSPORT", "")
             if transport not in ("", "native"):
                 raise RunError(f'SHARDFX_TRANSPORT is "{transport}". Set it to "native", or unset it.')
             settings = {"device": self.device.type, "timeout": f"{timeout:g}", "SHARDFX_TRANSPORT": transport}
             roll.facts.append(Facts("have different settings", "Give all ranks the same.", settings))
-            if self.device.type == "cuda":
-                torch.cuda.set_device(self.device)
-                roll.note = f"{socket.gethostname()} {torch.cuda.get_device_properties(self.device).uuid}"
+        self.on_nccl = False
+        if self.device.type == "cuda":
+            self.device, gpu_each = claim_gpu(
+                self.device, self.rank, device is not None, lambda: self.roll_call("compile")
+            )
+            # NCCL refuses ranks that share a GPU. They talk over Gloo, through the host's memory.
+            self.on_nccl = gpu_each and dist.is_nccl_available()
         # Counted only now, so that the ranks still agree after one of them tried to compile alone.
         connections.models += 1
-        # NCCL refuses ranks that share a GPU. They talk over Gloo, through the host's memory.
-        self.on_nccl = (
-            self.device.type == "cuda" and len(set(roll.notes)) == self.size and dist.is_nccl_available()
-        )
         self.native = self.on_nccl or transport == "native"
         self.wire_device = self.device if self.on_nccl else torch.device("cpu")
 
@@ -156,7 +82,9 @@ class World:
 
     def everyone(self, on_host: bool = False) -> Group:
         """The group of all ranks, for tensors on `wire_device` or on the host. All must ask together."""
-        group = self._connect((tuple(range(self.size)),), "collectives", self.on_nccl and not on_host)
+        if on_host and self.on_nccl:
+            return self.control
+        group = self._connect((tuple(range(self.size)),), "collectives", self.on_nccl)
         assert group is not None
         return group
 
@@ -205,7 +133,7 @@ class World:
             post(torch.zeros(1, device=self.wire_device), 1 - group.member)
             pending.land()
 
-    def _connect(self, partition: _Partition, use: str, on_gpu: bool) -> Group | None:
+    def _connect(self, partition: Partition, use: str, on_gpu: bool) -> Group | None:
         backend = self._connections.group(partition, use, "nccl" if on_gpu else "gloo", self.timeout)
         if backend is None:
             return None

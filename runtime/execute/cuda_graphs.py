@@ -14,6 +14,7 @@ import torch
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.torch_private import foreach_copy_
+from shardfx.runtime.cluster.world import World
 
 Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 _Place = tuple[int, tuple[int, ...]]
@@ -31,11 +32,12 @@ class CudaGraphRunner:
     """Stands in for `run`. It records once the parameters are in the same places as at the call before.
 
     So the first call, in which libraries set themselves up, is not recorded. Nor is a call with other
-    parameters, like `value_and_grad`.
+    parameters, like `value_and_grad`. NCCL needs all ranks to record and replay together, and their
+    addresses may differ, so they decide in a roll call.
     """
 
-    def __init__(self, run: Run, ports: Sequence[Port]) -> None:
-        self._run = run
+    def __init__(self, run: Run, ports: Sequence[Port], world: World) -> None:
+        self._run, self._world = run, world
         self._stored = [index for index, port in enumerate(ports) if port.kind == "param"]
         self._copied = [index for index, port in enumerate(ports) if port.kind != "param"]
         self._last_places: list[_Place] | None = None
@@ -43,8 +45,14 @@ class CudaGraphRunner:
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         places = [(inputs[index].data_ptr(), inputs[index].stride()) for index in self._stored]
-        settled, self._last_places = places == self._last_places, places
-        if self._recording is None or self._recording.places != places:
+        with self._world.roll_call("choosing a CUDA graph") as roll:
+            roll.note = [
+                self._recording is not None and self._recording.places == places,
+                places == self._last_places,
+            ]
+        recorded, settled = roll.note if roll.unanimous else map(all, zip(*roll.notes, strict=True))
+        self._last_places = places
+        if self._recording is None or not recorded:
             if not settled:
                 return self._run(inputs)
             self._recording = None  # its memory is needed for the new one
@@ -61,6 +69,7 @@ class CudaGraphRunner:
         for index in self._copied:
             fixed[index] = inputs[index].clone()
         graph = torch.cuda.CUDAGraph()
+        self._world.control.breaker.release_in_time(graph)
         try:
             # Other threads, such as a data loader's and the watchdog, go on calling CUDA meanwhile.
             with torch.cuda.graph(graph, capture_error_mode="thread_local"):

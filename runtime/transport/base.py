@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -74,6 +75,8 @@ def broadcast(group: Group, activity: str, tensor: torch.Tensor, root: int) -> N
     if tensor.numel() and group.others:
         options = torch.distributed.BroadcastOptions()
         options.rootRank = root
+        if not group.on_gpu:  # the group may have been made for another model
+            options.timeout = timedelta(seconds=group.timeout)
         pending = PendingOps(group, activity)
         pending.collective(group.backend.broadcast, [as_bytes(tensor)], options, sent_bytes=tensor.nbytes)
         pending.land()

@@ -37,7 +37,8 @@ class PendingOps:
     """Operations on one group that are under way for one purpose.
 
     It holds their tensors until they land. On a GPU the current stream has waited for NCCL's by then, so the
-    allocator may reuse the memory at once, and no tensor needs `record_stream`.
+    allocator may reuse a collective's memory at once. torch marks that of a send or a receive with
+    `record_stream`, so it comes free only when the GPU has got that far.
     """
 
     __slots__ = ("_activity", "_group", "_operations", "sent_bytes")
@@ -50,10 +51,10 @@ class PendingOps:
 
     def send(self, tensor: torch.Tensor, member: int) -> None:
         self.sent_bytes += tensor.nbytes
-        self._post(self._group.backend.send, (self._group.ranks[member],), _message(tensor), member, 0)
+        self._transfer(self._group.backend.send, tensor, member)
 
     def receive(self, tensor: torch.Tensor, member: int) -> None:
-        self._post(self._group.backend.recv, (self._group.ranks[member],), _message(tensor), member, 0)
+        self._transfer(self._group.backend.recv, tensor, member)
 
     def collective(self, method: Callable[..., dist.Work], *arguments: Any, sent_bytes: int) -> None:
         """Start a method of the process group, which sends `sent_bytes` under a ring algorithm."""
@@ -66,6 +67,12 @@ class PendingOps:
         else:
             self._land_on_host()
         self._operations.clear()
+
+    def _transfer(self, method: Callable[..., dist.Work], tensor: torch.Tensor, member: int) -> None:
+        assert tensor.is_contiguous()  # or Gloo would send the wrong elements without a word
+        group = self._group
+        self._post(method, (group.ranks[member],), [tensor], member, 0)
+        group.breaker.links[group.backend].add(member)
 
     def _post(self, method: Callable[..., dist.Work], peers: tuple[int, ...], *arguments: Any) -> None:
         try:
@@ -107,9 +114,3 @@ class PendingOps:
         if stuck := group.watchdog.oldest_unfinished():
             activity += f", while its GPU had not finished {stuck.activity}"
         return group.breaker.lost(activity, peers, group.timeout, cause)
-
-
-def _message(tensor: torch.Tensor) -> list[torch.Tensor]:
-    # Gloo would send the wrong elements without a word.
-    assert tensor.is_contiguous()
-    return [tensor]

@@ -1,7 +1,9 @@
 """One rank of a job of any size, in this process. Its NCCL is torch's own, over the stand-in."""
 
 import contextlib
+import functools
 import os
+import re
 from unittest import mock
 
 import torch
@@ -9,14 +11,16 @@ import torch.distributed as dist
 from torch.distributed.tensor import debug
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the backend "fake")
 
-from shardfx.runtime.cluster import roll_call, world
+from shardfx.runtime.cluster import roll_call
+from shardfx.runtime.cluster.connections import Connections
 from tests.cuda.calls import logged
 
 GPUS = 8
+_UUID = re.compile(rb"\w{8}(-\w{4}){3}-\w{12}")
 
 
-def _new_group(ranks=None, *, backend, real=dist.new_group, **options):
-    group = real(ranks, backend="fake" if backend == "gloo" else backend, **options)
+def _new_group(ranks=None, *, backend, gloo, real=dist.new_group, **options):
+    group = real(ranks, backend=gloo if backend == "gloo" else backend, **options)
     if backend == "nccl" and isinstance(group, dist.ProcessGroup):
         # NCCL's unique ids, which other ranks would publish: for collectives, for a pair, and for many ranks.
         for key in ["0", "0:1", *(f"UniqueNCCLID:{root}" for root in range(group.size() // 128 + 1))]:
@@ -26,16 +30,17 @@ def _new_group(ranks=None, *, backend, real=dist.new_group, **options):
 
 def _echo(group, activity, payload):
     """Every rank says what this one says, but about a GPU of its own."""
-    own = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid).encode()
-    return [payload.replace(own, b"GPU %d" % rank) for rank in group.ranks]
+    return [_UUID.sub(b"GPU %d" % rank, payload) for rank in group.ranks]
 
 
 @contextlib.contextmanager
-def one_rank_of(size, rank=0):
+def one_rank_of(size, rank=0, real_gloo=False):
     """Inside, `shardfx.compile` and all calls act as on `rank`, with peers that agree and send nothing."""
     with (
         mock.patch.dict(os.environ, LOCAL_RANK=str(rank % GPUS), LOCAL_WORLD_SIZE=str(min(size, GPUS))),
-        mock.patch.object(dist, "new_group", _new_group),
+        mock.patch.object(
+            dist, "new_group", functools.partial(_new_group, gloo="gloo" if real_gloo else "fake")
+        ),
         mock.patch.object(roll_call, "gather_bytes", _echo),
         mock.patch.object(roll_call, "_sum", lambda *arguments: 1),  # so that the ranks gather
     ):
@@ -43,8 +48,8 @@ def one_rank_of(size, rank=0):
         try:
             yield
         finally:
-            if world._Connections.current:
-                world._Connections.current.close()
+            if Connections.current:
+                Connections.current.close()
             dist.destroy_process_group()
             debug._clear_sharding_prop_cache()
 

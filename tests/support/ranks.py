@@ -21,17 +21,16 @@ from torch.distributed.tensor import debug
 
 _LOOPBACK = "127.0.0.1"
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "pytest",
-        "torch._dynamo",
-        "torch.distributed.checkpoint",
-        "torch.distributed.tensor",
-        "transformers.models.gpt2.modeling_gpt2",
-        "transformers.models.llama.modeling_llama",
-        "shardfx.model",
-    ]
-)
+_PRELOADED = [
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.tensor",
+    "transformers.models.gpt2.modeling_gpt2",
+    "transformers.models.llama.modeling_llama",
+    "shardfx.model",
+]
+_context.set_forkserver_preload(_PRELOADED)
 
 
 @dataclass(frozen=True)
@@ -90,6 +89,11 @@ def launch(world_size, function, *args, timeout=120.0, frozen=(), agent_store=Tr
         for worker in workers:
             worker.kill()
     return [found.get(rank, Outcome()) for rank in range(world_size)]
+
+
+def preload_first(module):
+    """Have every rank import `module` before torch. Call this before the first rank starts."""
+    _context.set_forkserver_preload([module, *_PRELOADED])
 
 
 def close():

@@ -51,6 +51,7 @@ def _built():
 assert "torch" not in sys.modules, "torch has been linked to the real libraries already"
 _path = _built()
 LIBRARY = ctypes.CDLL(str(_path), mode=ctypes.RTLD_GLOBAL)
+os.environ["CUDA_VISIBLE_DEVICES"] = "0,1,2,3,4,5,6,7"
 os.environ |= {"TRITON_LIBCUDA_PATH": str(_path.parent), "TORCH_NCCL_ENABLE_MONITORING": "0"}
 # What is tuned on these devices must not reach the caches of real ones.
 os.environ |= {

@@ -1,5 +1,9 @@
 """The watch on a GPU's queue, with plain functions in place of CUDA events."""
 
+import os
+import resource
+import signal
+import threading
 import time
 
 import torch.distributed as dist
@@ -22,6 +26,26 @@ def test_the_first_collective_that_a_gpu_does_not_finish_is_printed_once(capsys)
         watchdog.stop()
     printed += capsys.readouterr().err
     assert printed.count("RunError") == 1 and "Rank 0 waited 0.01 s for rank 1 in second" in printed
+
+
+def test_ctrl_c_is_heard_in_a_process_with_over_a_thousand_open_files():
+    limits, breaker = resource.getrlimit(resource.RLIMIT_NOFILE), FailureBreaker(0, 2, dist.HashStore())
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
+    files, breaker.cut = (
+        [os.open(os.devnull, os.O_RDONLY) for _ in range(1024)],
+        (cut := threading.Event()).set,
+    )
+    watchdog, handler = Watchdog(breaker), signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        watchdog.wait = "a frozen peer"
+        watchdog._wakeup.send(bytes([signal.SIGINT]))
+        assert cut.wait(30)
+    finally:
+        watchdog.stop()
+        signal.signal(signal.SIGINT, handler)
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        for file in files:
+            os.close(file)
 
 
 def test_long_runs_of_ranks_are_shortened():

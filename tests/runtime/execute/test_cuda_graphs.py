@@ -7,7 +7,9 @@ import torch
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.graph import Port
+from shardfx.runtime.cluster.world import World
 from shardfx.runtime.execute.cuda_graphs import CudaGraphRunner
+from tests.support import ranks
 
 PORTS = (Port("param", "w"), Port("input", "x"), Port("key", "key"))
 
@@ -21,7 +23,7 @@ class Device:
 
     def __init__(self, monkeypatch):
         self.runs, self.graphs, self._recording = 0, [], None
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {}))
+        monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {"reset": lambda self: None}))
         monkeypatch.setattr(torch.cuda, "graph", self._record)
 
     @contextlib.contextmanager
@@ -46,7 +48,7 @@ def device(monkeypatch):
 
 
 def test_replays_see_new_inputs_and_weights_and_leave_earlier_outputs_alone(device):
-    replay, w, found, expected = CudaGraphRunner(device.run, PORTS), torch.ones(3), [], []
+    replay, w, found, expected = CudaGraphRunner(device.run, PORTS, World("cpu", 60)), torch.ones(3), [], []
     for number in range(5):
         inputs = [w, torch.randn(3), torch.tensor(number)]
         found.append(replay(inputs))
@@ -57,7 +59,11 @@ def test_replays_see_new_inputs_and_weights_and_leave_earlier_outputs_alone(devi
 
 
 def test_other_parameters_are_run_directly_and_moved_ones_are_recorded_again(device):
-    replay, w, other = CudaGraphRunner(device.run, PORTS), torch.ones(3), torch.full((3,), 2.0)
+    replay, w, other = (
+        CudaGraphRunner(device.run, PORTS, World("cpu", 60)),
+        torch.ones(3),
+        torch.full((3,), 2.0),
+    )
     rest = [torch.randn(3), torch.tensor(0)]
     for weight, counts in [
         (w, (1, 0)),
@@ -71,13 +77,30 @@ def test_other_parameters_are_run_directly_and_moved_ones_are_recorded_again(dev
         assert (device.runs, len(device.graphs)) == counts
 
 
+def move_on_one_rank():
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        device, world, w, counts = Device(monkeypatch), World("cpu", 60), torch.ones(3), []
+        replay, moved = CudaGraphRunner(device.run, PORTS, world), w.clone() if world.rank else w
+        for weight in (w, w, w, moved, moved, moved):
+            replay([weight, torch.ones(3), torch.tensor(0)])
+            counts.append((device.runs, len(device.graphs)))
+    return counts
+
+
+def test_all_ranks_record_again_when_the_parameters_of_one_have_moved():
+    assert ranks.run(2, move_on_one_rank) == [[(1, 0), (1, 1), (1, 1), (2, 1), (2, 2), (2, 2)]] * 2
+
+
 def test_a_step_that_cannot_be_recorded_says_what_to_do(device):
     def run(inputs):
         if device.graphs:
             raise RuntimeError("operation not permitted when stream is capturing")
         return step(*inputs)
 
-    replay, inputs = CudaGraphRunner(run, PORTS), [torch.ones(3), torch.ones(3), torch.tensor(0)]
+    replay, inputs = (
+        CudaGraphRunner(run, PORTS, World("cpu", 60)),
+        [torch.ones(3), torch.ones(3), torch.tensor(0)],
+    )
     replay(inputs)
     with pytest.raises(RunError, match=r"(?s)not permitted.*Leave cuda_graphs out"):
         replay(inputs)

@@ -1,0 +1,95 @@
+"""The process groups of this process, and their end."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import ClassVar
+
+import torch.distributed as dist
+
+from shardfx.runtime.cluster.failures import FailureBreaker
+from shardfx.runtime.cluster.rendezvous import connecting_on_demand, start_default_group
+from shardfx.runtime.cluster.watchdog import Watchdog
+
+# NCCL's watchdog ends the process, so it must come after our own message.
+_WATCHDOG_DELAY_SECONDS = 10.0
+
+Partition = tuple[tuple[int, ...], ...]
+
+
+class Connections:
+    """What all sharded models of a process share, for as long as its default group lives."""
+
+    current: ClassVar[Connections | None] = None
+
+    def __init__(self, timeout: float, may_share_gpus: bool) -> None:
+        self.owns_default = not dist.is_initialized()
+        if self.owns_default:
+            start_default_group(timeout, may_share_gpus)
+        assert dist.group.WORLD is not None
+        self.default = dist.group.WORLD
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.breaker = FailureBreaker(self.rank, self.size, self.default.get_group_store())
+        self._process = os.getpid()
+        self.models = 0
+        self._groups: dict[tuple[object, ...], dist.ProcessGroup | None] = {}
+        # One group for all roll calls, so that calls on different models meet and are found to differ.
+        with connecting_on_demand(self.size) as on_demand:
+            self.control = self._new_group(tuple(range(self.size)), "gloo", timeout)
+        self.breaker.protect(self.control, connected=not on_demand)
+        self.watchdog = Watchdog(self.breaker)
+        atexit.register(self.close)
+
+    @classmethod
+    def get(cls, timeout: float, may_share_gpus: bool) -> Connections:
+        if cls.current is not None and cls.current.default is not dist.group.WORLD:
+            cls.current.close()
+        if cls.current is None:
+            cls.current = cls(timeout, may_share_gpus)
+        return cls.current
+
+    def group(self, partition: Partition, use: str, backend: str, timeout: float) -> dist.ProcessGroup | None:
+        """This rank's group in `partition`. All ranks must ask for new ones in the same order."""
+        key = (partition, use, backend, timeout)
+        if key not in self._groups:
+            self._groups[key] = None
+            for ranks in partition:
+                made = self._new_group(ranks, backend, timeout)
+                if self.rank in ranks:
+                    self._groups[key] = made
+                    self.breaker.protect(made)
+        return self._groups[key]
+
+    def close(self) -> None:
+        if os.getpid() != self._process:  # a forked child, which has none of the threads
+            return
+        atexit.unregister(self.close)
+        Connections.current = None
+        self.watchdog.stop()
+        self.breaker.release_graphs()
+        if self.owns_default and self.default is dist.group.WORLD and not self.breaker.tripped:
+            dist.destroy_process_group()
+
+    def _new_group(self, ranks: tuple[int, ...], backend: str, timeout: float) -> dist.ProcessGroup:
+        limit = timedelta(seconds=timeout + (_WATCHDOG_DELAY_SECONDS if backend == "nccl" else 0.0))
+        try:
+            with _unbound(self.default):
+                made: dist.ProcessGroup = dist.new_group(list(ranks), timeout=limit, backend=backend)
+        except RuntimeError as error:
+            peers = tuple(rank for rank in ranks if rank != self.rank)
+            raise self.breaker.lost("making a process group", peers, timeout, error) from error
+        return made
+
+
+@contextlib.contextmanager
+def _unbound(default: dist.ProcessGroup) -> Iterator[None]:
+    """If the script passed `device_id`, torch would have all ranks split its communicator for every group."""
+    device, default.bound_device_id = default.bound_device_id, None
+    try:
+        yield
+    finally:
+        default.bound_device_id = device

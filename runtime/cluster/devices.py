@@ -1,0 +1,68 @@
+"""Gives each rank its device. A process that sees a GPU runs on the CPU only if it is told to."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+
+from shardfx.compiler.errors import CompileError
+from shardfx.runtime.cluster.failures import named
+from shardfx.runtime.cluster.roll_call import RollCall
+
+Requested = torch.device | str | int | None
+
+
+def parse_device(requested: Requested) -> torch.device:
+    """The device as far as it was requested: which GPU may be left open."""
+    gpus = torch.cuda.device_count()
+    try:
+        device = torch.device(("cuda" if gpus else "cpu") if requested is None else requested)
+    except RuntimeError as error:
+        raise CompileError(f'device={requested!r} is not a device. Pass "cpu" or "cuda".') from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    if device.type != "cuda":
+        raise CompileError(f'shardfx does not run on {device.type} devices. Pass device="cpu" or "cuda".')
+    if (device.index or 0) >= gpus:
+        raise CompileError(f"device={requested!r} does not exist: this process sees {gpus} GPUs.")
+    return device
+
+
+def claim_gpu(
+    device: torch.device,
+    rank: int,
+    may_share: bool,
+    roll_call: Callable[[], AbstractContextManager[RollCall]],
+) -> tuple[torch.device, bool]:
+    """Make this rank's GPU the current one. Gives it, and whether every rank has a GPU to itself."""
+    host = socket.gethostname()
+    with roll_call() as roll:
+        roll.note = [host, torch.cuda.current_device()]
+    neighbours = {other: current for other, (place, current) in enumerate(roll.notes) if place == host}
+    with roll_call() as roll:
+        if device.index is None:
+            device = torch.device("cuda", _local_rank(rank, neighbours) % torch.cuda.device_count())
+        # By its identity, because each rank may see its own GPU as number 0.
+        roll.note = [host, str(torch.cuda.get_device_properties(device).uuid)]
+    users: dict[tuple[str, str], list[int]] = {}
+    for other, (place, gpu) in enumerate(roll.notes):
+        users.setdefault((place, gpu), []).append(other)
+    shared = [(place, ranks) for (place, _), ranks in users.items() if len(ranks) > 1]
+    if shared and not may_share:
+        raise CompileError(
+            f"The host {shared[0][0]} has too few GPUs: {named(shared[0][1])} would share one. Start one "
+            'rank a GPU. Or pass shardfx.compile device="cuda" to share GPUs, which is slow, or device="cpu".'
+        )
+    torch.cuda.set_device(device)
+    return device, not shared
+
+
+def _local_rank(rank: int, current_devices: dict[int, int]) -> int:
+    """As torchrun says, or as the script has set with `torch.cuda.set_device`, or by the host's ranks."""
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    return current_devices[rank] if any(current_devices.values()) else list(current_devices).index(rank)
