@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 
 class ShardfxError(Exception):
     """The base of every error that shardfx raises on purpose."""
@@ -25,3 +27,8 @@ class RunError(ShardfxError):
 
 class ShardfxWarning(UserWarning):
     """Something that is correct, but probably slower than the user meant, or not what they meant."""
+
+
+def first_few(items: Sequence[str], count: int) -> list[str]:
+    """For a message: the items, or the first `count` and the number of the others."""
+    return [*items] if len(items) <= count + 1 else [*items[:count], f"and {len(items) - count} more"]

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardfx.compiler.errors import first_few
 from shardfx.runtime.model.gather import assemble
 from shardfx.runtime.model.members import buffers_of
 from shardfx.runtime.model.shards import Shards, write_buffer
@@ -136,8 +137,7 @@ def blocks(part: Part) -> Iterator[Region]:
 
 def listed(lines: Sequence[str]) -> str:
     """Indented lines for an error, or the first of very many."""
-    shown = [*lines[:_SHOWN], f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else lines
-    return "".join(f"\n  {line}" for line in shown)
+    return "".join(f"\n  {line}" for line in first_few(lines, _SHOWN))
 
 
 def _replica(shards: Shards, name: str, splitting: Sequence[str]) -> tuple[int, int]:

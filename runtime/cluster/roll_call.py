@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from shardfx.compiler.errors import RunError
+from shardfx.compiler.errors import RunError, first_few
 from shardfx.runtime.cluster.failures import named, summary
 from shardfx.runtime.transport.pending import Group, PendingOps
 
@@ -114,9 +114,9 @@ def require_equal(complaint: str, advice: str, by_rank: Mapping[int, Mapping[str
             holders.setdefault(values.get(name, "absent"), []).append(rank)
         if len(holders) > 1:
             sides = [f"{value} on {named(ranks)}" for value, ranks in holders.items()]
-            lines.append(f"  {name}: " + "; ".join(_first_few(sides)))
+            lines.append(f"{name}: " + "; ".join(first_few(sides, _SHOWN)))
     if lines:
-        raise RunError("\n".join([f"The ranks {complaint}:", *_first_few(lines, indent="  "), advice]))
+        raise RunError("\n  ".join([f"The ranks {complaint}:", *first_few(lines, _SHOWN)]) + f"\n{advice}")
 
 
 def gather_bytes(group: Group, activity: str, payload: bytes) -> list[bytes]:
@@ -182,7 +182,3 @@ def _shift(group: Group, activity: str, outgoing: memoryview, incoming: memoryvi
     pending.receive(torch.frombuffer(incoming, dtype=torch.uint8), (group.member + places) % count)
     pending.send(torch.frombuffer(outgoing, dtype=torch.uint8), (group.member - places) % count)
     pending.land()
-
-
-def _first_few(items: list[str], indent: str = "") -> list[str]:
-    return items if len(items) <= _SHOWN else [*items[:_SHOWN], f"{indent}and {len(items) - _SHOWN} more"]

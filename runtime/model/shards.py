@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from shardfx.compiler.errors import RunError
+from shardfx.compiler.errors import RunError, first_few
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.torch_private import local_shard, mark_as_parameter, version
@@ -118,11 +118,10 @@ class Shards:
     def check(self) -> None:
         """Raise unless the model still holds these shards, and all have values."""
         if unfilled := self.unfilled():
-            more = f" and {len(unfilled) - 8} more" if len(unfilled) > 8 else ""
             raise RunError(
                 "These tensors were built on the meta device and have no values yet: "
-                f"{', '.join(unfilled[:8])}{more}. Fill them with shardfx.load_safetensors, shardfx.load or "
-                "sharded.init_weights. Under shardfx.empty_weights(), buffers keep the values that their "
+                f"{', '.join(first_few(unfilled, 8))}. Fill them with shardfx.load_safetensors, shardfx.load "
+                "or sharded.init_weights. Under shardfx.empty_weights(), buffers keep the values that their "
                 "modules compute."
             )
         for name, parameter in self.parameters.items():

@@ -7,7 +7,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,12 +15,13 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.capture import bind
-from shardfx.compiler.errors import RunError, ShardfxError
+from shardfx.compiler.errors import RunError, ShardfxError, first_few
 from shardfx.compiler.ir.graph import Port, result_types
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import Spec, load_spec
 from shardfx.frontend import Compiled, Compiler, split_example
 from shardfx.passes.request import Backend
+from shardfx.planning import Plan
 from shardfx.runtime.execute.in_process import simulate
 from shardfx.runtime.model.members import check_shardable
 from shardfx.verification.reference import named_results, run_eagerly
@@ -41,6 +42,7 @@ class Report:
 
     ok: bool
     text: str
+    plan: Plan = field(repr=False, compare=False)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -77,11 +79,12 @@ def verify(
         expected = eager(values)
     except Exception as error:
         raise ShardfxError(f"The example fails in eager PyTorch. {type(error).__name__}: {error}") from error
-    subject = f"mesh {compiler.mesh}"
+    subject, plan = f"mesh {compiler.mesh}", Plan(compiled.partition)
     try:
         ranks = _run_ranks(compiled, values)
     except (AssertionError, RuntimeError, IndexError, RunError) as error:
-        return Report(False, f"FAILED: {subject} does not run, though one process does. {error}\n{_ADVICE}")
+        text = f"FAILED: {subject} does not run, though one process does. {error}\n{_ADVICE}"
+        return Report(False, text, plan)
 
     gaps = {port: _largest_gap(port, expected, ranks, compiled) for port in _ports(expected, ranks)}
     dtype = _coarsest_dtype(compiled)
@@ -95,7 +98,7 @@ def verify(
             for port, tensor in eager(_rounded_differently(values, dtype, run)).items():
                 noise = _differences(tensor, expected[port]).nan_to_num(posinf=0)
                 allowed[port] = max(allowed[port], _NOISE_FACTOR * _scale(noise))
-    return _report(subject, gaps, allowed, expected)
+    return Report(*_verdict(subject, gaps, allowed, expected), plan)
 
 
 def _real(name: str, tensor: Tensor) -> Tensor:
@@ -216,17 +219,19 @@ def _name(port: Port) -> str:
     return nouns[port.kind] + port.name
 
 
-def _report(
+def _verdict(
     subject: str, gaps: Mapping[Port, _Gap], allowed: Mapping[Port, float], expected: Values
-) -> Report:
+) -> tuple[bool, str]:
     wrong = [port for port, gap in gaps.items() if gap.size > allowed.get(port, 0)]
     if wrong:
-        lines = [f"FAILED: {subject} differs from one process in {len(wrong)} of {len(gaps)} tensors."]
-        for port in wrong[:_LISTED]:
+        head, lines = (
+            f"FAILED: {subject} differs from one process in {len(wrong)} of {len(gaps)} tensors.",
+            [],
+        )
+        for port in wrong:
             limit = f" (tolerance {allowed[port]:.2g})" if gaps[port].size < math.inf else ""
-            lines.append(f"  {_name(port)}: {gaps[port].text}{limit}")
-        more = [f"  and {len(wrong) - _LISTED} more"] * (len(wrong) > _LISTED)
-        return Report(False, "\n".join([*lines, *more, _ADVICE]))
+            lines.append(f"{_name(port)}: {gaps[port].text}{limit}")
+        return False, "\n".join(["\n  ".join([head, *first_few(lines, _LISTED)]), _ADVICE])
     counts = Counter(port.kind for port in gaps)
     loss = expected[Port("result", "loss")].item()
     closest = max((gap.size / allowed[port] for port, gap in gaps.items() if gap.size), default=0)
@@ -235,4 +240,4 @@ def _report(
         f"buffers ({counts['buffer']}). The largest difference is {closest:.0%} of its tolerance."
     )
     caveat = "" if math.isfinite(loss) else " The loss is not finite in either, so this shows little."
-    return Report(True, text + caveat)
+    return True, text + caveat

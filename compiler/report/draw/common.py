@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from torch import fx
 
 from shardfx.compiler.cost import op_cost
+from shardfx.compiler.errors import first_few
 from shardfx.compiler.ir import collectives
 from shardfx.compiler.ir.graph import Info, body, info, is_getitem, op_name, result_types
 from shardfx.compiler.ir.printing import (
@@ -128,5 +129,4 @@ def paths(module: str) -> list[str]:
 
 def some(names: Iterable[str], count: int = _NAMES_SHOWN) -> list[str]:
     """The distinct names, cut short if there are many."""
-    found = list(dict.fromkeys(filter(None, names)))
-    return found if len(found) <= count + 1 else [*found[:count], f"and {len(found) - count} more"]
+    return first_few(list(dict.fromkeys(filter(None, names))), count)
