@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +19,8 @@ Runs = tuple[tuple[int, int], ...]
 
 # Where ranks exchange messages in pairs: below this size, a copy costs less than a message of its own.
 PACK_BELOW_BYTES = 256 * 1024
+# On NCCL each tensor pays a hop's latency for every rank. Below this size a rank, a copy costs less.
+FLATTEN_BELOW_BYTES = 4 * 1024 * 1024
 
 
 @declare("communicates")
@@ -65,6 +68,31 @@ class Cut:
         outer, _, inner = self.view
         return outer * inner * sum(stop - start for start, stop in self.runs[member])
 
+    @functools.cached_property
+    def share(self) -> int:
+        """The most indices of the middle dim that a member has."""
+        return max(sum(stop - start for start, stop in runs) for runs in self.runs)
+
+    @property
+    def width(self) -> int:
+        """The elements of the largest piece."""
+        return self.view[0] * self.share * self.view[2]
+
+    @functools.cached_property
+    def chunked(self) -> bool:
+        """Whether the middle dim is cut as by `torch.chunk`."""
+        starts = range(0, self.view[1], self.share or 1)
+        chunks = [[(start, min(start + self.share, self.view[1]))] for start in starts]
+        filled = [[run for run in runs if run[0] < run[1]] for runs in self.runs]
+        return filled == chunks + [[]] * (len(filled) - len(chunks))
+
+    @property
+    def in_order(self) -> bool:
+        """Whether the tensor's memory is its pieces, one after another."""
+        filled = [run for runs in self.runs for run in runs if run[0] < run[1]]
+        starts, stops = [start for start, _ in filled], [stop for _, stop in filled]
+        return self.view[0] == 1 and [*starts, self.view[1]] == [0, *stops]
+
 
 @dataclass(frozen=True)
 class Parcel:
@@ -109,6 +137,16 @@ class Exchange:
     def can_swap(self) -> bool:
         """Whether two ranks may swap their terms. That has half a ring's latency, but is not in place."""
         return len(self.group) == 2 and self.collective.role != "gradient"
+
+    def flattened(self) -> list[int]:
+        """The parcels that share a flat buffer on NCCL, in a gather or a reduction."""
+        small = []
+        for index, parcel in enumerate(self.parcels):
+            cut = parcel.send or parcel.receive
+            piece_bytes = cut.width * parcel.dtype.itemsize if cut else parcel.nbytes / len(self.group)
+            if 0 < piece_bytes < FLATTEN_BELOW_BYTES:
+                small.append(index)
+        return small if len(small) > 1 else []
 
     @property
     def sent_bytes(self) -> int:

@@ -9,8 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from shardfx.compiler.ir.collectives import Cut, Exchange
-from shardfx.runtime.transport.messages import Piece
+from shardfx.compiler.ir.collectives import Exchange
 from shardfx.runtime.transport.pending import Group, PendingOps
 
 Finish = Callable[[], list[torch.Tensor]]
@@ -32,9 +31,6 @@ class Transport(ABC):
         self.group = group
         self.device = device
         self.count, self.member = len(exchange.group), exchange.member
-        # By member, then by parcel.
-        self.sent = self._pieces([parcel.send for parcel in exchange.parcels])
-        self.received = self._pieces([parcel.receive for parcel in exchange.parcels])
 
     @abstractmethod
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
@@ -48,9 +44,6 @@ class Transport(ABC):
         if reduction == "min":
             return dist.ReduceOp.MIN
         return dist.ReduceOp.MAX if reduction == "max" or self.dtypes[0] == torch.bool else dist.ReduceOp.SUM
-
-    def _pieces(self, cuts: Sequence[Cut | None]) -> list[list[Piece]]:
-        return [[Piece(cut, member, self.device) for cut in cuts if cut] for member in range(self.count)]
 
 
 def reducible(tensor: torch.Tensor) -> torch.Tensor:

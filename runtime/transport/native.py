@@ -1,8 +1,7 @@
 """Exchanges as the backend's own collectives, which is the way on NCCL.
 
-All parcels of an exchange go in one coalesced call. A tensor is read or written where it lies if it is cut
-into equal stretches of memory in the order of the ranks. Any other goes through a buffer with a row for each
-rank, padded to the largest piece.
+An exchange is one launch. Each tensor in it is a trip round the ring of its own, so small parcels share one
+flat buffer. Large ones are read and written where they lie, if their cut allows.
 """
 
 from __future__ import annotations
@@ -13,130 +12,87 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from shardfx.compiler.ir.collectives import Cut, Exchange
+from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.torch_private import AllgatherOptions
 from shardfx.runtime.transport.base import Finish, Transport, as_bytes, reducible, restored
-from shardfx.runtime.transport.messages import Piece
 from shardfx.runtime.transport.pending import Group, PendingOps
+from shardfx.runtime.transport.staging import Buffers, Dealt, Rows
 
 
-class _Rows:
-    """Converts between a cut tensor and the buffer that has one row for each member's piece."""
-
-    def __init__(self, cut: Cut | None, pieces: Sequence[Piece]) -> None:
-        assert cut is not None
-        outer, middle, inner = cut.view
-        count, share = len(pieces), middle // len(pieces)
-        self._pieces = pieces
-        self._even = share * count == middle and cut.runs == tuple(
-            ((member * share, (member + 1) * share),) for member in range(count)
-        )
-        self._blocks = (outer, count, share * inner)
-        self.width = max(piece.numel for piece in pieces)
-        self.in_place = self._even and outer == 1
-
-    def of(self, whole: torch.Tensor) -> torch.Tensor:
-        if self._even:
-            return whole.reshape(self._blocks).transpose(0, 1).contiguous().view(-1)
-        whole = whole.contiguous()
-        rows = whole.new_zeros(len(self._pieces), self.width)
-        for row, piece in zip(rows, self._pieces, strict=True):
-            values = piece.take(whole)
-            row[: piece.numel].view(values.shape).copy_(values)
-        return rows.view(-1)
-
-    def into(self, whole: torch.Tensor, rows: torch.Tensor) -> None:
-        outer, count, stretch = self._blocks
-        if self._even:
-            whole.view(self._blocks).copy_(rows.view(count, outer, stretch).transpose(0, 1))
-        else:
-            for row, piece in zip(rows.view(count, self.width), self._pieces, strict=True):
-                piece.put(whole, row[: piece.numel])
-
-
-class AllReduce(Transport):
-    def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
+class _Collective(Transport):
+    def __init__(self, exchange: Exchange, group: Group, device: torch.device, widths: Sequence[int]) -> None:
         super().__init__(exchange, group, device)
+        self.buffers = Buffers(exchange, widths)
+
+    def unpack(self, arrived: Sequence[torch.Tensor], rows: int) -> list[torch.Tensor]:
+        dtype = self.dtypes[0]
+        empty = torch.empty(0, dtype=dtype, device=self.device)
+        return self.buffers.unpack([restored(buffer, dtype).view(rows, -1) for buffer in arrived], empty)
+
+    def shaped(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [result.view(parcel.shape) for result, parcel in zip(results, self.parcels, strict=True)]
+
+
+class AllReduce(_Collective):
+    def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
+        super().__init__(exchange, group, device, [math.prod(parcel.shape) for parcel in exchange.parcels])
+        flattened = set(exchange.flattened())
+        self._spared = [not parcel.donated and at not in flattened for at, parcel in enumerate(self.parcels)]
         self._options = dist.AllreduceCoalescedOptions()
         self._options.reduceOp = self.reduce_op()  # type: ignore[assignment]
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
+        rows = [
+            operand.clone(memory_format=torch.contiguous_format) if spared else operand.contiguous()
+            for operand, spared in zip(operands, self._spared, strict=True)
+        ]
         # Flat, because Gloo rejects a contiguous tensor that has unusual strides in its dims of size 1.
         buffers = [
-            reducible(operand.contiguous() if parcel.donated else _copy(operand)).view(-1)
-            for operand, parcel in zip(operands, self.parcels, strict=True)
+            reducible(it).view(-1) for it in self.buffers.pack([row.view(1, row.numel()) for row in rows])
         ]
-        if filled := [buffer for buffer in buffers if buffer.numel()]:
-            sent_bytes = 2 * (self.count - 1) * sum(buffer.nbytes for buffer in filled) // self.count
-            pending.collective(
-                self.group.backend.allreduce_coalesced, filled, self._options, sent_bytes=sent_bytes
-            )
-        return lambda: [
-            restored(buffer, parcel.dtype).view(parcel.shape)
-            for buffer, parcel in zip(buffers, self.parcels, strict=True)
-        ]
+        if buffers:
+            sent_bytes = 2 * (self.count - 1) * sum(buffer.nbytes for buffer in buffers) // self.count
+            method = self.group.backend.allreduce_coalesced
+            pending.collective(method, buffers, self._options, sent_bytes=sent_bytes)
+        return lambda: self.shaped(self.unpack(buffers, 1))
 
 
-class AllGather(Transport):
+class AllGather(_Collective):
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
-        super().__init__(exchange, group, device)
-        by_parcel = zip(self.parcels, zip(*self.received, strict=True), strict=True)
-        self._rows = [_Rows(parcel.receive, pieces) for parcel, pieces in by_parcel]
+        self._rows = [Rows(parcel.receive, exchange.member, device) for parcel in exchange.parcels]
+        super().__init__(exchange, group, device, [rows.width for rows in self._rows])
         self._options = AllgatherOptions()
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
-        results = self.empty_results()
-        inputs, outputs, staged = [], [], []
-        for operand, result, rows in zip(operands, results, self._rows, strict=True):
-            if not rows.width:
-                continue
-            own = operand.contiguous()
-            if own.numel() < rows.width:
-                own = torch.nn.functional.pad(own.view(-1), (0, rows.width - own.numel()))
-            buffer = result
-            if not rows.in_place:
-                buffer = result.new_empty(self.count * rows.width)
-                staged.append((rows, result, buffer))
-            inputs.append(as_bytes(own))
-            outputs.append(as_bytes(buffer))
+        inputs = self.buffers.pack([rows.of_piece(it) for rows, it in zip(self._rows, operands, strict=True)])
+        outputs = [own.new_empty(self.count * own.numel()) for own in inputs]
         if inputs:
-            method = self.group.backend.allgather_into_tensor_coalesced
-            sent_bytes = (self.count - 1) * sum(own.nbytes for own in inputs)
-            pending.collective(method, outputs, inputs, self._options, sent_bytes=sent_bytes)
-
-        def finish() -> list[torch.Tensor]:
-            for rows, result, buffer in staged:
-                rows.into(result, buffer)
-            return results
-
-        return finish
+            pending.collective(
+                self.group.backend.allgather_into_tensor_coalesced,
+                [as_bytes(output) for output in outputs],
+                [as_bytes(own) for own in inputs],
+                self._options,
+                sent_bytes=(self.count - 1) * sum(own.nbytes for own in inputs),
+            )
+        return lambda: self.shaped(list(map(Rows.to_whole, self._rows, self.unpack(outputs, self.count))))
 
 
-class ReduceScatter(Transport):
+class ReduceScatter(_Collective):
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
-        super().__init__(exchange, group, device)
-        by_parcel = zip(self.parcels, zip(*self.sent, strict=True), strict=True)
-        self._rows = [_Rows(parcel.send, pieces) for parcel, pieces in by_parcel]
+        self._rows = [Rows(parcel.send, exchange.member, device) for parcel in exchange.parcels]
+        super().__init__(exchange, group, device, [rows.width for rows in self._rows])
         self._options = dist.ReduceScatterOptions()
         self._options.reduceOp = self.reduce_op()  # type: ignore[assignment]
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
-        inputs = [
-            reducible(rows.of(operand)).view(-1) for operand, rows in zip(operands, self._rows, strict=True)
-        ]
-        outputs = [rows.new_empty(rows.numel() // self.count) for rows in inputs]
-        if any(rows.width for rows in self._rows):
-            pending.collective(
-                self.group.backend.reduce_scatter_tensor_coalesced,
-                [output for output in outputs if output.numel()],
-                [rows for rows in inputs if rows.numel()],
-                self._options,
-                sent_bytes=(self.count - 1) * sum(output.nbytes for output in outputs),
-            )
-        return lambda: [
-            restored(output, parcel.dtype)[: math.prod(parcel.shape)].view(parcel.shape)
-            for output, parcel in zip(outputs, self.parcels, strict=True)
-        ]
+        packed = self.buffers.pack([rows.of_whole(it) for rows, it in zip(self._rows, operands, strict=True)])
+        inputs = [reducible(buffer).view(-1) for buffer in packed]
+        outputs = [buffer.new_empty(buffer.numel() // self.count) for buffer in inputs]
+        if inputs:
+            method = self.group.backend.reduce_scatter_tensor_coalesced
+            sent_bytes = (self.count - 1) * sum(output.nbytes for output in outputs)
+            pending.collective(method, outputs, inputs, self._options, sent_bytes=sent_bytes)
+        return lambda: self.shaped(list(map(Rows.to_piece, self._rows, self.unpack(outputs, 1))))
 
 
 class AllToAll(Transport):
@@ -144,23 +100,16 @@ class AllToAll(Transport):
 
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
         super().__init__(exchange, group, device)
+        self._outgoing = Dealt([parcel.send for parcel in self.parcels], self.count, device)
+        self._incoming = Dealt([parcel.receive for parcel in self.parcels], self.count, device)
         itemsize = self.dtypes[0].itemsize
-        self._sent_bytes = [itemsize * sum(piece.numel for piece in pieces) for pieces in self.sent]
-        self._received_bytes = [itemsize * sum(piece.numel for piece in pieces) for pieces in self.received]
-        self._numels = [piece.numel for pieces in self.received for piece in pieces]
+        self._sent_bytes = [itemsize * numel for numel in self._outgoing.numels]
+        self._received_bytes = [itemsize * numel for numel in self._incoming.numels]
         self._options = dist.AllToAllOptions()
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
-        wholes = [operand.contiguous() for operand in operands]
-        parts = [
-            piece.take(whole) for pieces in self.sent for piece, whole in zip(pieces, wholes, strict=True)
-        ]
-        outgoing = wholes[0].new_empty(sum(part.numel() for part in parts))
-        for part, place in zip(
-            parts, outgoing.split_with_sizes([part.numel() for part in parts]), strict=True
-        ):
-            place.view(part.shape).copy_(part)
-        incoming = outgoing.new_empty(sum(self._numels))
+        outgoing = self._outgoing.of(operands)
+        incoming = outgoing.new_empty(sum(self._incoming.numels))
         pending.collective(
             self.group.backend.alltoall_base,
             as_bytes(incoming),
@@ -172,15 +121,10 @@ class AllToAll(Transport):
         )
 
         def finish() -> list[torch.Tensor]:
+            if self._incoming.in_place:
+                return [incoming.view(self.parcels[0].shape)]
             results = self.empty_results()
-            arrived = iter(incoming.split_with_sizes(self._numels))
-            for pieces in self.received:
-                for piece, result in zip(pieces, results, strict=True):
-                    piece.put(result, next(arrived))
+            self._incoming.into(results, incoming)
             return results
 
         return finish
-
-
-def _copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.clone(memory_format=torch.contiguous_format)

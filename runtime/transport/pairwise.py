@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 import torch
 import torch.distributed as dist
 
-from shardfx.compiler.ir.collectives import Exchange
+from shardfx.compiler.ir.collectives import Cut, Exchange
 from shardfx.compiler.ir.layout import Reduction
 from shardfx.runtime.transport.base import Finish, Transport, as_bytes, reducible, restored
 from shardfx.runtime.transport.messages import Message, Piece, plan_messages, shaped
@@ -34,6 +34,9 @@ class _Pairwise(Transport):
         super().__init__(exchange, group, device)
         # Each rank begins with a different peer, so that none is everyone's first.
         self.peers = [(self.member + step) % self.count for step in range(1, self.count)]
+        # By member, then by parcel.
+        self.sent = self._pieces([parcel.send for parcel in exchange.parcels])
+        self.received = self._pieces([parcel.receive for parcel in exchange.parcels])
         self.result_messages = plan_messages(
             [math.prod(parcel.shape) for parcel in self.parcels], self.dtypes
         )
@@ -63,6 +66,9 @@ class _Pairwise(Transport):
         for buffer in buffers:
             pending.receive(buffer, peer)
         return buffers
+
+    def _pieces(self, cuts: Sequence[Cut | None]) -> list[list[Piece]]:
+        return [[Piece(cut, member, self.device) for cut in cuts if cut] for member in range(self.count)]
 
 
 class Send(_Pairwise):

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
+from shardfx.compiler.ir import collectives
 from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
 from shardfx.compiler.ir.layout import chunk_shares
 from shardfx.runtime.cluster.world import World
@@ -101,19 +102,22 @@ def check_all_reduce(world, dtype, reduction):
 
 
 def check_all_to_all(world, dtype):
-    """From consecutive rows to columns that are dealt out one by one."""
+    """From consecutive rows to columns that are dealt out one by one, or in chunks; together, and alone."""
     parcels, operands, expected = [], [], []
-    for rows, columns, inner in [(5, 7, 2), (12, 12, 8000), (1, 2, 1)]:
+    for cut, (rows, columns, inner) in itertools.product(
+        (dealt_cut, chunk_cut), [(5, 7, 2), (12, 12, 8000), (1, 2, 1), (4, 12, 3)]
+    ):
         whole = values(0, (rows, columns, inner), dtype)
         by_rows = chunk_cut((1, rows, columns * inner), world.size)
         ((start, stop),) = by_rows.runs[world.rank]
         operands.append(whole[start:stop])
-        send = dealt_cut((stop - start, columns, inner), world.size)
+        send = cut((stop - start, columns, inner), world.size)
         expected.append(piece(whole, send, world.rank))
         receive = Cut((1, rows, expected[-1][0].numel()), by_rows.runs)
         parcels.append(Parcel(tuple(expected[-1].shape), dtype, send, receive))
-    results, sent = exchange(world, "all_to_all", parcels, operands)
-    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    for chosen in (slice(4, 5), slice(7, 8), slice(4, 8), slice(None)):
+        results, sent = exchange(world, "all_to_all", parcels[chosen], operands[chosen])
+        torch.testing.assert_close(results, expected[chosen], rtol=0, atol=0)
     return sent
 
 
@@ -121,6 +125,7 @@ def reduced(world, shape, dtype, reduction):
     return functools.reduce(COMBINE[reduction], (values(rank, shape, dtype) for rank in range(world.size)))
 
 
+@mock.patch.object(collectives, "FLATTEN_BELOW_BYTES", 10_000)
 def check_collectives(transport):
     world = make_world(transport)
     sent = []

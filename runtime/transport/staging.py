@@ -1,0 +1,158 @@
+"""Arranges tensors as the backend's collectives need them, in a number of copies that ranks do not add to."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from shardfx.compiler.ir.collectives import Cut, Exchange
+from shardfx.runtime.transport.messages import Piece
+
+# NCCL moves 16 bytes at a time only if every rank's row begins at a multiple of that.
+_ALIGNMENT_BYTES = 16
+
+
+class Rows:
+    """Converts between a cut tensor and one row for each member's piece, padded to the largest.
+
+    A tensor whose outermost dim is cut by `torch.chunk` lies like those rows already, up to their end.
+    """
+
+    def __init__(self, cut: Cut | None, member: int, device: torch.device) -> None:
+        assert cut is not None
+        self._outer, self._middle, self._inner = cut.view
+        self._count, self._share = len(cut.runs), cut.share
+        self._own = sum(stop - start for start, stop in cut.runs[member])
+        self.width = cut.width
+        # Unless chunked: the index of the middle dim that each place in the rows has, and the reverse.
+        self._sources = self._places = None
+        if self.width and not cut.chunked:
+            starts, stops = (
+                torch.tensor([runs[0] if runs else (0, 0) for runs in cut.runs]).unsqueeze(2).unbind(1)
+            )
+            sources = starts + torch.arange(self._share)
+            filled = (sources < stops).view(-1).nonzero().view(-1)
+            places = torch.zeros(self._middle, dtype=torch.int64).index_put(
+                (sources.view(-1)[filled],), filled
+            )
+            self._sources = sources.view(-1).clamp(max=self._middle - 1).to(device, non_blocking=True)
+            self._places = places.to(device, non_blocking=True)
+
+    def of_whole(self, whole: torch.Tensor) -> torch.Tensor:
+        if not self.width:
+            return whole.new_empty(self._count, 0)
+        whole = whole.reshape(self._outer, self._middle, self._inner)
+        if self._sources is not None:
+            whole = whole.index_select(1, self._sources)
+        blocks = _padded(whole, self._count * self._share).reshape(self._outer, self._count, -1)
+        return blocks.transpose(0, 1).contiguous().view(self._count, self.width)
+
+    def to_whole(self, rows: torch.Tensor) -> torch.Tensor:
+        if not self.width:
+            return rows
+        whole = rows.view(self._count, self._outer, -1).transpose(0, 1).reshape(self._outer, -1, self._inner)
+        chosen = whole[:, : self._middle] if self._places is None else whole.index_select(1, self._places)
+        return chosen.contiguous()
+
+    def of_piece(self, piece: torch.Tensor) -> torch.Tensor:
+        piece = piece.reshape(self._outer, self._own, self._inner)
+        return _padded(piece, self._share).contiguous().view(1, self.width)
+
+    def to_piece(self, row: torch.Tensor) -> torch.Tensor:
+        return row.view(self._outer, self._share, self._inner)[:, : self._own].contiguous()
+
+
+class Buffers:
+    """The tensors that travel in an exchange, given rows for each parcel. Small parcels share a flat one."""
+
+    def __init__(self, exchange: Exchange, widths: Sequence[int]) -> None:
+        self._widths, self._flat = widths, exchange.flattened()
+        self._alone = sorted({index for index, width in enumerate(widths) if width} - set(self._flat))
+        itemsize = exchange.parcels[0].dtype.itemsize
+        self._flat_widths = [widths[index] for index in self._flat]
+        self._filler = -sum(self._flat_widths) % max(_ALIGNMENT_BYTES // itemsize, 1)
+
+    def pack(self, rows: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        buffers = [rows[index] for index in self._alone]
+        if parts := [rows[index] for index in self._flat]:
+            buffers.append(torch.cat([*parts, parts[0].new_empty(len(parts[0]), self._filler)], dim=1))
+        return buffers
+
+    def unpack(self, buffers: Sequence[torch.Tensor], empty: torch.Tensor) -> list[torch.Tensor]:
+        """Rows with memory of their own, so that each is freed after its own last use."""
+        rows = dict(zip(self._alone, buffers, strict=False))
+        if self._flat:
+            flat, widths = buffers[-1], [*self._flat_widths, *filter(None, [self._filler])]
+            parts = [flat.new_empty(len(flat), width) for width in widths]
+            torch.split_with_sizes_copy(flat, widths, dim=1, out=parts)
+            rows.update(zip(self._flat, parts, strict=False))
+        return [rows.get(index, empty) for index in range(len(self._widths))]
+
+
+class Dealt:
+    """Converts between cut tensors and a buffer that has all their pieces, member by member, with no padding.
+
+    Members whose pieces are alike and lie side by side are copied together.
+    """
+
+    def __init__(self, cuts: Sequence[Cut | None], count: int, device: torch.device) -> None:
+        self._cuts = [cut for cut in cuts if cut]
+        self.numels = [sum(cut.numel(member) for cut in self._cuts) for member in range(count)]
+        self.in_place = len(self._cuts) == 1 and self._cuts[0].in_order
+        self._blocks: list[tuple[int, list[Piece]]] = []
+        for _, alike in itertools.groupby(range(count), self._likeness):
+            members = list(alike)
+            joined = [Cut(cut.view, (_joined(cut, members),)) for cut in self._cuts]
+            self._blocks.append((len(members), [Piece(cut, 0, device) for cut in joined]))
+
+    def of(self, wholes: Sequence[torch.Tensor]) -> torch.Tensor:
+        wholes = [whole.contiguous() for whole in wholes]
+        if self.in_place:
+            return wholes[0]
+        buffer = wholes[0].new_empty(sum(self.numels))
+        for index, piece, place in self._places(buffer):
+            place.copy_(piece.take(wholes[index]).view(place.shape))
+        return buffer
+
+    def into(self, wholes: Sequence[torch.Tensor], buffer: torch.Tensor) -> None:
+        for index, piece, place in self._places(buffer):
+            if place.shape[1] == 1:
+                piece.put(wholes[index], place)
+            else:
+                piece.take(wholes[index]).view(place.shape).copy_(place)
+
+    def _likeness(self, member: int) -> object:
+        runs = [cut.runs[member] or ((0, 0),) for cut in self._cuts]
+        if any(len(own) > 1 for own in runs):
+            return member
+        return [
+            (stop - start, start - member * (stop - start)) if start < stop else None
+            for ((start, stop),) in runs
+        ]
+
+    def _places(self, buffer: torch.Tensor) -> list[tuple[int, Piece, torch.Tensor]]:
+        """For each parcel of each block, its part of `buffer` as (outer, member, the rest)."""
+        sizes = [sum(piece.numel for piece in pieces) for _, pieces in self._blocks]
+        found = []
+        for (members, pieces), block in zip(self._blocks, buffer.split_with_sizes(sizes), strict=True):
+            widths = [piece.numel // members for piece in pieces]
+            columns = block.view(members, sum(widths)).split_with_sizes(widths, dim=1)
+            for index, (cut, piece, column) in enumerate(zip(self._cuts, pieces, columns, strict=True)):
+                if piece.numel:
+                    found.append((index, piece, column.view(members, cut.view[0], -1).transpose(0, 1)))
+        return found
+
+
+def _joined(cut: Cut, members: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    first, last = cut.runs[members[0]], cut.runs[members[-1]]
+    return ((first[0][0], last[0][1]),) if len(members) > 1 and cut.numel(members[0]) else first
+
+
+def _padded(tensor: torch.Tensor, length: int) -> torch.Tensor:
+    """With dim 1 made up to `length`. The padding is never read, so it is left as it comes."""
+    outer, own, inner = tensor.shape
+    return (
+        tensor if own == length else torch.cat([tensor, tensor.new_empty(outer, length - own, inner)], dim=1)
+    )
