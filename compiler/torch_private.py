@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -52,6 +53,66 @@ def tracing_settings() -> Iterator[None]:
         torch._C._set_cudnn_enabled(backends[0])
         torch._C._set_mkldnn_enabled(backends[1])
         log.disabled = was_disabled
+
+
+@contextlib.contextmanager
+def symbolic_settings() -> Iterator[None]:
+    """Set torch's global switches so that ops on fake tensors leave SymInts symbolic."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    # These backends are chosen by the size of the batch, which would become a guard.
+    backends = torch.backends
+    with (
+        enable_python_dispatcher(),
+        backends.nnpack.flags(False),
+        backends.mkldnn.flags(False, None, None, None),
+    ):
+        yield
+
+
+class ShapeEnvironment:
+    """torch's record of what a trace on SymInts has assumed of them. Symbols and assumptions are sympy's."""
+
+    def __init__(self, on_pin: Callable[[Any], None]) -> None:
+        """`on_pin` is told of each symbol as it turns out to need one value."""
+        from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+        class Watched(ShapeEnv):
+            def _set_replacement(self, a: Any, tgt: Any, msg: str) -> None:
+                if tgt.is_number:
+                    on_pin(a)
+                super()._set_replacement(a, tgt, msg)
+
+        # Values that depend on data must raise, as they do without symbols.
+        self.torch = Watched(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+
+    def symbol(self, hint: int) -> Any:
+        """A new SymInt, which torch takes to be at least 2."""
+        from torch._dynamo.source import ConstantSource
+        from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+        source = ConstantSource(f"size{len(self.torch.var_to_range)}")
+        return self.torch.create_symintnode(
+            self.torch.create_symbol(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source
+        )
+
+    def assumptions(self) -> Iterator[Any]:
+        import sympy  # type: ignore[import-untyped]
+
+        for symbol, bounds in self.torch.var_to_range.items():
+            yield sympy.Ge(symbol, bounds.lower, evaluate=False)
+            if bounds.upper.is_Integer:
+                yield sympy.Le(symbol, bounds.upper, evaluate=False)
+        yield from (guard.expr for guard in self.torch.guards)
+        yield from (check.expr for checks in self.torch.deferred_runtime_asserts.values() for check in checks)
+
+    def divisors(self) -> dict[Any, int]:
+        """For some symbols, a number that divides them."""
+        found: dict[Any, int] = {}
+        for symbol, divisor in (remainder.args for remainder in self.torch.divisible):
+            if symbol.is_Symbol and divisor.is_Integer:
+                found[symbol] = math.lcm(found.get(symbol, 1), int(divisor))
+        return found
 
 
 def mark_as_parameter(fake: torch.Tensor) -> None:

@@ -17,9 +17,11 @@ from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.capture.guards.aliases import check_aliases, trainable_memory
 from shardfx.compiler.capture.result_grads import likely_used, prune
 from shardfx.compiler.errors import CompileError, ShardfxWarning
-from shardfx.compiler.ir.graph import Origin, TensorType
+from shardfx.compiler.ir.graph import Origin, TensorType, info, placeholders, shape
+from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.ir.program import Program, Storage
+from shardfx.compiler.ir.sizes import hint, varies
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode, Trace
 from shardfx.compiler.report.dump import write_dump
 from shardfx.compiler.spec import Spec, match_layouts
@@ -33,6 +35,7 @@ from shardfx.passes.sharding.follow_dims import find_row_cut
 from shardfx.passes.sharding.plan_batch import Batch, plan_batch
 from shardfx.passes.sharding.plan_storage import plan_storage
 from shardfx.passes.sharding.split_results import held_rows
+from shardfx.shapes.padding import Padding
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 
@@ -92,6 +95,7 @@ class Compiler:
         # Kept from planning stages, for the first compile.
         self._example: tuple[Signature, Trace] | None = None
         self._prepared: dict[fx.Graph, fx.Graph] = {}
+        self._padding = Padding(spec.pads)
         self._trainable = trainable_memory(model)
         self._inputs_checked = False
         self._warned: set[str] = set()
@@ -129,12 +133,20 @@ class Compiler:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         rows: Mapping[str, tuple[int, ...]] | None = None,
+        shapes: Mapping[str, Shape] | None = None,
     ) -> Compiled:
-        """With `rows`, each rank along `data_axes` will pass only that many rows of those inputs."""
+        """With `rows`, each rank along `data_axes` will pass only that many rows of those inputs.
+
+        `shapes` are the inputs' own, with sizes that vary in place of some of their dims.
+        """
         storage = self.storage((args, kwargs))
-        call = bind(self._model, self._loss, mode, args, kwargs)
-        batch = self._batch(call, rows or {})
+        call = self._padding.apply(bind(self._model, self._loss, mode, args, kwargs))
+        call = replace(call, varying={name: it for name, it in (shapes or {}).items() if varies(it)})
+        batch = self._batch(call, call.shapes, rows or {})
         trace = self._capture(call) if batch.exact else self._capture_pieces(call, batch)
+        if call.varying and batch.exact:
+            # The model may have shown that two sizes are one, or that a size has a factor.
+            batch = self._batch(call, _input_shapes(trace), rows or {})
         check_aliases(self._model, trace, self._trainable)
         prepared, self._prepared = self._prepared.get(trace.graph), {}
         like_ddp = self._autograd and mode not in WITH_LOSS
@@ -181,7 +193,7 @@ class Compiler:
                 "A pipeline needs an example, because the trace decides which rank stores which parameter. "
                 "Pass one batch: shardfx.compile(model, spec, example=batch)."
             )
-        call = bind(self._model, self._loss, self.example_mode, *example)
+        call = self._padding.apply(bind(self._model, self._loss, self.example_mode, *example))
         trace = self._capture(call)
         self._example = signature(self._model, call), trace
         owners = stage_owners(pipeline.schedule, self.mesh.size(pipeline.axis), pipeline.chunks)
@@ -194,8 +206,7 @@ class Compiler:
             for name, stored in storage.items()
         }
 
-    def _batch(self, call: Call, rows: Mapping[str, tuple[int, ...]]) -> Batch:
-        shapes = {name: tuple(tensor.shape) for name, tensor in call.tensors.items()}
+    def _batch(self, call: Call, shapes: Mapping[str, Shape], rows: Mapping[str, tuple[int, ...]]) -> Batch:
         # A later call may leave a named input out, and a plain forward may have other names than the loss.
         required = not self._inputs_checked and call.mode in (*WITH_LOSS, self.example_mode)
         dims = match_layouts(
@@ -206,7 +217,7 @@ class Compiler:
 
     def _capture(self, call: Call) -> Trace:
         kept, self._example = self._example, None
-        if kept and kept[0] == signature(self._model, call):
+        if kept and not call.varying and kept[0] == signature(self._model, call):
             return kept[1]
         return capture(
             self._model,
@@ -215,16 +226,18 @@ class Compiler:
             spec=self.spec,
             mesh=self.mesh,
             device=self._device,
-            twice=self._runs,
+            twice=self._runs and not call.varying,  # a call with fixed sizes came first
         )
 
     def _capture_pieces(self, call: Call, batch: Batch) -> Trace:
-        whole = {name: call.tensors[name] for name in batch.batched}
-        traces = {
-            count: self._capture(call.with_tensors({name: tensor[:count] for name, tensor in whole.items()}))
-            for count in dict.fromkeys(batch.pieces)
-        }
-        types = {name: TensorType(tuple(tensor.shape), tensor.dtype) for name, tensor in whole.items()}
+        types = {name: TensorType(call.shapes[name], call.tensors[name].dtype) for name in batch.batched}
+
+        def piece(rows: int) -> Call:
+            shapes = call.shapes | {name: (rows, *kind.shape[1:]) for name, kind in types.items()}
+            cut = call.with_tensors({name: call.tensors[name][: hint(rows)] for name in types})
+            return replace(cut, varying={name: it for name, it in shapes.items() if varies(it)})
+
+        traces = {count: self._capture(piece(count)) for count in dict.fromkeys(batch.pieces)}
         return join_microbatches([traces[count] for count in batch.pieces], batch.pieces, types)
 
     def _write_dump(self, pass_name: str, graph: fx.Graph) -> None:
@@ -260,6 +273,11 @@ class Compiler:
                     f"Every rank along the axis {axis} repeats the same compute. Split something over it, "
                     f"for example the batch with `input ** ({axis}, ...)`."
                 )
+
+
+def _input_shapes(trace: Trace) -> dict[str, Shape]:
+    ports = ((info(node).port, node) for node in placeholders(trace.graph))
+    return {port.name: shape(node) for port, node in ports if port and port.kind == "input"}
 
 
 def _list_ops(origins: Sequence[Origin]) -> str:

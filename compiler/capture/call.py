@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
+from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode
 
 Loss = Callable[..., Any]
@@ -24,6 +25,12 @@ class Call:
     tensors: dict[str, torch.Tensor]  # the leaves that are tensors
     positional: tuple[Tree, ...]
     keywords: tuple[tuple[str, Tree], ...]
+    # Shapes with sizes that vary, to trace with in place of the tensors' own, which have their hints.
+    varying: Mapping[str, Shape] = field(default_factory=dict)
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: self.varying.get(name) or tuple(it.shape) for name, it in self.tensors.items()}
 
     @property
     def others(self) -> dict[str, object]:

@@ -14,6 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from shardfx.compiler.capture.pytrees import SYMBOLIC
+from shardfx.compiler.capture.symbolic import hinted
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import is_getitem, op_name, tensor_type
 from shardfx.compiler.torch_private import SHORTCUT_PROBES, DataDependentOutputException, storage_id
@@ -72,6 +74,9 @@ class ConstantValues:
         self._changed: set[int] = set()
         self._waiting: list[fx.Node] = []
         self._values: dict[fx.Node, Any] = {}
+        self._sizes: dict[
+            int, dict[int, Any]
+        ] = {}  # by storage: the SymInts that its values depend on, by id
 
     def add_constant(self, node: fx.Node, fake: Tensor, real: Tensor) -> None:
         if not real.is_meta:
@@ -86,8 +91,17 @@ class ConstantValues:
         if self._are_fixed(operands) or not reads_operands(node):
             self._fixed.update(map(storage_id, results))
             self._waiting.append(node)
+            sizes = self._sizes_behind(
+                operands, (node.args, node.kwargs, [tuple(it.shape) for it in results])
+            )
+            self._sizes |= dict.fromkeys(map(storage_id, (*results, *written)), sizes)
         else:
             self._fixed.difference_update(map(storage_id, written))
+
+    def _sizes_behind(self, tensors: Sequence[Tensor], arguments: Any) -> dict[int, Any]:
+        found = {key: it for tensor in tensors for key, it in self._sizes.get(storage_id(tensor), {}).items()}
+        fx.node.map_aggregate(arguments, lambda it: isinstance(it, SYMBOLIC) and found.setdefault(id(it), it))
+        return found
 
     def _are_fixed(self, tensors: Sequence[Tensor]) -> bool:
         return all(storage_id(tensor) in self._fixed for tensor in tensors)
@@ -98,13 +112,13 @@ class ConstantValues:
         if is_getitem(node) and node.all_input_nodes[0] in self._values:
             return self._values[node.all_input_nodes[0]][node.args[1]]
         # The operand of an op like `ones_like`.
-        return torch.empty(tensor_type(node).shape, dtype=tensor_type(node).dtype, device="cpu")
+        return torch.empty(hinted(tensor_type(node).shape), dtype=tensor_type(node).dtype, device="cpu")
 
     def _catch_up(self) -> None:
         """Run everything in order, because a write changes tensors that do not descend from it."""
         for node in self._waiting:
             if callable(node.target):
-                args, kwargs = fx.map_arg((node.args, node.kwargs), self._value)
+                args, kwargs = fx.map_arg(hinted((node.args, node.kwargs)), self._value)
                 device = {"device": "cpu"} if "device" in kwargs else {}
                 self._values[node] = node.target(*args, **{**kwargs, **device})
             else:
@@ -123,8 +137,10 @@ class ConstantValues:
         """The real result of an op that fake tensors cannot run for `reason`."""
         if self._are_fixed(operands):
             self._catch_up()
+            for size in self._sizes_behind(operands, (args, kwargs)).values():
+                bool(size == hinted(size))  # torch notes that the answer holds for this size alone
             args, kwargs = fx.node.map_aggregate(
-                (args, kwargs), lambda x: self._value(node_of(x)) if isinstance(x, Tensor) else x
+                hinted((args, kwargs)), lambda x: self._value(node_of(x)) if isinstance(x, Tensor) else x
             )
             return op(*args, **kwargs)
         if not isinstance(reason, DataDependentOutputException):

@@ -10,7 +10,9 @@ from torch import fx
 
 from shardfx.compiler.capture.functionalize import finish
 from shardfx.compiler.capture.recorder import Recorder
+from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.ir.graph import Origin, operands, result_types, tensor_type
+from shardfx.compiler.ir.sizes import guards_of
 
 _GRAPHS: dict[Hashable, fx.Graph | None] = {}
 _MOST_GRAPHS = 4096
@@ -27,11 +29,13 @@ def expand(
     """
     named: Any = node.kwargs.get("device")
     device = device or named or torch.device("cpu")
-    key = (function, device, repr(_arguments(node, tensor_type)))
+    arguments = _arguments(node, tensor_type)
+    guards = guards_of(arguments)  # sizes of different compiles may read alike
+    key = (function, device, repr(arguments), guards)
     if key not in _GRAPHS:
         if len(_GRAPHS) >= _MOST_GRAPHS:
             _GRAPHS.clear()
-        _GRAPHS[key] = _trace(function, node, device)
+        _GRAPHS[key] = _trace(function, node, device, guards and Symbols())
     return _GRAPHS[key]
 
 
@@ -39,12 +43,15 @@ def _arguments(node: fx.Node, replace: Callable[[fx.Node], Any]) -> Any:
     return fx.map_arg((node.args, node.kwargs), replace)
 
 
-def _trace(function: Callable[..., Any], node: fx.Node, device: torch.device) -> fx.Graph | None:
-    recorder = Recorder(lambda op, tensors: Origin(op=op), device)
+def _trace(
+    function: Callable[..., Any], node: fx.Node, device: torch.device, symbols: Symbols | None
+) -> fx.Graph | None:
+    recorder = Recorder(lambda op, tensors: Origin(op=op), device, symbols)
     fakes = iter([recorder.placeholder(tensor_type(operand), None) for operand in operands(node)])
     args, kwargs = _arguments(node, lambda _: next(fakes))
+    args, kwargs = symbols.to_torch((args, dict(kwargs))) if symbols else (args, kwargs)
     no_autocast = torch.autocast(recorder.fake_device.type, enabled=False)
-    with torch.inference_mode(False), torch.no_grad(), no_autocast, recorder.fakes, recorder:
+    with torch.inference_mode(False), torch.no_grad(), no_autocast, recorder.active():
         found = function(*args, **kwargs)
     if found is NotImplemented:
         return None

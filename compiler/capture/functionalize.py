@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from shardfx.compiler.capture.recorder import Recorder
+from shardfx.compiler.capture.symbolic import put_sizes
 from shardfx.compiler.ir.graph import Origin, body, info, placeholders, remove_dead, tensor_type
 
 
@@ -21,6 +22,8 @@ def finish(recorder: Recorder, results: Sequence[fx.Node]) -> fx.Graph:
         graph = recorder.graph
     graph.output(tuple(results))
     remove_dead(graph)
+    if recorder.symbols:
+        put_sizes(graph, recorder.symbols.reader())
     if backward := next((node for node in body(graph) if info(node).origin.phase == "backward"), None):
         nodes = body(graph)
         for node in nodes[nodes.index(backward) :]:
@@ -52,9 +55,9 @@ def _functionalize(source: Recorder, results: Sequence[fx.Node]) -> tuple[fx.Gra
         current = None
         return [values[node] for node in results]
 
-    target = Recorder(locate, source.device)
+    target = Recorder(locate, source.device, source.symbols)
     inputs = [target.placeholder(tensor_type(node), info(node).port) for node in placeholders(source.graph)]
-    with target.fakes, target, torch.no_grad(), torch.autocast(target.fake_device.type, enabled=False):
+    with target.active(), torch.no_grad(), torch.autocast(target.fake_device.type, enabled=False):
         values = torch.func.functionalize(run)(*inputs)
     # The only writes left copy new values back to the inputs, and nothing uses them.
     return target.graph, [target.node(value) for value in values]

@@ -17,7 +17,9 @@ import torch
 from torch import nn
 
 SCALARS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device})
-_OPAQUE = (torch.Tensor, nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_TRACED = (torch.Tensor, *SYMBOLIC)  # what a trace has in place of values that differ from call to call
+_OPAQUE = (*_TRACED, nn.Module, type, enum.Enum, types.ModuleType, types.FunctionType, types.MethodType)
 
 
 class Branch(NamedTuple):
@@ -52,13 +54,13 @@ def _holds_tensor(value: object, seen: set[int]) -> bool:
         return False
     seen.add(id(value))
     children = (child for _, child in (*_items(value), *attributes(value).items()))
-    return isinstance(value, torch.Tensor) or any(_holds_tensor(child, seen) for child in children)
+    return isinstance(value, _TRACED) or any(_holds_tensor(child, seen) for child in children)
 
 
 def flatten(value: object, name: str, leaves: dict[str, object], above: tuple[int, ...] = ()) -> Tree:
     """Add the leaves of `value` to `leaves`, named `name.key.key`, and give its structure."""
     is_container = isinstance(value, list | tuple | Mapping)
-    is_leaf = not is_container and (isinstance(value, torch.Tensor) or not _holds_tensor(value, set()))
+    is_leaf = not is_container and (isinstance(value, _TRACED) or not _holds_tensor(value, set()))
     if is_leaf or id(value) in above:
         # Keys like 0 and "0" print alike.
         while leaves.setdefault(name, value) is not value:

@@ -1,12 +1,13 @@
 """Record the ATen ops that run on fake tensors as an FX graph.
 
-This is `make_fx` without proxies or symbolic shapes, and with each node's `Info` filled in as it is made.
+This is `make_fx` without proxies, and with each node's `Info` filled in as it is made.
 """
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from shardfx.compiler.capture.constant_values import ConstantValues
+from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, info, set_info
 from shardfx.compiler.ops.constraint import CONSTRAIN
@@ -28,6 +30,7 @@ from shardfx.compiler.torch_private import (
     real_tensors,
     schema,
     storage_id,
+    symbolic_settings,
 )
 
 aten = torch.ops.aten
@@ -105,13 +108,15 @@ def _check_one_dtype(operands: Sequence[Tensor]) -> None:
 
 
 class Recorder(TorchDispatchMode):
-    """Enter `fakes`, then this. All tensors are on one device, which the graph calls `device`."""
+    """Records while it is `active`. All tensors are on one device, which the graph calls `device`."""
 
     supports_higher_order_operators = True  # to refuse them in words of our own
 
-    def __init__(self, locate: Locate, device: torch.device) -> None:
+    def __init__(self, locate: Locate, device: torch.device, symbols: Symbols | None = None) -> None:
+        """With `symbols`, sizes may vary. The graph has SymInts for them until it is finished."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.fakes = FakeTensorMode()
+        self.symbols = symbols
+        self.fakes = FakeTensorMode(shape_env=symbols.environment.torch if symbols else None)
         self.graph = fx.Graph()
         self.device = device
         # Autograd on fake CUDA tensors aborts a process that has no GPU.
@@ -130,6 +135,11 @@ class Recorder(TorchDispatchMode):
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
         self._last_placeholder: fx.Node | None = None
 
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        with symbolic_settings() if self.symbols else contextlib.nullcontext(), self.fakes, self:
+            yield
+
     def node(self, tensor: Tensor) -> fx.Node:
         return self._nodes[id(self._fake(tensor))][1]
 
@@ -138,6 +148,7 @@ class Recorder(TorchDispatchMode):
 
     def placeholder(self, kind: TensorType, port: Port | None, real: Tensor | None = None) -> Tensor:
         """A new input of the graph. It also stands in for `real` wherever an op is given that."""
+        kind = self.symbols.to_torch(kind) if self.symbols else kind
         with real_tensors(), self.fakes:
             if kind.stride is None:
                 fake = torch.empty(kind.shape, dtype=kind.dtype, device=self.fake_device)

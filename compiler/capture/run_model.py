@@ -20,6 +20,7 @@ from shardfx.compiler.capture.overrides import Replacements
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.recorder import UNREGISTERED, Recorder
 from shardfx.compiler.capture.result_grads import seed_results
+from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Port, TensorType
 from shardfx.compiler.ir.mesh import Mesh
@@ -120,7 +121,7 @@ class ModelRun:
         self.model, self.call, self.loss, self.spec = model, call, loss, spec
         self.origins = Origins(model, entry=ModelRun.run.__code__)
         self.constraints = Constraints(model, spec, mesh)
-        self.recorder = Recorder(self.origins.here, device)
+        self.recorder = Recorder(self.origins.here, device, Symbols() if call.varying else None)
         self.originals: dict[Port, Tensor] = {Port("param", name): p for name, p in model.named_parameters()}
         self.originals |= {Port("buffer", name): b for name, b in model.named_buffers()}
         self._refuse_hooks(self.originals)
@@ -154,7 +155,8 @@ class ModelRun:
         inputs = {Port("input", name): tensor for name, tensor in sorted(self.call.tensors.items())}
         for port, real in (self.originals | inputs).items():
             stride = real.stride() if port.kind == "param" else None
-            kind = TensorType(tuple(real.shape), real.dtype, stride)
+            shape = self.call.shapes[port.name] if port.kind == "input" else tuple(real.shape)
+            kind = TensorType(shape, real.dtype, stride)
             fake = recorder.placeholder(kind, port, None if port.kind == "input" else real)
             if port.kind == "param":
                 mark_as_parameter(fake)
@@ -211,8 +213,7 @@ class ModelRun:
                 tracing_settings(),
                 torch.set_grad_enabled(self.call.mode in WITH_BACKWARD),
                 torch.autograd.set_multithreading_enabled(False),
-                self.recorder.fakes,
-                self.recorder,
+                self.recorder.active(),
                 drawing_from(self.stand_ins[KEY]),
                 GroupedMatmuls(self.spec, traced=True),
                 Replacements(self.recorder.device, self._assign_data),

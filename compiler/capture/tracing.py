@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -68,6 +68,8 @@ def _trace(step: ModelRun, state: State, twice: bool) -> Trace:
     nodes = {port: recorder.node(tensor) for port, tensor in outputs.items()}
     check_repeatable(step, before, draws, outcome, nodes, lambda result: _take_apart(result)[0], twice)
     graph = finish(recorder, list(nodes.values()))
+    if recorder.symbols:
+        rebuild = replace(rebuild, others=recorder.symbols.read_leaves(rebuild.others))
     constants = {}
     for node in placeholders(graph):
         port = info(node).port

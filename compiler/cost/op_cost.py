@@ -16,6 +16,7 @@ from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import TensorType, info, op_name, operands, result_types, tensor_type
 from shardfx.compiler.ir.queries import only_renames
+from shardfx.compiler.ir.sizes import at_hints
 from shardfx.compiler.ops import grouped
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
 
@@ -29,7 +30,7 @@ def flops(node: fx.Node) -> int:
     if op not in flop_registry and op not in _FORMULAS:
         return 0
     arguments = fx.map_arg((node.args, tuple(node.kwargs.items())), lambda value: info(value).type)  # type: ignore[arg-type, return-value]
-    return _count(op, arguments, info(node).type)
+    return _count(op, *at_hints((arguments, info(node).type)))
 
 
 @functools.lru_cache(maxsize=4096)

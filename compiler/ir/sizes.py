@@ -25,6 +25,7 @@ from typing import Any, TypeVar
 
 Bindings = Mapping[str, int]
 _Value = TypeVar("_Value")
+_remembered = functools.lru_cache(maxsize=4096)  # every layer repeats the same arithmetic
 
 
 class HostInt:
@@ -101,7 +102,7 @@ def _arithmetic(on_sizes: Callable[[Any, Any], Any], on_floats: Callable[[Any, A
     def apply(left: Any, right: Any) -> Any:
         if isinstance(left, float) or isinstance(right, float):
             return on_floats(float(left), float(right))
-        known = isinstance(left, int | Size) and isinstance(right, int | Size)
+        known = isinstance(left, _INTEGERS) and isinstance(right, _INTEGERS)
         return on_sizes(left, right) if known else NotImplemented
 
     return apply, lambda self, other: apply(other, self)
@@ -120,6 +121,7 @@ def _size(terms: _Terms) -> Any:
     return Size(terms) if any(terms) else terms.get((), 0)
 
 
+@_remembered
 def _add(left: int | Size, right: int | Size) -> Any:
     terms = dict(_terms(left))
     for product, count in _terms(right).items():
@@ -127,6 +129,7 @@ def _add(left: int | Size, right: int | Size) -> Any:
     return _size(terms)
 
 
+@_remembered
 def _multiply(left: int | Size, right: int | Size) -> Any:
     if left == 1 or right == 1:
         return right if left == 1 else left
@@ -138,6 +141,7 @@ def _multiply(left: int | Size, right: int | Size) -> Any:
     return _size(terms)
 
 
+@_remembered
 def _floor_divide(top: Any, bottom: Any) -> Any:
     if bottom == 1 or top == 0:
         return top
@@ -178,7 +182,7 @@ class Size(HostInt):
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Size) and self.terms == other.terms
+        return self is other or (isinstance(other, Size) and self.terms == other.terms)
 
     def __repr__(self) -> str:
         texts = sorted(
@@ -214,6 +218,9 @@ class Size(HostInt):
         return self.hint
 
 
+_INTEGERS = (int, Size)
+
+
 def as_size(atom: Atom) -> Any:
     return Size({(atom,): 1})
 
@@ -224,7 +231,7 @@ def hint(size: Any) -> Any:
 
 
 def decide(comparison: Callable[[Any, Any], bool], left: Any, right: Any) -> bool:
-    if isinstance(left, int | Size) and isinstance(right, int | Size):
+    if isinstance(left, _INTEGERS) and isinstance(right, _INTEGERS):
         left, right = left - right, 0
     if not (isinstance(left, Size | Formula) or isinstance(right, Size | Formula)):
         return comparison(left, right)
@@ -281,7 +288,7 @@ def slice_bounds(start: int | None, stop: int | None, size: int) -> tuple[int, i
     return 0 if start is None else place(start), size if stop is None else place(stop)
 
 
-@functools.lru_cache(maxsize=4096)
+@_remembered
 def _cofactors(left: Any, right: Any) -> tuple[Any, Any, Any]:
     """The greatest common divisor, and what is left of each."""
     # Only sizes that vary need sympy, which takes long to import.
@@ -321,9 +328,21 @@ def map_sizes(value: _Value, function: Callable[[Any], Any]) -> _Value:
     return found  # type: ignore[no-any-return]
 
 
+def guards_of(value: object) -> Guards | None:
+    """Those of the compile that the sizes in `value` belong to, if it has any."""
+    found: list[Size | Formula] = []
+    map_sizes(value, lambda size: found.append(size) or size)  # type: ignore[func-returns-value]
+    return found[0].guards if found else None
+
+
 def varies(value: object) -> bool:
     """Whether there is a size that varies anywhere in `value`."""
-    return map_sizes(value, hint) is not value
+    return guards_of(value) is not None
+
+
+def at_hints(value: _Value) -> _Value:
+    """`value` as it is in the call being compiled, for estimates of cost."""
+    return map_sizes(value, hint)
 
 
 def bound(value: _Value, bindings: Bindings) -> _Value:

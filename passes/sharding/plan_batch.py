@@ -57,6 +57,8 @@ def plan_batch(
 ) -> Batch:
     """The batch is dim 0 of the first input that the spec splits there, and of all that are as long."""
     dims = {name: entries for name, entries in dims.items() if entries}
+    # Equal in value, and now in form too.
+    rows = {name: _adding_up(counts, shapes[name][0]) for name, counts in rows.items()}
     for name in rows:
         rest = dims.get(name, ((),) * len(shapes[name]))[1:]
         dims[name] = (data_axes, *(tuple(axis for axis in axes if axis not in data_axes) for axes in rest))
@@ -76,5 +78,11 @@ def plan_batch(
     # The numbers depend on these pieces, so they are `torch.tensor_split`'s even if the rows vary.
     longer = fixed(size % count)
     pieces = tuple(size // count + (index < longer) for index in range(count))
+    pieces = tuple(piece if piece > 1 else fixed(piece) for piece in pieces)
     batched = tuple(name for name in names if same(shapes[name][0], size))
     return replace(batch, batched=batched, microbatches=count, pieces=pieces)
+
+
+def _adding_up(counts: tuple[int, ...], total: int) -> tuple[int, ...]:
+    last = max((at for at, count in enumerate(counts) if count != 0), default=0)
+    return (*counts[:last], total - sum(counts[:last]), *counts[last + 1 :])

@@ -24,6 +24,7 @@ from shardfx.passes.request import Backend
 from shardfx.planning import Plan
 from shardfx.runtime.execute.in_process import simulate
 from shardfx.runtime.model.members import check_shardable
+from shardfx.shapes.padding import Padding
 from shardfx.verification.reference import named_results, run_eagerly
 
 Values = Mapping[Port, Tensor]
@@ -65,7 +66,7 @@ def verify(
     tuple of positional inputs, or a dict of keyword ones. The model is left unchanged.
     """
     spec, (args, kwargs) = load_spec(spec), split_example(example)
-    call = bind(model, loss, "train", args, kwargs)
+    call = Padding(spec.pads).apply(bind(model, loss, "train", args, kwargs))
     values = _values(model, call.tensors)
     check_shardable(model)
     compiler = Compiler(

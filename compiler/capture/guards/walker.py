@@ -36,6 +36,7 @@ from shardfx.compiler.capture.guards.facts import (
     keys_fact,
     tensor_facts,
 )
+from shardfx.compiler.capture.pytrees import SYMBOLIC
 from shardfx.compiler.torch_private import FakeTensor, module_hooks, module_tables
 
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
@@ -201,7 +202,7 @@ class Walk:
         self._add(path, owner, table, key, partial(get, key, ABSENT), scope, sure)
 
     def _visit(self, value: Any, path: str, scope: Scope) -> Hashable:
-        if is_scalar(value):
+        if is_scalar(value) or isinstance(value, SYMBOLIC):
             return repr(value)
         if not scope.width and callable(value) and not isinstance(value, nn.Module | types.MethodType):
             return Identity(id(value), value)

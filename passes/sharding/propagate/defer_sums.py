@@ -10,6 +10,7 @@ import math
 from shardfx.compiler.ir.graph import info, result_types, tensor_type
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.queries import is_cast, leads_out
+from shardfx.compiler.ir.sizes import at_hints
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
 
@@ -30,13 +31,13 @@ def defer_sums(state: PropagationState) -> None:
 
 
 def _grows(op: Op, members: tuple[int, ...]) -> bool:
-    before = [tensor_type(op.operands[index]) for index in members]
-    after = [kind for kind in result_types(op.node) if kind]
+    before = at_hints([tensor_type(op.operands[index]) for index in members])
+    after = at_hints([kind for kind in result_types(op.node) if kind])
     # A finished gradient is reduced in its parameter's shape and dtype, where it can join a bucket.
     if leads_out(op.node):
         return False
     if is_cast(op.node):
-        return after[0].nbytes > before[0].nbytes
+        return after[0].dtype.itemsize > before[0].dtype.itemsize
     return sum(math.prod(kind.shape) for kind in after) > sum(math.prod(kind.shape) for kind in before)
 
 

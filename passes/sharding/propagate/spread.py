@@ -17,6 +17,7 @@ from torch import fx
 from shardfx.compiler.ir.graph import info, shape, tensor_type
 from shardfx.compiler.ir.layout import Split, chunk
 from shardfx.compiler.ir.queries import Dependencies, leads_out
+from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.rules.rule import FactorSplit, Places
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
@@ -120,7 +121,7 @@ class Spread:
         if self.blocked:
             return True, -len(self.taken)
         sums = [
-            (any(map(self.dependencies.is_weight, op.operands)), tensor_type(value).nbytes)
+            (any(map(self.dependencies.is_weight, op.operands)), hint(tensor_type(value).nbytes))
             for op, factor_split, _ in self.taken
             for index, value in op.results.items()
             if factor_split.factor not in op.rule.results[index]

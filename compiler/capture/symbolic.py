@@ -1,0 +1,167 @@
+"""Trace on sizes that vary. torch's fake tensors take them as SymInts, and the graph gets `Size`s back."""
+
+from __future__ import annotations
+
+import math
+import operator
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler.capture.guards.code import is_users
+from shardfx.compiler.capture.pytrees import SYMBOLIC
+from shardfx.compiler.ir import sizes
+from shardfx.compiler.ir.graph import TensorType, info, update
+from shardfx.compiler.ir.sizes import Atom, Formula, Size, decide, fixed, hint, map_sizes
+from shardfx.compiler.torch_private import ShapeEnvironment
+
+# By the class of a sympy expression. These functions take Sizes, and record a guard for each choice.
+_ON_SIZES: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "Pow": lambda base, power: math.prod([base] * power),
+    "PowByNatural": lambda base, power: math.prod([base] * power),
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": max,
+    "Min": min,
+    "Abs": lambda size: max(size, -size),
+    "And": lambda *conditions: all(conditions),
+    "Or": lambda *conditions: any(conditions),
+    "Not": operator.not_,
+    "Where": lambda condition, yes, no: yes if condition else no,
+    "ExprCondPair": lambda value, condition: (value, condition),
+    "Piecewise": lambda *cases: next(value for value, condition in cases if condition),
+}
+_COMPARISONS = {"==": "eq", "!=": "ne", "<": "lt", "<=": "le", ">": "gt", ">=": "ge"}
+# These take or give floats, and are worked out on each call. They also take SymInts.
+_FORMULAS: dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "Max": torch.sym_max,
+    "Min": torch.sym_min,
+    "Pow": operator.pow,
+    "FloatPow": operator.pow,
+    "FloatTrueDiv": operator.truediv,
+    "IntTrueDiv": operator.truediv,
+    "ToFloat": torch.sym_float,
+    "OpaqueUnaryFn_sqrt": torch.sym_sqrt,
+    "TruncToInt": math.trunc,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
+    "RoundToInt": round,
+}
+
+
+def hinted(value: Any) -> Any:
+    """`value` with the hints of its SymInts, and no guard."""
+    return fx.node.map_aggregate(value, lambda it: it.node.hint if isinstance(it, SYMBOLIC) else it)
+
+
+def _users_line() -> str:
+    frames = (it for it in traceback.walk_stack(None) if is_users(it[0].f_globals.get("__name__")))
+    return next((f"{frame.f_code.co_filename}:{line}" for frame, line in frames), "torch")
+
+
+def _formula(function: Callable[..., Any], *args: Any) -> Any:
+    if len(args) > 2:
+        return _formula(function, _formula(function, *args[:2]), *args[2:])
+    found = Formula(function, args)
+    if not sizes.varies(args):
+        return found.hint
+    return sizes.as_size(found) if isinstance(found.hint, int) else found
+
+
+class Symbols:
+    """The SymInts of one trace, or of one rank's kernels, and the sizes that they stand for."""
+
+    def __init__(self) -> None:
+        self.environment = ShapeEnvironment(lambda it: sizes.pin(self._meanings[it], _users_line()))
+        self._made: dict[Atom, Any] = {}
+        self._meanings: dict[Any, Any] = {}  # by sympy symbol
+
+    def to_torch(self, value: Any) -> Any:
+        """`value` with SymInts in place of its sizes."""
+        return map_sizes(value, self._symint)
+
+    def _symint(self, size: Any) -> Any:
+        if isinstance(size, Formula):
+            return size.function(*self.to_torch(size.args))
+        return size.of_atoms(self._atom)
+
+    def _atom(self, atom: Atom) -> Any:
+        """Each atom gets a symbol of its own, so that it comes back as it went in."""
+        if atom not in self._made:
+            shift = max(0, 2 - atom.hint)  # torch takes every symbol to be at least 2
+            symint = self.environment.symbol(atom.hint + shift)
+            self._meanings[symint.node.expr] = sizes.as_size(atom) + shift
+            self._made[atom] = symint - shift if shift else symint
+        return self._made[atom]
+
+    def keep_guards(self) -> None:
+        """Record what torch has assumed so far."""
+        known = dict(self._meanings)
+        for assumption in self.environment.assumptions():
+            holds = self._read(assumption, known)
+            assert holds, f"{assumption} does not hold in the call being compiled"
+
+    def reader(self) -> Callable[[Any], Any]:
+        """Once tracing is over: a function that gives a value with sizes in place of its SymInts."""
+        self.keep_guards()
+        known = dict(self._meanings)
+        # Written as `4 * (seq // 4)`, a size shows the rules that it has the factor.
+        for symbol, divisor in self.environment.divisors().items():
+            known[symbol] = divisor * (known[symbol] // divisor)
+
+        def read(value: Any) -> Any:
+            return self._read(value.node.expr, known) if isinstance(value, SYMBOLIC) else value
+
+        return lambda value: fx.node.map_aggregate(value, read)
+
+    def read_leaves(self, leaves: Mapping[str, object]) -> dict[str, object]:
+        """The plain values of a call's result, such as a count of tokens, with sizes in place of SymInts."""
+        read = self.reader()
+        return {name: read(leaf) if isinstance(leaf, SYMBOLIC) else leaf for name, leaf in leaves.items()}
+
+    def _read(self, expression: Any, known: dict[Any, Any]) -> Any:
+        if expression not in known:
+            known[expression] = self._apply(expression, [self._read(it, known) for it in expression.args])
+        return known[expression]
+
+    def _apply(self, expression: Any, args: list[Any]) -> Any:
+        name = type(expression).__name__
+        if not args:
+            kind = bool if expression.is_Boolean else int if expression.is_Integer else float
+            return kind(expression)
+        if expression.is_Relational:
+            return decide(getattr(operator, _COMPARISONS[expression.rel_op]), *args)
+        real = any(isinstance(arg, float | Formula) for arg in args) or (name == "Pow" and args[1] < 0)
+        if name in _ON_SIZES and not real:
+            return _ON_SIZES[name](*args)
+        if name in _FORMULAS:
+            return _formula(_FORMULAS[name], *args)
+        for size in args:
+            sizes.pin(size, f"torch's {name}")
+        return self._apply(expression.func(*map(hint, args)), [])
+
+
+def put_sizes(graph: fx.Graph, read: Callable[[Any], Any]) -> None:
+    """Replace the SymInts in a graph's types and arguments."""
+
+    def dim(size: Any) -> Any:
+        # Dims of 0 and 1 have meanings of their own, as in broadcasting.
+        return fixed(size) if isinstance(size, Size) and size <= 1 else size
+
+    def typed(kind: TensorType | None) -> TensorType | None:
+        return kind and TensorType(tuple(map(dim, read(kind.shape))), kind.dtype, read(kind.stride))
+
+    for node in graph.nodes:
+        if node.op != "output":
+            kind = info(node).type
+            update(node, type=tuple(map(typed, kind)) if isinstance(kind, tuple) else typed(kind))
+            node.args, node.kwargs = read((node.args, node.kwargs))
