@@ -173,14 +173,12 @@ def _check_all(device: torch.device, backends: list[str], graphs: bool) -> None:
 def _race_alone(device: torch.device, model: str, rounds: int) -> dict:
     from benchmarks import contestants, steps
 
-    request = contestants.CompileRequest(
-        contestants.SIZES[model], device, compiled=True, dtype=torch.bfloat16
-    )
+    job = contestants.Job(contestants.SIZES[model], device, compiled=True, dtype=torch.bfloat16)
     makers = {
-        "torch.compile": functools.partial(contestants.alone, request),
-        "shardfx": functools.partial(contestants.ours, DP, request),
-        "reduce-overhead": functools.partial(contestants.alone, request, mode="reduce-overhead"),
-        "shardfx, cuda_graphs": functools.partial(contestants.ours, DP, request, cuda_graphs=True),
+        "torch.compile": functools.partial(contestants.alone, job),
+        "shardfx": functools.partial(contestants.ours, DP, job),
+        "reduce-overhead": functools.partial(contestants.alone, job, mode="reduce-overhead"),
+        "shardfx, cuda_graphs": functools.partial(contestants.ours, DP, job, cuda_graphs=True),
     }
     return steps.take_turns(makers, device, rounds)
 

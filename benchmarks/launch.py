@@ -9,26 +9,28 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 from torch import multiprocessing
+
+# glibc would otherwise give a step's memory back to the kernel, and fault it in again at the next step.
+_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(1 << 30), "MALLOC_MMAP_THRESHOLD_": str(32 << 20)}
 
 
 def launch(
     ranks: int, device_type: str, function: Callable[..., Any], *args: Any, **environment: str
 ) -> list:
     """Each rank's result of `function(device, *args)`, which must be JSON-like."""
-    with tempfile.TemporaryDirectory() as folder:
-        multiprocessing.spawn(_rank, (ranks, device_type, folder, environment, function, args), ranks)
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, _MALLOC | environment):
+        multiprocessing.spawn(_rank, (ranks, device_type, folder, function, args), ranks)
         return [json.loads(Path(folder, str(rank)).read_text()) for rank in range(ranks)]
 
 
-def _rank(
-    rank: int, ranks: int, device_type: str, folder: str, environment: dict, function: Any, args: tuple
-) -> None:
+def _rank(rank: int, ranks: int, device_type: str, folder: str, function: Any, args: tuple) -> None:
     warnings.simplefilter("ignore")
-    os.environ.update(environment, LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
+    os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(ranks))
     torch.set_num_threads(1)
     device, backend = torch.device("cpu"), "gloo"
     if device_type == "cuda":

@@ -84,28 +84,36 @@ def _heat(device: torch.device, names: Sequence[str], size: Size, compiled: bool
 
 
 def race(
-    strategy: str, size: Size, compiled: bool, rounds: int, ranks: int = 2, device_type: str = "cpu"
+    strategy: str,
+    size: Size,
+    compiled: bool,
+    rounds: int,
+    ranks: int = 2,
+    device_type: str = "cpu",
+    over_floor: bool = False,
 ) -> None:
     peers, ours = HEATS[strategy]
-    report(launch(ranks, device_type, _heat, (*peers, *ours), size, compiled, rounds), ours)
+    names = list(dict.fromkeys(["floor"] * over_floor + [*peers, *ours]))
+    report(launch(ranks, device_type, _heat, names, size, compiled, rounds), ours, over_floor)
 
 
-def heading(title: str) -> None:
-    columns = f"{'ms (quartiles)':>24}{'over ours (quartiles)':>24}{'MB sent':>9}"
+def heading(title: str, over: str = "ours") -> None:
+    columns = f"{'ms (quartiles)':>24}{f'over {over} (quartiles)':>28}{'MB sent':>9}"
     columns += f"{'page faults':>13}{'start s':>9}{'loss':>9}"
     print(f"\n{title:<30}{columns}", flush=True)
 
 
-def report(by_rank: Sequence[Mapping], ours: Sequence[str]) -> None:
-    """Print each contestant's time over that of our best, round by round."""
+def report(by_rank: Sequence[Mapping], ours: Sequence[str], over_floor: bool = False) -> None:
+    """Print each contestant's time over that of our best, or of the floor, round by round."""
     results = {name: Result.of([rank[name] for rank in by_rank]) for name in by_rank[0]}
     best = min((results[name] for name in ours), key=lambda result: statistics.median(result.seconds))
+    base = results["floor"] if over_floor else best
     for name, result in results.items():
         times = _spread([1e3 * seconds for seconds in result.seconds], 1)
-        ratios = _spread([a / b for a, b in zip(result.seconds, best.seconds, strict=True)], 2)
+        ratios = _spread([a / b for a, b in zip(result.seconds, base.seconds, strict=True)], 2)
         figures = f"{result.sent_bytes / 1e6:>9.1f}{result.page_faults:>13.0f}"
         figures += f"{result.start_seconds:>9.1f}{result.loss:>9.4f}"
-        print(f"  {name:<28}{times:>24}{'' if result is best else ratios:>24}{figures}", flush=True)
+        print(f"  {name:<28}{times:>24}{'' if result is base else ratios:>28}{figures}", flush=True)
     # The floor's processes train apart. All the others train the same model, or their times mean nothing.
     for name, result in results.items():
         if name != "floor" and not abs(result.loss - best.loss) <= 0.01 * best.loss:

@@ -1,9 +1,11 @@
 """No benchmark is timed here. These check that they still run, and that they compare like with like."""
 
+import subprocess
+
 import pytest
 import torch
 
-from benchmarks import gpu_check, steps
+from benchmarks import gpu_check, slow_link, steps
 from benchmarks.contestants import Size
 from tests.support import ranks
 
@@ -24,6 +26,12 @@ def test_a_contestant_that_trains_something_else_stops_the_run():
     figures = {"seconds": [1.0, 1.0], "start": 1.0, "sent": [0], "faults": [0]}
     with pytest.raises(SystemExit, match="DDP reached a loss of 2"):
         steps.report([{"DDP": figures | {"loss": 2.0}, "ours": figures | {"loss": 3.0}}], ["ours"])
+
+
+def test_the_slow_link_is_a_loopback_of_its_own():
+    show = ["tc", "qdisc", "show", "dev", "lo"]
+    assert "rate 5Gbit" in subprocess.check_output([*slow_link.IN_NAMESPACE, *show], text=True, timeout=60)
+    assert "tbf" not in subprocess.check_output(show, text=True, timeout=60)
 
 
 def kinds_on_one_rank():
