@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections import OrderedDict
@@ -114,7 +115,7 @@ def compile(
 class ShardedModel(nn.Module):
     """A model whose calls run across all ranks. Every rank must make the same calls, in the same order.
 
-    Its parameters, buffers and submodules are the model's own, under the same names.
+    Its parameters, buffers, submodules and other attributes are the model's own, under the same names.
     """
 
     def __init__(self, steps: StepCache) -> None:
@@ -174,6 +175,28 @@ class ShardedModel(nn.Module):
         if not self._steps.inputs.local:
             raise RunError("join is for ranks that load their own batches. Compile with local_inputs=True.")
         return batch_exchange.join(self._world, batches, self._whole_tensors)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """For loops that were written for DDP. Gradients are reduced in every backward, to the same sum."""
+        return contextlib.nullcontext()
+
+    @property
+    def module(self) -> nn.Module:
+        """The model, as under DDP."""
+        return self._shards.model
+
+    def __getattr__(self, name: str) -> Any:
+        if "_shards" not in vars(self) or name.startswith("__"):
+            return super().__getattr__(name)
+        return getattr(self._shards.model, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # A setting that stayed on the wrapper would be read back, but never reach the model's code.
+        is_own = "_shards" not in vars(self) or name in vars(self) or hasattr(type(self), name)
+        if not is_own and hasattr(self._shards.model, name):
+            setattr(self._shards.model, name, value)
+        else:
+            super().__setattr__(name, value)
 
     @property
     def data_shard(self) -> tuple[int, int]:

@@ -34,7 +34,7 @@ _BYTES_A_NODE = 12_000  # of Python objects, in all the graphs that a step keeps
 _FLAGS = ("training", "requires_grad")
 
 
-@dataclass
+@dataclass(eq=False)
 class CompiledStep:
     """A compiled call on this rank."""
 
@@ -89,7 +89,7 @@ class StepCache:
         step, call, _ = self.prepare(name, mode, args, kwargs, with_data=True)
         program = step.program
         with self.shards.world.guard(name):
-            values = step.run([self._value(port, step, call, parameters) for port in program.inputs])
+            values = step.run([self.value(port, step, call, parameters) for port in program.inputs])
         results, gradients = {}, {}
         for port, value in zip(program.outputs, values, strict=True):
             if port.kind == "result":
@@ -97,7 +97,7 @@ class StepCache:
             elif port.kind == "grad":
                 gradients[port.name] = value
             elif parameters is None:
-                _update(step.buffers[port.name], value)
+                update_buffer(step.buffers[port.name], value)
         self.counter += parameters is None
         return StepResult(step.trace.rebuild([results[index] for index in range(len(results))]), gradients)
 
@@ -165,9 +165,10 @@ class StepCache:
         self.programs.add(entry, {})
         return entry
 
-    def _value(
+    def value(
         self, port: Port, step: CompiledStep, call: Call, parameters: Mapping[str, torch.Tensor] | None
     ) -> torch.Tensor:
+        """What `step` is given for `port`."""
         if port.kind == "param":
             return self.shards.local(port.name) if parameters is None else parameters[port.name]
         if port.kind == "constant" and port.name in step.program.constants:
@@ -225,7 +226,7 @@ def _plan_facts(trace: Trace, program: Program, found: Signature) -> list[Facts]
     ]
 
 
-def _update(member: Member, values: torch.Tensor) -> None:
+def update_buffer(member: Member, values: torch.Tensor) -> None:
     buffer = member.get()
     if buffer.shape == values.shape and buffer.dtype == values.dtype:
         write_buffer(buffer, values)

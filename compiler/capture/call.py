@@ -60,7 +60,7 @@ def _formals(function: Callable[..., Any]) -> tuple[tuple[str, ...], str]:
 _cached_formals = functools.lru_cache(maxsize=64)(_formals)
 
 
-def _positional_names(model: nn.Module, loss: Loss | None, count: int) -> list[str]:
+def positional_names(model: nn.Module, loss: Loss | None, count: int) -> list[str]:
     function = model.forward if loss is None else loss
     skipped = int(loss is not None)
     # The cache holds plain functions only, so that it keeps no model alive.
@@ -77,7 +77,7 @@ def bind(
 ) -> Call:
     """Name the arguments by the signature of `loss`, or of `forward` where no loss is called."""
     values: dict[str, object] = {}
-    names = _positional_names(model, loss if mode in WITH_LOSS else None, len(args)) if args else []
+    names = positional_names(model, loss if mode in WITH_LOSS else None, len(args)) if args else []
     positional = tuple(flatten(value, name, values) for name, value in zip(names, args, strict=True))
     keywords = tuple((name, flatten(value, name, values)) for name, value in kwargs.items())
     tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}

@@ -78,7 +78,10 @@ class Domain:
         if any(lengths[dim] != lengths[leader] for dim, leader in self.leaders.items()):
             return None
         bindings = self._values(lengths)
-        return None if self._broken(bindings) else bindings
+        return bindings if self.holds(bindings) else None
+
+    def holds(self, bindings: Bindings) -> bool:
+        return self._broken(bindings) is None
 
     def _values(self, lengths: Lengths) -> dict[str, int]:
         found: dict[str, int] = {}
