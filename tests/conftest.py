@@ -1,3 +1,4 @@
+import logging
 import os
 import sys
 
@@ -24,3 +25,10 @@ def _no_group_left_behind():
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_initialized():
         dist.destroy_process_group()
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    """Once this logger has a handler, as pytest gives it, torch records the stack at every guard."""
+    logging.getLogger("torch.__trace").handlers.clear()
+    return (yield)

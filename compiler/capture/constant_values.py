@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from shardfx.compiler.capture.pytrees import SYMBOLIC
-from shardfx.compiler.capture.symbolic import hinted
+from shardfx.compiler.capture.symbolic import Symbols, hinted
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.edit import ancestors
 from shardfx.compiler.ir.graph import is_getitem, op_name, tensor_type
 from shardfx.compiler.torch_private import SHORTCUT_PROBES, DataDependentOutputException, storage_id
 
@@ -69,14 +69,13 @@ _COMPARISONS: dict[Any, Callable[[float, Any], bool]] = {
 class ConstantValues:
     """Tracks which tensors depend on no input, and computes one when it is asked for."""
 
-    def __init__(self) -> None:
+    def __init__(self, symbols: Symbols | None) -> None:
         self._fixed: set[int] = set()  # storages
         self._changed: set[int] = set()
         self._waiting: list[fx.Node] = []
         self._values: dict[fx.Node, Any] = {}
-        self._sizes: dict[
-            int, dict[int, Any]
-        ] = {}  # by storage: the SymInts that its values depend on, by id
+        self._read: dict[fx.Node, set[int]] = {}  # the storages of each call's operands
+        self._symbols = symbols
 
     def add_constant(self, node: fx.Node, fake: Tensor, real: Tensor) -> None:
         if not real.is_meta:
@@ -91,17 +90,9 @@ class ConstantValues:
         if self._are_fixed(operands) or not reads_operands(node):
             self._fixed.update(map(storage_id, results))
             self._waiting.append(node)
-            sizes = self._sizes_behind(
-                operands, (node.args, node.kwargs, [tuple(it.shape) for it in results])
-            )
-            self._sizes |= dict.fromkeys(map(storage_id, (*results, *written)), sizes)
+            self._read[node] = set(map(storage_id, operands))
         else:
             self._fixed.difference_update(map(storage_id, written))
-
-    def _sizes_behind(self, tensors: Sequence[Tensor], arguments: Any) -> dict[int, Any]:
-        found = {key: it for tensor in tensors for key, it in self._sizes.get(storage_id(tensor), {}).items()}
-        fx.node.map_aggregate(arguments, lambda it: isinstance(it, SYMBOLIC) and found.setdefault(id(it), it))
-        return found
 
     def _are_fixed(self, tensors: Sequence[Tensor]) -> bool:
         return all(storage_id(tensor) in self._fixed for tensor in tensors)
@@ -125,6 +116,30 @@ class ConstantValues:
                 self._values[node] = self._values[node].to("cpu", copy=True)
         self._waiting.clear()
 
+    def _guard(
+        self,
+        symbols: Symbols,
+        op: Any,
+        operands: Sequence[Tensor],
+        node_of: Callable[[Tensor], fx.Node],
+        given: Any,
+    ) -> None:
+        """A value that Python reads must be the same in every call that the trace serves."""
+        nodes = sorted(
+            ancestors(map(node_of, operands), lambda node: node in self._values or is_getitem(node))
+        )
+        read = set(map(storage_id, operands)).union(*(self._read.get(node, ()) for node in nodes))
+        plain = read.isdisjoint(self._changed)
+        is_choice = op is aten._local_scalar_dense.default and operands[0].dtype == torch.bool
+        if plain and is_choice and all(map(reads_operands, nodes)):
+            # As in `if positions.max() > window`, which has one answer for many sizes.
+            symbols.guard_outcome(nodes, {it: self._values[it] for it in nodes if it.op == "placeholder"})
+            return
+        # A write changes tensors that do not descend from it.
+        for node in nodes if plain else self._read:
+            symbols.pin((node.args, node.kwargs, () if reads_operands(node) else tensor_type(node).shape))
+        symbols.pin(given)
+
     def evaluate(
         self,
         op: Any,
@@ -137,8 +152,8 @@ class ConstantValues:
         """The real result of an op that fake tensors cannot run for `reason`."""
         if self._are_fixed(operands):
             self._catch_up()
-            for size in self._sizes_behind(operands, (args, kwargs)).values():
-                bool(size == hinted(size))  # torch notes that the answer holds for this size alone
+            if self._symbols:
+                self._guard(self._symbols, op, operands, node_of, (args, kwargs))
             args, kwargs = fx.node.map_aggregate(
                 hinted((args, kwargs)), lambda x: self._value(node_of(x)) if isinstance(x, Tensor) else x
             )

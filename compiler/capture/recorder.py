@@ -123,7 +123,7 @@ class Recorder(TorchDispatchMode):
         usable = device.type == "cuda" and torch.cuda.is_available()
         self.fake_device = device if usable else torch.device("cpu")
         self.constants: dict[str, Tensor] = {}
-        self.known = ConstantValues()
+        self.known = ConstantValues(symbols)
         self.writes: list[tuple[int, fx.Node]] = []  # the storage that each mutating node changes
         self.read_only: dict[int, str] = {}  # by storage: the error for a write to it
         self._locate = locate

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
 
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.constraints import ACTIVE, Constraints
@@ -223,7 +224,8 @@ class ModelRun:
             ACTIVE.reset(token)
             torch.clear_autocast_cache()
 
-    def run(self, backward: bool) -> RunResult:
+    def run(self, backward: bool, watch: TorchFunctionMode | None = None) -> RunResult:
+        """`watch` sees the calls of the forward pass."""
         inputs = {port.name: fake for port, fake in self.stand_ins.items() if port.kind == "input"}
         self.origins.phase = "forward"
         leaves = {Port("grad", port.name): it for port, it in self.stand_ins.items() if port.kind == "param"}
@@ -231,7 +233,7 @@ class ModelRun:
             leaves |= {Port("input_grad", name): fake for name, fake in inputs.items()}
         grads = _Gradients(leaves if backward else {})
         with self._tracing():
-            with precision(self.spec, self.recorder.fake_device):
+            with precision(self.spec, self.recorder.fake_device), watch or contextlib.nullcontext():
                 result, loss = run_model(self.model, self.loss, self.call.with_tensors(inputs))
             self._refuse_hooks(self.stand_ins)
             buffers = [self.recorder.node(value) for value in self.changed_buffers().values()]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -102,6 +102,36 @@ class Symbols:
             self._meanings[symint.node.expr] = sizes.as_size(atom) + shift
             self._made[atom] = symint - shift if shift else symint
         return self._made[atom]
+
+    def pin(self, value: Any) -> None:
+        """Serve only the calls in which the SymInts in `value` have their hints."""
+        fx.node.map_aggregate(value, lambda it: isinstance(it, SYMBOLIC) and bool(it == hinted(it)))
+
+    def guard_outcome(self, nodes: Sequence[fx.Node], constants: Mapping[fx.Node, torch.Tensor]) -> None:
+        """Guard the truth of the last of `nodes`, which are made from sizes and `constants` alone."""
+        graph, known = fx.Graph(), dict(self._meanings)
+        made = {node: graph.placeholder(node.name) for node in constants}
+        varying: list[Any] = []
+
+        def copied(value: Any) -> Any:
+            if isinstance(value, SYMBOLIC):
+                varying.append(self._read(value.node.expr, known))
+                return graph.placeholder(f"size{len(varying)}")
+            return made[value] if isinstance(value, fx.Node) else value
+
+        for node in nodes:
+            if callable(node.target):
+                args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), copied)
+                device = {"device": "cpu"} if "device" in kwargs else {}
+                made[node] = graph.call_function(node.target, args, {**kwargs, **device})
+        graph.output(made[nodes[-1]])
+        interpreter, tensors = fx.Interpreter(torch.nn.Module(), graph=graph), list(constants.values())
+
+        def outcome(*values: Any) -> bool:
+            return bool(interpreter.run(*tensors, *values))
+
+        if sizes.varies(varying):
+            decide(operator.eq, Formula(outcome, tuple(varying)), True)
 
     def keep_guards(self) -> None:
         """Record what torch has assumed so far."""

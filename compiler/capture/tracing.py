@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardfx.compiler.capture.errors import PlacedError, refusal
 from shardfx.compiler.capture.functionalize import finish
 from shardfx.compiler.capture.guards.python_state import Snapshot, State
 from shardfx.compiler.capture.guards.repeatable import check_repeatable
+from shardfx.compiler.capture.guards.same_path import SamePath
 from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
 from shardfx.compiler.capture.run_model import ModelRun
 from shardfx.compiler.errors import CompileError, SpecError
@@ -55,12 +57,12 @@ def _take_apart(result: Any) -> tuple[list[Tensor], _Rebuild]:
     return list(tensors.values()), _Rebuild(tree, others, numbers)
 
 
-def _trace(step: ModelRun, state: State, twice: bool) -> Trace:
+def _trace(step: ModelRun, state: State, twice: bool, path: SamePath | None) -> Trace:
     recorder = step.recorder
     step.swap_in()
     before = state.now()
     draws = before.draws()
-    outcome = step.run(backward=step.call.mode in WITH_BACKWARD)
+    outcome = step.run(step.call.mode in WITH_BACKWARD, path)
     results, rebuild = _take_apart(outcome.result)
     outputs = {Port("result", str(at)): tensor for at, tensor in enumerate(results)}
     outputs |= outcome.grads
@@ -94,12 +96,26 @@ def capture(
 
     With `twice`, the forward pass is always traced again, which finds code that reads a clock.
     """
+    path = SamePath() if call.varying else None
+    if path:
+        with _running(model, replace(call, varying={}), loss, spec, mesh, device) as (step, _):
+            step.swap_in()
+            step.run(backward=False, watch=path)
+    with _running(model, call, loss, spec, mesh, device) as (step, state):
+        return _trace(step, state, twice, path)
+
+
+@contextlib.contextmanager
+def _running(
+    model: nn.Module, call: Call, loss: Loss | None, spec: Spec, mesh: Mesh, device: torch.device
+) -> Iterator[tuple[ModelRun, State]]:
+    """Give errors their place in the user's code, and afterwards put the model back as it was."""
     original = Snapshot(State(model, loss, call.others))
     try:
         with torch.inference_mode(False):
             step = ModelRun(model, call, loss, spec, mesh, device)
             try:
-                return _trace(step, original.state, twice)
+                yield step, original.state
             except (PlacedError, SpecError):
                 raise
             except CompileError as error:

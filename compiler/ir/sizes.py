@@ -14,12 +14,13 @@ conclusion from `!=`: that needs `same`. A choice that only bears on speed shoul
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
@@ -43,14 +44,23 @@ class Guards:
 
     conditions: dict[Formula, bool] = field(default_factory=dict)  # each with its outcome
     pinned: dict[str, str] = field(default_factory=dict)  # by symbol: the line that needed its very value
-    running: bool = False  # while the program runs, a size that was not bound must not pass for its hint
+    _sealed: bool = False
 
     def symbol(self, name: str, hint: int) -> int:
         """A new size. It is typed as the int that it stands in for."""
         return _size({(Symbol(name, hint, self),): 1})
 
+    @contextlib.contextmanager
+    def sealed(self) -> Iterator[None]:
+        """Around a run of the program, in which a size that was not bound must not pass for its hint."""
+        self._sealed = True
+        try:
+            yield
+        finally:
+            self._sealed = False
+
     def decide(self, condition: Formula) -> bool:
-        assert not self.running, f"{condition} was not bound to this call's sizes"
+        assert not self._sealed, f"{condition} was not bound to this call's sizes"
         return self.conditions.setdefault(condition, bool(condition.hint))
 
 

@@ -157,6 +157,12 @@ def layout(rng, ndim, axes, ordered=False):
     return "(" + ", ".join(f"({', '.join(dim)},)" if dim else "_" for dim in dims) + ")"
 
 
+def batch_for(model, size):
+    mask, labels = torch.rand(size) < 0.7, torch.randint(model.vocabulary, size)
+    mask[:, 0] = True
+    return {"ids": torch.randint(model.vocabulary, size), "mask": mask, "labels": labels.where(mask, -100)}
+
+
 def draw(seed):
     rng = random.Random(seed)
     microbatches = rng.choice([1, 1, 2, 3, 5])
@@ -166,13 +172,7 @@ def draw(seed):
         for parameter in model.parameters():
             parameter.data += torch.randn_like(parameter) * 0.2
         size = (rng.choice([1, 2, 3, 4, 6, 7, 8]), rng.choice([1, 3, 4, 6]))
-        mask, labels = torch.rand(size) < 0.7, torch.randint(model.vocabulary, size)
-        mask[:, 0] = True
-        example = {
-            "ids": torch.randint(model.vocabulary, size),
-            "mask": mask,
-            "labels": labels.where(mask, -100),
-        }
+        example = batch_for(model, size)
 
     sizes = dict(
         zip("abc", rng.choice([(2,), (3,), (4,), (2, 2), (3, 2), (2, 3), (1, 4), (2, 1, 2)]), strict=False)

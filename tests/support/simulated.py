@@ -11,6 +11,7 @@ from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.run_model import precision, run_model
 from shardfx.compiler.errors import ShardfxWarning
+from shardfx.compiler.ir.sizes import bound
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import parse
 from shardfx.frontend import Compiler
@@ -43,12 +44,16 @@ def compile_call(model, spec, example, loss=None, mode="train", rows=None, **opt
 def run(model, spec, example, loss=None, mode="train", rows=None, backend=EAGER, **options):
     """`example` is a dict of keyword inputs. With `rows`, each rank is given only its own."""
     compiler, compiled = compile_call(model, spec, example, loss, mode, rows, **options)
+    programs = [compiler.program(compiled, rank, backend) for rank in range(compiler.mesh.world_size)]
+    return execute(compiler, compiled, programs, model, bind(model, loss, mode, (), example), rows, {})
+
+
+def execute(compiler, compiled, programs, model, call, rows, sizes):
     trace, partition, mesh = compiled.trace, compiled.partition, compiler.mesh
-    programs = [compiler.program(compiled, rank, backend) for rank in range(mesh.world_size)]
     given = {
         "param": dict(model.named_parameters()),
         "buffer": dict(model.named_buffers()),
-        "input": bind(model, loss, mode, (), example).tensors,
+        "input": call.tensors,
         "constant": trace.constants,
         "key": {"key": KEY},
     }
@@ -61,7 +66,9 @@ def run(model, spec, example, loss=None, mode="train", rows=None, backend=EAGER,
             return whole.split(rows[port.name])[mesh.index(compiler.data_axes, mesh.coordinates(rank))]
         return whole.contiguous()
 
-    leaving = simulate(programs, [{port: value(port, it.rank) for port in it.given} for it in programs])
+    leaving = simulate(
+        programs, [{port: value(port, it.rank) for port in it.given} for it in programs], sizes
+    )
     found = {"result": {}, "grad": {}, "buffer": {}}
     for rank, outputs in enumerate(leaving):
         for port, tensor in outputs.items():
@@ -75,7 +82,7 @@ def run(model, spec, example, loss=None, mode="train", rows=None, backend=EAGER,
             torch.testing.assert_close(
                 tensor, part, rtol=0, atol=0, equal_nan=True, msg=f"replicas of {port}"
             )
-    result = trace.rebuild(list(found["result"].values()))
+    result = bound(trace.rebuild, sizes)(list(found["result"].values()))
     return Run(
         Plan(partition),
         partition,
@@ -89,6 +96,10 @@ def run(model, spec, example, loss=None, mode="train", rows=None, backend=EAGER,
 def assert_parity(model, spec, example, loss=None, mode="train", rows=None, tolerance=1e-4, **options):
     """The result, every gradient (None too) and every buffer equal one process's. The model is left alone."""
     ours = run(model, spec, example, loss, mode, rows, **options)
+    return assert_matches(ours, model, spec, example, loss, mode, tolerance)
+
+
+def assert_matches(ours, model, spec, example, loss, mode, tolerance):
     model = copy.deepcopy(model)
     with drawing_from(KEY), GroupedMatmuls(parse(spec)), torch.set_grad_enabled(mode == "train"):
         with precision(parse(spec), CPU):

@@ -59,8 +59,8 @@ def test_code_that_needs_an_int_gets_a_program_for_one_size(guards, use):
 
 
 def test_a_size_that_was_not_bound_cannot_pass_for_its_hint_in_a_running_program(guards):
-    seq, guards.running = guards.symbol("seq", 9), True
-    with pytest.raises(AssertionError, match="not bound"):
+    seq = guards.symbol("seq", 9)
+    with guards.sealed(), pytest.raises(AssertionError, match="not bound"):
         range(seq)
 
 

@@ -1,0 +1,55 @@
+"""Check that a model does with a size that varies what it does with an int.
+
+torch records a guard for each comparison of a SymInt, but cannot see `isinstance(size, int)` or `str(size)`.
+So the forward pass runs on ints first, and must then call the same torch functions with the same numbers.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any, Self
+
+from torch import fx
+from torch.overrides import TorchFunctionMode
+
+from shardfx.compiler.capture.pytrees import SCALARS
+from shardfx.compiler.capture.recorder import tensors_in
+from shardfx.compiler.capture.symbolic import hinted
+from shardfx.compiler.errors import CompileError
+
+_OTHER_PATH = (
+    "this does something else when a size is not a plain int. Avoid tests like isinstance(size, int)."
+)
+
+
+class SamePath(TorchFunctionMode):
+    """Notes the calls that make tensors when it is first entered, and demands the same the second time."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: deque[str] = deque()
+        self._turn = 0
+
+    def __enter__(self) -> Self:
+        self._turn += 1
+        super().__enter__()
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        super().__exit__(kind, error, traceback)
+        if self._turn == 2 and self._calls and error is None:
+            raise CompileError(_OTHER_PATH)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
+        if tensors_in(result) or name == "__setitem__":
+            numbers = fx.node.map_aggregate(
+                hinted((args, kwargs)), lambda it: it if type(it) in SCALARS else ...
+            )
+            text = f"{name}{numbers}"
+            if self._turn == 1:
+                self._calls.append(text)
+            elif not self._calls or self._calls.popleft() != text:
+                raise CompileError(_OTHER_PATH)
+        return result
