@@ -21,7 +21,7 @@ class History:
         self._varying: set[Dim] = set()
         # For each dim, the first of those that have always been as long, like `labels` and `input_ids`.
         self._leaders: dict[Dim, Dim] = {}
-        self._refusals: dict[Dim, list[str]] = {}
+        self._refusals: dict[Dim, dict[Hashable, str]] = {}  # the reason at each length
         self.add(first)
 
     def _with(self, lengths: Lengths) -> tuple[set[Dim], dict[Dim, Dim]]:
@@ -43,9 +43,9 @@ class History:
         """Note a compile, and why it could not let some dims vary."""
         self._varying, self._leaders = self._with(lengths)
         for dim, reason in (refused or {}).items():
-            self._refusals.setdefault(dim, []).append(reason)
+            self._refusals.setdefault(dim, {})[lengths[dim]] = reason
 
     def refusal(self, dim: Dim) -> str | None:
         """Why each size of `dim` needs a program of its own, if it does."""
-        reasons = self._refusals.get(dim, [])
+        reasons = list(self._refusals.get(dim, {}).values())
         return reasons[-1] if len(reasons) >= _TRIES else None
