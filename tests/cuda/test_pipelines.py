@@ -50,7 +50,9 @@ def first_and_steady_steps(spec, sizes, options):
 
 def check(size, spec, layers, rows, **options):
     sizes = {"num_hidden_layers": layers, "batch": rows, "tie_word_embeddings": True}
-    first, steady = zip(*ranks.run(size, first_and_steady_steps, spec, sizes, options, timeout=280), strict=True)
+    first, steady = zip(
+        *ranks.run(size, first_and_steady_steps, spec, sizes, options, timeout=280), strict=True
+    )
     assert all(calls.of("nccl", "send") and calls.of("nccl", "recv") for calls in first)
     assert stuck_ranks(first, EVERY_LAUNCH) == []
     assert not any(calls.of("sync") for calls in steady)

@@ -1,12 +1,18 @@
 """Whole training steps, on one rank of a job."""
 
+import math
 from pathlib import Path
 
 import pytest
+import torch
 
 import shardfx
 from examples import families
+from tests.cuda.calls import logged
 from tests.cuda.jobs import one_rank_of, steady_step
+from tests.support import ranks
+from tests.support.models import build
+from tests.support.specs import TP
 
 EXAMPLES = Path(families.__file__).parent
 BF16 = "\nprecision compute=bf16"
@@ -23,3 +29,68 @@ def test_a_family_under_its_own_spec_never_waits_for_the_device(family):
         calls = steady_step(*compiled(family, (EXAMPLES / f"{family.__name__}.shard").read_text() + BF16))
     assert calls.of("kernel") and calls.of("nccl", "reduce_scatter")
     assert not calls.of("sync")
+
+
+STRATEGIES = {path.stem: path.read_text() for path in sorted((EXAMPLES / "strategies").glob("*.shard"))}
+LLAMA = {
+    "tp": "mesh tp=2\n" + TP["llama"],
+    "cp": "mesh cp=2\ninput ** (_, cp)",
+    "recompute": "mesh dp=2\ninput ** (dp, _)\nfsdp dp\nrecompute model.layers.*",
+}
+
+
+@pytest.mark.parametrize("name", [*STRATEGIES, *LLAMA])
+def test_no_strategy_waits_for_the_device(name):
+    family, spec = (families.llama, LLAMA[name]) if name in LLAMA else (families.gpt2, STRATEGIES[name])
+    size = math.prod(size or 2 for size in shardfx.parse(spec).mesh.sizes)
+    with one_rank_of(size, rank=size - 1):
+        calls = steady_step(*compiled(family, spec + BF16))
+    assert calls.of("nccl") and not calls.of("sync")
+
+
+def mlp():
+    return build("mlp", batch=4, dropout=0.1)[:2]
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_each_backend_runs_directly_and_from_a_graph(backend, cuda_graphs):
+    with one_rank_of(2), logged() as everything:
+        sharded, batch = compiled(mlp, STRATEGIES["fsdp"] + BF16, backend=backend, cuda_graphs=cuda_graphs)
+        for _ in range(2):
+            sharded.forward_backward(**batch)
+        with logged() as calls:
+            sharded.forward_backward(**batch)
+    assert bool(everything.of("kernel", "triton_")) == (backend == "inductor")
+    assert not calls.of("sync") and len(calls.of("graph", "launch")) == cuda_graphs
+    assert bool(calls.of("nccl")) == bool(calls.of("kernel", "gemm")) == (not cuda_graphs)
+
+
+def save_and_load(folder, spec):
+    """Small copies are real on null devices, so values survive as long as no kernel has to compute them."""
+    found = []
+    for turn in ("save", "load"):
+        sharded, batch = compiled(mlp, spec)
+        optimizer = torch.optim.AdamW(sharded.parameters(), fused=True)
+        if turn == "save":
+            sharded.forward_backward(**batch)
+            optimizer.step()
+            sharded.load_state_dict({name: it + 1 for name, it in mlp()[0].state_dict().items()})
+            shardfx.save(folder / "saved", sharded, optimizer, {"step": 1})
+            shardfx.save_safetensors(folder / "exported", sharded)
+        else:
+            assert shardfx.load(folder / "saved", sharded, optimizer) == {"step": 1}
+            found.append(sharded.full_state_dict())
+            shardfx.load_safetensors(folder / "exported", sharded)
+            sharded.forward_backward(**batch)
+            optimizer.step()
+    found.append(sharded.full_state_dict())
+    return found, {value.device.type for state in optimizer.state.values() for value in state.values()}
+
+
+@pytest.mark.parametrize("name", ["fsdp", "pipeline"])
+def test_checkpoints_go_from_the_device_and_back(tmp_path, name):
+    expected = {key: value + 1 for key, value in mlp()[0].state_dict().items()}
+    for states, devices in ranks.run(2, save_and_load, tmp_path, STRATEGIES[name]):
+        torch.testing.assert_close(states, [expected] * 2, rtol=0, atol=0)
+        assert devices == {"cuda"}
