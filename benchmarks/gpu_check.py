@@ -7,7 +7,9 @@ import copy
 import functools
 import operator
 import sys
+from contextlib import AbstractContextManager
 from dataclasses import replace
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -22,6 +24,7 @@ from shardfx.compiler.ir.graph import call, info, outputs, placeholders, tensor_
 from shardfx.compiler.ir.verify import Dialect
 from shardfx.passes import driver
 from shardfx.passes.request import Context
+from shardfx.runtime.cluster.checksums import checksum
 
 DP = "mesh dp=*\ninput ** (dp, ...)\n"
 SPECS = {
@@ -30,6 +33,7 @@ SPECS = {
     "tp": "mesh tp=*\nparam **.up.weight (tp, _)\nparam **.down.weight (_, tp)",
     "zero_bubble": "mesh pp=*\nmicrobatches 4\npipeline pp schedule=zero_bubble",
 }
+TWO_AXES = SPECS["tp"].replace("tp=*", "dp=* tp=2") + "\ninput ** (dp, ...)\nfsdp dp"
 STEPS = 4  # a CUDA graph is recorded at the second
 
 
@@ -86,15 +90,16 @@ def _pass_through(value: fx.Node, kind: str, anchor: fx.Node) -> None:
         user.replace_input_with(value, result)
 
 
+def collectives_kept() -> AbstractContextManager[object]:
+    at = [it.name for it in driver.PASSES].index("flatten")
+    added = [driver.Pass("keep_collectives", "rank", Dialect.LOCAL, _keep_collectives)] * (
+        dist.get_world_size() == 1
+    )
+    return mock.patch.object(driver, "PASSES", (*driver.PASSES[:at], *added, *driver.PASSES[at:]))
+
+
 def _compile(model: nn.Module, spec: str, device: torch.device, **options: object) -> shardfx.ShardedModel:
     example = (_tokens(0, device),) if "pipeline" in spec else None
-    names = [it.name for it in driver.PASSES]
-    if dist.get_world_size() == 1 and "keep_collectives" not in names:
-        at, added = (
-            names.index("flatten"),
-            driver.Pass("keep_collectives", "rank", Dialect.LOCAL, _keep_collectives),
-        )
-        driver.PASSES = (*driver.PASSES[:at], added, *driver.PASSES[at:])
     return shardfx.compile(model, spec, example=example, device=device, **options)
 
 
@@ -135,6 +140,17 @@ def parity(device: torch.device, spec: str, options: dict) -> None:
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+    _require_equal_copies(sharded)
+
+
+def _require_equal_copies(sharded: shardfx.ShardedModel) -> None:
+    for name, parameter in sharded.named_parameters():
+        everywhere = parameter.device_mesh.size() == dist.get_world_size()
+        if everywhere and all(placement.is_replicate() for placement in parameter.placements):
+            copies = [None] * dist.get_world_size()
+            dist.all_gather_object(copies, checksum(parameter.to_local()))
+            if len(set(copies)) > 1:
+                raise AssertionError(f"the ranks' copies of {name} have drifted apart")
 
 
 def dropout(device: torch.device, spec: str, options: dict) -> None:
@@ -165,15 +181,16 @@ def _check_all(device: torch.device, backends: list[str], graphs: bool) -> None:
     cases += [(*case[:3], case[3] | {"cuda_graphs": True}) for case in cases if graphs]
     cases += [(dropout, "dp", DP, {"backend": it}) for it in backends]
     for check, name, spec, options in cases:
-        check(device, spec, options)
+        with collectives_kept():
+            check(device, spec, options)
         if not dist.get_rank():
             print(f"  ok  {check.__name__}, {name}, {options}", flush=True)
 
 
-def _race_alone(device: torch.device, model: str, rounds: int) -> dict:
+def _race_alone(device: torch.device, size: object, rounds: int, compiled: bool = True) -> dict:
     from benchmarks import contestants, steps
 
-    job = contestants.Job(contestants.SIZES[model], device, compiled=True, dtype=torch.bfloat16)
+    job = contestants.Job(size, device, compiled, torch.bfloat16)
     makers = {
         "torch.compile": functools.partial(contestants.alone, job),
         "shardfx": functools.partial(contestants.ours, DP, job),
@@ -188,12 +205,13 @@ def _benchmark(count: int) -> None:
         from benchmarks import contestants, steps
     except ImportError as error:
         sys.exit(f"Parity holds, but the benchmark did not run: {error}. It needs transformers.")
-    for model, size in contestants.SIZES.items():
-        (figures,) = launch(1, "cuda", _race_alone, model, 50)
+    billion = contestants.Size(hidden=2048, intermediate=5632, vocabulary=32000, batch=2, seq=2048, layers=18)
+    for model, size in (contestants.SIZES | {"1B": billion}).items():
+        (figures,) = launch(1, "cuda", _race_alone, size, 50)
         steps.heading(f"{model} Llama, bf16, one GPU")
         for pair in (("torch.compile", "shardfx"), ("reduce-overhead", "shardfx, cuda_graphs")):
             steps.report([{name: figures[name] for name in pair}], pair[1:])
-        for compiled in (False, True) if count > 1 else ():
+        for compiled in (False, True) if count > 1 and size is not billion else ():
             steps.heading(f"{model} Llama, {'compiled' if compiled else 'eager'}")
             for strategy in steps.HEATS:
                 # The model has 4 key heads, and the pipeline 4 microbatches.
@@ -218,6 +236,9 @@ def main() -> None:
     for ranks in (1, max(2, count)):
         print(f"{ranks} on NCCL" if ranks <= count else "2 that share the card, over Gloo", flush=True)
         launch(ranks, "cuda", _check_all, options.backends, ranks <= count)
+    if count >= 4:
+        print("4 with two communicators at once, on one hardware queue", flush=True)
+        launch(4, "cuda", parity, TWO_AXES, {}, CUDA_DEVICE_MAX_CONNECTIONS="1")
     _benchmark(count)
 
 

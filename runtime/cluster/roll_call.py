@@ -81,10 +81,10 @@ def roll_call(group: Group, call: str, facts: Sequence[Facts] = ()) -> Iterator[
         raise RunError(
             f"{failed.capitalize()} failed in {failed_call}, so rank {group.member} stops too.\n{text}"
         )
-    for facts, by_rank in zip(roll.facts, zip(*digests, strict=False), strict=True):
+    for differing, by_rank in zip(roll.facts, zip(*digests, strict=False), strict=True):
         if ranks := _disagreeing(by_rank):
-            told = _gather(group, activity, [facts.complaint, {**facts.hints, **facts.values}])
-            require_equal(told[ranks[0]][0], facts.advice, {rank: told[rank][1] for rank in ranks})
+            told = _gather(group, activity, [differing.complaint, {**differing.hints, **differing.values}])
+            require_equal(told[ranks[0]][0], differing.advice, {rank: told[rank][1] for rank in ranks})
     roll.notes = list(notes)
 
 

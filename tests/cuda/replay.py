@@ -36,7 +36,7 @@ class _Rank:
 
 
 def stuck_ranks(logs, waiting=("sync",)):
-    """The ranks that never finish, if a call of the kinds `waiting` first waits for all that is on the device.
+    """The ranks that never finish, if each call of the kinds `waiting` first waits for the device.
 
     An NCCL kernel ends only once it is at the head of a stream on every rank of its communicator.
     """

@@ -1,7 +1,7 @@
 """Pipelines on real ranks, whose logs are replayed together.
 
-CUDA loads a kernel at its first launch and Inductor tunes one at its first call, and both wait for the device.
-So in a first step any launch may wait, behind a receive that is spinning there.
+CUDA loads a kernel at its first launch and Inductor tunes one at its first call, and both wait for the
+device. So in a first step any launch may wait, behind a receive that is spinning there.
 """
 
 import pytest

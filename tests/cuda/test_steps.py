@@ -55,13 +55,14 @@ def mlp():
 @pytest.mark.parametrize("cuda_graphs", [False, True])
 @pytest.mark.parametrize("backend", ["eager", "inductor"])
 def test_each_backend_runs_directly_and_from_a_graph(backend, cuda_graphs):
-    with one_rank_of(2), logged() as everything:
+    with one_rank_of(2):
         sharded, batch = compiled(mlp, STRATEGIES["fsdp"] + BF16, backend=backend, cuda_graphs=cuda_graphs)
-        for _ in range(2):
+        with logged() as before:
+            sharded.forward_backward(**batch)
             sharded.forward_backward(**batch)
         with logged() as calls:
             sharded.forward_backward(**batch)
-    assert bool(everything.of("kernel", "triton_")) == (backend == "inductor")
+    assert bool(before.of("kernel", "triton_")) == (backend == "inductor")
     assert not calls.of("sync") and len(calls.of("graph", "launch")) == cuda_graphs
     assert bool(calls.of("nccl")) == bool(calls.of("kernel", "gemm")) == (not cuda_graphs)
 
@@ -75,6 +76,8 @@ def save_and_load(folder, spec):
         if turn == "save":
             sharded.forward_backward(**batch)
             optimizer.step()
+            for state in optimizer.state.values():
+                state["step"].copy_(torch.ones(()))
             sharded.load_state_dict({name: it + 1 for name, it in mlp()[0].state_dict().items()})
             shardfx.save(folder / "saved", sharded, optimizer, {"step": 1})
             shardfx.save_safetensors(folder / "exported", sharded)
