@@ -21,14 +21,12 @@ from shardfx.compiler.ir.verify import Dialect, verify_graph
 from shardfx.compiler.ops import DECOMPOSITIONS
 from shardfx.compiler.rules import STRIDED_OPS
 from shardfx.passes.communication.bucket import bucket
-from shardfx.passes.communication.check_deadlock import check_order, events_of
 from shardfx.passes.communication.overlap_weight_grads import overlap
 from shardfx.passes.communication.prefetch import prefetch
 from shardfx.passes.communication.reuse_gathers import reuse_gathers
 from shardfx.passes.experts.route import route_experts
 from shardfx.passes.pipeline.assign_stages import assign_stages
-from shardfx.passes.pipeline.plan_repeats import plan_repeats
-from shardfx.passes.pipeline.unroll import unroll
+from shardfx.passes.pipeline.follow_schedule import follow_schedule
 from shardfx.passes.prepare.decompose import decompose_unruled, expand
 from shardfx.passes.prepare.find_layers import find_layers
 from shardfx.passes.prepare.recompute import recompute_modules, recompute_weight_views
@@ -37,6 +35,7 @@ from shardfx.passes.prepare.structure_masks import structure_masks
 from shardfx.passes.rank.flatten_buckets import flatten_buckets
 from shardfx.passes.rank.fold_constants import fold
 from shardfx.passes.rank.fuse import fuse
+from shardfx.passes.rank.group_repeats import group_repeats
 from shardfx.passes.rank.host_dropout_seeds import host_dropout_seeds
 from shardfx.passes.rank.localize import localize, skips_ops
 from shardfx.passes.rank.peephole import peephole
@@ -115,11 +114,12 @@ def _lower(graph: fx.Graph, it: Context) -> None:
 
 
 def _unroll(graph: fx.Graph, it: Context) -> fx.Graph:
-    request = it.request
-    repeats = plan_repeats(graph, request.regathers)
-    graphs = unroll(graph, repeats, request.schedule(), request.pipeline_axis or "")
-    check_order([events_of(each, at) for at, each in enumerate(graphs)])
-    return graphs[request.pipeline_rank(it.rank)]
+    assert it.itinerary
+    return follow_schedule(it.itinerary, it.request.pipeline_rank(it.rank), it.request.pipeline_axis or "")
+
+
+def _bucket(graph: fx.Graph, it: Context) -> None:
+    bucket(graph, it.request.spec.bucket, on_gpu=it.request.device.type == "cuda")
 
 
 def _localize(graph: fx.Graph, it: Context) -> fx.Graph:
@@ -162,7 +162,7 @@ PASSES = (
     Pass("unroll", "stage", Dialect.SCHEDULED, _unroll),
     Pass("reuse", "stage", Dialect.SCHEDULED, lambda graph, it: reuse_gathers(graph)),
     Pass("overlap", "stage", Dialect.SCHEDULED, lambda graph, it: overlap(graph)),
-    Pass("bucket", "stage", Dialect.ASYNC, lambda graph, it: bucket(graph, it.request.spec.bucket)),
+    Pass("bucket", "stage", Dialect.ASYNC, _bucket),
     Pass("prefetch", "stage", Dialect.ASYNC, lambda graph, it: prefetch(graph, it.request.spec.prefetch)),
     Pass("localize", "rank", Dialect.LOCAL, _localize),
     Pass("share_kv_heads", "rank", Dialect.LOCAL, lambda graph, it: share_kv_heads(graph)),
@@ -176,6 +176,7 @@ PASSES = (
     Pass("host_seeds", "rank", Dialect.LOCAL, _host_seeds, needs_device=True),
     Pass("fold", "rank", Dialect.LOCAL, _fold, needs_device=True),
     Pass("recompute_pointwise", "rank", Dialect.LOCAL, _recompute_pointwise, needs_device=True),
+    Pass("group", "rank", Dialect.LOCAL, lambda graph, it: group_repeats(graph)),
     Pass("reuse_memory", "rank", Dialect.OWNED, lambda graph, it: reuse_memory(graph, it.same_ops)),
     Pass("fuse", "rank", Dialect.OWNED, _fuse, needs_device=True),
 )

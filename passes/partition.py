@@ -10,13 +10,15 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.edit import copy_graph
-from shardfx.compiler.ir.graph import Port, body, info, outputs, placeholders
+from shardfx.compiler.ir.graph import Port, body, info, outputs, placeholders, tensor_type
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Program, Storage
 from shardfx.compiler.spec import Spec
+from shardfx.passes.communication.check_deadlock import check_order, events_of
 from shardfx.passes.driver import Observer, run_passes
+from shardfx.passes.link import link
+from shardfx.passes.pipeline.plan_itinerary import Itinerary
 from shardfx.passes.pipeline.plan_repeats import plan_repeats
-from shardfx.passes.pipeline.unroll import unroll
 from shardfx.passes.request import Backend, CompileRequest, Context
 
 
@@ -45,9 +47,9 @@ class Partitioned:
         # Along these, all ranks compute the same.
         self.idle_axes = tuple(it for it in self.mesh.axes if self.mesh.size(it) > 1 and it not in busy)
         self.fingerprint = _fingerprint(self._graph, request)
-        graphs = unroll(self._graph, plan_repeats(self._graph, request.regathers), request.schedule(), "")
-        sent = ((at, info(node).collective) for at, each in enumerate(graphs) for node in body(each))
-        self._links = tuple(sorted({(at, it.peer or 0) for at, it in sent if it and it.kind == "send"}))
+        repeats = plan_repeats(self._graph, request.mesh_in_time, request.regathers)
+        self._itinerary = self._context.itinerary = Itinerary(self._graph, repeats, request.schedule())
+        check_order([events_of(self._itinerary, at) for at in range(len(self._itinerary.orders))])
 
     @property
     def spec(self) -> Spec:
@@ -89,14 +91,16 @@ class Partitioned:
         return Program(
             request.mesh,
             rank,
-            graph,
+            *link(graph, self._itinerary.orders[at]),
+            input_types=tuple(map(tensor_type, placeholders(graph))),
             inputs=_ports(placeholders(graph)),
             outputs=_ports(outputs(graph)),
             groups=tuple(sorted({it.axes for node in body(self._graph) if (it := info(node).collective)})),
-            links=self._links,
+            links=tuple(sorted({(it.sender, it.reader) for it in self._itinerary.transfers})),
             pipeline_axis=request.pipeline_axis,
             fingerprint=self.fingerprint,
             constants=context.constants,
+            graph=graph,
         )
 
 

@@ -14,6 +14,7 @@ from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.ir.trace import Trace
 from shardfx.compiler.spec import Spec
 from shardfx.passes.pipeline.assign_stages import Stages
+from shardfx.passes.pipeline.plan_itinerary import Itinerary
 from shardfx.passes.pipeline.plan_schedule import Schedule, make_schedule
 from shardfx.passes.sharding.plan_batch import Batch
 from shardfx.passes.sharding.propagate import Propagated
@@ -77,5 +78,6 @@ class Context:
     # Left by passes, for later ones and for the program.
     propagated: Propagated | None = None
     result_grads: dict[fx.Node, Layout] = field(default_factory=dict)  # see `split_results`
+    itinerary: Itinerary | None = None
     same_ops: bool = True  # see `localize`
     constants: dict[str, torch.Tensor] = field(default_factory=dict)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Callable, Mapping
@@ -28,6 +29,7 @@ from shardfx.compiler.spec.source import suggestion
 from shardfx.frontend import Compiler, split_example
 from shardfx.passes.driver import PASS_NAMES
 from shardfx.passes.partition import Partitioned
+from shardfx.passes.request import CompileRequest
 
 
 def plan(
@@ -53,9 +55,14 @@ def plan(
 class Plan:
     """The communication, compute and memory of one `forward_backward`. `print` it for a summary."""
 
-    def __init__(self, partition: Partitioned) -> None:
-        self._partition = partition
+    def __init__(self, source: Partitioned | CompileRequest) -> None:
+        """Given a request, it holds no graphs of ranks until it is asked for a figure."""
+        self._source = source
         self._memories: dict[int, Memory] = {}
+
+    @functools.cached_property
+    def _partition(self) -> Partitioned:
+        return self._source if isinstance(self._source, Partitioned) else Partitioned(self._source)
 
     def collectives(self, rank: int = 0) -> list[Communication]:
         """Every communication of `rank`, in the order it starts them."""
@@ -63,7 +70,7 @@ class Plan:
 
     def flops(self, rank: int = 0) -> int:
         """The FLOPs of `rank` in matmuls, convolutions and attention."""
-        return sum(map(op_cost.flops, self._program(rank).graph.nodes))
+        return op_cost.total(self._program(rank), op_cost.flops)
 
     def peak_bytes(self, rank: int = 0) -> int:
         """The peak of live tensor bytes on `rank`, with parameters and gradients but no optimizer state."""
@@ -127,8 +134,9 @@ class Plan:
         ranks = []
         for program, track in zip(programs, simulation.tracks, strict=True):
             for it in representatives(program):
-                nodes = self._program(it.rank).graph.nodes
-                seconds = sum(op_cost.compute_seconds(node, hardware) for node in nodes)
+                seconds = op_cost.total(
+                    self._program(it.rank), lambda node: op_cost.compute_seconds(node, hardware)
+                )
                 figures = RankFigures(
                     rank=it.rank,
                     stands_for=it.count,

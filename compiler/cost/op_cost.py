@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx
@@ -13,12 +13,16 @@ from torch.utils.flop_counter import flop_registry
 
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir import bucket_ops, collectives
+from shardfx.compiler.ir.accumulators import mm_into
 from shardfx.compiler.ir.collectives import Exchange
-from shardfx.compiler.ir.graph import TensorType, info, op_name, operands, result_types, tensor_type
+from shardfx.compiler.ir.graph import TensorType, body, info, op_name, operands, result_types, tensor_type
+from shardfx.compiler.ir.program import Call, Program
 from shardfx.compiler.ir.queries import only_renames
 from shardfx.compiler.ir.sizes import at_hints
 from shardfx.compiler.ops import grouped
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
+
+_Cost = TypeVar("_Cost", int, float)
 
 
 def flops(node: fx.Node) -> int:
@@ -62,6 +66,7 @@ def _attention_backward(
 
 # For the ops that torch has no formula for.
 _FORMULAS: dict[Any, Callable[..., int]] = {
+    mm_into: lambda total, left, right, *args, **kwargs: 2 * math.prod(left.shape) * right.shape[1],
     torch.ops.aten._grouped_mm: _grouped_matmul,
     grouped.GROUPED_MM.overloadpacket: grouped.matmul_flops,
     grouped.GROUPED_OUTER.overloadpacket: grouped.outer_flops,
@@ -98,3 +103,13 @@ def exchange_seconds(what: Exchange, hardware: Hardware) -> float:
     gb_per_s = hardware.link_gb_per_s if len(hosts) == 1 else hardware.network_gb_per_s
     hops = math.ceil(math.log2(len(what.group))) * (2 if what.collective.kind == "all_reduce" else 1)
     return hops * hardware.latency_us * 1e-6 + what.sent_bytes / (gb_per_s * 1e9)
+
+
+def by_block(program: Program, cost: Callable[[fx.Node], _Cost]) -> list[_Cost | int]:
+    """The cost of one call of each block."""
+    return [sum(map(cost, body(block))) for block in program.blocks]
+
+
+def total(program: Program, cost: Callable[[fx.Node], _Cost]) -> _Cost | int:
+    costs = by_block(program, cost)
+    return sum(costs[it.block] for it in program.code if isinstance(it, Call))

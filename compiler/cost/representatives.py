@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from shardfx.compiler.ir.graph import TensorType, info
+from shardfx.compiler.ir.graph import TensorType, info, section
 from shardfx.compiler.ir.layout import Split
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.program import Program
@@ -53,10 +53,11 @@ def _uneven_bytes(program: Program) -> tuple[Counter[Split], int]:
     uneven, total_bytes = Counter[Split](), 0
     for node in program.graph.nodes:
         if node.op != "output" and isinstance(kind := info(node).type, TensorType):
-            total_bytes += kind.nbytes
+            size = kind.nbytes * len(section(node).microbatches)
+            total_bytes += size
             for _, split in info(node).layout.splits:
                 if split.size != len(split.shares) or 0 in split.shares:
-                    uneven[split] += kind.nbytes
+                    uneven[split] += size
     merged = Counter[Split]()
     for split, size in uneven.items():
         if (split := _over_all_microbatches(split, mesh)).share(mesh, at):

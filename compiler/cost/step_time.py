@@ -1,6 +1,6 @@
 """Estimate when each rank of a pipeline does what, by running the programs on a clock.
 
-A rank computes one node at a time. Exchanges run beside compute, one at a time over each set of axes.
+A rank computes one block at a time. Exchanges run beside compute, one at a time over each set of axes.
 Ranks of one stage are taken to move together, so only the pipeline's axis makes a rank wait for another.
 """
 
@@ -10,18 +10,15 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from torch import fx
-
 from shardfx.compiler.cost import op_cost
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.ir import collectives
-from shardfx.compiler.ir.graph import body, info
-from shardfx.compiler.ir.program import Program
+from shardfx.compiler.ir.program import Call, Program, Start
+from shardfx.compiler.ir.schedule import Action
 
 
 @dataclass(frozen=True)
 class Interval:
-    action: str  # like "F0.2"; without a schedule, "F" or "B"
+    action: Action
     start_seconds: float
     end_seconds: float
 
@@ -36,7 +33,7 @@ class Track:
     exposed_seconds: float = 0.0  # waiting for collectives within its stage
     end_seconds: float = 0.0
 
-    def spend(self, action: str, seconds: float) -> None:
+    def spend(self, action: Action, seconds: float) -> None:
         start, self.end_seconds = self.end_seconds, self.end_seconds + seconds
         if self.intervals and self.intervals[-1].action == action and self.intervals[-1].end_seconds == start:
             start = self.intervals.pop().start_seconds
@@ -90,17 +87,23 @@ def _run(
     hardware: Hardware,
 ) -> Iterator[int]:
     """Run one program, yielding its place whenever it needs another to go on."""
-    ends: dict[fx.Node, float | _Meeting] = {}
+    ends: dict[int | None, float | _Meeting] = {}
     free_at: dict[object, float] = {}
     counts = Counter[object]()
-    for place, node in enumerate(body(program.graph)):
-        facts = info(node)
-        action = facts.action or facts.phase[0].upper()
-        if facts.exchange is not None:
-            what, seconds = facts.exchange.collective, op_cost.exchange_seconds(facts.exchange, hardware)
+    block_seconds = op_cost.by_block(program, lambda node: op_cost.compute_seconds(node, hardware))
+    exchanges = {id(it.exchange): it.exchange for it in program.code if isinstance(it, Start)}
+    exchange_seconds = {key: op_cost.exchange_seconds(it, hardware) for key, it in exchanges.items()}
+    for place, instruction in enumerate(program.code):
+        action = instruction.action
+        if isinstance(instruction, Call):
+            track.compute_seconds += block_seconds[instruction.block]
+            track.spend(action, block_seconds[instruction.block])
+        elif isinstance(instruction, Start):
+            (handle,), what = instruction.results, instruction.exchange.collective
+            seconds = exchange_seconds[id(instruction.exchange)]
             channel = what.axes, what.kind == "recv", what.peer
             begin = max(track.end_seconds, free_at.get(channel, 0.0))
-            ends[node] = free_at[channel] = begin + seconds
+            ends[handle] = free_at[channel] = begin + seconds
             if program.pipeline_axis in what.axes:
                 ends_of = (stage, what.peer) if what.kind == "send" else (what.peer, stage)
                 link = what.axes if what.peer is None else ends_of
@@ -108,13 +111,13 @@ def _run(
                 needed = (
                     stages if what.peer is None else 1
                 )  # a recv is posted early, so it needs only its send
-                meeting = ends[node] = meetings.setdefault((link, counts[link]), _Meeting(needed))
+                meeting = ends[handle] = meetings.setdefault((link, counts[link]), _Meeting(needed))
                 if what.kind != "recv":
                     meeting.missing -= 1
                     meeting.begin_seconds = max(meeting.begin_seconds, begin)
                     meeting.seconds = max(meeting.seconds, seconds)
-        elif node.target is collectives.wait:
-            end = ends.pop(node.all_input_nodes[0])
+        else:
+            end = ends.pop(instruction.operands[0])
             if isinstance(end, _Meeting):
                 while end.missing:
                     yield place
@@ -122,6 +125,3 @@ def _run(
             elif end > track.end_seconds:
                 track.exposed_seconds += end - track.end_seconds
                 track.spend(action, end - track.end_seconds)
-        elif seconds := op_cost.compute_seconds(node, hardware):
-            track.compute_seconds += seconds
-            track.spend(action, seconds)

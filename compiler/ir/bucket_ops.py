@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch
 
+from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.torch_private import storage_id
 
 
@@ -17,6 +18,7 @@ def slot(bucket: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offs
     return bucket.as_strided(shape, stride, offset)
 
 
+@declare("mutates")
 def fill(bucket: torch.Tensor, tensors: Sequence[torch.Tensor], offsets: Sequence[int]) -> torch.Tensor:
     """`bucket` with each tensor in its slot, in the bucket's dtype. Those that are there are not copied."""
     storage = storage_id(bucket)

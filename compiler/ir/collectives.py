@@ -51,6 +51,7 @@ class Collective:
     # For a send or a recv: the other end's coordinate on the axis. Both ends of a pair of ranks
     # start their transfers in one direction in the same order.
     peer: int | None = None
+    transfer: int | None = None  # and the number that both ends know it by
 
 
 @dataclass(frozen=True)
@@ -129,7 +130,7 @@ class Exchange:
     parcels: tuple[Parcel, ...]  # of one dtype, except in a send or a recv
     cause: str  # the module, op and source line
 
-    @property
+    @functools.cached_property
     def member(self) -> int:
         return self.group.index(self.rank)
 
@@ -148,7 +149,7 @@ class Exchange:
                 small.append(index)
         return small if len(small) > 1 else []
 
-    @property
+    @functools.cached_property
     def sent_bytes(self) -> int:
         """What this rank sends under a ring algorithm."""
         return sum(self._sent_bytes(parcel) for parcel in self.parcels)

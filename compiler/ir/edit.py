@@ -16,12 +16,29 @@ def hoist(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
 
 def sink(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
     """Move `nodes` down to just before `anchor`, with whatever needs them and would come too early."""
-    _move(_reach(nodes, lambda node: node.users, lambda node: node < anchor), anchor)
+    _move(descendants(nodes, lambda node: node < anchor), anchor)
+
+
+def sink_past(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
+    """Like `sink`, to just after `anchor`, which must not need them."""
+    for node in sorted(descendants(nodes, lambda node: node < anchor), reverse=True):
+        anchor.append(join_section(node, anchor))
+
+
+def join_section(node: fx.Node, host: fx.Node) -> fx.Node:
+    """Have a scheduled node run where `host` does, for the same microbatches as before."""
+    own, there = info(node).section, info(host).section
+    return update(node, section=there._replace(microbatches=own.microbatches)) if own and there else node
 
 
 def ancestors(nodes: Iterable[fx.Node], within: Callable[[fx.Node], bool]) -> set[fx.Node]:
     """`nodes` and all that they depend on, as far as `within` holds."""
     return _reach(nodes, lambda node: node.all_input_nodes, within)
+
+
+def descendants(nodes: Iterable[fx.Node], within: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """`nodes` and all that depends on them, as far as `within` holds."""
+    return _reach(nodes, lambda node: node.users, within)
 
 
 def _reach(
@@ -39,9 +56,7 @@ def _reach(
 
 def _move(nodes: set[fx.Node], anchor: fx.Node) -> None:
     for node in sorted(nodes):
-        anchor.prepend(node)
-        if anchor.op != "output" and info(node).action != info(anchor).action:
-            update(node, action=info(anchor).action)
+        anchor.prepend(join_section(node, anchor))
 
 
 def copy_for_users(

@@ -14,6 +14,7 @@ from torch import fx
 
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.layout import WHOLE, Layout, Shape
+from shardfx.compiler.ir.schedule import Section
 
 if TYPE_CHECKING:
     from shardfx.compiler.ir.collectives import Collective, Exchange, Role
@@ -108,8 +109,8 @@ class Info:
     layout: Layout = WHOLE
     assignment: Assignment | None = None  # how an op is split
     stage: int = 0
-    microbatch: int | None = None  # None until the schedule is unrolled, unless the node belongs to one
-    action: str = ""  # the step of the schedule, like "F0.2" for stage 0's forward of microbatch 2
+    microbatch: int | None = None  # under `exact=false`, which copies the model for each
+    section: Section | None = None  # once the graph follows a schedule
     role: Role = "activation"  # on a reshard: what it moves
     collective: Collective | None = None  # on communication nodes, the same for all ranks of a stage
     exchange: Exchange | None = None  # on `start` nodes of a localized graph
@@ -122,11 +123,11 @@ class Info:
 
     def beside(self, kind: TensorType | tuple[TensorType | None, ...] | None, **facts: Any) -> Info:
         """The facts of a new node that runs in the same place and at the same time as this one."""
-        place = {name: vars(self)[name] for name in ("moved_to", "layer", "stage", "microbatch", "action")}
+        place = {name: vars(self)[name] for name in ("moved_to", "layer", "stage", "microbatch", "section")}
         return Info(kind, self.origin, **place | facts)
 
     def but(self, **changes: Any) -> Info:
-        """A faster `dataclasses.replace`: unrolling calls it for each node of each microbatch."""
+        """A faster `dataclasses.replace`: most passes call it for each node."""
         assert changes.keys() <= vars(self).keys()
         changed = object.__new__(Info)
         vars(changed).update(vars(self), **changes)
@@ -164,6 +165,12 @@ def result_types(node: fx.Node) -> tuple[TensorType | None, ...]:
 
 def phase(node: fx.Node) -> Phase:
     return info(node).phase
+
+
+def section(node: fx.Node) -> Section:
+    found = info(node).section
+    assert found, f"{node} is not scheduled"
+    return found
 
 
 def is_getitem(node: fx.Node) -> bool:

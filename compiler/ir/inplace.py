@@ -1,8 +1,4 @@
-"""torch's Python functions for the commonest ops.
-
-Each takes the same arguments as its op, in about half the time. Those in `OVERWRITING` also take `out=`,
-which may be one of the operands.
-"""
+"""The ops that may write over an operand, each with the function of torch's that takes `out=` for it."""
 
 from __future__ import annotations
 
@@ -10,6 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from shardfx.compiler.ir.effects import declare
 
 aten = torch.ops.aten
 
@@ -30,10 +28,11 @@ POINTWISE: dict[Any, Callable[..., torch.Tensor]] = {
     aten.pow.Tensor_Scalar: torch.pow,
 }
 OVERWRITING: dict[Any, Callable[..., torch.Tensor]] = POINTWISE | {aten.addmm.default: torch.addmm}
-BINDINGS: dict[Any, Callable[..., torch.Tensor]] = OVERWRITING | {
-    aten.mm.default: torch.mm,
-    aten.bmm.default: torch.bmm,
-    aten.cat.default: torch.cat,
-    aten.reshape.default: torch.reshape,
-    aten.permute.default: torch.permute,
-}
+
+
+@declare("view")
+def with_strides(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
+    """`tensor` laid out in memory as a kernel expects, copied only if it is not."""
+    if tensor.stride() == tuple(stride):
+        return tensor
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)

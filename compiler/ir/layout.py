@@ -7,6 +7,7 @@ A layout lists only the split factors, each with its stride inside its dim; the 
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -56,8 +57,17 @@ class Split:
     def span(self, mesh: Mesh, at: Coordinates) -> tuple[int, int]:
         """The digits held at `at`, as (start, stop)."""
         index = mesh.index(self.axes, at)
-        start = sum(self.shares[:index])
-        return start, start + self.shares[index]
+        return self._starts[index], self._starts[index + 1]
+
+    @functools.cached_property
+    def _starts(self) -> tuple[int, ...]:
+        return tuple(itertools.accumulate(self.shares, initial=0))
+
+    def shares_at(self, mesh: Mesh, axis: str, index: int) -> list[tuple[int, ...]]:
+        """The shares of all who are at `index` along one of `axes`."""
+        minor = mesh.size(*self.axes[self.axes.index(axis) + 1 :])
+        starts = range(index * minor, len(self.shares), minor * mesh.size(axis))
+        return [self.shares[start : start + minor] for start in starts]
 
     def without_minor_axis(self, mesh: Mesh) -> tuple[Split, ...]:
         """What is left after gathering over the last of `axes`."""

@@ -28,6 +28,6 @@ def shard(value: torch.Tensor) -> torch.Tensor:
     return value
 
 
-def collect(*pieces: torch.Tensor) -> torch.Tensor:
-    """Sum or join over microbatches. Once they are unrolled, it has one operand for each."""
-    return pieces[0]
+def collect(value: torch.Tensor, earlier: torch.Tensor | None = None) -> torch.Tensor:
+    """Sum or join over the microbatches that it runs for, after those that gave `earlier`."""
+    return value

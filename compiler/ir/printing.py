@@ -111,8 +111,8 @@ def _layout_text(layout: Layout, shape: Shape, local: bool) -> str:
 
 def _section(node: fx.Node) -> str:
     facts = info(node)
-    if facts.action:
-        return f"action {facts.action}"
+    if facts.section:
+        return f"action {facts.section}"
     return facts.phase + (f" of stage {facts.stage}" if facts.stage else "")
 
 

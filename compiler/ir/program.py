@@ -4,16 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import (
+    Origin,
+    Phase,
     Port,
     TensorType,
 )
 from shardfx.compiler.ir.layout import Layout, Shape
 from shardfx.compiler.ir.mesh import Axes, Mesh
+from shardfx.compiler.ir.schedule import Action
+from shardfx.compiler.ir.sizes import HostInt
 
 # The key of random ops once more, for what a program on a GPU computes on the host.
 HOST_KEY = Port("key", "on the host")
@@ -41,22 +47,56 @@ class Storage:
         return tuple(slice(run[0][0], run[-1][1]) for run in runs)
 
 
+@dataclass(frozen=True, slots=True)
+class Instruction:
+    """One step of a program. Values are known by their numbers."""
+
+    action: Action
+    operands: tuple[int, ...]
+    results: tuple[int | None, ...]  # None for one that nothing reads
+    frees: tuple[int, ...]  # the operands that nothing reads afterwards
+
+
+@dataclass(frozen=True, slots=True)
+class Call(Instruction):
+    block: int
+    integers: tuple[HostInt, ...]  # bound with the action's microbatch and the call's sizes
+    origins: tuple[Origin, ...]  # of the block's calls, in this layer
+
+
+@dataclass(frozen=True, slots=True)
+class Start(Instruction):
+    """Gives a handle, which exactly one `Wait` takes."""
+
+    exchange: Exchange
+    phase: Phase
+
+
+@dataclass(frozen=True, slots=True)
+class Wait(Instruction):
+    exchange: Exchange
+
+
 @dataclass(frozen=True)
 class Program:
-    """Everything that one rank does in one call, as a straight line with microbatches unrolled.
+    """Everything that one rank does in one call: blocks of compute, and the code that calls them.
 
-    The graph takes one tensor for each of `inputs`: this rank's shard of a parameter, and anything else
-    as the caller has it. It changes none of them. It gives one tensor for each of `outputs`: the shard
-    of a gradient (only for parameters stored here), and results and buffers whole. No output overlaps
-    an input or another output, though gradients may be parts of one buffer.
+    Its first values are one tensor for each of `inputs`: this rank's shard of a parameter, and anything else
+    as the caller has it. It changes none of them. The values `results` are one tensor for each of `outputs`:
+    the shard of a gradient (only for parameters stored here), and results and buffers whole. No output
+    overlaps an input or another output, though gradients may be parts of one buffer.
 
-    Calls are torch ops, plain Python functions of tensors, `operator.getitem`, and `exchange.start` and
-    `exchange.wait`. Each `start` has an `Exchange` in its `Info`, and exactly one `wait`.
+    A block takes tensors, and then integers, whose placeholders have no type. It calls torch ops, plain
+    Python functions of tensors and `operator.getitem`. Equal layers and equal microbatches share blocks.
     """
 
     mesh: Mesh
     rank: int
-    graph: fx.Graph
+    blocks: tuple[fx.Graph, ...]
+    code: tuple[Instruction, ...]
+    results: tuple[int, ...]
+    value_count: int
+    input_types: tuple[TensorType, ...]
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     # The axes of every collective of every rank, in an order that all ranks share, to make groups from.
@@ -67,6 +107,12 @@ class Program:
     fingerprint: str  # equal on ranks that compiled the same plan
     # The values of those `constant` inputs that the passes computed. The others are the trace's.
     constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    # What it was linked from, for pictures. Running does not need it.
+    graph: fx.Graph = field(default_factory=fx.Graph, repr=False)
+
+    def values(self, inputs: Sequence[torch.Tensor]) -> list[Any]:
+        """The values before the first instruction."""
+        return [*inputs, *[None] * (self.value_count - len(inputs))]
 
     @property
     def given(self) -> list[Port]:

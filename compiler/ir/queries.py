@@ -8,13 +8,15 @@ import torch
 from torch import fx
 
 import shardfx.compiler.ops  # noqa: F401  (defines torch.ops.shardfx)
-from shardfx.compiler.ir import bucket_ops
+from shardfx.compiler.ir import bucket_ops, collectives, markers
 from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     info,
     is_getitem,
+    section,
 )
+from shardfx.compiler.ir.schedule import PerMicrobatch, Section
 
 aten = torch.ops.aten
 REARRANGEMENTS = (aten.reshape.default, aten.permute.default)
@@ -102,3 +104,16 @@ def memory_bases(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
         shares = node.op == "call_function" and is_view(node)
         bases[node] = bases[node.all_input_nodes[0]] if shares else node
     return bases
+
+
+def block_place(node: fx.Node) -> tuple[Section, str] | None:
+    """Equal for the neighbours that make one block. None for what stays between blocks."""
+    if is_getitem(node):
+        return block_place(node.all_input_nodes[0])
+    between = node.target in collectives.COMMUNICATION or node.target is markers.emit
+    return None if between else (section(node), info(node).layer)
+
+
+def varies_by_microbatch(node: fx.Node) -> bool:
+    """Whether the node takes a number from the host that is another for each microbatch."""
+    return any(isinstance(it, PerMicrobatch) for it in node.args)

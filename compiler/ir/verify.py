@@ -14,7 +14,7 @@ from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.effects import effect_of
-from shardfx.compiler.ir.graph import body, info, is_getitem, operands, outputs, phase
+from shardfx.compiler.ir.graph import body, info, is_getitem, operands, outputs, phase, section
 from shardfx.compiler.ir.queries import is_constraint, is_view, memory_bases
 
 aten = torch.ops.aten
@@ -129,6 +129,17 @@ def _starts_and_waits(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.No
                 yield node, "has no exchange"
 
 
+def _sections(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]]:
+    for node in body(graph):
+        own = section(node)
+        for value in (it for it in node.all_input_nodes if it.op != "placeholder"):
+            made = section(value)
+            if made.task > own.task or made.microbatches[0] > own.microbatches[0]:
+                yield node, f"runs in {own}, before {value.name} in {made}"
+            if len(own.microbatches) > 1 and made.shift > own.shift and made.task == own.task:
+                yield node, f"does not wait for {value.name}, which runs an action later"
+
+
 def _overwrites(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]]:
     bases = memory_bases(graph)
     gone: dict[fx.Node, fx.Node] = {}  # each memory that was written over, with the node that did it
@@ -156,5 +167,6 @@ _CHECKS: tuple[tuple[Dialect, Dialect, _Check], ...] = (
     (Dialect.ASSIGNED, Dialect.ASYNC, _result_layouts),
     (Dialect.RESHARDED, Dialect.ASYNC, _operand_layouts),
     (Dialect.SCHEDULED, Dialect.OWNED, _starts_and_waits),
+    (Dialect.SCHEDULED, Dialect.OWNED, _sections),
     (Dialect.OWNED, Dialect.OWNED, _overwrites),
 )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from shardfx.compiler.cost import op_cost
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.cost.memory import Memory
 from shardfx.compiler.ir.collectives import Kind
-from shardfx.compiler.ir.graph import Origin, Phase, info
+from shardfx.compiler.ir.graph import Origin, Phase
 from shardfx.compiler.ir.mesh import Axes, Mesh
-from shardfx.compiler.ir.program import Program
-from shardfx.compiler.report.draw.common import overlaps
+from shardfx.compiler.ir.program import Call, Program, Start
 from shardfx.compiler.spec import Spec
 
 
@@ -53,14 +53,22 @@ class Figures:
 
 
 def communications(program: Program) -> list[Communication]:
+    block_flops, done = op_cost.by_block(program, op_cost.flops), 0
+    starts: dict[int | None, tuple[Start, int]] = {}
+    waited_at: dict[int | None, int] = {}
+    for it in program.code:
+        if isinstance(it, Call):
+            done += block_flops[it.block]
+        elif isinstance(it, Start):
+            starts[it.results[0]] = it, done
+        else:
+            waited_at[it.operands[0]] = done
     found = []
-    for start, overlap_flops in overlaps(program.graph).items():
-        what, phase = info(start).exchange, info(start).phase
-        assert what is not None
-        it = what.collective
+    for handle, (start, began) in starts.items():
+        what, it, overlap = start.exchange, start.exchange.collective, waited_at[handle] - began
         found.append(
             Communication(
-                it.kind, it.axes, phase, what.sent_bytes, it.params, overlap_flops, what.cause, it.role
+                it.kind, it.axes, start.phase, what.sent_bytes, it.params, overlap, what.cause, it.role
             )
         )
     return found

@@ -1,6 +1,6 @@
 """Merge collectives into buckets, make them asynchronous, and wait for each as late as is safe.
 
-Needs an unrolled graph; leaves no `communicate` nodes. Only collectives and the cheap steps around them
+Needs a scheduled graph; leaves no `communicate` nodes. Only collectives and the cheap steps around them
 move. The graph says when each gradient is ready, so the buckets are right from the first step.
 
     a = all_reduce(g1); ...; b = all_reduce(g2)   =>   ...; h = start(g1, g2); ...; a, b = wait(h)
@@ -17,8 +17,8 @@ from dataclasses import replace
 from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
-from shardfx.compiler.ir.edit import hoist, sink
-from shardfx.compiler.ir.graph import body, call, info, outputs, placeholders, tensor_type
+from shardfx.compiler.ir.edit import descendants, hoist, sink, sink_past
+from shardfx.compiler.ir.graph import body, call, info, outputs, placeholders, section, tensor_type, update
 from shardfx.compiler.ir.queries import collective_of, parameter_behind
 from shardfx.compiler.spec import Bucket
 
@@ -42,23 +42,32 @@ def plan_buckets(sizes: Sequence[int], limit_bytes: int) -> list[list[int]]:
     return buckets
 
 
-def plan_block_buckets(
-    sizes: Sequence[int], blocks: Sequence[str], limit_bytes: int, across_blocks: bool
+def plan_layer_buckets(
+    sizes: Sequence[int],
+    layers: Sequence[str],
+    limit_bytes: int,
+    across_layers: bool,
+    whole_layers: bool = False,
 ) -> list[list[int]]:
-    """Buckets that end where blocks do, so that repeated blocks get the same program."""
-    runs = [list(run) for _, run in itertools.groupby(range(len(sizes)), blocks.__getitem__)]
+    """Buckets that end where layers do, so that repeated layers get the same program."""
+    runs = [list(run) for _, run in itertools.groupby(range(len(sizes)), layers.__getitem__)]
     parts = [
         [run[at] for at in part]
         for run in runs
-        for part in plan_buckets([sizes[i] for i in run], limit_bytes)
+        for part in (
+            [range(len(run))]
+            if whole_layers and layers[run[0]]
+            else plan_buckets([sizes[i] for i in run], limit_bytes)
+        )
     ]
-    if not across_blocks:
+    if not across_layers:
         return parts
     merged = plan_buckets([sum(sizes[index] for index in part) for part in parts], limit_bytes)
     return [[index for at in bucket for index in parts[at]] for bucket in merged]
 
 
-def bucket(graph: fx.Graph, option: Bucket | None) -> None:
+def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool) -> None:
+    """On a GPU a layer is one bucket by default, because each launch's latency grows with the ranks."""
     stored_bytes = sum(_bytes(node) for node in placeholders(graph) if parameter_behind(node))
     role = defaultdict(list)
     for node in body(graph):
@@ -66,7 +75,7 @@ def bucket(graph: fx.Graph, option: Bucket | None) -> None:
             role[collective_of(node).role].append(node)
 
     def buckets(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
-        return [part for run in _alike(nodes) for part in _fill(run, option, stored_bytes)]
+        return [part for run in _alike(nodes) for part in _fill(run, option, stored_bytes, on_gpu)]
 
     small_bytes = min(_SMALL_BYTES, option.limit_bytes or 0) if option else _SMALL_BYTES
     for members in _independent(role["activation"], small_bytes):
@@ -94,23 +103,24 @@ def _bytes(node: fx.Node) -> int:
 def _alike(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
     runs = defaultdict(list)
     for node in sorted(nodes):
-        facts = info(node)
-        runs[channel(node), facts.stage, facts.microbatch, facts.phase].append(node)
+        facts, when = info(node), section(node)
+        runs[channel(node), facts.stage, when.task, when.microbatches, facts.phase].append(node)
     return list(runs.values())
 
 
-def _fill(nodes: list[fx.Node], option: Bucket | None, stored_bytes: int) -> list[list[fx.Node]]:
+def _fill(
+    nodes: list[fx.Node], option: Bucket | None, stored_bytes: int, on_gpu: bool
+) -> list[list[fx.Node]]:
     sizes, collective = [_bytes(node) for node in nodes], collective_of(nodes[0])
     if option:
-        limit_bytes, across_blocks = option.limit_bytes or 0, True
+        limit_bytes, across_layers = option.limit_bytes or 0, True
     else:
         limit_bytes = min(DEFAULT_LIMIT_BYTES, max(sum(sizes), stored_bytes) // _DEFAULT_SHARE)
         # A gathered weight or an unscattered gradient is extra memory for as long as its bucket lives.
-        across_blocks = collective.role == "gradient" and collective.kind != "reduce_scatter"
-    blocks = [info(node).layer for node in nodes]
-    return [
-        [nodes[at] for at in part] for part in plan_block_buckets(sizes, blocks, limit_bytes, across_blocks)
-    ]
+        across_layers = collective.role == "gradient" and collective.kind != "reduce_scatter"
+    layers = [info(node).layer for node in nodes]
+    parts = plan_layer_buckets(sizes, layers, limit_bytes, across_layers, whole_layers=on_gpu and not option)
+    return [[nodes[at] for at in part] for part in parts]
 
 
 def _levels(nodes: list[fx.Node], upward: bool) -> list[list[fx.Node]]:
@@ -137,7 +147,7 @@ def _independent(nodes: list[fx.Node], limit_bytes: int) -> list[list[fx.Node]]:
         group = groups[-1] if groups else []
         if (
             group
-            and (channel(node), info(node).action) == (channel(group[0]), info(group[0]).action)
+            and (channel(node), section(node)) == (channel(group[0]), section(group[0]))
             and sum(map(_bytes, [*group, node])) <= limit_bytes
             and all(user > node for member in group for user in member.users)
         ):
@@ -154,7 +164,7 @@ def _merge(members: list[fx.Node], at_first: bool) -> fx.Node:
     if at_first:
         hoist(values, anchor)
     else:
-        sink([user for member in members for user in member.users], anchor.next)
+        sink_past([user for member in members for user in member.users], anchor)
     params = tuple(dict.fromkeys(name for member in members for name in collective_of(member).params))
     near = info(anchor)
     facts = near.beside(None, collective=replace(collective_of(anchor), params=params))
@@ -162,7 +172,7 @@ def _merge(members: list[fx.Node], at_first: bool) -> fx.Node:
         start = call(graph, collectives.start, values, facts)
         wait = call(graph, collectives.wait, (start,), facts.but(type=tuple(map(tensor_type, members))))
         for index, member in enumerate(members):
-            result = info(member).but(collective=None, action=near.action)
+            result = info(member).but(collective=None, section=near.section)
             member.replace_all_uses_with(call(graph, operator.getitem, (wait, index), result))
     for member in members:
         graph.erase_node(member)
@@ -174,7 +184,23 @@ def _users(wait: fx.Node) -> list[fx.Node]:
 
 
 def _wait_at_first_use(wait: fx.Node) -> None:
-    sink([wait], min(_users(wait)))
+    first = min(_users(wait))
+    if _may_go_before(wait, first):
+        sink([wait], first)
+    else:
+        sink_past([wait], _end_of_task(wait))
+
+
+def _may_go_before(wait: fx.Node, anchor: fx.Node) -> bool:
+    """Other microbatches run between two tasks, but none after the last one."""
+    own, end = section(wait), section(wait.graph.output_node().prev)
+    return own.task == section(anchor).task or own.microbatches == end.microbatches
+
+
+def _end_of_task(node: fx.Node) -> fx.Node:
+    while section(node.next).task == section(node).task:
+        node = node.next
+    return node
 
 
 def _place_gradient_waits(graph: fx.Graph, waits: list[fx.Node]) -> None:
@@ -186,5 +212,16 @@ def _place_gradient_waits(graph: fx.Graph, waits: list[fx.Node]) -> None:
         urgent = collective_of(wait).kind == "reduce_scatter" or any(
             user.target is not markers.emit for user in _users(wait)
         )
-        sink([wait], following.get(channel(start), end) if urgent else end)
+        anchor = following.get(channel(start), end) if urgent else end
+        if _may_go_before(wait, anchor):
+            sink([wait], anchor)
+        else:
+            _wait_in_the_next_action(wait)
         following[channel(start)] = start
+
+
+def _wait_in_the_next_action(wait: fx.Node) -> None:
+    last = _end_of_task(wait)
+    beyond, late = last.next, section(last)._replace(shift=1)
+    for node in sorted(descendants([wait], lambda node: node < beyond)):
+        beyond.prepend(update(node, section=late._replace(microbatches=section(node).microbatches)))

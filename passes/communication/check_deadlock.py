@@ -1,8 +1,9 @@
-"""Prove, before anything runs, that the ranks' communication matches and cannot deadlock.
+"""Prove, before anything runs, that the transfers between stages match and cannot deadlock.
 
-The rules are NCCL's, the strictest of the backends. Operations on a channel run in the order in which
-they were started, tags mean nothing, and nothing is buffered: one ends only after all who take part have
-started it. A channel is a group for collectives, and one direction between two ranks for transfers.
+The rules are stricter than any backend's. The transfers in one direction between two ranks run in the order
+in which they were started, tags mean nothing, and nothing is buffered. A rank may also stand still in each
+send and recv until its other end has started. Collectives within a stage need no proof: all its ranks start
+them in one order.
 """
 
 from __future__ import annotations
@@ -11,12 +12,10 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from torch import fx
-
 from shardfx.compiler.errors import CompileError
-from shardfx.compiler.ir import collectives
-from shardfx.compiler.ir.graph import body, info, shape, tensor_type
-from shardfx.compiler.ir.queries import collective_of
+from shardfx.compiler.ir.graph import info
+from shardfx.compiler.ir.schedule import Action, Post
+from shardfx.passes.pipeline.plan_itinerary import Itinerary
 
 
 class Event(NamedTuple):
@@ -30,30 +29,20 @@ class Event(NamedTuple):
     text: str
 
 
-def events_of(graph: fx.Graph, rank: int) -> list[Event]:
-    """The events of one pipeline rank. All ranks at that coordinate run this graph, so it speaks for them."""
+def events_of(itinerary: Itinerary, rank: int) -> list[Event]:
+    """The events of one pipeline rank. All ranks at that coordinate do the same, so it speaks for them."""
     turns: Counter[Hashable] = Counter()
-    started: dict[fx.Node, Event] = {}
     events = []
-    for node in body(graph):
-        if node.target is collectives.wait:
-            events.append(started[node.all_input_nodes[0]]._replace(waits=True))
-        elif node.target is collectives.start:
-            collective, facts = collective_of(node), info(node)
-            tensors = list(next(iter(node.users)).users) if collective.kind == "recv" else node.args
-            payload = tuple((shape(at), tensor_type(at).dtype, info(at).layout) for at in tensors)  # type: ignore[arg-type]
-            if collective.peer is None:
-                parties: tuple[int, ...] = (rank,)
-                text = f"{collective.kind} over {', '.join(collective.axes)}"
-            else:
-                sends = collective.kind == "send"
-                parties = (rank, collective.peer) if sends else (collective.peer, rank)
-                text = f"{collective.kind} {'to' if sends else 'from'} rank {collective.peer}"
-            channel = (collective.axes, parties)
-            text = f"{text} of {facts.origin}"
-            started[node] = Event(False, channel, turns[channel], parties, payload, text)
-            turns[channel] += 1
-            events.append(started[node])
+    for entry in itinerary.orders[rank]:
+        sends = itinerary.sends(entry) if isinstance(entry, Action) else []
+        for number in [entry.transfer] if isinstance(entry, Post) else sends:
+            transfer = itinerary.transfers[number]
+            link = transfer.sender, transfer.reader
+            text = f"send to rank {transfer.reader}" if sends else f"recv from rank {transfer.sender}"
+            text += f" of {info(transfer.values[-1]).origin}"
+            start = Event(False, link, turns[link], link, (number, entry.microbatch), text)
+            events += [start, start._replace(waits=True)]
+            turns[link] += 1
     return events
 
 

@@ -1,7 +1,7 @@
-"""Compute a block's weight gradients while its activations' gradients travel.
+"""Compute a layer's weight gradients while its activations' gradients travel.
 
-Needs an unrolled graph. Autograd gives a layer's weight gradient before its input gradient, so backward would
-stand still in every collective of tensor parallelism. Products move only within their block, so their
+Needs a scheduled graph. Autograd gives a layer's weight gradient before its input gradient, so backward would
+stand still in every collective of tensor parallelism. Products move only within their layer, so their
 operands live little longer.
 
     dw = mm(...); dx = mm(...); all_reduce(dx)   =>   dx = mm(...); all_reduce(dx); dw = mm(...)
@@ -13,8 +13,9 @@ from torch import fx
 
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir import markers
-from shardfx.compiler.ir.edit import sink
-from shardfx.compiler.ir.graph import body, info, phase
+from shardfx.compiler.ir.edit import sink_past
+from shardfx.compiler.ir.graph import body, info, phase, section
+from shardfx.compiler.ir.schedule import Section
 
 
 def overlap(graph: fx.Graph) -> None:
@@ -24,12 +25,8 @@ def overlap(graph: fx.Graph) -> None:
         if node in unhurried and flops(node):
             products = [*products, node] if products and _place(node) == _place(products[0]) else [node]
         elif node.target is markers.communicate and _carries_activations(node):
-            if (
-                products
-                and _place(products[0]) == _place(node)
-                and info(node.next).action == info(node).action
-            ):
-                sink(products, node.next)
+            if products and _place(products[0]) == _place(node):
+                sink_past(products, node)
             products = []
 
 
@@ -47,5 +44,5 @@ def _carries_activations(node: fx.Node) -> bool:
     return collective is not None and collective.role == "activation"
 
 
-def _place(node: fx.Node) -> tuple[str, str]:
-    return info(node).action, info(node).layer
+def _place(node: fx.Node) -> tuple[Section, str]:
+    return section(node), info(node).layer

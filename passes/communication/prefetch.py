@@ -1,5 +1,7 @@
 """Start each gather of weights some buckets before its use. Waits stay where they are.
 
+The first gathers of a task start during the action before it.
+
 In backward, with G a gather, c its bucket's gradient computation and R their reduction:
 
     off    G0 c0 R0 G1 c1 R1 G2 c2 R2
@@ -17,8 +19,8 @@ from torch import fx
 
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir import collectives
-from shardfx.compiler.ir.edit import hoist
-from shardfx.compiler.ir.graph import body, info, tensor_type
+from shardfx.compiler.ir.edit import ancestors, hoist, join_section
+from shardfx.compiler.ir.graph import body, info, section, tensor_type, update
 from shardfx.compiler.ir.queries import collective_of
 from shardfx.compiler.spec import Prefetch
 from shardfx.passes.communication.bucket import channel
@@ -34,7 +36,7 @@ def prefetch(graph: fx.Graph, option: Prefetch) -> None:
             if collective.role == "gradient":
                 reductions.append(node)
             elif collective.role == "weight" and not _feeds_another(node):
-                gathers[channel(node)].append(node)
+                gathers[channel(node), section(node).task].append(node)
     for starts in gathers.values():
         turns, counted = _turns(starts, reductions), _counted(starts, work)
         for index, start in enumerate(starts):
@@ -43,11 +45,33 @@ def prefetch(graph: fx.Graph, option: Prefetch) -> None:
             if not ahead:
                 continue
             earlier = counted[: bisect.bisect_left(counted, index)][-ahead:]
+            if len(earlier) < ahead and section(start).task and _start_early(start):
+                continue
             turn = earlier[0] + (backward and option.at == "post") if len(earlier) == ahead else 0
             anchor = turns[turn]
             if index and anchor < starts[index - 1]:
                 anchor = starts[index - 1].next
             hoist([start], anchor)
+
+
+def _start_early(start: fx.Node) -> bool:
+    """Move a gather out of its task, if it needs nothing but parameters."""
+    needed, task = ancestors([start], lambda node: node.op != "placeholder"), section(start).task
+    received = (it.peer is not None for node in needed if (it := info(node).collective))
+    if any(section(node).task != task for node in needed) or any(received):
+        return False
+    first = start
+    while section(first.prev).task == task and section(first.prev).shift >= 0:
+        first = first.prev
+    for node in sorted(needed):
+        if node is first:
+            first = first.next
+        elif section(node).shift < 0:
+            continue
+        else:
+            first.prepend(node)
+        update(join_section(node, first), section=section(node)._replace(shift=-1))
+    return True
 
 
 def _counted(starts: list[fx.Node], work: dict[fx.Node, int]) -> list[int]:

@@ -1,6 +1,6 @@
 """Drop a gather of a weight that has only just been gathered.
 
-Needs an unrolled graph. The weight that forward uses last is the first that backward needs, and prefetching
+Needs a scheduled graph. The weight that forward uses last is the first that backward needs, and prefetching
 would fetch it a second time while the first copy is still alive.
 
     w1 = all_gather(w); y = mm(x, w1); ...; w2 = all_gather(w); dx = mm(dy, w2)   =>   ...; dx = mm(dy, w1)
@@ -14,7 +14,7 @@ from collections.abc import Hashable
 from torch import fx
 
 from shardfx.compiler.ir import markers
-from shardfx.compiler.ir.graph import body, info, remove_dead, tensor_type
+from shardfx.compiler.ir.graph import body, info, remove_dead, section, tensor_type
 
 # Other weights of up to this share of its size may come in between, like a bias or a norm's.
 _SMALL_SHARE = 16
@@ -33,8 +33,11 @@ def reuse_gathers(graph: fx.Graph) -> None:
             or facts.collective.role != "weight"
         ):
             continue
-        params, kind = facts.collective.params, tensor_type(node)
-        key, others = (params, facts.layout, kind.dtype), total - gathered[params]
+        params, kind, when = facts.collective.params, tensor_type(node), section(node)
+        key, others = (
+            (params, facts.layout, kind.dtype, when.task, when.microbatches),
+            total - gathered[params],
+        )
         if key in latest and (others - latest[key][1]) * _SMALL_SHARE <= kind.nbytes:
             node.replace_all_uses_with(latest[key][0])
             dropped = True

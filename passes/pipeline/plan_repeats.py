@@ -7,6 +7,7 @@ samples, and there is no order in which to run it.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 
 from torch import fx
@@ -15,7 +16,7 @@ from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.edit import ancestors
 from shardfx.compiler.ir.graph import body, info, is_getitem
-from shardfx.compiler.ir.mesh import MICROBATCH
+from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import is_cast, is_view, parameter_behind
 
 
@@ -23,9 +24,28 @@ from shardfx.compiler.ir.queries import is_cast, is_view, parameter_behind
 class Repeats:
     every: frozenset[fx.Node]
     late: frozenset[fx.Node]
+    runs: tuple[range, ...]  # of microbatches that are alike on every rank
+
+    @property
+    def last(self) -> int:
+        return self.runs[-1][-1]
+
+    def within(self, node: fx.Node, run: range) -> range:
+        """The microbatches of `run` that `node` runs for."""
+        if node in self.every or node.target is markers.collect:
+            return run
+        (once,) = self.finished(node)
+        return once if once[0] in run else range(0)
+
+    def finished(self, node: fx.Node) -> tuple[range, ...]:
+        """The microbatches after which `node` has a value for others to read, in runs."""
+        once = (
+            self.last if node in self.late else 0 if node.op == "placeholder" else info(node).microbatch or 0
+        )
+        return self.runs if node in self.every else (range(once, once + 1),)
 
 
-def plan_repeats(graph: fx.Graph, regather: bool) -> Repeats:
+def plan_repeats(graph: fx.Graph, mesh: Mesh, regather: bool) -> Repeats:
     every: set[fx.Node] = set()
     late: dict[fx.Node, fx.Node] = {}  # with the `collect` that each waits for
     regathered: set[fx.Node] = set()
@@ -42,7 +62,19 @@ def plan_repeats(graph: fx.Graph, regather: bool) -> Repeats:
         elif regather and _fetches_weight(node, regathered):
             regathered.add(node)
     repeated = ancestors((value for node in every for value in node.all_input_nodes), regathered.__contains__)
-    return Repeats(frozenset(every | repeated), frozenset(late))
+    return Repeats(frozenset(every | repeated), frozenset(late), _runs(graph, mesh))
+
+
+def _runs(graph: fx.Graph, mesh: Mesh) -> tuple[range, ...]:
+    facts = list(map(info, body(graph)))
+    copied = any(it.microbatch for it in facts)
+    splits = {split for it in facts for _, split in it.layout.splits if MICROBATCH in split.axes}
+
+    def sizes(microbatch: int) -> object:
+        return microbatch if copied else [split.shares_at(mesh, MICROBATCH, microbatch) for split in splits]
+
+    groups = (list(group) for _, group in itertools.groupby(range(mesh.size(MICROBATCH)), sizes))
+    return tuple(range(group[0], group[-1] + 1) for group in groups)
 
 
 def _fetches_weight(node: fx.Node, regathered: set[fx.Node]) -> bool:

@@ -9,16 +9,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import cast
 
-
-class Action(NamedTuple):
-    kind: str
-    stage: int
-    microbatch: int
-
-    def __str__(self) -> str:
-        return f"{self.kind}{self.stage}.{self.microbatch}"
+from shardfx.compiler.ir.schedule import Action, ActionKind
 
 
 @dataclass(frozen=True)
@@ -75,7 +68,7 @@ def _alternate(forwards: list[Action], ahead: int, backwards: list[Action]) -> I
         yield from filter(None, pair)
 
 
-def _steps(kind: str, stage: int, count: int) -> list[Action]:
+def _steps(kind: ActionKind, stage: int, count: int) -> list[Action]:
     return [Action(kind, stage, microbatch) for microbatch in range(count)]
 
 
@@ -99,7 +92,7 @@ def _interleaved(rank: int, ranks: int, chunks: int, count: int) -> Iterator[Act
     """1F1B in which a rank takes `ranks` microbatches through one of its stages, then through the next."""
     stages = range(rank, ranks * chunks, ranks)
 
-    def rounds(kind: str, order: list[int]) -> list[Action]:
+    def rounds(kind: ActionKind, order: list[int]) -> list[Action]:
         firsts = range(0, count, ranks)
         return [Action(kind, stage, first + at) for first in firsts for stage in order for at in range(ranks)]
 
@@ -133,7 +126,7 @@ def _zbv(rank: int, ranks: int, chunks: int, count: int) -> Iterator[Action]:
     counters = {letter: itertools.count() for letter in "fbwFBW"}
     for letter in pattern:
         stage = 2 * ranks - 1 - rank if letter.isupper() else rank
-        yield Action(letter.upper(), stage, next(counters[letter]))
+        yield Action(cast(ActionKind, letter.upper()), stage, next(counters[letter]))
 
 
 _ORDERS: dict[str, Callable[[int, int, int, int], Iterator[Action]]] = {

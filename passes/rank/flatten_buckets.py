@@ -1,10 +1,10 @@
 """Give each bucket of gradients that is all-reduced one flat buffer, and write the gradients into it.
 
-Needs a localized graph. A product is computed in its slot, and is
-summed over microbatches, reduced and handed to the user there. Any other gradient is copied in once.
+Needs a localized graph. A product is computed in its slot, a sum over microbatches is
+kept in it, and both are reduced and handed to the user there. Any other gradient is copied in once.
 
     g = mm(a, b); h = start(g, ...); g, ... = wait(h)
-    =>   g = addmm(slot(bucket), a, b, beta=0); h = start(fill(bucket, g, ...)); g = slot(wait(h)), ...
+    =>   g = mm_into(slot(bucket), a, b); h = start(fill(bucket, g, ...)); g = slot(wait(h)), ...
 """
 
 from __future__ import annotations
@@ -17,14 +17,15 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir import bucket_ops, collectives
+from shardfx.compiler.ir.accumulators import accumulate, mm_into
 from shardfx.compiler.ir.collectives import Exchange, Parcel
-from shardfx.compiler.ir.graph import TensorType, call, info, operands, shape, tensor_type, update
+from shardfx.compiler.ir.graph import TensorType, call, info, operands, section, shape, tensor_type, update
 from shardfx.compiler.ir.queries import is_cast
 
 aten = torch.ops.aten
 _ALIGNMENT_BYTES = 256
 # These give their result the memory of their first operand, if nothing else reads it.
-_CARRIERS = (aten.reshape.default, aten.addmm.default, aten.add.Tensor)
+_CARRIERS = (aten.reshape.default, aten.addmm.default, aten.add.Tensor, accumulate, mm_into)
 
 
 def flatten_buckets(graph: fx.Graph, device: torch.device, same_ops: bool) -> None:
@@ -46,17 +47,20 @@ def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: 
         for value, offset in zip(operands(start), offsets, strict=True)
         if same_ops and (product := _product_behind(value))
     }
-    first = min(products, default=start)
+    first, times = min(products, default=start), min(section(it).microbatches[0] for it in (start, *products))
     with graph.inserting_before(first):
         options = {"dtype": kind.dtype, "device": device}
-        bucket = call(graph, aten.empty.memory_format, (list(kind.shape),), info(first).beside(kind), options)
+        facts = info(first).beside(
+            kind, section=section(first)._replace(microbatches=range(times, times + 1))
+        )
+        bucket = call(graph, aten.empty.memory_format, (list(kind.shape),), facts, options)
     for product, offset in products.items():
         with graph.inserting_before(product):
-            place = _slot(bucket, offset, product)
-            written = call(graph, aten.addmm.default, (place, *product.args), info(product), {"beta": 0})
+            written = _slot(bucket, offset, product)
+            if product.target is aten.mm.default:
+                written = call(graph, mm_into, (written, *product.args, False), info(product))
         product.replace_all_uses_with(written)
         graph.erase_node(product)
-
     values = operands(start)
     with graph.inserting_before(start):
         filled = call(
@@ -88,13 +92,13 @@ def _offsets(parcels: tuple[Parcel, ...]) -> list[int]:
 
 
 def _product_behind(value: fx.Node) -> fx.Node | None:
-    """The matmul whose memory becomes the value's, if nothing else reads it on the way."""
+    """The matmul or the total whose memory becomes the value's, if nothing else reads it on the way."""
     kind = tensor_type(value)
     while len(value.users) == 1 and (tensor_type(value).nbytes, tensor_type(value).dtype) == (
         kind.nbytes,
         kind.dtype,
     ):
-        if value.target is aten.mm.default:
+        if value.target in (aten.mm.default, aten.empty.memory_format):
             return value
         if value.target not in _CARRIERS or not isinstance(value.args[0], fx.Node):
             break

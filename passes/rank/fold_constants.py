@@ -6,13 +6,11 @@ Small values become constants of the program.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from shardfx.compiler.ir import bucket_ops, markers
 from shardfx.compiler.ir.edit import ancestors
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
@@ -24,6 +22,7 @@ from shardfx.compiler.ir.graph import (
     result_types,
     set_info,
 )
+from shardfx.compiler.ir.queries import varies_by_microbatch
 from shardfx.compiler.ir.sizes import varies
 
 # Every cached step keeps its constants for good.
@@ -45,7 +44,7 @@ def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
         port = Port("constant", f"folded {len(constants)}")
         constants[port.name] = value.clone(memory_format=torch.contiguous_format)
         with graph.inserting_before(next(iter(graph.nodes))):
-            facts = replace(info(node), port=port, overwrites=None)
+            facts = info(node).but(port=port)
             node.replace_all_uses_with(set_info(graph.placeholder("folded"), facts))
     remove_dead(graph)
     return constants
@@ -57,10 +56,7 @@ def _known(graph: fx.Graph, device: torch.device) -> dict[fx.Node, None]:
     for node in body(graph):
         if not all(value in known for value in node.all_input_nodes) or varies((node.args, info(node).type)):
             continue
-        pure = effect_of(node.target) in ("pure", "view") and node.target not in (
-            markers.emit,
-            bucket_ops.slot,
-        )
+        pure = effect_of(node.target) in ("pure", "view") and not varies_by_microbatch(node)
         small = all(kind.nbytes <= _VALUE_LIMIT_BYTES for kind in result_types(node) if kind)
         elsewhere = getattr(node.kwargs.get("device"), "type", device.type) != device.type
         if pure and small and not elsewhere:

@@ -1,6 +1,6 @@
 """Make one rank's graph: local shapes, local calls, and exactly what each collective sends.
 
-Needs an unrolled, bucketed graph. Leaves only torch ops, `start`, `wait` and `emit`. Each rank has its
+Needs a scheduled, bucketed graph. Leaves only torch ops, `start`, `wait` and `emit`. Each rank has its
 own sizes, so uneven shards need no padding here.
 
     reshape(x, [8, 64, 12, 32]), (dp, _, tp, _)   =>   reshape(x, [4, 64, 6, 32])
@@ -9,7 +9,7 @@ own sizes, so uneven shards need no padding here.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,8 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
+from shardfx.compiler.ir.accumulators import accumulate, place
 from shardfx.compiler.ir.collectives import Exchange, Parcel
-from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.graph import (
     Info,
     TensorType,
@@ -30,13 +30,17 @@ from shardfx.compiler.ir.graph import (
     is_getitem,
     operands,
     result_types,
+    section,
     set_info,
     shape,
     tensor_type,
+    update,
 )
+from shardfx.compiler.ir.inplace import with_strides
 from shardfx.compiler.ir.layout import Layout, Reduction, Shape
-from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Coordinates, Mesh
 from shardfx.compiler.ir.queries import collective_of
+from shardfx.compiler.ir.schedule import PerMicrobatch
 from shardfx.compiler.rules.rule import Assignment
 from shardfx.passes.rank.plan_exchange import Division, GroupView
 
@@ -62,21 +66,15 @@ def skips_ops(graph: fx.Graph) -> bool:
     )
 
 
-@declare("view")
-def with_strides(tensor: torch.Tensor, stride: Shape) -> torch.Tensor:
-    """`tensor` laid out in memory as it was when traced, for an op that may depend on that."""
-    if tensor.stride() == tuple(stride):
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
-
-
 class _Localizer:
     def __init__(self, mesh: Mesh, rank: int, device: torch.device) -> None:
         self.mesh, self.rank, self.device = mesh, rank, device
         self.graph = fx.Graph()
         self.values: dict[fx.Node, fx.Node] = {}
         self.at = mesh.coordinates(rank)
-        self.facts: Info  # of the node being localized
+        # Of the node being localized. Its microbatches are alike, so the first stands for all but in offsets.
+        self.facts: Info
+        self.microbatches = range(1)
 
     def run(self, graph: fx.Graph) -> fx.Graph:
         for node in graph.nodes:
@@ -84,7 +82,8 @@ class _Localizer:
                 self.graph.output(self.local(node.args[0]))
                 break
             self.facts = info(node)
-            self.at[MICROBATCH] = self.facts.microbatch or 0
+            self.microbatches = section(node).microbatches
+            self.at[MICROBATCH] = self.microbatches[0]
             if made := self._make(node):
                 self.values[node] = made
         return self.graph
@@ -101,6 +100,12 @@ class _Localizer:
     def add(self, kind: Any, target: Callable[..., Any], args: Any, kwargs: Any = None) -> fx.Node:
         return call(self.graph, target, args, self.facts.but(type=kind), kwargs)
 
+    def varying(self, axes: Axes, function: Callable[[Coordinates], Sequence[int]]) -> list[Any]:
+        """The numbers that `function` gives at this rank, for each microbatch of the node."""
+        microbatches = self.microbatches if MICROBATCH in axes else self.microbatches[:1]
+        rows = [function({**self.at, MICROBATCH: at}) for at in microbatches]
+        return [PerMicrobatch.of(microbatches, column) for column in zip(*rows, strict=True)]
+
     def _make(self, node: fx.Node) -> fx.Node | None:
         if node.op == "placeholder":
             return set_info(self.graph.placeholder(node.name), self.facts.but(type=self._own_type(node)))
@@ -114,7 +119,7 @@ class _Localizer:
         if node.target is markers.shard:
             return self._shard(node)
         if node.target is markers.collect:
-            return self._join(node)
+            return self._collect(node)
         if self.facts.assignment:
             return self._split_op(node, self.facts.assignment)
         if is_getitem(node) and node.args[0] not in self.values:
@@ -148,26 +153,35 @@ class _Localizer:
         source, layout = node.all_input_nodes[0], self.facts.layout
         axes = self.mesh.ordered(set(layout.axes) - set(info(source).layout.axes))
         division = GroupView(self.mesh, self.at, axes).divide(shape(node), info(source).layout, layout)
-        start, stop = division.runs[self.mesh.index(axes, self.at)]
         dim, inner, kind = division.dim, division.inner, self._own_type(node)
-        if division.outer == 1:
-            return self.add(kind, aten.slice.Tensor, (self.values[source], dim, start * inner, stop * inner))
-        rows = self._unflatten(self.values[source], division, division.middle)
-        part = replace(kind, shape=_unflattened(kind.shape, division, stop - start))
-        return self._reshape(
-            self.add(part, aten.slice.Tensor, (rows, dim + 1, start * inner, stop * inner)), kind
+        ends = self.varying(
+            axes, lambda at: [end * inner for end in division.runs[self.mesh.index(axes, at)]]
         )
+        if division.outer == 1:
+            return self.add(kind, aten.slice.Tensor, (self.values[source], dim, *ends))
+        rows = self._unflatten(self.values[source], division, division.middle)
+        start, stop = division.runs[self.mesh.index(axes, self.at)]
+        part = replace(kind, shape=_unflattened(kind.shape, division, stop - start))
+        return self._reshape(self.add(part, aten.slice.Tensor, (rows, dim + 1, *ends)), kind)
 
-    def _join(self, node: fx.Node) -> fx.Node:
-        pieces, kind = operands(node), self._own_type(node)
-        group_view = GroupView(self.mesh, self.at, (MICROBATCH,))
-        division = group_view.divide(shape(node), self.facts.layout, info(pieces[0]).layout)
-        parts = [
-            self._unflatten(self.values[piece], division, stop - start)
-            for piece, (start, stop) in zip(pieces, division.runs, strict=True)
-        ]
-        joined = replace(kind, shape=_unflattened(kind.shape, division, division.middle))
-        return self._reshape(self.add(joined, aten.cat.default, (parts, division.dim + 1)), kind)
+    def _collect(self, node: fx.Node) -> fx.Node:
+        (piece, *earlier), kind, time = operands(node), self._own_type(node), (MICROBATCH,)
+        if earlier:
+            whole = self.values[earlier[0]]
+        else:
+            options = {"dtype": kind.dtype, "device": self.device}
+            whole = self.add(kind, aten.empty.memory_format, (list(kind.shape),), options)
+            update(whole, section=section(node)._replace(microbatches=self.microbatches[:1]))
+        before = info(piece).layout
+        if before.pending != self.facts.layout.pending:
+            (started,) = self.varying(time, lambda at: [at[MICROBATCH] > 0])
+            return self.add(kind, accumulate, (whole, self.values[piece], before.reduction, started))
+        _, cut = GroupView(self.mesh, self.at, time).cuts(
+            "all_gather", shape(node), before, self.facts.layout
+        )
+        assert cut
+        ends = self.varying(time, lambda at: cut.runs[at[MICROBATCH]][0])
+        return self.add(kind, place, (whole, self.values[piece], list(cut.view), *ends))
 
     def _unflatten(self, value: fx.Node, division: Division, middle: int) -> fx.Node:
         kind = tensor_type(value)
@@ -224,9 +238,13 @@ class _Site:
             if factor_split.factor == factor
         )
         options = {"dtype": torch.int64, "device": self.device}
+        lengths = [stop - start for start, stop in layout.ranges(0, size, owner.mesh, owner.at)]
+        ends = owner.varying(layout.axes, lambda at: sum(layout.ranges(0, size, owner.mesh, at), ()))
         runs = [
-            owner.add(TensorType((stop - start,), torch.int64), aten.arange.start, (start, stop), options)
-            for start, stop in layout.ranges(0, size, owner.mesh, owner.at)
+            owner.add(
+                TensorType((length,), torch.int64), aten.arange.start, ends[2 * at : 2 * at + 2], options
+            )
+            for at, length in enumerate(lengths)
         ]
         kind = owner.shard_type(TensorType((size,), torch.int64), layout)
         return runs[0] if len(runs) == 1 else owner.add(kind, aten.cat.default, (runs,))

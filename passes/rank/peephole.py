@@ -5,6 +5,7 @@ keeps a value, up to the order of rounding, and moves no work across a communica
 
     pow(x, 1)  =>  x                          add(t, mm(a, b))  =>  addmm(t, a, b)
     div(expand(x), 8)  =>  expand(div(x, 8))  add(t, mul(a, b))  =>  addcmul(t, a, b)
+    accumulate(t, mm(a, b))  =>  mm_into(t, a, b)
     add(slice_backward(a, 0:4), slice_backward(b, 4:8))  =>  cat([a, b])
 """
 
@@ -19,6 +20,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.accumulators import accumulate, mm_into
 from shardfx.compiler.ir.graph import (
     TensorType,
     body,
@@ -27,12 +29,14 @@ from shardfx.compiler.ir.graph import (
     is_getitem,
     operands,
     remove_dead,
+    section,
     shape,
     tensor_type,
     update,
 )
 from shardfx.compiler.ir.inplace import POINTWISE
 from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.queries import is_cast
 
 aten = torch.ops.aten
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar)
@@ -45,7 +49,10 @@ def peephole(graph: fx.Graph, same_ops: bool = True) -> None:
     Sums are fused only under `same_ops`.
     """
     remove_dead(graph)
-    for rewrites in ((_identity, _before_expand, _join_slices), (_fuse_sum,) if same_ops else ()):
+    for rewrites in (
+        (_identity, _before_expand, _join_slices),
+        (_fuse_sum, _fuse_accumulation) if same_ops else (),
+    ):
         for node in body(graph):
             for rewrite in rewrites:
                 with graph.inserting_before(node):
@@ -57,7 +64,7 @@ def peephole(graph: fx.Graph, same_ops: bool = True) -> None:
     # A tuple that waited to be taken apart would keep all its members alive.
     for node in reversed(body(graph)):
         if is_getitem(node) and node.prev is not (source := node.all_input_nodes[0]):
-            source.append(update(node, action=info(source).action))
+            source.append(update(node, section=info(source).section))
 
 
 def _erase(node: fx.Node) -> None:
@@ -161,7 +168,7 @@ def _fuse_sum(node: fx.Node) -> fx.Node | None:
     product = (
         term.all_input_nodes[0] if term.target is aten.reshape.default and len(term.users) == 1 else term
     )
-    if len(product.users) > 1 or not total < product or info(product).action != info(node).action:
+    if len(product.users) > 1 or not total < product or section(product) != section(node):
         return None
     factors = product.args
     if product.target is aten.mm.default:
@@ -172,6 +179,38 @@ def _fuse_sum(node: fx.Node) -> fx.Node | None:
         (left, scale), (right, other_scale) = map(_unscaled, operands(product))
         with node.graph.inserting_before(product):
             return _add(product, aten.addcmul.default, total, left, right, value=scale * other_scale)
+    return None
+
+
+def _fuse_accumulation(node: fx.Node) -> fx.Node | None:
+    """A product is added to its total as it is computed, and a term is widened as it is added."""
+    if node.target is not accumulate or node.args[2] != "sum":
+        return None
+    (total, term), started = operands(node), node.args[3]
+
+    def is_private(value: fx.Node) -> bool:
+        return len(value.users) == 1 and section(value) == section(node)
+
+    product = term.all_input_nodes[0] if term.target is aten.reshape.default and is_private(term) else term
+    if product.target is aten.mm.default and is_private(product):
+        # Where the product is, so that none of its operands has to live longer.
+        if total > product:
+            product.prepend(total)
+        with node.graph.inserting_before(product):
+            return call(
+                node.graph,
+                mm_into,
+                (total, *product.args, started),
+                info(node).but(origin=info(product).origin),
+            )
+    if is_cast(term) and is_private(term):
+        narrow, wide = (tensor_type(it).dtype for it in (term.all_input_nodes[0], term))
+        if (
+            narrow.is_floating_point
+            and torch.promote_types(narrow, wide) == wide
+            and "device" not in term.kwargs
+        ):
+            return _add(node, accumulate, total, term.all_input_nodes[0], "sum", started)
     return None
 
 

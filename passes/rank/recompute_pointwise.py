@@ -8,6 +8,8 @@ better to repeat a few pointwise ops on what it reads anyway than to have forwar
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 from torch import fx
 
@@ -51,7 +53,7 @@ def _repeat(chain: set[fx.Node], reader: fx.Node) -> fx.Node:
     with reader.graph.inserting_before(reader):
         for node in sorted(chain):
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: copies.get(value, value))
-            facts = info(node).but(moved_to=near.phase, layer=near.layer, action=near.action)
+            facts = info(node).but(moved_to=near.phase, layer=near.layer, section=near.section)
             copies[node] = call(reader.graph, node.target, args, facts, kwargs)  # type: ignore[arg-type]
     return copies[max(chain)]
 
@@ -72,5 +74,5 @@ def _fuses(node: fx.Node) -> bool:
     return is_pointwise(node) or is_cast(node)
 
 
-def _place(node: fx.Node) -> tuple[str, str, str]:
-    return phase(node), info(node).action, info(node).layer
+def _place(node: fx.Node) -> Hashable:
+    return phase(node), info(node).section, info(node).layer

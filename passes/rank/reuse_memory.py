@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir import bucket_ops, collectives, markers
+from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     body,
     call,
@@ -21,12 +22,14 @@ from shardfx.compiler.ir.graph import (
     is_getitem,
     operands,
     outputs,
+    section,
     shape,
     tensor_type,
     update,
 )
 from shardfx.compiler.ir.inplace import OVERWRITING, POINTWISE
 from shardfx.compiler.ir.queries import REARRANGEMENTS, is_pointwise, is_view, memory_bases
+from shardfx.compiler.ir.schedule import SCHEDULED
 
 aten = torch.ops.aten
 # The calls that read each block of memory, in order, by the node that allocated it.
@@ -97,7 +100,7 @@ def _is_dense(value: fx.Node) -> bool:
         value = value.all_input_nodes[0]
     if is_getitem(value):
         return value.all_input_nodes[0].target is collectives.wait
-    return is_pointwise(value) or value.target in _MAKERS
+    return is_pointwise(value) or value.target in _MAKERS or effect_of(value.target) == "mutates"
 
 
 def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -> None:
@@ -115,7 +118,22 @@ def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -
 def _is_last_reader(reader: fx.Node, value: fx.Node, base: fx.Node, readers: list[fx.Node]) -> bool:
     if base.op == "placeholder" or tensor_type(base).nbytes != tensor_type(value).nbytes:
         return False
+    if not all(_in_graph_order(other, reader) for other in readers):
+        return False
+    # A value that was made once must serve every microbatch that reads it.
+    if len(times := section(reader).microbatches) > 1 and section(base).microbatches != times:
+        return False
     # Another collective may still be reading after it has started.
     return readers[-1] is reader and all(
         other.target not in (collectives.start, markers.emit) for other in readers[:-1]
     )
+
+
+def _in_graph_order(one: fx.Node, other: fx.Node) -> bool:
+    """Whether the graph says which of two nodes runs first. A schedule mixes microbatches and stages."""
+    first, second = section(one), section(other)
+    if first.microbatches != second.microbatches:
+        return False
+    if first.task == second.task:
+        return True
+    return not (first.shift or second.shift) and (first.stage == second.stage or second.kind not in SCHEDULED)

@@ -15,11 +15,11 @@ import torch
 from torch import fx
 
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.ir import collectives
 from shardfx.compiler.ir.collectives import Cut, Exchange, Parcel
-from shardfx.compiler.ir.graph import Port, TensorType, info, placeholders
+from shardfx.compiler.ir.graph import Origin, Port, TensorType, body, info, outputs, placeholders
 from shardfx.compiler.ir.inplace import OVERWRITING
-from shardfx.compiler.ir.program import Program
+from shardfx.compiler.ir.mesh import MICROBATCH
+from shardfx.compiler.ir.program import Call, Program, Start, Wait
 
 _COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
@@ -39,13 +39,13 @@ def simulate(programs: Sequence[Program], inputs: Sequence[Values]) -> list[dict
     running = {
         rank: _run(program, inputs[rank], meetings, results[rank]) for rank, program in enumerate(programs)
     }
-    waiting: dict[int, fx.Node | None] = {}
+    waiting: dict[int, Wait | None] = {}
     with torch.no_grad():
         while running:
             before, waiting = waiting, {rank: next(steps, None) for rank, steps in running.items()}
-            if waiting == before:
+            if waiting.keys() == before.keys() and all(it is before[rank] for rank, it in waiting.items()):
                 places = "; ".join(
-                    f"rank {rank} at {info(node).origin}" for rank, node in waiting.items() if node
+                    f"rank {rank} at {it.exchange.cause}" for rank, it in waiting.items() if it
                 )
                 raise RunError(f"The ranks wait for each other: {places}.")
             running = {rank: steps for rank, steps in running.items() if waiting[rank]}
@@ -54,50 +54,66 @@ def simulate(programs: Sequence[Program], inputs: Sequence[Values]) -> list[dict
 
 def _run(
     program: Program, inputs: Values, meetings: dict[Hashable, _Meeting], results: dict[Port, torch.Tensor]
-) -> Iterator[fx.Node]:
-    """Run one rank, yielding a `wait` node for as long as it has to wait there."""
+) -> Iterator[Wait]:
+    """Run one rank, yielding a `Wait` for as long as it has to wait there."""
     inputs = {**inputs, **{Port("constant", name): value for name, value in program.constants.items()}}
-    values: dict[fx.Node, Any] = dict(
-        zip(placeholders(program.graph), map(inputs.__getitem__, program.inputs), strict=True)
-    )
-    last_users = {value: node for node in program.graph.nodes for value in node.all_input_nodes}
+    values = program.values([inputs[port] for port in program.inputs])
     turns: Counter[Hashable] = Counter()
-    for node in program.graph.nodes:
+    for it in program.code:
+        operands = [values[number] for number in it.operands]
+        assert not any(operand is None for operand in operands), f"{it} reads a value that is not there"
+        for number in it.frees:
+            values[number] = None
+        if isinstance(it, Call):
+            bindings = {MICROBATCH: it.action.microbatch}
+            made = _call(program.blocks[it.block], [*operands, *(n.value(bindings) for n in it.integers)], it)
+        elif isinstance(it, Start):
+            made = [_start(it.exchange, operands, meetings, turns)]
+        else:
+            assert isinstance(it, Wait)
+            while len(operands[0]) < len(it.exchange.group):
+                yield it
+            made = _finish(operands[0], program.rank)
+        for kept, value in zip(it.results, made, strict=True):
+            if kept is not None:
+                values[kept] = value
+    results.update(zip(program.outputs, (values[number] for number in program.results), strict=True))
+
+
+def _call(block: fx.Graph, arguments: list[Any], call: Call) -> list[Any]:
+    values = dict(zip(placeholders(block), arguments, strict=True))
+    last_users = {value: node for node in block.nodes for value in node.all_input_nodes}
+    for node, value in values.items():
+        _check_type(node, value, call.origins[0])
+    for node, origin in zip(body(block), call.origins, strict=True):
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-        if node.op == "output":
-            results.update(zip(program.outputs, args[0], strict=True))
-            return
-        if node.target is collectives.start:
-            values[node] = _start(node, args, meetings, turns)
-        elif node.target is collectives.wait:
-            meeting = values[node.all_input_nodes[0]]
-            while len(meeting) < len(meeting[program.rank][0].group):
-                yield node
-            values[node] = _finish(meeting, program.rank)
-        elif node.op == "call_function" and (taken := info(node).overwrites) is not None:
+        assert callable(node.target)
+        if (taken := info(node).overwrites) is not None:
             values[node] = OVERWRITING[node.target](*args, **kwargs, out=args[taken])
         elif node.target is torch.ops.aten.empty.memory_format:
             values[node] = _spoiled(node.target(*args, **kwargs))
-        elif callable(node.target):
+        else:
             values[node] = node.target(*args, **kwargs)
-        kind, made = info(node).type, values[node]
-        if isinstance(kind, TensorType):
-            assert (made.shape, made.dtype) == (kind.shape, kind.dtype), (
-                f"{node.format_node()} from {info(node).origin} is {made.dtype} {made.shape}, not {kind}"
-            )
+        _check_type(node, values[node], origin)
         for value in node.all_input_nodes:
             if last_users[value] is node:
                 del values[value]
+    return [values[node] for node in outputs(block)]
+
+
+def _check_type(node: fx.Node, value: Any, origin: Origin) -> None:
+    if isinstance(kind := info(node).type, TensorType):
+        assert (value.shape, value.dtype) == (kind.shape, kind.dtype), (
+            f"{node.format_node()} from {origin} is {value.dtype} {value.shape}, not {kind}"
+        )
 
 
 def _start(
-    node: fx.Node,
+    transfer: Exchange,
     tensors: Sequence[torch.Tensor],
     meetings: dict[Hashable, _Meeting],
     turns: Counter[Hashable],
 ) -> _Meeting:
-    transfer = info(node).exchange
-    assert transfer
     kind = transfer.collective.kind
     upward = (kind == "send") == (transfer.member == 0) if kind in ("send", "recv") else None
     key = (transfer.group, upward, turns[transfer.group, upward])

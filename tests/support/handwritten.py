@@ -5,10 +5,21 @@ import operator
 import torch
 from torch import fx
 
-from shardfx.compiler.ir import collectives
-from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, set_info
+from shardfx.compiler.ir import collectives, markers
+from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, info, placeholders, set_info
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Program
+from shardfx.compiler.ir.schedule import Action, Post, Release, Section
+from shardfx.passes.link import link
+
+FORWARD, ONCE = Action("F", 0, 0), Section("F", 0, 0, range(1))
+
+
+def program_of(graph, results, mesh, rank=0, inputs=(), outputs=(), order=(FORWARD,)):
+    leaving = Info(None, Origin(), Port("result", ""), section=ONCE)
+    graph.output(tuple(call(graph, markers.emit, (it,), leaving) for it in results))
+    kinds = tuple(info(node).type for node in placeholders(graph))
+    return Program(mesh, rank, *link(graph, order), kinds, inputs, outputs, (), (), "pp", "")
 
 
 class Writer:
@@ -16,10 +27,10 @@ class Writer:
 
     def __init__(self, rank=0, stages=2):
         self.graph, self.rank, self.mesh = fx.Graph(), rank, Mesh(("pp",), (stages,))
-        self.inputs, self.action = [], ""
+        self.inputs, self.order = [], [FORWARD]
 
     def facts(self, shape=None, **more):
-        return Info(shape and TensorType(shape, torch.uint8), Origin(), action=self.action, **more)
+        return Info(shape and TensorType(shape, torch.uint8), Origin(), section=ONCE, **more)
 
     def param(self, *shape):
         self.inputs.append(Port("param", f"p{len(self.inputs)}"))
@@ -29,10 +40,12 @@ class Writer:
         return call(self.graph, op, args, self.facts(shape))
 
     def start(self, kind, *operands, shape, axis="pp", peer=None, donated=False):
-        collective = collectives.Collective(kind, (axis,), peer=peer)
+        collective = collectives.Collective(kind, (axis,), peer=peer, transfer=None if peer is None else 0)
         parcels = (collectives.Parcel(shape, torch.uint8, donated=donated),)
         group = (0, 1, 2, 3) if peer is None else tuple(sorted((self.rank, peer)))
         what = collectives.Exchange(collective, self.rank, group, parcels, "")
+        if peer is not None:
+            self.order.insert(kind == "send", (Release if kind == "send" else Post)(0, 0))
         return call(self.graph, collectives.start, operands, self.facts(collective=collective, exchange=what))
 
     def wait(self, start, shape=None):
@@ -40,6 +53,5 @@ class Writer:
         return shape and self.call(operator.getitem, results, 0, shape=shape)
 
     def program(self, *grads):
-        self.graph.output(grads)
         outputs = tuple(Port("grad", f"p{index}") for index in range(len(grads)))
-        return Program(self.mesh, self.rank, self.graph, tuple(self.inputs), outputs, (), (), "pp", "")
+        return program_of(self.graph, grads, self.mesh, self.rank, tuple(self.inputs), outputs, self.order)

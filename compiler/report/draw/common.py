@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from torch import fx
 
@@ -46,22 +47,24 @@ def communicates(node: fx.Node) -> bool:
 def one_microbatch(graph: fx.Graph) -> tuple[list[fx.Node], str]:
     """The calls of the last microbatch that has work and those that happen once, and a note that says so."""
     nodes = body(graph)
-    working = {info(node).microbatch for node in nodes if op_cost.flops(node)}
-    microbatches = {info(node).microbatch for node in nodes}
-    count = len(microbatches - {None})
+    times = {node: when.microbatches for node in nodes if (when := info(node).section)}
+    # Before there is a schedule, only `exact=false` has nodes for single microbatches.
+    times = times or {it: range(at, at + 1) for it in nodes if (at := info(it).microbatch) is not None}
+    count = max((run.stop for run in times.values()), default=1)
     if count < 2:
         return nodes, ""
-    chosen = max(index for index in (working - {None} or microbatches) if index is not None)
+    chosen = max((run[-1] for node, run in times.items() if op_cost.flops(node)), default=count - 1)
 
     def errand(node: fx.Node) -> object:
-        return info(node).collective, info(node).phase
+        collective = info(node).collective
+        return collective and replace(collective, transfer=None), info(node).phase
 
-    repeated = {errand(node) for node in nodes if info(node).microbatch == chosen}
+    repeated = {errand(node) for node in nodes if chosen in times.get(node, ())}
 
     def shows(node: fx.Node) -> bool:
         # Weights that only the first microbatch gathers are still this one's.
         once = communicates(node) and errand(node) not in repeated
-        return info(node).microbatch in (None, chosen) or once
+        return chosen in times.get(node, (chosen,)) or once
 
     shown = {node for node in nodes if shows(subject(node))}
     for node in reversed(nodes):

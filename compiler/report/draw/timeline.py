@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
 
 import graphviz
 
 from shardfx.compiler.cost.step_time import Simulation
 from shardfx.compiler.ir.printing import seconds_text
+from shardfx.compiler.ir.schedule import SCHEDULED
 from shardfx.compiler.report.draw.dot import FONT, label
 
 # In inches.
@@ -20,7 +20,6 @@ _KINDS = {
     "W": ("weight gradients", ("#ffec99", "#fcc419")),
     "": ("once a step", ("#dee2e6",)),
 }
-_ACTION = re.compile(r"([FBW])(?:(\d+)\.(\d+))?")
 
 
 def timeline(simulation: Simulation, title: str) -> str:
@@ -42,15 +41,14 @@ def timeline(simulation: Simulation, title: str) -> str:
     for row, track in enumerate(simulation.tracks):
         put(-0.9, row, 0.8, f"rank {track.rank}")
         put(_WIDTH + 0.1, row, 0.8, f"{simulation.bubble(track):.0%} idle")
-        actions = [_ACTION.fullmatch(interval.action) for interval in track.intervals]
-        stages = sorted({int(action[2]) for action in actions if action and action[2]})
+        stages = sorted({it.action.stage for it in track.intervals if it.action.kind in SCHEDULED})
         chunked |= len(stages) > 1
-        for interval, action in zip(track.intervals, actions, strict=True):
-            kind, stage, microbatch = action.groups("") if action else ("", "", "")
-            kind = "" if stages and not stage else kind
+        for interval in track.intervals:
+            action, scheduled = interval.action, interval.action.kind in SCHEDULED
+            kind, microbatch = (action.kind, str(action.microbatch)) if scheduled else ("", "")
             kinds.add(kind)
             fills = _KINDS[kind][1]
-            fill = fills[stages.index(int(stage)) % len(fills) if stage else 0]
+            fill = fills[stages.index(action.stage) % len(fills) if scheduled else 0]
             x, end = (_WIDTH * seconds / step for seconds in (interval.start_seconds, interval.end_seconds))
             put(x, row, end - x, microbatch if end - x > _DIGIT * len(microbatch) else "", fill)
 

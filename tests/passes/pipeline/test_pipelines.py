@@ -5,10 +5,9 @@ from torch import nn
 import shardfx
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.errors import CompileError, SpecError
-from shardfx.compiler.ir import collectives
-from shardfx.compiler.ir.edit import hoist
 from shardfx.compiler.ir.graph import body, info
-from shardfx.passes import driver
+from shardfx.compiler.ir.schedule import Post
+from shardfx.passes.pipeline.plan_itinerary import Itinerary
 from tests.support.models import build
 from tests.support.simulated import assert_parity, compile_call, run
 from tests.support.specs import DP, SCHEDULES, TP
@@ -119,7 +118,9 @@ def test_zero_bubble_puts_off_the_weight_gradients():
         .partition.program(1)
         .graph
     )
-    work = {kind: sum(flops(node) for node in body(graph) if info(node).action[0] == kind) for kind in "FBW"}
+    work = {
+        kind: sum(flops(node) for node in body(graph) if info(node).section.kind == kind) for kind in "FBW"
+    }
     assert work["F"] == work["B"] == work["W"] > 0
 
 
@@ -142,20 +143,14 @@ def test_later_traces_keep_the_cuts():
 
 
 def test_every_compile_is_checked_for_deadlock(monkeypatch):
-    def receive_before_sending(*args):
-        graphs = unroll(*args)
-        for graph in graphs:
-            waits = graph.find_nodes(op="call_function", target=collectives.wait)
-            recvs = [wait for wait in waits if info(wait).collective.kind == "recv"]
-            sends = [wait.args[0] for wait in waits if info(wait).collective.kind == "send"]
-            hoist([min(recvs)], min(sends))
-        return graphs
+    def receive_before_sending(self, rank):
+        return sorted(order(self, rank), key=lambda entry: not isinstance(entry, Post))
 
-    unroll = driver.unroll
-    monkeypatch.setattr(driver, "unroll", receive_before_sending)
+    order = Itinerary._order
+    monkeypatch.setattr(Itinerary, "_order", receive_before_sending)
     model, example, _ = build("mlp", batch=4)
     with pytest.raises(CompileError, match="deadlock, in the cycle of pipeline ranks 0 -> 1 -> 0"):
-        shardfx.plan(model, pipeline(), example=example).flops()
+        shardfx.plan(model, pipeline(), example=example)
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,8 @@ def test_products_are_computed_in_the_bucket_which_is_reduced_in_place(copied, l
     (parcel,) = reduction.parcels
     assert parcel.donated and parcel.nbytes == sum(it.nbytes for it in model.parameters())
     assert "clone" not in map(op_name, nodes)
-    # The head's weight has the embedding's shape.
-    assert {size for size, _ in copied if len(size) == 2} == {model.embed.weight.shape}
+    # The head's weight has the embedding's shape. A sum over microbatches is kept in its slot.
+    assert {size for size, _ in copied if len(size) == 2} == (set() if line else {model.embed.weight.shape})
 
 
 def test_the_copy_into_the_bucket_is_also_the_cast_from_bf16(copied):

@@ -50,7 +50,7 @@ def compiles(monkeypatch):
                 made = function(*inputs)
             inputs.clear()
             return [
-                real if 0 in fake.stride() else inductor.laid_out(real, fake.stride())
+                real if 0 in fake.stride() else inductor.with_strides(real, fake.stride())
                 for real, fake in zip(made, results, strict=True)
             ]
 
@@ -199,7 +199,8 @@ def strides_and_order():
     assert sent == [(it.kind, tuple(it.params)) for it in sharded.plan.collectives(dist.get_rank())]
     return sum(
         isinstance(node.target, inductor.Kernel)
-        for node in sharded._steps.latest["train"].program.graph.nodes
+        for block in sharded._steps.latest["train"].program.blocks
+        for node in block.nodes
     )
 
 

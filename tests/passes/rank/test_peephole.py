@@ -75,14 +75,14 @@ def test_multiplying_by_one_still_promotes():
 
 def test_microbatches_add_their_products_into_one_gradient():
     nodes = checked(torch.tanh, f"{ONE}\nmicrobatches 4")
-    sums = [node for node in nodes if op_name(node) == "addmm"]
-    assert [info(node).overwrites for node in sums] == [0, 0, 0]
+    (total,) = (node for node in nodes if op_name(node) == "mm_into")
+    assert total.args[3].values == (False, True, True, True)
 
 
 def test_a_gradient_is_reduced_where_it_was_summed():
     nodes = checked(torch.tanh, f"{DP}\nmicrobatches 2")
     (start,) = (it for it in nodes if it.target is collectives.start and info(it).collective.params)
-    assert info(start.args[0]).overwrites == 0 and info(start).exchange.parcels[0].donated
+    assert op_name(start.args[0]) == "mm_into" and info(start).exchange.parcels[0].donated
 
 
 def test_a_dead_operand_is_overwritten_and_a_live_one_is_not():

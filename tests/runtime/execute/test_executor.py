@@ -1,33 +1,39 @@
-"""The generated function, on graphs built by hand."""
+"""The executor, on graphs built by hand."""
 
+import itertools
 import operator
-import resource
 import weakref
 
 import pytest
 import torch
 from torch import fx
 
-from shardfx.compiler.ir.graph import Info, Origin, call, set_info
+from shardfx.compiler.ir.graph import Info, Origin, TensorType, call, set_info
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.program import Program
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.execute.executor import Executor
 from tests.support import ranks
+from tests.support.handwritten import ONCE, program_of
 
 aten = torch.ops.aten
-FACTS = Info(None, Origin(modules=("block",), op="mm", file="model.py", line=12))
+FACTS = Info(
+    TensorType((1,), torch.float32),
+    Origin(modules=("block",), op="mm", file="model.py", line=12),
+    section=ONCE,
+)
 
 
-def executor(build):
+def executor(build, layer=str):
     graph = fx.Graph()
     x = set_info(graph.placeholder("x"), FACTS)
-    graph.output(tuple(build(x, lambda target, *args, **kwargs: call(graph, target, args, FACTS, kwargs))))
-    return Executor(Program(Mesh(("dp",), (1,)), 0, graph, (), (), (), (), None, ""), World("cpu", 60.0))
+    results = build(
+        x, lambda target, *args, **kwargs: call(graph, target, args, FACTS.but(layer=layer()), kwargs)
+    )
+    return Executor(program_of(graph, results, Mesh(("dp",), (1,))), World("cpu", 60.0))
 
 
-def lifetimes():
-    made, alive = [], []
+def lifetimes(calls_a_block):
+    made, alive, calls = [], [], itertools.count()
 
     def track(*operands):
         alive.append([index for index, reference in enumerate(made) if reference() is not None])
@@ -40,38 +46,13 @@ def lifetimes():
         add(track, second)  # never used
         return [add(track, add(track, first))]
 
-    executor(build)([torch.zeros(1)])
+    executor(build, lambda: str(next(calls) // calls_a_block))([torch.zeros(1)])
     return alive
 
 
-def test_each_value_is_freed_at_its_last_use():
-    assert ranks.run(1, lifetimes) == [[[], [0], [0, 1], [0], [3]]]
-
-
-def most_new_pages():
-    """At every depth of the stack, so that at some the program's frame ends where a chunk of frames does."""
-
-    def nested(value, depth=5):
-        return nested(value, depth - 1) if depth else value
-
-    def build(x, add):
-        for _ in range(200):
-            x = add(nested, x)
-        return [x]
-
-    def run(depth):
-        if depth:
-            return run(depth - 1)
-        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        function([torch.zeros(1)])
-        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
-
-    function = executor(build)
-    return max(min(run(depth), run(depth)) for depth in range(200))
-
-
-def test_python_calls_from_a_program_do_not_each_map_memory_for_their_frame():
-    assert ranks.run(1, most_new_pages)[0] < 50
+@pytest.mark.parametrize("calls_a_block", [1, 2, 5])
+def test_each_value_is_freed_at_its_last_use(calls_a_block):
+    assert ranks.run(1, lifetimes, calls_a_block) == [[[], [0], [0, 1], [0], [3]]]
 
 
 def arguments():

@@ -1,11 +1,13 @@
 """Replaces the compute of a program by calls of kernels that Inductor has fused.
 
 The program is run once on fake tensors, so that each region is compiled for the strides that it will get,
-before any rank has begun to communicate.
+before any rank has begun to communicate. A region never spans two blocks, so collectives stay where the
+passes put them, and repeats come out equal and compile once.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -19,6 +21,7 @@ from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     TensorType,
+    body,
     call,
     info,
     is_getitem,
@@ -30,9 +33,12 @@ from shardfx.compiler.ir.graph import (
     shape,
     tensor_type,
 )
+from shardfx.compiler.ir.inplace import with_strides
 from shardfx.compiler.ir.program import HOST_KEY, Kernel
+from shardfx.compiler.ir.queries import block_place, varies_by_microbatch
+from shardfx.compiler.ir.regions import Region
+from shardfx.compiler.ir.schedule import PerMicrobatch
 from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode, storage_id
-from shardfx.passes.rank.fuse.regions import Region, stretches
 
 aten = torch.ops.aten
 _HOST = torch.device("cpu")
@@ -45,13 +51,6 @@ _LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "attention", "attention_backwa
 def fuse(graph: fx.Graph, device: torch.device, decompositions: Decompositions) -> fx.Graph:
     """`decompositions` gives ops that Inductor does not know in terms of those that it does."""
     return _Fuser(device, decompositions).run(graph)
-
-
-def laid_out(tensor: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
-    """`tensor` with the strides that the kernels after it were compiled for."""
-    if tensor.stride() == stride:
-        return tensor
-    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
 
 
 class _Fuser:
@@ -70,12 +69,12 @@ class _Fuser:
             device = _HOST if info(node).port == HOST_KEY else self._device
             self._fakes[node] = self._empty(replace(tensor_type(node), stride=None), device)
             self._pin_strides(node)
-        for is_compute, nodes in stretches(graph):
-            if is_compute:
-                self._compute(nodes)
-            else:
+        for place, nodes in itertools.groupby(body(graph), block_place):
+            if place is None:
                 for node in nodes:
                     self._keep(node)
+            else:
+                self._compute(list(nodes))
         self._graph.output(tuple(self._made[node] for node in outputs(graph)))
         return self._graph
 
@@ -83,16 +82,18 @@ class _Fuser:
         for node in nodes:
             if all(it in self._made for it in node.all_input_nodes) and self._goes_before(node):
                 self._keep(node)
+        nodes, rest = _until_needed_back([node for node in nodes if node not in self._made])
         inside: set[fx.Node] = set()
         for node in reversed(nodes):
-            if node not in self._made and not (_may_go_after(node) and inside.isdisjoint(node.users)):
+            if not (_may_go_after(node) and inside.isdisjoint(node.users)):
                 inside.add(node)
         if sum(map(_is_fusible, inside)) > 1:
             self._fuse(Region.of(sorted(inside)))
             nodes = [node for node in nodes if node not in inside]
         for node in nodes:
-            if node not in self._made:
-                self._keep(node)
+            self._keep(node)
+        if rest:
+            self._compute(rest)
 
     def _goes_before(self, node: fx.Node) -> bool:
         """Whether this is one of the cheap calls that make repeats differ: a slice, a slot, a random key."""
@@ -100,6 +101,8 @@ class _Fuser:
             return True
         if self._device != _HOST and all(self._fakes[value].is_cpu for value in node.all_input_nodes):
             return node.kwargs.get("device", _HOST) == _HOST
+        if effect_of(node.target) == "mutates":
+            return False
         if effect_of(node.target) == "view":
             found = self._fake(node)
             first = found if isinstance(found, torch.Tensor) else found[0]
@@ -117,7 +120,7 @@ class _Fuser:
         self._fakes[node] = self._fake(node)
         source = node.all_input_nodes[0] if is_getitem(node) else node
         # An op's fake implementation may be wrong about strides, which only matters to a kernel.
-        certain = source.target in (collectives.wait, bucket_ops.slot, bucket_ops.fill) or _accumulates(node)
+        certain = source.target in (collectives.wait, bucket_ops.slot) or _accumulates(node)
         if not (certain or facts.port or effect_of(source.target) == "view"):
             self._pin_strides(node)
 
@@ -125,12 +128,12 @@ class _Fuser:
         fake = self._fakes[node]
         if isinstance(fake, torch.Tensor) and fake.numel() > 1 and 0 not in fake.stride():
             facts = replace(info(node), port=None, overwrites=None)
-            self._made[node] = call(self._graph, laid_out, (self._made[node], fake.stride()), facts)
+            self._made[node] = call(self._graph, with_strides, (self._made[node], fake.stride()), facts)
 
     def _fuse(self, region: Region) -> None:
         fakes = [self._fakes[node] for node in region.inputs]
         kinds = tuple(map(TensorType.of, fakes))
-        key = region.structure(), kinds
+        key = region.structure, kinds
         if key not in self._kernels:
             self._kernels[key] = self._compile(region, kinds)
         kernel = self._kernels[key]
@@ -146,11 +149,7 @@ class _Fuser:
             values: dict[fx.Node, Any] = dict(zip(region.inputs, inputs, strict=True))
             for node in region.nodes:
                 args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-                if node.target is aten.addmm.default and kwargs == {"beta": 0}:
-                    # Inductor may multiply the unwritten slot by 0, which keeps any NaN in it.
-                    values[node] = aten.mm.default(*args[1:])
-                else:
-                    values[node] = self._decompositions.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
+                values[node] = self._decompositions.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
             return [values[node] for node in region.outputs]
 
         devices = (self._fakes[node].device for node in region.inputs)
@@ -173,6 +172,7 @@ class _Fuser:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
         if _accumulates(node):
             return args[0]
+        args = [it.values[0] if isinstance(it, PerMicrobatch) else it for it in args]  # type: ignore[assignment]
         assert callable(node.target)
         with self._mode, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             return node.target(*args, **kwargs)
@@ -186,8 +186,25 @@ class _Fuser:
 
 
 def _accumulates(node: fx.Node) -> bool:
-    """Whether this adds a product to a total in place. Inductor would copy the total first."""
-    return node.target is aten.addmm.default and info(node).overwrites is not None
+    """Whether this adds to a total in place. Inductor would copy the total first."""
+    overwrites = node.target is aten.addmm.default and info(node).overwrites is not None
+    return overwrites or effect_of(node.target) == "mutates"
+
+
+def _stays_out(node: fx.Node) -> bool:
+    return effect_of(node.target) == "mutates" or varies_by_microbatch(node)
+
+
+def _until_needed_back(nodes: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:
+    """Cut before the first call that belongs in a region but needs one that cannot be in it."""
+    outside: set[fx.Node] = set()
+    for index, node in enumerate(nodes):
+        follows = not outside.isdisjoint(node.all_input_nodes)
+        if follows and not _may_go_after(node):
+            return nodes[:index], nodes[index:]
+        if follows or _stays_out(node):
+            outside.add(node)
+    return nodes, []
 
 
 def _may_go_after(node: fx.Node) -> bool:
@@ -196,7 +213,7 @@ def _may_go_after(node: fx.Node) -> bool:
         return _accumulates(node.all_input_nodes[0])
     return (
         _accumulates(node)
-        or node.target is bucket_ops.fill
+        or _stays_out(node)
         or (node.target is aten.permute.default and len(shape(node)) == 2)
     )
 

@@ -1,0 +1,164 @@
+"""What one call of a block does to the bytes that are alive.
+
+A value lives from the call that makes it to its last use, and a buffer while any value in it lives.
+Whether a call makes a buffer or gives a view can depend on strides (`reshape`, `contiguous`), so each
+distinct call is tried once on meta tensors.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.effects import effect_of
+from shardfx.compiler.ir.graph import (
+    TensorType,
+    body,
+    info,
+    is_getitem,
+    outputs,
+    phase,
+    placeholders,
+    result_types,
+)
+from shardfx.compiler.ir.queries import only_renames
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    nbytes: int
+    is_activation: bool
+
+
+class Value(NamedTuple):
+    type: TensorType
+    buffer: Buffer
+
+
+@dataclass
+class Tally:
+    """Bytes alive, and the most that have been: in all, and of activations."""
+
+    live: int = 0
+    live_activations: int = 0
+    peak: int = 0
+    peak_activations: int = 0
+
+    def count(self, buffer: Buffer, sign: int) -> None:
+        self.live += sign * buffer.nbytes
+        self.live_activations += sign * buffer.nbytes * buffer.is_activation
+        self.peak = max(self.peak, self.live)
+        self.peak_activations = max(self.peak_activations, self.live_activations)
+
+    def follow(self, change: Tally) -> None:
+        """Add a tally that began at 0."""
+        self.peak = max(self.peak, self.live + change.peak)
+        self.peak_activations = max(self.peak_activations, self.live_activations + change.peak_activations)
+        self.live += change.live
+        self.live_activations += change.live_activations
+
+
+@dataclass(frozen=True)
+class Profile:
+    # What its own buffers add, in stretches, each with the operand that it lets go of at its end.
+    stretches: Sequence[tuple[Tally, int | None]]
+    # Each result's type, with the operand whose buffer it shares, or a buffer that the call leaves alive.
+    results: Sequence[tuple[TensorType, int | Buffer]]
+
+
+# For each result of a call: its type, and the operand whose buffer it shares.
+_Effect = tuple[tuple[TensorType, int | None] | None, ...]
+
+
+class Profiler:
+    def __init__(self) -> None:
+        self._effects: dict[object, _Effect] = {}
+
+    def profile(self, block: fx.Graph, kinds: Sequence[TensorType], integers: Sequence[Any]) -> Profile:
+        given = [Value(kind, Buffer(0, False)) for kind in kinds]
+        numbers = {value.buffer: at for at, value in enumerate(given)}
+        arguments = [*([value] for value in given), *integers]
+        held: dict[fx.Node, Any] = dict(zip(placeholders(block), arguments, strict=True))
+        holders = Counter(numbers.keys())
+        uses_left = {node: len(node.users) for node in held}
+        stretches, tally = list[tuple[Tally, int | None]](), Tally()
+        for node in body(block):
+            held[node], uses_left[node] = self._run(node, held), len(node.users) + 1
+            for _, buffer in filter(None, held[node]):
+                tally.count(buffer, not holders[buffer])
+                holders[buffer] += 1
+            for used in (*node.all_input_nodes, node):
+                uses_left[used] -= 1
+                for _, buffer in filter(None, held[used]) if not uses_left[used] and info(used).type else ():
+                    holders[buffer] -= 1
+                    tally.count(buffer, -(not holders[buffer]))
+                    if not holders[buffer] and buffer in numbers:
+                        stretches.append((tally, numbers[buffer]))
+                        tally = Tally()
+        results = [
+            (kind, numbers.get(buffer, buffer)) for ((kind, buffer),) in map(held.__getitem__, outputs(block))
+        ]
+        return Profile([*stretches, (tally, None)], results)
+
+    def _run(self, node: fx.Node, held: dict[fx.Node, Any]) -> list[Value | None]:
+        if is_getitem(node):
+            return [held[node.all_input_nodes[0]][node.args[1]]]
+        taken = 0 if effect_of(node.target) == "mutates" else info(node).overwrites
+        if taken is not None and isinstance(operand := node.args[taken], fx.Node):
+            return list(held[operand])
+        operands: list[Value] = []
+
+        def describe(operand: fx.Node) -> Any:
+            if info(operand).type is None:
+                return held[operand]
+            operands.append(held[operand][0])
+            return operands[-1].type
+
+        arguments = fx.map_arg((node.args, tuple(node.kwargs.items())), describe)  # type: ignore[arg-type]
+        key, forward = (node.target, repr(arguments)), phase(node) == "forward"
+        if key not in self._effects:
+            self._effects[key] = _effect(node, arguments)
+        return [
+            made
+            and Value(
+                made[0], Buffer(made[0].nbytes, forward) if made[1] is None else operands[made[1]].buffer
+            )
+            for made in self._effects[key]
+        ]
+
+
+def _effect(node: fx.Node, arguments: Any) -> _Effect:
+    tensors: list[torch.Tensor] = []
+
+    def on_meta(value: Any) -> Any:
+        if isinstance(value, TensorType):
+            if value.stride is None:
+                tensors.append(torch.empty(value.shape, dtype=value.dtype, device="meta"))
+            else:
+                tensors.append(
+                    torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device="meta")
+                )
+            return tensors[-1]
+        return torch.device("meta") if isinstance(value, torch.device) else value
+
+    def described(result: object) -> tuple[TensorType, int | None] | None:
+        if not isinstance(result, torch.Tensor):
+            return None
+        shared = (at for at, it in enumerate(tensors) if it.untyped_storage() is result.untyped_storage())
+        return TensorType.of(result), next(shared, None)
+
+    args, kwargs = fx.node.map_aggregate(arguments, on_meta)
+    assert callable(node.target)
+    try:
+        with torch.device("meta"):
+            results = node.target(*args, **dict(kwargs))
+    except (RuntimeError, NotImplementedError):
+        # The op has no meta kernel, or reads a value. Its schema and its recorded types are all there is.
+        shares = 0 if only_renames(node) else None
+        return tuple((kind, shares) if kind else None for kind in result_types(node))
+    return tuple(map(described, results if isinstance(results, list | tuple) else [results]))

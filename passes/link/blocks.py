@@ -1,0 +1,91 @@
+"""Cut a rank's graph into blocks at each communication, layer and section. Equal blocks are made once."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from shardfx.compiler.ir import collectives
+from shardfx.compiler.ir.collectives import Exchange
+from shardfx.compiler.ir.graph import Info, Origin, Phase, body, call, info, phase, section, set_info
+from shardfx.compiler.ir.queries import block_place
+from shardfx.compiler.ir.regions import Region
+from shardfx.compiler.ir.schedule import Section
+from shardfx.compiler.ir.sizes import HostInt
+
+
+@dataclass(frozen=True)
+class Template:
+    """An instruction before it is given a microbatch: a call of a block, or else a start or a wait."""
+
+    section: Section
+    operands: tuple[fx.Node, ...]
+    results: tuple[fx.Node | None, ...]
+    block: int = 0
+    integers: tuple[HostInt, ...] = ()
+    origins: tuple[Origin, ...] = ()
+    exchange: Exchange | None = None
+    phase: Phase = "forward"
+    waits: bool = False
+
+
+class Cutter:
+    def __init__(self) -> None:
+        self.blocks: list[fx.Graph] = []
+        self._numbers: dict[Hashable, int] = {}
+
+    def cut(self, graph: fx.Graph) -> Iterator[Template]:
+        for place, nodes in itertools.groupby(body(graph), block_place):
+            if place is not None:
+                yield self._call(Region.of(list(nodes)), place[0])
+                continue
+            for node in nodes:
+                if node.target is collectives.start:
+                    facts, values = info(node), tuple(node.args)
+                    yield Template(section(node), values, (node,), exchange=facts.exchange, phase=facts.phase)  # type: ignore[arg-type]
+                elif node.target is collectives.wait:
+                    yield _wait(node)
+
+    def _call(self, region: Region, when: Section) -> Template:
+        # Costs are worked out once a block, so all that they read counts.
+        facts = tuple((it.type, it.overwrites, it.phase) for it in map(info, region.nodes))
+        key = region.structure, facts, tuple(info(node).type for node in region.inputs)
+        number = self._numbers.setdefault(key, len(self.blocks))
+        if number == len(self.blocks):
+            self.blocks.append(_block(region))
+        origins = tuple(info(node).origin for node in region.nodes)
+        return Template(when, region.inputs, region.outputs, number, region.integers, origins)
+
+
+def _wait(node: fx.Node) -> Template:
+    (start,) = node.all_input_nodes
+    exchange, picks = info(start).exchange, {user.args[1]: user for user in node.users}
+    assert exchange
+    results = tuple(map(picks.get, range(len(exchange.parcels) * (exchange.collective.kind != "send"))))
+    return Template(section(node), (start,), results, exchange=exchange, waits=True)
+
+
+def _block(region: Region) -> fx.Graph:
+    graph = fx.Graph()
+    made: dict[Any, fx.Node] = {}
+
+    def bare(node: fx.Node) -> Info:
+        facts = info(node)
+        return Info(facts.type, facts.origin, moved_to=phase(node), overwrites=facts.overwrites)
+
+    def inside(value: Any) -> Any:
+        return made[value] if isinstance(value, fx.Node | HostInt) else value
+
+    for value in region.inputs:
+        made[value] = set_info(graph.placeholder(f"x{len(made)}"), bare(value).but(overwrites=None))
+    for integer in region.integers:
+        made[integer] = set_info(graph.placeholder(f"n{len(made)}"), Info(None, Origin()))
+    for node in region.nodes:
+        args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), inside)
+        made[node] = call(graph, node.target, args, bare(node), kwargs)  # type: ignore[arg-type]
+    graph.output(tuple(made[node] for node in region.outputs))
+    return graph

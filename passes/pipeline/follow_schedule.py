@@ -1,0 +1,107 @@
+"""Make the graph of one rank of the pipeline: its nodes in the order of their actions, with sends and recvs.
+
+Needs stages and single communication steps. Leaves a section on every node. A node stands once for all the
+microbatches of a run, so only microbatches of another size make copies. A `collect` also takes what the runs
+before have collected. Each recv stands beside its wait, and each send's wait at the end, until `link` puts
+them where the itinerary says.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+
+from torch import fx
+
+from shardfx.compiler.ir import collectives, markers
+from shardfx.compiler.ir.collectives import Collective
+from shardfx.compiler.ir.graph import call, info, section, set_info, tensor_type
+from shardfx.compiler.ir.queries import parameter_behind
+from shardfx.compiler.ir.schedule import SCHEDULED, Section
+from shardfx.passes.pipeline.plan_itinerary import Itinerary, Transfer, Work
+
+
+def follow_schedule(itinerary: Itinerary, rank: int, axis: str) -> fx.Graph:
+    writer, tasks, runs = _Writer(itinerary, rank, axis), itinerary.tasks(rank), itinerary.repeats.runs
+    last = range(itinerary.repeats.last, itinerary.repeats.last + 1)
+    parts = [(tasks[0], range(1))]
+    if len(tasks) > 1:
+        parts += [*((task, run) for run, task in itertools.product(runs, tasks[1:-1])), (tasks[-1], last)]
+    for number, (task, run) in enumerate(parts):
+        for work in task:
+            writer.write(work, Section(*work, number, run))
+    writer.graph.output(tuple(writer.emits))
+    return writer.graph
+
+
+class _Writer:
+    def __init__(self, itinerary: Itinerary, rank: int, axis: str) -> None:
+        self.graph = fx.Graph()
+        self.emits: list[fx.Node] = []
+        self._itinerary, self._rank, self._axis = itinerary, rank, axis
+        self._values: dict[fx.Node, fx.Node] = {}  # the latest copy of each node
+        self._sends: list[fx.Node] = []
+
+    def write(self, work: Work, when: Section) -> None:
+        """Add the nodes of `work` that run for any of the microbatches of `when`."""
+        repeats, transfers = self._itinerary.repeats, list(enumerate(self._itinerary.transfers))
+        due = {
+            value: (number, it)
+            for number, it in transfers
+            if it.read_in == work and (it.microbatches[0] in when.microbatches or work[0] not in SCHEDULED)
+            for value in it.values
+        }
+        for send in self._sends if work[0] == "results" else ():
+            facts = info(send).but(type=(), section=when._replace(microbatches=section(send).microbatches))
+            call(self.graph, collectives.wait, (send,), facts)
+        # Outputs come last, after all that they wait for.
+        for number, transfer in dict(due.values()).items() if work[0] == "results" else ():
+            self._receive(number, transfer, when, due)
+        for node in self._itinerary.work[work]:
+            for value in node.all_input_nodes if due else ():
+                if value in due:
+                    self._receive(*due[value], when, due)
+            scheduled = work[0] in SCHEDULED
+            if microbatches := repeats.within(node, when.microbatches) if scheduled else when.microbatches:
+                self._values[node] = self._copy(node, when._replace(microbatches=microbatches))
+        for number, transfer in transfers:
+            if transfer.made_in == work and transfer.microbatches[0] in when.microbatches:
+                values = [self._values[value] for value in transfer.values]
+                self._sends.append(self._start(number, transfer, values, when))
+
+    def _copy(self, node: fx.Node, when: Section) -> fx.Node:
+        facts = info(node).but(section=when)
+        if node.op == "placeholder":
+            return set_info(self.graph.placeholder(node.name), facts)
+        args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
+        if node.target is markers.collect and node in self._values:
+            args = (*args, self._values[node])
+        copy = call(self.graph, node.target, args, facts, kwargs)  # type: ignore[arg-type]
+        if node.target is markers.emit:
+            self.emits.append(copy)
+        return copy
+
+    def _start(self, number: int, transfer: Transfer, values: list[fx.Node], when: Section) -> fx.Node:
+        sends = transfer.sender == self._rank
+        collective = Collective(
+            "send" if sends else "recv",
+            (self._axis,),
+            params=tuple(filter(None, map(parameter_behind, transfer.values))),
+            peer=transfer.reader if sends else transfer.sender,
+            transfer=number,
+        )
+        when = when._replace(microbatches=transfer.microbatches)
+        facts = info(transfer.values[-1]).beside(None, collective=collective, section=when)
+        return call(self.graph, collectives.start, values, facts)
+
+    def _receive(
+        self, number: int, transfer: Transfer, when: Section, due: dict[fx.Node, tuple[int, Transfer]]
+    ) -> None:
+        recv = self._start(number, transfer, [], when)
+        when = section(recv) if when.kind in SCHEDULED else when
+        facts = info(recv).but(type=tuple(map(tensor_type, transfer.values)), section=when)
+        wait = call(self.graph, collectives.wait, (recv,), facts)
+        for index, value in enumerate(transfer.values):
+            facts = info(value).but(port=None, assignment=None, collective=None, section=when)
+            self._values[value] = call(self.graph, operator.getitem, (wait, index), facts)
+            del due[value]
