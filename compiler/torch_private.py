@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import logging
@@ -148,7 +149,17 @@ def version(tensor: torch.Tensor) -> int:
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+    """Other than that of `set_own_hook`."""
+    hooks = tensor._backward_hooks
+    return bool((hooks and len(hooks) > (_OWN_HOOK in hooks)) or tensor._post_accumulate_grad_hooks)
+
+
+_OWN_HOOK = -1  # the keys of handles count from 0
+
+
+def set_own_hook(leaf: Any, hook: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Unlike `register_hook`, this may be repeated, and holds after `Module.to` has swapped the tensor."""
+    leaf._backward_hooks = collections.OrderedDict({_OWN_HOOK: hook, **(leaf._backward_hooks or {})})
 
 
 def next_autograd_number() -> int:
@@ -238,21 +249,46 @@ def local_shard(dtensor: Any) -> torch.Tensor:
     return shard
 
 
-def dtensor_like(model: Any, shard: torch.Tensor, kind: Any) -> torch.Tensor:
-    """A DTensor of the class `kind` that is laid out like `model`, made much faster than by `from_local`."""
+def dtensor_spec(
+    mesh: Any, placements: Any, shape: torch.Size, stride: tuple[int, ...], dtype: torch.dtype
+) -> Any:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    return DTensorSpec(mesh, placements, tensor_meta=TensorMeta(shape, stride, dtype))
+
+
+def dtensor_of(kind: Any, shard: torch.Tensor, spec: Any) -> Any:
+    """A DTensor of the class `kind`, made much faster than by `from_local`."""
     # `__init__` does nothing, slowly.
-    made: torch.Tensor = kind.__new__(kind, shard, model._spec, requires_grad=False)
-    return made
+    return kind.__new__(kind, shard, spec, requires_grad=False)
 
 
-dtensor_spec = operator.attrgetter("_spec")
+def dtensor_become(dtensor: Any, other: Any) -> None:
+    """Give a DTensor the shape, shard, class and attributes of another."""
+    torch._C.TensorBase.data.__set__(dtensor, other)  # type: ignore[attr-defined]
+    dtensor.__class__, dtensor._spec = type(other), other._spec
+    if not isinstance(type(other)._local_tensor, property):
+        dtensor._local_tensor = other._local_tensor
+    vars(dtensor).update(vars(other))
 
 
-def dtensor_handlers() -> dict[OpOverload, Callable[..., Any]]:
-    """The functions of (op, args, kwargs) that DTensor calls in place of its own dispatch."""
-    from torch.distributed.tensor import DTensor
+def compute_local_shard(kind: Any, compute: Callable[[Any], torch.Tensor]) -> None:
+    """Have a subclass of DTensor compute its local tensor for whoever reads it."""
+    kind._local_tensor = property(compute, lambda dtensor, shard: None)
 
-    return DTensor._op_dispatcher._custom_op_handlers
+
+def adopt_dtensor_subclass(kind: Any) -> None:
+    """Let optimizers and clipping choose `foreach` for a class, as they do for the exact types they know."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(kind)
+    for_clipping.append(kind)
+
+
+def collectives_begun(group: Any) -> int:
+    """How many operations this rank has started on a process group."""
+    return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)
 
 
 def without_torch_function() -> Any:

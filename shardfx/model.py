@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import copy
+import functools
 import math
 import os
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from shardfx.backends import choose_backend
 from shardfx.compiler.capture import bind
@@ -25,7 +25,7 @@ from shardfx.planning import Plan
 from shardfx.runtime.cluster import uneven_batches as batch_exchange
 from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.model import gather, gradients, init_weights
+from shardfx.runtime.model import gather, gradients, init_weights, unsharded
 from shardfx.runtime.model.members import check_shardable, describe_members
 from shardfx.runtime.model.shards import Shards
 from shardfx.step_cache import StepCache
@@ -69,6 +69,7 @@ def compile(
         timeout: The seconds that a rank waits for its peers before it raises `RunError`.
         dump: A folder that gets the graph after each pass.
     """
+    again = functools.partial(compile, **locals())
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise CompileError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
     world = World(device, float(timeout))
@@ -109,7 +110,7 @@ def compile(
     with shards.installing():
         if arguments is not None:
             steps.prepare("compile", "train", *arguments, with_data=False)
-        return ShardedModel(steps)
+        return ShardedModel(steps, functools.partial(again, spec=spec, seed=seed))
 
 
 class ShardedModel(nn.Module):
@@ -118,8 +119,9 @@ class ShardedModel(nn.Module):
     Its parameters, buffers, submodules and other attributes are the model's own, under the same names.
     """
 
-    def __init__(self, steps: StepCache) -> None:
+    def __init__(self, steps: StepCache, compile_again: Callable[[], ShardedModel]) -> None:
         super().__init__()
+        self._compile_again = compile_again
         self._steps, self._shards, self._world = steps, steps.shards, steps.shards.world
         self._clipper = gradients.Clipper(steps.shards)
         share_members(self, steps.shards.model)
@@ -140,10 +142,7 @@ class ShardedModel(nn.Module):
         with self._world.roll_call("value_and_grad"):
             shards = self._shards.locals_of(params)
         outcome = self._steps.run("value_and_grad", "train", args, kwargs, shards)
-        found = {
-            name: gradients.as_gradient(self._shards, name, shard)
-            for name, shard in outcome.gradients.items()
-        }
+        found = gradients.stage_gradients(self._shards, outcome.gradients)
         return outcome.result, {name: found.get(name) for name in params}
 
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -165,6 +164,26 @@ class ShardedModel(nn.Module):
     def full_grads(self, rank: int | None = None) -> dict[str, torch.Tensor | None]:
         """Each parameter's whole gradient on the CPU, or None. With `rank`, the others get an empty dict."""
         return gather.full_grads(self._shards, rank)
+
+    def unsharded(
+        self, rank: int | None = None, write_back: bool = False
+    ) -> contextlib.AbstractContextManager[Any]:
+        """A context that gives the model with whole, plain parameters. Every rank must enter it.
+
+        Args:
+            rank: Only this rank gets the model, and the others None.
+            write_back: Keep the block's edits. If they change the structure, make the optimizer anew.
+        """
+        return unsharded.unsharded(self._shards, rank, write_back, self._shard_anew)
+
+    def _shard_anew(self) -> None:
+        made, inherited = self._compile_again(), vars(nn.Module())
+        made._steps.counter = self._steps.counter
+        vars(self).update({key: value for key, value in vars(made).items() if key not in inherited})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """A copy of the model, with shards of its own. It runs eagerly."""
+        return copy.deepcopy(self._shards.model, memo)
 
     def init_weights(self, fn: Callable[[nn.Module], object], seed: int = 0) -> None:
         """Give the values of `torch.manual_seed(seed); model.apply(fn)`, with few whole tensors at once."""
@@ -239,16 +258,7 @@ class ShardedModel(nn.Module):
             raise RunError(
                 "assign=True would replace the sharded parameters. Leave it out, to copy the values."
             )
-        shards, state = self._shards, OrderedDict(state_dict)
-        # Modules read the version of their format from an attribute of the dict.
-        vars(state).update(getattr(state_dict, "__dict__", {}))
-        for first, member in shards.members.items():
-            for name in member.names:
-                value = state.get(name)
-                plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
-                if plain and state[name].shape == shards.storage[first].shape:
-                    state[name] = shards.shard_of(first, state[name])
-        return shards.model.load_state_dict(state, strict)
+        return self._shards.model.load_state_dict(self._shards.cut_state(state_dict), strict)
 
     def _whole_tensors(self, batch: Any) -> list[torch.Tensor]:
         """The tensors of a batch that are not split by rows, if it is passed as `**batch` or `*batch`."""

@@ -18,6 +18,7 @@ from shardfx.compiler.capture.constant_values import ConstantValues
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, info, set_info
+from shardfx.compiler.ir.operands import map_tensors, tensors_in, written_by
 from shardfx.compiler.ops.constraint import CONSTRAIN
 from shardfx.compiler.torch_private import (
     DataDependentOutputException,
@@ -37,36 +38,6 @@ aten = torch.ops.aten
 
 # Gives the origin of an op from its name and its tensor operands.
 Locate = Callable[[str, Sequence[Tensor]], Origin]
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return tensors_in(list(value.values())) if isinstance(value, dict) else []
-
-
-def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, list):
-        return [map_tensors(item, function) for item in value]
-    if isinstance(value, tuple):
-        return tuple(map_tensors(item, function) for item in value)
-    if isinstance(value, dict):
-        return {key: map_tensors(item, function) for key, item in value.items()}
-    return value
-
-
-def _written(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    return tensors_in(
-        [
-            args[at] if at < len(args) else kwargs.get(formal.name)
-            for at, formal in enumerate(schema(op).arguments)
-            if formal.alias_info is not None and formal.alias_info.is_write
-        ]
-    )
 
 
 def _declared_batch_norm(args: tuple[Any, ...]) -> tuple[OpOverload, tuple[Any, ...]]:
@@ -244,7 +215,7 @@ class Recorder(TorchDispatchMode):
             # Like `squeeze_`: no value changes, and the tensor is from now on a view of its former self.
             op = getattr(getattr(aten, name[:-1]), op.__name__.partition(".")[2], None) or aten.transpose.int
         elif schema(op).is_mutable:
-            written = _written(op, args, kwargs)
+            written = written_by(op, args, kwargs)
         node_args, node_kwargs = map_tensors((args, kwargs), self.node)
         if node_kwargs.get("device") is not None:
             node_kwargs["device"] = self.device

@@ -12,6 +12,7 @@ from typing import ClassVar
 import torch.distributed as dist
 
 from shardfx.runtime.cluster.failures import FailureBreaker
+from shardfx.runtime.cluster.lone_calls import LoneCallDetector
 from shardfx.runtime.cluster.rendezvous import connecting_on_demand, start_default_group
 from shardfx.runtime.cluster.watchdog import Watchdog
 
@@ -42,6 +43,8 @@ class Connections:
             self.control = self._new_group(tuple(range(self.size)), "gloo", timeout)
         self.breaker.protect(self.control, connected=not on_demand)
         self.watchdog = Watchdog(self.breaker)
+        self._lone_calls = LoneCallDetector(self.default, self.breaker, lambda: self.watchdog.wait)
+        self.saved_shards = False  # whether this rank has pickled some since the last roll call
         atexit.register(self.close)
 
     @classmethod
@@ -70,6 +73,7 @@ class Connections:
         atexit.unregister(self.close)
         Connections.current = None
         self.watchdog.stop()
+        self._lone_calls.stop()
         self.breaker.release_graphs()
         if self.owns_default and self.default is dist.group.WORLD and not self.breaker.tripped:
             dist.destroy_process_group()

@@ -27,6 +27,12 @@ from shardfx.compiler.torch_private import abort_together, before_groups_end
 _INQUIRY_SECONDS = 1.5
 _UNUSED_TAG = 1 << 20
 
+SAME_CALLS = (
+    "Every rank must make the same calls in the same order, so none may stand under `if rank == 0`. For work "
+    "that one rank does with whole weights, such as save_pretrained, enter "
+    "`with sharded.unsharded(rank=0) as model:` on every rank, or call full_state_dict(rank=0) on all."
+)
+
 
 @dataclass(frozen=True)
 class Report:
@@ -49,6 +55,7 @@ class FailureBreaker:
         self.links: dict[dist.ProcessGroup, set[int]] = {}  # the members that each group has connected to
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._failure: str | None = None
+        self._hopeless = ""  # why the wait under way could never have ended
 
     def protect(self, group: dist.ProcessGroup, connected: bool = True) -> None:
         self.links[group] = set(range(group.size())) - {group.rank()} if connected else set()
@@ -85,11 +92,20 @@ class FailureBreaker:
     def lost(self, activity: str, peers: tuple[int, ...], timeout: float, cause: Exception) -> RunError:
         """The error for a wait that torch ended with `cause`, because it ran out or a link was closed."""
         ran_out = isinstance(cause, dist.DistStoreError) or "timed out" in str(cause).lower()
+        if self._hopeless:
+            self._failure = f"Rank {self.rank} is alone in {activity}.\n{self._hopeless}"
+            self._trip(Report(activity, error=f"RunError: {self._failure}"))
+            return RunError(self._failure)
         trouble = f"waited {timeout:g} s for" if ran_out else "lost contact with"
         self._failure = f"Rank {self.rank} {trouble} {named(peers)} in {activity}."
         reports = self._trip(Report(activity, peers))
         self._failure += "\n" + _verdict(reports, self.rank)
         return RunError(self._failure)
+
+    def give_up(self, reason: str) -> None:
+        """From another thread, end the wait under way with an error that gives `reason`."""
+        self._hopeless = reason
+        self.cut()
 
     def cut(self) -> None:
         """Fail every wait on this process's connections, at both ends. Any thread may call it."""
@@ -178,5 +194,5 @@ def _verdict(reports: dict[int, Report] | None, rank: int) -> str:
     return (
         f"No answer from {named(silent)}{trail}. Such a rank has died, frozen or ended its script, or is "
         "busy outside shardfx. See its log. If it is only slow, pass a larger `timeout` to shardfx.compile; "
-        "if it has fewer batches, loop over sharded.join(batches)."
+        "if it has fewer batches, loop over sharded.join(batches). " + SAME_CALLS
     )

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from shardfx.compiler.errors import RunError, first_few
-from shardfx.runtime.cluster.failures import named, summary
+from shardfx.runtime.cluster.failures import SAME_CALLS, named, summary
 from shardfx.runtime.transport.pending import Group, PendingOps
 
 _SLOT_BYTES = 256
@@ -55,8 +55,7 @@ class RollCall:
 @contextlib.contextmanager
 def roll_call(group: Group, call: str, facts: Sequence[Facts] = ()) -> Iterator[RollCall]:
     """Around work that this rank does alone. Leaves normally only if all ranks got through it, and agree."""
-    advice = "Every rank must make the same calls in the same order, so none may stand under `if rank == 0`."
-    roll = RollCall([Facts("made different calls", advice, {"call": call}), *facts])
+    roll = RollCall([Facts("made different calls", SAME_CALLS, {"call": call}), *facts])
     try:
         yield roll
     except Exception as error:

@@ -10,14 +10,24 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from shardfx.compiler.errors import RunError
+from shardfx.compiler.errors import CompileError, RunError
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Program
 from shardfx.runtime.cluster.connections import Connections, Partition
 from shardfx.runtime.cluster.devices import Requested, claim_gpu, parse_device
+from shardfx.runtime.cluster.failures import SAME_CALLS
 from shardfx.runtime.cluster.roll_call import Facts, RollCall, roll_call
 from shardfx.runtime.transport.pending import Group, PendingOps
+
+_SAVED = {
+    saved: Facts(
+        "did not all save their shards, so the file lacks part of the weights",
+        SAME_CALLS,
+        {"torch.save or pickle": "called" if saved else "not called"},
+    )
+    for saved in (False, True)
+}
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,17 @@ class World:
         """Around work that this rank does alone: all ranks raise if any fails in it, or if they differ."""
         if self._connections.default is not dist.group.WORLD:
             raise RunError(f"{call} was called after the process group was destroyed. Destroy it last.")
-        return roll_call(self.control, call, [self._identity])
+        if torch.compiler.is_compiling():
+            raise CompileError(
+                "this calls a sharded model from inside a trace. Put both models in one nn.ModuleDict and "
+                "compile that, or compile each with autograd=True and chain them outside."
+            )
+        saved, self._connections.saved_shards = self._connections.saved_shards, False
+        return roll_call(self.control, call, [self._identity, _SAVED[saved]])
+
+    def note_saved_shards(self) -> None:
+        """Have the next roll call make sure that the other ranks saved theirs too."""
+        self._connections.saved_shards = True
 
     def guard(self, activity: str) -> contextlib.AbstractContextManager[None]:
         """Around work that communicates: an exception in it ends the other ranks' waits too."""

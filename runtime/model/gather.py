@@ -18,7 +18,7 @@ from shardfx.runtime.transport.pending import PendingOps
 def full_state_dict(shards: Shards, rank: int | None) -> dict[str, Any]:
     world = shards.world
     with world.roll_call(f"full_state_dict(rank={rank})"):
-        _check_rank(rank, world.size)
+        check_rank(rank, world.size)
         shards.check()
         shards.check_structure()
         state = shards.model.state_dict(keep_vars=True)
@@ -41,7 +41,7 @@ def full_state_dict(shards: Shards, rank: int | None) -> dict[str, Any]:
 def full_grads(shards: Shards, rank: int | None) -> dict[str, torch.Tensor | None]:
     world = shards.world
     with world.roll_call(f"full_grads(rank={rank})") as roll:
-        _check_rank(rank, world.size)
+        check_rank(rank, world.size)
         own = {name: local_gradient(shards, name) for name in with_gradients(shards)}
         roll.note = "".join(
             "-" if shards.regions[name] is None else "1" if name in own else "0" for name in shards.parameters
@@ -59,7 +59,7 @@ def full_grads(shards: Shards, rank: int | None) -> dict[str, torch.Tensor | Non
     return wholes if rank in (None, world.rank) else {}
 
 
-def _check_rank(rank: int | None, size: int) -> None:
+def check_rank(rank: int | None, size: int) -> None:
     if rank is not None and rank not in range(size):
         raise RunError(f"There is no rank {rank!r}. Pass one from 0 to {size - 1}, or None for every rank.")
 

@@ -7,48 +7,59 @@ import math
 from collections.abc import Mapping
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
-from shardfx.compiler.torch_private import dtensor_like, foreach_add_, foreach_mul_, foreach_norm, local_shard
+from shardfx.compiler.torch_private import foreach_add_, foreach_mul_, foreach_norm, local_shard
 from shardfx.runtime.cluster.roll_call import Facts
-from shardfx.runtime.model.misuse import StageGradient
 from shardfx.runtime.model.shards import Shards, with_strides_of
+from shardfx.runtime.model.tensor import ShardedTensor, as_dtensor, has_sharding, sharded_like, wrap
 from shardfx.runtime.transport.channel import Channel
 
 
-def as_gradient(shards: Shards, name: str, shard: torch.Tensor) -> torch.Tensor:
-    """A DTensor like the parameter, with its strides too: fused optimizers walk both as flat memory."""
+def as_gradient(shards: Shards, name: str, shard: torch.Tensor | None) -> ShardedTensor:
+    """A tensor like the parameter, with its strides too: fused optimizers walk both as flat memory.
+
+    `shard` is None on another stage. The gradient is then empty, as the parameter is, so that every rank
+    takes part in what a script does with it.
+    """
     parameter = shards.parameters[name]
     own = local_shard(parameter)
+    shard = own.new_empty(0) if shard is None else shard
     assert shard.shape == own.shape and shard.dtype == own.dtype, f"the gradient of {name} does not fit it"
-    kind = DTensor if shards.storage[name].owner is None else StageGradient
-    return dtensor_like(parameter, with_strides_of(own, shard), kind)
+    return wrap(parameter.sharding, with_strides_of(own, shard), parameter.stride())
 
 
-def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor]) -> None:
+def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> None:
+    if any(storage.owner for storage in shards.storage.values()):
+        with shards.world.roll_call("forward_backward") as roll:
+            roll.note = list(gradients)
+        gradients = {name: gradients.get(name) for names in roll.notes for name in names}
     totals, terms = [], []
     for name, shard in gradients.items():
         parameter = shards.parameters[name]
         if parameter.grad is None:
             parameter.grad = as_gradient(shards, name, shard)
-        else:
+        elif shard is not None:
             totals.append(local_gradient(shards, name))
             terms.append(shard)
     if totals:
         foreach_add_(totals, terms)
 
 
+def stage_gradients(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
+    """Those that are stored here. Under a pipeline only this stage has them, so their ops must stay in it."""
+    made = {name: as_gradient(shards, name, shard) for name, shard in gradients.items() if shard is not None}
+    return {name: it if shards.storage[name].owner is None else as_dtensor(it) for name, it in made.items()}
+
+
 def local_gradient(shards: Shards, name: str) -> torch.Tensor:
-    """The shard of a parameter's `.grad`, which the script may have set."""
+    """The shard of a parameter's `.grad`, which the script may have set to a whole tensor."""
     parameter = shards.parameters[name]
     gradient = parameter.grad
-    if not isinstance(gradient, DTensor) or gradient.placements != parameter.placements:
-        raise RunError(
-            f"The .grad of {name} is not sharded like its parameter. Change gradients in place, or make new "
-            "ones with torch.zeros_like(parameter)."
-        )
+    assert gradient is not None
+    if not has_sharding(gradient, parameter.sharding):
+        gradient = parameter.grad = sharded_like(parameter, gradient, checked=False)
     return local_shard(gradient)
 
 
@@ -65,13 +76,7 @@ class Clipper:
     def __init__(self, shards: Shards) -> None:
         self._shards = shards
         mesh, world = shards.mesh, shards.world
-        at = mesh.coordinates(world.rank)
-        # Of the ranks that hold the same shard, the first one counts it.
-        self._counted = set()
-        for name, storage in shards.storage.items():
-            dividing = {axis for axes in storage.dims for axis in axes} | set((storage.owner or ())[:1])
-            if not any(at[axis] for axis in mesh.axes if axis not in dividing):
-                self._counted.add(name)
+        self._counted = {name for name, parameter in shards.parameters.items() if parameter.sharding.counted}
         dtypes = (storage.dtype.to_real() for storage in shards.storage.values())
         self._dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
         # Gathered, not reduced: that serves every kind of norm, and a NaN survives it.
@@ -96,7 +101,7 @@ class Clipper:
             roll.facts.append(Facts("clip differently", "Pass the same values on every rank.", settings))
             gradients = {name: local_gradient(shards, name) for name in with_gradients(shards)}
         with world.guard("clip_grad_norm_"):
-            counted = [shard for name, shard in gradients.items() if name in self._counted and shard.numel()]
+            counted = [shard for name, shard in gradients.items() if name in self._counted]
             total = self._norm(counted, norm_type)
             if world.size > 1:
                 (norms,) = self._channel.wait(self._channel.start(total))

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardfx.compiler.errors import RunError, first_few
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Storage
-from shardfx.compiler.torch_private import local_shard, mark_as_parameter, version
+from shardfx.compiler.torch_private import local_shard, version
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.model.fused_adam import update_shards_directly
 from shardfx.runtime.model.members import buffers_of, check_no_hooks, parameters_of
-from shardfx.runtime.model.misuse import refuse_new_data, retire
+from shardfx.runtime.model.optimizers import retire
+from shardfx.runtime.model.sharding import Grid, Sharding
+from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, sharded_like, wrap
 from shardfx.runtime.transport.base import broadcast
 from shardfx.runtime.transport.pending import Group
 
@@ -26,16 +26,17 @@ from shardfx.runtime.transport.pending import Group
 class Shards:
     """A model's parameters and buffers on one rank, each under its first name.
 
-    A parameter is a DTensor over the whole mesh or, under a pipeline, over its stage's ranks, and then it is
-    empty on the others. Buffers are plain tensors, whole on every rank.
+    A parameter is a `ShardedTensor` over the whole mesh or, under a pipeline, over its stage's ranks, and
+    then it is empty on the others. Buffers are plain tensors, whole on every rank.
     """
 
     def __init__(self, model: nn.Module, storage: Mapping[str, Storage], mesh: Mesh, world: World) -> None:
         self.model, self.storage, self.mesh, self.world = model, storage, mesh, world
         self.members = parameters_of(model)
-        self.parameters: dict[str, DTensor] = {}
+        self.parameters: dict[str, ShardedTensor] = {}
         self.regions = {name: storage[name].region(mesh, world.rank) for name in self.members}
-        self._meshes: dict[tuple[str, int] | None, DeviceMesh] = {}
+        self.grid = Grid(mesh, world)
+        self.is_lent = False  # inside `unsharded`
         # What was on the meta device, with the version that it has for as long as nothing is written to it.
         self._blank: dict[str, tuple[torch.Tensor, int]] = {}
 
@@ -62,15 +63,22 @@ class Shards:
             raise
         for name in kept:
             write_buffer(originals[name], made[name])
-        for name in self.members:
-            retire(originals[name])
+        retire(originals[name] for name in self.members)
 
     def local(self, name: str) -> torch.Tensor:
         return local_shard(self.parameters[name])
 
-    def shard_of(self, name: str, whole: torch.Tensor) -> DTensor:
-        """This rank's part of `whole`, copied into a DTensor that is laid out like the parameter."""
-        return self._dtensor(name, self.parameters[name].stride(), whole)
+    def cut_state(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """A state dict with this rank's shards in place of the parameters' whole values."""
+        state = OrderedDict(state_dict)
+        # Modules read the version of their format from an attribute of the dict.
+        vars(state).update(getattr(state_dict, "__dict__", {}))
+        with self.world.roll_call("load_state_dict"):
+            for first, own in self.parameters.items():
+                for name in self.members[first].names:
+                    if isinstance(value := state.get(name), torch.Tensor) and value.shape == own.shape:
+                        state[name] = sharded_like(own, value, checked=False)
+        return state
 
     def locals_of(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """This rank's shards of other values for all parameters, given sharded like them or whole."""
@@ -87,14 +95,7 @@ class Shards:
                 raise RunError(
                     f"The value of {name} must be a {own.dtype} tensor of shape {list(own.shape)}."
                 )
-            if not isinstance(value, DTensor):
-                value = self.shard_of(name, value)
-            elif (value.device_mesh, value.placements) != (own.device_mesh, own.placements):
-                raise RunError(
-                    f"The value of {name} is sharded as {value.placements}, and the parameter as "
-                    f"{own.placements}. Redistribute it, or pass the whole tensor."
-                )
-            shard = local_shard(value).detach()
+            shard = local_shard(sharded_like(own, value, checked=False))
             if self.regions[name] is not None:
                 shards[name] = with_strides_of(local_shard(own), shard)
         return shards
@@ -117,6 +118,8 @@ class Shards:
 
     def check(self) -> None:
         """Raise unless the model still holds these shards, and all have values."""
+        if self.is_lent:
+            raise RunError("Inside `with sharded.unsharded() as model:`, call `model`, and not `sharded`.")
         if unfilled := self.unfilled():
             raise RunError(
                 "These tensors were built on the meta device and have no values yet: "
@@ -129,7 +132,7 @@ class Shards:
                 if table.get(key) is not parameter:
                     raise RunError(
                         f"{name} was replaced after shardfx.compile. Change the model's structure before "
-                        "compiling, and afterwards only write values into its parameters."
+                        "compiling, or inside `with sharded.unsharded(write_back=True) as model:`."
                     )
 
     def check_structure(self) -> None:
@@ -160,14 +163,8 @@ class Shards:
             # One whole tensor at a time, so that a rank whose model is on meta never holds more.
             for name, original in originals.items():
                 whole = None if name in blank else _from_rank_0(everyone, world.wire_device, name, original)
-                stride = torch.empty_like(original, device="meta").stride()
                 if name in self.members:
-                    # Not by `nn.Parameter`, whose `detach` moves another stage's empty shard to the CPU.
-                    made[name] = self._dtensor(name, stride, whole).requires_grad_(original.requires_grad)
-                    mark_as_parameter(made[name])
-                    # Libraries mark parameters with attributes, such as one that turns off weight decay.
-                    vars(made[name]).update(vars(original))
-                    self.parameters[name] = made[name]
+                    made[name] = self.parameters[name] = self._parameter(name, original, whole)
                 else:
                     made[name] = _filled(torch.empty_like(original, device=world.device), whole)
                     made[name].requires_grad_(original.requires_grad)
@@ -175,45 +172,13 @@ class Shards:
                     self._blank[name] = (made[name], version(made[name]))
         return made
 
-    def _dtensor(self, name: str, stride: tuple[int, ...], whole: torch.Tensor | None) -> DTensor:
-        storage, region = self.storage[name], self.regions[name]
-        if region is None:
-            # `from_local` empties this itself, but takes a 0-d parameter's shape from it first.
-            shard = torch.empty((), dtype=storage.dtype, device=self.world.device)
-        else:
-            order = sorted(range(len(stride)), key=lambda dim: -stride[dim])
-            shape = [part.stop - part.start for part in region]
-            shard = torch.empty_permuted(shape, order, dtype=storage.dtype, device=self.world.device)
-            _filled(shard, None if whole is None else whole.detach()[region])
-        mesh = self._device_mesh(storage.owner)
-        dims = {axis: dim for dim, axes in enumerate(storage.dims) for axis in axes}
-        placements = [
-            Shard(dims[axis]) if axis in dims else Replicate() for axis in mesh.mesh_dim_names or ()
-        ]
-        return DTensor.from_local(shard, mesh, placements, shape=torch.Size(storage.shape), stride=stride)
-
-    def _device_mesh(self, owner: tuple[str, int] | None) -> DeviceMesh:
-        if owner not in self._meshes:
-            axes, ranks = self.mesh.axes, torch.arange(self.mesh.world_size).view(self.mesh.sizes)
-            groups = {axis: self.world.over(self.mesh, (axis,)) for axis in axes}
-            if owner is not None and len(axes) > 1:
-                ranks = ranks.select(axes.index(owner[0]), owner[1])
-                del groups[owner[0]]
-            elif owner is not None:
-                # A DeviceMesh needs an axis, even for one rank.
-                ranks = ranks.narrow(0, owner[1], 1)
-                groups[owner[0]] = self.world.over(self.mesh, ())
-            # Another stage's mesh gets this stage's groups. DTensor never uses those of a mesh without its
-            # rank.
-            self._meshes[owner] = DeviceMesh.from_group(
-                [group.backend for group in groups.values()],
-                self.world.device.type,
-                ranks,
-                mesh_dim_names=tuple(groups),
-            )
-            refuse_new_data(self._meshes[owner])
-            update_shards_directly()
-        return self._meshes[owner]
+    def _parameter(self, name: str, original: torch.Tensor, whole: torch.Tensor | None) -> ShardedTensor:
+        sharding = Sharding(self.grid, name, self.storage[name])
+        stride = torch.empty_like(original, device="meta").stride()
+        shard = sharding.empty(stride, original.dtype, self.world.device)
+        _filled(shard, None if whole is None else sharding.cut(whole))
+        parameter: ShardedTensor = as_parameter(wrap(sharding, shard, stride), original)
+        return parameter
 
 
 def with_strides_of(model: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

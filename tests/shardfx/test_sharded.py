@@ -89,19 +89,6 @@ def test_gradients_add_up_and_are_clipped_by_the_norm_over_all_ranks(world_size,
         assert state == grads == (names if rank == 1 else [])
 
 
-def clip_with_torch():
-    sharded, reference, example = mlp(FSDP_TP)
-    sharded.forward_backward(**example)
-    reference(**example).backward()
-    for model in (sharded, reference):
-        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-    return sharded.full_grads(), parity.gradients(reference)
-
-
-def test_torch_s_own_clipping_is_right_without_a_pipeline():
-    parity.assert_close(*ranks.run(4, clip_with_torch)[3])
-
-
 class Normed(nn.Module):
     def __init__(self):
         super().__init__()
@@ -191,14 +178,8 @@ def wrong_habits():
     assert type(loss) is torch.Tensor
     for habit, advice in [
         (early.step, "Make the optimizer afterwards"),
-        (early.zero_grad, "Make the optimizer afterwards"),
         (loss.backward, "forward_backward"),
         (sharded(**example).backward, "forward_backward"),
-        (lambda: nn.utils.clip_grad_norm_(sharded.parameters(), 1.0), r"sharded\.clip_grad_norm_"),
-        (
-            lambda: nn.utils.clip_grad_norm_(sharded.parameters(), 1.0, foreach=True),
-            r"sharded\.clip_grad_norm_",
-        ),
         (lambda: sharded.join([]), "local_inputs=True"),
         (lambda: sharded.full_state_dict(rank=2), "no rank 2"),
         (lambda: shardfx.compile(model, DP), "only once"),
@@ -211,21 +192,6 @@ def wrong_habits():
 
 def test_habits_that_would_train_wrongly_raise_and_give_the_right_call():
     ranks.run(2, wrong_habits)
-
-
-def assigning_data():
-    model, example, _ = build("mlp")
-    doubled = model.head.weight.detach() * 2
-    shardfx.compile(model, DP + "fsdp dp").forward_backward(**example)
-    for tensor in (model.head.weight, model.head.weight.grad):
-        with pytest.raises(shardfx.RunError, match=r"data\.copy_"):
-            tensor.data = tensor.data * 2
-    model.head.weight.data *= 2
-    assert torch.equal(model.head.weight.full_tensor(), doubled)
-
-
-def test_assigning_to_data_is_refused_and_writing_through_it_works():
-    ranks.run(2, assigning_data)
 
 
 def annealed():

@@ -1,0 +1,72 @@
+"""Tells a rank that waits for slow peers from one whose peers will never come.
+
+A call under `if rank == 0` is mostly followed by a barrier. Rank 0 then waits for the others in shardfx, and
+they wait for it in a collective of the script's own. So a rank that stays in one of those notes its number in
+the rendezvous store. A rank that stays in a wait of ours, and has not begun that collective yet, knows that
+neither can end. A peer that is only slow notes nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from types import FrameType
+
+import torch.distributed as dist
+
+from shardfx.compiler.torch_private import collectives_begun
+from shardfx.runtime.cluster.failures import SAME_CALLS, FailureBreaker
+
+_PERIOD_SECONDS = 1.0
+_KEY = "shardfx/blocked"
+_COLLECTIVES_FILE = inspect.getfile(inspect.unwrap(dist.barrier))
+
+
+class LoneCallDetector:
+    def __init__(
+        self, default: dist.ProcessGroup, breaker: FailureBreaker, current_wait: Callable[[], object]
+    ) -> None:
+        self._default, self._breaker, self._current_wait = default, breaker, current_wait
+        self._store = default.get_group_store()
+        # The store may have outlived an earlier attempt at this job.
+        self._store.delete_key(_KEY)
+        self._caller, self._stopped = threading.get_ident(), threading.Event()
+        # A thread of its own, because the store blocks when its server is frozen.
+        threading.Thread(target=self._run, name="shardfx-lone-calls", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        before: object = None
+        # Once the store or the group is gone, the timeout takes over.
+        with contextlib.suppress(RuntimeError):
+            while not self._stopped.wait(_PERIOD_SECONDS) and self._default is dist.group.WORLD:
+                wait, collective = self._current_wait(), self._script_collective()
+                now = id(wait) if wait else collective
+                if now and now == before:
+                    if collective:
+                        self._store.set(_KEY, f"{self._breaker.rank} {collective}")
+                    elif self._store.check([_KEY]):
+                        self._judge(*self._store.get(_KEY).decode().split())
+                before = now
+
+    def _script_collective(self) -> str:
+        """Like `barrier 7`, if the script's thread is in a collective of the default group."""
+        frame: FrameType | None = sys._current_frames().get(self._caller)
+        if frame is None or frame.f_code.co_filename != _COLLECTIVES_FILE:
+            return ""
+        name = frame.f_code.co_name
+        on_default = frame.f_locals.get("group", ...) in (None, self._default)
+        is_collective = on_default and "send" not in name and "recv" not in name
+        return f"{name} {collectives_begun(self._default)}" if is_collective else ""
+
+    def _judge(self, rank: str, name: str, number: str) -> None:
+        if int(rank) != self._breaker.rank and int(number) > collectives_begun(self._default):
+            self._breaker.give_up(
+                f"Rank {rank} is not coming: it waits for rank {self._breaker.rank} in the script's own "
+                f"torch.distributed.{name}. {SAME_CALLS}"
+            )

@@ -1,0 +1,272 @@
+"""What each op does on a `ShardedTensor`.
+
+| Op                                                | Runs                                            |
+|---------------------------------------------------|-------------------------------------------------|
+| Elementwise, `foreach` or fused, on like shards   | On the shards, with no communication            |
+| A view                                            | Later, on the whole, when the view is used      |
+| A reduction of all elements                       | On the shards, and then on their results        |
+| Any other                                         | On whole values; what it wrote goes back        |
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.operands import map_tensors, tensors_in, written_by
+from shardfx.compiler.torch_private import (
+    OpOverload,
+    composite_kernel,
+    dtensor_become,
+    local_shard,
+    overloads_of,
+    schema,
+)
+from shardfx.runtime.model import whole_ops
+from shardfx.runtime.model.sharding import Sharding
+from shardfx.runtime.model.tensor import ShardedTensor, ShardedView, has_sharding, meta_of, view_of, wrap
+from shardfx.runtime.model.whole_ops import Args, Kwargs, Wholes, adopted, on_wholes, replicated
+
+aten = torch.ops.aten
+Rule = Callable[[OpOverload, Args, Kwargs], Any]
+
+# Elementwise, though torch does not tag them so.
+_UNTAGGED = {"_to_copy", "_pin_memory", "copy", "fill", "zero", "floor_divide", "masked_fill"}
+_UNTAGGED |= {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")}
+_FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
+
+
+def rule_for(op: OpOverload) -> Rule:
+    name = op.overloadpacket.__name__
+    if op in _RULES:
+        return _RULES[op]
+    if "c10d" in op.namespace:
+        return _communication
+    if parts := composite_kernel(op):  # which autograd has taken apart already, except in inference mode
+        return lambda _, args, kwargs: parts(*args, **kwargs)
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        return on_wholes
+    if torch.Tag.inplace_view in op.tags:
+        return _view_in_place
+    if op.is_view:
+        return _view
+    if name in _FUSED or (name.startswith("_foreach_") and _is_elementwise(name.removeprefix("_foreach_"))):
+        return _foreach
+    gives_one_tensor = [str(it.type) for it in schema(op).returns] == ["Tensor"]
+    return _elementwise if gives_one_tensor and _is_elementwise(name) else on_wholes
+
+
+def _is_elementwise(name: str) -> bool:
+    name = name.removesuffix("_")
+    # `max` is elementwise for two tensors, and a reduction for one.
+    overloads = overloads_of(getattr(aten, name, None)) if name not in ("max", "min") else []
+    return name in _UNTAGGED or any(torch.Tag.pointwise in it.tags for it in overloads)
+
+
+def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    lead = args[0]
+    if type(lead) is not ShardedTensor or (kwargs and tensors_in(kwargs)):
+        return _mixed_elementwise(op, args, kwargs)
+    sharding, shards = lead.sharding, []
+    for value in args:
+        if type(value) is ShardedTensor and (
+            value.sharding is sharding or value.sharding.key == sharding.key
+        ):
+            value = local_shard(value)
+        elif isinstance(value, Tensor):
+            if not _is_scalar(value):
+                return _mixed_elementwise(op, args, kwargs)
+            value = local_shard(value) if isinstance(value, DTensor) else value
+        shards.append(value)
+    result = op(*shards, **kwargs)
+    return lead if result is shards[0] else _like(lead, result, kwargs)
+
+
+def _mixed_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Each rank still computes only its part, from its part of the operands that are laid out otherwise."""
+    given = written_by(op, args, kwargs)
+    args, kwargs = adopted(args, kwargs)
+    operands, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
+    shape = torch.broadcast_shapes(*(it.shape for it in operands))
+    # A result that is made from an activation is an activation too, and so plain.
+    plain = any(not isinstance(it, DTensor) and not _is_scalar(it) for it in operands)
+    leads = [
+        it
+        for it in written or ([] if plain else operands)
+        if type(it) is ShardedTensor and it.shape == shape and not it.sharding.replicated
+    ]
+    if not leads:
+        result = on_wholes(op, args, kwargs)
+        return given[0] if given else result
+    lead = leads[0]
+    others = {id(it): it for it in operands if not has_sharding(it, lead.sharding)}
+    wholes = Wholes(op, list(others.values()), [lead])
+
+    def part(tensor: Tensor) -> Tensor:
+        if id(tensor) not in others:
+            return local_shard(tensor)
+        whole = wholes(tensor)
+        return lead.sharding.cut(whole) if whole.dim() else whole
+
+    result = op(*map_tensors(args, part), **map_tensors(kwargs, part))
+    return given[0] if given else _like(lead, result, kwargs)
+
+
+def _foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """In one call if the tensors at each place of the lists are alike, and else place by place."""
+    leads = next(it for it in args if isinstance(it, list))
+    shardings = [it.sharding if type(it) is ShardedTensor else None for it in leads]
+    local = [_shards(it, shardings) if isinstance(it, list) else _setting(it) for it in args]
+    settings = {key: _setting(value) for key, value in kwargs.items()}
+    if not any(it is NotImplemented for it in (*local, *settings.values())):
+        results = op(*local, **settings)
+        return results and [
+            result if sharding is None else _like(lead, result, kwargs)
+            for lead, sharding, result in zip(leads, shardings, results, strict=True)
+        ]
+    if len(leads) == 1 or any(isinstance(it, Tensor) and it.dim() for it in args):
+        return on_wholes(op, args, kwargs)
+    found = [
+        op(*(it[at : at + 1] if isinstance(it, list) else it for it in args), **kwargs)
+        for at in range(len(leads))
+    ]
+    return None if found[0] is None else [result for (result,) in found]
+
+
+def _shards(values: list[Any], shardings: list[Sharding | None]) -> Any:
+    if not values or not isinstance(values[0], Tensor):
+        return values
+    found = []
+    for value, sharding in zip(values, shardings, strict=True):
+        if type(value) is ShardedTensor:
+            if value.sharding is not sharding and (sharding is None or value.sharding.key != sharding.key):
+                return NotImplemented
+            value = local_shard(value)
+        elif isinstance(value, DTensor) or (sharding is not None and value.dim()):
+            return NotImplemented
+        found.append(value)
+    return found
+
+
+def _setting(value: Any) -> Any:
+    """An argument that serves all places, such as a learning rate or a factor for clipping."""
+    if isinstance(value, DTensor):
+        return local_shard(value) if _is_scalar(value) else NotImplemented
+    return NotImplemented if isinstance(value, list) else value
+
+
+def _is_scalar(tensor: Tensor) -> bool:
+    if type(tensor) is ShardedTensor:
+        return not tensor.dim() and tensor.sharding.replicated
+    return not (tensor.dim() or isinstance(tensor, DTensor) or tensor.requires_grad)
+
+
+def _like(lead: ShardedTensor, shard: Tensor, kwargs: Kwargs) -> ShardedTensor:
+    stride = shard.stride() if lead.sharding.replicated else lead.stride()
+    if kwargs and (order := kwargs.get("memory_format")) not in (None, torch.preserve_format):
+        stride = torch.empty_like(meta_of(lead), memory_format=order).stride()
+    return wrap(lead.sharding, shard, stride)
+
+
+def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    source, *rest = args
+    if not isinstance(source, ShardedTensor):
+        return on_wholes(op, args, kwargs)
+    # Autograd gives a view its base's version counter, which a tensor made in inference mode cannot take.
+    with torch.inference_mode(source.is_inference()):
+        if op is aten.detach.default and type(source) is ShardedTensor:
+            return wrap(source.sharding, local_shard(source), source.stride())
+        # Through an alias, because the op may be one that changes its operand's shape.
+        return _views(source, lambda whole: op(aten.alias.default(whole), *rest, **kwargs))
+
+
+def _views(source: ShardedTensor, take: Callable[[Tensor], Any]) -> Any:
+    sharding = source.sharding
+    if isinstance(source, ShardedView):
+        base, before = source.base, source.replay
+    else:
+        base, before = wrap(sharding, local_shard(source), source.stride()), aten.alias.default
+    stand_in = local_shard(base) if base.sharding.replicated else meta_of(base)
+    taken = take(before(stand_in))
+
+    def one(view: Tensor, replay: Callable[[Tensor], Tensor]) -> Tensor:
+        if _geometry(view) == _geometry(stand_in):
+            return wrap(base.sharding, local_shard(base), base.stride())
+        return replicated(sharding.grid, view) if base.sharding.replicated else view_of(base, replay, view)
+
+    def replay_of(at: int) -> Callable[[Tensor], Tensor]:
+        return lambda whole: take(before(whole))[at]
+
+    if isinstance(taken, Tensor):
+        return one(taken, lambda whole: take(before(whole)))
+    return [one(view, replay_of(at)) for at, view in enumerate(taken)]
+
+
+def _geometry(tensor: Tensor) -> tuple[Any, ...]:
+    return (
+        tensor.shape,
+        tensor.stride(),
+        tensor.storage_offset(),
+        tensor.dtype,
+        tensor.is_conj(),
+        tensor.is_neg(),
+    )
+
+
+def _view_in_place(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    source = args[0]
+    if op.overloadpacket in (aten.resize_, aten.resize_as_) or not isinstance(source, ShardedTensor):
+        return on_wholes(op, args, kwargs)
+    if isinstance(source, nn.Parameter) or (op.overloadpacket is aten.set_ and source.dim()):
+        raise whole_ops.reshaped_in_place(op, source)
+    dtensor_become(source, _view(op, args, kwargs))
+    return source
+
+
+def _new(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """A new tensor of the same shape is sharded alike. Any other is plain."""
+    source, shape, *rest = args
+    if type(source) is not ShardedTensor or tuple(shape) != source.shape or not shape:
+        return op(torch.empty(0, dtype=source.dtype, device=source.device), shape, *rest, **kwargs)
+    model = op(meta_of(source), shape, *rest, **{**kwargs, "device": "meta", "pin_memory": None})
+    shard = source.sharding.empty(model.stride(), model.dtype, kwargs.get("device") or source.device)
+    if op is not aten.new_empty.default and op is not aten.new_empty_strided.default:
+        shard.fill_(rest[0] if rest else int(op is aten.new_ones.default))
+    return wrap(source.sharding, shard, model.stride())
+
+
+def _about_the_shard(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    tensor, *rest = args
+    return op(local_shard(tensor.base if isinstance(tensor, ShardedView) else tensor), *rest, **kwargs)
+
+
+def _communication(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    for tensor in tensors_in((args, kwargs)):
+        if isinstance(tensor, ShardedView) or (
+            isinstance(tensor, ShardedTensor) and not tensor.sharding.replicated
+        ):
+            raise RunError(
+                f"{op} was given {tensor.sharding.name}, which is sharded. Parameters and gradients agree "
+                "between the ranks already, so remove the call. To send this rank's shard, pass to_local()."
+            )
+    wholes = map_tensors((args, kwargs), lambda it: local_shard(it) if isinstance(it, ShardedTensor) else it)
+    return op(*wholes[0], **wholes[1])
+
+
+_RULES: dict[OpOverload, Rule] = {
+    **dict.fromkeys(whole_ops.REDUCTIONS, whole_ops.reduction),
+    aten.linalg_vector_norm.default: whole_ops.vector_norm,
+    aten._foreach_norm.Scalar: whole_ops.list_of_norms,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: whole_ops.unscale,
+    **{
+        getattr(aten, f"new_{it}").default: _new for it in ("empty", "empty_strided", "zeros", "ones", "full")
+    },
+    aten.is_pinned.default: _about_the_shard,
+    aten.record_stream.default: _about_the_shard,
+    aten.is_same_size.default: lambda _, args, kwargs: args[0].shape == args[1].shape,
+}

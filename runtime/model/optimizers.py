@@ -1,0 +1,55 @@
+"""Looks at each optimizer once before it steps, and again after it has loaded a state."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from shardfx.compiler.errors import RunError
+from shardfx.runtime.model.tensor import ShardedTensor, sharded_like
+
+_RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+# Each optimizer's `state` when it was last looked at. Loading puts a new one in its place.
+_SEEN: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
+
+
+def retire(parameters: Iterable[torch.Tensor]) -> None:
+    """Shards have replaced these. An optimizer that still holds one would never see a gradient."""
+    _watch_optimizers()
+    for parameter in parameters:
+        parameter.grad = None
+        _RETIRED[id(parameter)] = parameter
+    _SEEN.clear()
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    if _SEEN.get(optimizer) is optimizer.state:
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if id(parameter) in _RETIRED:
+                raise RunError(
+                    "This optimizer holds a parameter that shardfx has since replaced by its shard, so it "
+                    "would train nothing. Make the optimizer afterwards, from sharded.parameters()."
+                )
+            if isinstance(parameter, ShardedTensor):
+                _shard_state(parameter, optimizer.state.get(parameter, {}))
+    _SEEN[optimizer] = optimizer.state
+
+
+def _shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:
+    """Whole tensors from a file would give the right weights, but at the cost of a gather for each."""
+    for key, value in state.items():
+        is_whole = isinstance(value, torch.Tensor) and not isinstance(value, ShardedTensor)
+        if is_whole and value.dim() and value.shape == parameter.shape:
+            state[key] = sharded_like(parameter, value, checked=False)

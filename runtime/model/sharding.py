@@ -1,0 +1,146 @@
+"""Which part of a stored tensor each rank holds, and the collectives that put the parts together."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any, Self
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Replicate, Shard
+
+from shardfx.compiler.ir.mesh import Axes, Mesh
+from shardfx.compiler.ir.program import Storage
+from shardfx.compiler.torch_private import dtensor_spec
+from shardfx.runtime.cluster.world import World
+from shardfx.runtime.transport.base import as_bytes, broadcast, reducible, restored
+from shardfx.runtime.transport.pending import PendingOps
+
+
+class Grid:
+    """A model's mesh, laid over the ranks of its job."""
+
+    def __init__(self, mesh: Mesh, world: World) -> None:
+        self.mesh, self.world = mesh, world
+        self.at = mesh.coordinates(world.rank)
+        self.device_mesh = functools.cache(self._device_mesh)
+        self.replicated = functools.lru_cache(1024)(self._replicated)
+
+    def all_gather(self, axes: Axes, activity: str, part: torch.Tensor) -> torch.Tensor:
+        """The stacked parts, all of one shape, of this rank's group over `axes`."""
+        group = self.world.over(self.mesh, axes)
+        sent = part.to(self.world.wire_device).contiguous()
+        parts = sent.new_empty((len(group.ranks), *part.shape))
+        if part.numel():
+            rows = list(as_bytes(parts).view(len(group.ranks), -1))
+            pending = PendingOps(group, activity)
+            sent_bytes = len(group.others) * sent.nbytes
+            pending.collective(group.backend.allgather, [rows], [as_bytes(sent)], sent_bytes=sent_bytes)
+            pending.land()
+        return parts.to(part.device)
+
+    def mean(self, activity: str, tensor: torch.Tensor) -> torch.Tensor:
+        """Over all ranks."""
+        group = self.world.over(self.mesh, self.mesh.axes)
+        total = reducible(tensor.to(self.world.wire_device).contiguous() / self.world.size)
+        pending = PendingOps(group, activity)
+        pending.collective(group.backend.allreduce, [total], sent_bytes=2 * total.nbytes)
+        pending.land()
+        return restored(total, tensor.dtype).view(tensor.shape).to(tensor.device)
+
+    def broadcast(self, axes: Axes, activity: str, tensor: torch.Tensor, root: int = 0) -> None:
+        sent = tensor.to(self.world.wire_device).contiguous()
+        broadcast(self.world.over(self.mesh, axes), activity, sent, root)
+        tensor.copy_(sent)
+
+    def _replicated(self, shape: torch.Size) -> Sharding:
+        storage = Storage(tuple(shape), torch.float32, ((),) * len(shape))
+        return Sharding(self, f"a tensor of shape {list(shape)}", storage)
+
+    def _device_mesh(self, owner: tuple[str, int] | None) -> DeviceMesh:
+        axes, ranks = self.mesh.axes, torch.arange(self.mesh.world_size, device="cpu").view(self.mesh.sizes)
+        groups = {axis: self.world.over(self.mesh, (axis,)) for axis in axes}
+        if owner is not None and len(axes) > 1:
+            ranks = ranks.select(axes.index(owner[0]), owner[1])
+            del groups[owner[0]]
+        elif owner is not None:
+            # A DeviceMesh needs an axis, even for one rank.
+            ranks = ranks.narrow(0, owner[1], 1)
+            groups[owner[0]] = self.world.over(self.mesh, ())
+        # Another stage's mesh gets this stage's groups. DTensor never uses those of a mesh without its rank.
+        backends = [group.backend for group in groups.values()]
+        return DeviceMesh.from_group(backends, self.world.device.type, ranks, mesh_dim_names=tuple(groups))
+
+
+class Sharding:
+    """How the parameter `name` is divided, and with it every tensor that is like it but for the dtype."""
+
+    def __init__(self, grid: Grid, name: str, storage: Storage) -> None:
+        mesh, owner = grid.mesh, storage.owner
+        self.grid, self.name, self._storage = grid, name, storage
+        self.shape = torch.Size(storage.shape)
+        self.key = (mesh, storage.shape, storage.dims, owner)
+        self.region = storage.region(mesh, grid.world.rank)  # None on another stage
+        self.local_shape = (0,) if self.region is None else _lengths(self.region)
+        dims = {axis: dim for dim, axes in enumerate(storage.dims) for axis in axes}
+        self._axes = mesh.ordered(dims)
+        dividing = (*self._axes, *(owner or ())[:1])
+        self.replicated = mesh.size(*dividing) == 1  # every rank has all of it
+        # Of the ranks that hold the same part, the first one counts it in a sum.
+        first = not any(grid.at[axis] for axis in mesh.axes if axis not in dividing)
+        self.counted = first and math.prod(self.local_shape) > 0
+        self.device_mesh = grid.device_mesh(owner)
+        self.placements = tuple(
+            Shard(dims[axis]) if axis in dims else Replicate()
+            for axis in self.device_mesh.mesh_dim_names or ()
+        )
+        self.spec = functools.cache(
+            functools.partial(dtensor_spec, self.device_mesh, self.placements, self.shape)
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    @property
+    def stage(self) -> tuple[int, ...]:
+        """The ranks of this rank's stage, or all of them."""
+        mesh, owner = self.grid.mesh, self._storage.owner or ()
+        return mesh.group(tuple(axis for axis in mesh.axes if axis not in owner), self.grid.world.rank)
+
+    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+        """A view of this rank's part of a tensor that broadcasts to the shape."""
+        expanded = whole.expand(self.shape)
+        return expanded.new_empty(0) if self.region is None else expanded[self.region]
+
+    def empty(self, stride: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        """Memory for this rank's part, with its dims in the order that `stride` gives the whole's."""
+        order = [0] if self.region is None else sorted(range(len(stride)), key=lambda dim: -stride[dim])
+        return torch.empty_permuted(self.local_shape, order, dtype=dtype, device=device)
+
+    def gather(self, shard: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
+        """The whole tensor on every rank. All of them must have come through a roll call for it."""
+        grid, owner, activity = self.grid, self._storage.owner, f"gathering {self.name}"
+        whole = shard.new_empty_strided(self.shape, stride)
+        with grid.world.guard(activity):
+            grid.world.over(grid.mesh, self._axes)  # other stages help to make the group
+            if self.region is not None:
+                sizes = [math.prod(_lengths(region)) for region in self._regions]
+                padded = shard.new_empty(max(sizes))
+                padded[: shard.numel()].view(shard.shape).copy_(shard)
+                parts = grid.all_gather(self._axes, activity, padded)
+                for region, size, part in zip(self._regions, sizes, parts, strict=True):
+                    whole[region] = part[:size].view(_lengths(region))
+            if owner is not None:
+                grid.broadcast(owner[:1], activity, whole, root=owner[1])
+        return whole
+
+    @functools.cached_property
+    def _regions(self) -> list[tuple[slice, ...]]:
+        mesh = self.grid.mesh
+        regions = (self._storage.region(mesh, rank) for rank in mesh.group(self._axes, self.grid.world.rank))
+        return [region for region in regions if region is not None]
+
+
+def _lengths(region: tuple[slice, ...]) -> tuple[int, ...]:
+    return tuple(part.stop - part.start for part in region)

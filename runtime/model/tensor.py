@@ -1,0 +1,252 @@
+"""Parameters, gradients and what is computed from them: a shard that acts as the whole tensor."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from shardfx.compiler.errors import RunError, ShardfxWarning
+from shardfx.compiler.ir.operands import tensors_in
+from shardfx.compiler.torch_private import (
+    OpOverload,
+    adopt_dtensor_subclass,
+    compute_local_shard,
+    dtensor_become,
+    dtensor_of,
+    local_shard,
+    set_own_hook,
+)
+from shardfx.runtime.model.sharding import Sharding
+
+SAVE_ADVICE = (
+    "To write the whole model, call shardfx.save_safetensors(path, sharded) on every rank. Or enter "
+    "`with sharded.unsharded(rank=0) as model:` on every rank, and save `model` where it is not None."
+)
+
+
+class ShardedTensor(DTensor):
+    """A DTensor on which every op gives what it would on the whole tensor. `dispatch.py` has the rules.
+
+    The methods here are those that never reach torch's dispatcher.
+    """
+
+    # No `__slots__`: torch's asynchronous checkpoints copy only those that the class itself names.
+    sharding: Sharding
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.is_grad_enabled() and op is not torch.ops.aten.detach.default:
+            for tensor in tensors_in(args):
+                if type(tensor) is ShardedTensor and tensor.requires_grad and tensor.is_leaf:
+                    set_own_hook(tensor, functools.partial(_averaged, tensor.sharding, tensor.stride()))
+        return _rule(op)(op, args, kwargs or {})
+
+    def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
+        """The whole tensor as a plain one. Unless it is replicated, every rank must call this."""
+        whole: torch.Tensor = torch.empty_strided(
+            self.shape, torch.empty_like(meta_of(self)).stride(), dtype=self.dtype, device=self.device
+        )
+        return whole.copy_(self)
+
+    @property
+    def data(self) -> torch.Tensor:
+        # Unlike torch's, it shares the version counter, by which a model built on meta is seen to be filled.
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        converted = value.dtype != self.dtype or value.device != self.device
+        if value.shape != self.shape or (converted and isinstance(self, nn.Parameter)):
+            raise RunError(
+                f"{self.sharding.name} is {_described(self)}, so its .data cannot become "
+                f"{_described(value)}. Convert the model before shardfx.compile, or change it inside "
+                "`with sharded.unsharded(write_back=True) as model:`."
+            )
+        # Other tensors keep the old values, as a backup made by `old = p.data` must.
+        dtensor_become(self, sharded_like(self, value))
+        torch.autograd.graph.increment_version(self)
+
+    def tolist(self) -> Any:
+        return self.detach().full_tensor().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if _is_local(self):
+            return local_shard(self).numpy(force=force)
+        array = self.detach().full_tensor().numpy(force=force)
+        array.flags.writeable = False  # since a write would not reach the shards
+        return array
+
+    def data_ptr(self) -> int:
+        return local_shard(self).data_ptr() if _is_local(self) else super().data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return local_shard(self).untyped_storage() if _is_local(self) else super().untyped_storage()
+
+    def storage(self) -> Any:
+        if not _is_local(self):
+            raise RunError(f"{self.sharding.name} is sharded, so no rank has its memory. {SAVE_ADVICE}")
+        return local_shard(self).storage()  # type: ignore[no-untyped-call]
+
+    def __format__(self, format_spec: str) -> str:
+        if self.dim() == 0 and (format_spec or _is_local(self)):
+            return format(self.item(), format_spec)
+        return object.__format__(self, format_spec)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(local_shard(self)) if _is_local(self) else super().__repr__()  # type: ignore[no-untyped-call]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        made = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(made).update(copy.deepcopy(attributes_of(self), memo))  # among them, that it is a parameter
+        if self.is_leaf and not isinstance(self, nn.Parameter):
+            made.grad = copy.deepcopy(self.grad, memo)
+        return made
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A replicated tensor is saved as a plain one. Any other is saved as this rank's shard."""
+        if self.sharding.replicated:
+            saved = local_shard(self).detach()
+        else:
+            saved = as_dtensor(self)
+            # Other threads write checkpoints in the background, at moments that differ between ranks.
+            if threading.current_thread() is threading.main_thread():
+                self.sharding.grid.world.note_saved_shards()
+                message = f"A file of sharded tensors holds only this rank's shards. {SAVE_ADVICE}"
+                warnings.warn(message, ShardfxWarning, stacklevel=1)
+        saved.requires_grad_(self.requires_grad)
+        return (as_parameter(saved, self) if isinstance(self, nn.Parameter) else saved).__reduce_ex__(
+            protocol
+        )
+
+
+class ShardedView(ShardedTensor):
+    """A view of a sharded tensor. It holds no values: each use takes the same view of the gathered `base`."""
+
+    base: ShardedTensor
+    replay: Callable[[torch.Tensor], torch.Tensor]
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"ShardedView({_described(self)} of {self.base.sharding.name})"
+
+
+compute_local_shard(ShardedView, lambda view: view.replay(view.base.full_tensor()))
+adopt_dtensor_subclass(ShardedTensor)
+adopt_dtensor_subclass(ShardedView)
+
+
+def wrap(sharding: Sharding, shard: torch.Tensor, stride: tuple[int, ...]) -> ShardedTensor:
+    """`stride` is the whole tensor's."""
+    made: ShardedTensor = dtensor_of(ShardedTensor, shard, sharding.spec(stride, shard.dtype))
+    made.sharding = sharding
+    return made
+
+
+def view_of(base: ShardedTensor, replay: Callable[[torch.Tensor], torch.Tensor], meta: torch.Tensor) -> Any:
+    sharding, nothing = (
+        base.sharding.grid.replicated(meta.shape),
+        local_shard(base).new_empty(0, dtype=meta.dtype),
+    )
+    made = dtensor_of(ShardedView, nothing, sharding.spec(meta.stride(), meta.dtype))
+    made.sharding, made.base, made.replay = sharding, base, replay
+    return made
+
+
+def as_dtensor(tensor: ShardedTensor) -> torch.Tensor:
+    """The same shard as a DTensor of torch's own, whose ops involve only the ranks of its stage."""
+    spec = tensor.sharding.spec(tensor.stride(), tensor.dtype)
+    made: torch.Tensor = dtensor_of(DTensor, local_shard(tensor).detach(), spec)
+    return made
+
+
+def sharded_like(model: ShardedTensor, value: torch.Tensor, checked: bool = True) -> ShardedTensor:
+    """`value` with the sharding and strides of `model`, on its own memory if it has those already.
+
+    Otherwise all ranks must call, unless `value` is whole and need not be `checked` to be equal on them.
+    """
+    sharding, stride = model.sharding, model.stride()
+    if has_sharding(value, sharding):
+        # torch's own ops leave an empty tensor on the CPU outside a DTensor's mesh.
+        shard = local_shard(value).detach().to(model.device)
+        if value.stride() == stride:
+            return wrap(sharding, shard, stride)
+    elif not checked and (not isinstance(value, DTensor) or _is_local(value)):
+        whole = local_shard(value) if isinstance(value, DTensor) else value
+        return sharded(sharding, whole.detach(), stride, model.device)
+    made = wrap(sharding, sharding.empty(stride, value.dtype, model.device), stride)
+    made.copy_(value.detach())
+    return made
+
+
+def sharded(
+    sharding: Sharding, whole: torch.Tensor, stride: tuple[int, ...], device: torch.device
+) -> ShardedTensor:
+    """A copy of this rank's part of a plain tensor."""
+    return wrap(sharding, sharding.empty(stride, whole.dtype, device).copy_(sharding.cut(whole)), stride)
+
+
+def has_sharding(value: torch.Tensor, sharding: Sharding) -> bool:
+    """Whether `value` is a DTensor, of any class, whose local tensor is the part that `sharding` says."""
+    if isinstance(value, ShardedTensor):
+        return type(value) is ShardedTensor and value.sharding.key == sharding.key
+    own = (sharding.shape, sharding.device_mesh, sharding.placements)
+    if not isinstance(value, DTensor) or (value.shape, value.device_mesh, value.placements) != own:
+        return False
+    # A mesh that was loaded from a file still has the coordinates of the rank that saved it.
+    if value.device_mesh.get_coordinate() != sharding.device_mesh.get_coordinate():
+        raise RunError(
+            f"The value for {sharding.name} is a shard that another rank saved, and lacks the part that rank "
+            f"{sharding.grid.world.rank} needs. {SAVE_ADVICE}"
+        )
+    return True
+
+
+def as_parameter(values: torch.Tensor, original: torch.Tensor) -> Any:
+    """A parameter like `original`. Libraries mark them with attributes, such as one against weight decay."""
+    made = nn.Parameter(values, original.requires_grad)
+    vars(made).update(attributes_of(original))
+    return made
+
+
+def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
+    return {key: value for key, value in vars(tensor).items() if key not in ("sharding", "base", "replay")}
+
+
+def meta_of(tensor: ShardedTensor) -> torch.Tensor:
+    if isinstance(tensor, ShardedView):
+        return tensor.replay(meta_of(tensor.base))
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _averaged(sharding: Sharding, stride: tuple[int, ...], gradient: torch.Tensor) -> torch.Tensor:
+    """Eager code gives each rank the whole gradient of its own loss. As under DDP, their mean counts."""
+    if has_sharding(gradient, sharding) or gradient.requires_grad:
+        return gradient
+    whole = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
+    world, call = sharding.grid.world, f"averaging the gradient of {sharding.name}"
+    with world.roll_call(call):
+        pass
+    with world.guard(call):
+        return sharded(sharding, sharding.grid.mean(call, whole), stride, whole.device)
+
+
+def _is_local(tensor: torch.Tensor) -> bool:
+    return type(tensor) is ShardedTensor and tensor.sharding.replicated
+
+
+def _described(tensor: torch.Tensor) -> str:
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} on {tensor.device}"
+
+
+@functools.cache
+def _rule(op: OpOverload) -> Callable[..., Any]:
+    from shardfx.runtime.model.dispatch import rule_for  # which builds on this module
+
+    return rule_for(op)

@@ -1,0 +1,114 @@
+"""Lends a model out with whole, plain parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.torch_private import module_tables
+from shardfx.runtime.model.gather import check_rank
+from shardfx.runtime.model.members import buffers_of, parameters_of
+from shardfx.runtime.model.optimizers import retire
+from shardfx.runtime.model.shards import Shards, write_buffer
+from shardfx.runtime.model.tensor import as_parameter
+
+_END = "the end of unsharded"
+
+
+@contextlib.contextmanager
+def unsharded(
+    shards: Shards, rank: int | None, write_back: bool, compile_again: Callable[[], None]
+) -> Iterator[Any]:
+    """`compile_again` shards the model anew, once the block has changed its structure."""
+    world, model = shards.world, shards.model
+    with world.roll_call(f"unsharded(rank={rank}, write_back={bool(write_back)})"):
+        check_rank(rank, world.size)
+        shards.check()
+        shards.check_structure()
+    wanted, wholes = rank in (None, world.rank), {}
+    # Tensors made in inference mode could not be edited or trained outside it.
+    with torch.inference_mode(False):
+        for name, parameter in shards.parameters.items():
+            whole = parameter.sharding.gather(shards.local(name), parameter.stride())
+            if wanted:
+                wholes[name] = as_parameter(whole, parameter)
+    tables = [(table, dict(table)) for module in model.modules() for table in module_tables(vars(module))]
+    for name, whole in wholes.items():
+        shards.members[name].set(whole)
+    shards.is_lent = True
+    try:
+        if not write_back:
+            # A copy, so that what the block does to modules and buffers does not outlast it either.
+            yield _copy(model, wholes) if wanted else None
+            return
+        structure = _structure(model)
+        try:
+            yield model if wanted else None
+        except Exception:
+            with world.roll_call(_END):
+                raise
+        with world.roll_call(_END) as roll:
+            roll.note = _structure(model) != structure
+        if not any(roll.notes):
+            _write_back(shards, rank or 0)
+            tables.clear()
+        elif rank is None:
+            compile_again()
+            retire(shards.parameters.values())
+            tables.clear()
+        else:
+            raise RunError(
+                f"Rank {rank} alone added, removed or resized parameters or buffers, so nothing was "
+                "written back. Leave `rank` out, so that every rank makes the change."
+            )
+    finally:
+        shards.is_lent = False
+        for table, entries in tables:
+            table.clear()
+            table.update(entries)
+
+
+def _copy(model: nn.Module, wholes: dict[str, nn.Parameter]) -> nn.Module:
+    try:
+        return copy.deepcopy(model, {id(whole): whole for whole in wholes.values()})
+    except (TypeError, RuntimeError) as error:
+        raise RunError(
+            f"unsharded cannot copy the model: {error}. With write_back=True it gives the model itself."
+        ) from error
+
+
+def _structure(model: nn.Module) -> list[object]:
+    members = (*parameters_of(model).values(), *buffers_of(model).values())
+    places = [
+        (it.names, [id(table) for table, _ in it.slots], it.get().shape, it.get().dtype) for it in members
+    ]
+    return [*places, *model.named_modules()]
+
+
+@torch.no_grad()
+def _write_back(shards: Shards, root: int) -> None:
+    """From one rank, as in `compile`, since each may have drawn other values."""
+    world, axes, buffers = shards.world, shards.mesh.axes, buffers_of(shards.model)
+    with world.roll_call(_END) as roll:
+        roll.note = [member.get().requires_grad for member in shards.members.values()]
+    for parameter, trainable in zip(shards.parameters.values(), roll.notes[root], strict=True):
+        parameter.requires_grad_(trainable)
+    with world.guard(_END):
+        for name, member in (shards.members | buffers).items():
+            own = member.get()
+            whole = torch.empty(own.shape, dtype=own.dtype, device=world.device)
+            if world.rank == root:
+                whole.copy_(own)
+            shards.grid.broadcast(axes, f"writing back {name}", whole, root)
+            if name in buffers:
+                write_buffer(own, whole)
+            else:
+                shards.local(name).copy_(shards.parameters[name].sharding.cut(whole))
+                torch.autograd.graph.increment_version(shards.parameters[name])
+                member.set(shards.parameters[name])

@@ -1,0 +1,50 @@
+"""A call that one rank makes alone ends long before the timeout, and a slow rank is waited for."""
+
+import time
+
+import pytest
+import torch.distributed as dist
+
+import shardfx
+from tests.support import ranks
+from tests.support.habits import FSDP, X, Y, compiled
+
+
+def alone_before_a_barrier():
+    model, _ = compiled(FSDP, timeout=600)
+    if dist.get_rank() == 0:
+        model[0].weight.full_tensor()
+    else:
+        dist.barrier()
+
+
+def test_a_rank_whose_peers_wait_in_a_barrier_raises_and_shows_the_right_form():
+    error = ranks.launch(2, alone_before_a_barrier, frozen=[1], timeout=90)[0].error
+    assert type(error) is shardfx.RunError
+    for part in ("whole of 0.weight", "Rank 1 is not coming", "barrier", "unsharded(rank=0)"):
+        assert part in str(error)
+
+
+def alone_before_a_step():
+    model, sharded = compiled(FSDP)
+    with pytest.raises(shardfx.RunError, match=r"(?s)whole of 0\.weight on rank 0.*unsharded\(rank=0\)"):
+        if dist.get_rank() == 0:
+            model[0].weight.norm()
+        sharded.forward_backward(X, Y)
+
+
+def test_a_rank_whose_peers_go_on_training_raises_with_them():
+    ranks.run(2, alone_before_a_step)
+
+
+def slow_in_turns():
+    model, _ = compiled(FSDP)
+    time.sleep(3 * (dist.get_rank() == 0))
+    dist.barrier()
+    time.sleep(3 * (dist.get_rank() == 1))
+    return model[0].weight.norm().item()
+
+
+def test_a_rank_that_is_slow_after_a_long_barrier_is_waited_for():
+    first, second = ranks.run(2, slow_in_turns)
+    assert first == second

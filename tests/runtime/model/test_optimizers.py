@@ -1,0 +1,135 @@
+"""Optimizers give one process's weights, and the elementwise ones need no communication for it."""
+
+import functools
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn, optim
+
+import shardfx
+from shardfx.runtime.model.sharding import Sharding
+from shardfx.runtime.transport.pending import PendingOps
+from tests.support import habits, ranks
+from tests.support.habits import FSDP, PIPELINE, X, Y, compiled, mse, network
+
+ELEMENTWISE = [
+    *((optim.AdamW, {"lr": 0.01, **form}) for form in ({}, {"foreach": True}, {"fused": True})),
+    (optim.Adam, {"lr": torch.tensor(0.01), "amsgrad": True, "fused": True, "maximize": True}),
+    *((optim.SGD, {"lr": 0.1, "momentum": 0.9, **form}) for form in ({}, {"foreach": True}, {"fused": True})),
+    *((kind, {"foreach": True}) for kind in (optim.RMSprop, optim.Adagrad, optim.NAdam, optim.Adadelta)),
+]
+OTHERS = [
+    (optim.Adafactor, {}),
+    (optim.Adafactor, {"foreach": True}),
+    (optim.Rprop, {}),
+    (optim.Adamax, {}),
+    (optim.Muon, {"lr": 1e-4}),  # whose steps round to bfloat16
+]
+
+
+def training(kind, options, model, backward):
+    chosen = [it for it in model.parameters() if kind is not optim.Muon or it.dim() == 2]
+    optimizer = kind(chosen, **options)
+    for _ in range(3):
+        model.zero_grad(set_to_none=False)
+        backward()
+        optimizer.step()
+
+
+def line_search(model, backward):
+    optimizer = optim.LBFGS(model.parameters(), max_iter=2, lr=0.1)
+
+    def closure():
+        optimizer.zero_grad()
+        backward()
+        return mse(model, X, Y).item()
+
+    optimizer.step(closure)
+
+
+@pytest.mark.parametrize("spec", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
+def test_every_optimizer_gives_one_process_s_weights(spec):
+    trainings = [functools.partial(training, *it) for it in ELEMENTWISE + OTHERS]
+    ranks.run(2, habits.check, spec, [*trainings, line_search])
+
+
+def communicating(spec):
+    model, sharded = compiled(spec)
+    sharded.forward_backward(X, Y)
+    outside = nn.Parameter(torch.ones(3))
+    outside.grad = torch.ones(3)
+    with mock.patch.object(PendingOps, "land", side_effect=AssertionError("it communicates")):
+        for kind, options in ELEMENTWISE:
+            kind([*model.parameters(), outside], **options).step()
+    with mock.patch.object(Sharding, "gather", side_effect=AssertionError("it gathers")):
+        with mock.patch.object(
+            PendingOps, "collective", autospec=True, side_effect=PendingOps.collective
+        ) as sent:
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        model[0].weight.grad.isnan().any()
+    return sent.call_count
+
+
+@pytest.mark.parametrize("spec", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
+def test_elementwise_steps_are_local_and_clipping_takes_one_collective(spec):
+    assert ranks.run(2, communicating, spec) == [1, 1]
+
+
+def resuming_from_one_process():
+    reference = network()
+    earlier = optim.AdamW(reference.parameters(), fused=True)
+    mse(reference, X, Y).backward()
+    earlier.step()
+    model, sharded = compiled(FSDP)
+    sharded.load_state_dict(reference.state_dict())
+    optimizer = optim.AdamW(model.parameters(), fused=True)
+    optimizer.step()
+    optimizer.load_state_dict(habits.plain(earlier.state_dict()))
+    sharded.forward_backward(X, Y)
+    optimizer.step()
+    earlier.zero_grad()
+    mse(reference, X, Y).backward()
+    earlier.step()
+    torch.testing.assert_close(sharded.full_state_dict(), dict(reference.state_dict()))
+    return tuple(optimizer.state[model[0].weight]["exp_avg"].to_local().shape)
+
+
+def test_a_whole_state_that_an_optimizer_loads_is_sharded():
+    assert ranks.run(2, resuming_from_one_process) == [(5, 6), (4, 6)]
+
+
+def resuming_adafactor(spec, folder):
+    states = []
+    for resumes in (False, True):
+        model, sharded = compiled(spec)
+        optimizer = optim.Adafactor(model.parameters())
+        if resumes:
+            shardfx.load(folder, sharded, optimizer)
+        for step in range(1 if resumes else 0, 3):
+            sharded.forward_backward(X, Y)
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 0:
+                shardfx.save(folder, sharded, optimizer)
+        states.append(sharded.full_state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("spec", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
+def test_an_optimizer_that_is_not_elementwise_resumes(spec, tmp_path):
+    ranks.run(2, resuming_adafactor, spec, tmp_path / "checkpoint")
+
+
+def made_too_early():
+    model = network()
+    old, early = model[0].weight, optim.SGD(model.parameters())
+    early.step()
+    compiled(FSDP, model)
+    with pytest.raises(shardfx.RunError, match="Make the optimizer afterwards"):
+        early.step()
+    assert type(old) is nn.Parameter and old.grad is None
+
+
+def test_an_optimizer_made_before_compile_is_refused_at_its_step():
+    ranks.run(1, made_too_early)
