@@ -126,10 +126,14 @@ def schema(op: OpOverload) -> Any:
 
 
 @functools.cache
-def composite_kernel(op: OpOverload) -> Callable[..., Any] | None:
-    """The implementation of an op that is nothing but calls of other ops."""
+def composite_kernel(op: OpOverload, device: str) -> Callable[..., Any] | None:
+    """The implementation of an op that, on the type of `device`, is nothing but calls of other ops."""
     keys = torch._C.DispatchKey
-    own = (keys.CPU, keys.CompositeExplicitAutograd, keys.CompositeExplicitAutogradNonFunctional)
+    own = (
+        keys.CUDA if device == "cuda" else keys.CPU,
+        keys.CompositeExplicitAutograd,
+        keys.CompositeExplicitAutogradNonFunctional,
+    )
     if not torch._C._dispatch_has_kernel(op.name()):
         return None
     has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
@@ -237,6 +241,18 @@ def prefers_cudnn_attention(
     return cuda.can_use_cudnn_attention(cuda.SDPAParams(*args, True)) and torch._fused_sdp_choice(
         *args, enable_gqa=True
     ) == int(nn.attention.SDPBackend.CUDNN_ATTENTION)
+
+
+def redispatch(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Call one of torch's Python functions, without its offering itself to the modes again."""
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(function, types, args, kwargs)
+    # torch 2.11 lacks that, so call a copy whose checks find nothing.
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = function.__globals__ | dict.fromkeys(checks, lambda *args: False)
+    copy = type(function)(function.__code__, scope, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy(*args, **kwargs)
 
 
 def profiling() -> bool:

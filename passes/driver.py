@@ -32,6 +32,7 @@ from shardfx.passes.prepare.find_layers import find_layers
 from shardfx.passes.prepare.recompute import recompute_modules, recompute_weight_views
 from shardfx.passes.prepare.simplify import simplify
 from shardfx.passes.prepare.structure_masks import structure_masks
+from shardfx.passes.prepare.tile_head import tile_head
 from shardfx.passes.rank.flatten_buckets import flatten_buckets
 from shardfx.passes.rank.fold_constants import fold
 from shardfx.passes.rank.fuse import fuse
@@ -48,6 +49,7 @@ from shardfx.passes.sharding.insert_reshards import insert_reshards
 from shardfx.passes.sharding.lower_reshards import lower
 from shardfx.passes.sharding.propagate import propagate
 from shardfx.passes.sharding.split_results import split_results
+from shardfx.passes.sharding.unroll_rings import unroll_rings
 
 # Whose graph a pass rewrites: everyone's before the spec has a say, everyone's, a pipeline rank's, a rank's.
 Scope = Literal["model", "mesh", "stage", "rank"]
@@ -81,6 +83,15 @@ def _results(graph: fx.Graph, it: Context) -> None:
         it.result_grads = split_results(graph, it.request.mesh_in_time, it.request.batch)
 
 
+def _long_context(graph: fx.Graph, it: Context) -> None:
+    request = it.request
+    axes = {axis for dims in request.batch.dims.values() for axes in dims for axis in axes}
+    tile_head(graph, request.mesh.size(*axes) * request.batch.microbatches, request.device)
+    # Elsewhere this waits for `localize`, since ranks can split repeated heads in more ways than shared ones.
+    if any(any(dims[1:]) for dims in request.batch.dims.values()):
+        share_kv_heads(graph)
+
+
 def _recompute(graph: fx.Graph, it: Context) -> None:
     recompute_modules(graph, it.request.recomputed)
     if it.request.regathers:
@@ -104,6 +115,7 @@ def _propagate(graph: fx.Graph, it: Context) -> None:
         mesh,
         lambda: start_layouts(graph, mesh, request.storage, request.batch, it.result_grads),
         request.device,
+        request.spec.attention.method if request.spec.attention else None,
     )
 
 
@@ -151,6 +163,7 @@ PASSES = (
     Pass("route", "model", Dialect.CANONICAL, lambda graph, it: route_experts(graph, it.request.device)),
     Pass("layers", "model", Dialect.CANONICAL, lambda graph, it: find_layers(graph)),
     Pass("results", "mesh", Dialect.CANONICAL, _results),
+    Pass("long_context", "mesh", Dialect.CANONICAL, _long_context),
     Pass("recompute", "mesh", Dialect.CANONICAL, _recompute),
     Pass("stages", "mesh", Dialect.STAGED, _stages),
     Pass("annotate", "mesh", Dialect.STAGED, _annotate),
@@ -159,6 +172,7 @@ PASSES = (
         "reshard", "mesh", Dialect.RESHARDED, lambda graph, it: insert_reshards(graph, it.request.regathers)
     ),
     Pass("lower", "mesh", Dialect.LOWERED, _lower),
+    Pass("rings", "mesh", Dialect.LOWERED, lambda graph, it: unroll_rings(graph)),
     Pass("unroll", "stage", Dialect.SCHEDULED, _unroll),
     Pass("reuse", "stage", Dialect.SCHEDULED, lambda graph, it: reuse_gathers(graph)),
     Pass("overlap", "stage", Dialect.SCHEDULED, lambda graph, it: overlap(graph)),

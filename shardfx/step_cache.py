@@ -178,13 +178,19 @@ class StepCache:
         if port.kind == "buffer":
             tensor: torch.Tensor = step.buffers[port.name].get()
         elif port.kind == "input":
-            tensor = call.tensors[port.name].contiguous()
+            tensor = _dense(call.tensors[port.name])
         elif port.kind == "constant":
             tensor = step.trace.constants[port.name]
         else:
             tensor = call_key(self.seed, self.counter)
         device = self.shards.world.device
         return tensor.detach().to(device, non_blocking=device.type == "cuda")
+
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Contiguous, unless it has its channels last, which convolutions keep and are faster in."""
+    formats = (torch.channels_last, torch.channels_last_3d)
+    return tensor if any(tensor.is_contiguous(memory_format=it) for it in formats) else tensor.contiguous()
 
 
 def _facts(found: Signature) -> Facts:

@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shardfx.compiler.capture.overrides import autocast_operand, unchecked
+from shardfx.compiler.capture.overrides import autocast_operand
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ops.grouped import grouped_matmul, grouped_outer
 from shardfx.compiler.spec import Spec
+from shardfx.compiler.torch_private import redispatch
 
 # While it is traced, transformers calls an op of its own in place of torch's. It may not be imported yet.
 _NAMES = frozenset({"_grouped_mm", "grouped_mm_fallback"})
 _NAMESPACES = ("torch", "torch._ops.aten", "torch._ops.transformers")
 # Activation checkpointing runs a forward again inside these.
-_BACKWARDS = {function: unchecked(function) for function in (Tensor.backward, torch.autograd.backward)}
+_BACKWARDS = (Tensor.backward, torch.autograd.backward)
 
 
 class GroupedMatmuls(TorchFunctionMode):
@@ -31,7 +32,7 @@ class GroupedMatmuls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _BACKWARDS:
             with self:
-                return _BACKWARDS[func](*args, **kwargs or {})
+                return redispatch(func, types, args, kwargs or {})
         if getattr(func, "__name__", "").partition(".")[0] in _NAMES and func.__module__ in _NAMESPACES:
             return self._multiply(func, *args, **kwargs or {})
         return func(*args, **kwargs or {})

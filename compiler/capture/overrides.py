@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from shardfx.compiler.ops.attention import Attention
 from shardfx.compiler.ops.attention.kernels import scores
 from shardfx.compiler.ops.attention.problem import additive, repeat_heads
+from shardfx.compiler.torch_private import redispatch
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -81,15 +81,6 @@ def _attention(
     return out if len(shape) == 4 else out.reshape(shape)
 
 
-def unchecked(function: Any) -> Callable[..., Any]:
-    """A copy of one of torch's Python functions that does not offer itself to the mode again."""
-    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
-    scope = function.__globals__ | dict.fromkeys(checks, lambda *args: False)
-    copy = types.FunctionType(function.__code__, scope, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
-
-
 # torch turns a mode off inside the function that it handles, but these call functions that must be replaced.
 _OUTER = (functional.multi_head_attention_forward, torch.autograd.backward, torch.autograd.grad)
 
@@ -98,7 +89,6 @@ class Replacements(TorchFunctionMode):
     def __init__(self, device: torch.device, assign: Callable[[Tensor, Tensor], None]) -> None:
         """`assign` handles `tensor.data = value`, which reaches no dispatcher."""
         super().__init__()
-        self._outer = {function: unchecked(function) for function in _OUTER}
         self._table: dict[Any, Callable[..., Any]] = {
             functional.dropout: _dropout,
             functional.scaled_dot_product_attention: lambda *args, **kwargs: _attention(
@@ -109,7 +99,7 @@ class Replacements(TorchFunctionMode):
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in self._outer:
+        if func in _OUTER:
             with self:
-                return self._outer[func](*args, **kwargs or {})
+                return redispatch(func, types, args, kwargs or {})
         return self._table.get(func, func)(*args, **kwargs or {})

@@ -127,7 +127,8 @@ def _draw(key: Tensor, op: OpOverload, a: Arguments) -> Any:
     if name == "native_dropout":
         x, keep = a["input"], 1 - a["p"]
         mask = Sampler(key, x.shape, x.dtype, x.device).bernoulli(keep)
-        return x * mask * (1 / keep if keep else 0.0), mask
+        # That op is `x * mask * scale`, in one kernel.
+        return torch.ops.aten.native_dropout_backward.default(x, mask, 1 / keep if keep else 0.0), mask
     if name == "multinomial":
         return _source(key, name, a).choices(a["self"], a["num_samples"], a["replacement"])
     family = name.removesuffix("_").removesuffix("_like")

@@ -174,7 +174,7 @@ class Recorder(TorchDispatchMode):
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         # Autograd takes these apart, but another mode's ops do not pass through autograd.
-        if parts := composite_kernel(func):
+        if parts := composite_kernel(func, self.fake_device.type):
             with self:
                 return parts(*args, **kwargs)
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):

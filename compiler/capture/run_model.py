@@ -18,6 +18,7 @@ from shardfx.compiler.capture.errors import refusal
 from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import Replacements
+from shardfx.compiler.capture.precision import parameter_dtype, precision
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.recorder import UNREGISTERED, Recorder
 from shardfx.compiler.capture.result_grads import seed_results
@@ -38,20 +39,11 @@ from shardfx.compiler.torch_private import (
     tracing_settings,
 )
 
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 KEY = Port("key", "key")
 _READ_ONLY = {
     "param": "this changes the parameter {name} in place. Change parameters between steps, under no_grad.",
     "input": "this changes the input {name} in place, which the caller would not see. Use {name}.clone().",
 }
-
-
-def precision(spec: Spec, device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """The autocast context that the spec asks for."""
-    if spec.precision is None:
-        return contextlib.nullcontext()
-    dtype = _DTYPES.get(spec.precision.compute)
-    return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
 def _summary(value: Any) -> str:
@@ -157,7 +149,8 @@ class ModelRun:
         for port, real in (self.originals | inputs).items():
             stride = real.stride() if port.kind == "param" else None
             shape = self.call.shapes[port.name] if port.kind == "input" else tuple(real.shape)
-            kind = TensorType(shape, real.dtype, stride)
+            dtype = parameter_dtype(self.spec, real.dtype) if port.kind == "param" else real.dtype
+            kind = TensorType(shape, dtype, stride)
             fake = recorder.placeholder(kind, port, None if port.kind == "input" else real)
             if port.kind == "param":
                 mark_as_parameter(fake)

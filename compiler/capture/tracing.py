@@ -16,6 +16,7 @@ from shardfx.compiler.capture.functionalize import finish
 from shardfx.compiler.capture.guards.python_state import Snapshot, State
 from shardfx.compiler.capture.guards.repeatable import check_repeatable
 from shardfx.compiler.capture.guards.same_path import SamePath
+from shardfx.compiler.capture.precision import cast_parameters
 from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
 from shardfx.compiler.capture.run_model import ModelRun
 from shardfx.compiler.errors import CompileError, SpecError
@@ -70,6 +71,7 @@ def _trace(step: ModelRun, state: State, twice: bool, path: SamePath | None) -> 
     nodes = {port: recorder.node(tensor) for port, tensor in outputs.items()}
     check_repeatable(step, before, draws, outcome, nodes, lambda result: _take_apart(result)[0], twice)
     graph = finish(recorder, list(nodes.values()))
+    cast_parameters(graph, list(nodes), {port.name: it.dtype for port, it in step.originals.items()})
     if recorder.symbols:
         rebuild = replace(rebuild, others=recorder.symbols.read_leaves(rebuild.others))
     constants = {}

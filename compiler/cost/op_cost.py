@@ -19,7 +19,7 @@ from shardfx.compiler.ir.graph import TensorType, body, info, op_name, operands,
 from shardfx.compiler.ir.program import Call, Program
 from shardfx.compiler.ir.queries import only_renames
 from shardfx.compiler.ir.sizes import at_hints
-from shardfx.compiler.ops import grouped
+from shardfx.compiler.ops import grouped, head
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
 
 _Cost = TypeVar("_Cost", int, float)
@@ -70,6 +70,8 @@ _FORMULAS: dict[Any, Callable[..., int]] = {
     torch.ops.aten._grouped_mm: _grouped_matmul,
     grouped.GROUPED_MM.overloadpacket: grouped.matmul_flops,
     grouped.GROUPED_OUTER.overloadpacket: grouped.outer_flops,
+    head.HEAD.overloadpacket: head.forward_flops,
+    head.HEAD_BACKWARD.overloadpacket: head.backward_flops,
     ATTENTION.overloadpacket: _attention,
     ATTENTION_BACKWARD.overloadpacket: _attention_backward,
 }

@@ -52,6 +52,8 @@ class Collective:
     # start their transfers in one direction in the same order.
     peer: int | None = None
     transfer: int | None = None  # and the number that both ends know it by
+    # For an all-to-all that is a step of a ring: each member sends all it has to the one this far after it.
+    shift: int = 0
 
 
 @dataclass(frozen=True)

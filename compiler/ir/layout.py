@@ -18,7 +18,7 @@ from shardfx.compiler.ir.mesh import Axes, Coordinates, Mesh
 from shardfx.compiler.ir.sizes import Size, fixed, gcd, hint
 
 Shape = tuple[int, ...]
-Reduction = Literal["sum", "max", "min"]
+Reduction = Literal["sum", "max", "min", "logsumexp"]
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,16 @@ A rank computes only its shard, and gets the values that one process would. Ther
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from shardfx.compiler.errors import ShardfxWarning
 from shardfx.compiler.ops.library import define
 
 
@@ -64,6 +67,33 @@ def random_bits(key: Tensor, indices: Sequence[Tensor], extents: Sequence[int]) 
     return bits
 
 
+@functools.cache
+def _on_gpu(device: torch.device) -> Callable[..., Tensor]:
+    """The form of `random_bits` that is one kernel, if this host can build it."""
+    try:
+        from shardfx.compiler.ops import random_kernel
+
+        zero = torch.zeros(1, dtype=torch.int64, device=device)
+        random_kernel.random_bits(zero, [zero], [1])
+    except Exception as error:  # Triton may be missing, or the C compiler or the headers that it needs
+        message = f"Random ops will be slow on {device}, because Triton cannot build their kernel: {error}"
+        warnings.warn(message, ShardfxWarning, stacklevel=2)
+        return random_bits
+    return random_kernel.random_bits
+
+
+def _random_bits(key: Tensor, indices: Sequence[Tensor], extents: Sequence[int]) -> Tensor:
+    fused = (
+        key.is_cuda
+        and indices
+        and all(
+            index.is_cuda and index.dim() == len(indices) and 0 < index.numel() == index.shape[dim]
+            for dim, index in enumerate(indices)
+        )
+    )
+    return (_on_gpu(key.device) if fused else random_bits)(key, indices, extents)
+
+
 def _random_bits_type(key: Tensor, indices: Sequence[Tensor], extents: Sequence[int]) -> Tensor:
     shape = torch.broadcast_shapes(*(index.shape for index in indices))
     return (indices[0] if indices else key).new_empty(shape, dtype=torch.int32)
@@ -71,8 +101,8 @@ def _random_bits_type(key: Tensor, indices: Sequence[Tensor], extents: Sequence[
 
 SITE_KEY = define("site_key(Tensor key, int site) -> Tensor", site_key, site_key, [torch.Tag.pointwise])
 RANDOM_BITS = define(
-    "random_bits(Tensor key, Tensor[] indices, int[] extents) -> Tensor",
-    random_bits,
+    "random_bits(Tensor key, Tensor[] indices, SymInt[] extents) -> Tensor",
+    _random_bits,
     _random_bits_type,
     [torch.Tag.pointwise],
 )

@@ -13,6 +13,8 @@ from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the t
     convolutions,
     experts,
     factories,
+    fused_cuda,
+    head,
     lookups,
     losses,
     matmuls,

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import fx
 
 from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.graph import TensorType, argument, shape, tensor_type
+from shardfx.compiler.ir.layout import Split
+from shardfx.compiler.ir.mesh import Axes
+from shardfx.compiler.ir.sizes import Size
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from shardfx.compiler.ops.attention.problem import hide
 from shardfx.compiler.rules.builders import aten, product, relate, shape_of
@@ -35,8 +40,7 @@ def _shard(local: Local) -> fx.Node:
     if not (_is_limited(local.node) and local.is_split("query")):
         return local.same()
     positions, behind, ahead = local.positions("query"), local.arg("behind"), local.arg("ahead")
-    if positions.target is aten.arange.start:
-        first = positions.args[0]
+    if positions.target is aten.arange.start and isinstance(first := positions.args[0], int | Size):
         return local.same(
             behind=None if behind is None else behind - first, ahead=None if ahead is None else ahead + first
         )
@@ -72,3 +76,43 @@ def attention_backward(node: fx.Node) -> Rule:
     reshaped = _is_limited(node) and argument(node, "mask_grad") and 1 in shape_of(node, "mask")[2:]
     names = _names(node, None if reshaped else "query")
     return relate(node, names, *(names[name] for name in ("query", "key", "value", "mask")), local=_shard)
+
+
+def ring_rule(node: fx.Node, axes: Axes) -> Rule:
+    """The rule of an attention whose keys are split over `axes` too, and will pass by every rank."""
+    names = _names(node, "query")
+    names["key"] = names["value"] = ["batch", "head", "key", None]
+    results = ("out", "logsumexp") if node.target is ATTENTION else ("query", "key", "value")
+    return relate(node, names, *(names[name] for name in results), complete=frozenset(axes))
+
+
+def ring_steps(node: fx.Node, queries: Split, keys: Split) -> int:
+    """How many ranks' keys a rank needs. A window reaches only a few ranks back."""
+    count, behind, ahead = len(keys.shares), argument(node, "behind"), argument(node, "ahead")
+    if behind is None or ahead is None or ahead > 0 or queries != keys:
+        return count
+    shortest = min(keys.shares) * keys.stride
+    return next((steps for steps in range(1, count) if behind <= (steps - 1) * shortest), count)
+
+
+def ring_block(local: Local, queries: Split, keys: Split, step: int) -> fx.Node:
+    """This rank's call for the keys of the rank `step` before it. Splits are runs or stripes."""
+    count, member = len(keys.shares), local.member(keys.axes)
+    source, gap = (member - step) % count, 1 if keys.extent == shape_of(local.node, "key")[2] else count
+    first_query, first_key = (
+        sum(it.shares[:at]) * it.stride for it, at in ((queries, member), (keys, source))
+    )
+    behind, ahead, held = local.arg("behind"), local.arg("ahead"), shape(local.arg("key"))[2]
+    changed = {
+        "behind": None if behind is None else (behind - first_query + first_key) // gap,
+        "ahead": None if ahead is None else (ahead + first_query - first_key) // gap,
+    }
+    for name in ("mask", "key_documents"):
+        if (whole := local.arg(name)) is not None and shape(whole)[3] != 1:
+            kind = replace(tensor_type(whole), shape=(*shape(whole)[:3], held))
+            changed[name] = local.prepare(
+                kind, aten.slice.Tensor, whole, 3, first_key, first_key + held * gap, gap
+            )
+    if (seeds := local.arg("seeds")) is not None:
+        changed["seeds"] = local.prepare(tensor_type(seeds), aten.bitwise_xor.Scalar, seeds, step << 20)
+    return local.same(**changed, **{"partial": True} if local.node.target is ATTENTION else {})

@@ -117,10 +117,12 @@ def batch_norm(node: fx.Node) -> Rule:
 
 
 @expansion(aten._native_batch_norm_legit_functional.default)
-def _batch_norm(*args: Any) -> tuple[torch.Tensor, ...]:
-    """torch's decomposition would widen half-precision running statistics."""
-    *results, mean, variance = decomposition(aten._native_batch_norm_legit_functional.default)(*args)
-    return *results, mean.to(args[3].dtype), variance.to(args[4].dtype)
+def _batch_norm(x: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
+    """torch's decomposition would narrow the batch's statistics, and widen the running ones."""
+    op = aten._native_batch_norm_legit_functional.default
+    out, mean, rstd, *running = decomposition(op)(widened(x), *args)
+    batch = [it.to(args[2].dtype) if x.is_cpu else it for it in (mean, rstd)]
+    return out.to(x.dtype), *batch, *(it.to(args[2].dtype) for it in running)
 
 
 @rule(aten.native_batch_norm_backward.default)

@@ -53,7 +53,6 @@ def is_tagged_pointwise(op: Any) -> bool:
     aten.hardtanh_backward.default,
     aten.isin.Tensor_Scalar,
     aten.leaky_relu_backward.default,
-    aten.masked_fill.Tensor,
     aten.mish_backward.default,
     aten.polar.default,
     aten.softplus_backward.default,
@@ -80,6 +79,12 @@ def where(node: fx.Node) -> Rule:
 @rule(aten.masked_fill.Scalar)
 def masked_fill(node: fx.Node) -> Rule:
     return alike(node, dims(len(result_type(node).shape)), linear=["self"] * (argument(node, "value") == 0))
+
+
+@expansion(aten.masked_fill.Tensor)
+def _masked_fill(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    """This has no rule, because its kernel reads `value` on the host, and so waits for the device."""
+    return torch.where(mask, value.to(x.dtype), x)
 
 
 @rule(aten.view.dtype)

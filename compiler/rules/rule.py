@@ -52,6 +52,9 @@ class Local(Protocol):
 
     def is_split(self, factor: str) -> bool: ...
 
+    def member(self, axes: Axes) -> int:
+        """This rank's place in its group over `axes`."""
+
     def positions(self, factor: str) -> fx.Node:
         """An int64 vector of the digits of `factor` that this rank holds, ascending and never empty."""
 
@@ -82,7 +85,7 @@ class Rule:
     linear: tuple[tuple[int, ...], ...] = ()
     # Makes the call on shards. Without it, the op is called with its arguments as they are.
     local: Callable[[Local], fx.Node] | None = None
-    # Axes over which no result is left pending, whatever factor it lacks. Only routed experts have any.
+    # Axes over which no result is left pending, whatever factor it lacks. Only passes give a rule any.
     complete: frozenset[str] = frozenset()
 
     @staticmethod

@@ -20,11 +20,13 @@ from shardfx.compiler.spec.values import (
     MAX_RANKS,
     UNIT_BYTES,
     Annotation,
+    Attention,
     Bucket,
     Dtype,
     Fsdp,
     LayoutSpec,
     MeshSpec,
+    Method,
     Microbatches,
     Moment,
     Pad,
@@ -106,6 +108,7 @@ def _spec(source: Source, statements: list[Tree]) -> Spec:
         recompute=tuple(read.pattern(tokens(statement)[1]) for statement in each("recompute")),
         precision=one("precision", _precision),
         pads=tuple(_pad(read, statement) for statement in each("pad")),
+        attention=one("attention", _attention),
     )
 
 
@@ -244,10 +247,15 @@ def _pipeline(read: Reader, statement: Tree) -> Pipeline:
 
 
 def _precision(read: Reader, statement: Tree) -> Precision:
-    options = read.options(statement, "compute", "reduce")
+    options = read.options(statement, "compute", "reduce", "params")
     dtypes: dict[str, Dtype] = {
         name: read.choice(values[0], get_args(Dtype), "dtype") for name, values in options.items()
     }
     if "compute" not in dtypes:
         raise read.span(statement).error("precision needs a compute dtype", "Add compute=bf16.")
-    return Precision(dtypes["compute"], dtypes.get("reduce"), span=read.span(statement))
+    return Precision(dtypes["compute"], dtypes.get("reduce"), dtypes.get("params"), span=read.span(statement))
+
+
+def _attention(read: Reader, statement: Tree) -> Attention:
+    method: Method = read.choice(read.options(statement, "method")["method"][0], get_args(Method), "method")
+    return Attention(method, span=read.span(statement))

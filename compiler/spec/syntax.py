@@ -26,7 +26,8 @@ _FORMS = {
     "microbatches": "microbatches N [exact=false]",
     "pipeline": "pipeline AXIS [schedule=NAME] [split=MODULE,...] [chunks=N]",
     "recompute": "recompute PATTERN, as in recompute layers.*",
-    "precision": "precision compute=bf16 [reduce=fp32]",
+    "precision": "precision compute=bf16 [reduce=fp32] [params=bf16]",
+    "attention": "attention method=gather|ring|all_to_all",
 }
 _EXAMPLES = {"layout": "(dp, _, tp)", "pattern": "layers.*.{attn,mlp}"}
 _WORD = re.compile(r"\w+|\S")

@@ -15,6 +15,7 @@ UNIT_BYTES = {"B": 1, "KB": 10**3, "KiB": 2**10, "MB": 10**6, "MiB": 2**20, "GB"
 
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
 Dtype = Literal["bf16", "fp16", "fp32"]
+Method = Literal["gather", "ring", "all_to_all"]
 Moment = Literal["pre", "post"]
 Side = Literal["right", "left"]
 
@@ -139,9 +140,19 @@ class Pipeline(_Written):
 class Precision(_Written):
     compute: Dtype
     reduce: Dtype | None = None
+    params: Dtype | None = None
 
     def __str__(self) -> str:
-        return f"precision compute={self.compute}" + (f" reduce={self.reduce}" if self.reduce else "")
+        options = {"compute": self.compute, "reduce": self.reduce, "params": self.params}
+        return "precision" + "".join(f" {name}={dtype}" for name, dtype in options.items() if dtype)
+
+
+@dataclass(frozen=True)
+class Attention(_Written):
+    method: Method
+
+    def __str__(self) -> str:
+        return f"attention method={self.method}"
 
 
 @dataclass(frozen=True)
@@ -160,6 +171,7 @@ class Spec:
     recompute: tuple[Pattern, ...] = ()
     precision: Precision | None = None
     pads: tuple[Pad, ...] = ()
+    attention: Attention | None = None
 
     @property
     def fsdp_stage(self) -> int:
@@ -207,6 +219,7 @@ class Spec:
             self.pipeline,
             *(f"recompute {pattern}" for pattern in self.recompute),
             self.precision,
+            self.attention,
         ]
         return "".join(f"{statement}\n" for statement in statements if statement is not None)
 

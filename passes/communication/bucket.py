@@ -90,7 +90,8 @@ def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool) -> None:
 def channel(node: fx.Node) -> Hashable:
     """Equal for collectives that do the same thing to different tensors."""
     collective = collective_of(node)
-    return collective.kind, collective.axes, collective.reduction, tensor_type(node.all_input_nodes[0]).dtype
+    dtype = tensor_type(node.all_input_nodes[0]).dtype
+    return collective.kind, collective.axes, collective.reduction, collective.shift, dtype
 
 
 def _bytes(node: fx.Node) -> int:

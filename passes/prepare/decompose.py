@@ -6,12 +6,23 @@ addmm(bias, x, w), split along the contraction   =>   mm(x, w) + bias
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 from torch import fx
 
 from shardfx.compiler import capture
-from shardfx.compiler.ir.graph import body, call, info, is_getitem, operands, outputs, placeholders
+from shardfx.compiler.ir.graph import (
+    body,
+    call,
+    info,
+    is_getitem,
+    operands,
+    outputs,
+    placeholders,
+    result_types,
+    tensor_type,
+)
 from shardfx.compiler.rules import expansion_for, rule_for
 from shardfx.passes.prepare.simplify import simplify
 
@@ -48,7 +59,14 @@ def _inline(node: fx.Node, pieces: fx.Graph) -> None:
             args, kwargs = fx.map_arg((piece.args, piece.kwargs), values.__getitem__)
             facts = info(node).but(type=info(piece).type)
             values[piece] = call(graph, piece.target, args, facts, kwargs)  # type: ignore[arg-type]
-    results = outputs(pieces)
+        results = outputs(pieces)
+        # Which dtype a norm's statistics have depends on the device, which an expansion may not know.
+        for piece, kind in zip(results, result_types(node), strict=True):
+            if piece and kind and tensor_type(piece).dtype != kind.dtype:
+                facts = info(node).but(type=replace(tensor_type(piece), dtype=kind.dtype))
+                values[piece] = call(
+                    graph, torch.ops.aten._to_copy.default, (values[piece],), facts, {"dtype": kind.dtype}
+                )
     if isinstance(info(node).type, tuple):
         for pick in filter(is_getitem, list(node.users)):
             pick.replace_all_uses_with(values[results[pick.args[1]]])  # type: ignore[index]

@@ -45,6 +45,7 @@ _FILLS: dict[Any, Callable[[fx.Node], Any]] = {
     aten.new_full.default: lambda node: node.args[2],
     aten.fill.Scalar: lambda node: node.args[1],
 }
+_NLL_BACKWARDS, _MEAN = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default), 1
 _PRODUCTS = {aten.mm.default, aten.bmm.default}
 
 
@@ -77,11 +78,22 @@ def _rewrite(node: fx.Node, device: torch.device) -> fx.Node:
         source = node.all_input_nodes[0]
         if tensor_type(source).stride == tensor_type(node).stride or not any(map(_is_opaque, node.users)):
             return source
+    if target in _NLL_BACKWARDS and argument(node, "reduction") != _MEAN:
+        _forget_count(node, device)
     if narrow := _cast_back(node):
         return narrow
     if target is aten.add.Tensor and info(node).phase == "backward":
         return _group_products(node)
     return node
+
+
+def _forget_count(node: fx.Node, device: torch.device) -> None:
+    """Only a mean needs the count of targets, which backward would have to wait for."""
+    count = argument(node, "total_weight")
+    if count.target is not aten.full.default:
+        options = {"dtype": tensor_type(count).dtype, "device": device}
+        one = call(node.graph, aten.full.default, ([], 1), info(node).beside(tensor_type(count)), options)
+        node.replace_input_with(count, one)
 
 
 def _is_empty(node: fx.Node) -> bool:
@@ -90,6 +102,9 @@ def _is_empty(node: fx.Node) -> bool:
 
 
 def _is_identity(node: fx.Node, device: torch.device) -> bool:
+    # Convolutions keep this format, and are faster in it.
+    if node.kwargs.get("memory_format") in (torch.channels_last, torch.channels_last_3d):
+        return False
     if node.target in _MAYBE_IDENTITY:
         before, after = tensor_type(node.all_input_nodes[0]), tensor_type(node)
         moves = device.type != "cpu" and "device" in node.kwargs

@@ -18,7 +18,7 @@ from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.accumulators import accumulate, place
-from shardfx.compiler.ir.collectives import Exchange, Parcel
+from shardfx.compiler.ir.collectives import Collective, Exchange, Parcel
 from shardfx.compiler.ir.graph import (
     Info,
     TensorType,
@@ -177,7 +177,7 @@ class _Localizer:
             (started,) = self.varying(time, lambda at: [at[MICROBATCH] > 0])
             return self.add(kind, accumulate, (whole, self.values[piece], before.reduction, started))
         _, cut = GroupView(self.mesh, self.at, time).cuts(
-            "all_gather", shape(node), before, self.facts.layout
+            Collective("all_gather", time), shape(node), before, self.facts.layout
         )
         assert cut
         ends = self.varying(time, lambda at: cut.runs[at[MICROBATCH]][0])
@@ -204,7 +204,7 @@ class _Localizer:
             )
             parcels = []
             for value, result in zip(operands(node), results, strict=True):
-                cuts = group_view.cuts(collective.kind, shape(value), info(value).layout, info(result).layout)
+                cuts = group_view.cuts(collective, shape(value), info(value).layout, info(result).layout)
                 kind = self._own_type(result)
                 parcels.append(Parcel(kind.shape, kind.dtype, *cuts))
         return Exchange(collective, self.rank, group, tuple(parcels), str(self.facts.origin))
@@ -229,6 +229,9 @@ class _Site:
 
     def is_split(self, factor: str) -> bool:
         return any(factor_split.factor == factor for factor_split in self._assignment.factor_splits)
+
+    def member(self, axes: Axes) -> int:
+        return self._owner.mesh.index(axes, self._owner.at)
 
     def positions(self, factor: str) -> fx.Node:
         owner, size = self._owner, self._assignment.rule.sizes.get(factor, 1)

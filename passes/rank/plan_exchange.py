@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardfx.compiler.ir.collectives import Cut, Kind, Runs
+from shardfx.compiler.ir.collectives import Collective, Cut, Runs
 from shardfx.compiler.ir.layout import Layout, Shape, Split, fuse
 from shardfx.compiler.ir.mesh import Axes, Coordinates, Mesh
 
@@ -49,8 +49,15 @@ class GroupView:
         first, last = min(start for start, _ in spans), max(stop for _, stop in spans)
         return Division(dim, outer, last - first, inner, tuple((a - first, b - first) for a, b in spans))
 
-    def cuts(self, kind: Kind, shape: Shape, source: Layout, target: Layout) -> tuple[Cut | None, Cut | None]:
+    def cuts(
+        self, collective: Collective, shape: Shape, source: Layout, target: Layout
+    ) -> tuple[Cut | None, Cut | None]:
         """What to send and where to put what arrives, in a collective from `source` to `target`."""
+        kind = collective.kind
+        if collective.shift:
+            return self._all_for(collective.shift, shape, source), self._all_for(
+                -collective.shift, shape, target
+            )
         if kind == "all_gather":
             return None, self._cut(shape, target, self.divide(shape, target, source))
         if kind == "reduce_scatter":
@@ -58,6 +65,12 @@ class GroupView:
         if kind == "all_to_all":
             return self._trade(shape, source, target), self._trade(shape, target, source)
         return None, None
+
+    def _all_for(self, shift: int, shape: Shape, layout: Layout) -> Cut:
+        """This rank's whole shard, as the piece of the member `shift` after it."""
+        count, numel = self.mesh.size(*self.axes), math.prod(layout.local_shape(shape, self.mesh, self.at))
+        peer = (self.mesh.index(self.axes, self.at) + shift) % count
+        return Cut((1, numel, 1), tuple(((0, numel if member == peer else 0),) for member in range(count)))
 
     def _trade(self, shape: Shape, mine: Layout, theirs: Layout) -> Cut:
         """This rank's shard under `mine`, cut by what each member holds under `theirs`."""

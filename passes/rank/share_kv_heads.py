@@ -2,7 +2,7 @@
 
     attention(q, repeat(k), repeat(v))   =>   attention(q, k, v)
 
-The backward op then sums over each group itself. Needs a localized graph.
+The backward op then sums over each group itself. It works on the whole graph, and on a rank's.
 """
 
 from __future__ import annotations
@@ -14,31 +14,40 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import (
+    TensorType,
     argument,
     argument_names,
     body,
     call,
     info,
+    remove_dead,
     result_types,
     shape,
     tensor_type,
     update,
 )
+from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.queries import is_cast
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
 
 aten = torch.ops.aten
 
 
 def share_kv_heads(graph: fx.Graph) -> None:
-    """Leaves dead nodes."""
+    shared: dict[fx.Node, fx.Node] = {}
     for node in body(graph):
         if node.target in (ATTENTION, ATTENTION_BACKWARD):
-            key, value = (_before_repeat(argument(node, name)) for name in ("key", "value"))
+            repeated = [argument(node, name) for name in ("key", "value")]
+            key, value = (_before_repeat(it.all_input_nodes[0] if is_cast(it) else it) for it in repeated)
             if key is None or value is None or shape(key)[1] != shape(value)[1]:
                 continue
             if node.target is ATTENTION or _take_over_sums(node, shape(key)[1]):
-                for name, source in (("key", key), ("value", value)):
-                    node.update_arg(argument_names(node.target).index(name), _four_dims(source, node))
+                for name, old, source in zip(("key", "value"), repeated, (key, value), strict=True):
+                    if old not in shared:
+                        with graph.inserting_before(old):
+                            shared[old] = _like(source, old, (*shape(source)[:2], *shape(source)[3:]))
+                    node.update_arg(argument_names(node.target).index(name), shared[old])
+    remove_dead(graph)
 
 
 def _before_repeat(node: fx.Node) -> fx.Node | None:
@@ -54,13 +63,17 @@ def _before_repeat(node: fx.Node) -> fx.Node | None:
     return source if fits else None
 
 
-def _four_dims(source: fx.Node, user: fx.Node) -> fx.Node:
-    sizes = (*shape(source)[:2], *shape(source)[3:])
-    if source.target is aten.reshape.default and shape(source.all_input_nodes[0]) == sizes:
-        return source.all_input_nodes[0]
-    facts = replace(info(user), type=replace(tensor_type(source), shape=sizes, stride=None))
-    with user.graph.inserting_before(user):
-        return call(user.graph, aten.reshape.default, (source, list(sizes)), facts)
+def _like(value: fx.Node, old: fx.Node, sizes: Shape) -> fx.Node:
+    """`value` with the shape `sizes`, to replace `old`. Autocast may have given that another dtype."""
+    if value.target is aten.reshape.default and shape(value.all_input_nodes[0]) == sizes:
+        value = value.all_input_nodes[0]
+    if shape(value) != sizes:
+        facts = info(old).but(type=TensorType(sizes, tensor_type(value).dtype))
+        value = call(old.graph, aten.reshape.default, (value, list(sizes)), facts)
+    if (dtype := tensor_type(old).dtype) != tensor_type(value).dtype:
+        facts = info(old).but(type=TensorType(sizes, dtype))
+        value = call(old.graph, aten._to_copy.default, (value,), facts, {"dtype": dtype})
+    return value
 
 
 def _take_over_sums(backward: fx.Node, heads: int) -> bool:
@@ -80,14 +93,13 @@ def _take_over_sums(backward: fx.Node, heads: int) -> bool:
             summed = call(
                 backward.graph, operator.getitem, result.args, replace(info(result), type=kinds[index])
             )
-            total.replace_all_uses_with(
-                call(backward.graph, aten.reshape.default, (summed, list(shape(total))), info(total))
-            )
+            total.replace_all_uses_with(_like(summed, total, shape(total)))
     return True
 
 
 def _group_sum(gradient: fx.Node, heads: int) -> fx.Node | None:
     batch, count, *rest = shape(gradient)
+    gradient = _only_user(gradient, aten._to_copy.default) or gradient
     grouped = _only_user(gradient, aten.reshape.default)
     total = grouped and _only_user(grouped, aten.sum.dim_IntList)
     if grouped is None or total is None or shape(grouped) != (batch, heads, count // heads, *rest):

@@ -7,7 +7,10 @@ Leaves no `reshard` nodes, only single steps: `communicate`, `shard` and `collec
 
 from __future__ import annotations
 
+import functools
+import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import fx
@@ -15,10 +18,12 @@ from torch import fx
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.graph import body, call, info, tensor_type
+from shardfx.compiler.ir.layout import Layout, Reduction
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.queries import parameter_behind
+from shardfx.compiler.ir.queries import REARRANGEMENTS, parameter_behind
 from shardfx.passes.sharding.plan_route import plan_route
 
+aten = torch.ops.aten
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
 
 
@@ -33,8 +38,12 @@ def lower(graph: fx.Graph, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.
 def _steps(node: fx.Node, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.dtype | None) -> fx.Node:
     value, role, params = node.all_input_nodes[0], info(node).role, _params(node)
     dtype = tensor_type(node).dtype
+    if info(value).layout.reduction == "logsumexp":
+        value = _logsumexp(value, mesh, node)
+    if role != "gradient":
+        reduce_dtype = _dtype_of_terms(value)
     for step in plan_route(mesh, info(value).layout, info(node).layout, scatter_early and role == "gradient"):
-        narrow = reduce_dtype and role == "gradient" and step.kind in _REDUCTIONS and dtype.is_floating_point
+        narrow = reduce_dtype and step.kind in _REDUCTIONS and dtype.is_floating_point
         value = _cast(value, reduce_dtype if narrow and reduce_dtype else dtype, node)
         facts = info(node).but(type=tensor_type(value), layout=step.layout)
         if step.kind == "shard" or step.kind == "collect":
@@ -47,11 +56,39 @@ def _steps(node: fx.Node, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.d
     return _cast(value, dtype, node)
 
 
+def _dtype_of_terms(value: fx.Node) -> torch.dtype:
+    """The dtype in which a partial sum's terms were made, which a rank may have widened to add its own."""
+    assignment = info(value).assignment
+    carried = assignment.carried if assignment else ()
+    if not carried or value.target not in (*REARRANGEMENTS, aten.add.Tensor, aten._to_copy.default):
+        return tensor_type(value).dtype
+    made = functools.reduce(torch.promote_types, map(_dtype_of_terms, value.all_input_nodes))
+    return min(tensor_type(value).dtype, made, key=lambda dtype: dtype.itemsize)
+
+
+def _logsumexp(parts: fx.Node, mesh: Mesh, near: fx.Node) -> fx.Node:
+    """top + log(sum(exp(parts - top))), where `top` is the greatest part."""
+    pending, finished = info(parts).layout, Layout.of(info(parts).layout.splits)
+
+    def add(layout: Layout, target: Any, *args: Any, **facts: Any) -> fx.Node:
+        return call(near.graph, target, args, info(near).beside(tensor_type(parts), layout=layout, **facts))
+
+    def all_reduce(value: fx.Node, reduction: Reduction) -> fx.Node:
+        collective = Collective("all_reduce", mesh.ordered(pending.pending), reduction)
+        return add(finished, markers.communicate, value, collective=collective)
+
+    top = add(finished, aten.nan_to_num.default, all_reduce(parts, "max"), math.nan, 0.0, 0.0)
+    terms = add(
+        replace(pending, reduction="sum"), aten.exp.default, add(pending, aten.sub.Tensor, parts, top)
+    )
+    return add(finished, aten.add.Tensor, add(finished, aten.log.default, all_reduce(terms, "sum")), top)
+
+
 def _cast(value: fx.Node, dtype: torch.dtype, near: fx.Node) -> fx.Node:
     if tensor_type(value).dtype == dtype:
         return value
     facts = info(near).but(type=replace(tensor_type(value), dtype=dtype), layout=info(value).layout)
-    return call(value.graph, torch.ops.aten._to_copy.default, (value,), facts, {"dtype": dtype})
+    return call(value.graph, aten._to_copy.default, (value,), facts, {"dtype": dtype})
 
 
 def _params(reshard: fx.Node) -> tuple[str, ...]:

@@ -11,9 +11,10 @@ from shardfx.compiler.capture import Call
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.guards.python_state import Snapshot, State
+from shardfx.compiler.capture.precision import parameter_dtype, precision
 from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.random_ops import drawing_from
-from shardfx.compiler.capture.run_model import precision, run_model
+from shardfx.compiler.capture.run_model import run_model
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ops.random import site_key
 from shardfx.compiler.spec import Spec
@@ -38,7 +39,10 @@ def run_eagerly(
         with torch.inference_mode(False), torch.enable_grad():
             parameters, buffers = parameters_of(model), buffers_of(model)
             for name, member in parameters.items():
-                stand_in = nn.Parameter(values[Port("param", name)], member.get().requires_grad)
+                stored = values[Port("param", name)]
+                stand_in = nn.Parameter(
+                    stored.to(parameter_dtype(spec, stored.dtype)), member.get().requires_grad
+                )
                 vars(stand_in).update(vars(member.get()))
                 member.set(stand_in)
             for name, member in buffers.items():
@@ -54,7 +58,11 @@ def run_eagerly(
                 results.append(named_results(result))
         found = {port: _join([result[port] for result in results], batch.pieces) for port in results[0]}
         grads = {name: member.get().grad for name, member in parameters.items()}
-        found |= {Port("grad", name): grad for name, grad in grads.items() if grad is not None}
+        found |= {
+            Port("grad", name): grad.to(values[Port("param", name)].dtype)
+            for name, grad in grads.items()
+            if grad is not None
+        }
         for name, member in buffers.items():
             # One that changed its shape is a cache, which a compiled call does not store.
             new, old = member.get(), values[Port("buffer", name)]

@@ -106,3 +106,12 @@ def test_the_efficient_backward_gets_the_output_as_its_forward_laid_it_out():
         tiles.backward(problem, out, out.contiguous(), logsumexp, False)
     ((func, args),) = seen.calls
     assert "efficient" in func.__name__ and args[5].stride() == out.stride() != out.contiguous().stride()
+
+
+@pytest.mark.parametrize("extra", [{}, PADDED], ids=["causal", "padding"])
+@pytest.mark.parametrize("method", ["ring", "all_to_all"])
+def test_every_method_for_a_split_sequence_takes_flash(method, extra):
+    with sdpa_kernel(WITHOUT_CUDNN):
+        calls = step(f"{CP}\nattention method={method}", extra, dropout=0.1)
+    assert calls.of("kernel", "flash_fwd") and calls.of("nccl", "send")
+    assert not calls.of("kernel", "fmha") and not calls.of("sync")

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardfx.compiler.ops.attention import Attention
 from shardfx.compiler.ops.grouped import grouped_matmul
+from shardfx.compiler.ops.head import HEAD, HEAD_BACKWARD
 from shardfx.compiler.ops.random import RANDOM_BITS, SITE_KEY
 from tests.support.rule_check import Recorder, describe
 
@@ -132,6 +133,9 @@ def _other_calls():
         aten._native_batch_norm_legit_no_training(x, channel, None, channel, spread, 0.1, 1e-5)
         aten.copy(x, x[0].float()), aten.fill(x, x.sum()), aten.zero(x), aten.lift_fresh_copy(x)
         aten.floor_divide.Scalar(x, 2), aten.isin.Tensor_Scalar(x.round(), 1), x.view(torch.int64)
+        for cap in (None, 3.0):
+            head = (x[0, 0], x[0, 1, :, :5], x[0, 2, 0, :5], torch.tensor([4, 1, 0, 2, 2, 3]), -1, 0.5, cap)
+            HEAD_BACKWARD(*head, x[1, 0, :, :1], HEAD(*head)[0], [True] * 3)
         RANDOM_BITS(SITE_KEY(torch.tensor(7), 3), indices, [5, 3])
     yield from recorder.calls
     # Autograd turns these into other ops, except in inference mode.

@@ -25,7 +25,7 @@ from shardfx.compiler.ir.layout import Split
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.rules.rule import Assignment, FactorSplit
 
-_JOIN = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+_JOIN = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "logsumexp": torch.logaddexp}
 
 
 def _tensors(result):

@@ -8,8 +8,9 @@ import torch
 
 from shardfx.compiler.capture import bind
 from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
+from shardfx.compiler.capture.precision import precision
 from shardfx.compiler.capture.random_ops import drawing_from
-from shardfx.compiler.capture.run_model import precision, run_model
+from shardfx.compiler.capture.run_model import run_model
 from shardfx.compiler.errors import ShardfxWarning
 from shardfx.compiler.ir.sizes import bound
 from shardfx.compiler.ops.random import call_key

@@ -6,8 +6,9 @@ import torch
 from torch import fx, nn
 
 from shardfx.compiler.capture import bind, capture
+from shardfx.compiler.capture.precision import precision
 from shardfx.compiler.capture.random_ops import drawing_from
-from shardfx.compiler.capture.run_model import precision, run_model
+from shardfx.compiler.capture.run_model import run_model
 from shardfx.compiler.ir.graph import body, info, placeholders
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import parse

@@ -52,7 +52,7 @@ def problem_of(
 
 
 def _attention(*args: Any) -> tuple[Tensor, Tensor]:
-    out, logsumexp = tiles.forward(problem_of(*args))
+    out, logsumexp = tiles.forward(problem_of(*args[:11]), *args[11:])
     return heads_inside(out), logsumexp.contiguous()
 
 
@@ -81,7 +81,10 @@ _OPERANDS = (
 )
 _OPTIONS = "float dropout, float scale, SymInt? behind, SymInt? ahead"
 
-ATTENTION = define(f"attention({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)", _attention, _attention_type)
+# With `partial`, a query that sees nothing has the logsumexp -inf, so that blocks of keys can be merged.
+ATTENTION = define(
+    f"attention({_OPERANDS}, {_OPTIONS}, bool partial=False) -> (Tensor, Tensor)", _attention, _attention_type
+)
 ATTENTION_BACKWARD = define(
     f"attention_backward(Tensor grad, {_OPERANDS}, Tensor out, Tensor logsumexp, {_OPTIONS}, bool mask_grad)"
     " -> (Tensor, Tensor, Tensor, Tensor)",

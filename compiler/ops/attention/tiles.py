@@ -6,6 +6,7 @@ the mask, and the memory is linear in the sequence.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -68,22 +69,32 @@ def _zeros(like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     return like.new_zeros((batch, seq, heads, width), dtype=dtype).transpose(1, 2)
 
 
-def forward(p: Problem) -> tuple[Tensor, Tensor]:
+def _marked(p: Problem, logsumexp: Tensor) -> Tensor:
+    """With -inf for the queries that see nothing. Kernels give those inf, or a number that looks real."""
+    unseeing = logsumexp == math.inf
+    if p.mask is not None and p.is_plain:
+        visible, first = p.mask.max(-1)
+        unseeing |= (
+            ~visible | (first > torch.arange(p.lengths[0], device=first.device)) if p.causal else ~visible
+        )
+    return logsumexp.masked_fill(unseeing, -math.inf)
+
+
+def forward(p: Problem, partial: bool = False) -> tuple[Tensor, Tensor]:
     found = None
 
     def blank() -> tuple[Tensor, Tensor]:
         wide = torch.promote_types(p.query.dtype, torch.float32)
-        return _zeros(p.query, p.value.shape[-1], p.query.dtype), p.query.new_zeros(
-            p.query.shape[:3], dtype=wide
-        )
+        logsumexp = p.query.new_full(p.query.shape[:3], -math.inf if partial else 0.0, dtype=wide)
+        return _zeros(p.query, p.value.shape[-1], p.query.dtype), logsumexp
 
     for tile in tiles(p, mask_grad=False):
-        results = tile.kernel.forward(tile.problem)
+        out, logsumexp = tile.kernel.forward(tile.problem)
+        logsumexp = _marked(tile.problem, logsumexp) if partial else logsumexp
         if tile.problem.lengths[0] == p.lengths[0]:
-            return results
+            return out, logsumexp
         found = found or blank()
-        for whole, part in zip(found, results, strict=True):
-            whole[:, :, tile.queries] = part
+        found[0][:, :, tile.queries], found[1][:, :, tile.queries] = out, logsumexp
     return found or blank()
 
 

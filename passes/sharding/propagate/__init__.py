@@ -17,11 +17,14 @@ from shardfx.compiler.ir.graph import Origin, info, outputs, update
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import Dependencies, is_cast, is_constraint, is_view, parameter_behind
 from shardfx.compiler.rules.rule import Rule
+from shardfx.compiler.spec import Method
 from shardfx.passes.prepare.decompose import expand
 from shardfx.passes.sharding.annotate import StartLayouts
 from shardfx.passes.sharding.propagate.defer_sums import defer_sums
 from shardfx.passes.sharding.propagate.follow_users import follow_users
+from shardfx.passes.sharding.propagate.place_attention import place_attention
 from shardfx.passes.sharding.propagate.place_experts import place_experts
+from shardfx.passes.sharding.propagate.shifts import resume_after_shifts
 from shardfx.passes.sharding.propagate.spread import Offer, Spread, resume_after_fallbacks, spread_best
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
@@ -34,7 +37,11 @@ class Propagated:
 
 
 def propagate(
-    graph: fx.Graph, mesh: Mesh, start_layouts: Callable[[], StartLayouts], device: torch.device
+    graph: fx.Graph,
+    mesh: Mesh,
+    start_layouts: Callable[[], StartLayouts],
+    device: torch.device,
+    attention: Method | None = None,
 ) -> Propagated:
     rules: dict[fx.Node, Rule | None] = {}
     tried: set[fx.Node] = set()
@@ -46,6 +53,7 @@ def propagate(
         tried |= stuck
         if not expand(graph, sorted(stuck), device):
             break
+    place_attention(state, dependencies, attention, device)
     place_experts(graph, state, dependencies, start_layouts().params)
     working_axes = frozenset(
         axis for op in state.ops for factor_split in op.factor_splits for axis in factor_split.split.axes
@@ -100,7 +108,8 @@ def _spread_inputs(
         for dim, split in layout.splits:
             if (MICROBATCH in split.axes) == microbatches:
                 spread.to_users(node, dim, split)
-    resume_after_fallbacks(spread.run())
+    resume_after_shifts(spread.run())
+    resume_after_fallbacks(spread)
     return spread.blocked
 
 
@@ -112,7 +121,8 @@ def _spread_constraints(
         for dim, split in op.splits(op.rule.results[0]):
             if axes.issuperset(split.axes) and MICROBATCH not in split.axes:
                 spread.to_users(op.node, dim, split).to_maker(op.operands[0], dim, split)
-    return spread.run().blocked
+    resume_after_shifts(spread.run())
+    return spread.blocked
 
 
 def _spread_params(

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import math
 
+import torch
+from torch import fx
+
 from shardfx.compiler.ir.graph import info, result_types, tensor_type
 from shardfx.compiler.ir.mesh import MICROBATCH
-from shardfx.compiler.ir.queries import is_cast, leads_out
+from shardfx.compiler.ir.queries import REARRANGEMENTS, is_cast, leads_out
 from shardfx.compiler.ir.sizes import at_hints
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
@@ -22,7 +25,7 @@ def defer_sums(state: PropagationState) -> None:
             if not all(layout and layout.pending and layout.reduction == "sum" for layout in layouts):
                 continue
             is_shared = any(len(op.operands[index].users) > 1 for index in members)
-            if (is_shared and not op.shares_sums) or _grows(op, members):
+            if (is_shared and not op.shares_sums) or (_grows(op, members) and not _meets_a_term(op, state)):
                 continue
             for axis in layouts[0].pending if layouts[0] else ():
                 shared = all(layout and axis in layout.pending for layout in layouts)
@@ -39,6 +42,26 @@ def _grows(op: Op, members: tuple[int, ...]) -> bool:
     if is_cast(op.node):
         return after[0].dtype.itemsize > before[0].dtype.itemsize
     return sum(math.prod(kind.shape) for kind in after) > sum(math.prod(kind.shape) for kind in before)
+
+
+def _meets_a_term(op: Op, state: PropagationState) -> bool:
+    """Whether this widens a partial sum to add it to another, as autocast does with an input's gradients."""
+
+    def pending(value: fx.Node) -> set[str]:
+        if len(value.users) > 1:
+            return set()
+        if is_cast(value) or _is_add(value) or value.target in REARRANGEMENTS:
+            return set.intersection(*map(pending, value.all_input_nodes))
+        return set(layout.pending if (layout := state.layout(value)) else ())
+
+    users = list(op.node.users)
+    if not (is_cast(op.node) and len(users) == 1 and _is_add(users[0])):
+        return False
+    return bool(set.intersection(*map(pending, users[0].all_input_nodes)) - {MICROBATCH})
+
+
+def _is_add(node: fx.Node) -> bool:
+    return node.target is torch.ops.aten.add.Tensor and len(node.all_input_nodes) == 2
 
 
 def _carries_in_time(op: Op, members: tuple[int, ...]) -> bool:

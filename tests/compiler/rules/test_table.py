@@ -9,6 +9,7 @@ import torch
 from shardfx.compiler.ir.graph import operands
 from shardfx.compiler.ops.routing import ROUTING_OPS
 from shardfx.compiler.rules import expansion_for, rule_for
+from shardfx.compiler.rules.fused_cuda import CUDA_ONLY
 from shardfx.compiler.rules.table import EXPANSIONS, RULES
 from shardfx.compiler.rules.torch_decompositions import is_known
 from tests.support.op_samples import sample_calls
@@ -22,8 +23,10 @@ SAMPLES = int(os.environ.get("SHARDFX_RULE_SAMPLES", 8))
 
 def built_in(table):
     # Those ops' rows have an order of each rank's own, so tests/passes/experts checks them together.
+    # tests/cuda has the ops that the CPU cannot run.
+    elsewhere = {*ROUTING_OPS, *CUDA_ONLY}
     return sorted(
-        (op for op in table if op.namespace in ("aten", "shardfx") and op not in ROUTING_OPS), key=str
+        (op for op in table if op.namespace in ("aten", "shardfx") and op not in elsewhere), key=str
     )
 
 

@@ -32,7 +32,8 @@ def valid_specs(draw):
         line("prefetch backward={} {}", st.integers(0, 3), one_of("|at=post|forward=0")),
         line("microbatches {} {}", counts, one_of("|exact=false|exact=true")),
         line("pipeline pp split={},{} {}", patterns, patterns, one_of("|schedule=zbv|schedule=gpipe")),
-        line("precision compute={} {}", one_of("bf16|fp16"), one_of("|reduce=fp32")),
+        line("precision compute={} {}", one_of("bf16|fp16"), one_of("|reduce=fp32|params=bf16")),
+        line("attention method={}", one_of("gather|ring|all_to_all")),
     ]
     repeated = line("{} {} {}", one_of("input|param|output"), patterns, layouts) | line(
         "recompute {}", patterns

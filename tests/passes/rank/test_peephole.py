@@ -126,3 +126,12 @@ def test_recomputing_every_block_at_least_halves_the_activations():
         for spec in (ONE, f"{ONE}\nrecompute model.layers.*")
     )
     assert recomputed <= kept / 2
+
+
+def test_a_request_for_channels_last_reaches_the_convolution():
+    def loss(model, x):
+        return model(x.contiguous(memory_format=torch.channels_last)).square().mean()
+
+    program = assert_parity(torch.nn.Conv2d(3, 4, 2), DP, {"x": torch.randn(4, 3, 5, 5)}, loss).programs[0]
+    (convolution,) = (it for it in body(program.graph) if op_name(it) == "convolution")
+    assert convolution.args[0].kwargs["memory_format"] == torch.channels_last

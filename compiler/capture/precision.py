@@ -1,0 +1,75 @@
+"""What the `precision` statement does to a call, in a trace or in eager PyTorch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from shardfx.compiler.ir.dtypes import DTYPES
+from shardfx.compiler.ir.graph import Port, call, info, outputs, placeholders, tensor_type, update
+from shardfx.compiler.spec import Spec
+
+_NORMS = (functional.batch_norm, functional.group_norm, functional.instance_norm, functional.layer_norm)
+
+
+@contextlib.contextmanager
+def precision(spec: Spec, device: torch.device) -> Iterator[None]:
+    """The autocast that the spec asks for."""
+    with contextlib.ExitStack() as stack:
+        if spec.precision:
+            dtype = None if spec.precision.compute == "fp32" else DTYPES[spec.precision.compute]
+            stack.enter_context(torch.autocast(device.type, dtype, enabled=dtype is not None))
+        if spec.precision and spec.precision.params:
+            stack.enter_context(_WidenedNorms())
+        yield
+
+
+def parameter_dtype(spec: Spec, stored: torch.dtype) -> torch.dtype:
+    """The dtype in which the model sees a parameter."""
+    name = spec.precision and spec.precision.params
+    return DTYPES[name] if name and stored.is_floating_point else stored
+
+
+class _WidenedNorms(TorchFunctionMode):
+    """A norm's kernel refuses weights that are narrower than its input or its running statistics."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in _NORMS:
+            dtypes = (x.dtype for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+            widest = functools.reduce(torch.promote_types, dtypes)
+            kwargs |= {
+                name: kwargs[name].to(widest) for name in ("weight", "bias") if kwargs.get(name) is not None
+            }
+        return func(*args, **kwargs)
+
+
+def cast_parameters(graph: fx.Graph, ports: Sequence[Port], stored: Mapping[str, torch.dtype]) -> None:
+    """Let a graph that was traced with cast parameters take the stored ones, and give gradients like them."""
+
+    def cast(value: fx.Node, dtype: torch.dtype, near: fx.Node) -> fx.Node:
+        facts = info(near).beside(replace(tensor_type(value), dtype=dtype))
+        return call(graph, torch.ops.aten._to_copy.default, (value,), facts, {"dtype": dtype})
+
+    results = outputs(graph)
+    for at, (port, value) in enumerate(zip(ports, results, strict=True)):
+        if port.kind == "grad" and tensor_type(value).dtype != stored[port.name]:
+            with graph.inserting_after(value):
+                results[at] = cast(value, stored[port.name], value)
+    graph.output_node().args = (tuple(results),)
+    for node in placeholders(graph):
+        port, kind, users = info(node).port, tensor_type(node), sorted(node.users)
+        if port and port.kind == "param" and kind.dtype != stored[port.name]:
+            if users:
+                with graph.inserting_before(users[0]):
+                    seen = cast(node, kind.dtype, node if users[0].op == "output" else users[0])
+                node.replace_all_uses_with(seen, lambda user: user is not seen)  # noqa: B023
+            update(node, type=replace(kind, dtype=stored[port.name]))

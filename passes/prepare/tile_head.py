@@ -1,0 +1,213 @@
+"""Compute a head and its cross-entropy in tiles, where the logits would be large and nothing else reads them.
+
+Needs a simplified graph. Between the head and the loss there may be casts, a factor, a soft cap, and reshapes
+and slices of the rows, which move to the head's input. The loss itself stays, on a single class.
+
+    nll_loss(log_softmax(x @ w), y)   =>   total, picked = head(x, w, y); nll_loss(picked - total, 0)
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import fx
+
+from shardfx.compiler.ir.graph import (
+    TensorType,
+    argument,
+    body,
+    call,
+    info,
+    phase,
+    remove_dead,
+    shape,
+    tensor_type,
+    update,
+)
+from shardfx.compiler.ir.queries import REARRANGEMENTS, is_cast
+from shardfx.compiler.ir.sizes import hint
+from shardfx.compiler.ops.head import HEAD, HEAD_BACKWARD
+
+aten = torch.ops.aten
+
+# Of one rank's logits in float32. About three such tensors would be alive at once.
+HOST_LIMIT_BYTES, DEVICE_LIMIT_BYTES = 2**28, 2**30
+_FACTORS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
+_DERIVATIVES = {aten.tanh_backward.default: aten.tanh.default, aten.slice_backward.default: aten.slice.Tensor}
+
+
+def tile_head(graph: fx.Graph, parts: int, device: torch.device) -> None:
+    """`parts` is the number of ranks and microbatches that the rows will be split over."""
+    limit = HOST_LIMIT_BYTES if device.type == "cpu" else DEVICE_LIMIT_BYTES
+    for node in body(graph):
+        if node.target is aten.nll_loss_forward.default and argument(node, "weight") is None:
+            large = 4 * math.prod(map(hint, shape(node.all_input_nodes[0]))) > limit * parts
+            if large and (match := _match(node)):
+                _rewrite(match)
+    remove_dead(graph)
+
+
+@dataclass
+class _Match:
+    loss: fx.Node
+    product: fx.Node  # the head's matmul
+    steps: list[fx.Node]  # from there to the log-softmax
+    loss_backward: fx.Node | None = None
+    steps_back: list[fx.Node] = field(default_factory=list)
+    grads: dict[fx.Node, tuple[int, bool]] = field(default_factory=dict)  # which result, and if transposed
+
+
+def _meaning(node: fx.Node) -> tuple[Any, ...] | None:
+    """What a step does to the logits, equal for a step and its derivative. None if it cannot be tiled."""
+    target = _DERIVATIVES.get(node.target, node.target)
+    if target is aten.slice.Tensor:
+        dim = argument(node, "dim") % len(shape(node))
+        return (
+            (target, dim, argument(node, "start"), argument(node, "step"))
+            if dim < len(shape(node)) - 1
+            else None
+        )
+    if target is aten.reshape.default:
+        return () if shape(node)[-1:] == shape(node.all_input_nodes[0])[-1:] else None
+    if target in _FACTORS and type(node.args[1]) in (int, float) and node.args[1]:
+        return (node.args[1] ** _FACTORS[target],)  # type: ignore[operator]
+    return (target,) if target is aten.tanh.default else () if is_cast(node) else None
+
+
+def _match(loss: fx.Node) -> _Match | None:
+    softmax = argument(loss, "self")
+    softmax = softmax.args[0] if is_cast(softmax) else softmax
+    if (
+        softmax.target is not aten._log_softmax.default
+        or len(shape(softmax)) != 2
+        or softmax.args[1] not in (1, -1)
+    ):
+        return None
+    steps, node = [], softmax.args[0]
+    while node.op == "call_function" and _meaning(node) is not None:
+        steps.insert(0, node)
+        node = node.args[0]
+    biased = node.target is aten.addmm.default and not node.kwargs and shape(node.args[0]) == shape(node)[1:]
+    if (
+        not (node.target is aten.mm.default or biased)
+        or sum(it.target is aten.tanh.default for it in steps) > 1
+    ):
+        return None
+    match = _Match(loss, node, steps)
+    large = {node, *steps, softmax, argument(loss, "self")}
+    for user in argument(loss, "self").users:
+        if user.target is aten.nll_loss_backward.default and user.args[2:6] == loss.args[1:]:
+            match.loss_backward = user
+            large |= _match_backward(match, user, softmax)
+    meanings = [list(filter(None, map(_meaning, chain))) for chain in (steps, match.steps_back[::-1])]
+    mirrored = match.loss_backward is None or (match.grads and meanings[0] == meanings[1])
+    is_private = all(
+        user in large or user in match.grads or user is loss for it in large for user in it.users
+    )
+    return match if mirrored and is_private and phase(node) == "forward" else None
+
+
+def _match_backward(match: _Match, node: fx.Node, softmax: fx.Node) -> set[fx.Node]:
+    """Follow the gradient from the loss to the head's operands. Gives the nodes on the way."""
+    found, user = {node}, next(iter(node.users), node)
+    if is_cast(user):
+        found, user = found | {user}, next(iter(user.users), user)
+    if user.target is not aten._log_softmax_backward_data.default or user.args[1] is not softmax:
+        return found
+    node = user
+    found.add(node)
+    while len(node.users) == 1 and _meaning(user := next(iter(node.users))) is not None:
+        match.steps_back.append(node := user)
+    if shape(node) != shape(match.product):
+        return found
+    x, weight = match.product.args[-2:]
+    turned = [user for user in node.users if user.target is aten.permute.default]
+    for user in (*node.users, *(it for each in turned for it in each.users)):
+        if user.target is aten.mm.default:
+            left, right = user.args
+            if left is node and _is_transpose(right, weight):
+                match.grads[user] = 0, False
+            elif (left in turned and right is x) or (right is node and _is_transpose(left, x)):
+                match.grads[user] = 1, right is node
+        elif user.target is aten.sum.dim_IntList and user.args[:2] == (node, [0]) and not user.kwargs:
+            match.grads[user] = 2, False
+    return {*found, *match.steps_back, *turned}
+
+
+def _is_transpose(first: Any, second: Any) -> bool:
+    """For matrices. A simplified graph has no permute of a permute."""
+    return any(
+        a.target is aten.permute.default and a.args[0] is b for a, b in ((first, second), (second, first))
+    )
+
+
+def _add(near: fx.Node, kind: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
+    return call(near.graph, target, args, info(near).beside(kind), kwargs)
+
+
+def _on_rows(value: fx.Node, steps: list[fx.Node]) -> fx.Node:
+    """`value` after those of `steps` that rearrange rows."""
+    for step in steps:
+        kind = TensorType((*shape(step)[:-1], shape(value)[-1]), tensor_type(value).dtype)
+        if step.target in (*REARRANGEMENTS, aten.slice_backward.default) and kind.shape != shape(value):
+            value = _add(step, kind, step.target, value, list(kind.shape), *step.args[2:])
+        elif step.target is aten.slice.Tensor:
+            value = _add(step, kind, step.target, value, *step.args[1:])
+    return value
+
+
+def _scale_and_cap(steps: list[fx.Node]) -> tuple[float, float | None]:
+    factors = [1.0]
+    for step in steps:
+        if step.target is aten.tanh.default:
+            factors.append(1.0)
+        elif step.target in _FACTORS:
+            factors[-1] *= step.args[1] ** _FACTORS[step.target]  # type: ignore[operator]
+    return factors[0], factors[1] if len(factors) > 1 else None
+
+
+def _rewrite(match: _Match) -> None:
+    loss, product, graph = match.loss, match.product, match.loss.graph
+    scores, target, ignored = (argument(loss, name) for name in ("self", "target", "ignore_index"))
+    bias, x, weight = (None, *product.args)[-3:]
+    column = TensorType((shape(scores)[0], 1), torch.promote_types(tensor_type(scores).dtype, torch.float32))
+    narrow = replace(column, dtype=tensor_type(scores).dtype)
+    with graph.inserting_before(loss):
+        args = (_on_rows(x, match.steps), weight, bias, target, ignored, *_scale_and_cap(match.steps))
+        head = _add(product, (column, column), HEAD, *args)
+        total, picked = (_add(product, column, operator.getitem, head, at) for at in range(2))
+        chance = _add(loss, column, aten.sub.Tensor, picked, total)
+        chance = (
+            chance
+            if narrow == column
+            else _add(loss, narrow, aten._to_copy.default, chance, dtype=narrow.dtype)
+        )
+        # The one class is 0, and 1 stands for a target that is ignored.
+        flags = _add(loss, TensorType(shape(target), torch.bool), aten.eq.Scalar, target, ignored)
+        labels = _add(
+            loss, TensorType(shape(target), torch.int64), aten._to_copy.default, flags, dtype=torch.int64
+        )
+    loss.args = (chance, labels, None, argument(loss, "reduction"), 1)
+    if (grad := match.loss_backward) is None:
+        return
+    grad.args = (grad.args[0], *loss.args, grad.args[-1])
+    update(grad, type=narrow)
+    first, wanted = min(match.grads), [at in dict(match.grads.values()) for at in range(3)]
+    shapes = (shape(args[0]), shape(weight)[::-1], shape(weight)[1:])
+    kinds = tuple(
+        TensorType(it, tensor_type(x).dtype) if wanted[at] else None for at, it in enumerate(shapes)
+    )
+    with graph.inserting_before(first):
+        backward = _add(first, kinds, HEAD_BACKWARD, *args, grad, total, wanted)
+        for old, (at, transposed) in match.grads.items():
+            new = _add(old, kinds[at], operator.getitem, backward, at)
+            if transposed:
+                new = _add(old, tensor_type(old), aten.permute.default, new, [1, 0])
+            new = _on_rows(new, match.steps_back) if at == 0 else new
+            if shape(new) != shape(old):
+                new = _add(old, tensor_type(old), aten.reshape.default, new, list(shape(old)))
+            old.replace_all_uses_with(new)

@@ -1,0 +1,172 @@
+"""Choose how each attention runs when its sequence is split. Runs in propagation, once splits have spread.
+
+| method     | each rank has                         | causal work is balanced by                   |
+|------------|---------------------------------------|----------------------------------------------|
+| gather     | all keys, and a run of the queries    | longer runs of the earlier queries           |
+| all_to_all | the whole sequence of some heads      | itself                                       |
+| ring       | one rank's keys at a time, in passing | stripes: rank r of P has positions r, r+P... |
+
+The first two are only layouts. `unroll_rings` writes out the third.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.ir.graph import argument, shape, tensor_type
+from shardfx.compiler.ir.layout import Split, chunk, deal
+from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.queries import Dependencies
+from shardfx.compiler.ir.sizes import hint
+from shardfx.compiler.ops.attention import ATTENTION_BACKWARD, ATTENTION_OPS
+from shardfx.compiler.rules.attention import ring_rule, ring_steps
+from shardfx.compiler.rules.rule import FactorSplit
+from shardfx.compiler.spec import Method
+from shardfx.passes.sharding.propagate.defer_sums import defer_sums
+from shardfx.passes.sharding.propagate.spread import Spread
+from shardfx.passes.sharding.propagate.state import Op, PropagationState
+
+# Round guesses for ranks that are CPU cores, which are far slower to compute than to send.
+_HOST = Hardware(tflops=0.05, fp32_tflops=0.05, link_gb_per_s=1.0, latency_us=200.0)
+_PARTS = 1024  # balanced runs begin at multiples of this fraction of the sequence
+
+
+@dataclass(frozen=True)
+class Option:
+    """One way to run an attention, with the cost of its forward and backward on the busiest rank."""
+
+    method: Method
+    splits: tuple[FactorSplit, ...]
+    work: float  # as a multiple of an equal share
+    sent_bytes: float
+    launches: int
+    hidden_bytes: float = 0.0  # sent while the rank computes
+
+    def seconds(self, equal_share_seconds: float, hardware: Hardware) -> float:
+        rate = hardware.link_gb_per_s * 1e9
+        busy = max(self.work * equal_share_seconds, self.hidden_bytes / rate)
+        return busy + self.sent_bytes / rate + self.launches * hardware.latency_us * 1e-6
+
+
+def place_attention(
+    state: PropagationState, dependencies: Dependencies, method: Method | None, device: torch.device
+) -> None:
+    hardware, spread = _HOST if device.type == "cpu" else Hardware(), Spread(state, dependencies)
+    for op in (it for it in state.ops if it.node.target in ATTENTION_OPS):
+        if (site := _Site.of(op, state)) is None:
+            continue
+        options = list(site.options())
+        options = [it for it in options if it.method == method] or options
+        best = min(options, key=lambda it: it.seconds(site.equal_share_seconds(hardware), hardware))
+        if best.method == "ring":
+            op.rule = ring_rule(op.node, site.queries.axes)
+        op.factor_splits = (*(it for it in op.factor_splits if it.factor != "query"), *best.splits)
+        if best.method != "gather" and op.node.target is ATTENTION_BACKWARD:
+            # These are no longer partial sums, and go back to the ranks that made the keys and values.
+            for value in filter(None, map(op.results.get, (1, 2))):
+                spread.to_users(value, 2, site.keys)
+    defer_sums(state)
+    spread.run()
+
+
+@dataclass(frozen=True)
+class _Site:
+    """An attention whose queries and keys are both cut into runs over one axis."""
+
+    op: Op
+    mesh: Mesh
+    queries: Split
+    keys: Split
+
+    @staticmethod
+    def of(op: Op, state: PropagationState) -> _Site | None:
+        query, key = (argument(op.node, name) for name in ("query", "key"))
+        queries = [it.split for it in op.factor_splits if it.factor == "query"]
+        keys = layout.of_dim(2) if (layout := state.layout(key)) else ()
+        if len(queries) != 1 or len(queries[0].axes) != 1 or MICROBATCH in queries[0].axes:
+            return None
+        runs = [it for it in keys if it.axes == queries[0].axes and it.extent == shape(key)[2]]
+        return (
+            _Site(op, state.mesh, queries[0], runs[0])
+            if runs and queries[0].extent == shape(query)[2]
+            else None
+        )
+
+    @property
+    def count(self) -> int:
+        return len(self.queries.shares)
+
+    @property
+    def is_triangle(self) -> bool:
+        node = self.op.node
+        limits = argument(node, "behind"), argument(node, "ahead")
+        return limits == (None, 0) and self.queries.extent == self.keys.extent
+
+    def _bytes(self, name: str) -> float:
+        """Of what this rank's group holds of an operand."""
+        value = argument(self.op.node, name)
+        places = self.op.rule.operands[self.op.operands.index(value)]
+        others = (split for dim, split in self.op.splits(places) if dim != 2)
+        size: int = hint(tensor_type(value).nbytes)
+        return size / math.prod(len(split.shares) for split in others)
+
+    def equal_share_seconds(self, hardware: Hardware) -> float:
+        """Seven matmuls, each of 2 x (the elements of the queries) x (the keys that a query sees)."""
+        itemsize, behind = (
+            tensor_type(argument(self.op.node, "query")).dtype.itemsize,
+            argument(self.op.node, "behind"),
+        )
+        seen = min(
+            hint(self.keys.extent) / (1 + self.is_triangle), math.inf if behind is None else abs(behind) + 1
+        )
+        rate = (hardware.tflops if itemsize < 4 else hardware.fp32_tflops) * 1e12
+        return float(14 * self._bytes("query") / itemsize * seen / self.count / rate)
+
+    def options(self) -> Iterator[Option]:
+        count, axes, length = self.count, self.queries.axes, self.queries.extent
+        query_bytes, key_bytes = self._bytes("query"), self._bytes("key") + self._bytes("value")
+        # Queries, outputs, keys and values, and the gradients of each, that go to other ranks.
+        moved = 4 * query_bytes * (count - 1) / count**2
+        gathered, swapped = 2 * key_bytes * (count - 1) / count, 2 * key_bytes * (count - 1) / count**2
+        lopsided = (2 * count - 1) / count if self.is_triangle else 1.0
+        as_it_is = (FactorSplit("query", self.queries),)
+
+        yield Option("gather", as_it_is, lopsided, gathered, 4)
+        if self.is_triangle and hint(length) >= _PARTS and length >= 4 * count:
+            # The queries before position p take p * p / 2 of the work.
+            ends = [length * round(_PARTS * math.sqrt(at / count)) // _PARTS for at in range(count + 1)]
+            shares = [stop - start for start, stop in itertools.pairwise(ends)]
+            if all(share > 0 for share in shares):
+                runs = _of("query", deal(self.mesh, axes, shares))
+                yield Option("gather", runs, 1.0, gathered + moved * math.sqrt(count) / 2, 8)
+
+        for factor, key_traffic in (("head", swapped), ("group", gathered)):
+            held = (it.split.stride for it in self.op.factor_splits if it.factor == factor)
+            if (size := min(held, default=self.op.rule.sizes.get(factor, 1))) > 1:
+                work = math.ceil(size / count) * count / size
+                yield Option(
+                    "all_to_all", _of(factor, chunk(self.mesh, axes, size)), work, moved + key_traffic, 8
+                )
+
+        # Blocks are weighed by their logsumexps, which a bias as large as the dtype allows would round away.
+        mask = argument(self.op.node, "mask")
+        if (
+            mask is None or tensor_type(mask).dtype == torch.bool
+        ) and 0 not in self.queries.shares + self.keys.shares:
+            hops = ring_steps(self.op.node, self.queries, self.keys) - 1
+            passed = 3 * key_bytes * hops / count
+            yield Option("ring", (*as_it_is, FactorSplit("key", self.keys)), lopsided, 0, 6 * hops, passed)
+            if self.is_triangle and length % count**2 == 0:
+                stripes = deal(self.mesh, axes, [1] * count)
+                splits = _of("query", stripes) + _of("key", stripes)
+                yield Option("ring", splits, 1.0, moved + swapped, 8 + 6 * hops, passed)
+
+
+def _of(factor: str, splits: tuple[Split, ...]) -> tuple[FactorSplit, ...]:
+    return tuple(FactorSplit(factor, split) for split in splits)

@@ -1,0 +1,96 @@
+"""Let a split pass an op that adds or drops a few positions at the ends of its dim, as a shift does.
+
+The first and the last rank's shares change, and nothing moves. Where two such tensors meet, the reshard
+between them sends only the positions by which they differ.
+
+    x[:, 1:], with x in shares of (4, 4)   =>   shares of (3, 4)
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from torch import fx
+
+from shardfx.compiler.ir.graph import argument, shape
+from shardfx.compiler.ir.layout import deal
+from shardfx.compiler.ir.mesh import MICROBATCH, Axes
+from shardfx.compiler.ir.sizes import slice_bounds
+from shardfx.compiler.rules.builders import aten
+from shardfx.compiler.rules.rule import FactorSplit, Local, Place, Places
+from shardfx.passes.sharding.propagate.spread import Offer, Spread
+
+
+def resume_after_shifts(spread: Spread) -> None:
+    for offer in spread.blocked:  # grows while this runs
+        # What depends on no parameter is whole on every rank anyway.
+        if offer.op.node in spread.dependencies.params and not any(map(offer.op.uses, offer.split.axes)):
+            _resume(spread, offer)
+
+
+def _margins(node: fx.Node, dim: int) -> tuple[int, int] | None:
+    """How many positions the op adds before and after those of `dim`. It may drop some instead."""
+    if node.target is aten.constant_pad_nd.default:
+        amounts, at = argument(node, "pad"), 2 * (len(shape(node)) - 1 - dim)
+        return (
+            (amounts[at], amounts[at + 1])
+            if not any(amounts[:at] + amounts[at + 2 :]) and any(amounts)
+            else None
+        )
+    if node.target not in (aten.slice.Tensor, aten.slice_backward.default):
+        return None
+    if argument(node, "dim") % len(shape(node)) != dim or argument(node, "step") != 1:
+        return None
+    sign = -1 if node.target is aten.slice.Tensor else 1
+    size = shape(node.all_input_nodes[0] if sign < 0 else node)[dim]
+    start, stop = slice_bounds(argument(node, "start"), argument(node, "end"), size)
+    return sign * start, sign * (size - stop)
+
+
+def _resume(spread: Spread, offer: Offer) -> None:
+    op, dim, split = offer.op, offer.dim, offer.split
+    is_runs = (
+        len(split.axes) == 1 and MICROBATCH not in split.axes and split.extent == shape(offer.value)[dim]
+    )
+    margins = _margins(op.node, dim) if is_runs else None
+    if margins is None or any(at == dim for at, _ in op.splits(offer.places)):
+        return
+    shares = [share * split.stride for share in split.shares]
+    # A cut that takes much of a rank's share is no shift, and would leave that rank idle.
+    if not all(
+        type(it) is int and 2 * abs(it) <= shares[at] for it, at in zip(margins, (0, -1), strict=True)
+    ):
+        return
+    shares[0] += margins[0]
+    shares[-1] += margins[1]
+    if not all(share > 0 for share in (*shares, *split.shares)):
+        return
+    (after,) = deal(spread.state.mesh, split.axes, shares)
+
+    def named(places: Places, name: str) -> tuple[Places]:
+        return ({key: place for key, place in places.items() if place.dim != dim} | {name: Place(dim)},)
+
+    op.rule = replace(
+        op.rule,
+        sizes={**op.rule.sizes, "before": split.extent, "after": after.extent},
+        operands=named(op.rule.operands[0], "before"),
+        results=named(op.rule.results[0], "after"),
+        complete=frozenset(split.axes),
+        local=functools.partial(_shard, dim=dim, margins=margins, axes=split.axes, last=len(shares) - 1),
+    )
+    op.factor_splits += (FactorSplit("before", split), FactorSplit("after", after))
+    op.placed = True
+    spread.to_users(op.node, dim, after).run()
+
+
+def _shard(local: Local, dim: int, margins: tuple[int, int], axes: Axes, last: int) -> fx.Node:
+    node, member, held = local.node, local.member(axes), local.operand_shape(0)
+    before, after = margins[0] * (member == 0), margins[1] * (member == last)
+    x = local.arg("grad_output" if node.target is aten.slice_backward.default else "self")
+    if node.target is aten.slice.Tensor:
+        return local.call(aten.slice.Tensor, x, dim, -before, held[dim] + after)
+    value = argument(node, "value") if node.target is aten.constant_pad_nd.default else 0
+    return local.call(
+        aten.constant_pad_nd.default, x, [0, 0] * (len(held) - 1 - dim) + [before, after], value
+    )
