@@ -58,6 +58,13 @@ def trilinear(node: fx.Node) -> Rule:
     return Rule.of(node, ins, [result])
 
 
+@rule(aten.linalg_solve_triangular.default)
+def triangular_solve(node: fx.Node) -> Rule:
+    """Each column of the right side is a system of its own or, with `left=False`, each row."""
+    sides = "_ n" if argument(node, "left") else "n _"
+    return Rule.parse(node, f"... _ _, ... {sides} -> ... {sides}")
+
+
 @rule(aten._euclidean_dist.default, aten._cdist_forward.default)
 def distances(node: fx.Node) -> Rule:
     return Rule.parse(node, "... m _, ... n _ -> ... m n")

@@ -18,8 +18,8 @@ aten = torch.ops.aten
 
 # Slow to sample, and made only of ops that other samples reach or that have no rule.
 _LEFT_OUT = re.compile(
-    r"linalg\.(?!vector_norm|cross)|special\.|signal\.|masked\.|^lu|sparse|jiterator|svd|pca|qr$|quantile"
-    r"|grid_sampler_3d|fractional|histogram|unique|chalf|cholesky|segment|linear_cross_entropy|attention"
+    r"linalg\.(?!vector_norm|cross|solve_triangular)|special\.|signal\.|masked\.|^lu|sparse|jiterator|svd"
+    r"|pca|qr$|quantile|grid_sampler_3d|fractional|histogram|unique|chalf|cholesky|segment|linear_cross_entropy|attention"
     r"|gradient|diff|cov$|corrcoef|trapz|trapezoid"
 )
 
