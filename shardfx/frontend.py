@@ -238,6 +238,11 @@ class Compiler:
             return replace(cut, varying={name: it for name, it in shapes.items() if varies(it)})
 
         traces = {count: self._capture(piece(count)) for count in dict.fromkeys(batch.pieces)}
+        if skips := next(iter(traces.values())).skips:
+            raise CompileError(
+                f"{skips.modules[0]} is skipped at random, which exact=false cannot do for each microbatch "
+                "apart. Remove exact=false, or set layerdrop to 0."
+            )
         return join_microbatches([traces[count] for count in batch.pieces], batch.pieces, types)
 
     def _write_dump(self, pass_name: str, graph: fx.Graph) -> None:

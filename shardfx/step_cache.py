@@ -91,7 +91,10 @@ class StepCache:
         with self.shards.world.guard(name):
             values = step.run([self.value(port, step, call, parameters) for port in program.inputs])
         results, gradients = {}, {}
+        untouched = step.trace.skips.untouched(call_key(self.seed, self.counter)) if step.trace.skips else ()
         for port, value in zip(program.outputs, values, strict=True):
+            if port in untouched:
+                continue
             if port.kind == "result":
                 results[int(port.name)] = refuse_backward(value)
             elif port.kind == "grad":

@@ -22,7 +22,7 @@ from shardfx.compiler.torch_private import SHORTCUT_PROBES, DataDependentOutputE
 
 aten = torch.ops.aten
 
-_BRANCH = (
+BRANCH = (
     "this reads the value of a tensor in Python (if, item, tolist), which a trace cannot follow. "
     "Compute both sides and choose with torch.where, pass the value as a plain argument, "
     "or return the tensor in the loss's aux."
@@ -166,4 +166,4 @@ class ConstantValues:
                 return bool(low)
             if any(frame.f_code in SHORTCUT_PROBES for frame, _ in traceback.walk_stack(sys._getframe())):
                 return False
-        raise CompileError(_BRANCH) from None
+        raise CompileError(BRANCH) from None

@@ -66,6 +66,9 @@ class Origins:
     def _place(self, site: _Site, op: str = "") -> Origin:
         return Origin("forward", site.modules, op, site.file, site.line, self.latest.position + 1)
 
+    def of_caller(self) -> Origin:
+        return self._place(self._site(sys._getframe(1)))
+
     def of_autograd_number(self, number: int | None) -> Origin:
         return self.latest if number is None else self._by_number.get(number, self.latest)
 

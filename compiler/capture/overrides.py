@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -86,8 +86,7 @@ _OUTER = (functional.multi_head_attention_forward, torch.autograd.backward, torc
 
 
 class Replacements(TorchFunctionMode):
-    def __init__(self, device: torch.device, assign: Callable[[Tensor, Tensor], None]) -> None:
-        """`assign` handles `tensor.data = value`, which reaches no dispatcher."""
+    def __init__(self, device: torch.device, more: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()
         self._table: dict[Any, Callable[..., Any]] = {
             functional.dropout: _dropout,
@@ -95,7 +94,7 @@ class Replacements(TorchFunctionMode):
                 device.type == "cuda", *args, **kwargs
             ),
             Tensor.__deepcopy__: lambda x, memo: x.detach().clone().requires_grad_(x.requires_grad),
-            Tensor.data.__set__: assign,  # type: ignore[attr-defined]
+            **more,
         }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

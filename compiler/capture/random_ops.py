@@ -15,7 +15,9 @@ from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ops.random import RANDOM_BITS, SITE_KEY
 from shardfx.compiler.torch_private import OpOverload, TorchDispatchMode, real_tensors, schema
 
-_SITE_SEED = 0x5AFE5EED
+_SITE_SEED = (
+    0x5AFE5EED  # the generator uses the low half of a seed, and this in the high half marks it as ours
+)
 _UNIT_BITS = 24  # what a float32 in [0, 1) can hold
 
 
@@ -122,7 +124,7 @@ def _draw(key: Tensor, op: OpOverload, a: Arguments) -> Any:
     name = op.__name__.split(".")[0]
     if a.get("generator") is not None:
         raise CompileError(f"{name} is given its own generator. Leave it out, and pass seed= to compile.")
-    if torch.default_generator.initial_seed() != _SITE_SEED:
+    if torch.default_generator.initial_seed() >> 32 != _SITE_SEED:
         raise CompileError("the model seeds torch's generator. Remove that, and pass seed= to compile.")
     if name == "native_dropout":
         x, keep = a["input"], 1 - a["p"]
@@ -169,6 +171,19 @@ class _Draws(TorchDispatchMode):
 def drawing_from(key: Tensor) -> Iterator[None]:
     """Make random ops draw what a compiled call with this `key` draws, leaving torch's generator alone."""
     with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(_SITE_SEED)
+        torch.default_generator.manual_seed(_SITE_SEED << 32 | _SITE_SEED)
         with _Draws(key):
             yield
+
+
+def branch_off(stream: int) -> Callable[[], None]:
+    """Take sites from another stream, numbered below 2**32, until the function that this gives is called."""
+    with real_tensors():
+        state = torch.get_rng_state()
+    torch.default_generator.manual_seed(_SITE_SEED << 32 | stream)
+
+    def go_back() -> None:
+        with real_tensors():
+            torch.set_rng_state(state)
+
+    return go_back

@@ -23,6 +23,8 @@ from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.recorder import UNREGISTERED, Recorder
 from shardfx.compiler.capture.result_grads import seed_results
 from shardfx.compiler.capture.symbolic import Symbols
+from shardfx.compiler.capture.value_reads import ValueReads
+from shardfx.compiler.capture.value_reads.layerdrop import LayerDrop
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Port, TensorType
 from shardfx.compiler.ir.mesh import Mesh
@@ -109,8 +111,16 @@ class ModelRun:
     """Traces calls of a model into one recorder. It leaves stand-ins in the model, for `Snapshot` to undo."""
 
     def __init__(
-        self, model: nn.Module, call: Call, loss: Loss | None, spec: Spec, mesh: Mesh, device: torch.device
+        self,
+        model: nn.Module,
+        call: Call,
+        loss: Loss | None,
+        spec: Spec,
+        mesh: Mesh,
+        device: torch.device,
+        drop: LayerDrop,
     ) -> None:
+        self._drop = drop
         self.model, self.call, self.loss, self.spec = model, call, loss, spec
         self.origins = Origins(model, entry=ModelRun.run.__code__)
         self.constraints = Constraints(model, spec, mesh)
@@ -200,19 +210,22 @@ class ModelRun:
         tensor.data.copy_(value.detach())
 
     @contextlib.contextmanager
-    def _tracing(self) -> Iterator[None]:
+    def _tracing(self) -> Iterator[ValueReads]:
         token = ACTIVE.set(self.constraints)
+        reads = ValueReads(self.model, self.recorder, self.origins, self._drop)
+        replacements = reads.replacements | {Tensor.data.__set__: self._assign_data}  # type: ignore[attr-defined]
         try:
             with (
+                reads.following(),
                 tracing_settings(),
                 torch.set_grad_enabled(self.call.mode in WITH_BACKWARD),
                 torch.autograd.set_multithreading_enabled(False),
                 self.recorder.active(),
                 drawing_from(self.stand_ins[KEY]),
                 GroupedMatmuls(self.spec, traced=True),
-                Replacements(self.recorder.device, self._assign_data),
+                Replacements(self.recorder.device, replacements),
             ):
-                yield
+                yield reads
         finally:
             ACTIVE.reset(token)
             torch.clear_autocast_cache()
@@ -225,13 +238,14 @@ class ModelRun:
         if self.call.mode == "autograd":
             leaves |= {Port("input_grad", name): fake for name, fake in inputs.items()}
         grads = _Gradients(leaves if backward else {})
-        with self._tracing():
+        with self._tracing() as reads:
             with precision(self.spec, self.recorder.fake_device), watch or contextlib.nullcontext():
                 result, loss = run_model(self.model, self.loss, self.call.with_tensors(inputs))
             self._refuse_hooks(self.stand_ins)
+            checked = reads.with_checks(result)
             buffers = [self.recorder.node(value) for value in self.changed_buffers().values()]
             if not backward:
-                return RunResult(result, {}, buffers)
+                return RunResult(checked, {}, buffers)
             if loss is not None and not loss.requires_grad:
                 raise CompileError(
                     "the loss depends on no trainable parameter. Unfreeze one, or call evaluate."
@@ -241,7 +255,7 @@ class ModelRun:
             self.origins.phase = "backward"
             with torch.autocast(self.recorder.fake_device.type, enabled=False):
                 torch.autograd.backward(list(roots), list(roots.values()))
-        return RunResult(result, grads.collected(), buffers)
+        return RunResult(checked, grads.collected(), buffers)
 
     def _check_leaves(self, roots: Iterable[Tensor], leaves: Iterable[Tensor]) -> None:
         """Every trainable tensor that `roots` depend on must be one of `leaves`."""

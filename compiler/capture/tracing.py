@@ -19,6 +19,8 @@ from shardfx.compiler.capture.guards.same_path import SamePath
 from shardfx.compiler.capture.precision import cast_parameters
 from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
 from shardfx.compiler.capture.run_model import ModelRun
+from shardfx.compiler.capture.value_reads.assertions import Checked
+from shardfx.compiler.capture.value_reads.layerdrop import LayerDrop, trace_with_skips
 from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.graph import Port, info, placeholders
 from shardfx.compiler.ir.mesh import Mesh
@@ -45,7 +47,8 @@ class _Rebuild:
     numbers: dict[str, int]
 
     def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        return unflatten(self.tree, self.others | {name: tensors[at] for name, at in self.numbers.items()})
+        result = unflatten(self.tree, self.others | {name: tensors[at] for name, at in self.numbers.items()})
+        return result.passed() if isinstance(result, Checked) else result
 
 
 def _take_apart(result: Any) -> tuple[list[Tensor], _Rebuild]:
@@ -98,24 +101,35 @@ def capture(
 
     With `twice`, the forward pass is always traced again, which finds code that reads a clock.
     """
-    path = SamePath() if call.varying else None
-    if path:
-        with _running(model, replace(call, varying={}), loss, spec, mesh, device) as (step, _):
-            step.swap_in()
-            step.run(backward=False, watch=path)
-    with _running(model, call, loss, spec, mesh, device) as (step, state):
-        return _trace(step, state, twice, path)
+
+    def trace(call: Call, drop: LayerDrop, twice: bool) -> Trace:
+        path = SamePath() if call.varying else None
+        if path:
+            fixed, undecided = replace(call, varying={}), LayerDrop(drop.runs_on, drop.outcomes, drop.literal)
+            with _running(model, fixed, loss, spec, mesh, device, undecided) as (step, _):
+                step.swap_in()
+                step.run(backward=False, watch=path)
+        with _running(model, call, loss, spec, mesh, device, drop) as (step, state):
+            return _trace(step, state, twice, path)
+
+    return trace_with_skips(trace, call, twice)
 
 
 @contextlib.contextmanager
 def _running(
-    model: nn.Module, call: Call, loss: Loss | None, spec: Spec, mesh: Mesh, device: torch.device
+    model: nn.Module,
+    call: Call,
+    loss: Loss | None,
+    spec: Spec,
+    mesh: Mesh,
+    device: torch.device,
+    drop: LayerDrop,
 ) -> Iterator[tuple[ModelRun, State]]:
     """Give errors their place in the user's code, and afterwards put the model back as it was."""
     original = Snapshot(State(model, loss, call.others))
     try:
         with torch.inference_mode(False):
-            step = ModelRun(model, call, loss, spec, mesh, device)
+            step = ModelRun(model, call, loss, spec, mesh, device, drop)
             try:
                 yield step, original.state
             except (PlacedError, SpecError):

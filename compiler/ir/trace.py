@@ -11,6 +11,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.mesh import Axes
+from shardfx.compiler.ir.skips import Skips
 
 # "train" gives the loss and gradients, "evaluate" the loss alone, and "forward" the model's output.
 # "autograd" gives the model's output, and then takes that output's gradients and gives the others.
@@ -35,3 +36,4 @@ class Trace:
     constraints: tuple[tuple[Axes, ...], ...]
     # Makes what the user's call returns from the `result` tensors.
     rebuild: Callable[[Sequence[torch.Tensor]], Any]
+    skips: Skips | None = None

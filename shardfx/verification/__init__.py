@@ -75,7 +75,9 @@ def verify(
     compiled = compiler.compile("train", args, kwargs)
     values |= {Port("constant", name): _real(name, x) for name, x in compiled.trace.constants.items()}
     call = call.with_tensors({name: values[Port("input", name)] for name in call.tensors})
-    eager = functools.partial(run_eagerly, model, loss, call, spec, compiled.partition.request.batch)
+    eager = functools.partial(
+        run_eagerly, model, loss, call, spec, compiled.partition.request.batch, compiled.trace.skips
+    )
     try:
         expected = eager(values)
     except Exception as error:
@@ -126,13 +128,14 @@ def _run_ranks(compiled: Compiled, values: Values) -> list[dict[Port, Tensor]]:
         region = partition.storage[port.name].region(partition.mesh, rank) if port.kind == "param" else ()
         return values[port][region].contiguous() if region else values[port]
 
-    ranks = []
+    ranks, untouched = [], trace.skips.untouched(values[Port("key", "key")]) if trace.skips else ()
     for left in simulate(programs, [{port: given(port, it.rank) for port in it.given} for it in programs]):
         results = named_results(
             trace.rebuild([left[port] for port in trace.outputs if port.kind == "result"])
         )
         buffers = {port: tensor for port, tensor in values.items() if port.kind == "buffer"}
-        ranks.append(results | buffers | {port: x for port, x in left.items() if port.kind != "result"})
+        changed = {port: x for port, x in left.items() if port.kind != "result" and port not in untouched}
+        ranks.append(results | buffers | changed)
     return ranks
 
 

@@ -15,7 +15,9 @@ from shardfx.compiler.capture.precision import parameter_dtype, precision
 from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.run_model import run_model
+from shardfx.compiler.capture.value_reads.layerdrop import drawing_as_traced
 from shardfx.compiler.ir.graph import Port
+from shardfx.compiler.ir.skips import Skips
 from shardfx.compiler.ops.random import site_key
 from shardfx.compiler.spec import Spec
 from shardfx.passes.sharding.plan_batch import Batch
@@ -31,7 +33,13 @@ def named_results(result: object) -> dict[Port, Tensor]:
 
 
 def run_eagerly(
-    model: nn.Module, loss: Loss | None, call: Call, spec: Spec, batch: Batch, values: Mapping[Port, Tensor]
+    model: nn.Module,
+    loss: Loss | None,
+    call: Call,
+    spec: Spec,
+    batch: Batch,
+    skips: Skips | None,
+    values: Mapping[Port, Tensor],
 ) -> dict[Port, Tensor]:
     """The results, gradients and buffers of one step from `values`. The model is left unchanged."""
     state = Snapshot(State(model, loss, call.others))
@@ -50,7 +58,7 @@ def run_eagerly(
             results = []
             pieces = _pieces(call, batch, values[Port("key", "key")])
             for piece, key in pieces:
-                with drawing_from(key), GroupedMatmuls(spec):
+                with drawing_as_traced(model, skips), drawing_from(key), GroupedMatmuls(spec):
                     with precision(spec, torch.device("cpu")):
                         result, scalar = run_model(model, loss, piece)
                     assert scalar is not None

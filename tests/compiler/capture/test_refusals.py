@@ -36,8 +36,8 @@ def branch(self, x):
 
 
 @refused("reads the value of a tensor")
-def layerdrop(self, x):
-    return x if torch.rand(()) < 0.1 else self.a(x)  # here
+def branch_on_a_draw_and_an_input(self, x):
+    return x if torch.rand(()) < x.mean() else self.a(x)  # here
 
 
 @refused("reads the value of a tensor")

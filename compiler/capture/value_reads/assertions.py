@@ -1,0 +1,63 @@
+"""`assert` and `if ...: raise` on a tensor's value.
+
+The trace takes the branch that goes on. The condition becomes one more result of the step, so a call that one
+process would have refused still raises, on every rank, when it ends.
+"""
+
+from __future__ import annotations
+
+import dis
+import itertools
+import linecache
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from shardfx.compiler.capture.guards.code import is_users
+from shardfx.compiler.errors import RunError
+
+
+@dataclass
+class Checked:
+    result: Any
+    failures: tuple[Tensor, ...]
+    places: tuple[str, ...]  # file:line
+
+    def passed(self) -> Any:
+        for failed, place in zip(self.failures, self.places, strict=True):
+            if failed:
+                file, _, line = place.rpartition(":")
+                raise RunError(
+                    f"{place}: the model's own check failed for this batch, so no gradient was added:\n"
+                    f"    {linecache.getline(file, int(line)).strip()}"
+                )
+        return self.result
+
+
+def passing_answer() -> bool | None:
+    """If the model is testing a condition, and raises on one answer, the other answer."""
+    stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frame = next((it for it in stack if is_users(it.f_globals.get("__name__"))), None)
+    if frame is None:
+        return None
+    code = list(dis.get_instructions(frame.f_code))
+    at = max(number for number, it in enumerate(code) if it.offset <= frame.f_lasti)
+    at += code[at].opname == "TO_BOOL"
+    jump = code[at]
+    if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("_TRUE", "_FALSE")):
+        return None
+    jumps_on = jump.opname.endswith("_TRUE")
+    if _raises(code[at + 1 :]):
+        return jumps_on
+    return not jumps_on if _raises([it for it in code if it.offset >= jump.argval]) else None
+
+
+def _raises(code: Sequence[dis.Instruction]) -> bool:
+    straight = itertools.takewhile(
+        lambda it: it.opcode not in dis.hasjrel and "RETURN" not in it.opname, code
+    )
+    return any(it.opname == "RAISE_VARARGS" for it in straight)

@@ -1,0 +1,253 @@
+"""Branches on a random draw that skip a module, as in `if torch.rand(()) < p: continue`.
+
+A program for each outcome would mean 2**layers of them. So the trace takes the branch that runs the module,
+and keeps its input or its output with `where`. That is a guess at what the other branch does. It is checked
+by tracing the model's own code under outcomes that show every pair of branches in all four ways.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from shardfx.compiler.capture.call import Call
+from shardfx.compiler.capture.constant_values import BRANCH, reads_operands
+from shardfx.compiler.capture.errors import refusal
+from shardfx.compiler.capture.random_ops import branch_off
+from shardfx.compiler.capture.recorder import Recorder, tensors_in
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.graph import Origin, Port, body, info, outputs, phase
+from shardfx.compiler.ir.skips import Gate, Reach, Skips
+from shardfx.compiler.ir.trace import WITH_LOSS, Trace
+
+_OTHER = (
+    "this branches on a random draw, and the branch does more than skip one module that maps a tensor to one "
+    "of its shape. Compute both sides and choose with torch.where, or set the probability to 0."
+)
+_GRADS = {"param": "grad", "input": "input_grad"}
+
+
+@dataclass
+class LayerDrop:
+    """How one trace treats such branches, and what it found."""
+
+    runs_on: bool = False  # the value of a condition for which its module runs
+    outcomes: Sequence[bool] | None = None  # whether each is skipped; by default that is left to the draws
+    literal: bool = False  # whether the model's code is told those outcomes
+    origins: list[Origin] = field(default_factory=list)  # of each branch
+    modules: list[str] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)  # of each gate's `where`
+
+
+class Branches:
+    """Follows one run of a model. It has hooks only from the first branch on a draw to the end of the run."""
+
+    def __init__(
+        self, model: nn.Module, recorder: Recorder, drop: LayerDrop, hooks: contextlib.ExitStack
+    ) -> None:
+        self._model, self._recorder, self._drop, self._hooks = model, recorder, drop, hooks
+        # A run that only checks that the first can be repeated must not replace what that found.
+        self._found = LayerDrop() if drop.origins else drop
+        self._answers: dict[fx.Node, bool] = {}
+        self._waiting: tuple[int, Tensor] | None = None
+        self._gates: dict[str, tuple[int, Tensor]] = {}
+        self._streams = _Streams()
+
+    def read(self, condition: Tensor) -> bool:
+        """`bool(condition)`, for one whose value is not known."""
+        node = self._recorder.node(condition)
+        if condition.dtype != torch.bool or not _is_draw(node):
+            raise CompileError(BRANCH) from None
+        if node not in self._answers:
+            drop, number = self._drop, len(self._answers)
+            self._found.origins.append(info(node).origin)
+            if self._waiting or phase(node) == "backward" or (drop.outcomes and number >= len(drop.outcomes)):
+                raise CompileError(_OTHER)
+            if not number:
+                self._hooks.enter_context(_hooked(self._model.named_modules(), self._enter, self._leave))
+            skips = bool(drop.literal and drop.outcomes and drop.outcomes[number])
+            self._answers[node] = drop.runs_on != skips
+            self._waiting = None if skips else (number, condition)
+        return self._answers[node]
+
+    def _enter(self, name: str, *_: object) -> None:
+        if self._waiting:
+            if name in self._gates:
+                raise CompileError(_OTHER)
+            self._gates[name], self._waiting = self._waiting, None
+        if name in self._gates:
+            self._streams.enter(name)
+
+    def _leave(self, name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        if name not in self._gates or self._streams.leave(name) or self._drop.literal:
+            return None
+        number, condition = self._gates[name]
+        given = next(iter(tensors_in((args, kwargs))), None)
+        made, *rest = output if type(output) is tuple else (output,)
+        if given is None or not isinstance(made, Tensor) or given.shape != made.shape:
+            raise CompileError(_OTHER)
+        if self._drop.outcomes is not None:
+            kept = given if self._drop.outcomes[number] else made
+        else:
+            kept = torch.where((~condition if self._drop.runs_on else condition).view(()), given, made)
+        # Checkpointing calls the module again in backward.
+        if name not in self._found.modules:
+            self._found.modules.append(name)
+            self._found.positions.append(info(self._recorder.node(kept)).origin.position)
+        return (kept, *rest) if type(output) is tuple else kept
+
+
+class _Streams:
+    """Gives each skippable module random values of its own, so that skipping it changes no others."""
+
+    def __init__(self) -> None:
+        self._returns: dict[str, Callable[[], None]] = {}
+
+    def enter(self, name: str, *_: object) -> None:
+        self._returns[name] = branch_off(zlib.crc32(name.encode()))
+
+    def leave(self, name: str, *_: object) -> None:
+        self._returns.pop(name)()
+
+
+def drawing_as_traced(model: nn.Module, skips: Skips | None) -> contextlib.AbstractContextManager[None]:
+    """For an eager run that is to draw what the trace does."""
+    streams, names = _Streams(), skips.modules if skips else ()
+    return _hooked([(name, model.get_submodule(name)) for name in names], streams.enter, streams.leave)
+
+
+@contextlib.contextmanager
+def _hooked(modules: Iterable[tuple[str, nn.Module]], enter: Any, leave: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as handles:
+        for name, module in modules:
+            handles.enter_context(
+                module.register_forward_pre_hook(functools.partial(enter, name), prepend=True)
+            )
+            handles.enter_context(
+                module.register_forward_hook(functools.partial(leave, name), with_kwargs=True)
+            )
+        yield
+
+
+def trace_with_skips(trace: Callable[[Call, LayerDrop, bool], Trace], call: Call, checked: bool) -> Trace:
+    """`trace(call, drop, twice)` traces once. A model with no such branch is traced only that once."""
+    errors = []
+    for runs_on in (False, True):
+        drop = LayerDrop(runs_on)
+        try:
+            found = trace(call, drop, checked)
+        except CompileError as error:
+            if _OTHER.partition(".")[0] not in str(error):
+                raise
+            errors.append(error)
+            continue
+        if not drop.origins:
+            return found
+        if skips := _skips(found, drop):
+            forward = replace(call, mode="evaluate" if call.mode in WITH_LOSS else "forward")
+            trials = _pairwise(len(drop.origins))
+            if all(_holds(trace, forward, drop, skips, it) for it in (trials if checked else trials[:1])):
+                return replace(found, skips=skips)
+        errors.append(CompileError(str(refusal(drop.origins[0], _OTHER))))
+    raise errors[0]
+
+
+def _pairwise(count: int) -> list[tuple[bool, ...]]:
+    """Two numbers differ in some bit, so their branches go both ways apart. The first skips all."""
+    bits = range((count - 1).bit_length())
+    apart = [tuple(at >> bit & 1 == side for at in range(count)) for bit in bits for side in (0, 1)]
+    return [(True,) * count, *apart]
+
+
+def _holds(
+    trace: Callable[[Call, LayerDrop, bool], Trace],
+    call: Call,
+    drop: LayerDrop,
+    skips: Skips,
+    outcomes: tuple[bool, ...],
+) -> bool:
+    told = LayerDrop(drop.runs_on, outcomes, literal=True)
+    try:
+        literal = trace(call, told, False)
+        guessed = trace(call, LayerDrop(drop.runs_on, outcomes), False)
+    except CompileError:
+        return False
+    dropped = skips.without(outcomes)
+    expected = {port: value for port, value in _expressions(guessed).items() if port not in dropped}
+    return len(told.origins) == len(outcomes) and _expressions(literal) == expected
+
+
+def _expressions(trace: Trace) -> dict[Port, int]:
+    """Hashes that are equal for outputs that apply the same ops to the same values."""
+    hashes: dict[fx.Node, int] = {}
+    for node in trace.graph.nodes:
+        port = None if node.op == "output" else info(node).port
+        if port and port.kind == "constant":
+            value = trace.constants[port.name]
+            hashes[node] = hash((value.shape, value.is_meta or repr(value.sum().item())))
+        else:
+            hashes[node] = hash(port or (node.target, repr(fx.map_arg((node.args, node.kwargs), hashes.get))))
+    return {port: hashes[node] for port, node in zip(trace.outputs, outputs(trace.graph), strict=True)}
+
+
+def _skips(trace: Trace, drop: LayerDrop) -> Skips | None:
+    choices = {
+        info(node).origin.position: node
+        for node in body(trace.graph)
+        if node.target is torch.ops.aten.where.self and phase(node) == "forward"
+    }
+    if len(drop.modules) != len(drop.origins) or not choices.keys() >= set(drop.positions):
+        return None
+    numbers = {choices[position]: number for number, position in enumerate(drop.positions)}
+    leaving = dict(zip(trace.outputs, outputs(trace.graph), strict=True))
+    changed = {port: info(node).origin.modules for port, node in leaving.items() if port.kind == "buffer"}
+    gates = tuple(
+        Gate(
+            _reach(node.all_input_nodes[1:2], numbers),
+            _reach(node.all_input_nodes[-1:], numbers),
+            frozenset(port for port, modules in changed.items() if name in modules),
+        )
+        for node, name in zip(numbers, drop.modules, strict=True)
+    )
+    results = _reach([node for port, node in leaving.items() if port.kind == "result"], numbers)
+    return Skips(tuple(drop.modules), _on_host([node.all_input_nodes[0] for node in numbers]), gates, results)
+
+
+def _ancestors(nodes: Iterable[fx.Node], stops: Mapping[fx.Node, int]) -> set[fx.Node]:
+    found, waiting = set(), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found.add(node)
+            waiting += node.all_input_nodes if node not in stops and reads_operands(node) else ()
+    return found
+
+
+def _reach(nodes: Iterable[fx.Node], gates: Mapping[fx.Node, int]) -> Reach:
+    found = _ancestors(nodes, gates)
+    ports = [port for node in found if (port := info(node).port) and port.kind in _GRADS]
+    grads = frozenset(Port(_GRADS[port.kind], port.name) for port in ports)  # type: ignore[arg-type]
+    return Reach(grads, frozenset(gates[node] for node in found if node in gates))
+
+
+def _is_draw(node: fx.Node) -> bool:
+    """Whether it depends on the call's key and on nothing else."""
+    found = _ancestors([node], {})
+    closed = all(found.issuperset(it.all_input_nodes) for it in found)
+    return closed and {port.kind for it in found if (port := info(it).port)} == {"key"}
+
+
+def _on_host(conditions: Sequence[fx.Node]) -> fx.Graph:
+    graph, copies, needed = fx.Graph(), dict[fx.Node, fx.Node](), _ancestors(conditions, {})
+    for node in filter(needed.__contains__, conditions[0].graph.nodes):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        if "device" in node.kwargs:
+            copies[node].update_kwarg("device", torch.device("cpu"))
+    graph.output(tuple(copies[node] for node in conditions))
+    return graph

@@ -1,0 +1,54 @@
+"""What `.item()` gives in a trace, in place of a number."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from shardfx.compiler.capture.constant_values import BRANCH
+from shardfx.compiler.capture.errors import refusal
+from shardfx.compiler.ir.graph import Origin
+
+
+class Opaque:
+    """Refuses what Python would answer without the value. It has slots, so no walk finds tensors in it."""
+
+    __slots__ = ("origin",)
+    origin: Origin
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise refusal(self.origin, BRANCH)
+
+    __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __format__ = refuse
+
+
+class Unread(Opaque):
+    """It may be compared, asserted, or be the size of a split. It must be `used` so by the end of the run."""
+
+    __slots__ = ("_all", "used", "value")
+
+    def __init__(self, value: Tensor, origin: Origin, everyone: list[Unread]) -> None:
+        self.value, self.origin, self.used, self._all = value, origin, False, everyone
+        everyone.append(self)
+
+    def __bool__(self) -> bool:  # type: ignore[override]
+        self.used = True
+        return bool(self.value)
+
+    def _compare(self, compare: Any, other: Any) -> Unread:
+        self.used = True
+        if isinstance(other, Unread):
+            other.used, other = True, other.value
+        return Unread(compare(self.value, other), self.origin, self._all)
+
+    __lt__, __le__, __eq__, __ne__, __ge__, __gt__ = (  # type: ignore[assignment]
+        functools.partialmethod(_compare, operator.lt),
+        functools.partialmethod(_compare, operator.le),
+        functools.partialmethod(_compare, operator.eq),
+        functools.partialmethod(_compare, operator.ne),
+        functools.partialmethod(_compare, operator.ge),
+        functools.partialmethod(_compare, operator.gt),
+    )
