@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from shardfx.compiler.ops.attention import Attention
+from shardfx.compiler.ops.ctc import CTC
 from shardfx.compiler.ops.grouped import grouped_matmul
 from shardfx.compiler.ops.head import HEAD, HEAD_BACKWARD
 from shardfx.compiler.ops.random import RANDOM_BITS, SITE_KEY
@@ -99,6 +100,10 @@ def _indexing_calls():
 
 
 def _other_calls():
+    lengths = torch.tensor([6, 5, 4]), torch.tensor([2, 1, 2])
+    yield from _record(
+        CTC, _x(6, 3, 5).detach().log_softmax(-1), torch.randint(1, 5, (3, 2)), *lengths, 0, False
+    )
     x, channel, spread = _x(3, 4, 6, 6), _x(4), torch.rand(4, dtype=torch.float64)
     for function in (
         lambda x: x.reshape(6, 2, 9, 4),

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from shardfx.compiler.capture.constant_values import BRANCH
 from shardfx.compiler.capture.errors import PlacedError
@@ -15,6 +17,7 @@ from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.capture.value_reads.assertions import Checked, passing_answer
+from shardfx.compiler.capture.value_reads.ctc import Selected, ctc_loss
 from shardfx.compiler.capture.value_reads.layerdrop import Branches, LayerDrop
 from shardfx.compiler.capture.value_reads.ragged_splits import replacing_split
 from shardfx.compiler.capture.value_reads.unread import Opaque, Unread
@@ -27,12 +30,15 @@ class ValueReads:
     def __init__(self, model: nn.Module, recorder: Recorder, origins: Origins, drop: LayerDrop) -> None:
         self._origins, self._hooks = origins, contextlib.ExitStack()
         self._branches = Branches(model, recorder, drop, self._hooks)
-        self._unread: list[Unread] = []
+        self._unread: list[Opaque] = []
         self._failures: list[Tensor] = []
         self._places: list[str] = []
         self.replacements: dict[Any, Callable[..., Any]] = {
             Tensor.__bool__: self._bool,
             Tensor.item: self._item,
+            Tensor.masked_select: self._select,
+            torch.masked_select: self._select,
+            functional.ctc_loss: functools.partial(ctc_loss, self._require),
             **{function: replacing_split(function) for function in (Tensor.split, torch.split)},
         }
 
@@ -67,11 +73,22 @@ class ValueReads:
         except CompileError:
             if (answer := passing_answer()) is None:
                 return self._branches.read(condition)
-        if self._origins.phase == "forward":
-            origin, truth = self._origins.of_caller(), condition.reshape(()).bool()
-            self._failures.append(~truth if answer else truth.clone())
-            self._places.append(f"{origin.file}:{origin.line}")
+        self._require(condition.reshape(()).bool() == answer)
         return answer
+
+    def _require(self, holds: Tensor) -> None:
+        # Checkpointing makes the same checks again in backward.
+        if self._origins.phase == "forward":
+            origin = self._origins.of_caller()
+            self._failures.append(~holds)
+            self._places.append(f"{origin.file}:{origin.line}")
+
+    def _select(self, input: Tensor, mask: Tensor) -> Any:
+        try:
+            return input.masked_select(mask)
+        except CompileError as error:
+            self._unread.append(Selected(input, mask, self._origins.of_caller(), str(error)))
+            return self._unread[-1]
 
     def _item(self, tensor: Tensor) -> Any:
         try:

@@ -86,7 +86,10 @@ class Branches:
             self._streams.enter(name)
 
     def _leave(self, name: str, _: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
-        if name not in self._gates or self._streams.leave(name) or self._drop.literal:
+        if name not in self._gates:
+            return None
+        self._streams.leave(name)
+        if self._drop.literal:
             return None
         number, condition = self._gates[name]
         given = next(iter(tensors_in((args, kwargs))), None)

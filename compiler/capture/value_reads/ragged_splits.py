@@ -39,7 +39,8 @@ class _Part(Opaque):
     def __init__(
         self, split: _Split, number: int, function: Any = None, args: Any = (), kwargs: Any = None
     ) -> None:
-        self.split, self.number, self.origin = split, number, split.counts[number].origin
+        super().__init__(split.counts[number].origin)
+        self.split, self.number = split, number
         self.function, self.args, self.kwargs = function, args, kwargs or {}
 
     @classmethod

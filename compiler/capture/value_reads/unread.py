@@ -16,11 +16,13 @@ from shardfx.compiler.ir.graph import Origin
 class Opaque:
     """Refuses what Python would answer without the value. It has slots, so no walk finds tensors in it."""
 
-    __slots__ = ("origin",)
-    origin: Origin
+    __slots__ = ("message", "origin", "used")
+
+    def __init__(self, origin: Origin, message: str = BRANCH) -> None:
+        self.origin, self.message, self.used = origin, message, False
 
     def refuse(self, *_: object) -> NoReturn:
-        raise refusal(self.origin, BRANCH)
+        raise refusal(self.origin, self.message)
 
     __bool__ = __eq__ = __ne__ = __hash__ = __str__ = __format__ = refuse
 
@@ -28,10 +30,11 @@ class Opaque:
 class Unread(Opaque):
     """It may be compared, asserted, or be the size of a split. It must be `used` so by the end of the run."""
 
-    __slots__ = ("_all", "used", "value")
+    __slots__ = ("_all", "value")
 
-    def __init__(self, value: Tensor, origin: Origin, everyone: list[Unread]) -> None:
-        self.value, self.origin, self.used, self._all = value, origin, False, everyone
+    def __init__(self, value: Tensor, origin: Origin, everyone: list[Opaque]) -> None:
+        super().__init__(origin)
+        self.value, self._all = value, everyone
         everyone.append(self)
 
     def __bool__(self) -> bool:  # type: ignore[override]
@@ -44,7 +47,7 @@ class Unread(Opaque):
             other.used, other = True, other.value
         return Unread(compare(self.value, other), self.origin, self._all)
 
-    __lt__, __le__, __eq__, __ne__, __ge__, __gt__ = (  # type: ignore[assignment]
+    __lt__, __le__, __eq__, __ne__, __ge__, __gt__ = (
         functools.partialmethod(_compare, operator.lt),
         functools.partialmethod(_compare, operator.le),
         functools.partialmethod(_compare, operator.eq),
