@@ -30,6 +30,15 @@ def autocast_operand(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if casts else x
 
 
+def _set_item(x: Tensor, index: Any, value: Any) -> None:
+    """The gradient of a value that goes wherever a mask is set would pass through a data-dependent shape."""
+    masked = isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == x.shape[: index.dim()]
+    if masked and isinstance(value, Tensor) and value.requires_grad and value.dim() <= x.dim() - index.dim():
+        x.copy_(torch.where(index[..., *[None] * (x.dim() - index.dim())], value, x))
+    else:
+        x[index] = value
+
+
 def _four_dims(x: Tensor, batch: torch.Size) -> Tensor:
     """With the leading dims broadcast to `batch` and merged into one, unless all of them are 1."""
     if x.dim() < 4:
@@ -94,6 +103,7 @@ class Replacements(TorchFunctionMode):
                 device.type == "cuda", *args, **kwargs
             ),
             Tensor.__deepcopy__: lambda x, memo: x.detach().clone().requires_grad_(x.requires_grad),
+            Tensor.__setitem__: _set_item,
             **more,
         }
 

@@ -198,6 +198,11 @@ def branches_on_constants(self, x):
     return self.a(x)[positions.nonzero()[:, 0]] if torch.ones_like(x).all() else x
 
 
+def masked_with(hidden, mask, token):
+    hidden[mask] = token
+    return hidden
+
+
 FORWARDS = {
     "custom function": lambda self, x: self.b(Doubled.apply(self.a(x))),
     "unused layer": lambda self, x: self.a(x),
@@ -208,6 +213,7 @@ FORWARDS = {
     "plain tensor attribute": lambda self, x: self.a(x) * self.plain,
     "functools cache": lambda self, x: self.a(x) * cached_ramp(6),
     "global cache": lambda self, x: self.a(x) * global_ramp(6),
+    "a learned vector where a mask is set": lambda self, x: masked_with(self.a(x), x[:, 0] > 0, self.a.bias),
     "layerdrop of zero": lambda self, x: x if torch.rand(()) < 0.0 else self.a(x),
     "distribution": lambda self, x: torch.distributions.Normal(self.a(x), self.b(x).exp()).rsample(),
     "dropout in place": lambda self, x: functional.dropout(self.a(x), 0.5, inplace=True),
