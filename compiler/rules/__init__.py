@@ -11,6 +11,7 @@ from shardfx.compiler.ir.graph import result_types
 from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the table)
     attention,
     convolutions,
+    ctc,
     experts,
     factories,
     fused_cuda,

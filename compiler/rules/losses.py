@@ -9,7 +9,6 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import argument, shape
-from shardfx.compiler.ops.ctc import CTC
 from shardfx.compiler.rules.builders import alike, aten, by_name, contiguous, dims, relate, shape_of
 from shardfx.compiler.rules.local_index import slots
 from shardfx.compiler.rules.rule import Local, Name, Rule
@@ -102,8 +101,3 @@ for _op in _ELEMENTWISE:
     expansion(_op, when=_is_mean)(functools.partial(_elementwise_mean, _op))
 for _op in _BACKWARDS:
     expansion(_op, when=_is_mean)(functools.partial(_elementwise_mean_backward, _op))
-
-
-@rule(CTC)
-def ctc(node: fx.Node) -> Rule:
-    return Rule.parse(node, "_ row _, row _, row, row -> row, _ row _")
