@@ -259,10 +259,8 @@ def profiling() -> bool:
     return torch._C._autograd._profiler_enabled()
 
 
-def local_shard(dtensor: Any) -> torch.Tensor:
-    """A DTensor's own shard, in a hundredth of the time that `to_local` takes."""
-    shard: torch.Tensor = dtensor._local_tensor
-    return shard
+# A DTensor's own shard, in a hundredth of the time that `to_local` takes.
+local_shard: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor")
 
 
 def dtensor_spec(
@@ -294,12 +292,16 @@ def compute_local_shard(kind: Any, compute: Callable[[Any], torch.Tensor]) -> No
 
 
 def adopt_dtensor_subclass(kind: Any) -> None:
-    """Let optimizers and clipping choose `foreach` for a class, as they do for the exact types they know."""
+    """Have torch call a class's `__torch_dispatch__`, and choose `foreach` for it as for the types it knows."""
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
 
     for_optimizers.append(kind)
     for_clipping.append(kind)
+    if torch.__version__ < "2.13":  # which takes any subclass for a plain DTensor, unless the op has a rule
+        for name in torch._C._dispatch_get_all_op_names():
+            rules = torch._library.simple_registry.singleton.find(name).torch_dispatch_rules
+            rules.register(kind, kind.__torch_dispatch__.__func__)
 
 
 def collectives_begun(group: Any) -> int:

@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,7 @@ Rule = Callable[[OpOverload, Args, Kwargs], Any]
 # Elementwise, though torch does not tag them so.
 _UNTAGGED = {"_to_copy", "_pin_memory", "copy", "fill", "zero", "floor_divide", "masked_fill"}
 _UNTAGGED |= {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")}
+_SHARDING = operator.attrgetter("sharding")
 _FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
 
 
@@ -140,6 +142,12 @@ def _foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 def _shards(values: list[Any], shardings: list[Sharding | None]) -> Any:
     if not values or not isinstance(values[0], Tensor):
+        return values
+    # The usual lists take no loop in Python: an optimizer's like tensors, and its counts of steps.
+    kinds = set(map(type, values))
+    if kinds == {ShardedTensor} and list(map(_SHARDING, values)) == shardings:
+        return list(map(local_shard, values))
+    if kinds == {Tensor} and not any(map(Tensor.dim, values)):
         return values
     found = []
     for value, sharding in zip(values, shardings, strict=True):
