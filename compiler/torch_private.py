@@ -292,7 +292,7 @@ def compute_local_shard(kind: Any, compute: Callable[[Any], torch.Tensor]) -> No
 
 
 def adopt_dtensor_subclass(kind: Any) -> None:
-    """Have torch call a class's `__torch_dispatch__`, and choose `foreach` for it as for the types it knows."""
+    """Have torch call a class's `__torch_dispatch__`, and choose `foreach` for it as for its own types."""
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
 

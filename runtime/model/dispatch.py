@@ -49,7 +49,8 @@ def rule_for(op: OpOverload) -> Rule:
         return _RULES[op]
     if "c10d" in op.namespace:
         return _communication
-    if parts := composite_kernel(op):  # which autograd has taken apart already, except in inference mode
+    # Autograd has taken these apart already, except in inference mode.
+    if parts := composite_kernel(op, "cpu"):
         return lambda _, args, kwargs: parts(*args, **kwargs)
     if torch.Tag.nondeterministic_seeded in op.tags:
         return on_wholes
