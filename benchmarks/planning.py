@@ -1,73 +1,92 @@
-"""How long planning Llama-3-8B for 512 ranks takes, and how that grows with ranks and with layers.
+"""How long planning Llama-3-8B for 512 ranks takes, and how that grows with microbatches, ranks and layers.
 
-Each case is a whole `shardfx plan` command in a fresh process, imports included.
+The yardstick is one forward and backward of the same model on fake tensors, which any tracer must pay.
+Each case has a fresh process. Imports and building the model are left out, and the summary is included.
 """
 
 from __future__ import annotations
 
-import json
-import os
-import subprocess
-import sys
-import tempfile
+import multiprocessing
+import resource
 import time
-from pathlib import Path
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "architectures": ["LlamaForCausalLM"],
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-    "dtype": "bfloat16",
-}
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import shardfx
+
 SEQ = 8192
-MICROBATCHES = 8
-SPEC = f"""\
+SPEC = """\
 mesh pp=4 dp=* tp=8
 input ** (dp, ...)
-param **.{{embed_tokens,lm_head}}.weight (tp, _)
-param **.{{q,k,v,gate,up}}_proj.weight (tp, _)
-param **.{{o,down}}_proj.weight (_, tp)
+param **.{embed_tokens,lm_head}.weight (tp, _)
+param **.{q,k,v,gate,up}_proj.weight (tp, _)
+param **.{o,down}_proj.weight (_, tp)
 fsdp dp
-microbatches {MICROBATCHES}
 pipeline pp
 """
+# Layers, the size of dp, and microbatches.
+CASES = ((32, 16, 8), (32, 16, 64), (32, 512, 8), (128, 16, 8))
 
 
-def measure(layers: int, dp: int) -> tuple[float, float, int]:
-    """Seconds on the clock, seconds of CPU, and the peak of resident bytes."""
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(LLAMA_3_8B | {"num_hidden_layers": layers}))
-        spec = Path(folder, "llama.shard")
-        spec.write_text(SPEC)
-        command = [sys.executable, "-m", "shardfx", "plan", f"hf:{folder}", str(spec)]
-        command += [f"--batch={dp * MICROBATCHES}", f"--seq={SEQ}", f"--world-size={32 * dp}"]
-        start = time.perf_counter()
-        with subprocess.Popen(
-            command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True
-        ) as process:
-            complaints = process.stderr.read()
-            _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise RuntimeError(f"planning failed:\n{complaints}")
-        peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, peak_bytes
+def llama_3_8b(layers: int) -> LlamaForCausalLM:
+    config = LlamaConfig(
+        hidden_size=4096,
+        intermediate_size=14336,
+        num_hidden_layers=layers,
+        num_attention_heads=32,
+        num_key_value_heads=8,
+        vocab_size=128256,
+        max_position_embeddings=SEQ,
+    )
+    return LlamaForCausalLM._from_config(config, dtype=torch.bfloat16).train()
+
+
+def fake_step(layers: int, dp: int, microbatches: int) -> Callable[[], object]:
+    mode = FakeTensorMode()
+    with mode:
+        model, tokens = llama_3_8b(layers), torch.zeros(dp * microbatches, SEQ, dtype=torch.long)
+
+    def run() -> None:
+        with mode:
+            model(input_ids=tokens, labels=tokens).loss.backward()
+
+    return run
+
+
+def planning(layers: int, dp: int, microbatches: int) -> Callable[[], object]:
+    with torch.device("meta"):
+        model, tokens = llama_3_8b(layers), torch.zeros(dp * microbatches, SEQ, dtype=torch.long)
+    plan, spec = shardfx.plan, f"{SPEC}microbatches {microbatches}"
+    return lambda: str(plan(model, spec, example={"input_ids": tokens, "labels": tokens}, world_size=32 * dp))
+
+
+def _timed(make: Callable[..., Callable[[], object]], *case: int) -> tuple[float, int]:
+    run, began = make(*case), time.process_time()
+    run()
+    return time.process_time() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def measure(make: Callable[..., Callable[[], object]], *case: int) -> tuple[float, int]:
+    """Seconds of CPU, and the peak of resident bytes."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_timed, make, *case).result()
 
 
 def main() -> None:
-    print(f"Planning Llama-3-8B: sequence {SEQ}, mesh pp=4 dp=* tp=8, fsdp, {MICROBATCHES} microbatches")
-    print("layers   ranks  seconds  CPU seconds  CPU over the first  peak GB")
+    yardstick, _ = measure(fake_step, *CASES[0])
+    print(f"Planning Llama-3-8B: sequence {SEQ}, mesh pp=4 dp=* tp=8, fsdp")
+    print(f"One forward and backward on fake tensors takes {yardstick:.2f} CPU seconds.")
+    print("layers   ranks  microbatches  CPU seconds  over the fake step  over the first  peak GB")
     first = None
-    for layers, dp in ((32, 16), (32, 512), (128, 16)):
-        seconds, cpu_seconds, peak_bytes = measure(layers, dp)
-        first = first or cpu_seconds
-        times = f"{seconds:9.1f}{cpu_seconds:13.1f}{cpu_seconds / first:20.2f}"
-        print(f"{layers:6}{32 * dp:8}{times}{peak_bytes / 1e9:9.2f}", flush=True)
+    for layers, dp, microbatches in CASES:
+        seconds, peak_bytes = measure(planning, layers, dp, microbatches)
+        first = first or seconds
+        times = f"{seconds:13.1f}{seconds / yardstick:20.2f}{seconds / first:16.2f}"
+        print(f"{layers:6}{32 * dp:8}{microbatches:14}{times}{peak_bytes / 1e9:9.2f}", flush=True)
 
 
 if __name__ == "__main__":
