@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Mapping
@@ -56,7 +57,7 @@ class Mesh:
 
     def group(self, axes: Axes, rank: int) -> tuple[int, ...]:
         """The ranks that differ from `rank` only along `axes`, ascending."""
-        return tuple(self.rank(at) for at in self.members(self.ordered(axes), self.coordinates(rank)))
+        return _group(self, self.ordered(axes), rank)
 
     def with_axis(self, axis: str, size: int) -> Mesh:
         """This mesh under one more, major, axis. Ranks keep their numbers at its coordinate 0."""
@@ -64,3 +65,12 @@ class Mesh:
 
     def __str__(self) -> str:
         return " ".join(f"{axis}={size}" for axis, size in zip(self.axes, self.sizes, strict=True))
+
+
+@functools.lru_cache(maxsize=64)
+def _group(mesh: Mesh, axes: Axes, rank: int) -> tuple[int, ...]:
+    at, ranks = mesh.coordinates(rank), [rank]
+    for axis in axes:
+        stride = mesh.size(*mesh.axes[mesh.axes.index(axis) + 1 :])
+        ranks = [base + (step - at[axis]) * stride for base in ranks for step in range(mesh.size(axis))]
+    return tuple(ranks)

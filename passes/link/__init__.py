@@ -67,17 +67,17 @@ def link(graph: fx.Graph, order: Order) -> Linked:
 def _instances(templates: Sequence[Template], order: Order) -> list[_Instance]:
     """A shifted part joins its neighbour where that would have had the next bucket of its own."""
     ends: dict[int | None, Template] = {}  # by transfer: the start of its recv, or the wait for its send
-    parts: dict[tuple[str, int, int], list[Template]] = defaultdict(list)
+    parts: dict[tuple[Action, int], list[Template]] = defaultdict(list)
     for template in templates:
         collective, when = template.exchange and template.exchange.collective, template.section
         if collective and collective.kind == ("send" if template.waits else "recv"):
             ends[collective.transfer] = template
         else:
-            parts[when.kind, when.stage, when.shift].append(template)
+            for microbatch in when.microbatches:
+                parts[Action(when.kind, when.stage, microbatch), when.shift].append(template)
 
     def part(of: Action, shift: int, during: Action) -> list[_Instance]:
-        chosen = parts[of.kind, of.stage, shift]
-        return [(it, of.microbatch, during) for it in chosen if of.microbatch in it.section.microbatches]
+        return [(it, of.microbatch, during) for it in parts[of, shift]]
 
     found: list[_Instance] = []
     late: list[_Instance] = []

@@ -18,15 +18,15 @@ from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.graph import call, info, section, set_info, tensor_type
 from shardfx.compiler.ir.queries import parameter_behind
 from shardfx.compiler.ir.schedule import SCHEDULED, Section
-from shardfx.passes.pipeline.plan_itinerary import Itinerary, Transfer, Work
+from shardfx.passes.pipeline.plan_itinerary import Itinerary, Work
 
 
 def follow_schedule(itinerary: Itinerary, rank: int, axis: str) -> fx.Graph:
     writer, tasks, runs = _Writer(itinerary, rank, axis), itinerary.tasks(rank), itinerary.repeats.runs
-    last = range(itinerary.repeats.last, itinerary.repeats.last + 1)
-    parts = [(tasks[0], range(1))]
+    parts = [(tasks[0], itinerary.once("weights"))]
     if len(tasks) > 1:
-        parts += [*((task, run) for run, task in itertools.product(runs, tasks[1:-1])), (tasks[-1], last)]
+        parts += [(task, run) for run, task in itertools.product(runs, tasks[1:-1])]
+        parts += [(tasks[-1], itinerary.once("results"))]
     for number, (task, run) in enumerate(parts):
         for work in task:
             writer.write(work, Section(*work, number, run))
@@ -43,31 +43,23 @@ class _Writer:
         self._sends: list[fx.Node] = []
 
     def write(self, work: Work, when: Section) -> None:
-        """Add the nodes of `work` that run for any of the microbatches of `when`."""
-        repeats, transfers = self._itinerary.repeats, list(enumerate(self._itinerary.transfers))
-        due = {
-            value: (number, it)
-            for number, it in transfers
-            if it.read_in == work and (it.microbatches[0] in when.microbatches or work[0] not in SCHEDULED)
-            for value in it.values
-        }
-        for send in self._sends if work[0] == "results" else ():
-            facts = info(send).but(type=(), section=when._replace(microbatches=section(send).microbatches))
-            call(self.graph, collectives.wait, (send,), facts)
-        # Outputs come last, after all that they wait for.
-        for number, transfer in dict(due.values()).items() if work[0] == "results" else ():
-            self._receive(number, transfer, when, due)
-        for node in self._itinerary.work[work]:
-            for value in node.all_input_nodes if due else ():
-                if value in due:
-                    self._receive(*due[value], when, due)
-            scheduled = work[0] in SCHEDULED
-            if microbatches := repeats.within(node, when.microbatches) if scheduled else when.microbatches:
-                self._values[node] = self._copy(node, when._replace(microbatches=microbatches))
-        for number, transfer in transfers:
-            if transfer.made_in == work and transfer.microbatches[0] in when.microbatches:
-                values = [self._values[value] for value in transfer.values]
-                self._sends.append(self._start(number, transfer, values, when))
+        """Add the nodes of `work` for the run of microbatches that `when` has."""
+        itinerary, key = self._itinerary, (work, when.microbatches)
+        due = {value: it for it in itinerary.awaited[key] for value in itinerary.transfers[it].values}
+        if work[0] == "results":  # outputs come last, after all that they wait for
+            self._receive(list(due), when, due)
+            for send in self._sends:
+                facts = info(send).but(
+                    type=(), section=when._replace(microbatches=section(send).microbatches)
+                )
+                call(self.graph, collectives.wait, (send,), facts)
+        for node, microbatches in itinerary.nodes[key]:
+            self._receive(node.all_input_nodes if due else [], when, due)
+            self._values[node] = self._copy(node, when._replace(microbatches=microbatches))
+        self._receive(list(due), when, due)  # for later runs
+        for number in itinerary.sent[key]:
+            values = [self._values[value] for value in itinerary.transfers[number].values]
+            self._sends.append(self._start(number, values, when))
 
     def _copy(self, node: fx.Node, when: Section) -> fx.Node:
         facts = info(node).but(section=when)
@@ -81,7 +73,8 @@ class _Writer:
             self.emits.append(copy)
         return copy
 
-    def _start(self, number: int, transfer: Transfer, values: list[fx.Node], when: Section) -> fx.Node:
+    def _start(self, number: int, values: list[fx.Node], when: Section) -> fx.Node:
+        transfer = self._itinerary.transfers[number]
         sends = transfer.sender == self._rank
         collective = Collective(
             "send" if sends else "recv",
@@ -94,14 +87,14 @@ class _Writer:
         facts = info(transfer.values[-1]).beside(None, collective=collective, section=when)
         return call(self.graph, collectives.start, values, facts)
 
-    def _receive(
-        self, number: int, transfer: Transfer, when: Section, due: dict[fx.Node, tuple[int, Transfer]]
-    ) -> None:
-        recv = self._start(number, transfer, [], when)
-        when = section(recv) if when.kind in SCHEDULED else when
-        facts = info(recv).but(type=tuple(map(tensor_type, transfer.values)), section=when)
-        wait = call(self.graph, collectives.wait, (recv,), facts)
-        for index, value in enumerate(transfer.values):
-            facts = info(value).but(port=None, assignment=None, collective=None, section=when)
-            self._values[value] = call(self.graph, operator.getitem, (wait, index), facts)
-            del due[value]
+    def _receive(self, wanted: list[fx.Node], when: Section, due: dict[fx.Node, int]) -> None:
+        """Wait for those of `wanted` that are due, and take all that comes with them out of `due`."""
+        for number in dict.fromkeys(due[value] for value in wanted if value in due):
+            recv, values = self._start(number, [], when), self._itinerary.transfers[number].values
+            own = section(recv) if when.kind in SCHEDULED else when
+            facts = info(recv).but(type=tuple(map(tensor_type, values)), section=own)
+            wait = call(self.graph, collectives.wait, (recv,), facts)
+            for index, value in enumerate(values):
+                facts = info(value).but(port=None, assignment=None, collective=None, section=own)
+                self._values[value] = call(self.graph, operator.getitem, (wait, index), facts)
+                del due[value]

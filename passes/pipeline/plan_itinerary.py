@@ -50,7 +50,8 @@ class Itinerary:
         self._times = dict(self._play())
         ranks = range(len(schedule.actions))
         self._actions = [[it for it in self._times if schedule.owners[it.stage] == rank] for rank in ranks]
-        self.work: dict[Work, list[fx.Node]] = defaultdict(list)
+        # By run, each with its own microbatches of that run.
+        self.nodes: dict[tuple[Work, range], list[tuple[fx.Node, range]]] = defaultdict(list)
         self._ranks: dict[fx.Node, dict[int, Work]] = {}  # where each node is, and in which work there
         for node, kind in _kinds(graph, repeats, schedule.splits_backward):
             port, stage = info(node).port if kind in ("weights", "results") else None, info(node).stage
@@ -58,11 +59,15 @@ class Itinerary:
             holders = ranks if port and port.kind not in ("param", "grad") else [schedule.owners[stage]]
             self._ranks[node] = {rank: (kind, rank if port else stage) for rank in holders}
             for work in self._ranks[node].values():
-                self.work[work].append(node)
+                for run, microbatches in repeats.of(node) if kind in SCHEDULED else [(self.once(kind),) * 2]:
+                    self.nodes[work, run].append((node, microbatches))
         self.transfers = list(self._transfers())
-        self._sent_in: dict[Work, list[int]] = defaultdict(list)
-        for number, transfer in enumerate(self.transfers):
-            self._sent_in[transfer.made_in].append(number)
+        # The numbers of the transfers that each work sends and waits for, by run.
+        self.sent: dict[tuple[Work, range], list[int]] = defaultdict(list)
+        self.awaited: dict[tuple[Work, range], list[int]] = defaultdict(list)
+        for number, it in enumerate(self.transfers):
+            self.sent[it.made_in, self._run(it.made_in[0], it.microbatches[0])].append(number)
+            self.awaited[it.read_in, self._run(it.read_in[0], it.microbatches[0])].append(number)
         self.orders = [self._order(rank) for rank in ranks]
 
     def tasks(self, rank: int) -> list[list[Work]]:
@@ -81,8 +86,15 @@ class Itinerary:
         return found
 
     def sends(self, action: Action) -> list[int]:
-        numbers = self._sent_in[action.kind, action.stage]
+        numbers = self.sent[(action.kind, action.stage), self._run(action.kind, action.microbatch)]
         return [number for number in numbers if action.microbatch in self.transfers[number].microbatches]
+
+    def once(self, kind: ActionKind) -> range:
+        """The microbatch of an action that is not in the schedule."""
+        return range(1) if kind == "weights" else range(self.repeats.last, self.repeats.last + 1)
+
+    def _run(self, kind: ActionKind, microbatch: int) -> range:
+        return self.repeats.run_of(microbatch) if kind in SCHEDULED else self.once(kind)
 
     def _works(self, rank: int) -> list[Work]:
         first, *others = self._actions[rank]

@@ -7,6 +7,7 @@ samples, and there is no order in which to run it.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from dataclasses import dataclass
 
@@ -30,12 +31,13 @@ class Repeats:
     def last(self) -> int:
         return self.runs[-1][-1]
 
-    def within(self, node: fx.Node, run: range) -> range:
-        """The microbatches of `run` that `node` runs for."""
-        if node in self.every or node.target is markers.collect:
-            return run
-        (once,) = self.finished(node)
-        return once if once[0] in run else range(0)
+    def run_of(self, microbatch: int) -> range:
+        return self.runs[bisect.bisect(self.runs, microbatch, key=lambda run: run.stop)]
+
+    def of(self, node: fx.Node) -> list[tuple[range, range]]:
+        """The runs in which `node` runs, each with those of its microbatches that it runs for."""
+        microbatches = self.runs if node.target is markers.collect else self.finished(node)
+        return [(self.run_of(it[0]), it) for it in microbatches]
 
     def finished(self, node: fx.Node) -> tuple[range, ...]:
         """The microbatches after which `node` has a value for others to read, in runs."""
