@@ -196,11 +196,12 @@ class Compiler:
         call = self._padding.apply(bind(self._model, self._loss, self.example_mode, *example))
         trace = self._capture(call)
         self._example = signature(self._model, call), trace
-        owners = stage_owners(pipeline.schedule, self.mesh.size(pipeline.axis), pipeline.chunks)
         graph = self._prepared[trace.graph] = prepare(
             self._request(self._pruned(trace), storage, Batch({}, {})), self._observe
         )
-        stages = self._stages = plan_stages(graph, pipeline, len(owners), self._modules)
+        ranks = self.mesh.size(pipeline.axis)
+        stages = self._stages = plan_stages(graph, pipeline, ranks * pipeline.chunks, self._modules)
+        owners = stage_owners(pipeline.schedule, ranks, pipeline.chunks)
         return {
             name: replace(stored, owner=(pipeline.axis, owners[stages.params[name]]))
             for name, stored in storage.items()

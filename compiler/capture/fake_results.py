@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardfx.compiler.ir.effects import effect_of
-from shardfx.compiler.torch_private import FakeTensorMode, OpOverload, make_fake, storage_id
+from shardfx.compiler.torch_private import FakeTensor, FakeTensorMode, OpOverload, real_tensors, storage_id
 
 
 class _Geometry(NamedTuple):
@@ -40,11 +40,19 @@ class FakeResults:
             return op(*args, **kwargs)
         base = args[0] if effect == "view" else None
         if known := self._known.get(key):
-            return make_fake(self._mode, self._device, *known, base)
+            return self._make(known, base)
         result = op(*args, **kwargs)
         if key not in self._known:
             self._known[key] = self._remembered(result, base)
         return result
+
+    def _make(self, geometry: _Geometry, base: Tensor | None) -> Tensor:
+        shape, stride, offset, dtype = geometry
+        with real_tensors():
+            made = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+            if base is not None:
+                made.set_(base.untyped_storage(), offset, shape, stride)
+            return FakeTensor(self._mode, made, self._device)
 
     def _remembered(self, result: Any, base: Tensor | None) -> _Geometry | None:
         if not isinstance(result, Tensor) or not self._is_plain(result):
@@ -57,8 +65,8 @@ class FakeResults:
         if isinstance(value, list | tuple):
             return tuple([self._describe(item) for item in value])
         if not isinstance(value, Tensor):
-            # With its type, because 1, 1.0 and True are equal.
-            return type(value), value
+            # By text, because 1, 1.0 and True are equal.
+            return value if type(value) is int else repr(value)
         if not self._is_plain(value):
             raise _Unusual
         return _geometry(value)

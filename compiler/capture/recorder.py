@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, fx
 
 from shardfx.compiler.capture.constant_values import ConstantValues
+from shardfx.compiler.capture.fake_results import FakeResults
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, info, set_info
@@ -35,6 +36,7 @@ from shardfx.compiler.torch_private import (
 )
 
 aten = torch.ops.aten
+_DEVICE_OF = torch.ops.prim.device.default
 
 # Gives the origin of an op from its name and its tensor operands.
 Locate = Callable[[str, Sequence[Tensor]], Origin]
@@ -98,6 +100,7 @@ class Recorder(TorchDispatchMode):
         self.writes: list[tuple[int, fx.Node]] = []  # the storage that each mutating node changes
         self.read_only: dict[int, str] = {}  # by storage: the error for a write to it
         self._locate = locate
+        self._results = None if symbols else FakeResults(self.fakes, self.fake_device)
         # In eager PyTorch a constrained tensor is the tensor itself, but here it has a storage of its own.
         self._twins: dict[int, set[int]] = {}
         self._outdated: set[int] = set()
@@ -160,6 +163,8 @@ class Recorder(TorchDispatchMode):
         return fake
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE_OF and isinstance(args[0], FakeTensor):  # two of every three calls
+            return args[0].fake_device
         kwargs = kwargs or {}
         if not isinstance(func, OpOverload):
             raise CompileError(
@@ -192,7 +197,7 @@ class Recorder(TorchDispatchMode):
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": self.fake_device}
         try:
-            result = func(*args, **kwargs)
+            result = self._results.call(func, args, kwargs) if self._results else func(*args, **kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             with real_tensors():
                 value = self.known.evaluate(func, args, kwargs, operands, self.node, error)

@@ -39,13 +39,21 @@ class Split:
     def __post_init__(self) -> None:
         object.__setattr__(self, "size", sum(self.shares))
 
-    @property
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        """Kept, because there may be a share for each of a million ranks."""
+        return hash((self.axes, self.shares, self.stride))
+
+    @functools.cached_property
     def extent(self) -> int:
         """The stride of the next factor up."""
         return self.size * self.stride
 
     def restrided(self, stride: int) -> Split:
-        return self if stride == self.stride else Split(self.axes, self.shares, stride)
+        return self if stride == self.stride else _restrided(self, stride)
 
     def fits_with(self, other: Split) -> bool:
         """Whether both can be factors of one dim."""
@@ -74,6 +82,11 @@ class Split:
         count = mesh.size(self.axes[-1])
         merged = [sum(self.shares[start : start + count]) for start in range(0, len(self.shares), count)]
         return deal(mesh, self.axes[:-1], merged, self.stride)
+
+
+@functools.lru_cache(maxsize=1024)
+def _restrided(split: Split, stride: int) -> Split:
+    return Split(split.axes, split.shares, stride)
 
 
 def chunk_shares(size: int, counts: Iterable[int]) -> tuple[int, ...]:
@@ -121,6 +134,7 @@ def deal(mesh: Mesh, axes: Axes, shares: Sequence[int], stride: int = 1) -> tupl
     return (Split(axes, shares, stride),)
 
 
+@functools.lru_cache(maxsize=1024)
 def chunk(mesh: Mesh, axes: Axes, size: int) -> tuple[Split, ...]:
     """The splits of a dim that `torch.chunk` cuts once for each axis."""
     return deal(mesh, axes, chunk_shares(size, map(mesh.size, axes)))

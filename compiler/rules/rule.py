@@ -172,12 +172,9 @@ class Assignment:
         claimed = tuple(axis for factor_split in self.factor_splits for axis in factor_split.split.axes)
         return claimed + tuple(axis for axis, _ in self.carried)
 
-    def _splits(self, places: Places) -> list[tuple[int, Split]]:
-        return [found for factor_split in self.factor_splits if (found := factor_split.on(places))]
-
     def operand_layout(self, index: int) -> Layout:
         pending = [axis for axis, members in self.carried if index in members]
-        return Layout.of(self._splits(self.rule.operands[index]), pending)
+        return _layout(self.factor_splits, tuple(self.rule.operands[index].items()), tuple(pending), "sum")
 
     def result_layout(self, index: int) -> Layout:
         return self._result_layouts[index]
@@ -195,4 +192,15 @@ class Assignment:
             if axis not in self.rule.complete
         ]
         pending = reduced + [axis for axis, _ in self.carried]
-        return Layout.of(self._splits(places), pending, self.rule.reduction)
+        return _layout(self.factor_splits, tuple(places.items()), tuple(pending), self.rule.reduction)
+
+
+# Layers repeat, so a graph has few different layouts.
+@functools.lru_cache(maxsize=4096)
+def _layout(
+    factor_splits: tuple[FactorSplit, ...],
+    places: tuple[tuple[str, Place], ...],
+    pending: Axes,
+    reduction: Reduction,
+) -> Layout:
+    return Layout.of(filter(None, (it.on(dict(places)) for it in factor_splits)), pending, reduction)

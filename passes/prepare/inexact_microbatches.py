@@ -30,6 +30,8 @@ from shardfx.compiler.ir.trace import Trace
 
 aten = torch.ops.aten
 
+_MOST_NODES = 1_000_000
+
 
 def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], whole: Mapping[str, TensorType]) -> Trace:
     """`traces[i]` takes `rows[i]` rows of the inputs in `whole`."""
@@ -39,6 +41,12 @@ def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], whole: Mappi
         raise CompileError(
             f"The model does different things for microbatches of {max(rows)} and of {min(rows)} rows. "
             "Choose a number of microbatches that divides the batch."
+        )
+    if len(traces) * (size := len(traces[0].graph.nodes)) > _MOST_NODES:
+        raise CompileError(
+            f"With exact=false each microbatch is a copy of the model's {size:,} ops, and the limit is "
+            f"{_MOST_NODES:,} in all. Use at most {max(1, _MOST_NODES // size):,} microbatches, and call "
+            "forward_backward several times before a step for more."
         )
     graph = fx.Graph()
     entries: dict[Port, fx.Node] = {}

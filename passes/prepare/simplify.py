@@ -8,7 +8,7 @@ Shards have other strides than the traced tensors, and `reshape`, unlike `view`,
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -201,7 +201,7 @@ def _identity(node: fx.Node) -> Hashable:
 
 
 def _frozen(value: Any) -> Hashable:
-    if isinstance(value, Sequence) and not isinstance(value, str):
-        return tuple(map(_frozen, value))
+    if isinstance(value, list | tuple):
+        return tuple([item if type(item) is int else _frozen(item) for item in value])
     # By text, because 1, 1.0 and True are equal, and so are 0.0 and -0.0.
     return value if isinstance(value, fx.Node) else repr(value)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -45,9 +46,8 @@ class GroupView:
                 outer = outer // other.size * other.share(self.mesh, self.at)
             else:
                 inner = inner // other.size * other.share(self.mesh, self.at)
-        spans = [split.span(self.mesh, member) for member in self.mesh.members(self.axes, self.at)]
-        first, last = min(start for start, _ in spans), max(stop for _, stop in spans)
-        return Division(dim, outer, last - first, inner, tuple((a - first, b - first) for a, b in spans))
+        middle, runs = _runs(split, self.mesh, tuple(self.at.items()), self.axes)
+        return Division(dim, outer, middle, inner, runs)
 
     def cuts(
         self, collective: Collective, shape: Shape, source: Layout, target: Layout
@@ -87,7 +87,7 @@ class GroupView:
         local = layout.local_shape(shape, self.mesh, self.at)
         dim, outer, middle, inner, runs = division
         view = (math.prod(local[:dim]) * outer, middle, inner * math.prod(local[dim + 1 :]))
-        return Cut(view, tuple((run,) for run in runs))
+        return Cut(view, tuple(zip(runs)))
 
 
 def _overlap(held: list[tuple[int, int]], wanted: list[tuple[int, int]]) -> Runs:
@@ -99,3 +99,12 @@ def _overlap(held: list[tuple[int, int]], wanted: list[tuple[int, int]]) -> Runs
                 runs.append((offset + max(low, start) - low, offset + min(high, stop) - low))
         offset += high - low
     return tuple(runs)
+
+
+# Each takes time in proportion to the group, and most tensors are split alike.
+@functools.lru_cache(maxsize=32)
+def _runs(split: Split, mesh: Mesh, at: tuple[tuple[str, int], ...], axes: Axes) -> tuple[int, Runs]:
+    """The digits that a group holds between them, and each member's run of those."""
+    spans = [split.span(mesh, member) for member in mesh.members(axes, dict(at))]
+    first, last = min(start for start, _ in spans), max(stop for _, stop in spans)
+    return last - first, tuple((start - first, stop - first) for start, stop in spans)

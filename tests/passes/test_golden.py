@@ -56,6 +56,10 @@ def attend(x, keys=None, **options):
     return functional.scaled_dot_product_attention(query, keys, keys, **options)
 
 
+def attend_along_rows(x):
+    return functional.scaled_dot_product_attention(*[x.view(1, 1, 4, 8)] * 3)
+
+
 def causal(x, layer):
     positions = torch.arange(2)
     return attend(layer(x), attn_mask=positions[:, None] >= positions)
@@ -81,12 +85,14 @@ CASES = {
     "route": case(ONE, routed),
     "layers": case(ONE, depth=2),
     "results": case(DP, rows, mode="autograd", like_ddp=True),
+    "long_context": case("mesh cp=2\ninput x (_, cp)", repeated_heads),
     "recompute": case(f"{FSDP}\nprecision compute=bf16", depth=2, mode="train"),
     "stages": case(PIPELINE, depth=2),
     "annotate": case(TP, depth=2),
     "propagate": case(TP, depth=2),
     "reshard": case(FSDP),
     "lower": case(FSDP, mode="train"),
+    "rings": case(f"{DP}\nattention method=ring", lambda x, layer: attend_along_rows(layer(x))),
     "unroll": case(f"{PIPELINE}\nmicrobatches 4", depth=2, mode="train"),
     "reuse": case(FSDP, depth=2, mode="train"),
     "overlap": case(
@@ -126,7 +132,9 @@ def before_and_after(name, spec, function, depth, mode, device="cpu", fused=Fals
     compiler = Compiler(
         Tiny(function, depth), parse(spec), loss=None, world_size=None, device=torch.device(device)
     )
-    request = compiler.compile(mode, (torch.ones(4, 8),), {}).partition.request
+    request = compiler.compile(
+        mode, (torch.ones(4, 8),), {}, {"x": (2, 2)} if like_ddp else None
+    ).partition.request
     texts = []
 
     def observe(finished, graph):

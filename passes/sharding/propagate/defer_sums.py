@@ -21,6 +21,8 @@ def defer_sums(state: PropagationState) -> None:
     for op in state.ops:
         op.carried = ()
         for members in op.rule.linear:
+            if not all(state.may_be_pending(op.operands[index]) for index in members):
+                continue
             layouts = [state.layout(op.operands[index]) for index in members]
             if not all(layout and layout.pending and layout.reduction == "sum" for layout in layouts):
                 continue

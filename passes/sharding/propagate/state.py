@@ -61,8 +61,8 @@ class PropagationState:
                 rules[node] = _identity_rule(node) if is_constraint(node) else rule_for(node)
             ins, rule = operands(node), rules[node]
             picks = {user.args[1]: user for user in node.users if is_getitem(user)}
-            whole = Rule({}, ({},) * len(ins), ({},) * len(result_types(node)))
-            op = Op(node, len(self.ops), rule or whole, rule is not None, ins, picks or {0: node})  # type: ignore[arg-type]
+            known = rule or Rule({}, ({},) * len(ins), ({},) * len(result_types(node)))
+            op = Op(node, len(self.ops), known, rule is not None, ins, picks or {0: node})  # type: ignore[arg-type]
             self.ops.append(op)
             self.makers.update({value: (op, index) for index, value in op.results.items()})
             for index, value in enumerate(ins):
@@ -99,6 +99,13 @@ class PropagationState:
             for splits in coarsenings(split, self.mesh)
             for coarse in splits
         ]
+
+    def may_be_pending(self, value: fx.Node) -> bool:
+        """Much quicker than `layout`, and false for most values."""
+        if value not in self.makers:
+            return False
+        op, index = self.makers[value]
+        return bool(op.carried) or any(it.factor not in op.rule.results[index] for it in op.factor_splits)
 
     def layout(self, value: fx.Node) -> Layout | None:
         """The layout of an op's result so far, or None for a graph input."""
