@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+# The tests of one file share models and a pool of ranks, so they stay in one process.
+PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 CUDA_VENV ?= .venv-cuda
 GPU_PYTHON = $(if $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo found),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON)))
 
-.PHONY: setup demo test test-cuda test-pretrained bench gpu-check lint types
+.PHONY: setup demo test test-slow test-cuda test-pretrained bench gpu-check lint types
 
 setup: $(READY)
 
@@ -20,7 +22,10 @@ demo: $(READY)
 		$(if $(SCRATCH),--scratch) $(ARGS)
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(PYTEST) $(ARGS)
+
+test-slow: $(READY)
+	$(PYTEST) -m slow $(ARGS)
 
 # torch's CUDA build, on devices that only log. CUDA_VENV=FOLDER takes an environment that has it already.
 test-cuda: $(if $(filter .venv-cuda,$(CUDA_VENV)),.venv-cuda/.installed)

@@ -13,7 +13,7 @@ from torch import fx
 from shardfx.compiler.ir.graph import info, result_types, tensor_type
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.queries import REARRANGEMENTS, is_cast, leads_out
-from shardfx.compiler.ir.sizes import at_hints
+from shardfx.compiler.ir.sizes import hint
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
 
@@ -36,14 +36,15 @@ def defer_sums(state: PropagationState) -> None:
 
 
 def _grows(op: Op, members: tuple[int, ...]) -> bool:
-    before = at_hints([tensor_type(op.operands[index]) for index in members])
-    after = at_hints([kind for kind in result_types(op.node) if kind])
+    before = [tensor_type(op.operands[index]) for index in members]
+    after = [kind for kind in result_types(op.node) if kind]
     # A finished gradient is reduced in its parameter's shape and dtype, where it can join a bucket.
     if leads_out(op.node):
         return False
     if is_cast(op.node):
         return after[0].dtype.itemsize > before[0].dtype.itemsize
-    return sum(math.prod(kind.shape) for kind in after) > sum(math.prod(kind.shape) for kind in before)
+    grown, held = (sum(math.prod(map(hint, kind.shape)) for kind in kinds) for kinds in (after, before))
+    return bool(grown > held)
 
 
 def _meets_a_term(op: Op, state: PropagationState) -> bool:
