@@ -331,11 +331,11 @@ def below_autograd() -> Any:
     return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
-def inductor_fake_mode() -> FakeTensorMode:
+def inductor_fake_mode(environment: ShapeEnvironment | None = None) -> FakeTensorMode:
     """Inductor's disk cache works only under a mode with a shape environment."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    return FakeTensorMode(shape_env=environment.torch if environment else ShapeEnv(), static_shapes=True)
 
 
 def inductor_compile(

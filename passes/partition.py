@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import fx
 
-from shardfx.compiler.ir.edit import copy_graph
+from shardfx.compiler.ir.edit import copy_graph, with_hints
 from shardfx.compiler.ir.graph import Port, body, info, outputs, placeholders, tensor_type
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Program, Storage
@@ -77,7 +77,7 @@ class Partitioned:
 
         def keep(name: str, graph: fx.Graph) -> None:
             if name == pass_name:
-                found[name] = copy_graph(graph)
+                found[name] = with_hints(copy_graph(graph))
 
         Partitioned(self.request, keep).program(rank, observe=keep)
         return found[pass_name]
@@ -88,6 +88,7 @@ class Partitioned:
         if observe or at not in self._stage_graphs:
             self._stage_graphs[at] = run_passes(self._graph, ["stage"], context, observe)
         graph = run_passes(self._stage_graphs[at], ["rank"], context, observe)
+        graph = graph if backend else with_hints(graph)
         return Program(
             request.mesh,
             rank,

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, fx
 
 from shardfx.compiler.capture.recorder import Recorder
-from shardfx.compiler.capture.symbolic import put_sizes
 from shardfx.compiler.ir.graph import Origin, body, info, placeholders, remove_dead, tensor_type
 
 
@@ -23,7 +22,7 @@ def finish(recorder: Recorder, results: Sequence[fx.Node]) -> fx.Graph:
     graph.output(tuple(results))
     remove_dead(graph)
     if recorder.symbols:
-        put_sizes(graph, recorder.symbols.reader())
+        recorder.symbols.finish(graph)
     if backward := next((node for node in body(graph) if info(node).origin.phase == "backward"), None):
         nodes = body(graph)
         for node in nodes[nodes.index(backward) :]:

@@ -77,31 +77,51 @@ def _formula(function: Callable[..., Any], *args: Any) -> Any:
     return sizes.as_size(found) if isinstance(found.hint, int) else found
 
 
+def _in_terms_of(size: Any, symint: Callable[[int], Any]) -> Any:
+    def atom(it: Atom) -> Any:
+        shift = max(0, 2 - it.hint)  # torch takes every symbol to be at least 2
+        found = symint(sizes.as_size(it) + shift)
+        return found - shift if shift else found
+
+    if isinstance(size, Formula):
+        return size.function(*(_in_terms_of(arg, symint) for arg in size.args))
+    return size.of_atoms(atom) if isinstance(size, Size) else size
+
+
 class Symbols:
     """The SymInts of one trace, or of one rank's kernels, and the sizes that they stand for."""
 
     def __init__(self) -> None:
         self.environment = ShapeEnvironment(lambda it: sizes.pin(self._meanings[it], _users_line()))
-        self._made: dict[Atom, Any] = {}
-        self._meanings: dict[Any, Any] = {}  # by sympy symbol
+        self._symints: dict[int, Any] = {}
+        self._meanings: dict[Any, Any] = {}  # by sympy expression
 
-    def to_torch(self, value: Any) -> Any:
-        """`value` with SymInts in place of its sizes."""
-        return map_sizes(value, self._symint)
+    def symint(self, size: int) -> Any:
+        """The symbol for one of the sizes that `behind` gives."""
+        if size not in self._symints:
+            self._symints[size] = self.environment.symbol(hint(size))
+            self._meanings[self._symints[size].node.expr] = size
+        return self._symints[size]
 
-    def _symint(self, size: Any) -> Any:
-        if isinstance(size, Formula):
-            return size.function(*self.to_torch(size.args))
-        return size.of_atoms(self._atom)
+    @staticmethod
+    def behind(value: Any) -> list[int]:
+        """The sizes that get symbols, and that those in `value` are made of.
 
-    def _atom(self, atom: Atom) -> Any:
-        """Each atom gets a symbol of its own, so that it comes back as it went in."""
-        if atom not in self._made:
-            shift = max(0, 2 - atom.hint)  # torch takes every symbol to be at least 2
-            symint = self.environment.symbol(atom.hint + shift)
-            self._meanings[symint.node.expr] = sizes.as_size(atom) + shift
-            self._made[atom] = symint - shift if shift else symint
-        return self._made[atom]
+        There is one for each atom, so that a size comes back from torch as it went in.
+        """
+        found: dict[int, None] = {}
+        map_sizes(value, lambda size: _in_terms_of(size, lambda it: found.setdefault(it) or hint(it)))
+        return list(found)
+
+    def to_torch(self, value: Any, given: Mapping[int, Any] | None = None) -> Any:
+        """`value` with SymInts in place of its sizes. `given` may have others for the sizes `behind` it."""
+        return map_sizes(value, lambda size: _in_terms_of(size, given.__getitem__ if given else self.symint))
+
+    def read(self, value: Any) -> Any:
+        """`value` with sizes in place of its SymInts."""
+        return fx.node.map_aggregate(
+            value, lambda it: self._read(it.node.expr) if isinstance(it, SYMBOLIC) else it
+        )
 
     def pin(self, value: Any) -> None:
         """Serve only the calls in which the SymInts in `value` have their hints."""
@@ -109,13 +129,13 @@ class Symbols:
 
     def guard_outcome(self, nodes: Sequence[fx.Node], constants: Mapping[fx.Node, torch.Tensor]) -> None:
         """Guard the truth of the last of `nodes`, which are made from sizes and `constants` alone."""
-        graph, known = fx.Graph(), dict(self._meanings)
+        graph = fx.Graph()
         made = {node: graph.placeholder(node.name) for node in constants}
         varying: list[Any] = []
 
         def copied(value: Any) -> Any:
             if isinstance(value, SYMBOLIC):
-                varying.append(self._read(value.node.expr, known))
+                varying.append(self.read(value))
                 return graph.placeholder(f"size{len(varying)}")
             return made[value] if isinstance(value, fx.Node) else value
 
@@ -135,33 +155,40 @@ class Symbols:
 
     def keep_guards(self) -> None:
         """Record what torch has assumed so far."""
-        known = dict(self._meanings)
         for assumption in self.environment.assumptions():
-            holds = self._read(assumption, known)
+            holds = self._read(assumption)
             assert holds, f"{assumption} does not hold in the call being compiled"
 
-    def reader(self) -> Callable[[Any], Any]:
-        """Once tracing is over: a function that gives a value with sizes in place of its SymInts."""
+    def finish(self, graph: fx.Graph) -> None:
+        """Once tracing is over: replace the SymInts in a graph's types and arguments."""
         self.keep_guards()
-        known = dict(self._meanings)
+        self._meanings = {it: size for it, size in self._meanings.items() if it.is_Symbol}
         # Written as `4 * (seq // 4)`, a size shows the rules that it has the factor.
         for symbol, divisor in self.environment.divisors().items():
-            known[symbol] = divisor * (known[symbol] // divisor)
-
-        def read(value: Any) -> Any:
-            return self._read(value.node.expr, known) if isinstance(value, SYMBOLIC) else value
-
-        return lambda value: fx.node.map_aggregate(value, read)
+            self._meanings[symbol] = divisor * (self._meanings[symbol] // divisor)
+        for node in graph.nodes:
+            if node.op != "output":
+                kind = info(node).type
+                update(
+                    node, type=tuple(map(self._type, kind)) if isinstance(kind, tuple) else self._type(kind)
+                )
+                node.args, node.kwargs = self.read((node.args, node.kwargs))
 
     def read_leaves(self, leaves: Mapping[str, object]) -> dict[str, object]:
         """The plain values of a call's result, such as a count of tokens, with sizes in place of SymInts."""
-        read = self.reader()
-        return {name: read(leaf) if isinstance(leaf, SYMBOLIC) else leaf for name, leaf in leaves.items()}
+        return {name: self.read(it) if isinstance(it, SYMBOLIC) else it for name, it in leaves.items()}
 
-    def _read(self, expression: Any, known: dict[Any, Any]) -> Any:
-        if expression not in known:
-            known[expression] = self._apply(expression, [self._read(it, known) for it in expression.args])
-        return known[expression]
+    def _type(self, kind: TensorType | None) -> TensorType | None:
+        if kind is None:
+            return None
+        # Dims of 0 and 1 have meanings of their own, as in broadcasting.
+        shape = tuple(size if size > 1 else fixed(size) for size in self.read(kind.shape))
+        return TensorType(shape, kind.dtype, self.read(kind.stride))
+
+    def _read(self, expression: Any) -> Any:
+        if expression not in self._meanings:
+            self._meanings[expression] = self._apply(expression, list(map(self._read, expression.args)))
+        return self._meanings[expression]
 
     def _apply(self, expression: Any, args: list[Any]) -> Any:
         name = type(expression).__name__
@@ -178,20 +205,3 @@ class Symbols:
         for size in args:
             sizes.pin(size, f"torch's {name}")
         return self._apply(expression.func(*map(hint, args)), [])
-
-
-def put_sizes(graph: fx.Graph, read: Callable[[Any], Any]) -> None:
-    """Replace the SymInts in a graph's types and arguments."""
-
-    def dim(size: Any) -> Any:
-        # Dims of 0 and 1 have meanings of their own, as in broadcasting.
-        return fixed(size) if isinstance(size, Size) and size <= 1 else size
-
-    def typed(kind: TensorType | None) -> TensorType | None:
-        return kind and TensorType(tuple(map(dim, read(kind.shape))), kind.dtype, read(kind.stride))
-
-    for node in graph.nodes:
-        if node.op != "output":
-            kind = info(node).type
-            update(node, type=tuple(map(typed, kind)) if isinstance(kind, tuple) else typed(kind))
-            node.args, node.kwargs = read((node.args, node.kwargs))

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 
 from torch import fx
 
-from shardfx.compiler.ir.graph import Info, body, call, info, remove_dead, update
+from shardfx.compiler.ir.graph import Info, body, call, info, placeholders, remove_dead, set_info, update
+from shardfx.compiler.ir.sizes import at_hints, varies
 
 
 def hoist(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
@@ -103,4 +104,15 @@ def copy_for_users(
 def copy_graph(graph: fx.Graph) -> fx.Graph:
     copy = fx.Graph()
     copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
+def with_hints(graph: fx.Graph) -> fx.Graph:
+    """For figures and pictures: `graph`, or a copy with hints in place of the sizes that vary."""
+    if not any(varies(info(node).type) for node in placeholders(graph)):
+        return graph
+    copy = copy_graph(graph)
+    for node in placeholders(copy) + body(copy):
+        node.args, node.kwargs = at_hints((node.args, dict(node.kwargs)))
+        set_info(node, at_hints(info(node)))
     return copy

@@ -22,9 +22,11 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 Bindings = Mapping[str, int]
+NO_SIZES: Bindings = MappingProxyType({})
 _Value = TypeVar("_Value")
 _remembered = functools.lru_cache(maxsize=4096)  # every layer repeats the same arithmetic
 

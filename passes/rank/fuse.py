@@ -7,6 +7,7 @@ passes put them, and repeats come out equal and compile once.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -16,6 +17,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.effects import effect_of
@@ -38,7 +40,8 @@ from shardfx.compiler.ir.program import HOST_KEY, Kernel
 from shardfx.compiler.ir.queries import block_place, varies_by_microbatch
 from shardfx.compiler.ir.regions import Region
 from shardfx.compiler.ir.schedule import PerMicrobatch
-from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode, storage_id
+from shardfx.compiler.ir.sizes import Formula, varies
+from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode, storage_id, symbolic_settings
 
 aten = torch.ops.aten
 _HOST = torch.device("cpu")
@@ -56,7 +59,8 @@ def fuse(graph: fx.Graph, device: torch.device, decompositions: Decompositions) 
 class _Fuser:
     def __init__(self, device: torch.device, decompositions: Decompositions) -> None:
         self._device, self._decompositions = device, decompositions
-        self._mode = inductor_fake_mode()
+        self._symbols = Symbols()
+        self._mode = inductor_fake_mode(self._symbols.environment)
         self._graph = fx.Graph()
         self._made: dict[fx.Node, fx.Node] = {}
         self._fakes: dict[fx.Node, Any] = {}
@@ -76,6 +80,7 @@ class _Fuser:
             else:
                 self._compute(list(nodes))
         self._graph.output(tuple(self._made[node] for node in outputs(graph)))
+        self._symbols.keep_guards()
         return self._graph
 
     def _compute(self, nodes: list[fx.Node]) -> None:
@@ -128,32 +133,40 @@ class _Fuser:
         fake = self._fakes[node]
         if isinstance(fake, torch.Tensor) and fake.numel() > 1 and 0 not in fake.stride():
             facts = replace(info(node), port=None, overwrites=None)
-            self._made[node] = call(self._graph, with_strides, (self._made[node], fake.stride()), facts)
+            self._made[node] = call(
+                self._graph, with_strides, (self._made[node], self._type(fake).stride), facts
+            )
 
     def _fuse(self, region: Region) -> None:
         fakes = [self._fakes[node] for node in region.inputs]
-        kinds = tuple(map(TensorType.of, fakes))
-        key = region.structure, kinds
+        kinds = tuple(map(self._type, fakes))
+        key = region.structure, region.integers, kinds
+        sizes = self._symbols.behind((region.integers, kinds))
         if key not in self._kernels:
-            self._kernels[key] = self._compile(region, kinds)
+            self._kernels[key] = self._compile(region, kinds, sizes)
         kernel = self._kernels[key]
         facts = replace(info(region.nodes[0]), type=kernel.results, overwrites=None)
-        fused = call(self._graph, kernel, [self._made[node] for node in region.inputs], facts)
+        fused = call(self._graph, kernel, [*(self._made[node] for node in region.inputs), *sizes], facts)
         for index, (node, kind) in enumerate(zip(region.outputs, kernel.results, strict=True)):
             facts = replace(info(node), overwrites=None)
             self._made[node] = call(self._graph, operator.getitem, (fused, index), facts)
             self._fakes[node] = self._empty(kind)
 
-    def _compile(self, region: Region, kinds: Sequence[TensorType]) -> Kernel:
-        def run(*inputs: torch.Tensor) -> list[torch.Tensor]:
-            values: dict[fx.Node, Any] = dict(zip(region.inputs, inputs, strict=True))
+    def _compile(self, region: Region, kinds: Sequence[TensorType], sizes: Sequence[int]) -> Kernel:
+        """The kernel takes the tensors, and then the `sizes` that all others in the region are made of."""
+
+        def run(*inputs: Any) -> list[torch.Tensor]:
+            values: dict[fx.Node, Any] = dict(zip(region.inputs, inputs, strict=False))
+            given = dict(zip(sizes, inputs[len(kinds) :], strict=True))
             for node in region.nodes:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
+                args, kwargs = fx.map_arg(
+                    self._symbols.to_torch((node.args, node.kwargs), given), values.__getitem__
+                )
                 values[node] = self._decompositions.get(node.target, node.target)(*args, **kwargs)  # type: ignore[operator]
             return [values[node] for node in region.outputs]
 
         devices = (self._fakes[node].device for node in region.inputs)
-        fakes = list(map(self._empty, kinds, devices))
+        fakes = [*map(self._empty, kinds, devices), *map(self._symbols.symint, sizes)]
         try:
             consume, results = inductor_compile(run, fakes, self._mode)
         except Exception as error:
@@ -162,7 +175,7 @@ class _Fuser:
                 f"Inductor could not compile the ops from {first} to {last}: {error}\n"
                 'It needs a C++ compiler for the CPU, and Triton for a GPU. backend="eager" needs neither.'
             ) from error
-        return Kernel(consume, tuple(map(TensorType.of, results)))
+        return Kernel(consume, tuple(map(self._type, results)))
 
     def _fake(self, node: fx.Node) -> Any:
         if node.target is collectives.start:
@@ -173,12 +186,19 @@ class _Fuser:
         if _accumulates(node):
             return args[0]
         args = [it.values[0] if isinstance(it, PerMicrobatch) else it for it in args]  # type: ignore[assignment]
+        args, kwargs = self._symbols.to_torch((args, kwargs))
+        settings = symbolic_settings() if varies(info(node).type) else contextlib.nullcontext()
         assert callable(node.target)
-        with self._mode, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
+        with settings, self._mode, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             return node.target(*args, **kwargs)
 
+    def _type(self, fake: torch.Tensor) -> TensorType:
+        return TensorType(
+            self._symbols.read(tuple(fake.shape)), fake.dtype, self._symbols.read(fake.stride())
+        )
+
     def _empty(self, kind: TensorType, device: torch.device | None = None) -> torch.Tensor:
-        device = device or self._device
+        kind, device = self._symbols.to_torch(kind), device or self._device
         with self._mode:
             if kind.stride is None:
                 return torch.empty(kind.shape, dtype=kind.dtype, device=device)
@@ -192,7 +212,8 @@ def _accumulates(node: fx.Node) -> bool:
 
 
 def _stays_out(node: fx.Node) -> bool:
-    return effect_of(node.target) == "mutates" or varies_by_microbatch(node)
+    takes_float = any(isinstance(it, Formula) for it in (*node.args, *node.kwargs.values()))
+    return effect_of(node.target) == "mutates" or varies_by_microbatch(node) or takes_float
 
 
 def _until_needed_back(nodes: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:

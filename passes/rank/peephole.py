@@ -37,6 +37,7 @@ from shardfx.compiler.ir.graph import (
 from shardfx.compiler.ir.inplace import POINTWISE
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.queries import is_cast
+from shardfx.compiler.ir.sizes import slice_bounds
 
 aten = torch.ops.aten
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar)
@@ -155,7 +156,7 @@ def _span(node: fx.Node) -> tuple[int, int, int, fx.Node] | None:
         return None
     dim, start, stop = node.args[2:5]
     assert isinstance(dim, int)
-    start, stop, _ = slice(start, stop).indices(shape(node)[dim])
+    start, stop = slice_bounds(start, stop, shape(node)[dim])  # type: ignore[arg-type]
     return (dim % len(shape(node)), start, stop, node.all_input_nodes[0]) if start < stop else None
 
 

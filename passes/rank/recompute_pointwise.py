@@ -15,6 +15,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import TensorType, body, call, info, phase, remove_dead, tensor_type
 from shardfx.compiler.ir.queries import is_cast, is_pointwise
+from shardfx.compiler.ir.sizes import hint
 
 _DEPTH = 3
 
@@ -28,7 +29,7 @@ def recompute_pointwise(graph: fx.Graph) -> None:
         if any(_place(reader) != _place(first) for reader in readers):
             continue
         kept_bytes, chain = _cheapest(node, first, _DEPTH)
-        if kept_bytes < tensor_type(node).nbytes:
+        if kept_bytes < hint(tensor_type(node).nbytes):
             copy = _repeat(chain, first)
             for reader in readers:
                 reader.replace_input_with(node, copy)
@@ -40,7 +41,7 @@ def _cheapest(node: fx.Node, reader: fx.Node, depth: int) -> tuple[int, set[fx.N
     total, chain = 0, {node}
     for value in node.all_input_nodes:
         if not _is_there(value, reader):
-            kept_bytes = tensor_type(value).nbytes
+            kept_bytes = hint(tensor_type(value).nbytes)
             if depth and _is_cheap(value) and (deeper := _cheapest(value, reader, depth - 1))[0] < kept_bytes:
                 kept_bytes = deeper[0]
                 chain |= deeper[1]

@@ -6,18 +6,21 @@ copied into place before a replay, and every output is copied out after it, sinc
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.graph import Port
+from shardfx.compiler.ir.sizes import NO_SIZES, Bindings
 from shardfx.compiler.torch_private import foreach_copy_
 from shardfx.runtime.cluster.world import World
 
-Run = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+Run = Callable[[Sequence[torch.Tensor], Bindings], list[torch.Tensor]]
 _Place = tuple[int, tuple[int, ...]]
+# Where sizes vary. Graphs are never replaced, since recording costs more than many replays save.
+_MOST_RECORDINGS, _MOST_SHAPES = 16, 1024
 
 
 @dataclass(frozen=True)
@@ -26,61 +29,80 @@ class _Recording:
     places: list[_Place]  # of the parameters
     copies: list[torch.Tensor]  # of the other inputs
     outputs: list[torch.Tensor]
+    held: object  # the run's own tensors for these sizes, which the graph reads too
 
 
 class CudaGraphRunner:
-    """Stands in for `run`. It records once the parameters are in the same places as at the call before.
+    """Stands in for `run`. It records a shape that comes again with the parameters in the same places.
 
     So the first call, in which libraries set themselves up, is not recorded. Nor is a call with other
     parameters, like `value_and_grad`. NCCL needs all ranks to record and replay together, and their
     addresses may differ, so they decide in a roll call.
     """
 
-    def __init__(self, run: Run, ports: Sequence[Port], world: World) -> None:
-        self._run, self._world = run, world
+    def __init__(
+        self, run: Run, ports: Sequence[Port], world: World, hold: Callable[[Bindings], object] = id
+    ) -> None:
+        """`hold` gives what `run` keeps for some sizes, and might otherwise let go of."""
+        self._run, self._world, self._hold = run, world, hold
         self._stored = [index for index, port in enumerate(ports) if port.kind == "param"]
         self._copied = [index for index, port in enumerate(ports) if port.kind != "param"]
-        self._last_places: list[_Place] | None = None
-        self._recording: _Recording | None = None
+        self._last_places: dict[Hashable, int] = {}  # a hash, by shape
+        self._recordings: dict[Hashable, _Recording] = {}
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def __call__(self, inputs: Sequence[torch.Tensor], sizes: Bindings = NO_SIZES) -> list[torch.Tensor]:
         places = [(inputs[index].data_ptr(), inputs[index].stride()) for index in self._stored]
+        shape, digest = tuple(sizes.values()), hash(tuple(places))
         with self._world.roll_call("choosing a CUDA graph") as roll:
             roll.note = [
-                self._recording is not None and self._recording.places == places,
-                places == self._last_places,
+                shape in self._recordings and self._recordings[shape].places == places,
+                digest == self._last_places.get(shape),
             ]
         recorded, settled = roll.note if roll.unanimous else map(all, zip(*roll.notes, strict=True))
-        self._last_places = places
-        if self._recording is None or not recorded:
-            if not settled:
-                return self._run(inputs)
-            self._recording = None  # its memory is needed for the new one
-            self._recording = self._record(inputs, places)
-        recording = self._recording
+        if len(self._last_places) >= _MOST_SHAPES:
+            self._last_places.clear()
+        self._last_places[shape] = digest
+        if not recorded:
+            if not settled or len(self._recordings.keys() - {shape}) >= _MOST_RECORDINGS:
+                return self._run(inputs, sizes)
+            self._recordings.pop(shape, None)  # its memory is needed for the new one
+            self._recordings[shape] = self._record(inputs, sizes, places)
+        recording = self._recordings[shape]
         _copy(recording.copies, [inputs[index] for index in self._copied])
         recording.graph.replay()
         return _copy([torch.empty_like(output) for output in recording.outputs], recording.outputs)
 
     # Tensors made in inference mode could not be written outside it.
     @torch.inference_mode(False)
-    def _record(self, inputs: Sequence[torch.Tensor], places: list[_Place]) -> _Recording:
-        fixed = list(inputs)
+    def _record(self, inputs: Sequence[torch.Tensor], sizes: Bindings, places: list[_Place]) -> _Recording:
+        """Only one graph runs at a time, so all share their working memory and their gradients."""
+        fixed, held = list(inputs), self._hold(sizes)
+        other = next(iter(self._recordings.values()), None)
         for index in self._copied:
             fixed[index] = inputs[index].clone()
         graph = torch.cuda.CUDAGraph()
         self._world.control.breaker.release_in_time(graph)
         try:
             # Other threads, such as a data loader's and the watchdog, go on calling CUDA meanwhile.
-            with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-                outputs = self._run(fixed)
+            with torch.cuda.graph(graph, other and other.graph.pool(), capture_error_mode="thread_local"):
+                outputs = self._run(fixed, sizes)
+                if other:
+                    outputs = _moved(outputs, other.outputs)
         except RuntimeError as error:
             where = " ".join(getattr(error, "__notes__", ()))
             raise RunError(
                 f"The step cannot be recorded as a CUDA graph: {error} {where}\n"
                 "An op that reads a value on the host cannot be replayed. Leave cuda_graphs out."
             ) from error
-        return _Recording(graph, places, [fixed[index] for index in self._copied], outputs)
+        return _Recording(graph, places, [fixed[index] for index in self._copied], outputs, held)
+
+
+def _moved(tensors: list[torch.Tensor], homes: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each tensor, copied to its home if it fits there."""
+    found = [home if home.shape == it.shape else it for it, home in zip(tensors, homes, strict=True)]
+    moved = [at for at, it in enumerate(tensors) if found[at] is not it]
+    _copy([found[at] for at in moved], [tensors[at] for at in moved])
+    return found
 
 
 @torch.no_grad()

@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from shardfx.compiler.errors import ShardfxError
+from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import body, phase
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.program import Call, Instruction, Program, Start
 from shardfx.compiler.ir.schedule import SCHEDULED, Action
+from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, bound, varies
 from shardfx.compiler.torch_private import below_autograd, profiling
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.execute.codegen import BlockFunction
-from shardfx.runtime.transport.channel import Channel
+from shardfx.runtime.transport.channel import Channel, describe
+
+_SHAPES_WITH_CHANNELS = 16
 
 
 class Executor:
@@ -28,20 +34,21 @@ class Executor:
         self._functions = [BlockFunction(block) for block in program.blocks]
         # All microbatches of a run share their exchanges.
         exchanges = {id(it.exchange): it.exchange for it in program.code if isinstance(it, Start)}
-        self._channels = {
-            key: Channel(world, exchange, world.group_for(program.mesh, exchange))
-            for key, exchange in exchanges.items()
-        }
-        self.first_communication = next((channel.activity for channel in self._channels.values()), "")
+        self.first_communication = next(map(describe, exchanges.values()), "")
+        self.channels_for = _channel_maker(exchanges, program, world)
+        # Of the call that is running.
+        self._channels: Mapping[int, Channel] = {}
+        self._sizes = NO_SIZES
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def __call__(self, inputs: Sequence[torch.Tensor], sizes: Bindings = NO_SIZES) -> list[torch.Tensor]:
         program = self._program
         values = program.values(inputs)
-        self.run(program.code, values)
+        self.run(program.code, values, sizes)
         return [values[number] for number in program.results]
 
-    def run(self, code: Sequence[Instruction], values: list[Any]) -> None:
+    def run(self, code: Sequence[Instruction], values: list[Any], sizes: Bindings = NO_SIZES) -> None:
         """Run a stretch of the program's code, on the values that the code before it has left."""
+        self._channels, self._sizes = self.channels_for(sizes), sizes
         # Any casts that autocast makes are in the blocks already.
         with torch.no_grad(), torch.autocast(self._device_type, enabled=False), below_autograd():
             if profiling():
@@ -65,7 +72,7 @@ class Executor:
                 values[kept] = result
 
     def _call(self, call: Call, operands: list[Any]) -> list[Any]:
-        function, bindings = self._functions[call.block], {MICROBATCH: call.action.microbatch}
+        function, bindings = self._functions[call.block], {**self._sizes, MICROBATCH: call.action.microbatch}
         try:
             return function.run(operands, *[integer.value(bindings) for integer in call.integers])
         except ShardfxError:
@@ -89,6 +96,26 @@ class Executor:
                     )
                     with torch.profiler.record_function(f"shardfx {verb} {channel.activity}"):
                         self._execute(it, values)
+
+
+def _channel_maker(
+    exchanges: Mapping[int, Exchange], program: Program, world: World
+) -> Callable[[Bindings], Mapping[int, Channel]]:
+    """A function that gives each exchange's channel for a call's sizes, and keeps those of the last few."""
+
+    def channel(exchange: Exchange) -> Channel:
+        return Channel(world, exchange, world.group_for(program.mesh, exchange))
+
+    fixed = {key: channel(it) for key, it in exchanges.items() if not varies(it.parcels)}
+    varying = {key: it for key, it in exchanges.items() if key not in fixed}
+
+    @functools.lru_cache(_SHAPES_WITH_CHANNELS)
+    def channels(*sizes: tuple[str, int]) -> Mapping[int, Channel]:
+        # Every layer has the same parcels.
+        parcels = functools.cache(functools.partial(bound, bindings=dict(sizes)))
+        return fixed | {key: channel(replace(it, parcels=parcels(it.parcels))) for key, it in varying.items()}
+
+    return lambda sizes: channels(*sizes.items()) if varying else fixed
 
 
 def _label(action: Action) -> str:

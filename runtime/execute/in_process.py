@@ -20,6 +20,7 @@ from shardfx.compiler.ir.graph import Origin, Port, TensorType, body, info, outp
 from shardfx.compiler.ir.inplace import OVERWRITING
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.program import Call, Program, Start, Wait
+from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, bound
 
 _COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
@@ -32,12 +33,15 @@ Values = Mapping[Port, torch.Tensor]
 _Meeting = dict[int, tuple[Exchange, list[torch.Tensor]]]
 
 
-def simulate(programs: Sequence[Program], inputs: Sequence[Values]) -> list[dict[Port, torch.Tensor]]:
+def simulate(
+    programs: Sequence[Program], inputs: Sequence[Values], sizes: Bindings = NO_SIZES
+) -> list[dict[Port, torch.Tensor]]:
     """The outputs of each rank, given its inputs."""
     meetings: dict[Hashable, _Meeting] = defaultdict(dict)
     results: list[dict[Port, torch.Tensor]] = [{} for _ in programs]
     running = {
-        rank: _run(program, inputs[rank], meetings, results[rank]) for rank, program in enumerate(programs)
+        rank: _run(program, inputs[rank], sizes, meetings, results[rank])
+        for rank, program in enumerate(programs)
     }
     waiting: dict[int, Wait | None] = {}
     with torch.no_grad():
@@ -53,7 +57,11 @@ def simulate(programs: Sequence[Program], inputs: Sequence[Values]) -> list[dict
 
 
 def _run(
-    program: Program, inputs: Values, meetings: dict[Hashable, _Meeting], results: dict[Port, torch.Tensor]
+    program: Program,
+    inputs: Values,
+    sizes: Bindings,
+    meetings: dict[Hashable, _Meeting],
+    results: dict[Port, torch.Tensor],
 ) -> Iterator[Wait]:
     """Run one rank, yielding a `Wait` for as long as it has to wait there."""
     inputs = {**inputs, **{Port("constant", name): value for name, value in program.constants.items()}}
@@ -65,10 +73,12 @@ def _run(
         for number in it.frees:
             values[number] = None
         if isinstance(it, Call):
-            bindings = {MICROBATCH: it.action.microbatch}
-            made = _call(program.blocks[it.block], [*operands, *(n.value(bindings) for n in it.integers)], it)
+            bindings = {**sizes, MICROBATCH: it.action.microbatch}
+            made = _call(
+                program.blocks[it.block], [*operands, *(n.value(bindings) for n in it.integers)], it, sizes
+            )
         elif isinstance(it, Start):
-            made = [_start(it.exchange, operands, meetings, turns)]
+            made = [_start(bound(it.exchange, sizes), operands, meetings, turns)]
         else:
             assert isinstance(it, Wait)
             while len(operands[0]) < len(it.exchange.group):
@@ -80,11 +90,11 @@ def _run(
     results.update(zip(program.outputs, (values[number] for number in program.results), strict=True))
 
 
-def _call(block: fx.Graph, arguments: list[Any], call: Call) -> list[Any]:
+def _call(block: fx.Graph, arguments: list[Any], call: Call, sizes: Bindings) -> list[Any]:
     values = dict(zip(placeholders(block), arguments, strict=True))
     last_users = {value: node for node in block.nodes for value in node.all_input_nodes}
     for node, value in values.items():
-        _check_type(node, value, call.origins[0])
+        _check_type(node, value, call.origins[0], sizes)
     for node, origin in zip(body(block), call.origins, strict=True):
         args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
         assert callable(node.target)
@@ -94,15 +104,16 @@ def _call(block: fx.Graph, arguments: list[Any], call: Call) -> list[Any]:
             values[node] = _spoiled(node.target(*args, **kwargs))
         else:
             values[node] = node.target(*args, **kwargs)
-        _check_type(node, values[node], origin)
+        _check_type(node, values[node], origin, sizes)
         for value in node.all_input_nodes:
             if last_users[value] is node:
                 del values[value]
     return [values[node] for node in outputs(block)]
 
 
-def _check_type(node: fx.Node, value: Any, origin: Origin) -> None:
+def _check_type(node: fx.Node, value: Any, origin: Origin, sizes: Bindings) -> None:
     if isinstance(kind := info(node).type, TensorType):
+        kind = bound(kind, sizes) if sizes else kind
         assert (value.shape, value.dtype) == (kind.shape, kind.dtype), (
             f"{node.format_node()} from {origin} is {value.dtype} {value.shape}, not {kind}"
         )

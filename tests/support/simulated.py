@@ -67,7 +67,9 @@ def execute(compiler, compiled, programs, model, call, rows, sizes):
             return whole.split(rows[port.name])[mesh.index(compiler.data_axes, mesh.coordinates(rank))]
         return whole.contiguous()
 
-    leaving = simulate(programs, [{port: value(port, it.rank) for port in it.given} for it in programs])
+    leaving = simulate(
+        programs, [{port: value(port, it.rank) for port in it.given} for it in programs], sizes
+    )
     found = {"result": {}, "grad": {}, "buffer": {}}
     for rank, outputs in enumerate(leaving):
         for port, tensor in outputs.items():

@@ -93,8 +93,8 @@ def test_regions_get_the_strides_they_were_compiled_for(compiles, name):
 def test_no_compute_crosses_a_start_or_a_wait(compiles, monkeypatch, spec):
     compile_region = inductor._Fuser._compile
 
-    def counting(self, region, kinds):
-        kernel = compile_region(self, region, kinds)
+    def counting(self, region, *rest):
+        kernel = compile_region(self, region, *rest)
         vars(kernel)["products"] = sum(node.target is torch.ops.aten.mm.default for node in region.nodes)
         return kernel
 

@@ -23,17 +23,21 @@ class Device:
 
     def __init__(self, monkeypatch):
         self.runs, self.graphs, self._recording = 0, [], None
-        monkeypatch.setattr(torch.cuda, "CUDAGraph", type("Graph", (), {"reset": lambda self: None}))
+        monkeypatch.setattr(
+            torch.cuda,
+            "CUDAGraph",
+            type("Graph", (), {"reset": lambda self: None, "pool": lambda self: self}),
+        )
         monkeypatch.setattr(torch.cuda, "graph", self._record)
 
     @contextlib.contextmanager
-    def _record(self, graph, capture_error_mode):
-        self._recording = graph
+    def _record(self, graph, pool, capture_error_mode):
+        self._recording, graph.shares = graph, pool
         self.graphs.append(graph)
         yield
         self._recording = None
 
-    def run(self, inputs):
+    def run(self, inputs, sizes):
         if self._recording is None:
             self.runs += 1
             return step(*inputs)
@@ -77,6 +81,15 @@ def test_other_parameters_are_run_directly_and_moved_ones_are_recorded_again(dev
         assert (device.runs, len(device.graphs)) == counts
 
 
+def test_each_of_the_first_shapes_that_come_twice_gets_a_graph_in_one_pool(device, monkeypatch):
+    monkeypatch.setattr("shardfx.runtime.execute.cuda_graphs._MOST_RECORDINGS", 2)
+    replay, w = CudaGraphRunner(lambda *args: device.run(*args)[:1], PORTS, World("cpu", 60)), torch.ones(1)
+    for length in (3, 4, 9, 3, 4, 5, 5, 5, 3, 4):
+        inputs = [w, torch.randn(length), torch.tensor(length)]
+        torch.testing.assert_close(replay(inputs, {"x[0]": length}), step(*inputs)[:1])
+    assert device.runs == 6 and [graph.shares for graph in device.graphs] == [None, device.graphs[0]]
+
+
 def move_on_one_rank():
     with pytest.MonkeyPatch.context() as monkeypatch:
         device, world, w, counts = Device(monkeypatch), World("cpu", 60), torch.ones(3), []
@@ -92,7 +105,7 @@ def test_all_ranks_record_again_when_the_parameters_of_one_have_moved():
 
 
 def test_a_step_that_cannot_be_recorded_says_what_to_do(device):
-    def run(inputs):
+    def run(inputs, sizes):
         if device.graphs:
             raise RuntimeError("operation not permitted when stream is capturing")
         return step(*inputs)
