@@ -6,7 +6,7 @@ PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 CUDA_VENV ?= .venv-cuda
 GPU_PYTHON = $(if $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo found),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON)))
 
-.PHONY: setup demo test test-slow test-cuda test-pretrained bench gpu-check lint types
+.PHONY: setup demo test test-slow test-cuda test-pretrained sweep bench gpu-check lint types
 
 setup: $(READY)
 
@@ -38,6 +38,11 @@ test-cuda: $(if $(filter .venv-cuda,$(CUDA_VENV)),.venv-cuda/.installed)
 
 test-pretrained: $(READY)
 	$(BIN)/pytest -q -m pretrained
+
+# make sweep [ARGS="--together --suites language"]. It goes on from build/sweep.jsonl.
+sweep: $(READY)
+	$(BIN)/pip install --quiet --editable ".[sweep]"
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 # make bench [ARGS="--parts steps --models small --modes eager"]
 bench: $(READY)

@@ -1,0 +1,73 @@
+"""`make sweep`: each model's result is a line of a file, so a run that was stopped goes on from there."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import json
+import os
+import random
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any, get_args
+
+from benchmarks.sweep.judge import APART, TOGETHER, Status, judge
+from benchmarks.sweep.suites import SUITES, builders
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    gc.set_threshold(100_000)  # graphs are many small objects, which the default would walk again and again
+    options.results = options.results or Path(f"build/sweep{'-together' * options.together}.jsonl")
+    options.results.parent.mkdir(parents=True, exist_ok=True)
+    lines = options.results.read_text().splitlines() if options.results.exists() else []
+    results = {row["model"]: row for row in map(json.loads, lines)}
+    suites = {suite: builders(suite) for suite in options.suites}
+    models = {name: build for found in suites.values() for name, build in found.items()}
+    if unknown := set(options.models) - models.keys():
+        sys.exit(f"There is no model {min(unknown)}. Names look like {next(iter(models), 'language/gpt2')}.")
+    # In a seeded order, so that the first part of a run is a fair sample.
+    for name in options.models or random.Random(0).sample(sorted(models), len(models)):
+        if options.models or name not in results or (options.again and results[name]["status"] != "passed"):
+            start = time.process_time()
+            status, why = judge(models[name], TOGETHER if options.together else APART)
+            seconds = round(time.process_time() - start, 1)
+            results[name] = {"model": name, "status": status, "why": why, "cpu_seconds": seconds}
+            with options.results.open("a") as stream:
+                stream.write(json.dumps(results[name]) + "\n")
+            print(_line(results[name]), flush=True)
+    rows = {suite: [results[name] for name in found if name in results] for suite, found in suites.items()}
+    print(_table(rows))
+    return any(row["status"] in ("wrong", "crashed") for found in rows.values() for row in found)
+
+
+def _line(row: dict[str, Any]) -> str:
+    return "\n    ".join([f"{row['model']}: {row['status']}", *row["why"].splitlines()])
+
+
+def _table(rows: dict[str, list[dict[str, Any]]]) -> str:
+    statuses = get_args(Status)
+    table = [["suite", *statuses]]
+    for suite, found in rows.items():
+        counts = Counter(row["status"] for row in found)
+        table.append([suite, *(str(counts[status]) for status in statuses)])
+    return "\n" + "\n".join("".join(f"{cell:>13}" for cell in row) for row in table)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--models", nargs="+", default=[], metavar="SUITE/NAME", help="run only these, anew")
+    parser.add_argument("--together", action="store_true", help="one spec of all three, in half the time")
+    parser.add_argument("--again", action="store_true", help="run once more those that did not pass")
+    parser.add_argument(
+        "--results", type=Path, metavar="FILE", help="by default in build/; delete it to start over"
+    )
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

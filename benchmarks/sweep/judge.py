@@ -1,0 +1,104 @@
+"""What becomes of one model under the sweep's specs."""
+
+from __future__ import annotations
+
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+import shardfx
+from shardfx.compiler.cost import op_cost
+
+ROWS = 4
+_DP = "input ** (dp, ...)"
+_PIPELINE = "pipeline pp\nmicrobatches 2"
+APART = {
+    "dp": f"mesh dp=2\n{_DP}",
+    "fsdp": f"mesh dp=2\n{_DP}\nfsdp dp",
+    "pipeline": f"mesh pp=2\n{_PIPELINE}",
+}
+TOGETHER = {"fsdp in a pipeline": f"mesh pp=2 dp=2\n{_DP}\nfsdp dp stage=3\n{_PIPELINE}"}
+# All ranks together may do this much more than one process, since what depends on weights alone is repeated.
+_MOST_FLOPS = 1.2
+
+Status = Literal["passed", "not split", "refused", "wrong", "crashed", "not built"]
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: nn.Module
+    example: dict[str, Any]
+    loss: Callable[..., torch.Tensor] = lambda model, **inputs: model(**inputs).loss
+
+
+Builder = Callable[[], Subject]
+
+
+def judge(build: Builder, specs: dict[str, str]) -> tuple[Status, str]:
+    """The first status other than "passed", and why. "not built" is plain PyTorch's failure, and not ours."""
+    try:
+        subject = _built(build)
+    except Exception as error:
+        return "not built", _place(error)
+    unsplit = []
+    for name, spec in specs.items():
+        try:
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                report = _verify(subject, spec)
+        except shardfx.CompileError as error:
+            return "refused", f"{name}: {error}"
+        except Exception as error:
+            return "crashed", f"{name}: {_place(error)}"
+        if not report.ok:
+            return "wrong", f"{name}: {report}"
+        unsplit += [str(it.message) for it in caught if issubclass(it.category, shardfx.ShardfxWarning)]
+        unsplit += [f"{name}: {fault}" for fault in _unsplit(report.plan)]
+    return ("not split", "\n".join(dict.fromkeys(unsplit))) if unsplit else ("passed", "")
+
+
+def _built(build: Builder) -> Subject:
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        subject = build()
+        subject.model.float().train()
+        with torch.no_grad():
+            # Many layers start at zero, which would make the gradients before them zero too.
+            for parameter in subject.model.parameters():
+                if parameter.is_floating_point() and not parameter.any():
+                    parameter.normal_(std=0.02)
+            if not (loss := subject.loss(subject.model, **subject.example)).isfinite():
+                raise ValueError(f"the loss is {loss}")
+    return subject
+
+
+def _verify(subject: Subject, spec: str) -> Any:
+    try:
+        return shardfx.verify(subject.model, spec, example=subject.example, loss=subject.loss)
+    except shardfx.CompileError as error:
+        # No tool can cut the batch of a model that mixes its rows, as BatchNorm does. It still has stages.
+        if "exact=false" not in str(error) or "microbatches" not in spec:
+            raise
+        return _verify(subject, spec.partition("\nmicrobatches")[0])
+
+
+def _unsplit(plan: shardfx.Plan) -> Iterator[str]:
+    """Equal numbers alone would not show that every rank computes everything."""
+    request = plan._partition.request
+    whole = sum(map(op_cost.flops, request.trace.graph.nodes))
+    # The first and the last rank stand for the others of their stages.
+    ends = [plan.flops(0), plan.flops(request.mesh.world_size - 1)]
+    if (repeats := sum(ends) / 2 * request.mesh.world_size / whole) > _MOST_FLOPS:
+        yield f"the ranks do {repeats:.2f} times the FLOPs of one process"
+    if not all(ends):
+        yield "a rank has no FLOPs"
+
+
+def _place(error: Exception) -> str:
+    frames = traceback.extract_tb((error.__cause__ or error).__traceback__)[-2:]
+    places = "".join(f"\n  {it.filename.rpartition('-packages/')[2]}:{it.lineno}: {it.line}" for it in frames)
+    return f"{type(error).__name__}: {str(error).strip()[:400]}{places}"

@@ -1,0 +1,63 @@
+"""The sweep's own checks, and a seeded sample of its models."""
+
+import json
+import random
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.sweep import __main__ as command
+from benchmarks.sweep.judge import APART, TOGETHER, Subject, judge
+from benchmarks.sweep.suites import builders
+
+
+def subject(between):
+    def loss(model, x):
+        return model[1](between(model[0](x))).square().mean()
+
+    return lambda: Subject(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), {"x": torch.randn(4, 4)}, loss)
+
+
+@pytest.mark.parametrize(
+    ("between", "status"),
+    [
+        (torch.tanh, "passed"),
+        (torch.linalg.matrix_exp, "not split"),
+        (lambda x: x[x.sum(1) < 99], "refused"),
+        (lambda x: x * (1 + torch.compiler.is_compiling()), "wrong"),
+        (lambda x: x[:, :2], "not built"),
+    ],
+)
+def test_each_outcome_is_told_apart(between, status):
+    assert judge(subject(between), {"dp": APART["dp"]})[0] == status
+
+
+def test_a_spec_under_which_ranks_repeat_the_work_does_not_pass():
+    assert "2.00 times the FLOPs" in judge(subject(torch.tanh), {"idle": "mesh dp=2"})[1]
+
+
+def test_a_run_goes_on_from_its_file(tmp_path, monkeypatch, capsys):
+    results = tmp_path / "results.jsonl"
+    results.write_text(json.dumps({"model": "audio/old", "status": "wrong", "why": ""}) + "\n")
+    monkeypatch.setattr(command, "builders", lambda _: {"audio/old": None, "audio/new": subject(torch.tanh)})
+    monkeypatch.setattr(command.gc, "set_threshold", lambda _: None)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr(sys, "argv", ["sweep", "--suites", "audio", "--together", "--results", str(results)])
+    assert command.main() == 1
+    assert capsys.readouterr().out.split()[-7:] == ["audio", "1", "0", "0", "1", "0", "0"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("suite", "count"), [("language", 5), ("vision", 1), ("audio", 1)])
+def test_a_seeded_sample_passes(suite, count):
+    models = builders(suite)
+    outcomes = {name: judge(models[name], APART) for name in random.Random(1).sample(sorted(models), count)}
+    assert outcomes == dict.fromkeys(outcomes, ("passed", ""))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["language/jetmoe", "language/m2m_100", "language/xlm", "audio/wav2vec2"])
+def test_models_that_read_values_pass(name):
+    assert judge(builders(name.partition("/")[0])[name], TOGETHER) == ("passed", "")
