@@ -119,7 +119,7 @@ class Profiler:
             operands.append(held[operand][0])
             return operands[-1].type
 
-        arguments = fx.map_arg((node.args, tuple(node.kwargs.items())), describe)  # type: ignore[arg-type]
+        arguments = fx.map_arg((node.args, tuple(node.kwargs.items())), describe)
         key, forward = (node.target, repr(arguments)), phase(node) == "forward"
         if key not in self._effects:
             self._effects[key] = _effect(node, arguments)

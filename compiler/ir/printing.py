@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.collectives import Collective
+from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.ir.graph import TensorType, body, info, op_name
 from shardfx.compiler.ir.layout import WHOLE, Layout, Shape, Split
 from shardfx.compiler.ir.mesh import MICROBATCH
@@ -93,7 +94,7 @@ def _scaled(value: float, step: int, units: Sequence[str]) -> str:
 
 
 def _type_text(kind: TensorType) -> str:
-    dtype = re.sub("(?<=f)loat|(?<=i)nt", "", str(kind.dtype).removeprefix("torch."))
+    dtype = re.sub("(?<=f)loat|(?<=i)nt", "", dtype_text(kind.dtype))
     return f"{dtype}[{', '.join(map(str, kind.shape))}]"
 
 

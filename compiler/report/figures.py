@@ -65,10 +65,17 @@ def communications(program: Program) -> list[Communication]:
             waited_at[it.operands[0]] = done
     found = []
     for handle, (start, began) in starts.items():
-        what, it, overlap = start.exchange, start.exchange.collective, waited_at[handle] - began
+        what, collective, overlap = start.exchange, start.exchange.collective, waited_at[handle] - began
         found.append(
             Communication(
-                it.kind, it.axes, start.phase, what.sent_bytes, it.params, overlap, what.cause, it.role
+                collective.kind,
+                collective.axes,
+                start.phase,
+                what.sent_bytes,
+                collective.params,
+                overlap,
+                what.cause,
+                collective.role,
             )
         )
     return found

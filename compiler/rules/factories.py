@@ -15,7 +15,7 @@ from shardfx.compiler.rules.table import expansion, rule
 
 # What each op that borrows a tensor's shape or dtype fills its result with, unless an argument says.
 # Empty tensors get zeros, so that ranks which should hold the same values do.
-_FILLS: dict[Any, int | str] = {
+FILLS: dict[Any, int | str] = {
     aten.empty_like.default: 0,
     aten.zeros_like.default: 0,
     aten.zero.default: 0,
@@ -54,19 +54,24 @@ def computed_whole(node: fx.Node) -> Rule:
     return relate(node, {})
 
 
+def fill_value(op: Any, args: Any, kwargs: Any) -> Any:
+    fill = FILLS[op]
+    return by_name(op, args, kwargs)[fill] if isinstance(fill, str) else fill
+
+
 def _as_full(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     """These ops have no rule: as an operand, the model tensor would be waited for and even gathered."""
     given = by_name(op, args, kwargs)
-    model, fill = given.get("self"), _FILLS[op]
+    model = given.get("self")
     return torch.full(
         given["size"] if "size" in given else given["self"].shape,
-        given[fill] if isinstance(fill, str) else fill,
+        fill_value(op, args, kwargs),
         dtype=given.get("dtype") or (torch.get_default_dtype() if model is None else model.dtype),
         device=given.get("device") or (None if model is None else model.device),
     )
 
 
-for _op in _FILLS:
+for _op in FILLS:
     expansion(_op)(functools.partial(_as_full, _op))
 
 

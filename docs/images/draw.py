@@ -1,5 +1,6 @@
 """Draws the pictures in this folder: `python docs/images/draw.py`. It needs transformers and Graphviz."""
 
+import itertools
 from pathlib import Path
 
 import graphviz
@@ -7,6 +8,7 @@ import torch
 import transformers
 
 import shardfx
+from shardfx.passes.driver import PASSES
 
 FOLDER = Path(__file__).parent
 PIPELINE = """
@@ -31,8 +33,32 @@ def plan_llama_3_8b(spec: str, batch: int) -> shardfx.Plan:
     return shardfx.plan(model, spec + LAYOUTS, example={"input_ids": tokens, "labels": tokens.clone()})
 
 
+def flow() -> str:
+    drawing = graphviz.Digraph(
+        graph_attr={"rankdir": "LR", "ranksep": "0.3"},
+        node_attr={"shape": "box", "style": "rounded", "fontname": "Helvetica", "fontsize": "11"},
+    )
+    titles = {
+        "model": "the model's graph",
+        "mesh": "with the spec",
+        "stage": "a pipeline rank",
+        "rank": "one rank",
+    }
+    drawing.node("capture", "capture\nmodel and loss")
+    for scope, title in titles.items():
+        names = "".join(f"{it.name}\\l" for it in PASSES if it.scope == scope)
+        drawing.node(scope, f"{title}\\n\\n{names}", style="filled", fillcolor="#e7f5ff")
+    drawing.node("link", "link\nblocks and code")
+    drawing.edges(itertools.pairwise(["capture", *titles, "link"]))
+    drawing.edges(
+        ("link", reader) for reader in ("executor", "in-process ranks", "memory walk", "time model")
+    )
+    return drawing.source
+
+
 def main() -> None:
     sources = {
+        "flow.svg": flow(),
         "graph.svg": plan_llama_3_8b("mesh dp=16 tp=8\nfsdp dp\nbucket 64MiB", batch=16).to_dot(),
         "timeline.svg": plan_llama_3_8b(PIPELINE, batch=128).timeline(),
     }

@@ -8,7 +8,7 @@ Shards have other strides than the traced tensors, and `reshape`, unlike `view`,
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch import fx
 from shardfx.compiler.ir.graph import TensorType, argument, body, call, info, remove_dead, shape, tensor_type
 from shardfx.compiler.ir.queries import REARRANGEMENTS, is_cast
 from shardfx.compiler.rules import rule_for
+from shardfx.compiler.rules.factories import FILLS, fill_value
 
 aten = torch.ops.aten
 
@@ -33,18 +34,6 @@ _PERMUTES = {aten.permute.default, aten.t.default, aten.transpose.int}
 _COPIES = {aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default}
 # These are the identity when they keep their operand's shape and dtype.
 _MAYBE_IDENTITY = {aten.expand.default, aten.slice.Tensor, aten.slice_backward.default, aten._to_copy.default}
-# These read only their operand's type, and would make their users wait for its value.
-_FILLS: dict[Any, Callable[[fx.Node], Any]] = {
-    aten.ones_like.default: lambda node: 1,
-    aten.new_ones.default: lambda node: 1,
-    aten.zeros_like.default: lambda node: 0,
-    aten.new_zeros.default: lambda node: 0,
-    aten.empty_like.default: lambda node: 0,
-    aten.new_empty.default: lambda node: 0,
-    aten.full_like.default: lambda node: node.args[1],
-    aten.new_full.default: lambda node: node.args[2],
-    aten.fill.Scalar: lambda node: node.args[1],
-}
 _NLL_BACKWARDS, _MEAN = (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default), 1
 _PRODUCTS = {aten.mm.default, aten.bmm.default}
 
@@ -69,9 +58,9 @@ def _rewrite(node: fx.Node, device: torch.device) -> fx.Node:
     if target in _PERMUTES:
         return _permute(node)
     # A tensor without elements depends on nothing, and must not be taken for a sum to be reduced.
-    if target in _FILLS or (_is_empty(node) and node.all_input_nodes and not info(node).port):
+    if target in FILLS or (_is_empty(node) and node.all_input_nodes and not info(node).port):
         options = {"dtype": tensor_type(node).dtype, "device": device}
-        args = (list(shape(node)), _FILLS[target](node) if target in _FILLS else 0)
+        args = (list(shape(node)), fill_value(target, node.args, node.kwargs) if target in FILLS else 0)
         return call(node.graph, aten.full.default, args, info(node), options)
     if _is_identity(node, device):
         # An op without a rule is given the strides that it was traced with, so those must stay known.

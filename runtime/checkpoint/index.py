@@ -21,6 +21,7 @@ import torch
 from torch.distributed.checkpoint import metadata as dcp
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.torch_private import checkpoint_place_type
 from shardfx.runtime.checkpoint.parts import Region
 
@@ -60,7 +61,7 @@ _CHUNK_FIELDS = set(Chunk._fields)
 
 
 def dtype_name(item: Item) -> str | None:
-    return None if item.dtype is None else str(item.dtype).removeprefix("torch.")
+    return None if item.dtype is None else dtype_text(item.dtype)
 
 
 def encode(index: Index) -> bytes:

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.torch_private import has_hooks, own_buffers, own_parameters
 
 
@@ -44,7 +45,7 @@ def describe_members(model: nn.Module) -> dict[str, str]:
     for noun, members in (("parameter", parameters_of(model)), ("buffer", buffers_of(model))):
         for name, member in members.items():
             tensor = member.get()
-            text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+            text = f"{dtype_text(tensor.dtype)}{list(tensor.shape)}"
             text += ", frozen" if noun == "parameter" and not tensor.requires_grad else ""
             found[f"{noun} {name}"] = text + "".join(f", tied to {alias}" for alias in member.names[1:])
     return found

@@ -11,22 +11,16 @@ time slice if they share a core, and no data comes to wake it before the peer ha
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
+from shardfx.compiler.ir.accumulators import COMBINE
 from shardfx.compiler.ir.collectives import Cut, Exchange
-from shardfx.compiler.ir.layout import Reduction
 from shardfx.runtime.transport.base import Finish, Transport, as_bytes, reducible, restored
 from shardfx.runtime.transport.messages import Message, Piece, plan_messages, shaped
 from shardfx.runtime.transport.pending import Group, PendingOps
-
-_COMBINE: dict[Reduction, Callable[..., torch.Tensor]] = {
-    "sum": torch.add,
-    "max": torch.maximum,
-    "min": torch.minimum,
-}
 
 
 class _Pairwise(Transport):
@@ -40,7 +34,7 @@ class _Pairwise(Transport):
         self.result_messages = plan_messages(
             [math.prod(parcel.shape) for parcel in self.parcels], self.dtypes
         )
-        self.combine = _COMBINE[exchange.collective.reduction]
+        self.combine = COMBINE[exchange.collective.reduction]
 
     def messages(self, pieces: Sequence[Piece]) -> list[Message]:
         return plan_messages([piece.numel for piece in pieces], self.dtypes)

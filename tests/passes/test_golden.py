@@ -17,7 +17,7 @@ from shardfx.compiler.ir.graph import body, info
 from shardfx.compiler.ir.printing import listing
 from shardfx.compiler.spec import parse
 from shardfx.frontend import Compiler
-from shardfx.passes.driver import PASSES
+from shardfx.passes.driver import PASS_NAMES, PASSES
 from shardfx.passes.partition import Partitioned
 from shardfx.passes.rank import fuse
 from shardfx.passes.request import Backend
@@ -160,3 +160,9 @@ def test_the_graph_after_a_pass(name, monkeypatch):
     if os.environ.get("ACCEPT"):
         golden.write_text(after)
     assert before != after == golden.read_text()
+
+
+def test_the_docs_list_the_passes_in_their_order():
+    page = (Path(__file__).parents[2] / "docs/architecture.md").read_text()
+    table = page.partition("| Pass | Leaves |")[2].partition("\n\n")[0]
+    assert re.findall(r"^\| `(\w+)`", table, re.MULTILINE) == list(PASS_NAMES)
