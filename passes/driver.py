@@ -25,8 +25,10 @@ from shardfx.passes.communication.overlap_weight_grads import overlap
 from shardfx.passes.communication.prefetch import prefetch
 from shardfx.passes.communication.reuse_gathers import reuse_gathers
 from shardfx.passes.experts.route import route_experts
+from shardfx.passes.experts.send_routes import send_routes
 from shardfx.passes.pipeline.assign_stages import assign_stages
 from shardfx.passes.pipeline.follow_schedule import follow_schedule
+from shardfx.passes.pipeline.hand_over_totals import hand_over_totals
 from shardfx.passes.prepare.decompose import decompose_unruled, expand
 from shardfx.passes.prepare.find_layers import find_layers
 from shardfx.passes.prepare.recompute import recompute_modules, recompute_weight_views
@@ -48,6 +50,7 @@ from shardfx.passes.sharding.annotate import add_emits, annotate, start_layouts
 from shardfx.passes.sharding.insert_reshards import insert_reshards
 from shardfx.passes.sharding.lower_reshards import lower
 from shardfx.passes.sharding.propagate import propagate
+from shardfx.passes.sharding.propagate.place_experts import Travel
 from shardfx.passes.sharding.split_results import split_results
 from shardfx.passes.sharding.unroll_rings import unroll_rings
 
@@ -116,6 +119,7 @@ def _propagate(graph: fx.Graph, it: Context) -> None:
         lambda: start_layouts(graph, mesh, request.storage, request.batch, it.result_grads),
         request.device,
         request.spec.attention.method if request.spec.attention else None,
+        Travel.on(request.device, request.spec.experts, request.replayed),
     )
 
 
@@ -132,6 +136,11 @@ def _unroll(graph: fx.Graph, it: Context) -> fx.Graph:
 
 def _bucket(graph: fx.Graph, it: Context) -> None:
     bucket(graph, it.request.spec.bucket, on_gpu=it.request.device.type == "cuda")
+
+
+def _send_routes(graph: fx.Graph, it: Context) -> None:
+    if send_routes(graph, it.request.mesh_in_time):
+        _lower(graph, it)
 
 
 def _localize(graph: fx.Graph, it: Context) -> fx.Graph:
@@ -172,6 +181,8 @@ PASSES = (
         "reshard", "mesh", Dialect.RESHARDED, lambda graph, it: insert_reshards(graph, it.request.regathers)
     ),
     Pass("lower", "mesh", Dialect.LOWERED, _lower),
+    Pass("send_routes", "mesh", Dialect.LOWERED, _send_routes),
+    Pass("totals", "mesh", Dialect.LOWERED, lambda graph, it: hand_over_totals(graph, it.request.schedule())),
     Pass("rings", "mesh", Dialect.LOWERED, lambda graph, it: unroll_rings(graph)),
     Pass("unroll", "stage", Dialect.SCHEDULED, _unroll),
     Pass("reuse", "stage", Dialect.SCHEDULED, lambda graph, it: reuse_gathers(graph)),

@@ -40,7 +40,7 @@ class Partitioned:
         self._planned: dict[int, Program] = {}
         found = self._context.propagated
         assert found
-        self.fallbacks, self.unruled = found.fallbacks, found.unruled
+        self.fallbacks, self.unruled, self.unrouted = found.fallbacks, found.unruled, found.unrouted
         # A batch too short to split is not the spec's fault.
         wished = (axis for dims in request.batch.dims.values() for axes in dims for axis in axes)
         busy = {request.pipeline_axis, *found.working_axes, *wished}

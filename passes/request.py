@@ -33,6 +33,7 @@ class CompileRequest:
     stages: Stages | None = None
     recomputed: frozenset[str] = frozenset()  # module names
     verified: bool = False  # run the verifier after each pass
+    replayed: bool = False  # from a CUDA graph, so a step cannot wait for the device
     like_ddp: bool = False  # a loss outside the graph takes the results, so each rank gets its own rows
 
     @property

@@ -79,8 +79,10 @@ class Compiler:
         verified: bool = False,
         autograd: bool = False,
         runs: bool = True,
+        replayed: bool = False,
     ) -> None:
         self._runs = runs  # or only plans
+        self._replayed = replayed
         self.spec, self.mesh = spec, spec.build_mesh(world_size)
         self._model, self._loss, self._device = model, loss, device
         self._strict, self._dump = strict, dump
@@ -182,6 +184,7 @@ class Compiler:
             self._stages,
             self._recomputed,
             self._verified,
+            replayed=self._replayed,
         )
 
     def _place_on_stages(self, storage: dict[str, Storage], example: Arguments | None) -> dict[str, Storage]:
@@ -271,6 +274,13 @@ class Compiler:
             _warn(
                 f"{_list_ops(fresh)}\nSuch ops run on whole tensors, which is right but slow. Add a rule "
                 "with shardfx.register_rule."
+            )
+        if result.unrouted and "experts" not in self._warned:
+            self._warned.add("experts")
+            _warn(
+                f"{result.unrouted[0]} runs on the whole batch on every rank, which is right but slow. Its "
+                "groups do not come from a sort of the routes, or a result depends on the sorted rows' "
+                "order. docs/experts.md lists what is recognised."
             )
         for axis in result.idle_axes:
             if f"axis {axis}" not in self._warned:

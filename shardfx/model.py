@@ -89,6 +89,7 @@ def compile(
             world_size=world.size,
             device=world.device,
             strict=strict,
+            replayed=chosen.replayed,
             dump=dump,
         )
     seed = roll.notes[0]

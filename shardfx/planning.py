@@ -16,6 +16,7 @@ from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.cost.memory import Memory, memory
 from shardfx.compiler.cost.representatives import representatives
 from shardfx.compiler.cost.step_time import simulate
+from shardfx.compiler.cost.unknown_cost import of_unknown_cost
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Program
 from shardfx.compiler.report import summary
@@ -158,6 +159,7 @@ class Plan:
             partition.fallbacks,
             hardware,
             simulation.step_seconds,
+            tuple(origin for program in programs for origin in of_unknown_cost(program.graph)),
         )
 
 

@@ -43,3 +43,9 @@ def place(whole: Tensor, piece: Tensor, view: Sequence[int], start: int, stop: i
     part = whole.view(view)[:, start:stop]
     part.copy_(piece.reshape(part.shape))
     return whole
+
+
+@declare("pure")
+def final(total: torch.Tensor) -> torch.Tensor:
+    """A value of the last forward that every backward may read. It is a copy, so that no pass moves it."""
+    return total.clone()

@@ -52,6 +52,7 @@ class Collective:
     # start their transfers in one direction in the same order.
     peer: int | None = None
     transfer: int | None = None  # and the number that both ends know it by
+    ragged: bool = False  # its rows are counted at run time: see `ragged.py`
     # For an all-to-all that is a step of a ring: each member sends all it has to the one this far after it.
     shift: int = 0
 

@@ -116,6 +116,8 @@ class Info:
     exchange: Exchange | None = None  # on `start` nodes of a localized graph
     # In a localized graph: the index in `args` of a dead operand whose memory the result may take.
     overwrites: int | None = None
+    # It takes or gives rows whose number is known only at run time. Types have the number to expect.
+    ragged: bool = False
 
     @property
     def phase(self) -> Phase:

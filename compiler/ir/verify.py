@@ -13,6 +13,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
+from shardfx.compiler.ir.accumulators import final
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import body, info, is_getitem, operands, outputs, phase, section
 from shardfx.compiler.ir.queries import is_constraint, is_view, memory_bases
@@ -134,7 +135,8 @@ def _sections(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]
         own = section(node)
         for value in (it for it in node.all_input_nodes if it.op != "placeholder"):
             made = section(value)
-            if made.task > own.task or made.microbatches[0] > own.microbatches[0]:
+            later = made.microbatches[0] > own.microbatches[0] and value.target is not final
+            if made.task > own.task or later:
                 yield node, f"runs in {own}, before {value.name} in {made}"
             if len(own.microbatches) > 1 and made.shift > own.shift and made.task == own.task:
                 yield node, f"does not wait for {value.name}, which runs an action later"

@@ -7,6 +7,9 @@ ranks share: `passes/experts/` proves that no result depends on one.
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -76,3 +79,41 @@ EXPERT_SUMS = define(
     "expert_sums(Tensor rows, Tensor groups, Tensor ends) -> Tensor", _expert_sums, _sums_type
 )
 ROUTING_OPS = (SORT_ROUTES, DISPATCH, COMBINE, EXPERT_ROWS, EXPERT_SUMS)
+
+
+def count_routes(ends: Tensor) -> Tensor:
+    return ends.diff(prepend=ends.new_zeros(1))[None]
+
+
+def _sort_arrivals(
+    order: Tensor, ends: Tensor, arriving: Tensor, shares: Sequence[int], expected: int
+) -> tuple[Tensor, ...]:
+    ranks, experts = arriving.shape
+    counts = torch.cat([ends, arriving.sum(1, dtype=ends.dtype)]).tolist()  # the one wait for the device
+    bounds, received = [0, *counts[: -ranks - 1], order.shape[0]], counts[-ranks:]
+    cuts = [bounds[at] for at in itertools.accumulate(shares, initial=0)]
+    sent = [stop - start for start, stop in itertools.pairwise(cuts)]
+    ids = torch.arange(experts, device=ends.device).repeat(ranks)
+    ids = ids.repeat_interleave(arriving.flatten(), output_size=sum(received))
+    sizes = (torch.tensor(it, device="cpu") for it in ([sent, received], [received, sent]))
+    return *_sort_routes(ids, experts, None), *sizes
+
+
+def _arrivals_type(
+    order: Tensor, ends: Tensor, arriving: Tensor, shares: Sequence[int], expected: int
+) -> tuple[Tensor, ...]:
+    sizes = (torch.empty((2, len(shares)), dtype=torch.int64, device="cpu") for _ in range(2))
+    return *_sorted_type(order.new_empty(expected), arriving.shape[1], None), *sizes
+
+
+COUNT_ROUTES = define("count_routes(Tensor ends) -> Tensor", count_routes, count_routes)
+# For an all-to-all. `order` and `ends` are of this rank's own routes, `arriving` has the number that each
+# rank sends to each of this one's experts, and `shares` the number of experts on each rank. Gives what
+# `sort_routes` would for the rows that arrive, and on the host, how many rows go to and come from each rank,
+# on the way out and on the way back.
+SORT_ARRIVALS = define(
+    "sort_arrivals(Tensor order, Tensor ends, Tensor arriving, int[] shares, int expected)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _sort_arrivals,
+    _arrivals_type,
+)

@@ -50,6 +50,7 @@ class Figures:
     fallbacks: tuple[Origin, ...]
     hardware: Hardware
     step_seconds: float
+    unknown_costs: tuple[Origin, ...]  # ops whose FLOPs are missing from all these
 
 
 def communications(program: Program) -> list[Communication]:

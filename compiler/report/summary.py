@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 
+from shardfx.compiler.ir.graph import Origin
 from shardfx.compiler.ir.printing import bytes_text, counted, flops_text, numberless, seconds_text
 from shardfx.compiler.report.figures import Communication, Figures, RankFigures
 
@@ -22,6 +23,7 @@ def summary(figures: Figures) -> str:
         [_heading(figures)],
         _memory(figures),
         _time(figures),
+        _unknown_costs(figures),
         *(_traffic(figures, rank) for rank in figures.ranks),
         _fallbacks(figures),
     ]
@@ -53,6 +55,7 @@ def as_json(figures: Figures) -> str:
         "parameter_count": figures.parameter_count,
         "estimate": {"step_seconds": figures.step_seconds, "hardware": asdict(figures.hardware)},
         "fallbacks": [*dict.fromkeys(map(str, figures.fallbacks))],
+        "unknown_costs": [*dict.fromkeys(map(str, figures.unknown_costs))],
         "ranks": [of_rank(rank) for rank in figures.ranks],
     }
     return json.dumps(data, indent=2)
@@ -139,13 +142,22 @@ def _cause(collective: Communication) -> str:
 
 
 def _fallbacks(figures: Figures) -> list[str]:
-    counts = Counter(f"{origin.phase}: {_short(str(origin))}" for origin in figures.fallbacks)
-    if not counts:
+    if not figures.fallbacks:
         return ["No op falls back to whole tensors."]
     return [
         "Ops with no sharding rule, which fall back to whole tensors (see shardfx.register_rule)",
-        *(f"  {count:>5} x {place}" for place, count in counts.items()),
+        *_counted(figures.fallbacks),
     ]
+
+
+def _unknown_costs(figures: Figures) -> list[str]:
+    heading = "Ops of unknown cost, which add only their memory traffic (see torch's register_flop_formula)"
+    return [heading, *_counted(figures.unknown_costs)] if figures.unknown_costs else []
+
+
+def _counted(origins: Iterable[Origin]) -> list[str]:
+    counts = Counter(f"{origin.phase}: {_short(str(origin))}" for origin in origins)
+    return [f"  {count:>5} x {place}" for place, count in counts.items()]
 
 
 def _short(cause: str) -> str:

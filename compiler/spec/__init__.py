@@ -7,6 +7,8 @@ from shardfx.compiler.spec.source import Span
 from shardfx.compiler.spec.values import (
     Annotation,
     Bucket,
+    ExpertMethod,
+    Experts,
     Fsdp,
     LayoutSpec,
     MeshSpec,
@@ -22,6 +24,8 @@ from shardfx.compiler.spec.values import (
 __all__ = [
     "Annotation",
     "Bucket",
+    "ExpertMethod",
+    "Experts",
     "Fsdp",
     "LayoutSpec",
     "MeshSpec",

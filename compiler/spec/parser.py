@@ -23,6 +23,8 @@ from shardfx.compiler.spec.values import (
     Attention,
     Bucket,
     Dtype,
+    ExpertMethod,
+    Experts,
     Fsdp,
     LayoutSpec,
     MeshSpec,
@@ -109,6 +111,7 @@ def _spec(source: Source, statements: list[Tree]) -> Spec:
         precision=one("precision", _precision),
         pads=tuple(_pad(read, statement) for statement in each("pad")),
         attention=one("attention", _attention),
+        experts=one("experts", _experts),
     )
 
 
@@ -259,3 +262,8 @@ def _precision(read: Reader, statement: Tree) -> Precision:
 def _attention(read: Reader, statement: Tree) -> Attention:
     method: Method = read.choice(read.options(statement, "method")["method"][0], get_args(Method), "method")
     return Attention(method, span=read.span(statement))
+
+
+def _experts(read: Reader, statement: Tree) -> Experts:
+    word = read.options(statement, "method")["method"][0]
+    return Experts(read.choice(word, get_args(ExpertMethod), "method"), span=read.span(statement))

@@ -28,6 +28,7 @@ _FORMS = {
     "recompute": "recompute PATTERN, as in recompute layers.*",
     "precision": "precision compute=bf16 [reduce=fp32] [params=bf16]",
     "attention": "attention method=gather|ring|all_to_all",
+    "experts": "experts method=gather|all_to_all",
 }
 _EXAMPLES = {"layout": "(dp, _, tp)", "pattern": "layers.*.{attn,mlp}"}
 _WORD = re.compile(r"\w+|\S")

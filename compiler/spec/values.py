@@ -16,6 +16,7 @@ UNIT_BYTES = {"B": 1, "KB": 10**3, "KiB": 2**10, "MB": 10**6, "MiB": 2**20, "GB"
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
 Dtype = Literal["bf16", "fp16", "fp32"]
 Method = Literal["gather", "ring", "all_to_all"]
+ExpertMethod = Literal["gather", "all_to_all"]
 Moment = Literal["pre", "post"]
 Side = Literal["right", "left"]
 
@@ -156,6 +157,14 @@ class Attention(_Written):
 
 
 @dataclass(frozen=True)
+class Experts(_Written):
+    method: ExpertMethod
+
+    def __str__(self) -> str:
+        return f"experts method={self.method}"
+
+
+@dataclass(frozen=True)
 class Spec:
     """How to spread a model over ranks. `str(spec)` parses back to an equal spec."""
 
@@ -172,6 +181,7 @@ class Spec:
     precision: Precision | None = None
     pads: tuple[Pad, ...] = ()
     attention: Attention | None = None
+    experts: Experts | None = None
 
     @property
     def fsdp_stage(self) -> int:
@@ -220,6 +230,7 @@ class Spec:
             *(f"recompute {pattern}" for pattern in self.recompute),
             self.precision,
             self.attention,
+            self.experts,
         ]
         return "".join(f"{statement}\n" for statement in statements if statement is not None)
 

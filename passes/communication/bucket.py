@@ -90,6 +90,8 @@ def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool) -> None:
 def channel(node: fx.Node) -> Hashable:
     """Equal for collectives that do the same thing to different tensors."""
     collective = collective_of(node)
+    if collective.ragged:
+        return node
     dtype = tensor_type(node.all_input_nodes[0]).dtype
     return collective.kind, collective.axes, collective.reduction, collective.shift, dtype
 
@@ -161,7 +163,7 @@ def _independent(nodes: list[fx.Node], limit_bytes: int) -> list[list[fx.Node]]:
 def _merge(members: list[fx.Node], at_first: bool) -> fx.Node:
     """Replace `members` by one start and its wait, where the first or the last of them was."""
     graph, anchor = members[0].graph, min(members) if at_first else max(members)
-    values = [member.all_input_nodes[0] for member in members]
+    values = [value for member in members for value in member.all_input_nodes]
     if at_first:
         hoist(values, anchor)
     else:

@@ -41,8 +41,9 @@ def link(graph: fx.Graph, order: Order) -> Linked:
 
     def value(node: fx.Node, microbatch: int) -> int:
         base, first, last = numbers[node]
-        assert microbatch >= first, f"{node} is read before it is made"
-        return base + min(microbatch, last)
+        # Only a forward's total is read by earlier microbatches, in their backward.
+        assert microbatch >= first or first == last, f"{node} is read before it is made"
+        return base + max(first, min(microbatch, last))
 
     last = max(entry.microbatch for entry in order)
     results = tuple(value(emit.all_input_nodes[0], last) for emit in outputs(graph))

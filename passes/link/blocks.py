@@ -52,7 +52,7 @@ class Cutter:
 
     def _call(self, region: Region, when: Section) -> Template:
         # Costs are worked out once a block, so all that they read counts.
-        facts = tuple((it.type, it.overwrites, it.phase) for it in map(info, region.nodes))
+        facts = tuple((it.type, it.overwrites, it.phase, it.ragged) for it in map(info, region.nodes))
         key = region.structure, facts, tuple(info(node).type for node in region.inputs)
         number = self._numbers.setdefault(key, len(self.blocks))
         if number == len(self.blocks):
@@ -75,7 +75,9 @@ def _block(region: Region) -> fx.Graph:
 
     def bare(node: fx.Node) -> Info:
         facts = info(node)
-        return Info(facts.type, facts.origin, moved_to=phase(node), overwrites=facts.overwrites)
+        return Info(
+            facts.type, facts.origin, moved_to=phase(node), overwrites=facts.overwrites, ragged=facts.ragged
+        )
 
     def inside(value: Any) -> Any:
         return made[value] if isinstance(value, fx.Node | HostInt) else value

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections import defaultdict
 
 from torch import fx
 
@@ -27,6 +28,8 @@ def follow_schedule(itinerary: Itinerary, rank: int, axis: str) -> fx.Graph:
     if len(tasks) > 1:
         parts += [(task, run) for run, task in itertools.product(runs, tasks[1:-1])]
         parts += [(tasks[-1], itinerary.once("results"))]
+    if itinerary.repeats.hands_over:  # every run's forward must come before any backward
+        parts.sort(key=lambda part: part[0][0][0] not in ("weights", "F"))
     for number, (task, run) in enumerate(parts):
         for work in task:
             writer.write(work, Section(*work, number, run))
@@ -40,11 +43,13 @@ class _Writer:
         self.emits: list[fx.Node] = []
         self._itinerary, self._rank, self._axis = itinerary, rank, axis
         self._values: dict[fx.Node, fx.Node] = {}  # the latest copy of each node
+        self._of_run: dict[range, dict[fx.Node, fx.Node]] = defaultdict(dict)  # its forward's copies
         self._sends: list[fx.Node] = []
 
     def write(self, work: Work, when: Section) -> None:
         """Add the nodes of `work` for the run of microbatches that `when` has."""
         itinerary, key = self._itinerary, (work, when.microbatches)
+        self._values.update(self._of_run[when.microbatches])
         due = {value: it for it in itinerary.awaited[key] for value in itinerary.transfers[it].values}
         if work[0] == "results":  # outputs come last, after all that they wait for
             self._receive(list(due), when, due)
@@ -60,6 +65,9 @@ class _Writer:
         for number in itinerary.sent[key]:
             values = [self._values[value] for value in itinerary.transfers[number].values]
             self._sends.append(self._start(number, values, when))
+        if work[0] == "F" and itinerary.repeats.hands_over:
+            every = itinerary.repeats.every
+            self._of_run[when.microbatches] = {node: it for node, it in self._values.items() if node in every}
 
     def _copy(self, node: fx.Node, when: Section) -> fx.Node:
         facts = info(node).but(section=when)

@@ -2,7 +2,7 @@
 
 The microbatch index is a mesh axis, so layouts already say which nodes depend on it. What follows a
 `collect` must wait for the last microbatch. If every microbatch needs such a value, the model mixes
-samples, and there is no order in which to run it.
+samples, and there is no order in which to run it, unless only backward does and it is `final`.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from torch import fx
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.accumulators import final
 from shardfx.compiler.ir.edit import ancestors
-from shardfx.compiler.ir.graph import body, info, is_getitem
+from shardfx.compiler.ir.graph import body, info, is_getitem, phase
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import is_cast, is_view, parameter_behind
 
@@ -30,6 +31,11 @@ class Repeats:
     @property
     def last(self) -> int:
         return self.runs[-1][-1]
+
+    @property
+    def hands_over(self) -> bool:
+        """Whether backward reads a value of the last microbatch's forward."""
+        return any(node.target is final for node in self.late)
 
     def run_of(self, microbatch: int) -> range:
         return self.runs[bisect.bisect(self.runs, microbatch, key=lambda run: run.stop)]
@@ -52,11 +58,10 @@ def plan_repeats(graph: fx.Graph, mesh: Mesh, regather: bool) -> Repeats:
     late: dict[fx.Node, fx.Node] = {}  # with the `collect` that each waits for
     regathered: set[fx.Node] = set()
     for node in body(graph):
-        facts, inputs = info(node), node.all_input_nodes
-        awaited = next((late[value] for value in inputs if value in late), None)
-        in_time = MICROBATCH in (facts.assignment.axes if facts.assignment else facts.layout.axes)
+        inputs, in_time = node.all_input_nodes, is_in_time(node)
+        awaited = next((late[value] for value in inputs if value in late and value.target is not final), None)
         if awaited and in_time:
-            raise _mixes_samples(awaited)
+            raise _mixes_samples(awaited, only_in_backward=phase(awaited) != phase(node))
         if awaited or node.target is markers.collect:
             late[node] = awaited or node
         elif in_time or (is_getitem(node) and inputs[0] in every):
@@ -65,6 +70,11 @@ def plan_repeats(graph: fx.Graph, mesh: Mesh, regather: bool) -> Repeats:
             regathered.add(node)
     repeated = ancestors((value for node in every for value in node.all_input_nodes), regathered.__contains__)
     return Repeats(frozenset(every | repeated), frozenset(late), _runs(graph, mesh))
+
+
+def is_in_time(node: fx.Node) -> bool:
+    facts = info(node)
+    return MICROBATCH in (facts.assignment.axes if facts.assignment else facts.layout.axes)
 
 
 def _runs(graph: fx.Graph, mesh: Mesh) -> tuple[range, ...]:
@@ -88,7 +98,7 @@ def _fetches_weight(node: fx.Node, regathered: set[fx.Node]) -> bool:
     return (is_view(node) or is_cast(node) or node.target is markers.shard) and node.args[0] in regathered
 
 
-def _mixes_samples(collect: fx.Node) -> CompileError:
+def _mixes_samples(collect: fx.Node, only_in_backward: bool) -> CompileError:
     culprit = collect
     if not info(collect.all_input_nodes[0]).layout.pending:  # a join: blame the op that needs all rows
         while info(culprit).assignment is None and culprit.users:
@@ -99,6 +109,13 @@ def _mixes_samples(collect: fx.Node) -> CompileError:
             f"{info(culprit).origin} has no sharding rule, so it may mix samples and cannot run in "
             "microbatches.\nGive it a rule with shardfx.register_rule, remove the microbatches statement, or "
             "write `microbatches N exact=false` to treat each microbatch as a batch of its own."
+        )
+    if only_in_backward:
+        return CompileError(
+            f"{info(culprit).origin} mixes samples: each row's gradient depends on the other rows, as under "
+            "a balance loss. The whole batch's numbers need every forward before the first backward.\n"
+            "Write `pipeline AXIS schedule=gpipe`, where the axis may have size 1, or write `microbatches N "
+            "exact=false` to treat each microbatch as a batch of its own."
         )
     return CompileError(
         f"{info(culprit).origin} mixes samples: each row's result depends on the other rows, so "

@@ -23,6 +23,12 @@ class Schedule:
     def splits_backward(self) -> bool:
         return any(action.kind == "W" for action in self.actions[0])
 
+    @property
+    def forwards_first(self) -> bool:
+        """Whether no rank has a forward after a backward."""
+        pairs = (pair for actions in self.actions for pair in itertools.pairwise(actions))
+        return all(one.kind == "F" or other.kind != "F" for one, other in pairs)
+
     def start_times(self, durations: Mapping[str, float]) -> dict[Action, float]:
         """When each action starts if transfers are free and its kind alone decides how long it takes."""
         starts: dict[Action, float] = {}

@@ -73,7 +73,7 @@ class _Fuser:
             device = _HOST if info(node).port == HOST_KEY else self._device
             self._fakes[node] = self._empty(replace(tensor_type(node), stride=None), device)
             self._pin_strides(node)
-        for place, nodes in itertools.groupby(body(graph), block_place):
+        for place, nodes in itertools.groupby(body(graph), _fusible_place):
             if place is None:
                 for node in nodes:
                     self._keep(node)
@@ -214,6 +214,11 @@ def _accumulates(node: fx.Node) -> bool:
 def _stays_out(node: fx.Node) -> bool:
     takes_float = any(isinstance(it, Formula) for it in (*node.args, *node.kwargs.values()))
     return effect_of(node.target) == "mutates" or varies_by_microbatch(node) or takes_float
+
+
+def _fusible_place(node: fx.Node) -> Hashable:
+    """Kernels are compiled for one shape."""
+    return None if info(node).ragged else block_place(node)
 
 
 def _until_needed_back(nodes: list[fx.Node]) -> tuple[list[fx.Node], list[fx.Node]]:

@@ -40,6 +40,7 @@ from shardfx.compiler.ir.inplace import with_strides
 from shardfx.compiler.ir.layout import Layout, Reduction, Shape
 from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Coordinates, Mesh
 from shardfx.compiler.ir.queries import collective_of
+from shardfx.compiler.ir.ragged import expected_parcel
 from shardfx.compiler.ir.schedule import PerMicrobatch
 from shardfx.compiler.rules.rule import Assignment
 from shardfx.passes.rank.plan_exchange import Division, GroupView
@@ -197,6 +198,9 @@ class _Localizer:
             group = tuple(sorted((self.rank, peer)))
             kinds = [self._own_type(value) for value in operands(node) or results]
             parcels = [Parcel(kind.shape, kind.dtype) for kind in kinds]
+        elif collective.ragged:
+            group, rows = self.mesh.group(collective.axes, self.rank), self._own_type(operands(node)[0])
+            parcels = [expected_parcel(collective, rows.shape, self._own_type(results[0]), len(group))]
         else:
             group, group_view = (
                 self.mesh.group(collective.axes, self.rank),

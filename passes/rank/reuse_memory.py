@@ -110,7 +110,9 @@ def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -
         if transfer.collective.peer is None:
             parcels = tuple(
                 replace(parcel, donated=_is_last_reader(start, value, bases[value], readers[bases[value]]))
-                for parcel, value in zip(transfer.parcels, operands(start), strict=True)
+                for parcel, value in zip(
+                    transfer.parcels, operands(start), strict=not transfer.collective.ragged
+                )
             )
             update(start, exchange=replace(transfer, parcels=parcels))
 

@@ -20,6 +20,7 @@ from shardfx.compiler.ir.graph import Origin, Port, TensorType, body, info, outp
 from shardfx.compiler.ir.inplace import OVERWRITING
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.program import Call, Program, Start, Wait
+from shardfx.compiler.ir.ragged import with_real_rows
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, bound
 
 _COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
@@ -114,7 +115,8 @@ def _call(block: fx.Graph, arguments: list[Any], call: Call, sizes: Bindings) ->
 def _check_type(node: fx.Node, value: Any, origin: Origin, sizes: Bindings) -> None:
     if isinstance(kind := info(node).type, TensorType):
         kind = bound(kind, sizes) if sizes else kind
-        assert (value.shape, value.dtype) == (kind.shape, kind.dtype), (
+        known = slice(1 if info(node).ragged else 0, None)
+        assert (value.shape[known], value.dtype) == (kind.shape[known], kind.dtype), (
             f"{node.format_node()} from {origin} is {value.dtype} {value.shape}, not {kind}"
         )
 
@@ -125,6 +127,8 @@ def _start(
     meetings: dict[Hashable, _Meeting],
     turns: Counter[Hashable],
 ) -> _Meeting:
+    if transfer.collective.ragged:
+        transfer, tensors = with_real_rows(transfer, tensors)
     kind = transfer.collective.kind
     upward = (kind == "send") == (transfer.member == 0) if kind in ("send", "recv") else None
     key = (transfer.group, upward, turns[transfer.group, upward])

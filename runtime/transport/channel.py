@@ -7,6 +7,7 @@ import os
 import torch
 
 from shardfx.compiler.ir.collectives import Exchange, Kind
+from shardfx.compiler.ir.ragged import with_real_rows
 from shardfx.runtime.cluster.world import Sent, World
 from shardfx.runtime.transport import native, pairwise
 from shardfx.runtime.transport.base import Finish, Transport
@@ -43,16 +44,20 @@ class Channel:
         self.activity = describe(exchange)
 
     def start(self, *operands: torch.Tensor) -> tuple[PendingOps, Finish]:
+        transport = self._transport
+        if transport.exchange.collective.ragged:
+            exchange, operands = with_real_rows(transport.exchange, operands)
+            transport = type(transport)(exchange, transport.group, transport.device)
         if self._through_host:
             operands = tuple(operand.cpu() for operand in operands)
         if self._yields:
             # Let Gloo's I/O thread have this core now. If it took it in the middle of a send, it would spin
             # on the link's lock for a whole time slice.
             os.sched_yield()
-        pending = PendingOps(self._transport.group, self.activity)
-        finish = self._transport.start(pending, operands)
+        pending = PendingOps(transport.group, self.activity)
+        finish = transport.start(pending, operands)
         if self._world.log is not None:
-            self._world.log.append(Sent(self._transport.exchange, pending.sent_bytes))
+            self._world.log.append(Sent(transport.exchange, pending.sent_bytes))
         return pending, finish
 
     def wait(self, handle: tuple[PendingOps, Finish]) -> list[torch.Tensor]:

@@ -75,6 +75,12 @@ def routed(x, layer):
     return torch._grouped_mm(x[order], layer.weight.view(2, 4, 8).mT, ends)
 
 
+def unsorted(x, layer):
+    experts, order = x[:, 0].gt(0).long().sort()
+    ends = torch.histc(experts.float(), 2, 0, 1).cumsum(0, dtype=torch.int32)
+    return torch._grouped_mm(x[order], layer.weight.view(2, 4, 8).mT, ends)[order.argsort()]
+
+
 def case(spec, function=chain, depth=1, mode="evaluate", **options):
     return spec, function, depth, mode, options
 
@@ -92,6 +98,12 @@ CASES = {
     "propagate": case(TP, depth=2),
     "reshard": case(FSDP),
     "lower": case(FSDP, mode="train"),
+    "send_routes": case(f"{DP}\nparam layers.0.weight (dp, _)", unsorted),
+    "totals": case(
+        "mesh pp=1\npipeline pp schedule=gpipe\nmicrobatches 2",
+        lambda x, layer: layer(x).sum().exp(),
+        mode="train",
+    ),
     "rings": case(f"{DP}\nattention method=ring", lambda x, layer: attend_along_rows(layer(x))),
     "unroll": case(f"{PIPELINE}\nmicrobatches 4", depth=2, mode="train"),
     "reuse": case(FSDP, depth=2, mode="train"),

@@ -28,9 +28,10 @@ _FAMILIES = {
 FAMILIES = list(_FAMILIES)
 
 EP = "mesh ep=2\ninput ** (ep, ...)\nparam **.experts.* (ep, ...)\n"
+METHODS = ("experts method=gather\n", "experts method=all_to_all\n")
 
 
-def moe(family, *, batch=4, seq=7, experts=5, k=2, **config):
+def moe(family, *, batch=4, seq=7, experts=5, k=2, seed=0, **config):
     """`(model, example, None)`, with biases that are not zero."""
     name, sizes = _FAMILIES[family]
     routing = {"num_local_experts": experts, "num_experts_per_tok": k}
@@ -43,7 +44,17 @@ def moe(family, *, batch=4, seq=7, experts=5, k=2, **config):
                 torch.nn.init.normal_(parameter, std=0.1)
         return model, text(batch, seq), None
 
-    return build(make, batch=batch, seq=seq)
+    return build(make, batch=batch, seq=seq, seed=seed)
+
+
+def to_one_expert(model):
+    """Every route goes to the last expert."""
+    for name, module in model.named_modules():
+        if name.endswith(("mlp.gate", "mlp.router")):
+            module.register_forward_hook(
+                lambda router, _, out: (*out[:2], out[2] * 0 + router.num_experts - 1)
+            )
+    return model
 
 
 def tensor_parallel(family):

@@ -23,7 +23,7 @@ from shardfx.passes.sharding.annotate import StartLayouts
 from shardfx.passes.sharding.propagate.defer_sums import defer_sums
 from shardfx.passes.sharding.propagate.follow_users import follow_users
 from shardfx.passes.sharding.propagate.place_attention import place_attention
-from shardfx.passes.sharding.propagate.place_experts import place_experts
+from shardfx.passes.sharding.propagate.place_experts import Travel, place_experts, unrouted
 from shardfx.passes.sharding.propagate.shifts import resume_after_shifts
 from shardfx.passes.sharding.propagate.spread import Offer, Spread, resume_after_fallbacks, spread_best
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
@@ -34,6 +34,7 @@ class Propagated:
     fallbacks: tuple[Origin, ...]  # ops without a rule that a split ran into, and that run on whole tensors
     unruled: tuple[Origin, ...]  # those, and any others without a rule that depend on the batch
     working_axes: frozenset[str]  # the axes that split some op
+    unrouted: tuple[Origin, ...]  # grouped matmuls that run on the whole batch
 
 
 def propagate(
@@ -41,7 +42,8 @@ def propagate(
     mesh: Mesh,
     start_layouts: Callable[[], StartLayouts],
     device: torch.device,
-    attention: Method | None = None,
+    attention: Method | None,
+    travel: Travel,
 ) -> Propagated:
     rules: dict[fx.Node, Rule | None] = {}
     tried: set[fx.Node] = set()
@@ -54,7 +56,7 @@ def propagate(
         if not expand(graph, sorted(stuck), device):
             break
     place_attention(state, dependencies, attention, device)
-    place_experts(graph, state, dependencies, start_layouts().params)
+    place_experts(graph, state, dependencies, start_layouts().params, travel)
     working_axes = frozenset(
         axis for op in state.ops for factor_split in op.factor_splits for axis in factor_split.split.axes
     )
@@ -67,7 +69,7 @@ def propagate(
             update(value, layout=assignment.result_layout(index))
     fallbacks = {offer.op.node for offer in blocked if not offer.op.has_rule}
     unruled = fallbacks | {op.node for op in state.ops if not op.has_rule and op.node in dependencies.inputs}
-    return Propagated(_origins(fallbacks), _origins(unruled), working_axes)
+    return Propagated(_origins(fallbacks), _origins(unruled), working_axes, _origins(unrouted(blocked)))
 
 
 def _origins(nodes: set[fx.Node]) -> tuple[Origin, ...]:

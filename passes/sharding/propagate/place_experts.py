@@ -11,30 +11,60 @@ splits both tokens and experts, the tokens travel, by one of two methods:
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
+import torch
 from torch import fx
 
-from shardfx.compiler.ir.graph import argument, shape
-from shardfx.compiler.ir.layout import Layout, Split, coarsenings
+from shardfx.compiler.ir.edit import descendants
+from shardfx.compiler.ir.graph import argument, info, shape, tensor_type
+from shardfx.compiler.ir.layout import Layout, Split, coarsenings, fuse
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_pointwise, parameter_behind
+from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.ops.grouped import GROUPED_MM, GROUPED_OUTER
 from shardfx.compiler.ops.routing import COMBINE, DISPATCH, EXPERT_SUMS, SORT_ROUTES
 from shardfx.compiler.rules.builders import aten
-from shardfx.compiler.rules.experts import EXPERT
+from shardfx.compiler.rules.experts import EXPERT, is_routed
 from shardfx.compiler.rules.rule import FactorSplit, Places
+from shardfx.compiler.spec import ExpertMethod, Experts
 from shardfx.passes.experts.regions import Region, find_regions
 from shardfx.passes.sharding.propagate.defer_sums import defer_sums
-from shardfx.passes.sharding.propagate.spread import Spread
+from shardfx.passes.sharding.propagate.spread import Offer, Spread
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
 Splits = tuple[Split, ...]
 
 
+class Travel(NamedTuple):
+    """What decides how tokens reach their experts."""
+
+    method: ExpertMethod | None  # as the spec asks
+    # The memory traffic that takes as long as learning an all-to-all's sizes. Infinite if a step cannot wait.
+    wait_bytes: float
+
+    @staticmethod
+    def on(device: torch.device, asked: Experts | None, replayed: bool) -> Travel:
+        if asked and asked.method == "all_to_all" and replayed:
+            raise asked.span.error(
+                "an all-to-all learns its sizes from the device, which cuda_graphs=True cannot replay",
+                "Write method=gather, or leave cuda_graphs out.",
+            )
+        # 200 us at 10 GB/s, and 100 us at 2,500 GB/s.
+        return Travel(
+            asked.method if asked else None, math.inf if replayed else 2e6 if device.type == "cpu" else 2.5e8
+        )
+
+
 def place_experts(
-    graph: fx.Graph, state: PropagationState, dependencies: Dependencies, params: Mapping[str, Layout]
+    graph: fx.Graph,
+    state: PropagationState,
+    dependencies: Dependencies,
+    params: Mapping[str, Layout],
+    travel: Travel,
 ) -> None:
     regions = find_regions(graph)
     if not regions:
@@ -42,7 +72,7 @@ def place_experts(
     ops = {op.node: op for op in state.ops}
     layers = [_Layer(region, ops, state, params) for region in regions]
     for layer in layers:
-        layer.gather()
+        layer.place(*travel)
     # The gradients of experts are no longer partial sums over their axes, but split like the weights.
     defer_sums(state)
     spread = Spread(state, dependencies)
@@ -52,8 +82,21 @@ def place_experts(
     spread.run()
 
 
+def unrouted(blocked: Iterable[Offer]) -> set[fx.Node]:
+    """The grouped matmuls that a split could not reach, because their routing was not recognised."""
+    stopped = descendants((offer.op.node for offer in blocked if offer.dim == 0), lambda node: True)
+    products = (node for node in stopped if node.target is GROUPED_MM and info(node).phase == "forward")
+    return {node for node in products if not is_routed(node)}
+
+
 def _axes(splits: Iterable[Split]) -> set[str]:
     return {axis for split in splits for axis in split.axes}
+
+
+def _are_runs(splits: Splits, count: int, mesh: Mesh) -> bool:
+    """Whether each rank has one run of the experts, in the order of the ranks."""
+    run = fuse(splits) if splits else None
+    return bool(run and run.extent == count and run.axes == mesh.ordered(set(run.axes) - {MICROBATCH}))
 
 
 def _without(splits: Splits, axes: set[str], mesh: Mesh) -> Splits:
@@ -74,7 +117,9 @@ class _Layer:
             weights = argument(node, "matrices")
             name = parameter_behind(weights)
             layout = state.layout(weights) or (params[name] if name else Layout())
-            self.experts = tuple(split for split in layout.of_dim(0) if MICROBATCH not in split.axes)
+            self.experts = (
+                layout.of_dim(0) if _are_runs(layout.of_dim(0), shape(weights)[0], state.mesh) else ()
+            )
         # An axis that splits the experts' features, as under sequence parallelism, cannot split rows too.
         grouped = (ops[node] for node in region.calls(GROUPED_MM))
         taken = _axes(it.split for op in grouped for it in op.factor_splits if it.factor in ("k", "n"))
@@ -82,12 +127,47 @@ class _Layer:
         tokens = tuple(split for dim, split in lead.splits(lead.rule.results[0]) if dim == 0)
         self.tokens = tuple(it for it in tokens if MICROBATCH in it.axes or taken.isdisjoint(it.axes))
 
-    def gather(self) -> None:
-        axes, mesh = _axes(self.experts), self._state.mesh
-        tokens = _without(self.tokens, axes, mesh)
-        if (MICROBATCH in _axes(self.tokens)) != (MICROBATCH in _axes(tokens)):
+    def place(self, method: ExpertMethod | None, wait_bytes: float) -> None:
+        axes = _axes(self.experts)
+        gathered = _without(self.tokens, axes, self._state.mesh)
+        # Microbatches whose sizes differ between ranks are no factor of the gathered tokens.
+        can_gather = (MICROBATCH in _axes(self.tokens)) == (MICROBATCH in _axes(gathered))
+        wants_to_send = method == "all_to_all" or (not method and self._is_cheaper_to_send(wait_bytes))
+        if self._can_send() and (wants_to_send or (not can_gather and wait_bytes < math.inf)):
+            self._assign(self.tokens, self.experts)
+        elif can_gather:
+            self._gather(gathered)
+        else:
             self._assign(self.tokens, ())
-            return
+
+    def _is_cheaper_to_send(self, wait_bytes: float) -> bool:
+        """With P ranks, gathering sends P / k times the bytes, and holds and passes over P times the rows."""
+        mesh = self._state.mesh
+        ranks = mesh.size(*_axes(self.experts))
+        row_bytes = sum(hint(tensor_type(it).nbytes) for it in self.region.values if it in self._state.makers)
+        # Each value is written once and read about twice.
+        wasted_bytes = 3 * (ranks - 1) * row_bytes / mesh.size(*_axes(self.tokens))
+        return wait_bytes < math.inf and (ranks > argument(self._lead, "k") or wasted_bytes > wait_bytes)
+
+    def _can_send(self) -> bool:
+        """Rows of unknown number may be summed over ranks, but not resharded or sent to another stage."""
+        axes, makers = _axes(self.experts), self._state.makers
+        if not axes or not axes <= _axes(self.tokens) or len({info(op.node).stage for op in self._ops}) > 1:
+            return False
+
+        def features(op: Op, places: Places) -> set[tuple[int, Split]]:
+            return {(dim, it) for dim, it in op.splits(places) if dim and axes.isdisjoint(it.axes)}
+
+        return all(
+            features(op, places) == features(maker, maker.rule.results[index])
+            for op in self._ops
+            for value, places in zip(op.operands, op.rule.operands, strict=True)
+            if value in self.region.values
+            for maker, index in [makers[value]]
+        )
+
+    def _gather(self, tokens: Splits) -> None:
+        axes, mesh = _axes(self.experts), self._state.mesh
         self._assign(tokens, self.experts)
         for op in self._outskirts():
             op.factor_splits = tuple(
@@ -110,7 +190,9 @@ class _Layer:
             op.factor_splits = (*kept, *filter(None, rows), *(FactorSplit(EXPERT, it) for it in experts))
             # Sorted rows are no terms of a sum over experts, and their ends none of a sum over tokens.
             inside = any(value in values for value in op.results.values())
-            op.rule = replace(op.rule, complete=frozenset(taken if inside else ()))
+            op.rule = replace(
+                op.rule, complete=frozenset(taken if inside else _axes(tokens) & _axes(experts))
+            )
             op.placed, op.pins = True, {axis: set() for axis in self._state.mesh.axes}
 
     def _rows_of(self, op: Op) -> Places:

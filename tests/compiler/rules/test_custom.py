@@ -1,8 +1,13 @@
 """Users' rules for their own ops."""
 
+import json
+import re
+from unittest import mock
+
 import pytest
 import torch
 from torch import Tensor, nn
+from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 import shardfx
 from shardfx.compiler.rules.table import RULES
@@ -94,3 +99,13 @@ def test_a_rule_that_does_not_fit_a_call_names_its_line(rule, message):
     shardfx.register_rule(product, rule, summed="k")
     with pytest.raises(shardfx.CompileError, match=rf"test_custom\.py:\d+.*{message}"):
         run(*request())
+
+
+def test_a_plan_names_an_op_of_unknown_cost_until_it_has_a_formula():
+    plan = run(*request()).plan
+    assert re.search(r"unknown cost.*\n +1 x forward: product in .*\n +1 x backward: product_back", str(plan))
+    with mock.patch.dict(flop_registry):
+        register_flop_formula(torch.ops.shardfx_test.product)(lambda *args, **kwargs: 1000)
+        plan = run(*request()).plan
+        assert plan.flops() == 1000
+        assert [it.split()[0] for it in json.loads(plan.to_json())["unknown_costs"]] == ["product_backward"]

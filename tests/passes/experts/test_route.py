@@ -5,8 +5,9 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+import shardfx
 from shardfx.compiler.ir.graph import body, op_name
-from tests.support.experts import activations_sent, share_of_flops
+from tests.support.experts import METHODS, activations_sent, share_of_flops
 from tests.support.simulated import assert_parity, run
 
 E, K, WIDTH = 3, 2, 8
@@ -126,8 +127,9 @@ def test_each_rank_routes_its_own_tokens(route):
 @pytest.mark.parametrize(
     "route", [unsort_by_inverse, gather_and_scatter, share_a_layer_and_a_norm, drop_past_the_last_expert]
 )
-def test_experts_stay_on_their_ranks(route):
-    done = assert_parity(Mixture(route), EP, tokens(), strict=True)
+@pytest.mark.parametrize("method", METHODS)
+def test_experts_stay_on_their_ranks(route, method):
+    done = assert_parity(Mixture(route), f"{EP}\n{method}", tokens(), strict=True)
     assert not {"up", "down", "bias"} & {name for it in done.plan.collectives() for name in it.params}
 
 
@@ -137,6 +139,11 @@ def test_experts_stay_on_their_ranks(route):
 def test_a_result_that_depends_on_the_order_keeps_the_whole_batchs_sort(route):
     done = assert_parity(Mixture(route), EP, tokens())
     assert "sort_routes" not in map(op_name, body(done.partition.graph_after("route", 0)))
+
+
+def test_compiling_warns_of_experts_that_run_on_the_whole_batch():
+    with pytest.warns(shardfx.ShardfxWarning, match=r"(?s)grouped_mm .*test_route.py.*whole batch"):
+        shardfx.plan(Mixture(drop_by_position), DP, example=tokens())
 
 
 def test_float64_and_widths_that_torchs_kernel_refuses():

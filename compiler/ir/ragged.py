@@ -1,0 +1,46 @@
+"""Exchanges of one tensor whose number of rows is known only at run time, as of those sent to experts.
+
+An all-to-all has a second operand: a tensor on the host, with the number of rows that go to each member
+and the number that come from each.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
+from shardfx.compiler.ir.graph import TensorType
+from shardfx.compiler.ir.layout import Shape
+
+
+def expected_parcel(collective: Collective, operand: Shape, result: TensorType, members: int) -> Parcel:
+    """What a plan counts: rows that are dealt out evenly."""
+    if collective.kind != "all_to_all":
+        return Parcel(result.shape, result.dtype)
+    sent, received = (
+        [(at + 1) * rows // members - at * rows // members for at in range(members)]
+        for rows in (operand[0], result.shape[0])
+    )
+    return _with_counts(Parcel(result.shape, result.dtype), sent, received)
+
+
+def with_real_rows(
+    exchange: Exchange, operands: Sequence[torch.Tensor]
+) -> tuple[Exchange, tuple[torch.Tensor]]:
+    """The exchange of this one call, and its one operand."""
+    (rows, *counts), (parcel,) = operands, exchange.parcels
+    parcel = _with_counts(parcel, *counts[0].tolist()) if counts else replace(parcel, shape=tuple(rows.shape))
+    return replace(exchange, parcels=(parcel,)), (rows,)
+
+
+def _with_counts(parcel: Parcel, sent: Sequence[int], received: Sequence[int]) -> Parcel:
+    def cut(counts: Sequence[int]) -> Cut:
+        runs = itertools.pairwise(itertools.accumulate(counts, initial=0))
+        return Cut((1, sum(counts), math.prod(parcel.shape[1:])), tuple((run,) for run in runs))
+
+    return replace(parcel, shape=(sum(received), *parcel.shape[1:]), send=cut(sent), receive=cut(received))

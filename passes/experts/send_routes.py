@@ -1,0 +1,225 @@
+"""Send each route to the rank of its expert, where propagation has chosen the all-to-all.
+
+Needs a lowered graph. A rank sorts its own routes, which puts them in the order of the ranks that they go to,
+and sorts what arrives by expert again. Leaves the values between the two all-to-alls `ragged`: their number
+of rows is known only at run time, and their types have the number to expect if experts are evenly loaded.
+
+    dispatch(x, order)   =>   dispatch(all_to_all(dispatch(x, order), sizes), arrival_order)
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from shardfx.compiler.ir import effects, markers
+from shardfx.compiler.ir.collectives import Collective
+from shardfx.compiler.ir.graph import (
+    TensorType,
+    argument,
+    call,
+    info,
+    is_getitem,
+    operands,
+    remove_dead,
+    result_types,
+    shape,
+    tensor_type,
+    update,
+)
+from shardfx.compiler.ir.layout import WHOLE, Layout, Split, chunk
+from shardfx.compiler.ir.mesh import Axes, Mesh
+from shardfx.compiler.ir.queries import collective_of
+from shardfx.compiler.ir.sizes import hint
+from shardfx.compiler.ops.grouped import GROUPED_MM, GROUPED_OUTER
+from shardfx.compiler.ops.routing import COMBINE, COUNT_ROUTES, DISPATCH, SORT_ARRIVALS, SORT_ROUTES
+from shardfx.compiler.rules.builders import aten
+from shardfx.compiler.rules.experts import EXPERT, ROW
+from shardfx.compiler.rules.rule import Assignment, Local, Rule
+from shardfx.passes.experts.regions import Region, find_regions
+
+# Their second argument is the shape of their result.
+_SIZED = (
+    aten.reshape.default,
+    aten.expand.default,
+    aten.slice_backward.default,
+    aten.select_backward.default,
+)
+
+
+@dataclass(frozen=True)
+class _Stated(Assignment):
+    """Layouts that no rule explains. The op runs even on a rank with no tokens or no experts of its own."""
+
+    ins: tuple[Layout, ...] = ()
+    outs: tuple[Layout, ...] = ()
+
+    @property
+    def axes(self) -> Axes:
+        return tuple({axis: None for layout in (*self.ins, *self.outs) for axis in layout.axes})
+
+    def operand_layout(self, index: int) -> Layout:
+        return self.ins[index]
+
+    def result_layout(self, index: int) -> Layout:
+        return self.outs[index]
+
+
+def send_routes(graph: fx.Graph, mesh: Mesh) -> bool:
+    """Says whether any are sent. The graph then has reshards to lower."""
+    changed = False
+    for region in find_regions(graph):
+        splits = _assignment(region.calls(SORT_ROUTES)[0]).factor_splits
+        tokens, experts = ([it.split for it in splits if it.factor == name] for name in (ROW, EXPERT))
+        if set(_axes(tokens)) & set(_axes(experts)):
+            _Sender(region, mesh, tokens, experts).run()
+            changed = True
+    remove_dead(graph)
+    return changed
+
+
+@effects.declare("view")
+def with_its_rows(x: Tensor, op: Callable[..., Tensor], sizes: Sequence[int], *rest: Any) -> Tensor:
+    return op(x, [x.shape[0], *sizes[1:]], *rest)
+
+
+def _for_any_rows(adapt: Callable[[Local], fx.Node]) -> Callable[[Local], fx.Node]:
+    def shard(local: Local) -> fx.Node:
+        node = adapt(local)
+        node.target, node.args = with_its_rows, (node.args[0], node.target, *node.args[1:])  # type: ignore[assignment]
+        return node
+
+    return shard
+
+
+def _assignment(node: fx.Node) -> Assignment:
+    assignment = info(node).assignment
+    assert assignment
+    return assignment
+
+
+def _axes(splits: Sequence[Split]) -> list[str]:
+    return [axis for split in splits for axis in split.axes]
+
+
+def _state(node: fx.Node, outs: Sequence[Layout], local: Callable[[Local], fx.Node] | None = None) -> fx.Node:
+    ins = tuple(info(value).layout for value in operands(node))
+    rule = Rule({}, ({},) * len(ins), ({},) * len(outs), local=local)
+    update(node, assignment=_Stated(rule, ins=ins, outs=tuple(outs)))
+    picks = {user: user.args[1] for user in node.users if is_getitem(user)}
+    for value, index in picks.items() if isinstance(info(node).type, tuple) else [(node, 0)]:
+        update(value, layout=outs[index], type=result_types(node)[index], ragged=info(node).ragged)  # type: ignore[call-overload]
+    return node
+
+
+class _Sender:
+    def __init__(self, region: Region, mesh: Mesh, tokens: list[Split], experts: list[Split]) -> None:
+        self._region, self._mesh, self._tokens, self._experts = region, mesh, tokens, experts
+        self._token_axes, self._expert_axes = mesh.ordered(_axes(tokens)), mesh.ordered(_axes(experts))
+        self._shards = mesh.size(*self._token_axes)
+        routes = shape(argument(region.calls(SORT_ROUTES)[0], "ids"))[0]
+        # At least 2, so that no pass takes the rows for a dim that is empty or that broadcasts.
+        self._expected = max(2, -(-hint(routes) // self._shards))
+        self._arrivals: dict[fx.Node, list[fx.Node]] = {}  # by sort: the results of `sort_arrivals`
+
+    def run(self) -> None:
+        for node in self._region.ops:
+            with node.graph.inserting_before(node):
+                if node.target is DISPATCH:
+                    self._send(node)
+                elif node.target is COMBINE:
+                    self._bring_back(node)
+                elif node.target is not SORT_ROUTES:
+                    self._compute(node)
+            if node.target is SORT_ROUTES:
+                with node.graph.inserting_before(max(node.users).next):
+                    self._sort_arrivals(node)
+
+    def _ragged(self, kind: TensorType, layout: Layout) -> tuple[TensorType, Layout]:
+        rows = self._shards * self._expected
+        splits = [(0, split) for split in chunk(self._mesh, self._token_axes, rows)]
+        splits += [entry for entry in layout.splits if entry[0]]
+        return TensorType((rows, *kind.shape[1:]), kind.dtype), Layout.of(splits, layout.pending)
+
+    def _add(self, near: fx.Node, kind: Any, target: Any, *args: Any, **facts: Any) -> fx.Node:
+        return call(near.graph, target, args, info(near).beside(kind, **facts))
+
+    def _sort_arrivals(self, sort: fx.Node) -> None:
+        mesh, experts = self._mesh, argument(sort, "experts")
+        routes, own = Layout.of((0, it) for it in self._tokens), Layout.of((0, it) for it in self._experts)
+        kinds = result_types(sort)
+        order, ends = (self._add(sort, kinds[at], operator.getitem, sort, at) for at in (0, 3))
+        _state(sort, [routes] * 3 + [WHOLE])
+        # Each shard of the tokens has a row of counts, so a reshard gives each rank its experts' columns.
+        table = TensorType((self._shards, experts), torch.int32)
+        by_shard = Layout.chunked(mesh, [self._token_axes], table.shape)
+        counts = _state(self._add(sort, table, COUNT_ROUTES, ends), [by_shard])
+        kept = [entry for entry in by_shard.splits if entry[1].axes[0] not in self._expert_axes]
+        by_expert = Layout.of([*kept, *((1, it) for it in self._experts)])
+        arriving = self._add(sort, table, markers.reshard, counts, layout=by_expert)
+        members = mesh.members(self._expert_axes, {})
+        shares = [own.local_shape((experts,), mesh, member)[0] for member in members]
+        rows = [self._ragged(kind, WHOLE) for kind in kinds[:3] if kind]
+        sizes = TensorType((2, len(shares)), torch.int64), WHOLE
+        kinds, layouts = zip(*rows, (kinds[3], own), sizes, sizes, strict=True)
+        args = order, ends, arriving, shares, self._expected
+        made = self._add(sort, kinds, SORT_ARRIVALS, *args, ragged=True)
+        self._arrivals[sort] = [self._add(sort, None, operator.getitem, made, at) for at in range(len(kinds))]
+        _state(made, layouts)
+
+    def _arrived(self, result: fx.Node) -> list[fx.Node]:
+        return self._arrivals[result.all_input_nodes[0]]
+
+    def _all_to_all(self, near: fx.Node, rows: fx.Node, sizes: fx.Node, *result: Any) -> fx.Node:
+        kind, layout = result
+        collective = Collective("all_to_all", self._expert_axes, ragged=True)
+        facts = {"layout": layout, "collective": collective, "ragged": True}
+        return self._add(near, kind, markers.communicate, rows, sizes, **facts)
+
+    def _permute(self, near: fx.Node, rows: fx.Node, index: fx.Node) -> fx.Node:
+        permuted = self._add(near, tensor_type(rows), DISPATCH, rows, index, 1, ragged=True)
+        return _state(permuted, [info(rows).layout])
+
+    def _send(self, node: fx.Node) -> None:
+        order, _, _, _, sizes, _ = self._arrived(argument(node, "order"))
+        kind, layout = tensor_type(node), info(node).layout
+        rows = _state(self._add(node, kind, DISPATCH, *node.args), [layout])
+        arrived = self._all_to_all(node, rows, sizes, *self._ragged(kind, layout))
+        node.replace_all_uses_with(self._permute(node, arrived, order))
+
+    def _bring_back(self, node: fx.Node) -> None:
+        rows, own_slots, _, *rest = node.args
+        assert isinstance(rows, fx.Node) and isinstance(own_slots, fx.Node)
+        _, slots, _, _, _, sizes = self._arrived(own_slots)
+        kind = replace(tensor_type(rows), shape=(*shape(own_slots), *shape(rows)[1:]))
+        home = _assignment(node).operand_layout(0)
+        back = self._all_to_all(node, self._permute(node, rows, slots), sizes, kind, home)
+        node.args = (back, own_slots, None, *rest)
+        _state(node, [info(node).layout])
+
+    def _compute(self, node: fx.Node) -> None:
+        def arrived(value: fx.Node) -> fx.Node:
+            of_sort = is_getitem(value) and value.all_input_nodes[0].target is SORT_ROUTES
+            return self._arrived(value)[value.args[1]] if of_sort else value  # type: ignore[call-overload, no-any-return]
+
+        node.args = fx.map_arg(node.args, arrived)
+        if node.target in (GROUPED_MM, GROUPED_OUTER):
+            node.update_arg(3, argument(node, "load") * self._mesh.size(*self._expert_axes))
+        facts = info(node)
+        if facts.assignment is None:  # a sum over another axis, as under tensor parallelism
+            kind, layout = self._ragged(tensor_type(node), facts.layout)
+            collective = replace(collective_of(node), ragged=True)
+            update(node, type=kind, layout=layout, collective=collective, ragged=True)
+            return
+        results = [(kind, facts.assignment.result_layout(at)) for at, kind in enumerate(result_types(node))]
+        if node in self._region.values:
+            results = [self._ragged(kind, layout) if kind else (kind, layout) for kind, layout in results]
+        kinds, layouts = zip(*results, strict=True)
+        update(node, type=kinds if isinstance(facts.type, tuple) else kinds[0], ragged=True)
+        local = facts.assignment.rule.local
+        _state(node, layouts, _for_any_rows(local) if local and node.target in _SIZED else local)
