@@ -22,7 +22,7 @@ class Inputs:
         self.local = local
         self.count = mesh.size(*data_axes)
         self.indices = [mesh.index(data_axes, mesh.coordinates(rank)) for rank in range(mesh.world_size)]
-        self._sharers = [other for other, index in enumerate(self.indices) if index == self.indices[rank]]
+        self.sharers = [other for other, index in enumerate(self.indices) if index == self.indices[rank]]
         # For each split of the batch, a rank that has it.
         self._holders = [at for _, at in sorted({index: at for at, index in enumerate(self.indices)}.items())]
         self._index = self.indices[rank]
@@ -97,7 +97,7 @@ class Inputs:
             f"input {name}": checksum(tensor) for name, tensor in call.tensors.items() if name not in own
         }
         roll.facts.append(Facts("passed different data", advice, shared))
-        if own and len(self._sharers) > 1:
+        if own and len(self.sharers) > 1:
             roll.facts.append(self._shared({f"input {name}": checksum(call.tensors[name]) for name in own}))
 
     def _shared(self, values: Mapping[str, str]) -> Facts:
@@ -105,18 +105,20 @@ class Inputs:
             "Give the sampler the index and count in sharded.data_shard, not the rank and the world size."
         )
         complaint = f"that share split {self._index} of the batch passed different data"
-        return Facts(complaint, advice, values, among=self._sharers)
+        return Facts(complaint, advice, values, among=self.sharers)
 
 
 def whole_call(call: Call, rows: Rows) -> Call:
     """The call as one process would see it, with stand-ins for the inputs that no rank has whole."""
     if not rows:
         return call
-    tensors = call.tensors
     return call.with_tensors(
         {
-            name: tensors[name].new_empty((sum(counts), *tensors[name].shape[1:]), device="meta")
-            for name, counts in rows.items()
+            name: it.new_empty(
+                (sum(rows[name]), *it.shape[1:]), device="meta", requires_grad=it.requires_grad
+            )
+            for name, it in call.tensors.items()
+            if name in rows
         }
     )
 

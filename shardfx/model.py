@@ -13,6 +13,7 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch import nn
 
+from shardfx.autograd import Autograd
 from shardfx.backends import choose_backend
 from shardfx.compiler.capture import bind
 from shardfx.compiler.capture.call import Loss
@@ -43,6 +44,7 @@ def compile(
     backend: Literal["eager", "inductor"] = "eager",
     device: torch.device | str | int | None = None,
     local_inputs: bool = False,
+    autograd: bool = False,
     strict: bool = False,
     cuda_graphs: bool = False,
     seed: int | None = None,
@@ -63,6 +65,7 @@ def compile(
         backend: "eager" runs each op as it is, and "inductor" fuses them.
         device: By default this rank's own GPU, or the CPU if the process sees none.
         local_inputs: Each rank passes only its own rows, as with `DistributedSampler`.
+        autograd: What the sharded model returns has a backward, so the loss may be any Python, as under DDP.
         strict: Refuse an op that has no sharding rule, instead of running it on whole tensors.
         cuda_graphs: On CUDA, replay the step from a CUDA graph.
         seed: For random ops. By default it is rank 0's `torch.initial_seed()`.
@@ -76,10 +79,13 @@ def compile(
     with world.roll_call("compile") as roll:
         _check_arguments(model, loss, seed)
         chosen = choose_backend(backend, cuda_graphs, world)
+        if autograd and cuda_graphs:
+            raise CompileError("A CUDA graph cannot stop for a loss outside the trace. Leave out one option.")
         check_shardable(model)
         arguments, spec = None if example is None else split_example(example), load_spec(spec)
         options = {"backend": backend, "local_inputs": local_inputs, "cuda_graphs": cuda_graphs}
         options |= {"strict": strict, "has an example": example is not None, "has a loss": loss is not None}
+        options["autograd"] = autograd
         roll.facts += _setup_facts(model, spec, options)
         roll.note = torch.initial_seed() if seed is None else seed
         compiler = Compiler(
@@ -91,13 +97,14 @@ def compile(
             strict=strict,
             replayed=chosen.replayed,
             dump=dump,
+            autograd=autograd,
         )
     seed = roll.notes[0]
     inputs = Inputs(spec, compiler.mesh, compiler.data_axes, local_inputs, world.rank)
     whole_arguments = arguments
     if arguments is not None:
         with world.roll_call("compile") as roll:
-            call = bind(model, loss, "train", *arguments)
+            call = bind(model, loss, compiler.example_mode, *arguments)
             (inputs.bring_shapes if local_inputs else inputs.bring_whole_shapes)(roll, call)
         whole_arguments = whole_call(*inputs.padded(call, roll if local_inputs else None)).arguments()
     with world.roll_call("compiling") as roll:
@@ -110,8 +117,8 @@ def compile(
     steps = StepCache(compiler, shards, inputs, loss, seed, chosen)
     with shards.installing():
         if arguments is not None:
-            steps.prepare("compile", "train", *arguments, with_data=False)
-        return ShardedModel(steps, functools.partial(again, spec=spec, seed=seed))
+            steps.prepare("compile", compiler.example_mode, *arguments, with_data=False)
+        return ShardedModel(steps, functools.partial(again, spec=spec, seed=seed), autograd)
 
 
 class ShardedModel(nn.Module):
@@ -120,9 +127,9 @@ class ShardedModel(nn.Module):
     Its parameters, buffers, submodules and other attributes are the model's own, under the same names.
     """
 
-    def __init__(self, steps: StepCache, compile_again: Callable[[], ShardedModel]) -> None:
+    def __init__(self, steps: StepCache, compile_again: Callable[[], ShardedModel], autograd: bool) -> None:
         super().__init__()
-        self._compile_again = compile_again
+        self._compile_again, self._autograd = compile_again, Autograd(steps) if autograd else None
         self._steps, self._shards, self._world = steps, steps.shards, steps.shards.world
         self._clipper = gradients.Clipper(steps.shards)
         share_members(self, steps.shards.model)
@@ -151,7 +158,9 @@ class ShardedModel(nn.Module):
         return self._steps.run("evaluate", "evaluate", args, kwargs).result
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The model's output, whole, on every rank, with no gradient."""
+        """The model's output. Without `autograd`, it is whole on every rank and has no backward."""
+        if self._autograd:
+            return self._autograd(args, kwargs)
         return self._steps.run("the forward call", "forward", args, kwargs).result
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:

@@ -30,7 +30,9 @@ from shardfx.compiler.ir.graph import (
     remove_dead,
     shape,
     tensor_type,
+    update,
 )
+from shardfx.compiler.ir.sizes import Bindings, bound
 from shardfx.compiler.ir.trace import Trace
 
 aten = torch.ops.aten
@@ -99,6 +101,15 @@ def prune(trace: Trace, used: Collection[int], device: torch.device) -> Trace:
         if node in zero:
             graph.erase_node(node)
     return replace(trace, graph=graph, outputs=tuple(kept))
+
+
+def with_sizes(trace: Trace, sizes: Bindings) -> Trace:
+    """The trace for one call, with ints in place of the sizes that vary."""
+    graph = copy_graph(trace.graph)
+    for node in placeholders(graph) + body(graph):
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), lambda it: bound(it, sizes))
+        update(node, type=bound(info(node).type, sizes))
+    return replace(trace, graph=graph)
 
 
 def _seeds(graph: fx.Graph) -> dict[fx.Node, int]:

@@ -43,6 +43,9 @@ def split_results(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, La
     held = follow_rows(graph, held_rows(graph, mesh, batch))
     for node in results.values():
         update(node, layout=held.get(node, WHOLE))
+    # Copies of these are made before backward, so they must not share a block with copies of gradients.
+    for node in (*results.values(), *_by_name(outputs(graph), "buffer").values()):
+        update(node, layer="(results)")
     wishes = {node: batch.wished(name, shape(node), mesh) for name, node in inputs.items()}
     wished = follow_rows(graph, {node: _rows_of(it) for node, it in wishes.items()} if gradients else {})
     starts = {node: wished.get(results[name], WHOLE) for name, node in gradients.items()}

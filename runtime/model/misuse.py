@@ -19,5 +19,5 @@ def _no_backward(*args: object, **kwargs: object) -> NoReturn:
     raise RunError(
         "A value that a sharded model returns has no autograd graph, so do not call .backward() on it. "
         "sharded.forward_backward(...) runs the backward pass itself and adds to .grad. To scale the loss or "
-        "train on another one, pass a function as shardfx.compile(..., loss=function)."
+        "train on another one, pass a function as shardfx.compile(..., loss=function), or pass autograd=True."
     )

@@ -12,6 +12,10 @@ from shardfx.compiler.spec import Pad
 from shardfx.shapes.domain import Dim
 
 
+class UsualPad(Pad):
+    """A statement that a trainer adds, for inputs that a batch need not have."""
+
+
 class Padding:
     def __init__(self, statements: Sequence[Pad]) -> None:
         self._statements = statements
@@ -48,17 +52,17 @@ class Padding:
 
 
 def _dims(statement: Pad, call: Call, required: bool) -> list[Dim]:
-    pattern, found = statement.pattern, []
+    pattern, found, is_users = statement.pattern, [], not isinstance(statement, UsualPad)
     counts = {name: tensor.dim() for name, tensor in call.tensors.items()}
     for name in filter(pattern.matches, counts):
         if -counts[name] <= statement.dim < counts[name]:
             found.append(Dim(name, statement.dim % counts[name]))
-        elif pattern.spells(name):  # wildcards pass over what lacks the dim
+        elif pattern.spells(name) and is_users:  # wildcards pass over what lacks the dim
             raise pattern.span.error(
                 f"{name} has no dim {statement.dim}: its shape is {list(call.tensors[name].shape)}",
                 "Name the dim to pad with dim=N, or remove the statement.",
             )
-    if required and not found:
+    if required and not found and is_users:
         fitting = [name for name, count in counts.items() if -count <= statement.dim < count]
         raise pattern.unmatched(fitting, "input")
     return found

@@ -1,0 +1,79 @@
+"""Take the padding of `pad` statements off a call's results, so that they fit the caller's own labels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from shardfx.compiler.capture import Call
+from shardfx.compiler.ir.graph import info, outputs, placeholders, shape
+from shardfx.compiler.ir.layout import Split
+from shardfx.compiler.ir.sizes import Bindings, bound
+from shardfx.compiler.spec import Pad
+from shardfx.passes.partition import prepare
+from shardfx.passes.request import CompileRequest
+from shardfx.passes.sharding.follow_dims import follow_lengths, follow_rows
+from shardfx.passes.sharding.split_results import held_rows
+from shardfx.shapes.domain import Dim
+
+# Where the positions of an input's dim lie in this rank's result: its dim, and their count and stride there.
+_Cut = tuple[Dim, int, int, int]
+
+
+class Unpadding:
+    def __init__(self, request: CompileRequest, rank: int) -> None:
+        self._request, self._rank = request, rank
+        self._cuts: dict[int, list[_Cut]] | None = None  # by result, once a call has been padded
+
+    def apply(
+        self, results: Sequence[Tensor], given: Call, padded: Call, pads: Mapping[Dim, Pad], sizes: Bindings
+    ) -> Sequence[Tensor]:
+        margins = {
+            dim: padded.tensors[dim.input].shape[dim.number] - given.tensors[dim.input].shape[dim.number]
+            for dim in pads
+        }
+        if not any(margins.values()):
+            return results
+        if self._cuts is None:
+            self._cuts = self._find(list(pads))
+        results = list(results)
+        for at, cuts in self._cuts.items():
+            # Major first, so that the strides of the others stay right.
+            for source, dim, size, stride in sorted(bound(cuts, sizes), key=lambda cut: -cut[3]):
+                if (margin := min(margins[source], size)) and results[at].numel():
+                    start = margin if pads[source].side == "left" else 0
+                    factors = results[at].unflatten(dim, (-1, size, stride))
+                    results[at] = (
+                        factors.narrow(dim + 1, start, size - margin).flatten(dim, dim + 2).contiguous()
+                    )
+        return results
+
+    def _find(self, dims: Sequence[Dim]) -> dict[int, list[_Cut]]:
+        request = self._request
+        graph, mesh = prepare(request), request.mesh
+        seeds = {
+            node: [
+                (dim.number, Split((str(at),), (shape(node)[dim.number],), 1))
+                for at, dim in enumerate(dims)
+                if dim.input == port.name
+            ]
+            for node in placeholders(graph)
+            if (port := info(node).port) and port.kind == "input"
+        }
+        lengths, rows = (
+            follow_lengths(graph, seeds),
+            follow_rows(graph, held_rows(graph, mesh, request.batch)),
+        )
+        cuts: dict[int, list[_Cut]] = {}
+        for node in outputs(graph):
+            port = info(node).port
+            for dim, split in lengths[node] if port and port.kind == "result" else ():
+                stride = split.stride
+                for minor in rows[node].of_dim(dim) if node in rows else ():
+                    if minor.extent <= split.stride:
+                        stride = stride // minor.size * minor.share(mesh, mesh.coordinates(self._rank))
+                cuts.setdefault(int(port.name), []).append(
+                    (dims[int(split.axes[0])], dim, split.size, stride)
+                )
+        return cuts
