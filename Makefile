@@ -41,7 +41,6 @@ test-pretrained: $(READY)
 
 # make sweep [ARGS="--together --suites language"]. It goes on from build/sweep.jsonl.
 sweep: $(READY)
-	$(BIN)/pip install --quiet --editable ".[sweep]"
 	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 # make bench [ARGS="--parts steps --models small --modes eager"]

@@ -187,6 +187,18 @@ def test_other_optimizers_resume_and_each_save_replaces_the_last(tmp_path):
     assert ranks.run(2, with_other_optimizers, tmp_path)[0] == 3
 
 
+def muon(parameters):
+    return torch.optim.Muon([it for it in parameters if it.ndim == 2], lr=0.01)
+
+
+@pytest.mark.parametrize("optimizer", [muon, torch.optim.Adafactor])
+def test_optimizers_that_are_not_elementwise_resume_on_another_mesh(optimizer, tmp_path):
+    expected = ranks.run(2, train_and_save, FSDP, tmp_path, optimizer=optimizer)[0]
+    for size, spec in ((3, FSDP), (2, PIPELINE)):
+        found = ranks.run(size, resume, spec, tmp_path, optimizer=optimizer)[0]
+        torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
 def with_settings(path):
     def in_groups(parameters, **options):
         first, *others = parameters

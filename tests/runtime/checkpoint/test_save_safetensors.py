@@ -43,6 +43,24 @@ def test_a_transformers_model_has_the_tensors_and_config_that_save_pretrained_wr
     assert_same(type(model).from_pretrained(tmp_path / "ours").state_dict(), model.state_dict())
 
 
+def denoiser():
+    from diffusers import DiTTransformer2DModel
+
+    torch.manual_seed(0)
+    return DiTTransformer2DModel(num_attention_heads=2, attention_head_dim=4, num_layers=1, sample_size=4)
+
+
+def export_denoiser(path):
+    shardfx.save_safetensors(path, shardfx.compile(denoiser(), FSDP), max_file_bytes=20_000)
+
+
+@pytest.mark.slow
+def test_diffusers_loads_its_model(tmp_path):
+    kind = pytest.importorskip("diffusers").DiTTransformer2DModel
+    ranks.run(2, export_denoiser, tmp_path)
+    assert_same(kind.from_pretrained(tmp_path).state_dict(), denoiser().state_dict())
+
+
 def with_odd_tensors(path):
     model = nn.Sequential(nn.Linear(3, 5, dtype=torch.bfloat16), nn.BatchNorm1d(5), nn.Linear(3, 5))
     model.scale, model.tied = nn.Parameter(torch.tensor(1.5)), model[2].weight
