@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import fx, nn
 from shardfx.compiler.capture import Call, Signature, bind, capture, signature
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.capture.guards.aliases import check_aliases, trainable_memory
+from shardfx.compiler.capture.guards.guard import Guard, Retrace
 from shardfx.compiler.capture.result_grads import likely_used, prune
 from shardfx.compiler.errors import CompileError, ShardfxWarning
 from shardfx.compiler.ir.graph import Origin, TensorType, info, placeholders, shape
@@ -61,6 +63,7 @@ def data_axes(spec: Spec) -> Axes:
 class Compiled:
     trace: Trace  # in the mode "autograd", the partition is of a pruned copy
     partition: Partitioned
+    guard: Guard | None = None
 
 
 class Compiler:
@@ -136,20 +139,25 @@ class Compiler:
         kwargs: Mapping[str, Any],
         rows: Mapping[str, tuple[int, ...]] | None = None,
         shapes: Mapping[str, Shape] | None = None,
+        guard: Callable[[Trace, Retrace], Guard] | None = None,
     ) -> Compiled:
         """With `rows`, each rank along `data_axes` will pass only that many rows of those inputs.
 
-        `shapes` are the inputs' own, with sizes that vary in place of some of their dims.
+        `shapes` are the inputs' own, with sizes that vary in place of some of their dims. A step that is
+        to be run again and again needs a `guard`.
         """
         storage = self.storage((args, kwargs))
         call = self._padding.apply(bind(self._model, self._loss, mode, args, kwargs))
         call = replace(call, varying={name: it for name, it in (shapes or {}).items() if varies(it)})
         batch = self._batch(call, call.shapes, rows or {})
-        trace = self._capture(call) if batch.exact else self._capture_pieces(call, batch)
+        # A call with fixed sizes comes before one whose sizes vary.
+        trace = self._trace(call, batch, self._loss, twice=self._runs and not call.varying)
+        check_aliases(self._model, trace, self._trainable)
+        guarded = guard(trace, self._retrace(call, batch)) if guard else None
+        trace = guarded.trace if guarded else trace
         if call.varying and batch.exact:
             # The model may have shown that two sizes are one, or that a size has a factor.
             batch = self._batch(call, _input_shapes(trace), rows or {})
-        check_aliases(self._model, trace, self._trainable)
         prepared, self._prepared = self._prepared.get(trace.graph), {}
         like_ddp = self._autograd and mode not in WITH_LOSS
         request = replace(self._request(self._pruned(trace), storage, batch), like_ddp=like_ddp)
@@ -158,7 +166,7 @@ class Compiler:
             self._warn_of_row_cut(find_row_cut(prepared, held_rows(prepared, self.mesh, batch)))
         result = Partitioned(request, self._observe, prepared)
         self._report(result)
-        return Compiled(trace, result)
+        return Compiled(trace, result, guarded)
 
     def recompile(self, trace: Trace, before: CompileRequest, used: frozenset[int]) -> Compiled:
         """An "autograd" call once more, for a loss that uses other results. The model is not traced again."""
@@ -197,8 +205,8 @@ class Compiler:
                 "Pass one batch: shardfx.compile(model, spec, example=batch)."
             )
         call = self._padding.apply(bind(self._model, self._loss, self.example_mode, *example))
-        trace = self._capture(call)
-        self._example = signature(self._model, call), trace
+        trace = self._capture(call, self._loss, self._runs)
+        self._example = signature(call), trace
         graph = self._prepared[trace.graph] = prepare(
             self._request(self._pruned(trace), storage, Batch({}, {})), self._observe
         )
@@ -219,21 +227,29 @@ class Compiler:
         self._inputs_checked |= required
         return plan_batch(self.mesh, self.spec.microbatches, shapes, dims, rows, self.data_axes)
 
-    def _capture(self, call: Call) -> Trace:
-        kept, self._example = self._example, None
-        if kept and not call.varying and kept[0] == signature(self._model, call):
-            return kept[1]
-        return capture(
-            self._model,
-            call,
-            loss=self._loss,
-            spec=self.spec,
-            mesh=self.mesh,
-            device=self._device,
-            twice=self._runs and not call.varying,  # a call with fixed sizes came first
+    def _trace(self, call: Call, batch: Batch, loss: Loss | None, twice: bool) -> Trace:
+        capturing = functools.partial(self._capture, loss=loss, twice=twice)
+        return capturing(call) if batch.exact else self._capture_pieces(call, batch, capturing)
+
+    def _retrace(self, call: Call, batch: Batch) -> Retrace:
+        """Traces `call` in the model's state of the moment. It keeps none of the call's values."""
+        blanks = {
+            name: torch.empty_like(it, device="meta").requires_grad_(it.requires_grad)
+            for name, it in call.tensors.items()
+        }
+        blank = replace(call, values=dict(blanks), tensors=blanks)
+        return lambda loss, others: self._trace(
+            replace(blank, values={**blanks, **others}), batch, loss, False
         )
 
-    def _capture_pieces(self, call: Call, batch: Batch) -> Trace:
+    def _capture(self, call: Call, loss: Loss | None, twice: bool) -> Trace:
+        kept, self._example = self._example, None
+        if kept and not call.varying and kept[0] == signature(call):
+            return kept[1]
+        spec, mesh, device = self.spec, self.mesh, self._device
+        return capture(self._model, call, loss=loss, spec=spec, mesh=mesh, device=device, twice=twice)
+
+    def _capture_pieces(self, call: Call, batch: Batch, capturing: Callable[[Call], Trace]) -> Trace:
         types = {name: TensorType(call.shapes[name], call.tensors[name].dtype) for name in batch.batched}
 
         def piece(rows: int) -> Call:
@@ -241,7 +257,7 @@ class Compiler:
             cut = call.with_tensors({name: call.tensors[name][: hint(rows)] for name in types})
             return replace(cut, varying={name: it for name, it in shapes.items() if varies(it)})
 
-        traces = {count: self._capture(piece(count)) for count in dict.fromkeys(batch.pieces)}
+        traces = {count: capturing(piece(count)) for count in dict.fromkeys(batch.pieces)}
         if skips := next(iter(traces.values())).skips:
             raise CompileError(
                 f"{skips.modules[0]} is skipped at random, which exact=false cannot do for each microbatch "

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from shardfx.compiler.capture import Call, Signature, bind, signature
 from shardfx.compiler.capture.call import Loss
-from shardfx.compiler.errors import CompileError
+from shardfx.compiler.capture.guards.guard import Guard
+from shardfx.compiler.capture.subclasses import plain
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.program import HOST_KEY, Program
 from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import Mode, Trace
 from shardfx.compiler.ops.random import call_key
 from shardfx.frontend import Compiler
+from shardfx.guarding import Guarding, constant_facts
 from shardfx.inputs import Inputs, require_values, whole_call, without_sizes
 from shardfx.passes.request import Backend
 from shardfx.planning import Plan
@@ -24,21 +26,20 @@ from shardfx.runtime.cluster.checksums import checksum, quick_checksum
 from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.execute.cuda_graphs import CudaGraphRunner, Run
 from shardfx.runtime.execute.executor import Executor
-from shardfx.runtime.model.members import Member, buffers_of
+from shardfx.runtime.model.members import Member
 from shardfx.runtime.model.misuse import refuse_backward
 from shardfx.runtime.model.shards import Shards, write_buffer
 from shardfx.shapes.domain import Domain, Lengths, lengths_of
 from shardfx.shapes.programs import Entry, Programs
 
 _BYTES_A_NODE = 12_000  # of Python objects, in all the graphs that a step keeps for each node of its trace
-_FLAGS = ("training", "requires_grad")
 
 
 @dataclass(eq=False)
 class CompiledStep:
     """A compiled call on this rank."""
 
-    facts: Facts  # of the call, known before compiling
+    guard: Guard
     domain: Domain
     trace: Trace
     plan: Plan
@@ -51,7 +52,8 @@ class CompiledStep:
     @property
     def nbytes(self) -> int:
         """About what the step keeps alive."""
-        constants = (*self.trace.constants.values(), *self.program.constants.values())
+        own = (it for it in self.guard.variants[0].constants.values() if isinstance(it, torch.Tensor))
+        constants = (*own, *self.program.constants.values())
         return sum(it.nbytes for it in constants) + _BYTES_A_NODE * len(self.trace.graph.nodes)
 
 
@@ -76,6 +78,9 @@ class StepCache:
         default_factory=dict
     )  # the latest compile of each mode, the newest last
     programs: Programs[CompiledStep] = field(default_factory=Programs)
+
+    def __post_init__(self) -> None:
+        self.guarding = Guarding(self.shards, self.loss)
 
     def run(
         self,
@@ -125,11 +130,10 @@ class StepCache:
                 require_values(call)
             self.inputs.bring_whole_shapes(roll, call)
             call, rows = self.inputs.padded(call, shapes)
-            found, lengths = signature(model, without_sizes(call), self.loss), lengths_of(call, rows)
-            serving = self.programs.serving(found, lengths)
-            facts = next((entry.step.facts for entry, _ in serving.values()), None) or _facts(found)
+            found, lengths = signature(without_sizes(call)), lengths_of(call, rows)
+            roll.facts.append(self.guarding.look(call, found))
+            serving = self.guarding.admit(self.programs.serving(found, lengths), lengths)
             roll.ahead_of = ahead_of
-            roll.facts.append(facts)
             if with_data:
                 self.inputs.bring_checksums(roll, call, quick_checksum)
             roll.note = list(serving)
@@ -138,30 +142,36 @@ class StepCache:
         if common:
             entry, sizes = serving[min(common)]
         else:
-            entry = self._compile(whole_call(call, rows), found, facts, lengths)
+            entry = self._compile(whole_call(call, rows), found, lengths)
             entry, sizes = self.programs.serving(found, lengths)[entry.serial]
         step = self.programs.use(entry)
         if with_data and not step.data_compared:
             with world.roll_call(name) as roll:
                 self.inputs.bring_checksums(roll, call, checksum)
             step.data_compared = True
+        if with_data:
+            self.guarding.begin(step.guard, name, mode)
         return step, call, sizes
 
-    def _compile(self, call: Call, found: Signature, facts: Facts, lengths: Lengths) -> Entry[CompiledStep]:
+    def _compile(self, call: Call, found: Signature, lengths: Lengths) -> Entry[CompiledStep]:
         world, domain = self.shards.world, Domain(lengths, {})
         with world.roll_call("compiling") as roll:
             self.shards.check_structure()
-            self.programs.warn_if_repeated(call.mode, found, lengths)
-            compiled = self.compiler.compile(call.mode, *call.arguments(), rows=domain.rows or None)
+            self.programs.warn_if_repeated(call.mode, found, lengths, self.guarding.causes)
+            compiled = self.compiler.compile(
+                call.mode, *call.arguments(), rows=domain.rows or None, guard=self.guarding.guard
+            )
             trace, program = compiled.trace, self.compiler.program(compiled, world.rank, self.backend)
-            roll.facts += _plan_facts(trace, program, found)
+            roll.facts += [constant_facts(trace), _plan_facts(program, self.guarding.state.describe())]
+        self.guarding.compiled()
         with world.guard("preparing the compiled step"):
             world.prepare(program)
             executor = Executor(program, world)
         domain.close()
-        buffers = buffers_of(self.shards.model)
+        assert compiled.guard
+        guard, buffers = compiled.guard, self.guarding.buffers
         run = CudaGraphRunner(executor, program.inputs, world) if self.backend.replayed else executor
-        step = CompiledStep(facts, domain, trace, Plan(compiled.partition), program, executor, run, buffers)
+        step = CompiledStep(guard, domain, trace, Plan(compiled.partition), program, executor, run, buffers)
         self.latest.pop(call.mode, None)
         self.latest[call.mode] = step
         entry = Entry(step, call.mode, found, domain, step.nbytes)
@@ -187,7 +197,7 @@ class StepCache:
         else:
             tensor = call_key(self.seed, self.counter)
         device = self.shards.world.device
-        return tensor.detach().to(device, non_blocking=device.type == "cuda")
+        return plain(tensor).to(device, non_blocking=device.type == "cuda")
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -196,43 +206,14 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if any(tensor.is_contiguous(memory_format=it) for it in formats) else tensor.contiguous()
 
 
-def _facts(found: Signature) -> Facts:
+def _plan_facts(program: Program, hints: Mapping[str, str]) -> Facts:
     advice = (
-        "Every rank must pass the same arguments, apart from the rows of local_inputs, to a model in the "
-        "same state."
+        "They must run the same model and loss code, with the same versions of torch and shardfx. Pass each "
+        "rank its own `dump` folder to compare their graphs."
     )
-    # Other attributes, like a module's `rank` or `device`, may differ for as long as the plans do not.
-    flags = {name: text for name, text in found.describe().items() if name.rpartition(".")[2] in _FLAGS}
-    values = replace(found, modules=()).describe() | flags
-    return Facts("disagree on the inputs or on the model's state", advice, values)
-
-
-def _plan_facts(trace: Trace, program: Program, found: Signature) -> list[Facts]:
-    for tensor in trace.constants.values():
-        if tensor.is_meta:
-            raise CompileError(
-                f"The model uses a tensor of shape {list(tensor.shape)} that is on the meta device, and "
-                "nothing can fill it because it is not a parameter or a buffer. Register it as a buffer, or "
-                "build the model under shardfx.empty_weights(), which leaves such tensors real."
-            )
-    constants = {
-        f"constant {name} of shape {list(tensor.shape)}": checksum(tensor)
-        for name, tensor in trace.constants.items()
-    }
-    return [
-        Facts(
-            "traced different values of a tensor that is not a parameter, a buffer or an input",
-            "Register it as a buffer, which starts from rank 0's values, or pass it as an input.",
-            constants,
-        ),
-        Facts(
-            "compiled different plans",
-            "They must run the same model and loss code, with the same versions of torch and shardfx. Pass "
-            "each rank its own `dump` folder to compare their graphs.",
-            {"the plan's fingerprint": program.fingerprint[:16]},
-            hints=found.describe(),
-        ),
-    ]
+    return Facts(
+        "compiled different plans", advice, {"the plan's fingerprint": program.fingerprint[:16]}, hints
+    )
 
 
 def update_buffer(member: Member, values: torch.Tensor) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
+from shardfx.compiler.capture.subclasses import check_input
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode
 
@@ -81,4 +82,6 @@ def bind(
     positional = tuple(flatten(value, name, values) for name, value in zip(names, args, strict=True))
     keywords = tuple((name, flatten(value, name, values)) for name, value in kwargs.items())
     tensors = {name: value for name, value in values.items() if isinstance(value, torch.Tensor)}
+    for name, tensor in tensors.items():
+        check_input(name, tensor)
     return Call(mode, values, tensors, positional, keywords)

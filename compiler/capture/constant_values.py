@@ -8,17 +8,23 @@ from __future__ import annotations
 import math
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
+from shardfx.compiler.capture.subclasses import plain
 from shardfx.compiler.capture.symbolic import Symbols, hinted
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.edit import ancestors
 from shardfx.compiler.ir.graph import is_getitem, op_name, tensor_type
-from shardfx.compiler.torch_private import SHORTCUT_PROBES, DataDependentOutputException, storage_id
+from shardfx.compiler.torch_private import (
+    SHORTCUT_PROBES,
+    DataDependentOutputException,
+    real_tensors,
+    storage_id,
+)
 
 aten = torch.ops.aten
 
@@ -76,12 +82,16 @@ class ConstantValues:
         self._values: dict[fx.Node, Any] = {}
         self._read: dict[fx.Node, set[int]] = {}  # the storages of each call's operands
         self._symbols = symbols
+        self._constants: dict[fx.Node, Tensor] = {}
+        self.sources: dict[int, Tensor] | None = (
+            None  # once Python has read values: the constants behind them
+        )
 
     def add_constant(self, node: fx.Node, fake: Tensor, real: Tensor) -> None:
         if not real.is_meta:
             self._fixed.add(storage_id(fake))
             self._waiting.append(node)
-            self._values[node] = real
+            self._values[node] = self._constants[node] = real
 
     def add(
         self, node: fx.Node, operands: Sequence[Tensor], results: Sequence[Tensor], written: Sequence[Tensor]
@@ -113,8 +123,30 @@ class ConstantValues:
                 device = {"device": "cpu"} if "device" in kwargs else {}
                 self._values[node] = node.target(*args, **{**kwargs, **device})
             else:
-                self._values[node] = self._values[node].to("cpu", copy=True)
+                self._values[node] = plain(self._values[node]).to("cpu", copy=True)
         self._waiting.clear()
+
+    def note_read(self, tensors: Iterable[Tensor]) -> None:
+        self.sources = (self.sources or {}) | {id(tensor): tensor for tensor in tensors}
+
+    def _behind(
+        self, operands: Sequence[Tensor], node_of: Callable[[Tensor], fx.Node]
+    ) -> tuple[list[fx.Node], bool]:
+        """The nodes that make `operands`, and whether that is all: a write changes what is not its result."""
+        nodes = sorted(
+            ancestors(map(node_of, operands), lambda node: node in self._values or is_getitem(node))
+        )
+        read = set(map(storage_id, operands)).union(*(self._read.get(node, ()) for node in nodes))
+        return nodes, read.isdisjoint(self._changed)
+
+    def value_of(self, tensor: Tensor, node: fx.Node) -> Tensor | None:
+        """The real values of a fake tensor that depends on no input and no size that varies."""
+        if self._symbols or not self._are_fixed([tensor]):
+            return None
+        with real_tensors():
+            self._catch_up()
+            found: Tensor = self._value(node).to(tensor.device, copy=True)
+        return found
 
     def _guard(
         self,
@@ -125,18 +157,14 @@ class ConstantValues:
         given: Any,
     ) -> None:
         """A value that Python reads must be the same in every call that the trace serves."""
-        nodes = sorted(
-            ancestors(map(node_of, operands), lambda node: node in self._values or is_getitem(node))
-        )
-        read = set(map(storage_id, operands)).union(*(self._read.get(node, ()) for node in nodes))
-        plain = read.isdisjoint(self._changed)
+        nodes, unwritten = self._behind(operands, node_of)
         is_choice = op is aten._local_scalar_dense.default and operands[0].dtype == torch.bool
-        if plain and is_choice and all(map(reads_operands, nodes)):
+        if unwritten and is_choice and all(map(reads_operands, nodes)):
             # As in `if positions.max() > window`, which has one answer for many sizes.
             symbols.guard_outcome(nodes, {it: self._values[it] for it in nodes if it.op == "placeholder"})
             return
         # A write changes tensors that do not descend from it.
-        for node in nodes if plain else self._read:
+        for node in nodes if unwritten else self._read:
             symbols.pin((node.args, node.kwargs, () if reads_operands(node) else tensor_type(node).shape))
         symbols.pin(given)
 
@@ -152,6 +180,8 @@ class ConstantValues:
         """The real result of an op that fake tensors cannot run for `reason`."""
         if self._are_fixed(operands):
             self._catch_up()
+            nodes, unwritten = self._behind(operands, node_of)
+            self.note_read(it for node, it in self._constants.items() if not unwritten or node in nodes)
             if self._symbols:
                 self._guard(self._symbols, op, operands, node_of, (args, kwargs))
             args, kwargs = fx.node.map_aggregate(

@@ -12,6 +12,8 @@ from torch import Tensor, fx
 from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.ir.graph import Origin, body, info, placeholders, remove_dead, tensor_type
 
+aten = torch.ops.aten
+
 
 def finish(recorder: Recorder, results: Sequence[fx.Node]) -> fx.Graph:
     """The functional graph that gives the last values of `results`, with forward nodes first."""
@@ -21,6 +23,7 @@ def finish(recorder: Recorder, results: Sequence[fx.Node]) -> fx.Graph:
         graph = recorder.graph
     graph.output(tuple(results))
     remove_dead(graph)
+    _resolve_flags(graph, recorder.device)
     if recorder.symbols:
         recorder.symbols.finish(graph)
     if backward := next((node for node in body(graph) if info(node).origin.phase == "backward"), None):
@@ -29,6 +32,18 @@ def finish(recorder: Recorder, results: Sequence[fx.Node]) -> fx.Graph:
             if info(node).origin.phase == "forward":
                 backward.prepend(node)
     return graph
+
+
+def _resolve_flags(graph: fx.Graph, device: torch.device) -> None:
+    """Compute conjugates and negations that torch only flags. A message between ranks would lose the flag."""
+    for node in body(graph):
+        if node.target is aten._neg_view.default:
+            node.target = aten.neg.default
+        elif node.target is aten._conj.default and isinstance(number := node.args[0], complex):
+            node.target, node.args = aten.full.default, ([], number.conjugate())
+            node.kwargs = {"dtype": tensor_type(node).dtype, "device": device}
+        elif node.target is aten._conj.default:
+            node.target = aten.conj_physical.default
 
 
 def _functionalize(source: Recorder, results: Sequence[fx.Node]) -> tuple[fx.Graph, list[fx.Node]]:

@@ -16,6 +16,7 @@ from torch import Tensor, fx
 
 from shardfx.compiler.capture.constant_values import ConstantValues
 from shardfx.compiler.capture.fake_results import FakeResults
+from shardfx.compiler.capture.subclasses import check_storage
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, info, set_info
@@ -140,8 +141,8 @@ class Recorder(TorchDispatchMode):
 
     def _constant(self, real: Tensor) -> Tensor:
         name = str(len(self.constants))
-        with real_tensors():
-            self.constants[name] = real.detach()
+        check_storage("a tensor that this uses", real)
+        self.constants[name] = real
         fake = self.placeholder(TensorType.of(real), Port("constant", name), real)
         self.known.add_constant(self.node(fake), fake, self.constants[name])
         return fake

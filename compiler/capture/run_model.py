@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.constraints import ACTIVE, Constraints
 from shardfx.compiler.capture.errors import refusal
+from shardfx.compiler.capture.gradients import Gradients
 from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import Replacements
@@ -22,6 +23,7 @@ from shardfx.compiler.capture.precision import parameter_dtype, precision
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.recorder import UNREGISTERED, Recorder
 from shardfx.compiler.capture.result_grads import seed_results
+from shardfx.compiler.capture.subclasses import check_storage, dress
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.capture.value_reads import ValueReads
 from shardfx.compiler.capture.value_reads.layerdrop import LayerDrop
@@ -37,11 +39,13 @@ from shardfx.compiler.torch_private import (
     mark_as_parameter,
     own_buffers,
     own_parameters,
+    real_tensors,
     storage_id,
     tracing_settings,
 )
 
 KEY = Port("key", "key")
+_DIRECT_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _READ_ONLY = {
     "param": "this changes the parameter {name} in place. Change parameters between steps, under no_grad.",
     "input": "this changes the input {name} in place, which the caller would not see. Use {name}.clone().",
@@ -83,30 +87,6 @@ class RunResult:
     buffers: list[fx.Node]  # the changed ones before backward, which may change them again
 
 
-class _Gradients:
-    """Takes what `backward` would add to each `.grad`. Reentrant checkpointing refuses `autograd.grad`."""
-
-    def __init__(self, leaves: Mapping[Port, Tensor]) -> None:
-        """`leaves` has each tensor under the port of its gradient."""
-        self._sums: dict[Port, Tensor] = {}
-        # Kept because autograd holds these nodes weakly.
-        self._edges = {
-            port: torch.autograd.graph.get_gradient_edge(fake)
-            for port, fake in leaves.items()
-            if fake.requires_grad
-        }
-        for port, edge in self._edges.items():
-            edge.node.register_prehook(functools.partial(self._take, port))
-
-    def _take(self, port: Port, arrived: tuple[Tensor | None]) -> tuple[None]:
-        if (grad := arrived[0]) is not None:
-            self._sums[port] = self._sums[port] + grad if port in self._sums else grad
-        return (None,)
-
-    def collected(self) -> dict[Port, Tensor]:
-        return {port: self._sums[port] for port in self._edges if port in self._sums}
-
-
 class ModelRun:
     """Traces calls of a model into one recorder. It leaves stand-ins in the model, for `Snapshot` to undo."""
 
@@ -138,6 +118,7 @@ class ModelRun:
             if tensor is not None
         ]
         self.stand_ins: dict[Port, Tensor] = {}
+        self.grads_read: dict[str, None] = {}
         for module in model.modules() if spec.outputs else ():
             module.register_forward_hook(self.constraints.on_output)
 
@@ -164,10 +145,12 @@ class ModelRun:
             fake = recorder.placeholder(kind, port, None if port.kind == "input" else real)
             if port.kind == "param":
                 mark_as_parameter(fake)
-                vars(fake).update({k: v for k, v in vars(real).items() if not k.startswith("_")})
             if port.kind in _READ_ONLY:
                 recorder.read_only[storage_id(fake)] = _READ_ONLY[port.kind].format(name=port.name)
             self.stand_ins[port] = fake.requires_grad_(real.requires_grad)
+            if port.kind != "input":
+                check_storage(port.name, real)
+                dress(fake, real)
         self.stand_ins[KEY] = recorder.placeholder(TensorType((), torch.int64), KEY)
         for table, key, port in self.slots:
             if not previous or self._fits(table.get(key), port):
@@ -209,11 +192,22 @@ class ModelRun:
             raise CompileError("this assigns another shape or dtype to .data. Assign a new tensor instead.")
         tensor.data.copy_(value.detach())
 
+    def _reading(self, method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """These methods read a real tensor's memory without an op."""
+        if isinstance(tensor, FakeTensor):
+            return method(tensor, *args, **kwargs)
+        self.recorder.known.note_read([tensor])
+        with real_tensors():
+            return method(tensor, *args, **kwargs)
+
     @contextlib.contextmanager
-    def _tracing(self) -> Iterator[ValueReads]:
+    def _tracing(self, grads: Gradients) -> Iterator[ValueReads]:
         token = ACTIVE.set(self.constraints)
         reads = ValueReads(self.model, self.recorder, self.origins, self._drop)
         replacements = reads.replacements | {Tensor.data.__set__: self._assign_data}  # type: ignore[attr-defined]
+        replacements |= grads.replacements | {
+            it: functools.partial(self._reading, it) for it in _DIRECT_READS
+        }
         try:
             with (
                 reads.following(),
@@ -237,8 +231,12 @@ class ModelRun:
         leaves = {Port("grad", port.name): it for port, it in self.stand_ins.items() if port.kind == "param"}
         if self.call.mode == "autograd":
             leaves |= {Port("input_grad", name): fake for name, fake in inputs.items()}
-        grads = _Gradients(leaves if backward else {})
-        with self._tracing() as reads:
+        grads = Gradients(
+            leaves, {port.name: it for port, it in self.originals.items() if port.kind == "param"}
+        )
+        grads.read = self.grads_read
+        grads.watch()
+        with self._tracing(grads) as reads:
             with precision(self.spec, self.recorder.fake_device), watch or contextlib.nullcontext():
                 result, loss = run_model(self.model, self.loss, self.call.with_tensors(inputs))
             self._refuse_hooks(self.stand_ins)
@@ -251,7 +249,11 @@ class ModelRun:
                     "the loss depends on no trainable parameter. Unfreeze one, or call evaluate."
                 )
             roots = seed_results(result, self.recorder) if loss is None else {loss: None}
-            self._check_leaves(roots, leaves.values())
+            # A gradient penalty may have the input itself require one, to take it with `autograd.grad`.
+            marked = [it for name, it in inputs.items() if not self.call.tensors[name].requires_grad]
+            self._check_leaves(roots, [*leaves.values(), *marked])
+            with real_tensors():
+                grads.watch()
             self.origins.phase = "backward"
             with torch.autocast(self.recorder.fake_device.type, enabled=False):
                 torch.autograd.backward(list(roots), list(roots.values()))

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.errors import PlacedError, refusal
 from shardfx.compiler.capture.functionalize import finish
-from shardfx.compiler.capture.guards.python_state import Snapshot, State
-from shardfx.compiler.capture.guards.repeatable import check_repeatable
+from shardfx.compiler.capture.guards.effects import Snapshot
+from shardfx.compiler.capture.guards.python_state import State
+from shardfx.compiler.capture.guards.repeatable import activations, check_repeatable
 from shardfx.compiler.capture.guards.same_path import SamePath
 from shardfx.compiler.capture.precision import cast_parameters
 from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
@@ -39,7 +40,7 @@ _LOSS_CALL = (
 
 
 @dataclass(frozen=True)
-class _Rebuild:
+class Rebuild:
     """Puts real tensors where the traced result had fake ones."""
 
     tree: Tree
@@ -51,27 +52,31 @@ class _Rebuild:
         return result.passed() if isinstance(result, Checked) else result
 
 
-def _take_apart(result: Any) -> tuple[list[Tensor], _Rebuild]:
+def _take_apart(result: Any) -> tuple[list[Tensor], Rebuild]:
     leaves: dict[str, object] = {}
     tree = flatten(result, "result", leaves)
     tensors = {id(leaf): leaf for leaf in leaves.values() if isinstance(leaf, Tensor)}
     order = {key: at for at, key in enumerate(tensors)}
     numbers = {name: order[id(leaf)] for name, leaf in leaves.items() if id(leaf) in order}
     others = {name: leaf for name, leaf in leaves.items() if name not in numbers}
-    return list(tensors.values()), _Rebuild(tree, others, numbers)
+    return list(tensors.values()), Rebuild(tree, others, numbers)
 
 
 def _trace(step: ModelRun, state: State, twice: bool, path: SamePath | None) -> Trace:
     recorder = step.recorder
     step.swap_in()
     before = state.now()
-    draws = before.draws()
+    snapshot, draws = Snapshot(before), before.draws(twice)
     outcome = step.run(step.call.mode in WITH_BACKWARD, path)
     results, rebuild = _take_apart(outcome.result)
     outputs = {Port("result", str(at)): tensor for at, tensor in enumerate(results)}
     outputs |= outcome.grads
     outputs |= {Port("buffer", name): value for name, value in step.changed_buffers().items()}
     nodes = {port: recorder.node(tensor) for port, tensor in outputs.items()}
+    read = None if recorder.known.sources is None else tuple(recorder.known.sources.values())
+    writes = snapshot.writes(
+        activations(step, nodes), lambda it: recorder.known.value_of(it, recorder.node(it))
+    )
     check_repeatable(step, before, draws, outcome, nodes, lambda result: _take_apart(result)[0], twice)
     graph = finish(recorder, list(nodes.values()))
     cast_parameters(graph, list(nodes), {port.name: it.dtype for port, it in step.originals.items()})
@@ -84,7 +89,8 @@ def _trace(step: ModelRun, state: State, twice: bool, path: SamePath | None) -> 
             graph.erase_node(node)
         elif port is not None and port.kind == "constant":
             constants[port.name] = recorder.constants[port.name]
-    return Trace(graph, tuple(outputs), constants, tuple(step.constraints.sites), rebuild)
+    trace = Trace(graph, tuple(outputs), constants, tuple(step.constraints.sites), rebuild)
+    return replace(trace, read=read, grads_read=tuple(step.grads_read), writes=writes)
 
 
 def capture(

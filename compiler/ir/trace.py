@@ -37,3 +37,7 @@ class Trace:
     # Makes what the user's call returns from the `result` tensors.
     rebuild: Callable[[Sequence[torch.Tensor]], Any]
     skips: Skips | None = None
+    # If Python read any tensor's values, the tensors from outside that they came from.
+    read: tuple[torch.Tensor, ...] | None = None
+    grads_read: tuple[str, ...] = ()  # the parameters whose `.grad` the code looked at
+    writes: tuple[Any, ...] = ()  # what the code changes in Python state

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import argument, shape
-from shardfx.compiler.rules.builders import alike, aten, by_name, contiguous, dims, relate, shape_of
+from shardfx.compiler.rules.builders import alike, aten, by_name, contiguous, dims, relate, shape_of, widened
 from shardfx.compiler.rules.local_index import slots
 from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
@@ -94,7 +94,9 @@ def _elementwise_mean(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _elementwise_mean_backward(op: Any, *args: Any, **kwargs: Any) -> Any:
     given = by_name(op, args, kwargs)
-    return op(**given | {"reduction": _SUM}) / given["self"].numel()
+    # In fp16, a scaled loss's gradient overflows unless it is divided first.
+    wide = {name: widened(it) for name, it in given.items() if isinstance(it, torch.Tensor)}
+    return (op(**given | wide | {"reduction": _SUM}) / given["self"].numel()).to(given["self"].dtype)
 
 
 for _op in _ELEMENTWISE:

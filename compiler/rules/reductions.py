@@ -55,6 +55,16 @@ def _reduced_names(node: fx.Node) -> tuple[list[Name], list[Name]]:
     return names, [name for name in names if name or kept]
 
 
+def _is_half_total(node: fx.Node) -> bool:
+    """Kernels add in float32. In fp16, a shard's part of a loss could overflow where the whole does not."""
+    return node.target in _SUMS and result_type(node).dtype == torch.float16 and not result_type(node).shape
+
+
+@expansion(*_SUMS, when=_is_half_total)
+def _half_total(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    return x.half().sum(dtype=torch.float32).half()
+
+
 @rule(*_COMBINED_BY)
 def combining(node: fx.Node) -> Rule:
     """A reduction that each rank can do on its shard, leaving the same reduction pending."""
@@ -63,6 +73,8 @@ def combining(node: fx.Node) -> Rule:
     if reduction == "sum" and dtype == torch.bool:
         reduction = "max"
     linear = node.target in _SUMS and reduction == "sum" and is_lossless(source.dtype, dtype)
+    if _is_half_total(node):
+        return relate(node, {})
     _, result = _reduced_names(node)
     ins = {"self": dims(len(source.shape))}
     return relate(node, ins, result, reduction=reduction, linear=["self"] * linear)

@@ -22,6 +22,11 @@ from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, sharded_li
 from shardfx.runtime.transport.base import broadcast
 from shardfx.runtime.transport.pending import Group
 
+_REPLACED = (
+    "{name} was replaced after shardfx.compile. Change the model's structure before compiling, or inside "
+    "`with sharded.unsharded(write_back=True) as model:`."
+)
+
 
 class Shards:
     """A model's parameters and buffers on one rank, each under its first name.
@@ -130,17 +135,17 @@ class Shards:
         for name, parameter in self.parameters.items():
             for table, key in self.members[name].slots:
                 if table.get(key) is not parameter:
-                    raise RunError(
-                        f"{name} was replaced after shardfx.compile. Change the model's structure before "
-                        "compiling, or inside `with sharded.unsharded(write_back=True) as model:`."
-                    )
+                    raise RunError(_REPLACED.format(name=name))
 
     def check_structure(self) -> None:
-        """Raise if parameters were added, converted or hooked. This is too slow for every step."""
-        if added := [name for name in parameters_of(self.model) if name not in self.members]:
-            raise RunError(
-                f"{added[0]} was added after shardfx.compile. Add all parameters before compiling."
-            )
+        """Raise if parameters were added, moved, converted or hooked. This is too slow for every step."""
+        for name, parameter in self.model.named_parameters():
+            if name not in self.members:
+                raise RunError(
+                    f"{name} was added after shardfx.compile. Add all parameters before compiling."
+                )
+            if parameter is not self.parameters[name]:
+                raise RunError(_REPLACED.format(name=name))
         for name, parameter in self.parameters.items():
             check_no_hooks(name, parameter)
             shard = local_shard(parameter)

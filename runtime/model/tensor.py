@@ -13,6 +13,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from shardfx.compiler.capture.subclasses import marks_of
 from shardfx.compiler.errors import RunError, ShardfxWarning
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.torch_private import (
@@ -216,7 +217,9 @@ def as_parameter(values: torch.Tensor, original: torch.Tensor) -> Any:
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
-    return {key: value for key, value in vars(tensor).items() if key not in ("sharding", "base", "replay")}
+    return {
+        key: value for key, value in marks_of(tensor).items() if key not in ("sharding", "base", "replay")
+    }
 
 
 def meta_of(tensor: ShardedTensor) -> torch.Tensor:

@@ -76,12 +76,12 @@ class Programs(Generic[Step]):
                 if not self._entries[old.signature]:
                     del self._entries[old.signature]
 
-    def warn_if_repeated(self, mode: Mode, found: Signature, lengths: Lengths) -> None:
-        """Before a compile: say once what keeps causing them."""
+    def warn_if_repeated(self, mode: Mode, found: Signature, lengths: Lengths, changes: list[str]) -> None:
+        """Before a compile: say once what keeps causing them. `changes` are those to Python state."""
         before, history = self._latest.get(mode), self.history(mode, lengths)
         if before is None or self._warned:
             return
-        causes = found.changes(before.signature)
+        causes = found.changes(before.signature) + changes
         lasting, advice = bool(causes), "Keep values that change at every step in tensors."
         if not causes:
             advice = "Pad the inputs to a few sizes, as with `pad PATTERN VALUE multiple=64` in the spec."

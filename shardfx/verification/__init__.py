@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.capture import bind
+from shardfx.compiler.capture.subclasses import plain
 from shardfx.compiler.errors import RunError, ShardfxError, first_few
 from shardfx.compiler.ir.graph import Port, result_types
 from shardfx.compiler.ops.random import call_key
@@ -109,7 +110,7 @@ def _real(name: str, tensor: Tensor) -> Tensor:
         raise ShardfxError(f"{name} is sharded already. Call verify before shardfx.compile.")
     if tensor.is_meta:
         raise ShardfxError(f"verify needs values, but {name} is on the meta device. Use a small real model.")
-    return tensor.detach().cpu()
+    return plain(tensor).cpu()
 
 
 def _values(model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[Port, Tensor]:

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from shardfx.compiler.capture import Call
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
-from shardfx.compiler.capture.guards.python_state import Snapshot, State
+from shardfx.compiler.capture.guards.effects import Snapshot
+from shardfx.compiler.capture.guards.python_state import State
 from shardfx.compiler.capture.precision import parameter_dtype, precision
 from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.run_model import run_model
+from shardfx.compiler.capture.subclasses import dress, plain
 from shardfx.compiler.capture.value_reads.layerdrop import drawing_as_traced
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.skips import Skips
@@ -51,10 +53,12 @@ def run_eagerly(
                 stand_in = nn.Parameter(
                     stored.to(parameter_dtype(spec, stored.dtype)), member.get().requires_grad
                 )
-                vars(stand_in).update(vars(member.get()))
+                dress(stand_in, member.get())
                 member.set(stand_in)
             for name, member in buffers.items():
-                member.set(values[Port("buffer", name)].clone())
+                copied = values[Port("buffer", name)].clone()
+                dress(copied, member.get())
+                member.set(copied)
             results = []
             pieces = _pieces(call, batch, values[Port("key", "key")])
             for piece, key in pieces:
@@ -74,7 +78,7 @@ def run_eagerly(
         for name, member in buffers.items():
             # One that changed its shape is a cache, which a compiled call does not store.
             new, old = member.get(), values[Port("buffer", name)]
-            found[Port("buffer", name)] = new.detach() if new is not None and new.shape == old.shape else old
+            found[Port("buffer", name)] = plain(new) if new is not None and new.shape == old.shape else old
         return found
     finally:
         state.restore()

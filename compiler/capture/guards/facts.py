@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardfx.compiler.capture.pytrees import SCALARS
+from shardfx.compiler.capture.pytrees import SCALARS, SYMBOLIC
 from shardfx.compiler.torch_private import has_hooks
 
 _LARGEST_ARRAY_BYTES = 1 << 20
@@ -30,7 +30,19 @@ ABSENT = _Absent.ABSENT
 
 def is_scalar(value: object) -> bool:
     """Whether `repr` tells all about it. Unlike `==`, that parts 1 from 1.0 and equates NaNs."""
-    return type(value) in SCALARS or isinstance(value, enum.Enum | numbers.Number | str | slice | range)
+    kind = type(value)
+    return kind in SCALARS or issubclass(kind, (enum.Enum, numbers.Number, str, slice, range, *SYMBOLIC))
+
+
+def is_cache(value: object) -> bool:
+    """Whether it is a function under `functools.cache`."""
+    return hasattr(type(value), "cache_info")
+
+
+class StandIn:
+    """The base of what a trace has in place of a value that is not a tensor."""
+
+    __slots__ = ()
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ The second must change nothing more, and must compute the same function of its o
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -63,7 +64,7 @@ def check_repeatable(
     def refuse(message: str, path: str) -> NoReturn:
         raise refusal(after.origin(path), message.format(path=path))
 
-    for path in differences(draws, before.draws()):
+    for path in differences(draws, before.draws(always)):
         refuse(_RANDOM, path)
     buffers = set(map(id, step.changed_buffers().values()))
     replaced = [path for path in after.replaced(before) if id(after.values[path]) not in buffers]
@@ -100,6 +101,13 @@ def check_repeatable(
     del recorder.writes[write_count:]
 
 
+def activations(step: ModelRun, outputs: Mapping[Port, fx.Node]) -> Callable[[Tensor], bool]:
+    """Tells the tensors of a run that differ from call to call, other than the model's own."""
+    varying = functools.cache(lambda: _varying(step, outputs))
+    own = {id(fake) for port, fake in step.stand_ins.items() if port.kind != "input"}
+    return lambda tensor: id(tensor) not in own and step.recorder.node(tensor) in varying()
+
+
 def _varying(step: ModelRun, outputs: Mapping[Port, fx.Node]) -> set[fx.Node]:
     """The nodes whose values can differ from call to call."""
     found: set[fx.Node] = set()
@@ -127,8 +135,11 @@ def _expressions(step: ModelRun, nodes: set[fx.Node], stale: set[fx.Node]) -> di
             read: Any = hashes.__getitem__ if reads_operands(node) else tensor_type
             hashes[node] = hash((node.target, repr(fx.map_arg((node.args, node.kwargs), read))))
         elif port.kind == "constant":
-            value = step.recorder.constants[port.name]
             with real_tensors():
+                value = step.recorder.constants[port.name]
+                if type(value) is not Tensor:
+                    hashes[node] = id(value)  # it may be sharded, and the trace has not made it
+                    continue
                 small = value.numel() <= _SMALL_CONSTANT and not value.is_meta
                 hashes[node] = hash((value.shape, repr(value.tolist()) if small else repr(value.sum())))
         else:

@@ -32,16 +32,18 @@ from shardfx.compiler.capture.guards.facts import (
     Outline,
     array_fact,
     is_array,
+    is_cache,
     is_scalar,
     keys_fact,
     tensor_facts,
 )
-from shardfx.compiler.capture.pytrees import SYMBOLIC
+from shardfx.compiler.capture.subclasses import class_of
 from shardfx.compiler.torch_private import FakeTensor, module_hooks, module_tables
 
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_HOOKS = {name: getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS}
 
+LOSS = "the loss"  # its path
 # The items that are followed in the containers below one module or variable, in all. Of a container that has
 # more, only the length is watched. An attribute that no code spells divides what is left.
 _WIDTH, _UNSPELLED = 4096, 16
@@ -120,7 +122,7 @@ class Walk:
         self.gauges: dict[str, Callable[[], Hashable]] = {}  # these give facts that can change in place
         self.unspelled: set[str] = set()
         self.entangled: set[str] = set()  # the tensors that have other paths, or attributes
-        self.containers: list[tuple[Any, Scope]] = []
+        self.containers: list[tuple[Any, str, Scope]] = []
         self.generators: dict[str, Callable[[], Any]] = {}
         self.codes: dict[types.CodeType, str] = {}  # with the module that each was found through
         self._queue: deque[tuple[str, Scope]] = deque()
@@ -128,8 +130,8 @@ class Walk:
         self._waiting: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
         self._deferred: dict[str, Scope] = {}
         self._classes: set[type] = set()
-        self._modules = {id(module): name for name, module in model.named_modules()}
-        self._first = {key: name or "the model" for key, name in self._modules.items()}
+        self.modules = {id(module): name for name, module in model.named_modules()}
+        self._first = {key: name or "the model" for key, name in self.modules.items()}
 
         self._learn(_IMPLICIT)
         top = Scope("", False, _WIDTH)
@@ -142,8 +144,8 @@ class Walk:
         self._drain()
         # A library's models spell so many words that all of a trainer would seem to be read.
         self._words = set(_IMPLICIT)
-        self._add("the loss", None, None, None, lambda: loss, top)
-        for name in inputs:
+        self._add(LOSS, None, None, None, lambda: loss, top)
+        for name in sorted(inputs):
             self._entry(f"input {name}", inputs, inputs, name, Scope("", True, _WIDTH))
         self._drain()
         while self._deferred:
@@ -202,7 +204,7 @@ class Walk:
         self._add(path, owner, table, key, partial(get, key, ABSENT), scope, sure)
 
     def _visit(self, value: Any, path: str, scope: Scope) -> Hashable:
-        if is_scalar(value) or isinstance(value, SYMBOLIC):
+        if is_scalar(value):
             return repr(value)
         if not scope.width and callable(value) and not isinstance(value, nn.Module | types.MethodType):
             return Identity(id(value), value)
@@ -238,7 +240,7 @@ class Walk:
             self._entry(f"{path}.{key}", tensor, vars(tensor), key, scope)
 
         if not isinstance(tensor, FakeTensor):
-            self._class(type(tensor), scope)
+            self._class(class_of(tensor) or Tensor, scope)
             for key in itertools.filterfalse(_IMPLICIT.__contains__, vars(tensor)):
                 self._if_spelled(key, partial(attribute, key))
         return tensor_facts(tensor)
@@ -247,15 +249,15 @@ class Walk:
         fields = vars(module)
         self.probes.append(partial(_module_layout, module))
         self._class(type(module), scope)
-        self.containers.append((fields, scope))
+        self.containers.append((fields, prefix[:-1], scope))
         for key, value in fields.items():
             if key not in _BOOKKEEPING:
                 self._entry(prefix + key, module, fields, key, scope, sure=False)
             elif isinstance(value, dict | set):
-                self.containers.append((value, scope))
+                self.containers.append((value, prefix[:-1], scope))
         for table in module_tables(fields):
             for key, member in table.items():
-                if self._modules.get(id(member)) == prefix + key:
+                if self.modules.get(id(member)) == prefix + key:
                     # The walk of the model gives it its facts.
                     self.places[prefix + key] = Place(module, table, key, partial(table.get, key), scope)
                     self.values[prefix + key] = member
@@ -352,7 +354,7 @@ class Walk:
         if size > scope.width:
             return self._gauge(path, lambda: Outline(f"{len(container)} items", id(container)))
         if isinstance(container, dict | list | deque | set):
-            self.containers.append((container, scope))
+            self.containers.append((container, path, scope))
         if isinstance(container, set | frozenset):
             return self._gauge(path, lambda: Outline(kind.__name__, frozenset(keys_fact(container))))
         inner = scope._replace(width=scope.width // max(size, 1))
@@ -384,7 +386,7 @@ class Walk:
                     f"{path}.{name.strip('_')}", value, None, name, partial(getattr, value, name), scope
                 )
         elif is_array(value):
-            self.containers.append((value, scope))
+            self.containers.append((value, path, scope))
             return self._gauge(path, partial(array_fact, value))
         elif isinstance(value, itertools.count | bytearray):
             return self._gauge(path, partial(repr, value))
@@ -397,8 +399,7 @@ class Walk:
         elif isinstance(value, contextvars.ContextVar | weakref.ref):
             read = value if isinstance(value, weakref.ref) else partial(value.get, ABSENT)
             self._add(f"{path}.value", value, None, None, read, scope)
-        elif hasattr(kind, "cache_info"):
-            self.containers.append((value, scope))
+        elif is_cache(value):
             self._entry(f"{path}.function", value, vars(value), "__wrapped__", scope)
             self.unspelled.add(path)
             return self._gauge(path, lambda: Outline("a cache", value.cache_info()[1:]))
@@ -408,7 +409,7 @@ class Walk:
 
     def _environment_variable(self, key: str) -> None:
         path = f"os.environ.{key}"
-        self.facts[path] = self._gauge(path, lambda: hash(os.environ.get(key)))
+        self.facts[path] = self._gauge(path, lambda: Outline("a value", os.environ.get(key)))
 
     def _fields(self, value: Any, path: str, scope: Scope) -> bool:
         """Add an object's attributes. False if it has none that Python can see."""
@@ -428,7 +429,7 @@ class Walk:
             return bool(slots)
         fields = vars(value)
         self.probes.append(partial(_layout, value))
-        self.containers.append((fields, scope))
+        self.containers.append((fields, path, scope))
         for key in list(fields):
             self._entry(f"{path}.{key}", value, fields, key, scope, sure=key in ("fn", "hook", "__wrapped__"))
         return (

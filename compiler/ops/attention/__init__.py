@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from shardfx.compiler.ops.attention import tiles
+from shardfx.compiler.ops.attention.double_backward import differentiable_backward
 from shardfx.compiler.ops.attention.problem import Problem, heads_inside, upload
 from shardfx.compiler.ops.library import define
 
@@ -105,7 +106,9 @@ class Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            problem = Problem(*ctx.saved_tensors[:6], 0, *ctx.options)
+            return *differentiable_backward(problem, grad, ctx.needs_input_grad[3]), *[None] * 7
         grads = ATTENTION_BACKWARD(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[3])
         return *grads, *[None] * 7

@@ -1,4 +1,4 @@
-"""Arguments get their names, and a signature changes exactly when the trace could."""
+"""Arguments get their names, and the signature or the state changes when the trace could."""
 
 import copy
 import dataclasses
@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from shardfx.compiler.capture import bind, signature
+from shardfx.compiler.capture.guards.facts import describe_change
+from shardfx.compiler.capture.guards.python_state import State, differences
 
 Pair = namedtuple("Pair", "left right")
 
@@ -52,18 +54,23 @@ def test_names_come_from_the_loss_unless_the_model_is_called_alone():
 
 
 def signed(model, batch=None, **kwargs):
-    return signature(model, bind(model, None, "train", (torch.ones(3) if batch is None else batch,), kwargs))
+    return signature(bind(model, None, "train", (torch.ones(3) if batch is None else batch,), kwargs))
+
+
+def changes(before):
+    old, new = before.facts, before.now().facts
+    return [describe_change(path, old.get(path), new.get(path)) for path in differences(old, new)]
 
 
 CHANGES = {
     "norm.training changed from True to False": lambda model: model.norm.eval(),
     "norm.eps changed from 1e-05 to 0.1": lambda model: setattr(model.norm, "eps", 0.1),
-    "config.sizes changed from (1, 2) to (1, 2, 3)": lambda model: model.config.sizes.append(3),
+    "config.sizes changed from a list of 2 to a list of 3": lambda model: model.config.sizes.append(3),
     "layer.bias.requires_grad changed from True to False": lambda model: model.layer.bias.requires_grad_(
         False
     ),
-    "table changed": lambda model: model.table.add_(1),
-    "the hooks of layer changed from 0 hooks to 1 hooks": lambda model: model.layer.register_forward_hook(
+    "table changed from float32[2] to float32[1, 2]": lambda model: model.table.unsqueeze_(0),
+    "layer.forward_hooks.0 changed from absent to print": lambda model: model.layer.register_forward_hook(
         print
     ),
     "norm.running_mean changed from float32[2] to float32[3]": lambda model: setattr(
@@ -75,10 +82,10 @@ CHANGES = {
 @pytest.mark.parametrize("text", CHANGES)
 def test_a_change_to_the_model_is_seen_and_named(text):
     model = Model()
-    before = signed(model)
+    before = State(model, None, {})
+    assert before.now() is before
     CHANGES[text](model)
-    assert signed(model) != before
-    assert signed(model).changes(before) == [text]
+    assert changes(before)[0] == text
 
 
 WEIGHTS = {"beta": 1.0, "unread": 0}
@@ -100,27 +107,25 @@ class Trainer:
 @pytest.mark.parametrize(
     "wrap", [lambda it: it, lambda it: it.__call__, functools.partial, lambda it: lambda *args: it(*args)]
 )
-def test_a_change_to_what_the_loss_reads_is_seen_and_no_other(wrap, monkeypatch):
+def test_a_change_to_what_the_loss_reads_is_seen_and_any_other_is_marked(wrap, monkeypatch):
     model, trainer = Model(), Trainer()
     loss = wrap(trainer)
 
-    def now():
-        return signature(model, bind(model, loss, "train", (torch.ones(3),), {}), loss)
-
-    before = now()
+    before = State(model, loss, {})
     trainer.step += 1
     monkeypatch.setitem(WEIGHTS, "unread", 1)
-    assert now() == before
+    unread = differences(before.facts, before.now().facts)
+    assert len(unread) == 2 and all(map(before.unspelled_root, unread))
     for change in (
         lambda: setattr(trainer, "beta", 0.5),
         lambda: setattr(trainer.criterion, "label_smoothing", 0.5),
         lambda: monkeypatch.setattr(Trainer, "scale", 0.5),
         lambda: monkeypatch.setitem(WEIGHTS, "beta", 0.5),
     ):
-        before = now()
+        before = before.now()
         change()
-        (text,) = now().changes(before)
-        assert text.endswith("to 0.5")
+        (text,) = changes(before)
+        assert text.endswith("to 0.5") and not before.unspelled_root(text.partition(" changed")[0])
 
 
 def test_a_change_to_the_call_is_seen_and_named():
@@ -128,7 +133,7 @@ def test_a_change_to_the_call_is_seen_and_named():
     assert signed(model, torch.ones(4)).changes(signed(model)) == [
         "input batch changed from float32[3] to float32[4]"
     ]
-    assert signed(model, flag=1) != signed(model, flag=1.0)
+    assert State(model, None, {"flag": 1}).facts != State(model, None, {"flag": 1.0}).facts
     assert signed(model, [torch.ones(1)]) != signed(model, (torch.ones(1),))
     with torch.autocast("cpu"):
         inside = signed(model)
@@ -138,17 +143,16 @@ def test_a_change_to_the_call_is_seen_and_named():
 def test_training_and_keyword_order_change_nothing():
     model = Model()
     model.rnn = nn.LSTM(2, 2)
-    before = signed(model, a=1, b=2)
+    before, state = signed(model, a=1, b=2), State(model, None, {})
     with torch.no_grad():
         for tensor in (*model.parameters(), *model.buffers()):
             tensor.add_(1)
     after = signed(model, torch.zeros(3), b=2, a=1)
-    assert after == before and hash(after) == hash(before)
+    assert after == before and hash(after) == hash(before) and state.now() is state
 
 
 def test_descriptions_hold_no_addresses():
     model = Model()
     model.activation = lambda x: x
-    assert (
-        signed(copy.deepcopy(model), option=object()).describe() == signed(model, option=object()).describe()
-    )
+    first, second = (State(it, None, {"option": object()}) for it in (model, copy.deepcopy(model)))
+    assert first.flags() | first.describe() == second.flags() | second.describe()

@@ -1,0 +1,62 @@
+"""The share of a training run that guards and audits take, with and without an annealed loss weight.
+
+python -m benchmarks.guards [STEPS]
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+
+import shardfx
+from benchmarks.contestants import SIZES, SPECS, Job, Size
+from benchmarks.launch import launch
+
+
+def _run(device: torch.device, size: Size, steps: int, annealed: bool) -> dict[str, float]:
+    job, weight, spent = Job(size, device), 1.0, Counter()
+    batch = (job.tokens(),)
+
+    def loss(model: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+        return weight * model(tokens, labels=tokens).loss
+
+    def timed(part: str, method: Callable) -> Callable:
+        def call(*args: object) -> object:
+            start, found = time.perf_counter(), method(*args)
+            spent[part] += time.perf_counter() - start
+            spent[f"calls of {part}"] += 1
+            return found
+
+        return call
+
+    sharded = shardfx.compile(job.model(), SPECS["fsdp"], loss=loss, example=batch, device=device)
+    optimizer = torch.optim.AdamW(sharded.parameters(), fused=True)
+    guarding = sharded._steps.guarding
+    for name, part in (("look", "guards"), ("admit", "guards"), ("_audit", "audits")):
+        setattr(guarding, name, timed(part, getattr(guarding, name)))
+    start = time.perf_counter()
+    for step in range(steps):
+        weight = 1 - step / steps * annealed
+        sharded.forward_backward(*batch)
+        optimizer.step()
+        optimizer.zero_grad()
+    return {**spent, "all": time.perf_counter() - start, "compiles": sharded._steps.programs.compiles.total()}
+
+
+def measure(title: str, size: Size, steps: int = 1000) -> None:
+    columns = "".join(f"{it:>9}" for it in ("step ms", "guards", "audits", "audited", "compiles"))
+    print(f"\n{f'{title}, {steps} steps':<34}{columns}")
+    for annealed in (False, True):
+        found = Counter(launch(2, "cpu", _run, size, steps, annealed)[0])
+        shares = "".join(f"{found[part] / found['all']:>9.2%}" for part in ("guards", "audits"))
+        name = "annealed loss weight" if annealed else "constant settings"
+        counts = f"{found['calls of audits']:>9}{found['compiles']:>9}"
+        print(f"  {name:<32}{found['all'] / steps * 1e3:>9.0f}{shares}{counts}", flush=True)
+
+
+if __name__ == "__main__":
+    measure("small Llama, fsdp", SIZES["small"], *map(int, sys.argv[1:]))

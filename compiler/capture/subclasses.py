@@ -1,0 +1,70 @@
+"""Give a stand-in the attributes and the class of its tensor, or refuse a class that it cannot have."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.torch_private import FakeTensor, without_torch_function
+
+_ORIGINAL_CLASS = "_shardfx_class"
+
+
+def _overrides(kind: type, method: str) -> bool:
+    owner = next(base for base in kind.__mro__ if method in vars(base))
+    return owner.__module__.partition(".")[0] not in ("torch", "shardfx")
+
+
+def class_of(tensor: Tensor) -> type | None:
+    """The user's subclass, also once a shard has replaced the parameter."""
+    kind: type = vars(tensor).get(_ORIGINAL_CLASS, type(tensor))
+    return None if kind in (Tensor, nn.Parameter) or issubclass(kind, DTensor | FakeTensor) else kind
+
+
+def marks_of(tensor: Tensor) -> dict[str, Any]:
+    """The attributes for whatever takes the place of `tensor`."""
+    kind = class_of(tensor)
+    return vars(tensor) | ({_ORIGINAL_CLASS: kind} if kind else {})
+
+
+def check_storage(name: str, tensor: Tensor) -> None:
+    kind = class_of(tensor)
+    if kind and _overrides(kind, "__torch_dispatch__"):
+        raise CompileError(
+            f"{name} is a {kind.__name__}, whose __torch_dispatch__ decides what its values are, so it "
+            "cannot be split. Keep its parts in plain tensors, and combine them in forward."
+        )
+
+
+def check_input(name: str, tensor: Tensor) -> None:
+    kind = class_of(tensor)
+    if kind and (_overrides(kind, "__torch_function__") or _overrides(kind, "__torch_dispatch__")):
+        raise CompileError(
+            f"The input {name} is a {kind.__name__}, which changes what torch's functions do, and the step "
+            f"takes only its values. If those are all that matters, pass {name}.as_subclass(torch.Tensor)."
+        )
+
+
+def dress(stand_in: Tensor, real: Tensor) -> None:
+    """Make `stand_in`, which is fake or a plain parameter, behave as `real` does."""
+    vars(stand_in).update(vars(real) | vars(stand_in))
+    if kind := class_of(real):
+        if isinstance(stand_in, FakeTensor):
+            # torch's default handler only gives results the class, which a fake tensor cannot be given.
+            own = _overrides(kind, "__torch_function__")
+            members = {} if own else {"__torch_function__": nn.Parameter.__torch_function__}
+            kind = type(kind.__name__, (kind, FakeTensor), members)
+        stand_in.__class__ = kind
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The values that a program takes for a buffer, an input or a constant. The trace has all the rest."""
+    if isinstance(tensor, DTensor):
+        tensor = tensor.full_tensor()
+    if type(tensor) is not Tensor:
+        with without_torch_function():
+            tensor = tensor.as_subclass(Tensor)
+    return tensor.detach().resolve_conj().resolve_neg()
