@@ -38,4 +38,6 @@ def test_lifted_numbers_take_other_values(name, dtype):
     lifted, ports = lift(first, moved)
     numbers = {port: torch.tensor(new.numbers[at], dtype=kind) for at, (port, kind) in ports.items()}
     lifted = dataclasses.replace(lifted, constants={**lifted.constants, **numbers})
-    torch.testing.assert_close(run(lifted, model, example), run(second, model, example))
+    # The CPU's bf16 kernel rounds `alpha * other` before it adds, and the lifted form does not.
+    rounding = {"rtol": 2**-6, "atol": 2**-8} if (name, dtype) == ("scaled sum", torch.bfloat16) else {}
+    torch.testing.assert_close(run(lifted, model, example), run(second, model, example), **rounding)
