@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,8 @@ from dataclasses import dataclass
 import torch
 
 from shardfx.compiler.cost.block_memory import Buffer, Profile, Profiler, Tally, Value
-from shardfx.compiler.ir.collectives import PACK_BELOW_BYTES, Exchange, Parcel
+from shardfx.compiler.cost.staging import Staging, native_staging, pairwise_staging
+from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import TensorType
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.program import Call, Instruction, Program, Start, Wait
@@ -53,7 +53,7 @@ class _Walk:
         self._holders = Counter[Buffer]()
         self._profiler = Profiler()
         self._profiles: dict[object, Profile] = {}
-        self._staging: dict[int, int] = {}
+        self._stagings: dict[int, Staging] = {}
         for number, kind in enumerate(program.input_types):
             self.held[number] = [_fresh(kind, False)]
             # Twice, because the caller keeps what it passed in.
@@ -68,8 +68,7 @@ class _Walk:
             results = [self._hold(self._start(instruction, operands))]
         else:
             assert isinstance(instruction, Wait)
-            results = [self._hold([value]) for value in operands[: len(instruction.results)]]
-            self.tally.follow(Tally(peak=_unpacking_bytes(instruction.exchange) if self._pairwise else 0))
+            results = self._wait(instruction, operands)
         for number, values in zip(instruction.results, results, strict=True):
             if number is None:
                 self._release(values)
@@ -107,20 +106,35 @@ class _Walk:
         if what.collective.kind == "send":
             return operands
         in_place = what.collective.kind == "all_reduce" and not (pairwise and what.can_swap)
+        staging, is_activation = (
+            self._staging(what),
+            start.phase == "forward" and what.collective.role == "activation",
+        )
         results = []
         for index, parcel in enumerate(what.parcels):
             made = TensorType(parcel.shape, parcel.dtype)
-            if in_place and parcel.donated:
+            if index in staging.late:
+                results.append(Value(made, Buffer(0, is_activation)))
+            elif in_place and parcel.donated:
                 results.append(Value(made, operands[index].buffer))
             else:
-                results.append(
-                    _fresh(made, start.phase == "forward" and what.collective.role == "activation")
-                )
-        if id(what) not in self._staging:
-            self._staging[id(what)] = sum(
-                _staging_bytes(it, len(what.group), pairwise) for it in what.parcels
-            )
-        return [*results, *operands, _fresh(TensorType((self._staging[id(what)],), torch.uint8), False)]
+                results.append(_fresh(made, is_activation))
+        needed = [operand for index, operand in enumerate(operands) if index not in staging.copied]
+        return [*results, *needed, _fresh(TensorType((staging.nbytes,), torch.uint8), False)]
+
+    def _wait(self, wait: Wait, held: list[Value]) -> list[Sequence[Value]]:
+        staging = self._staging(wait.exchange)
+        results = [
+            self._hold([_fresh(value.type, value.buffer.is_activation) if index in staging.late else value])
+            for index, value in enumerate(held[: len(wait.results)])
+        ]
+        self.tally.follow(Tally(peak=staging.unpacking_bytes))
+        return results
+
+    def _staging(self, what: Exchange) -> Staging:
+        if id(what) not in self._stagings:
+            self._stagings[id(what)] = (pairwise_staging if self._pairwise else native_staging)(what)
+        return self._stagings[id(what)]
 
     def _hold(self, values: Sequence[Value]) -> Sequence[Value]:
         for _, buffer in values:
@@ -139,27 +153,3 @@ class _Walk:
 
 def _fresh(kind: TensorType, is_activation: bool) -> Value:
     return Value(kind, Buffer(kind.nbytes, is_activation))
-
-
-def _staging_bytes(parcel: Parcel, count: int, pairwise: bool) -> int:
-    """What the runtime needs while a parcel is in flight, beside its operand and its result."""
-    total = 0
-    for cut in filter(None, (parcel.send, parcel.receive)):
-        whole_bytes = math.prod(cut.view) * parcel.dtype.itemsize
-        strided = cut.view[0] > 1
-        small = whole_bytes < count * PACK_BELOW_BYTES
-        if pairwise and small and parcel.send is None:  # a gather packs its own piece too
-            total += whole_bytes
-        elif pairwise and (strided or small):
-            total += whole_bytes * (count - 1) // count
-        elif not pairwise and (strided or cut.view[1] % count):
-            total += whole_bytes
-    if pairwise and parcel.send and not parcel.receive:  # each peer's term arrives in a buffer of its own
-        total += max(0, count - 2) * parcel.nbytes
-    return total
-
-
-def _unpacking_bytes(what: Exchange) -> int:
-    """Small results that travel as one message are copied out of it, while it is still alive."""
-    small = [parcel.nbytes for parcel in what.parcels if parcel.nbytes < PACK_BELOW_BYTES]
-    return sum(small) if len(small) > 1 and what.collective.kind in ("all_reduce", "reduce_scatter") else 0

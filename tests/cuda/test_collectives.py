@@ -1,5 +1,6 @@
 """The launches and copies that exchanges cost, at real widths."""
 
+import gc
 import itertools
 
 import pytest
@@ -10,12 +11,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import shardfx
+from shardfx.compiler.cost.memory import memory
 from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
 from shardfx.compiler.ir.layout import chunk_shares
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.transport.channel import Channel
 from tests.cuda.calls import logged
 from tests.cuda.jobs import one_rank_of
+from tests.support.specs import TP
 
 FSDP = "mesh dp=*\ninput ** (dp, ...)\nfsdp dp\nprecision compute=bf16"
 LLAMA_3_8B = {"intermediate_size": 14336, "vocab_size": 128256, "num_key_value_heads": 8}
@@ -65,6 +68,28 @@ def test_uneven_shards_on_512_ranks_take_at_most_twice_fsdp2_s_copies(rank):
     assert len(ours.of("copy", "device to device")) <= 2 * len(theirs.of("copy", "device to device"))
     # Nor are the copies hidden in kernels.
     assert len(ours.of("kernel")) <= 2 * len(theirs.of("kernel"))
+
+
+@pytest.mark.parametrize(
+    ("size", "spec"),
+    [(2, FSDP), (512, FSDP), (64, FSDP.replace("dp=*", "dp=* tp=2") + "\n" + TP["llama"])],
+    ids=["in place", "flat and uneven", "cut along dim 1"],
+)
+def test_the_estimate_of_memory_is_near_the_allocator_s_peak(size, spec):
+    """With few tokens and a small vocabulary, so that the exchanges of a block make the peak."""
+    with one_rank_of(size):
+        tokens = torch.zeros(size, 16, dtype=torch.int64)
+        sharded = shardfx.compile(llama(3, LLAMA_2_7B | {"vocab_size": 1000}), spec)
+        sharded.forward_backward(input_ids=tokens, labels=tokens)
+        sharded.zero_grad()
+        gc.collect()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        sharded.forward_backward(input_ids=tokens, labels=tokens)
+        measured = torch.cuda.max_memory_allocated() - before
+    planned = memory(sharded._steps.latest["train"].program, pairwise=False)
+    print(planned.peak_bytes - planned.parameter_bytes, measured)
+    assert planned.peak_bytes - planned.parameter_bytes == pytest.approx(measured, rel=0.1)
 
 
 def exchange_calls(size, kind):
