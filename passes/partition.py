@@ -101,6 +101,7 @@ class Partitioned:
             pipeline_axis=request.pipeline_axis,
             fingerprint=self.fingerprint,
             constants=context.constants,
+            storage=request.storage,
             graph=graph,
         )
 

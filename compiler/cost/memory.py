@@ -66,6 +66,7 @@ class _Walk:
             results = self._call(instruction, operands, dying)
         elif isinstance(instruction, Start):
             results = [self._hold(self._start(instruction, operands))]
+            self.tally.follow(Tally(peak=self._staging(instruction.exchange).packing_bytes))
         else:
             assert isinstance(instruction, Wait)
             results = self._wait(instruction, operands)

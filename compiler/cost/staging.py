@@ -14,6 +14,7 @@ class Staging:
     nbytes: int  # from the start until the wait has made the results
     copied: Container[int] = ()  # the parcels whose operands are not needed after the start
     late: Container[int] = ()  # those whose results are made only at the wait
+    packing_bytes: int = 0  # during the start
     unpacking_bytes: int = 0  # during the wait
 
 
@@ -22,7 +23,7 @@ def native_staging(what: Exchange) -> Staging:
     if kind in ("send", "recv"):
         return Staging(0)
     flat = set(what.flattened()) if kind != "all_to_all" else set()
-    nbytes, copied, late, unpacking_bytes = 0, set(flat), set(flat), 0
+    nbytes, copied, late, temporary_bytes = 0, set(flat), set(flat), 0
     for index, parcel in enumerate(what.parcels):
         cut, itemsize = parcel.send or parcel.receive, parcel.dtype.itemsize
         if cut is None:
@@ -33,14 +34,17 @@ def native_staging(what: Exchange) -> Staging:
                     nbytes += math.prod(side.view) * itemsize
                     staged.add(index)
         else:
-            rows_bytes, rearranged = count * cut.width * itemsize, cut.view[0] > 1 or not cut.chunked
+            rows_bytes, padded = count * cut.width * itemsize, bool(parcel.send and cut.view[1] % count)
+            rearranged = cut.view[0] > 1 or not cut.chunked or padded
             if index in flat:
                 nbytes += rows_bytes + cut.width * itemsize
-                unpacking_bytes += rows_bytes * (rearranged and not parcel.send)
-            elif rearranged or (parcel.send and cut.view[1] % count):
+                temporary_bytes += rows_bytes * rearranged
+            elif rearranged:
                 nbytes += rows_bytes
                 (copied if parcel.send else late).add(index)
-    return Staging(nbytes, copied, late, unpacking_bytes)
+    if kind == "reduce_scatter":
+        return Staging(nbytes, copied, late, packing_bytes=temporary_bytes)
+    return Staging(nbytes, copied, late, unpacking_bytes=temporary_bytes)
 
 
 def pairwise_staging(what: Exchange) -> Staging:

@@ -130,7 +130,7 @@ class Exchange:
     collective: Collective
     rank: int
     group: tuple[int, ...]  # ascending, with `rank` among them; two ranks for a send or a recv
-    parcels: tuple[Parcel, ...]  # of one dtype, except in a send or a recv
+    parcels: tuple[Parcel, ...]  # of one dtype, except in a gather, a send or a recv
     cause: str  # the module, op and source line
 
     @functools.cached_property

@@ -107,6 +107,7 @@ class Program:
     fingerprint: str  # equal on ranks that compiled the same plan
     # The values of those `constant` inputs that the passes computed. The others are the trace's.
     constants: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    storage: Mapping[str, Storage] = field(default_factory=dict)  # of each parameter
     # What it was linked from, for pictures. Running does not need it.
     graph: fx.Graph = field(default_factory=fx.Graph, repr=False)
 

@@ -75,7 +75,7 @@ def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool) -> None:
             role[collective_of(node).role].append(node)
 
     def buckets(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
-        return [part for run in _alike(nodes) for part in _fill(run, option, stored_bytes, on_gpu)]
+        return [part for run in _alike(nodes, on_gpu) for part in _fill(run, option, stored_bytes, on_gpu)]
 
     small_bytes = min(_SMALL_BYTES, option.limit_bytes or 0) if option else _SMALL_BYTES
     for members in _independent(role["activation"], small_bytes):
@@ -87,12 +87,12 @@ def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool) -> None:
         _place_gradient_waits(graph, [_merge(members, at_first=False) for members in buckets(level)])
 
 
-def channel(node: fx.Node) -> Hashable:
+def channel(node: fx.Node, any_dtype: bool = False) -> Hashable:
     """Equal for collectives that do the same thing to different tensors."""
     collective = collective_of(node)
     if collective.ragged:
         return node
-    dtype = tensor_type(node.all_input_nodes[0]).dtype
+    dtype = None if any_dtype else tensor_type(node.all_input_nodes[0]).dtype
     return collective.kind, collective.axes, collective.reduction, collective.shift, dtype
 
 
@@ -103,11 +103,13 @@ def _bytes(node: fx.Node) -> int:
     return max(layout.largest_numel(kind.shape) for layout in layouts) * kind.dtype.itemsize
 
 
-def _alike(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
+def _alike(nodes: Iterable[fx.Node], on_gpu: bool) -> list[list[fx.Node]]:
     runs = defaultdict(list)
     for node in sorted(nodes):
         facts, when = info(node), section(node)
-        runs[channel(node), facts.stage, when.task, when.microbatches, facts.phase].append(node)
+        # A gather only moves bytes, so a layer's fp32 norms can share the launch of its bf16 weights.
+        any_dtype = on_gpu and collective_of(node).kind == "all_gather"
+        runs[channel(node, any_dtype), facts.stage, when.task, when.microbatches, facts.phase].append(node)
     return list(runs.values())
 
 

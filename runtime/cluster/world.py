@@ -100,6 +100,14 @@ class World:
         finally:
             self.log = None
 
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """`tensor` on this rank's device. The host does not wait, and may change its own copy at once."""
+        if tensor.is_cpu and self.device.type == "cuda":
+            # From pageable memory CUDA may wait for the stream, and pinned memory it reads only later.
+            staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+            return staged.to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
     def everyone(self, on_host: bool = False) -> Group:
         """The group of all ranks, for tensors on `wire_device` or on the host. All must ask together."""
         if on_host and self.on_nccl:

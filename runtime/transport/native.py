@@ -20,14 +20,21 @@ from shardfx.runtime.transport.staging import Buffers, Dealt, Rows
 
 
 class _Collective(Transport):
-    def __init__(self, exchange: Exchange, group: Group, device: torch.device, widths: Sequence[int]) -> None:
+    def __init__(
+        self,
+        exchange: Exchange,
+        group: Group,
+        device: torch.device,
+        widths: Sequence[int],
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__(exchange, group, device)
-        self.buffers = Buffers(exchange, widths)
+        self.dtype = dtype or self.dtypes[0]  # of the buffers
+        self.buffers = Buffers(exchange, widths, self.dtype.itemsize)
 
     def unpack(self, arrived: Sequence[torch.Tensor], rows: int) -> list[torch.Tensor]:
-        dtype = self.dtypes[0]
-        empty = torch.empty(0, dtype=dtype, device=self.device)
-        return self.buffers.unpack([restored(buffer, dtype).view(rows, -1) for buffer in arrived], empty)
+        empty = torch.empty(0, dtype=self.dtype, device=self.device)
+        return self.buffers.unpack([restored(buffer, self.dtype).view(rows, -1) for buffer in arrived], empty)
 
     def shaped(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return [result.view(parcel.shape) for result, parcel in zip(results, self.parcels, strict=True)]
@@ -58,23 +65,27 @@ class AllReduce(_Collective):
 
 
 class AllGather(_Collective):
+    """It moves bytes, so its parcels may have any dtypes."""
+
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
         self._rows = [Rows(parcel.receive, exchange.member, device) for parcel in exchange.parcels]
-        super().__init__(exchange, group, device, [rows.width for rows in self._rows])
+        widths = [
+            rows.width * it.dtype.itemsize for rows, it in zip(self._rows, exchange.parcels, strict=True)
+        ]
+        super().__init__(exchange, group, device, widths, torch.uint8)
         self._options = AllgatherOptions()
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
-        inputs = self.buffers.pack([rows.of_piece(it) for rows, it in zip(self._rows, operands, strict=True)])
+        pieces = [as_bytes(piece)[None] for piece in map(Rows.of_piece, self._rows, operands)]
+        inputs = [own.view(-1) for own in self.buffers.pack(pieces)]
         outputs = [own.new_empty(self.count * own.numel()) for own in inputs]
         if inputs:
-            pending.collective(
-                self.group.backend.allgather_into_tensor_coalesced,
-                [as_bytes(output) for output in outputs],
-                [as_bytes(own) for own in inputs],
-                self._options,
-                sent_bytes=(self.count - 1) * sum(own.nbytes for own in inputs),
-            )
-        return lambda: self.shaped(list(map(Rows.to_whole, self._rows, self.unpack(outputs, self.count))))
+            method = self.group.backend.allgather_into_tensor_coalesced
+            sent_bytes = (self.count - 1) * sum(own.nbytes for own in inputs)
+            pending.collective(method, outputs, inputs, self._options, sent_bytes=sent_bytes)
+        return lambda: self.shaped(
+            list(map(Rows.to_whole, self._rows, self.unpack(outputs, self.count), self.dtypes))
+        )
 
 
 class ReduceScatter(_Collective):

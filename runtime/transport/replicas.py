@@ -7,46 +7,42 @@ drift apart. So there the ranks take the maximum of such a gradient, which chang
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import itertools
+from typing import Any
 
 import torch
 
 from shardfx.compiler.ir.collectives import Collective, Exchange, Parcel
-from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.program import Storage
+from shardfx.compiler.ir.program import Program, Start
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.transport.channel import Channel
 
 
 class Replicas:
-    """For the gradients of one program, given its exchanges."""
-
-    def __init__(
-        self, world: World, mesh: Mesh, storage: Mapping[str, Storage], exchanges: Iterable[Exchange]
-    ) -> None:
-        self._world, self._mesh = world, mesh
-        settled = {
-            name: {axis for axes in it.dims for axis in axes} | set((it.owner or ())[:1])
-            for name, it in storage.items()
-        }
-        for collective in (exchange.collective for exchange in exchanges):
+    def __init__(self, program: Program, world: World) -> None:
+        self._world, self._mesh, storage = world, program.mesh, program.storage
+        # The axes along which a gradient has no copies, or copies that an all-reduce has made equal.
+        safe = {name: {program.pipeline_axis, *itertools.chain(*it.dims)} for name, it in storage.items()}
+        for collective in (it.exchange.collective for it in program.code if isinstance(it, Start)):
             if collective.role == "gradient" and collective.kind == "all_reduce":
                 for name in collective.params:
-                    settled[name].update(collective.axes)
-        axes = [axis for axis in mesh.axes if mesh.size(axis) > 1 and world.device.type != "cpu"]
-        self._repeated = {axis: [name for name in storage if axis not in settled[name]] for axis in axes}
+                    safe[name].update(collective.axes)
+        # By axis and dtype: the number of each value that is such a gradient.
+        self._values: dict[tuple[str, torch.dtype], dict[str, int]] = {}
+        for axis, (port, number) in itertools.product(
+            self._mesh.axes, zip(program.outputs, program.results, strict=True)
+        ):
+            if port.kind == "grad" and axis not in safe[port.name] and self._mesh.size(axis) > 1:
+                self._values.setdefault((axis, storage[port.name].dtype), {})[port.name] = number
         self._channels: dict[tuple[str, ...], Channel] = {}
 
-    def unify(self, gradients: dict[str, torch.Tensor]) -> None:
-        for axis, repeated in self._repeated.items():
-            by_dtype: dict[torch.dtype, list[str]] = {}
-            for name in filter(gradients.__contains__, repeated):
-                by_dtype.setdefault(gradients[name].dtype, []).append(name)
-            for names in by_dtype.values():
-                shards = [gradients[name] for name in names]
-                channel = self._channel(axis, names, shards)
-                with self._world.guard(channel.activity):
-                    gradients.update(zip(names, channel.wait(channel.start(*shards)), strict=True))
+    def unify(self, values: list[Any]) -> None:
+        """Given the program's values at its end."""
+        for (axis, _), numbers in self._values.items():
+            shards = [values[number] for number in numbers.values()]
+            channel = self._channel(axis, list(numbers), shards)
+            for number, shard in zip(numbers.values(), channel.wait(channel.start(*shards)), strict=True):
+                values[number] = shard
 
     def _channel(self, axis: str, names: list[str], shards: list[torch.Tensor]) -> Channel:
         if (key := (axis, *names)) not in self._channels:

@@ -49,10 +49,15 @@ class Rows:
         blocks = _padded(whole, self._count * self._share).reshape(self._outer, self._count, -1)
         return blocks.transpose(0, 1).contiguous().view(self._count, self.width)
 
-    def to_whole(self, rows: torch.Tensor) -> torch.Tensor:
+    def to_whole(self, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if not self.width:
-            return rows
-        whole = rows.view(self._count, self._outer, -1).transpose(0, 1).reshape(self._outer, -1, self._inner)
+            return rows.new_empty(0, dtype=dtype)
+        whole = (
+            rows.view(dtype)
+            .view(self._count, self._outer, -1)
+            .transpose(0, 1)
+            .reshape(self._outer, -1, self._inner)
+        )
         chosen = whole[:, : self._middle] if self._places is None else whole.index_select(1, self._places)
         return chosen.contiguous()
 
@@ -67,10 +72,9 @@ class Rows:
 class Buffers:
     """The tensors that travel in an exchange, given rows for each parcel. Small parcels share a flat one."""
 
-    def __init__(self, exchange: Exchange, widths: Sequence[int]) -> None:
+    def __init__(self, exchange: Exchange, widths: Sequence[int], itemsize: int) -> None:
         self._widths, self._flat = widths, exchange.flattened()
         self._alone = sorted({index for index, width in enumerate(widths) if width} - set(self._flat))
-        itemsize = exchange.parcels[0].dtype.itemsize
         self._flat_widths = [widths[index] for index in self._flat]
         self._filler = -sum(self._flat_widths) % max(_ALIGNMENT_BYTES // itemsize, 1)
 
@@ -102,7 +106,7 @@ class Dealt:
         self.numels = [sum(cut.numel(member) for cut in self._cuts) for member in range(count)]
         self.in_place = len(self._cuts) == 1 and self._cuts[0].in_order
         self._blocks: list[tuple[int, list[Piece]]] = []
-        for _, alike in itertools.groupby(range(count), self._likeness):
+        for _, alike in itertools.groupby(range(0 if self.in_place else count), self._likeness):
             members = list(alike)
             joined = [Cut(cut.view, (_joined(cut, members),)) for cut in self._cuts]
             self._blocks.append((len(members), [Piece(cut, 0, device) for cut in joined]))

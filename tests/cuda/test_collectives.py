@@ -88,7 +88,6 @@ def test_the_estimate_of_memory_is_near_the_allocator_s_peak(size, spec):
         sharded.forward_backward(input_ids=tokens, labels=tokens)
         measured = torch.cuda.max_memory_allocated() - before
     planned = memory(sharded._steps.latest["train"].program, pairwise=False)
-    print(planned.peak_bytes - planned.parameter_bytes, measured)
     assert planned.peak_bytes - planned.parameter_bytes == pytest.approx(measured, rel=0.1)
 
 

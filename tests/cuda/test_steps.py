@@ -67,6 +67,25 @@ def test_each_backend_runs_directly_and_from_a_graph(backend, cuda_graphs):
     assert bool(calls.of("nccl")) == bool(calls.of("kernel", "gemm")) == (not cuda_graphs)
 
 
+@pytest.mark.parametrize(
+    ("spec", "unified"),
+    [
+        (STRATEGIES["ddp"], False),
+        (STRATEGIES["hybrid"], False),
+        ("mesh dp=2 tp=2\ninput ** (dp, ...)\n" + TP["mlp"], True),
+    ],
+    ids=["dp", "hybrid", "dp and tp"],
+)
+def test_gradients_that_ranks_compute_alike_are_made_equal_in_one_launch(spec, unified):
+    with one_rank_of(4):
+        sharded, batch = compiled(mlp, spec)
+        with sharded._world.recording() as log:
+            sharded.forward_backward(**batch)
+    found = [it.exchange.collective for it in log if it.exchange.collective.reduction == "max"]
+    whole = {name for name, it in sharded.named_parameters() if it.placements[-1].is_replicate()}
+    assert [(it.axes, set(it.params)) for it in found] == [(("tp",), whole)] * unified
+
+
 def save_and_load(folder, spec):
     """Small copies are real on null devices, so values survive as long as no kernel has to compute them."""
     found = []

@@ -70,9 +70,10 @@ def exchange(world, kind, parcels, operands, reduction="sum"):
 
 
 def check_all_gather(world, dtype):
+    """Every third parcel has another dtype."""
     cuts = [chunk_cut(view, world.size, backwards) for view in views(dtype) for backwards in (False, True)]
-    wholes = [values(0, cut.view, dtype) for cut in cuts]
-    parcels = [Parcel(cut.view, dtype, receive=cut) for cut in cuts]
+    wholes = [values(0, cut.view, dtype if at % 3 else torch.float16) for at, cut in enumerate(cuts)]
+    parcels = [Parcel(cut.view, whole.dtype, receive=cut) for cut, whole in zip(cuts, wholes, strict=True)]
     operands = [piece(whole, cut, world.rank) for whole, cut in zip(wholes, cuts, strict=True)]
     results, sent = exchange(world, "all_gather", parcels, operands)
     torch.testing.assert_close(results, wholes, rtol=0, atol=0)
