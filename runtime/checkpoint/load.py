@@ -214,12 +214,13 @@ def _needed(part: Part, item: Item) -> list[Chunk]:
 def _optimizer_state(
     checkpoint: _Checkpoint, slot: str, shards: Shards, entries: list[Entry]
 ) -> dict[str, dict[str, Any]]:
-    """New state for the parameters that this rank stores."""
+    """For other stages' parameters too, since every rank must take the same path through a step."""
     saved_dtypes = {entry.name: checkpoint.items["model", entry.keys[0]].dtype for entry in entries}
     state: dict[str, dict[str, Any]] = {}
     for key, item in checkpoint.items.items():
-        if key[:2] != (slot, "state") or shards.regions[name := key[2]] is None:
+        if key[:2] != (slot, "state"):
             continue
+        name = key[2]
         if item.dtype is None:
             state.setdefault(name, {})[key[3]] = checkpoint.value(*key)
             continue

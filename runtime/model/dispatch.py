@@ -30,8 +30,16 @@ from shardfx.compiler.torch_private import (
 )
 from shardfx.runtime.model import whole_ops
 from shardfx.runtime.model.sharding import Sharding
-from shardfx.runtime.model.tensor import ShardedTensor, ShardedView, has_sharding, meta_of, view_of, wrap
-from shardfx.runtime.model.whole_ops import Args, Kwargs, Wholes, adopted, on_wholes, replicated
+from shardfx.runtime.model.tensor import (
+    ShardedTensor,
+    ShardedView,
+    has_sharding,
+    meta_of,
+    replicated,
+    view_of,
+    wrap,
+)
+from shardfx.runtime.model.whole_ops import Args, Kwargs, Wholes, adopted, on_wholes
 
 aten = torch.ops.aten
 Rule = Callable[[OpOverload, Args, Kwargs], Any]

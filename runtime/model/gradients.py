@@ -13,7 +13,7 @@ from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
 from shardfx.compiler.torch_private import foreach_add_, foreach_mul_, foreach_norm, local_shard
 from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.model.shards import Shards, with_strides_of
-from shardfx.runtime.model.tensor import ShardedTensor, as_dtensor, has_sharding, sharded_like, wrap
+from shardfx.runtime.model.tensor import ShardedTensor, as_dtensor, has_sharding, laid_out_like, wrap
 from shardfx.runtime.transport.channel import Channel
 
 
@@ -59,7 +59,7 @@ def local_gradient(shards: Shards, name: str) -> torch.Tensor:
     gradient = parameter.grad
     assert gradient is not None
     if not has_sharding(gradient, parameter.sharding):
-        gradient = parameter.grad = sharded_like(parameter, gradient, checked=False)
+        gradient = parameter.grad = laid_out_like(parameter, gradient, checked=False)
     return local_shard(gradient)
 
 

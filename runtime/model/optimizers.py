@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardfx.compiler.errors import RunError
-from shardfx.runtime.model.tensor import ShardedTensor, sharded_like
+from shardfx.runtime.model.tensor import ShardedTensor, laid_out_like
 
 _RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
 # Each optimizer's `state` when it was last looked at. Loading puts a new one in its place.
@@ -52,4 +52,4 @@ def _shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:
     for key, value in state.items():
         is_whole = isinstance(value, torch.Tensor) and not isinstance(value, ShardedTensor)
         if is_whole and value.dim() and value.shape == parameter.shape:
-            state[key] = sharded_like(parameter, value, checked=False)
+            state[key] = laid_out_like(parameter, value, checked=False)

@@ -18,7 +18,7 @@ from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.members import buffers_of, check_no_hooks, parameters_of
 from shardfx.runtime.model.optimizers import retire
 from shardfx.runtime.model.sharding import Grid, Sharding
-from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, sharded_like, wrap
+from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, laid_out_like, wrap
 from shardfx.runtime.transport.base import broadcast
 from shardfx.runtime.transport.pending import Group
 
@@ -82,7 +82,7 @@ class Shards:
             for first, own in self.parameters.items():
                 for name in self.members[first].names:
                     if isinstance(value := state.get(name), torch.Tensor) and value.shape == own.shape:
-                        state[name] = sharded_like(own, value, checked=False)
+                        state[name] = laid_out_like(own, value, checked=False)
         return state
 
     def locals_of(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -100,7 +100,7 @@ class Shards:
                 raise RunError(
                     f"The value of {name} must be a {own.dtype} tensor of shape {list(own.shape)}."
                 )
-            shard = local_shard(sharded_like(own, value, checked=False))
+            shard = local_shard(laid_out_like(own, value, checked=False))
             if self.regions[name] is not None:
                 shards[name] = with_strides_of(local_shard(own), shard)
         return shards

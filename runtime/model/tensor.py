@@ -23,9 +23,10 @@ from shardfx.compiler.torch_private import (
     dtensor_become,
     dtensor_of,
     local_shard,
+    python_dispatch,
     set_own_hook,
 )
-from shardfx.runtime.model.sharding import Sharding
+from shardfx.runtime.model.sharding import Grid, Sharding
 
 SAVE_ADVICE = (
     "To write the whole model, call shardfx.save_safetensors(path, sharded) on every rank. Or enter "
@@ -50,12 +51,33 @@ class ShardedTensor(DTensor):
                     set_own_hook(tensor, functools.partial(_averaged, tensor.sharding, tensor.stride()))
         return _rule(op)(op, args, kwargs or {})
 
+    def __tensor_flatten__(self) -> Any:
+        """For `torch.compile(optimizer.step)`."""
+        names, context = super().__tensor_flatten__()  # type: ignore[no-untyped-call]
+        return names, (context, self.sharding)
+
+    @staticmethod
+    def __tensor_unflatten__(
+        inner_tensors: Any, flatten_spec: Any, outer_size: Any, outer_stride: Any
+    ) -> Any:
+        context, sharding = flatten_spec
+        made = DTensor.__tensor_unflatten__(inner_tensors, context, outer_size, outer_stride)  # type: ignore[no-untyped-call]
+        return wrap(sharding, local_shard(made), made.stride())
+
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         """The whole tensor as a plain one. Unless it is replicated, every rank must call this."""
         whole: torch.Tensor = torch.empty_strided(
             self.shape, torch.empty_like(meta_of(self)).stride(), dtype=self.dtype, device=self.device
         )
         return whole.copy_(self)
+
+    def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
+        """Replicating reaches the other stages too, since that is how torch's own tools gather a tensor."""
+        staged = self.device_mesh.size() < self.sharding.grid.world.size
+        replicates = placements and all(it.is_replicate() for it in placements)
+        if staged and replicates and device_mesh in (None, self.device_mesh):
+            return replicated(self.sharding.grid, self.detach().full_tensor())
+        return super().redistribute(device_mesh, placements, **options)
 
     @property
     def data(self) -> torch.Tensor:
@@ -72,11 +94,19 @@ class ShardedTensor(DTensor):
                 "`with sharded.unsharded(write_back=True) as model:`."
             )
         # Other tensors keep the old values, as a backup made by `old = p.data` must.
-        dtensor_become(self, sharded_like(self, value))
+        dtensor_become(self, laid_out_like(self, value))
         torch.autograd.graph.increment_version(self)
 
     def tolist(self) -> Any:
         return self.detach().full_tensor().tolist()
+
+    @python_dispatch()
+    def __float__(self) -> float:
+        return super().__float__()
+
+    @python_dispatch()
+    def __index__(self) -> int:
+        return super().__index__()
 
     def numpy(self, *, force: bool = False) -> Any:
         if _is_local(self):
@@ -150,6 +180,10 @@ def wrap(sharding: Sharding, shard: torch.Tensor, stride: tuple[int, ...]) -> Sh
     return made
 
 
+def replicated(grid: Grid, whole: torch.Tensor) -> ShardedTensor:
+    return wrap(grid.replicated(whole.shape), whole, whole.stride())
+
+
 def view_of(base: ShardedTensor, replay: Callable[[torch.Tensor], torch.Tensor], meta: torch.Tensor) -> Any:
     sharding, nothing = (
         base.sharding.grid.replicated(meta.shape),
@@ -167,7 +201,7 @@ def as_dtensor(tensor: ShardedTensor) -> torch.Tensor:
     return made
 
 
-def sharded_like(model: ShardedTensor, value: torch.Tensor, checked: bool = True) -> ShardedTensor:
+def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = True) -> ShardedTensor:
     """`value` with the sharding and strides of `model`, on its own memory if it has those already.
 
     Otherwise all ranks must call, unless `value` is whole and need not be `checked` to be equal on them.

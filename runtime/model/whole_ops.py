@@ -16,7 +16,7 @@ from shardfx.compiler.torch_private import OpOverload, dtensor_become, foreach_n
 from shardfx.runtime.cluster.checksums import checksum
 from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.model.sharding import Grid
-from shardfx.runtime.model.tensor import ShardedTensor, ShardedView, has_sharding, sharded, wrap
+from shardfx.runtime.model.tensor import ShardedTensor, ShardedView, has_sharding, replicated, sharded, wrap
 
 aten = torch.ops.aten
 Args, Kwargs = Sequence[Any], dict[str, Any]
@@ -151,10 +151,6 @@ def unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
     op([local_shard(it) if isinstance(it, DTensor) else it for it in gradients], found_inf, inverse_scale)
     ours = [it for it in gradients if isinstance(it, ShardedTensor)]
     found_inf.copy_(_of_all_ranks(op, ours, found_inf).max())
-
-
-def replicated(grid: Grid, whole: Tensor) -> ShardedTensor:
-    return wrap(grid.replicated(whole.shape), whole, whole.stride())
 
 
 def is_outside(tensor: Tensor) -> bool:

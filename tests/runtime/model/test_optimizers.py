@@ -54,6 +54,19 @@ def test_every_optimizer_gives_one_process_s_weights(spec):
     ranks.run(2, habits.check, spec, [*trainings, line_search])
 
 
+def compiled_steps(model, backward):
+    optimizer = optim.AdamW(model.parameters(), foreach=True)
+    step = torch.compile(optimizer.step, backend="aot_eager")
+    for _ in range(2):
+        backward()
+        step()
+
+
+@pytest.mark.slow
+def test_torch_compile_takes_an_optimizer_s_step():
+    ranks.run(2, habits.check, FSDP, [compiled_steps], timeout=300)
+
+
 def communicating(spec):
     model, sharded = compiled(spec)
     sharded.forward_backward(X, Y)
@@ -112,7 +125,7 @@ def resuming_adafactor(spec, folder):
             optimizer.zero_grad()
             if step == 0:
                 shardfx.save(folder, sharded, optimizer)
-        states.append(sharded.full_state_dict())
+        states.append((sharded.full_state_dict(), [optimizer.state[it]["step"] for it in model.parameters()]))
     torch.testing.assert_close(*states, rtol=0, atol=0)
 
 

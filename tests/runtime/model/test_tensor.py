@@ -9,6 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -91,6 +96,13 @@ def assigning_data(model, backward):
     return swapped
 
 
+def gathering_with_torch_s_tools(model, backward):
+    options = StateDictOptions(full_state_dict=True)
+    state = {name: it + 1 for name, it in get_model_state_dict(model, options=options).items()}
+    set_model_state_dict(model, dict(state), options=options)
+    return state
+
+
 def flattening(model, backward):
     vector_to_parameters(parameters_to_vector(model.parameters()).detach().flip(0), model.parameters())
 
@@ -108,6 +120,7 @@ def reducing(model, backward):
         found += [g.var(correction=0), g.argmax(), g.sum(0), g.median(), (g > 0).sum(), (g > 0).any()]
         found += [(g > -9).all(), g.bfloat16().norm(), (p * g).sum().item(), float(f"{g.abs().max():.3f}")]
         found += [torch.equal(g, g.clone()), torch.allclose(g, p), g.flatten().topk(1).values]
+        found += [torch.tensor([g.norm(), g.view(-1)[0]]), torch.tensor([(g > 0).sum()])]
     return found, sum(p.grad.norm() ** 2 for p in model.parameters()).sqrt().item()
 
 
@@ -172,6 +185,7 @@ HABITS = [
     renormalizing,
     initializing,
     assigning_data,
+    gathering_with_torch_s_tools,
     flattening,
     loading_whole_tensors,
     reducing,
