@@ -43,7 +43,7 @@ class Connections:
             self.control = self._new_group(tuple(range(self.size)), "gloo", timeout)
         self.breaker.protect(self.control, connected=not on_demand)
         self.watchdog = Watchdog(self.breaker)
-        self._lone_calls = LoneCallDetector(self.default, self.breaker, lambda: self.watchdog.wait)
+        self.lone_calls = LoneCallDetector(self.default, self.breaker, lambda: self.watchdog.wait)
         self.saved_shards = False  # whether this rank has pickled some since the last roll call
         atexit.register(self.close)
 
@@ -73,7 +73,7 @@ class Connections:
         atexit.unregister(self.close)
         Connections.current = None
         self.watchdog.stop()
-        self._lone_calls.stop()
+        self.lone_calls.stop()
         self.breaker.release_graphs()
         if self.owns_default and self.default is dist.group.WORLD and not self.breaker.tripped:
             dist.destroy_process_group()

@@ -1,15 +1,16 @@
 """Tells a rank that waits for slow peers from one whose peers will never come.
 
 A call under `if rank == 0` is mostly followed by a barrier. Rank 0 then waits for the others in shardfx, and
-they wait for it in a collective of the script's own. So a rank that stays in one of those notes its number in
-the rendezvous store. A rank that stays in a wait of ours, and has not begun that collective yet, knows that
-neither can end. A peer that is only slow notes nothing.
+they wait for it in a collective of the script's own. So a rank that stays in one of those says so
+in the rendezvous store, each second. If it has not begun the roll call that another rank waits in, and that
+rank has not begun its collective, neither can end. A peer that is only slow says nothing.
 """
 
 from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import sys
 import threading
 from collections.abc import Callable
@@ -31,8 +32,7 @@ class LoneCallDetector:
     ) -> None:
         self._default, self._breaker, self._current_wait = default, breaker, current_wait
         self._store = default.get_group_store()
-        # The store may have outlived an earlier attempt at this job.
-        self._store.delete_key(_KEY)
+        self.roll_calls = 0  # begun by this rank
         self._caller, self._stopped = threading.get_ident(), threading.Event()
         # A thread of its own, because the store blocks when its server is frozen.
         threading.Thread(target=self._run, name="shardfx-lone-calls", daemon=True).start()
@@ -42,17 +42,23 @@ class LoneCallDetector:
 
     def _run(self) -> None:
         before: object = None
+        heard = None
         # Once the store or the group is gone, the timeout takes over.
         with contextlib.suppress(RuntimeError):
-            while not self._stopped.wait(_PERIOD_SECONDS) and self._default is dist.group.WORLD:
+            for tick in itertools.count():
+                if self._stopped.wait(_PERIOD_SECONDS) or self._default is not dist.group.WORLD:
+                    return
                 wait, collective = self._current_wait(), self._script_collective()
                 now = id(wait) if wait else collective
-                if now and now == before:
-                    if collective:
-                        self._store.set(_KEY, f"{self._breaker.rank} {collective}")
-                    elif self._store.check([_KEY]):
-                        self._judge(*self._store.get(_KEY).decode().split())
-                before = now
+                if not now or now != before:
+                    before, heard = now, None
+                elif collective:
+                    self._store.set(_KEY, f"{self._breaker.rank} {collective} {self.roll_calls} {tick}")
+                elif self._store.check([_KEY]):
+                    # Only news that changes is of a rank that is still there.
+                    earlier, heard = heard, self._store.get(_KEY).decode()
+                    if earlier not in (None, heard):
+                        self._judge(*heard.split()[:-1])
 
     def _script_collective(self) -> str:
         """Like `barrier 7`, if the script's thread is in a collective of the default group."""
@@ -64,8 +70,8 @@ class LoneCallDetector:
         is_collective = on_default and "send" not in name and "recv" not in name
         return f"{name} {collectives_begun(self._default)}" if is_collective else ""
 
-    def _judge(self, rank: str, name: str, number: str) -> None:
-        if int(rank) != self._breaker.rank and int(number) > collectives_begun(self._default):
+    def _judge(self, rank: str, name: str, collectives: str, roll_calls: str) -> None:
+        if int(roll_calls) < self.roll_calls and int(collectives) > collectives_begun(self._default):
             self._breaker.give_up(
                 f"Rank {rank} is not coming: it waits for rank {self._breaker.rank} in the script's own "
                 f"torch.distributed.{name}. {SAME_CALLS}"

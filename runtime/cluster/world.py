@@ -80,6 +80,7 @@ class World:
                 "this calls a sharded model from inside a trace. Put both models in one nn.ModuleDict and "
                 "compile that, or compile each with autograd=True and chain them outside."
             )
+        self._connections.lone_calls.roll_calls += 1
         saved, self._connections.saved_shards = self._connections.saved_shards, False
         return roll_call(self.control, call, [self._identity, _SAVED[saved]])
 

@@ -44,7 +44,7 @@ class ShardedTensor(DTensor):
     sharding: Sharding
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if torch.is_grad_enabled() and op is not torch.ops.aten.detach.default:
             for tensor in tensors_in(args):
                 if type(tensor) is ShardedTensor and tensor.requires_grad and tensor.is_leaf:
@@ -61,7 +61,7 @@ class ShardedTensor(DTensor):
         inner_tensors: Any, flatten_spec: Any, outer_size: Any, outer_stride: Any
     ) -> Any:
         context, sharding = flatten_spec
-        made = DTensor.__tensor_unflatten__(inner_tensors, context, outer_size, outer_stride)  # type: ignore[no-untyped-call]
+        made = DTensor.__tensor_unflatten__(inner_tensors, context, outer_size, outer_stride)
         return wrap(sharding, local_shard(made), made.stride())
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
@@ -76,7 +76,7 @@ class ShardedTensor(DTensor):
         staged = self.device_mesh.size() < self.sharding.grid.world.size
         replicates = placements and all(it.is_replicate() for it in placements)
         if staged and replicates and device_mesh in (None, self.device_mesh):
-            return replicated(self.sharding.grid, self.detach().full_tensor())
+            return replicated(self.sharding.grid, self._values())
         return super().redistribute(device_mesh, placements, **options)
 
     @property
@@ -97,8 +97,12 @@ class ShardedTensor(DTensor):
         dtensor_become(self, laid_out_like(self, value))
         torch.autograd.graph.increment_version(self)
 
+    @torch.no_grad()
+    def _values(self) -> torch.Tensor:
+        return self.full_tensor()
+
     def tolist(self) -> Any:
-        return self.detach().full_tensor().tolist()
+        return self._values().tolist()
 
     @python_dispatch()
     def __float__(self) -> float:
@@ -111,7 +115,7 @@ class ShardedTensor(DTensor):
     def numpy(self, *, force: bool = False) -> Any:
         if _is_local(self):
             return local_shard(self).numpy(force=force)
-        array = self.detach().full_tensor().numpy(force=force)
+        array = self._values().numpy(force=force)
         array.flags.writeable = False  # since a write would not reach the shards
         return array
 
@@ -124,7 +128,7 @@ class ShardedTensor(DTensor):
     def storage(self) -> Any:
         if not _is_local(self):
             raise RunError(f"{self.sharding.name} is sharded, so no rank has its memory. {SAVE_ADVICE}")
-        return local_shard(self).storage()  # type: ignore[no-untyped-call]
+        return local_shard(self).storage()
 
     def __format__(self, format_spec: str) -> str:
         if self.dim() == 0 and (format_spec or _is_local(self)):

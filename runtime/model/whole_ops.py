@@ -19,7 +19,8 @@ from shardfx.runtime.model.sharding import Grid
 from shardfx.runtime.model.tensor import ShardedTensor, ShardedView, has_sharding, replicated, sharded, wrap
 
 aten = torch.ops.aten
-Args, Kwargs = Sequence[Any], dict[str, Any]
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
 
 # Of all elements: how to reduce a shard and then the shards' results, and the value that changes nothing.
 REDUCTIONS: dict[OpOverload, tuple[Callable[..., Tensor], float]] = {
@@ -122,7 +123,7 @@ def reduction(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def vector_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    tensor, order, dims, keepdim = (*args, *(2, None, False)[len(args) - 1 :])
+    tensor, order, dims, keepdim = _with_defaults(args, 2, None, False)
     if dims is None and not keepdim and order > 0 and _is_divided(tensor):
         return _norms(op, [tensor], order, kwargs.get("dtype"))[0]
     return on_wholes(op, args, kwargs)
@@ -130,7 +131,7 @@ def vector_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 def list_of_norms(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """One exchange for all of the gradients that `clip_grad_norm_` passes."""
-    tensors, order, dtype = (*args, *(2, kwargs.get("dtype"))[len(args) - 1 :])
+    tensors, order, dtype = _with_defaults(args, 2, kwargs.get("dtype"))
     divided = [it for it in tensors if _is_divided(it) and order > 0]
     norms = dict(zip(map(id, divided), _norms(op, divided, order, dtype) if divided else (), strict=True))
     if whole := [it for it in tensors if type(it) is ShardedTensor and it.sharding.replicated]:
@@ -227,6 +228,10 @@ def _call(op: OpOverload, tensors: list[ShardedTensor]) -> str:
     return f"{op.overloadpacket.__name__} with the whole of {names[0]}" + (
         f" and {len(names) - 1} more" if names[1:] else ""
     )
+
+
+def _with_defaults(args: Args, *of_all_but_the_first: Any) -> Args:
+    return (*args, *of_all_but_the_first[len(args) - 1 :])
 
 
 def _base(tensor: ShardedTensor) -> ShardedTensor:

@@ -3,9 +3,11 @@
 import time
 
 import pytest
+import torch
 import torch.distributed as dist
 
 import shardfx
+from shardfx.runtime.transport.pending import PendingOps
 from tests.support import ranks
 from tests.support.habits import FSDP, X, Y, compiled
 
@@ -38,13 +40,17 @@ def test_a_rank_whose_peers_go_on_training_raises_with_them():
 
 
 def slow_in_turns():
-    model, _ = compiled(FSDP)
-    time.sleep(3 * (dist.get_rank() == 0))
+    (model, _), rank = compiled(FSDP), dist.get_rank()
+    # Rank 1 is done with a call and waits in a barrier, while rank 0 still waits for rank 2 inside it.
+    pending = PendingOps(model[0].weight.sharding.grid.world.control, "a late message")
+    time.sleep(5 * (rank == 2))
+    if rank != 1:
+        (pending.send if rank else pending.receive)(torch.zeros(1), 2 - rank)
+    pending.land()
     dist.barrier()
-    time.sleep(3 * (dist.get_rank() == 1))
+    time.sleep(5 * (rank == 1))
     return model[0].weight.norm().item()
 
 
-def test_a_rank_that_is_slow_after_a_long_barrier_is_waited_for():
-    first, second = ranks.run(2, slow_in_turns)
-    assert first == second
+def test_a_rank_that_is_only_slow_is_waited_for():
+    assert len(set(ranks.run(3, slow_in_turns))) == 1
