@@ -304,14 +304,6 @@ def adopt_dtensor_subclass(kind: Any) -> None:
             rules.register(kind, kind.__torch_dispatch__.__func__)
 
 
-@contextlib.contextmanager
-def python_dispatch() -> Iterator[None]:
-    """Let subclasses see ops again. `torch.tensor` turns that off while it reads the numbers of a list."""
-    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False):
-        yield
-
-
 def collectives_begun(group: Any) -> int:
     """How many operations this rank has started on a process group."""
     return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)

@@ -215,6 +215,13 @@ def _plain(trace: Trace) -> dict[str, torch.Tensor]:
 
 def constant_facts(trace: Trace) -> Facts:
     for tensor in trace.constants.values():
+        # It is gathered by the ranks that use it, and those of its own stage might not be among them.
+        if isinstance(tensor, DTensor) and tensor.device_mesh.size() < torch.distributed.get_world_size():
+            raise CompileError(
+                f"The model or the loss uses a tensor of shape {list(tensor.shape)} that only one stage of a "
+                "pipeline holds, such as a copy of a parameter. Make the copy before shardfx.compile, or "
+                "with full_tensor()."
+            )
         if tensor.is_meta:
             raise CompileError(
                 f"The model uses a tensor of shape {list(tensor.shape)} that is on the meta device, and "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import operator
 import threading
 import warnings
 from collections.abc import Callable
@@ -23,7 +24,6 @@ from shardfx.compiler.torch_private import (
     dtensor_become,
     dtensor_of,
     local_shard,
-    python_dispatch,
     set_own_hook,
 )
 from shardfx.runtime.model.sharding import Grid, Sharding
@@ -104,13 +104,18 @@ class ShardedTensor(DTensor):
     def tolist(self) -> Any:
         return self._values().tolist()
 
-    @python_dispatch()
     def __float__(self) -> float:
-        return super().__float__()
+        return float(self._number())
 
-    @python_dispatch()
     def __index__(self) -> int:
-        return super().__index__()
+        return operator.index(self._number())
+
+    def _number(self) -> Any:
+        """Not through the dispatcher, which hides subclasses while `torch.tensor` reads a list of numbers."""
+        if self.numel() != 1:
+            return self.item()  # which raises
+        op = torch.ops.aten._local_scalar_dense.default
+        return _rule(op)(op, (self,), {})
 
     def numpy(self, *, force: bool = False) -> Any:
         if _is_local(self):

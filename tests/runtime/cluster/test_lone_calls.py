@@ -52,5 +52,6 @@ def slow_in_turns():
     return model[0].weight.norm().item()
 
 
+@pytest.mark.slow
 def test_a_rank_that_is_only_slow_is_waited_for():
     assert len(set(ranks.run(3, slow_in_turns))) == 1

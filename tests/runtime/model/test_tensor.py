@@ -255,6 +255,25 @@ def test_what_would_be_lost_is_refused():
     ranks.run(2, refusals)
 
 
+def anchored(spec):
+    def loss(model, x, y):
+        return mse(model, x, y) + sum((model[0].weight - it).square().sum() for it in anchors)
+
+    anchors = []
+    model, sharded = compiled(spec, loss=loss)
+    anchors.append(model[0].weight.detach() + 1)
+    if spec == PIPELINE:
+        with pytest.raises(shardfx.CompileError, match="only one stage"):
+            sharded.forward_backward(X, Y)
+        anchors[0] = anchors[0].full_tensor()
+    return sharded.forward_backward(X, Y)
+
+
+@pytest.mark.parametrize("spec", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
+def test_a_loss_may_read_a_copy_of_a_parameter_unless_one_stage_holds_it(spec):
+    torch.testing.assert_close(ranks.run(2, anchored, spec), [mse(network(), X, Y) + 9 * 6] * 2)
+
+
 def filling_a_meta_model():
     model, sharded = compiled(FSDP, network().to("meta"))
     for parameter, source in zip(model.parameters(), network().parameters(), strict=True):
