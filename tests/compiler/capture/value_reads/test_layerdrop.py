@@ -102,3 +102,19 @@ def test_a_branch_that_does_anything_else_is_refused_at_its_line(step):
 def test_the_trials_show_each_pair_of_branches_both_ways_apart():
     trials = _pairwise(11)
     assert all(any(it[a] and not it[b] for it in trials) for a in range(11) for b in range(11) if a != b)
+
+
+def with_the_loss_outside():
+    traced, outside = (shardfx.compile(Stack(skip), FSDP, seed=3, autograd=it) for it in (False, True))
+    for rows in (6, 4, 5):
+        traced.zero_grad()
+        outside.zero_grad()
+        traced.forward_backward(X["x"][:rows])
+        outside(X["x"][:rows]).backward()
+        torch.testing.assert_close(outside.full_grads(), grads := traced.full_grads())
+    return sum(it is None for it in grads.values())
+
+
+@pytest.mark.slow
+def test_autograd_skips_the_same_layers_while_sizes_vary():
+    assert ranks.run(2, with_the_loss_outside, timeout=280)[0] > 0
