@@ -35,11 +35,11 @@ from shardfx.passes.prepare.recompute import recompute_modules, recompute_weight
 from shardfx.passes.prepare.simplify import simplify
 from shardfx.passes.prepare.structure_masks import structure_masks
 from shardfx.passes.prepare.tile_head import tile_head
+from shardfx.passes.rank.compute_on_host import compute_on_host
 from shardfx.passes.rank.flatten_buckets import flatten_buckets
 from shardfx.passes.rank.fold_constants import fold
 from shardfx.passes.rank.fuse import fuse
 from shardfx.passes.rank.group_repeats import group_repeats
-from shardfx.passes.rank.host_dropout_seeds import host_dropout_seeds
 from shardfx.passes.rank.localize import localize, skips_ops
 from shardfx.passes.rank.peephole import peephole
 from shardfx.passes.rank.recompute_pointwise import recompute_pointwise
@@ -148,9 +148,9 @@ def _localize(graph: fx.Graph, it: Context) -> fx.Graph:
     return localize(graph, it.request.mesh_in_time, it.rank, it.request.device)
 
 
-def _host_seeds(graph: fx.Graph, it: Context) -> None:
+def _on_host(graph: fx.Graph, it: Context) -> None:
     if it.backend and it.request.device.type != "cpu":
-        host_dropout_seeds(graph, it.backend.replayed)
+        compute_on_host(graph, it.backend.replayed)
 
 
 def _fold(graph: fx.Graph, it: Context) -> None:
@@ -198,7 +198,7 @@ PASSES = (
         Dialect.LOCAL,
         lambda graph, it: flatten_buckets(graph, it.request.device, it.same_ops),
     ),
-    Pass("host_seeds", "rank", Dialect.LOCAL, _host_seeds, needs_device=True),
+    Pass("on_host", "rank", Dialect.LOCAL, _on_host, needs_device=True),
     Pass("fold", "rank", Dialect.LOCAL, _fold, needs_device=True),
     Pass("recompute_pointwise", "rank", Dialect.LOCAL, _recompute_pointwise, needs_device=True),
     Pass("group", "rank", Dialect.LOCAL, lambda graph, it: group_repeats(graph)),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from shardfx.compiler.cost.memory import Memory, memory
 from shardfx.compiler.cost.representatives import representatives
 from shardfx.compiler.cost.step_time import simulate
 from shardfx.compiler.cost.unknown_cost import of_unknown_cost
+from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Program
 from shardfx.compiler.report import summary
@@ -40,14 +42,19 @@ def plan(
     example: tuple[Any, ...] | Mapping[str, Any],
     loss: Callable[..., Any] | None = None,
     world_size: int | None = None,
+    device: str | torch.device = "cuda",
 ) -> Plan:
     """Plan one `forward_backward` of `model` under `spec`, with no process group or GPU.
 
     `example` is a whole batch: a tuple of positional inputs, or a dict of keyword ones. `world_size` is
     needed only by a mesh with a `*`. The model is left unchanged. It and the example may be on meta.
+    `device` is what the plan is for, "cuda" or "cpu": the two differ in autocast, kernels and buckets.
     """
+    kind = str(device).lower().partition(":")[0]
+    if kind not in ("cuda", "cpu"):
+        raise ValueError(f'there is no plan for the device {device!r}. Pass "cuda" or "cpu".')
     compiler = Compiler(
-        model, load_spec(spec), loss=loss, world_size=world_size, device=torch.device("cpu"), runs=False
+        model, load_spec(spec), loss=loss, world_size=world_size, device=torch.device(kind), runs=False
     )
     args, kwargs = split_example(example)
     return Plan(compiler.compile("train", args, kwargs).partition)
@@ -150,11 +157,15 @@ class Plan:
                     bubble=simulation.bubble(track),
                 )
                 ranks.append(figures)
-        count = sum(math.prod(storage.shape) for storage in partition.storage.values())
+        counts: Counter[torch.dtype] = Counter()
+        for storage in partition.storage.values():
+            counts[storage.dtype] += math.prod(storage.shape)
         return Figures(
             partition.spec,
             partition.mesh,
-            count,
+            partition.request.device.type,
+            tuple(dtype_text(dtype) for dtype, _ in counts.most_common()),
+            counts.total(),
             tuple(ranks),
             partition.fallbacks,
             hardware,

@@ -188,9 +188,12 @@ class StepCache:
             return step.program.constants[port.name]
         if port == HOST_KEY:
             return call_key(self.seed, self.counter)
+        if port.kind == "given" and call.tensors[port.name].is_cpu:
+            # A copy, since backward may read it after the caller has written the next batch there.
+            return call.tensors[port.name].detach().clone(memory_format=torch.contiguous_format)
         if port.kind == "buffer":
             tensor: torch.Tensor = step.buffers[port.name].get()
-        elif port.kind == "input":
+        elif port.kind in ("input", "given"):
             tensor = _dense(call.tensors[port.name])
         elif port.kind == "constant":
             tensor = step.trace.constants[port.name]

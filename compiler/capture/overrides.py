@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from shardfx.compiler.capture.precision import AUTOCAST_DIFFERS, as_cuda_autocasts
 from shardfx.compiler.ops.attention import Attention
 from shardfx.compiler.ops.attention.kernels import scores
 from shardfx.compiler.ops.attention.problem import additive, repeat_heads
@@ -97,6 +98,7 @@ _OUTER = (functional.multi_head_attention_forward, torch.autograd.backward, torc
 class Replacements(TorchFunctionMode):
     def __init__(self, device: torch.device, more: Mapping[Any, Callable[..., Any]]) -> None:
         super().__init__()
+        self._for_cuda = device.type == "cuda"
         self._table: dict[Any, Callable[..., Any]] = {
             functional.dropout: _dropout,
             functional.scaled_dot_product_attention: lambda *args, **kwargs: _attention(
@@ -111,4 +113,6 @@ class Replacements(TorchFunctionMode):
         if func in _OUTER:
             with self:
                 return redispatch(func, types, args, kwargs or {})
+        if self._for_cuda and func not in self._table and getattr(func, "__name__", "") in AUTOCAST_DIFFERS:
+            return as_cuda_autocasts(func, *args, **kwargs or {})
         return self._table.get(func, func)(*args, **kwargs or {})

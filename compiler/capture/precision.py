@@ -15,8 +15,17 @@ from torch.overrides import TorchFunctionMode
 
 from shardfx.compiler.ir.dtypes import DTYPES
 from shardfx.compiler.ir.graph import Port, call, info, outputs, placeholders, tensor_type, update
+from shardfx.compiler.ir.operands import map_tensors
 from shardfx.compiler.spec import Spec
 
+# CUDA's autocast runs these in float32: the first on widened operands, the second with a `dtype` argument.
+_WIDENED = frozenset(
+    {"exp", "expm1", "log", "log10", "log1p", "log2", "logsumexp", "pow", "reciprocal", "rsqrt", "square"}
+    | {"acos", "asin", "cosh", "sinh", "tan", "erfinv", "softplus"}
+    | {"cosine_similarity", "group_norm", "layer_norm", "norm", "normalize"}
+)
+_ACCUMULATED = frozenset({"cumprod", "cumsum", "log_softmax", "prod", "softmax", "sum"})
+AUTOCAST_DIFFERS = _WIDENED | _ACCUMULATED | {"cross_entropy", "__pow__"}
 _NORMS = (functional.batch_norm, functional.group_norm, functional.instance_norm, functional.layer_norm)
 
 
@@ -50,6 +59,25 @@ class _WidenedNorms(TorchFunctionMode):
                 name: kwargs[name].to(widest) for name in ("weight", "bias") if kwargs.get(name) is not None
             }
         return func(*args, **kwargs)
+
+
+def as_cuda_autocasts(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` in the dtypes of CUDA's autocast, where those of the CPU's would differ.
+
+    Autograd cannot run on stand-ins for CUDA tensors without a GPU, so a plan for one traces on the CPU's.
+    """
+    x, name = args[0] if args else None, function.__name__.strip("_")
+    narrow = (torch.bfloat16, torch.float16)
+    if not (isinstance(x, Tensor) and x.dtype in narrow and x.is_cpu and torch.is_autocast_enabled("cpu")):
+        return function(*args, **kwargs)
+    if name in _WIDENED:
+        args, kwargs = map_tensors((args, kwargs), lambda it: it.float() if it.is_floating_point() else it)
+    elif name in _ACCUMULATED and not any(isinstance(it, torch.dtype) for it in (*args, *kwargs.values())):
+        kwargs["dtype"] = torch.float32
+    elif name == "cross_entropy" and not (args[1].is_floating_point() or kwargs["label_smoothing"]):
+        del kwargs["label_smoothing"]
+        return functional.nll_loss(x.log_softmax(min(1, x.dim() - 1)), *args[1:], **kwargs)
+    return function(*args, **kwargs)
 
 
 def cast_parameters(graph: fx.Graph, ports: Sequence[Port], stored: Mapping[str, torch.dtype]) -> None:

@@ -86,10 +86,11 @@ class Port:
     `constant` (a key of `Trace.constants`) and `key` (for random ops). Leaving: `result` (numbered from
     "0"), `grad` (by its parameter's name) and `buffer` (the new value). Where the loss is outside the graph,
     a `result_grad` enters for each result that it uses, and an `input_grad` leaves for an input with one.
+    `given` is an input once more, on the host if the caller has it there.
     """
 
     kind: Literal[
-        "param", "buffer", "input", "constant", "key", "result", "grad", "result_grad", "input_grad"
+        "param", "buffer", "input", "given", "constant", "key", "result", "grad", "result_grad", "input_grad"
     ]
     name: str
 

@@ -45,6 +45,8 @@ class RankFigures:
 class Figures:
     spec: Spec
     mesh: Mesh
+    device: str
+    parameter_dtypes: tuple[str, ...]  # as stored, the commonest first
     parameter_count: int
     ranks: tuple[RankFigures, ...]
     fallbacks: tuple[Origin, ...]

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 
+from shardfx.compiler.ir.dtypes import DTYPES, dtype_text
 from shardfx.compiler.ir.graph import Origin
 from shardfx.compiler.ir.printing import bytes_text, counted, flops_text, numberless, seconds_text
 from shardfx.compiler.report.figures import Communication, Figures, RankFigures
@@ -20,7 +21,7 @@ _COLUMNS = 100
 
 def summary(figures: Figures) -> str:
     sections = [
-        [_heading(figures)],
+        [_heading(figures), _dtypes(figures)],
         _memory(figures),
         _time(figures),
         _unknown_costs(figures),
@@ -52,6 +53,8 @@ def as_json(figures: Figures) -> str:
         "spec": str(figures.spec),
         "mesh": dict(zip(figures.mesh.axes, figures.mesh.sizes, strict=True)),
         "world_size": figures.mesh.world_size,
+        "device": figures.device,
+        "parameter_dtypes": figures.parameter_dtypes,
         "parameter_count": figures.parameter_count,
         "estimate": {"step_seconds": figures.step_seconds, "hardware": asdict(figures.hardware)},
         "fallbacks": [*dict.fromkeys(map(str, figures.fallbacks))],
@@ -73,6 +76,22 @@ def _heading(figures: Figures) -> str:
     return ", ".join(filter(None, facts))
 
 
+def _dtypes(figures: Figures) -> str:
+    precision = figures.spec.precision
+    uses = (
+        {
+            "cast to": precision.params,
+            "compute in": precision.compute,
+            "gradients reduced in": precision.reduce,
+        }
+        if precision
+        else {}
+    )
+    facts = [f"{use} {dtype_text(DTYPES[name])}" for use, name in uses.items() if name]
+    stored = " and ".join(figures.parameter_dtypes) or "no dtype"
+    return ", ".join([f"For {figures.device}: parameters in {stored}", *(facts or ["no autocast"])])
+
+
 def _memory(figures: Figures) -> list[str]:
     rows = [["Memory", "parameters", "gradients", "activations", "peak", "AdamW state", "peak + AdamW"]]
     for rank in figures.ranks:
@@ -80,12 +99,12 @@ def _memory(figures: Figures) -> list[str]:
         sizes = it.parameter_bytes, it.gradient_bytes, it.activation_bytes, it.peak_bytes, it.adamw_bytes
         rows.append([f"  {_who(rank)}", *map(bytes_text, (*sizes, it.peak_bytes + it.adamw_bytes))])
     most = max(rank.memory.peak_bytes + rank.memory.adamw_bytes for rank in figures.ranks)
-    limit = figures.hardware.memory_gb
-    if most <= limit * 1e9:
-        verdict = f"Fits: tensors take {most / limit / 1e9:.0%} of {limit:g} GB a rank."
+    limit = figures.hardware.memory_gb * 1e9
+    if most <= limit:
+        verdict = f"Fits: tensors take {most / limit:.0%} of {bytes_text(limit)} a rank."
     else:
         verdict = (
-            f"Does not fit: tensors take {most / 1e9:,.3g} GB, of {limit:g} GB a rank. "
+            f"Does not fit: tensors take {bytes_text(most)}, of {bytes_text(limit)} a rank. "
             "Try fsdp, recompute, more microbatches or more ranks."
         )
     return [*_table(rows), f"  {verdict}"]

@@ -91,8 +91,10 @@ def ring_steps(node: fx.Node, queries: Split, keys: Split) -> int:
     count, behind, ahead = len(keys.shares), argument(node, "behind"), argument(node, "ahead")
     if behind is None or ahead is None or ahead > 0 or queries != keys:
         return count
-    shortest = min(keys.shares) * keys.stride
-    return next((steps for steps in range(1, count) if behind <= (steps - 1) * shortest), count)
+    for steps in range(1, count):
+        if all(behind <= (steps - 1) * share * keys.stride for share in keys.shares):
+            return steps
+    return count
 
 
 def ring_block(local: Local, queries: Split, keys: Split, step: int) -> fx.Node:

@@ -48,7 +48,7 @@ _HOST = torch.device("cpu")
 Decompositions = Mapping[Any, Callable[..., Any]]
 
 # Inductor hands these to the same libraries as eager PyTorch does.
-_LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "attention", "attention_backward"})
+_LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "attention", "attention_backward", "head", "head_backward"})
 
 
 def fuse(graph: fx.Graph, device: torch.device, decompositions: Decompositions) -> fx.Graph:
@@ -70,7 +70,8 @@ class _Fuser:
         for node in placeholders(graph):
             self._made[node] = set_info(self._graph.placeholder(node.name), info(node))
         for node in placeholders(graph):
-            device = _HOST if info(node).port == HOST_KEY else self._device
+            port = info(node).port
+            device = _HOST if port == HOST_KEY or (port and port.kind == "given") else self._device
             self._fakes[node] = self._empty(replace(tensor_type(node), stride=None), device)
             self._pin_strides(node)
         for place, nodes in itertools.groupby(body(graph), _fusible_place):

@@ -16,6 +16,7 @@ from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.spec import Spec, find_errors, parse, read_spec
 
+_DTYPE_NAMES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 _MISTAKE = 2
 _INTERRUPTED = 130
 
@@ -75,6 +76,14 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         if name != "check":
             _add_model(sub)
+        if name not in ("check", "verify"):
+            sub.add_argument(
+                "--device",
+                choices=("cuda", "cpu"),
+                type=str.lower,
+                default="cuda",
+                help="what to plan for (default: cuda)",
+            )
         sub.add_argument("spec", metavar="SPEC", help="a spec file")
         sub.add_argument(
             "--world-size", type=_positive, metavar="N", help="the ranks that a * in the mesh fills"
@@ -109,7 +118,8 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--seq", type=_positive, metavar="N", help="tokens in a row")
     group.add_argument(
         "--dtype",
-        choices=("fp32", "bf16", "fp16"),
+        type=_dtype,
+        metavar="{fp32,bf16,fp16}",
         help="of the parameters (default: the config's, and fp32 for verify)",
     )
 
@@ -130,6 +140,13 @@ def _add_hardware(parser: argparse.ArgumentParser) -> None:
             metavar="N",
             help=f"{figure.metadata['help']} (default: %(default)g)",
         )
+
+
+def _dtype(text: str) -> str:
+    name = text.lower().removeprefix("torch.")
+    if name not in (*_DTYPE_NAMES, *_DTYPE_NAMES.values()):
+        raise argparse.ArgumentTypeError(f"{text} is not fp32, bf16 or fp16, nor torch's name for one")
+    return _DTYPE_NAMES.get(name, name)
 
 
 def _positive(text: str) -> int:

@@ -38,7 +38,9 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
         return f"{report}\n", 0 if report.ok else 1
 
     print("Tracing and partitioning...")
-    plan = shardfx.plan(it.model, spec, example=it.example, loss=it.loss, world_size=mesh.world_size)
+    plan = shardfx.plan(
+        it.model, spec, example=it.example, loss=it.loss, world_size=mesh.world_size, device=options.device
+    )
     print("Building the ranks' programs...")
     if options.command == "plan":
         return f"{plan.to_json(hardware) if options.json else plan.summary(hardware)}\n", 0

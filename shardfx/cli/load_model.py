@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from shardfx.compiler.errors import ShardfxError
+from shardfx.compiler.ir.dtypes import DTYPES
 from shardfx.compiler.spec.source import suggestion
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # For a config that names no class with a loss, in order of preference.
 _TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
 
@@ -101,7 +101,7 @@ def _from_config(
         raise ShardfxError("hf: models need transformers. Install it: pip install transformers") from None
     with _blaming(f"reading the config of {name}"):
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    chosen = _DTYPES[dtype] if dtype else torch.float32 if with_values else config.dtype or torch.float32
+    chosen = DTYPES[dtype] if dtype else torch.float32 if with_values else config.dtype or torch.float32
     with torch.device("cpu" if with_values else "meta"), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         kind = _model_class(transformers, config)

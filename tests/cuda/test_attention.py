@@ -1,5 +1,7 @@
 """Which kernels attention launches, and what they are given."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn import functional
@@ -27,12 +29,14 @@ CASES = {
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def step(spec, extra, dropout=0.0, device="cpu"):
+def step(spec, extra, dropout=0.0, device="cpu", **options):
     sizes = {"hidden_size": 96, "num_hidden_layers": 1, "use_cache": False}
     model, batch, _ = build("llama", batch=4, seq=SEQ, dropout=dropout, **sizes)
     batch = {name: tensor.to(device) for name, tensor in (batch | extra).items()}
     with one_rank_of(2, rank=1):
-        return steady_step(shardfx.compile(model, f"{spec}\nprecision compute=bf16"), batch, warm_up=1)
+        return steady_step(
+            shardfx.compile(model, f"{spec}\nprecision compute=bf16", **options), batch, warm_up=1
+        )
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
@@ -50,6 +54,29 @@ def test_attention_takes_cudnn_where_torch_does(name):
         calls = step(*CASES[name])
     assert len(calls.of("kernel", "cudnn graph")) == 2
     assert not calls.of("kernel", "flash") and not calls.of("sync")
+
+
+def flash_calls(extra, device, **options):
+    """The width of the heads that flash's forward is given, and whether it is given segments."""
+    with (
+        sdpa_kernel(WITHOUT_CUDNN),
+        mock.patch.object(cuda, "_flash_limits", wraps=cuda._flash_limits) as seen,
+    ):
+        calls = step(DP, extra, device=device, **options)
+    assert not calls.of("sync")
+    return {(cuda._flash_width(p), p.key_documents is not None) for (p,), _ in seen.call_args_list}
+
+
+def test_a_mask_of_ones_in_host_memory_never_reaches_the_kernel():
+    ones = CASES["a mask of ones"][1]
+    assert (flash_calls(ones, "cpu"), flash_calls(ones, "cuda")) == ({(16, False)}, {(24, False)})
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_packed_rows_in_host_memory_are_segments_of_flash(backend):
+    packed = {"position_ids": torch.arange(SEQ) % LENGTHS}
+    assert flash_calls(packed, "cpu", backend=backend) == {(16, True)}
+    assert flash_calls(packed, "cuda", backend=backend) == set()
 
 
 class Arguments(TorchDispatchMode):

@@ -116,7 +116,7 @@ CASES = {
     "share_kv_heads": case(ONE, repeated_heads),
     "tidy": case(f"{ONE}\nmicrobatches 2", curved, mode="train"),
     "flatten": case(f"{DP}\nbucket 1MiB", depth=2, mode="train"),
-    "host_seeds": case(ONE, lambda x, layer: attend(layer(x), dropout_p=0.5), device="cuda"),
+    "on_host": case(ONE, lambda x, layer: attend(layer(x), dropout_p=0.5), device="cuda"),
     "fold": case(ONE, lambda x, layer: layer(x) * torch.arange(8.0).cos()),
     "recompute_pointwise": case(
         ONE, lambda x, layer: (y := layer(x)).sin() * y.cos(), mode="train", fused=True

@@ -26,7 +26,7 @@ def llama():
 
 def plan(case, spec):
     model, example, loss = case
-    return shardfx.plan(model, spec, example=example, loss=loss)
+    return shardfx.plan(model, spec, example=example, loss=loss, device="cpu")
 
 
 def weight_bytes(model):

@@ -101,3 +101,14 @@ def test_bad_arguments_say_what_is_valid():
         plan.to_dot(module="layers.1.upp")
     with pytest.raises(shardfx.CompileError, match=r"example=\(x,\)"):
         shardfx.plan(nn.Linear(2, 2), "mesh dp=1", example=torch.ones(2))
+
+
+def test_the_summary_names_its_device_and_dtypes():
+    def summary(**options):
+        spec, loss = "mesh dp=1\nprecision compute=bf16", lambda it, x: it(x).sum()
+        return str(shardfx.plan(nn.Linear(2, 2), spec, example=(torch.ones(3, 2),), loss=loss, **options))
+
+    assert "For cuda: parameters in float32, compute in bfloat16" in summary()
+    assert "For cpu:" in summary(device="cpu") and " GB" not in summary()
+    with pytest.raises(ValueError, match="device 'tpu'"):
+        summary(device="tpu")

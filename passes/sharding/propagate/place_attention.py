@@ -23,7 +23,7 @@ from shardfx.compiler.ir.graph import argument, shape, tensor_type
 from shardfx.compiler.ir.layout import Split, chunk, deal
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import Dependencies
-from shardfx.compiler.ir.sizes import hint
+from shardfx.compiler.ir.sizes import at_hints, hint
 from shardfx.compiler.ops.attention import ATTENTION_BACKWARD, ATTENTION_OPS
 from shardfx.compiler.rules.attention import ring_rule, ring_steps
 from shardfx.compiler.rules.rule import FactorSplit
@@ -159,7 +159,7 @@ class _Site:
         if (
             mask is None or tensor_type(mask).dtype == torch.bool
         ) and 0 not in self.queries.shares + self.keys.shares:
-            hops = ring_steps(self.op.node, self.queries, self.keys) - 1
+            hops = ring_steps(self.op.node, *at_hints((self.queries, self.keys))) - 1
             passed = 3 * key_bytes * hops / count
             yield Option("ring", (*as_it_is, FactorSplit("key", self.keys)), lopsided, 0, 6 * hops, passed)
             if self.is_triangle and length % count**2 == 0:

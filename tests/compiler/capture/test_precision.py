@@ -4,9 +4,10 @@ from collections import Counter
 
 import pytest
 import torch
+from torch import nn
 
 import shardfx
-from tests.support import simulated
+from tests.support import ranks, simulated
 from tests.support.models import build
 from tests.support.specs import DP, TP
 
@@ -57,3 +58,41 @@ def test_the_gradients_of_one_input_share_a_reduction_in_the_compute_dtype():
         ("forward", 2 * elements): 4,
         ("backward", 2 * elements): 4,
     }
+
+
+def train_in_fp16(way):
+    """The loss is so small that fp16 would flush its gradients to 0, and the first scales overflow."""
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 4)), torch.randn(4, 6)
+    scaler, scales = torch.amp.GradScaler("cpu", init_scale=2.0**60, backoff_factor=2.0**-8), []
+    scaler.scale(torch.ones(()))
+
+    def loss(model, x):
+        return scaler.scale(model(x).float().square().mean() * 1e-9)
+
+    if way != "alone":
+        options = {"loss": loss} if way == "traced" else {"autograd": True}
+        model = shardfx.compile(
+            model, f"mesh dp=2\n{DP}fsdp dp\nprecision compute=fp16", device="cpu", **options
+        )
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e8)
+    for _ in range(5):
+        if way == "traced":
+            model.forward_backward(x)
+        else:
+            with torch.autocast("cpu", torch.float16, enabled=way == "alone"):
+                value = loss(model, x)
+            value.backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        scales.append(scaler.get_scale())
+    return scales, dict(model.state_dict() if way == "alone" else model.full_state_dict())
+
+
+@pytest.mark.parametrize("way", ["traced", "autograd"])
+def test_fp16_trains_with_a_scaled_loss(way):
+    scales, weights = train_in_fp16("alone")
+    assert scales[0] > scales[-2] == scales[-1]
+    for found in ranks.run(2, train_in_fp16, way):
+        torch.testing.assert_close(found, (scales, weights), rtol=0, atol=2e-3)

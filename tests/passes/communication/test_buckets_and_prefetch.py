@@ -25,7 +25,7 @@ def test_a_block_that_fits_a_bucket_is_never_cut():
 
 def mlp_reductions(line):
     model, example, _ = build("mlp", batch=4, depth=4)
-    plan = shardfx.plan(model, f"mesh dp=2\n{DP}{line}", example=example)
+    plan = shardfx.plan(model, f"mesh dp=2\n{DP}{line}", example=example, device="cpu")
     return dict(model.named_parameters()), [it for it in plan.collectives() if it.params]
 
 
@@ -54,7 +54,7 @@ def plans():
         "far": "prefetch forward=2 backward=2",
     }
     return {
-        name: shardfx.plan(model, f"mesh dp=2\n{DP}fsdp dp\n{line}", example=example, loss=loss)
+        name: shardfx.plan(model, f"mesh dp=2\n{DP}fsdp dp\n{line}", example=example, loss=loss, device="cpu")
         for name, line in lines.items()
     }
 

@@ -26,7 +26,7 @@ def test_a_block_s_weight_gradients_are_computed_during_its_all_reduce(line, pie
 def test_overlap_costs_next_to_no_memory(monkeypatch):
     def peak():
         model, example, _ = build("llama", batch=8, seq=32)
-        plan = shardfx.plan(model, f"mesh tp=2\n{TP['llama']}", example=example)
+        plan = shardfx.plan(model, f"mesh tp=2\n{TP['llama']}", example=example, device="cpu")
         return memory(plan._partition.program(0), pairwise=False).peak_bytes
 
     moved = peak()

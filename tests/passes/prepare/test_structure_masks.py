@@ -10,7 +10,8 @@ from torch.nn import functional
 from shardfx.compiler.ir.graph import argument, body, result_types, shape
 from shardfx.compiler.ops.attention import ATTENTION_OPS
 from tests.support import simulated
-from tests.support.models import build, pretrained_class
+from tests.support.models import build, pretrained_class, text
+from tests.support.varying import Varying
 
 N = 7
 CP = "mesh cp=2\ninput ** (_, cp, ...)"
@@ -121,6 +122,22 @@ def test_transformers_masks_are_never_dense(name, window):
     assert not any(
         kind and kind.shape[-2:] == (11, 11) for it in body(program.graph) for kind in result_types(it)
     )
+
+
+@pytest.mark.parametrize("name", ["position_ids", "attention_mask"])
+def test_moving_boundaries_and_lengths_compiles_nothing(name):
+    def batch(seq, lengths):
+        positions, lengths = torch.arange(seq), torch.tensor(lengths)[:, None]
+        extra = positions % lengths if name == "position_ids" else (positions >= seq - lengths).long()
+        return text(3, seq) | {name: extra}
+
+    varying = Varying(mistral(3)[0], CP).seen(batch(11, [11, 4, 7]))
+    for seq, lengths in ((13, [2, 13, 5]), (13, [13, 13, 13]), (18, [1, 9, 17])):
+        run = varying.check(batch(seq, lengths))
+    assert len(varying.steps) == 1
+    assert {it[2] for it in structures(run.programs[0])} == {name == "position_ids"}
+    masks = [argument(it, "mask") for it in body(run.programs[0].graph) if it.target in ATTENTION_OPS]
+    assert all(mask is None or shape(mask)[2] == 1 for mask in masks)
 
 
 def test_a_compile_at_128k_tokens_makes_no_mask():

@@ -11,6 +11,7 @@ from shardfx.compiler.ops import head
 from shardfx.passes.prepare import tile_head
 from tests.support import families, simulated
 from tests.support.models import padded_labels
+from tests.support.varying import Varying
 
 VOCABULARY = "param **.{lm_head,head}.weight (tp, _)"
 SPECS = {
@@ -87,6 +88,14 @@ def test_language_models_are_tiled(tiny_tiles, family, spec, mode):
     assert is_tiled(
         simulated.assert_parity(model, spec, example, mode=mode, tolerance=0.1 if "bf16" in spec else 1e-4)
     )
+
+
+def test_one_tiled_program_serves_other_lengths(tiny_tiles):
+    model, example = classifier("shifted")
+    varying = Varying(model, SPECS["vocabulary"]).seen(example)
+    for seq in (9, 14):
+        run = varying.check({"ids": torch.randint(53, (4, seq)), "labels": padded_labels(4, seq)})
+    assert is_tiled(run) and len(varying.steps) == 1
 
 
 def test_a_target_that_is_no_class_fails(tiny_tiles):

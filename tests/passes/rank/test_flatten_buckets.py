@@ -49,7 +49,7 @@ def test_the_copy_into_the_bucket_is_also_the_cast_from_bf16(copied):
 
 def test_slots_are_aligned_as_far_as_their_sizes_allow():
     model, example, _ = build("mlp", width=64, hidden=3)
-    program = shardfx.plan(model, ONE_BUCKET, example=example)._partition.program(0)
+    program = shardfx.plan(model, ONE_BUCKET, example=example, device="cpu")._partition.program(0)
     places = [(shape(node), node.args[3]) for node in body(program.graph) if node.target is bucket_ops.slot]
     assert {offset % 64 for size, offset in places if 64 in size} == {0}
 

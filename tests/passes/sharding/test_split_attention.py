@@ -1,17 +1,21 @@
 """Attention over a split sequence: each method gives one process's numbers, and shares out the work."""
 
 from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
 import shardfx
+from examples import families
 from shardfx.compiler.ir.graph import argument, body, shape
 from shardfx.compiler.ops.attention import ATTENTION
 from tests.support import parity, simulated
 from tests.support.models import build
+from tests.support.varying import Varying
 
 METHODS = ["gather", "ring", "all_to_all"]
 
@@ -77,6 +81,15 @@ def test_a_method_composes_with_the_other_statements(method):
     simulated.assert_parity(model, split(2, method, " tp=2 pp=2") + lines, example)
 
 
+@pytest.mark.parametrize("mask", ["window", "documents"])
+@pytest.mark.parametrize("method", METHODS)
+def test_one_program_serves_other_lengths(method, mask):
+    varying = Varying(case(mask, 20)[0], split(2, method)).seen(case(mask, 20)[1])
+    for seq in (23, 32, 17):
+        varying.check(case(mask, seq)[1])
+    assert len(varying.steps) == 1
+
+
 def visible_pairs(program):
     """Of queries and keys, in all heads, that this rank's forward attends to."""
     total = 0
@@ -137,7 +150,19 @@ def test_a_ring_passes_a_window_only_as_far_as_it_reaches():
 )
 def test_without_a_method_the_cheapest_is_chosen(seq, shared, kinds):
     model, example = case("causal", seq, batch=1, shared=shared)
-    assert {it.kind for it in activations(shardfx.plan(model, split(2), example=example))} == kinds
+    assert {
+        it.kind for it in activations(shardfx.plan(model, split(2), example=example, device="cpu"))
+    } == kinds
+
+
+@pytest.mark.slow
+def test_llama_3_8b_fits_at_128k_tokens():
+    # The other sizes are the class's defaults.
+    config = transformers.LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
+    with torch.device("meta"):
+        model, tokens = transformers.LlamaForCausalLM(config), torch.zeros(1, 2**17, dtype=torch.long)
+    spec = Path(families.__file__).with_name("llama3_8b_128k.shard")
+    assert "Fits" in str(shardfx.plan(model, spec, example={"input_ids": tokens, "labels": tokens.clone()}))
 
 
 def padded_case():
