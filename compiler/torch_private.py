@@ -8,7 +8,7 @@ import functools
 import logging
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -183,6 +183,24 @@ def running_autograd_number() -> int | None:
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+@contextlib.contextmanager
+def redirect_calls(calls: Mapping[nn.Module, Callable[..., Any] | None]) -> Iterator[None]:
+    """Meanwhile, calling each module calls its function instead, hooks and all. None is the module itself."""
+    before = {module: module._compiled_call_impl for module in calls}
+
+    def install(functions: Mapping[nn.Module, Callable[..., Any] | None]) -> None:
+        for module, function in functions.items():
+            vars(module).pop("_compiled_call_impl", None)
+            if function:
+                vars(module)["_compiled_call_impl"] = function
+
+    install(calls)
+    try:
+        yield
+    finally:
+        install(before)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:

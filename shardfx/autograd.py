@@ -168,8 +168,8 @@ class _Run:
             value = self._given.get(port)
             if value is None and port in half.inputs:
                 value = self._steps.value(port, step, self._call, None)
-                # Backward needs a buffer as it was, and a second run needs the same random key.
-                if port.kind in ("buffer", "key"):
+                # Later calls may have other values for these, and this one's backward must not.
+                if port.kind not in ("param", "input") and port.name not in variant.program.constants:
                     value = self._given[port] = value.clone() if port in half.outputs else value
             inputs.append(value)
         values = variant.program.values(inputs)

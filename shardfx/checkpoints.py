@@ -69,17 +69,18 @@ def load(path: str | os.PathLike[str], sharded: ShardedModel, optimizer: Optimiz
 
 
 def save_safetensors(
-    path: str | os.PathLike[str], sharded: ShardedModel, *, max_file_bytes: int = 5 * 10**9
+    path: str | os.PathLike[str], sharded: ShardedModel, *, module: str = "", max_file_bytes: int = 5 * 10**9
 ) -> None:
     """Write a folder that `from_pretrained` loads, gathering a tensor at a time. Of PEFT, the adapters.
 
     Args:
         path: A folder that rank 0 sees. Earlier weights in it are replaced, and other files stay.
         sharded: Its weights and buffers are saved, with its config if it is from transformers or diffusers.
+        module: Save only this submodule, as a model of its own.
         max_file_bytes: A bigger model goes into several files, with an index.
     """
     steps = _steps_of("save_safetensors", path, sharded)
-    exporting.save_safetensors(Path(path), steps.shards, max_file_bytes)
+    exporting.save_safetensors(Path(path), steps.shards, module, max_file_bytes)
 
 
 def load_safetensors(

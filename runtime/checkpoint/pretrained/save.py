@@ -6,6 +6,7 @@ All files are written in a hidden folder, and moved into place at the end, the o
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import os
 import re
@@ -24,19 +25,25 @@ from shardfx.runtime.checkpoint.pretrained import adapters, libraries
 from shardfx.runtime.checkpoint.pretrained.writer import Writer
 from shardfx.runtime.checkpoint.save import failing_safely
 from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.model.members import parameters_of
 from shardfx.runtime.model.shards import Shards
 
 _STAGING = ".shardfx-partial-"
 
 
-def save_safetensors(path: Path, shards: Shards, max_file_bytes: int) -> None:
+def save_safetensors(path: Path, shards: Shards, module: str, max_file_bytes: int) -> None:
     world = shards.world
     with world.roll_call("save_safetensors") as roll:
         shards.check()
         shards.check_structure()
         if not isinstance(max_file_bytes, int) or max_file_bytes < 1:
             raise RunError(f"max_file_bytes must be a positive int, not {max_file_bytes!r}.")
-        roll.facts.append(Facts("would save different things", "Pass one path.", {"path": str(path)}))
+        roll.facts.append(
+            Facts(
+                "would save different things", "Pass the same on all.", {"path": str(path), "module": module}
+            )
+        )
+        shards = _of_submodule(shards, module) if module else shards
     disk, staging = Disk(world, "save_safetensors", path), path / f"{_STAGING}{uuid.uuid4().hex[:12]}"
     is_new = False
     try:
@@ -61,6 +68,22 @@ def save_safetensors(path: Path, shards: Shards, max_file_bytes: int) -> None:
             # Only an empty folder goes, so only after a failure.
             with contextlib.suppress(OSError):
                 path.rmdir()
+
+
+def _of_submodule(shards: Shards, name: str) -> Shards:
+    """The same shards, under the submodule's own names."""
+    modules = dict(shards.model.named_modules(remove_duplicate=False))
+    if name not in modules:
+        raise RunError(
+            f"The model has no submodule {name}. It has {', '.join(dict(shards.model.named_children()))}."
+        )
+    part, firsts = copy.copy(shards), {id(it): first for first, it in shards.parameters.items()}
+    part.model, part.members = modules[name], parameters_of(modules[name])
+    before = {key: firsts[id(member.get())] for key, member in part.members.items()}
+    part.parameters = {key: shards.parameters[first] for key, first in before.items()}
+    part.storage = {key: shards.storage[first] for key, first in before.items()}
+    part.regions = {key: shards.regions[first] for key, first in before.items()}
+    return part
 
 
 def split_into_files(sizes: Mapping[str, int], limit_bytes: int) -> list[list[str]]:

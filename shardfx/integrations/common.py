@@ -1,0 +1,76 @@
+"""What every trainer needs, since each takes its data and makes its optimizer before it wraps the model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.spec import Spec
+from shardfx.frontend import data_axes
+
+SpecLike = Spec | str | os.PathLike[str]
+
+
+def data_shards(spec: Spec, world_size: int) -> list[int]:
+    """For each rank, the index that `data_shard` will have."""
+    mesh = spec.build_mesh(world_size)
+    return [mesh.index(data_axes(spec), mesh.coordinates(rank)) for rank in range(world_size)]
+
+
+class _Called(BaseException):
+    """Ends a step at its first call of the model. The step's own handlers do not catch it."""
+
+
+def first_call(
+    step: Callable[[], object], modules: Iterable[nn.Module]
+) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
+    """Which of `modules` a step calls first, and with what. The call is not made."""
+
+    def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        raise _Called(module, args, kwargs)
+
+    hooks = [module.register_forward_pre_hook(stop, prepend=True, with_kwargs=True) for module in modules]
+    try:
+        step()
+    except _Called as called:
+        module, args, kwargs = called.args
+        return module, args, kwargs
+    finally:
+        for hook in hooks:
+            hook.remove()
+    raise CompileError(
+        "A pipeline is planned from the step's first call of the model, but the step made none. Call the "
+        "model as model(...), and not as model.forward(...)."
+    )
+
+
+def follow_parameters(optimizer: Optimizer, before: Mapping[str, nn.Parameter], model: nn.Module) -> None:
+    """Point an optimizer that was made for the parameters `before` at the shards that have replaced them."""
+    now = dict(model.named_parameters())
+    shards = {id(parameter): now[name] for name, parameter in before.items()}
+    for group in optimizer.param_groups:
+        group["params"][:] = [shards.get(id(parameter), parameter) for parameter in group["params"]]
+    for parameter in list(optimizer.state):
+        optimizer.state[shards.get(id(parameter), parameter)] = optimizer.state.pop(parameter)
+    shard_state(optimizer)
+
+
+@torch.no_grad()
+def shard_state(optimizer: Optimizer) -> None:
+    """Keep only this rank's part of state that is whole, as in a checkpoint from DDP."""
+    for parameter, state in optimizer.state.items():
+        for key, value in state.items() if isinstance(parameter, DTensor) else ():
+            if type(value) is torch.Tensor and value.shape == parameter.shape and key != "step":
+                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
+
+
+def trains_adapters(model: nn.Module) -> bool:
+    """Whether the frozen weights are a base model's, which a checkpoint need not repeat."""
+    return any(getattr(module, "peft_config", None) for module in model.modules())

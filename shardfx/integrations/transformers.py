@@ -1,0 +1,218 @@
+"""transformers' `Trainer`, with a spec. Its own loop calls the sharded model as it would call DDP."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import convert_to_fp32
+from torch import nn
+from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
+
+from shardfx import checkpoints
+from shardfx.compiler.capture.call import positional_names
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.spec import Spec, load_spec, parse
+from shardfx.integrations import common
+from shardfx.integrations.accelerator import DataShardAccelerator
+from shardfx.model import ShardedModel, compile
+from shardfx.shapes.padding import UsualPad
+
+# Inside a Trainer's checkpoint: the shards of the weights and of the optimizer's state.
+SHARDS_FOLDER = "shardfx"
+# Collators describe packed rows twice. These differ by rank, and only flash-attn's kernels read them.
+_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class Trainer(transformers.Trainer):  # type: ignore[misc]
+    """`transformers.Trainer` with one more argument, `spec`.
+
+    `per_device_train_batch_size` is the rows of a data shard, which tensor-parallel peers and the stages of
+    a pipeline share. For a subclass of transformers' Trainer, write `class Mine(Trainer, Theirs)`.
+    """
+
+    model: Any
+    optimizer: Any
+
+    def __init__(self, *args: Any, spec: common.SpecLike, **kwargs: Any) -> None:
+        self.spec = load_spec(spec)
+        self._sharded: ShardedModel | None = None
+        super().__init__(*args, **kwargs)
+
+    @property
+    def sharded(self) -> ShardedModel:
+        """The sharded model. All ranks must ask for it together if nothing has trained or evaluated yet."""
+        if not self._is_sharded():
+            self._sharded = self._compile()
+        assert self._sharded is not None
+        return self._sharded
+
+    def _is_sharded(self) -> bool:
+        return self._sharded is not None and self._sharded.module is self.model
+
+    # Data
+
+    def create_accelerator_and_postprocess(self) -> None:
+        args = self.args
+        indices = common.data_shards(self.spec, args.world_size)
+        rivals = {name: getattr(args, name) for name in ("fsdp", "deepspeed", "parallelism_config")}
+        if rival := next((name for name, value in rivals.items() if value), None):
+            raise CompileError(f"The spec says how the model is split, so leave out the argument {rival}.")
+        if args.n_gpu > 1:
+            raise CompileError(f"This process sees {args.n_gpu} GPUs. Start one for each, with torchrun.")
+        if args.train_sampling_strategy == "batch_rebalance" and len(set(indices)) < len(indices):
+            raise CompileError(
+                "batch_rebalance gives each rank other rows, but under this spec some ranks share theirs. "
+                'Pass train_sampling_strategy="group_by_length".'
+            )
+        super().create_accelerator_and_postprocess()
+        DataShardAccelerator.convert(self.accelerator, indices)
+        self.gather_function = functools.partial(
+            self.accelerator.gather_for_metrics, use_gather_object=args.eval_use_gather_object
+        )
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return int(
+            super().get_total_train_batch_size(args) * self.accelerator.num_processes // args.world_size
+        )
+
+    def floating_point_ops(self, inputs: dict[str, Any]) -> int:
+        return int(
+            super().floating_point_ops(inputs) * self.accelerator.num_processes // self.args.world_size
+        )
+
+    # The model
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Only its shards go there."""
+
+    def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
+        return self.sharded
+
+    def _compile(self) -> ShardedModel:
+        before, example = dict(self.model.named_parameters()), self._example() if self.spec.pipeline else None
+        with self.accelerator.autocast():
+            sharded = compile(
+                self.model,
+                self._with_padding(),
+                example=example,
+                backend="inductor" if self.args.torch_compile else "eager",
+                device=self.args.device,
+                local_inputs=True,
+                autograd=True,
+                seed=self.args.seed,
+                timeout=self.args.ddp_timeout,
+            )
+        if self.optimizer is not None:
+            common.follow_parameters(self.optimizer, before, self.model)
+        sharded.forward = functools.partial(self._call, sharded)  # type: ignore[method-assign]
+        return sharded
+
+    def _call(self, sharded: ShardedModel, /, *args: Any, **kwargs: Any) -> Any:
+        with self.accelerator.autocast():
+            output = ShardedModel.forward(sharded, *args, **self._for_all_shards(kwargs))
+        return convert_to_fp32(output) if self.accelerator.native_amp else output
+
+    def _for_all_shards(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """The model's own loss is a sum over all data shards, where Trainer expects one shard's."""
+        kwargs = {name: value for name, value in kwargs.items() if name not in _PACKING}
+        if (items := kwargs.get("num_items_in_batch")) is not None:
+            items = torch.as_tensor(items, device=self.args.device)
+            is_common, count = self.args.average_tokens_across_devices, self.accelerator.num_processes
+            kwargs["num_items_in_batch"] = (
+                items * count if is_common else self.accelerator.gather(items).sum()
+            )
+        return kwargs
+
+    def _first_batch(self) -> Any:
+        if self.train_dataset is None and self.eval_dataset is None:
+            raise CompileError("shardfx looks at a batch to plan. Give the Trainer an eval_dataset.")
+        name = next(iter(self.eval_dataset)) if isinstance(self.eval_dataset, dict) else None
+        with torch.random.fork_rng(devices=[]):
+            loader = (
+                self.get_eval_dataloader(name) if self.train_dataset is None else self.get_train_dataloader()
+            )
+            # Accelerate would take a loader of its own that is left unfinished for the one in use.
+            return next(iter(getattr(loader, "base_dataloader", loader)))
+
+    def _example(self) -> dict[str, Any]:
+        """What a training step passes to the model."""
+        batch = self._prepare_inputs(self._first_batch())
+        items = self._get_num_items_in_batch([batch], self.args.device)
+        self.model.train(self.is_in_train)
+        _, args, kwargs = common.first_call(
+            lambda: self.compute_loss(self.model, batch, num_items_in_batch=items), [self.model]
+        )
+        return dict(
+            zip(positional_names(self.model, None, len(args)), args, strict=True)
+        ) | self._for_all_shards(kwargs)
+
+    def _with_padding(self) -> Spec:
+        """Each rank's collator pads to its own longest row. More padding on the right changes no result."""
+        if self.accelerator.num_processes == 1:
+            return self.spec
+        if not self._loss_shifts_labels and "attention_mask" not in self._first_batch():
+            return self.spec
+        sources = (getattr(self.model, "config", None), self.processing_class)
+        token = next((it for source in sources if (it := getattr(source, "pad_token_id", None))), 0)
+        usual = parse(
+            "mesh dp=*\n"
+            f"pad {{input_ids,decoder_input_ids}} {token}\n"
+            "pad {attention_mask,decoder_attention_mask,token_type_ids,position_ids,seq_idx} 0\n"
+            "pad {labels,shift_labels} -100"
+        )
+        return replace(self.spec, pads=(*(UsualPad(**vars(it)) for it in usual.pads), *self.spec.pads))
+
+    def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
+        self.accelerator.unscale_gradients()
+        return self.sharded.clip_grad_norm_(self.args.max_grad_norm)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: torch.Tensor | None = None) -> torch.Tensor:
+        if grad_norm is None:
+            self.accelerator.unscale_gradients()
+            return self.sharded.clip_grad_norm_(float("inf"))
+        return grad_norm
+
+    # Checkpoints
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if state_dict is not None or not self._is_sharded():
+            super()._save(output_dir, state_dict)
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        checkpoints.save_safetensors(folder, self.sharded)
+        if self.is_world_process_zero():
+            if (
+                processor := self.processing_class or getattr(self.data_collator, "tokenizer", None)
+            ) is not None:
+                processor.save_pretrained(folder)
+            torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        folder, frozen = Path(output_dir), not common.trains_adapters(self.model)
+        checkpoints.save(folder / SHARDS_FOLDER, self.sharded, self.optimizer.optimizer, frozen=frozen)
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        """Weights that were saved as shards come with the optimizer's state."""
+        if not checkpoints.has_checkpoint(Path(resume_from_checkpoint, SHARDS_FOLDER)):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
+        if checkpoints.has_checkpoint(shards := Path(checkpoint, SHARDS_FOLDER)):
+            checkpoints.load(shards, self.sharded, self.optimizer.optimizer)
+            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
+            common.shard_state(self.optimizer)
+
+    def _load_best_model(self) -> None:
+        if checkpoints.has_checkpoint(shards := Path(self.state.best_model_checkpoint, SHARDS_FOLDER)):
+            checkpoints.load(shards, self.sharded)
+        else:
+            super()._load_best_model()

@@ -1,0 +1,172 @@
+"""transformers' Trainer and TRL's SFTTrainer, beside the stock ones under DDP."""
+
+import functools
+
+import pytest
+import torch
+
+from tests.support import ranks
+from tests.support.trainers import CLOSE, LABEL_PADS, PADS, SPECS, Killed, collate, llama, offline, texts
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+STEPS = 4
+FSDP = SPECS["fsdp"][0] + PADS + LABEL_PADS
+
+
+def arguments(folder, rows, **changes):
+    return {
+        "output_dir": str(folder),
+        "use_cpu": True,
+        "ddp_backend": "gloo",
+        "per_device_train_batch_size": rows,
+        "per_device_eval_batch_size": rows,
+        "gradient_accumulation_steps": 2,
+        "max_steps": STEPS,
+        "learning_rate": 0.01,
+        "adam_epsilon": 1e-4,
+        "weight_decay": 0.1,
+        "max_grad_norm": 0.5,
+        "logging_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": STEPS,
+        "save_steps": 2,
+        "include_num_input_tokens_seen": "non_padding",
+        "disable_tqdm": True,
+        "report_to": [],
+        "bf16": False,
+    } | changes
+
+
+def accuracy(prediction):
+    guesses, labels = prediction.predictions[:, :-1], prediction.label_ids[:, 1:]
+    return {"rows": len(labels), "accuracy": (guesses == labels).sum() / (labels != -100).sum()}
+
+
+def plain_trainer(spec, options):
+    import transformers
+
+    from shardfx.integrations.transformers import Trainer
+
+    kind = functools.partial(Trainer, spec=spec) if spec else transformers.Trainer
+    return kind(
+        llama(),
+        transformers.TrainingArguments(**options),
+        collate,
+        train_dataset=texts(24),
+        eval_dataset=texts(8 if options.get("load_best_model_at_end") else 7, seed=1),
+        compute_metrics=accuracy,
+        preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),
+    )
+
+
+def sft_trainer(spec, options):
+    import datasets
+    import peft
+    import tokenizers
+    import transformers
+    import trl
+
+    from shardfx.integrations.trl import SFTTrainer
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"pad": 0, "bos": 1, "eos": 2}, "pad"))
+    kind = functools.partial(SFTTrainer, spec=spec and spec.replace(".weight", ".base_layer.weight"))
+    return (kind if spec else trl.SFTTrainer)(
+        llama(),
+        trl.SFTConfig(**options, pad_to_multiple_of=None),
+        train_dataset=datasets.Dataset.from_list(texts(24)),
+        eval_dataset=datasets.Dataset.from_list(texts(8, seed=1)),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=words, pad_token="pad", eos_token="eos"
+        ),
+        peft_config=peft.LoraConfig(r=2, target_modules="all-linear"),
+    )
+
+
+def _train(make, spec, folder, rows, resume=None, kill=False, **changes):
+    """The logs, and the weights as plain libraries load them."""
+    offline()
+    import accelerate
+    import peft
+    import transformers
+
+    class Kill(transformers.TrainerCallback):
+        def on_step_end(self, args, state, control, **kwargs):
+            if kill and state.global_step == 3:
+                raise Killed
+
+    # Accelerate keeps what it knows of the process group and the precision in globals.
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
+    trainer = make(spec, arguments(folder, rows, **changes))
+    trainer.add_callback(Kill())
+    try:
+        trainer.train(resume)
+    except Killed:
+        return None
+    trainer.save_model(folder / "final")
+    torch.distributed.barrier()
+    if make is sft_trainer:
+        model = peft.PeftModel.from_pretrained(llama(), folder / "final")
+    else:
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder / "final")
+    timed = ("runtime", "per_second", "flos", "preparation_time")
+    logs = [
+        {key: float(it) for key, it in log.items() if not key.endswith(timed)}
+        for log in trainer.state.log_history
+    ]
+    return logs, model.state_dict()
+
+
+def train(*args, **kwargs):
+    return ranks.run(2, _train, *args, timeout=280, **kwargs)[0]
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    @functools.cache
+    def run(make):
+        folder = tmp_path_factory.mktemp("stock")
+        return folder, *train(make, None, folder, 2)
+
+    return run
+
+
+@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("make", [plain_trainer, sft_trainer])
+def test_killed_and_resumed_it_has_the_logs_and_weights_of_the_stock_trainer_under_ddp(
+    stock, make, name, tmp_path
+):
+    spec, rows = SPECS[name]
+    if (make, name) != (plain_trainer, "fsdp"):  # which shows that no `pad` is needed
+        spec += PADS + LABEL_PADS
+    assert train(make, spec, tmp_path, rows, kill=True) is None
+    logs, weights = train(make, spec, tmp_path, rows, resume=True)
+    _, expected_logs, expected = stock(make)
+    torch.testing.assert_close(weights, expected, **CLOSE)
+    for log, wanted in zip(logs[:-1], expected_logs[:-1], strict=True):
+        # TRL counts tokens from the resume. DDP weighs a short last batch, and TRL's means, by rank.
+        keys = wanted.keys() - {"num_tokens", "eval_num_tokens", "eval_loss"}
+        assert {key: log[key] for key in keys} == pytest.approx({key: wanted[key] for key in keys}, rel=1e-3)
+
+
+def test_it_resumes_from_a_checkpoint_of_the_stock_trainer(stock, tmp_path):
+    folder, _, expected = stock(plain_trainer)
+    _, weights = train(plain_trainer, FSDP, tmp_path, 2, resume=str(folder / "checkpoint-2"))
+    torch.testing.assert_close(weights, expected, **CLOSE)
+
+
+def test_bf16_label_smoothing_and_the_best_model_are_as_in_the_stock_trainer(tmp_path):
+    options = {"bf16": True, "label_smoothing_factor": 0.1, "max_steps": 2, "eval_steps": 1, "save_steps": 1}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    (expected, _), (logs, weights) = (
+        train(plain_trainer, spec, tmp_path / str(at), 2, **options) for at, spec in enumerate([None, FSDP])
+    )
+    for key in ("loss", "eval_loss", "grad_norm"):
+        assert [it.get(key, 0) for it in logs] == pytest.approx([it.get(key, 0) for it in expected], rel=0.02)
+    from safetensors.torch import load_file
+
+    best = max((it for it in logs if "eval_loss" in it), key=lambda it: it["eval_loss"])["step"]
+    assert best == 1
+    torch.testing.assert_close(
+        weights, load_file(tmp_path / "1/checkpoint-1/model.safetensors"), rtol=0, atol=0
+    )
