@@ -88,7 +88,7 @@ class Autograd:
         if padded := steps.inputs.padding.of(call):
             given = bind(steps.shards.model, None, mode, args, kwargs)
             results = variants.unpadding.apply(results, given, call, padded, sizes)
-        return bound(step.trace.rebuild, sizes)(results)
+        return step.trace.rebuild(results, sizes)
 
     def variant(self, step: CompiledStep, used: frozenset[int], sizes: Bindings) -> _Variant:
         """The program for a loss that has used other results than were expected. All ranks must ask."""

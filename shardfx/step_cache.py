@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import fx
 
 from shardfx.compiler.capture import Call, Signature, bind, signature
 from shardfx.compiler.capture.call import Loss
@@ -15,9 +16,9 @@ from shardfx.compiler.capture.subclasses import plain
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.program import HOST_KEY, Program
 from shardfx.compiler.ir.sizes import Bindings
-from shardfx.compiler.ir.trace import Mode, Trace
+from shardfx.compiler.ir.trace import WITH_LOSS, Mode, Trace
 from shardfx.compiler.ops.random import call_key
-from shardfx.frontend import Compiler
+from shardfx.frontend import Compiled, Compiler
 from shardfx.guarding import Guarding, constant_facts
 from shardfx.inputs import Inputs, require_values, whole_call, without_sizes
 from shardfx.passes.request import Backend
@@ -29,6 +30,7 @@ from shardfx.runtime.execute.executor import Executor
 from shardfx.runtime.model.members import Member
 from shardfx.runtime.model.misuse import refuse_backward
 from shardfx.runtime.model.shards import Shards, write_buffer
+from shardfx.shapes.attempt import attempt
 from shardfx.shapes.domain import Domain, Lengths, lengths_of
 from shardfx.shapes.programs import Entry, Programs
 
@@ -91,10 +93,10 @@ class StepCache:
         parameters: Mapping[str, torch.Tensor] | None = None,
     ) -> StepResult:
         """Run the call `name`. Given other shards as `parameters`, it changes no buffer and no counter."""
-        step, call, _ = self.prepare(name, mode, args, kwargs, with_data=True)
+        step, call, sizes = self.prepare(name, mode, args, kwargs, with_data=True)
         program = step.program
-        with self.shards.world.guard(name):
-            values = step.run([self.value(port, step, call, parameters) for port in program.inputs])
+        with self.shards.world.guard(name), step.domain.guards.sealed():
+            values = step.run([self.value(port, step, call, parameters) for port in program.inputs], sizes)
         results, gradients = {}, {}
         untouched = step.trace.skips.untouched(call_key(self.seed, self.counter)) if step.trace.skips else ()
         for port, value in zip(program.outputs, values, strict=True):
@@ -107,7 +109,9 @@ class StepCache:
             elif parameters is None:
                 update_buffer(step.buffers[port.name], value)
         self.counter += parameters is None
-        return StepResult(step.trace.rebuild([results[index] for index in range(len(results))]), gradients)
+        return StepResult(
+            step.trace.rebuild([results[index] for index in range(len(results))], sizes), gradients
+        )
 
     def prepare(
         self, name: str, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any], with_data: bool
@@ -154,28 +158,41 @@ class StepCache:
         return step, call, sizes
 
     def _compile(self, call: Call, found: Signature, lengths: Lengths) -> Entry[CompiledStep]:
-        world, domain = self.shards.world, Domain(lengths, {})
-        with world.roll_call("compiling") as roll:
+        world = self.shards.world
+
+        def build(domain: Domain) -> tuple[Compiled, Program]:
             self.shards.check_structure()
-            self.programs.warn_if_repeated(call.mode, found, lengths, self.guarding.causes)
             compiled = self.compiler.compile(
-                call.mode, *call.arguments(), rows=domain.rows or None, guard=self.guarding.guard
+                call.mode, *call.arguments(), domain.rows, domain.shapes, guard=self.guarding.guard
             )
-            trace, program = compiled.trace, self.compiler.program(compiled, world.rank, self.backend)
+            return compiled, self.compiler.program(compiled, world.rank, self.backend)
+
+        domain, built, refused = attempt(
+            world, self.programs.history(call.mode, lengths).domain(lengths), build
+        )
+        with world.roll_call("compiling") as roll:
+            self.programs.warn_if_repeated(call.mode, found, lengths, self.guarding.causes)
+            compiled, program = built or build(domain)
+            trace = compiled.trace
             roll.facts += [constant_facts(trace), _plan_facts(program, self.guarding.state.describe())]
         self.guarding.compiled()
+        plan = Plan(compiled.partition)
+        if call.mode in WITH_LOSS:  # only a plan needs the passes' graphs, and can make them again
+            plan, program = Plan(compiled.partition.request), replace(program, graph=fx.Graph())
         with world.guard("preparing the compiled step"):
             world.prepare(program)
             executor = Executor(program, world)
         domain.close()
         assert compiled.guard
         guard, buffers = compiled.guard, self.guarding.buffers
-        run = CudaGraphRunner(executor, program.inputs, world) if self.backend.replayed else executor
-        step = CompiledStep(guard, domain, trace, Plan(compiled.partition), program, executor, run, buffers)
+        run: Run = executor
+        if self.backend.replayed:
+            run = CudaGraphRunner(executor, program.inputs, world, executor.channels_for)
+        step = CompiledStep(guard, domain, trace, plan, program, executor, run, buffers)
         self.latest.pop(call.mode, None)
         self.latest[call.mode] = step
         entry = Entry(step, call.mode, found, domain, step.nbytes)
-        self.programs.add(entry, {})
+        self.programs.add(entry, refused)
         return entry
 
     def value(

@@ -25,6 +25,7 @@ from shardfx.compiler.capture.value_reads.layerdrop import LayerDrop, trace_with
 from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.graph import Port, info, placeholders
 from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, HostInt
 from shardfx.compiler.ir.trace import WITH_BACKWARD, WITH_LOSS, Trace
 from shardfx.compiler.spec import Spec
 
@@ -47,8 +48,11 @@ class Rebuild:
     others: dict[str, object]
     numbers: dict[str, int]
 
-    def __call__(self, tensors: Sequence[Tensor]) -> Any:
-        result = unflatten(self.tree, self.others | {name: tensors[at] for name, at in self.numbers.items()})
+    def __call__(self, tensors: Sequence[Tensor], sizes: Bindings = NO_SIZES) -> Any:
+        others = {
+            name: it.value(sizes) if isinstance(it, HostInt) else it for name, it in self.others.items()
+        }
+        result = unflatten(self.tree, others | {name: tensors[at] for name, at in self.numbers.items()})
         return result.passed() if isinstance(result, Checked) else result
 
 

@@ -15,6 +15,7 @@ from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.ir.graph import TensorType, body, info, op_name
 from shardfx.compiler.ir.layout import WHOLE, Layout, Shape, Split
 from shardfx.compiler.ir.mesh import MICROBATCH
+from shardfx.compiler.ir.sizes import at_hints
 
 
 def listing(graph: fx.Graph) -> str:
@@ -127,7 +128,7 @@ def _expression(node: fx.Node) -> str:
         port and f"as {port}",
         "" if facts.overwrites is None else f"into {node.args[facts.overwrites]}",
         collective_text(facts.collective) if facts.collective else "",
-        f"sending {bytes_text(facts.exchange.sent_bytes)}" if facts.exchange and node.args else "",
+        f"sending {bytes_text(at_hints(facts.exchange).sent_bytes)}" if facts.exchange and node.args else "",
     ]
     return " ".join([f"{op_name(node)}({', '.join(arguments)})", *filter(None, notes)])
 

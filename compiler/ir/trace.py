@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -34,8 +34,8 @@ class Trace:
     constants: Mapping[str, torch.Tensor]
     # The axes of each dim that `shardfx::constrain(x, site)` asks for, by site.
     constraints: tuple[tuple[Axes, ...], ...]
-    # Makes what the user's call returns from the `result` tensors.
-    rebuild: Callable[[Sequence[torch.Tensor]], Any]
+    # Makes what the user's call returns from the `result` tensors and, if some vary, the call's sizes.
+    rebuild: Callable[..., Any]
     skips: Skips | None = None
     # If Python read any tensor's values, the tensors from outside that they came from.
     read: tuple[torch.Tensor, ...] | None = None

@@ -59,11 +59,12 @@ class Programs(Generic[Step]):
         return entry.step
 
     def history(self, mode: Mode, lengths: Lengths) -> History:
-        return self._histories.setdefault((mode, *lengths), History(lengths))
+        return self._histories.get((mode, *lengths)) or History(lengths)
 
     def add(self, entry: Entry[Step], refused: Mapping[Dim, str]) -> None:
         """Keep a new step, and drop those that were used longest ago to make room for it."""
-        self.history(entry.mode, entry.domain.lengths).add(entry.domain.lengths, refused)
+        lengths = entry.domain.lengths
+        self._histories.setdefault((entry.mode, *lengths), History(lengths)).add(lengths, refused)
         self.compiles[entry.mode] += 1
         entry.serial, self._latest[entry.mode] = self.compiles.total(), entry
         self._entries.setdefault(entry.signature, []).append(entry)

@@ -12,7 +12,6 @@ from shardfx.compiler.capture.precision import precision
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.run_model import run_model
 from shardfx.compiler.errors import ShardfxWarning
-from shardfx.compiler.ir.sizes import bound
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import parse
 from shardfx.frontend import Compiler
@@ -83,7 +82,7 @@ def execute(compiler, compiled, programs, model, call, rows, sizes):
             torch.testing.assert_close(
                 tensor, part, rtol=0, atol=0, equal_nan=True, msg=f"replicas of {port}"
             )
-    result = bound(trace.rebuild, sizes)(list(found["result"].values()))
+    result = trace.rebuild(list(found["result"].values()), sizes)
     return Run(
         Plan(partition),
         partition,

@@ -21,6 +21,7 @@ from shardfx.compiler.capture.guards.skeleton import Site, Skeleton, first_diffe
 from shardfx.compiler.capture.guards.walker import Place
 from shardfx.compiler.capture.tracing import Rebuild
 from shardfx.compiler.ir.graph import Origin, info, placeholders
+from shardfx.compiler.ir.sizes import NO_SIZES, Bindings
 from shardfx.compiler.ir.trace import Trace
 
 _VARIANTS = 8
@@ -146,10 +147,10 @@ class Guard:
             number = numbers.get(at, variant.numbers[at])
             self._constants[name] = torch.tensor(number, dtype=dtype, device="cpu")
 
-    def _rebuild(self, tensors: Sequence[Tensor]) -> Any:
+    def _rebuild(self, tensors: Sequence[Tensor], sizes: Bindings = NO_SIZES) -> Any:
         rebuild = self.variants[0].rebuild
         others = {name: _settled(value, self._state) for name, value in rebuild.others.items()}
-        return replace(rebuild, others=others)(tensors)
+        return replace(rebuild, others=others)(tensors, sizes)
 
     def finish(self) -> None:
         """Do to Python state what the step's code would."""

@@ -18,6 +18,7 @@ from shardfx.passes.rank import fuse as inductor
 from shardfx.passes.request import Backend
 from tests.support import parity, ranks, simulated
 from tests.support.models import build
+from tests.support.varying import Varying
 
 DP = "mesh dp=2\ninput ** (dp, ...)"
 TP = "param **.up.weight (tp, _)\nparam **.down.weight (_, tp)"
@@ -216,3 +217,12 @@ def test_split_backward_draws_the_same_dropout_as_the_eager_backend_on_real_rank
         for options in ({"seed": 1}, {"seed": 1, "backend": "inductor"})
     )
     parity.assert_close(fused, eager)
+
+
+@pytest.mark.slow
+def test_one_set_of_kernels_serves_all_sizes():
+    ours = Varying(small(0.2)[0], f"{DP}\nfsdp dp", backend=FUSED).seen({"x": torch.empty(2, 2, 5)})
+    for rows, length in [(7, 9), (4, 21), (10, 3)]:
+        ours.check({"x": torch.randn(rows, length, 5)})
+    ((_, _, (program, _)),) = ours.steps
+    assert any(isinstance(node.target, inductor.Kernel) for node in program.graph.nodes)
