@@ -62,7 +62,7 @@ class CompiledStep:
 @dataclass(frozen=True)
 class StepResult:
     result: Any
-    gradients: dict[str, torch.Tensor]  # this rank's shards, by parameter
+    gradients: dict[str, torch.Tensor | None]  # this rank's shards by parameter, or None on another stage
 
 
 @dataclass
@@ -97,8 +97,11 @@ class StepCache:
         program = step.program
         with self.shards.world.guard(name), step.domain.guards.sealed():
             values = step.run([self.value(port, step, call, parameters) for port in program.inputs], sizes)
-        results, gradients = {}, {}
         untouched = step.trace.skips.untouched(call_key(self.seed, self.counter)) if step.trace.skips else ()
+        results = {}
+        gradients = dict.fromkeys(
+            it.name for it in step.trace.outputs if it.kind == "grad" and it not in untouched
+        )
         for port, value in zip(program.outputs, values, strict=True):
             if port in untouched:
                 continue

@@ -31,10 +31,6 @@ def as_gradient(shards: Shards, name: str, shard: torch.Tensor | None) -> Sharde
 
 
 def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> None:
-    if any(storage.owner for storage in shards.storage.values()):
-        with shards.world.roll_call("forward_backward") as roll:
-            roll.note = list(gradients)
-        gradients = {name: gradients.get(name) for names in roll.notes for name in names}
     totals, terms = [], []
     for name, shard in gradients.items():
         parameter = shards.parameters[name]

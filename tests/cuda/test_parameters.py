@@ -20,7 +20,7 @@ def test_torch_s_clipping_and_adamw_take_one_collective_and_never_wait_for_the_d
             with logged() as calls:
                 nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
-        assert all(it.is_cuda for it in model.parameters())
+        assert all(it.is_cuda and it.grad.is_cuda for it in model.parameters())
         with sharded.unsharded() as whole:
             assert whole(X.cuda()).is_cuda and model[0].weight.is_cuda
     assert len(calls.of("nccl")) == 1 and not calls.of("sync")
