@@ -30,13 +30,14 @@ def prefetch(graph: fx.Graph, option: Prefetch) -> None:
     gathers, reductions = defaultdict(list), []
     nodes = body(graph)
     work = dict(zip(nodes, itertools.accumulate(map(flops, nodes)), strict=True))
+    mixed = any(_gathers_several_dtypes(node) for node in nodes if node.target is collectives.start)
     for node in nodes:
         if node.target is collectives.start:
             collective = collective_of(node)
             if collective.role == "gradient":
                 reductions.append(node)
             elif collective.role == "weight" and not _feeds_another(node):
-                gathers[channel(node), section(node).task].append(node)
+                gathers[channel(node, any_dtype=mixed), section(node).task].append(node)
     for starts in gathers.values():
         turns, counted = _turns(starts, reductions), _counted(starts, work)
         for index, start in enumerate(starts):
@@ -52,6 +53,11 @@ def prefetch(graph: fx.Graph, option: Prefetch) -> None:
             if index and anchor < starts[index - 1]:
                 anchor = starts[index - 1].next
             hoist([start], anchor)
+
+
+def _gathers_several_dtypes(start: fx.Node) -> bool:
+    dtypes = {tensor_type(value).dtype for value in start.all_input_nodes}
+    return collective_of(start).kind == "all_gather" and len(dtypes) > 1
 
 
 def _start_early(start: fx.Node) -> bool:

@@ -14,6 +14,7 @@ import shardfx
 from shardfx.compiler.cost.memory import memory
 from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
 from shardfx.compiler.ir.layout import chunk_shares
+from shardfx.compiler.ir.program import Call, Start
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.transport.channel import Channel
 from tests.cuda.calls import logged
@@ -59,6 +60,18 @@ def test_fsdp_makes_at_most_four_launches_a_layer(size):
     with one_rank_of(size, rank=1):
         few, many = (len(our_step(llama(layers, LLAMA_3_8B)).of("nccl launch")) for layers in (1, 3))
     assert 0 < many - few <= 4 * 2
+
+
+def test_a_layer_s_gather_of_two_dtypes_is_prefetched_in_forward_and_backward():
+    with one_rank_of(8):
+        batch = dict.fromkeys(("input_ids", "labels"), torch.zeros(8, 16, dtype=torch.int64))
+        code = shardfx.compile(llama(3, LLAMA_3_8B), FSDP, example=batch)._steps.latest["train"].program.code
+    events = [it for it in code if not isinstance(it, Call) and it.exchange.collective.role == "weight"]
+    layers = [at for at, it in enumerate(events) if isinstance(it, Start) and len(it.exchange.parcels) > 5]
+    assert len(layers) == 6 and all(
+        len({it.dtype for it in events[at].exchange.parcels}) == 2 for at in layers
+    )
+    assert all(events[at + 1].exchange is not events[at].exchange for at in layers)
 
 
 @pytest.mark.parametrize("rank", [0, 507])
