@@ -219,8 +219,7 @@ class StepCache:
             tensor = step.trace.constants[port.name]
         else:
             tensor = call_key(self.seed, self.counter)
-        device = self.shards.world.device
-        return plain(tensor).to(device, non_blocking=device.type == "cuda")
+        return self.shards.world.upload(plain(tensor))
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 import torch
 
 from shardfx.compiler.ir.collectives import Exchange, Kind
@@ -40,7 +38,6 @@ class Channel:
         self._transport = transport(exchange, group, world.wire_device)
         self._world = world
         self._through_host = world.wire_device != world.device
-        self._yields = not group.on_gpu and hasattr(os, "sched_yield")
         self.activity = describe(exchange)
 
     def start(self, *operands: torch.Tensor) -> tuple[PendingOps, Finish]:
@@ -50,10 +47,6 @@ class Channel:
             transport = type(transport)(exchange, transport.group, transport.device)
         if self._through_host:
             operands = tuple(operand.cpu() for operand in operands)
-        if self._yields:
-            # Let Gloo's I/O thread have this core now. If it took it in the middle of a send, it would spin
-            # on the link's lock for a whole time slice.
-            os.sched_yield()
         pending = PendingOps(transport.group, self.activity)
         finish = transport.start(pending, operands)
         if self._world.log is not None:

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -84,6 +85,17 @@ def test_gradients_that_ranks_compute_alike_are_made_equal_in_one_launch(spec, u
     found = [it.exchange.collective for it in log if it.exchange.collective.reduction == "max"]
     whole = {name for name, it in sharded.named_parameters() if it.placements[-1].is_replicate()}
     assert [(it.axes, set(it.params)) for it in found] == [(("tp",), whole)] * unified
+
+
+def test_inputs_reach_the_device_through_pinned_memory_that_the_script_cannot_change():
+    with one_rank_of(2):
+        sharded, batch = compiled(mlp, STRATEGIES["ddp"])
+        pinned = {name: tensor.pin_memory() for name, tensor in batch.items()}
+        for calls in (steady_step(sharded, batch), steady_step(sharded, pinned)):
+            assert calls.of("copy", "pinned to device") and not calls.of("copy", "pageable")
+        with mock.patch.object(torch.Tensor, "to", lambda self, *args, **kwargs: self):
+            read_later = sharded._world.upload(pinned["labels"])
+    assert read_later.data_ptr() != pinned["labels"].data_ptr() and torch.equal(read_later, batch["labels"])
 
 
 def save_and_load(folder, spec):
