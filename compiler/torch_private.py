@@ -256,9 +256,10 @@ def prefers_cudnn_attention(
     """Whether torch's own attention would take cuDNN's kernel."""
     cuda, args = torch.backends.cuda, (query, key, value, mask, dropout, causal)
     # The choice raises if there is no kernel at all.
-    return cuda.can_use_cudnn_attention(cuda.SDPAParams(*args, True)) and torch._fused_sdp_choice(
-        *args, enable_gqa=True
-    ) == int(nn.attention.SDPBackend.CUDNN_ATTENTION)
+    return (
+        cuda.can_use_cudnn_attention(cuda.SDPAParams(*args, True))
+        and torch._fused_sdp_choice(*args, enable_gqa=True) == nn.attention.SDPBackend.CUDNN_ATTENTION.value
+    )
 
 
 def redispatch(function: Any, types: Any, args: Any, kwargs: Any) -> Any:

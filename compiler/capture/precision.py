@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from shardfx.compiler.ir.dtypes import DTYPES
 from shardfx.compiler.ir.graph import Port, call, info, outputs, placeholders, tensor_type, update
 from shardfx.compiler.ir.operands import map_tensors
+from shardfx.compiler.ir.queries import parameter_behind
 from shardfx.compiler.spec import Spec
 
 # CUDA's autocast runs these in float32: the first on widened operands, the second with a `dtype` argument.
@@ -94,10 +95,10 @@ def cast_parameters(graph: fx.Graph, ports: Sequence[Port], stored: Mapping[str,
                 results[at] = cast(value, stored[port.name], value)
     graph.output_node().args = (tuple(results),)
     for node in placeholders(graph):
-        port, kind, users = info(node).port, tensor_type(node), sorted(node.users)
-        if port and port.kind == "param" and kind.dtype != stored[port.name]:
+        name, kind, users = parameter_behind(node), tensor_type(node), sorted(node.users)
+        if name and kind.dtype != stored[name]:
             if users:
                 with graph.inserting_before(users[0]):
                     seen = cast(node, kind.dtype, node if users[0].op == "output" else users[0])
                 node.replace_all_uses_with(seen, lambda user: user is not seen)  # noqa: B023
-            update(node, type=replace(kind, dtype=stored[port.name]))
+            update(node, type=replace(kind, dtype=stored[name]))

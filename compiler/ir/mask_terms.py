@@ -240,7 +240,7 @@ def _linear(value: Any, positions: Collection[View]) -> Linear | None:
     if name == "arange":
         start = 0 if node.target is aten.arange.default else node.args[0]
         step = argument(node, "step") if node.target is aten.arange.start_step else 1
-        index = {} if value.dims[0] is None else {value.dims[0]: step}
+        index: dict[Hashable, int] = {} if value.dims[0] is None else {value.dims[0]: step}
         return Counter({None: start, **index}) if type(start) is type(step) is int else None
     if name in ("add", "sub") and len(node.args) == 2:
         return _sum(*(_linear(it, positions) for it in _operands(value)), sign=1 if name == "add" else -1)

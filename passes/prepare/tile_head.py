@@ -22,6 +22,7 @@ from shardfx.compiler.ir.graph import (
     body,
     call,
     info,
+    operands,
     phase,
     remove_dead,
     shape,
@@ -36,8 +37,11 @@ aten = torch.ops.aten
 
 # Of one rank's logits in float32. About three such tensors would be alive at once.
 HOST_LIMIT_BYTES, DEVICE_LIMIT_BYTES = 2**28, 2**30
-_FACTORS = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
-_DERIVATIVES = {aten.tanh_backward.default: aten.tanh.default, aten.slice_backward.default: aten.slice.Tensor}
+_FACTORS: dict[Any, int] = {aten.mul.Tensor: 1, aten.mul.Scalar: 1, aten.div.Tensor: -1, aten.div.Scalar: -1}
+_DERIVATIVES: dict[Any, Any] = {
+    aten.tanh_backward.default: aten.tanh.default,
+    aten.slice_backward.default: aten.slice.Tensor,
+}
 
 
 def tile_head(graph: fx.Graph, parts: int, device: torch.device) -> None:
@@ -74,7 +78,7 @@ def _meaning(node: fx.Node) -> tuple[Any, ...] | None:
     if target is aten.reshape.default:
         return () if shape(node)[-1:] == shape(node.all_input_nodes[0])[-1:] else None
     if target in _FACTORS and type(node.args[1]) in (int, float) and node.args[1]:
-        return (node.args[1] ** _FACTORS[target],)  # type: ignore[operator]
+        return (argument(node, "other") ** _FACTORS[target],)
     return (target,) if target is aten.tanh.default else () if is_cast(node) else None
 
 
@@ -87,7 +91,7 @@ def _match(loss: fx.Node) -> _Match | None:
         or softmax.args[1] not in (1, -1)
     ):
         return None
-    steps, node = [], softmax.args[0]
+    steps, node = list[fx.Node](), softmax.args[0]
     while node.op == "call_function" and _meaning(node) is not None:
         steps.insert(0, node)
         node = node.args[0]
@@ -166,14 +170,15 @@ def _scale_and_cap(steps: list[fx.Node]) -> tuple[float, float | None]:
         if step.target is aten.tanh.default:
             factors.append(1.0)
         elif step.target in _FACTORS:
-            factors[-1] *= step.args[1] ** _FACTORS[step.target]  # type: ignore[operator]
+            factors[-1] *= argument(step, "other") ** _FACTORS[step.target]
     return factors[0], factors[1] if len(factors) > 1 else None
 
 
 def _rewrite(match: _Match) -> None:
     loss, product, graph = match.loss, match.product, match.loss.graph
     scores, target, ignored = (argument(loss, name) for name in ("self", "target", "ignore_index"))
-    bias, x, weight = (None, *product.args)[-3:]
+    *biases, x, weight = operands(product)
+    bias = biases[0] if biases else None
     column = TensorType((shape(scores)[0], 1), torch.promote_types(tensor_type(scores).dtype, torch.float32))
     narrow = replace(column, dtype=tensor_type(scores).dtype)
     with graph.inserting_before(loss):

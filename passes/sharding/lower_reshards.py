@@ -20,7 +20,7 @@ from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.graph import body, call, info, tensor_type
 from shardfx.compiler.ir.layout import Layout, Reduction
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.queries import REARRANGEMENTS, parameter_behind
+from shardfx.compiler.ir.queries import REARRANGEMENTS, leads_out, parameter_behind
 from shardfx.passes.sharding.plan_route import plan_route
 
 aten = torch.ops.aten
@@ -41,7 +41,7 @@ def _steps(node: fx.Node, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.d
     if info(value).layout.reduction == "logsumexp":
         value = _logsumexp(value, mesh, node)
     if role != "gradient":
-        reduce_dtype = _dtype_of_terms(value)
+        reduce_dtype = None if leads_out(node) else _dtype_of_terms(value)
     for step in plan_route(mesh, info(value).layout, info(node).layout, scatter_early and role == "gradient"):
         narrow = reduce_dtype and step.kind in _REDUCTIONS and dtype.is_floating_point
         value = _cast(value, reduce_dtype if narrow and reduce_dtype else dtype, node)

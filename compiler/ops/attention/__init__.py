@@ -108,7 +108,7 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         if torch.is_grad_enabled():
-            problem = Problem(*ctx.saved_tensors[:6], 0, *ctx.options)
+            problem = Problem._make((*ctx.saved_tensors[:6], 0, *ctx.options))
             return *differentiable_backward(problem, grad, ctx.needs_input_grad[3]), *[None] * 7
         grads = ATTENTION_BACKWARD(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[3])
         return *grads, *[None] * 7

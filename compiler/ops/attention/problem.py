@@ -71,7 +71,7 @@ class Problem(NamedTuple):
         if lengths != self.lengths:
             masks = (x if x is None else cut(x, queries, keys) for x in self[3:6])
             tensors = (self.query[:, :, queries], self.key[:, :, keys], self.value[:, :, keys], *masks)
-        return Problem(*tensors, self.seed + queries.start, self.dropout, self.scale, behind, ahead)
+        return Problem._make((*tensors, self.seed + queries.start, self.dropout, self.scale, behind, ahead))
 
     def dense(self) -> Problem:
         """With all the structure written into the mask."""

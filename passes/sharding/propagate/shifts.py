@@ -88,7 +88,7 @@ def _shard(local: Local, dim: int, margins: tuple[int, int], axes: Axes, last: i
     node, member, held = local.node, local.member(axes), local.operand_shape(0)
     before, after = margins[0] * (member == 0), margins[1] * (member == last)
     x = local.arg("grad_output" if node.target is aten.slice_backward.default else "self")
-    if node.target is aten.slice.Tensor:
+    if node.target == aten.slice.Tensor:
         return local.call(aten.slice.Tensor, x, dim, -before, held[dim] + after)
     value = argument(node, "value") if node.target is aten.constant_pad_nd.default else 0
     return local.call(
