@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardfx.compiler.capture.guards.code import likeliest_line, words
+from shardfx.compiler.capture.guards.code import is_users, likeliest_line, words
 from shardfx.compiler.capture.guards.facts import TensorFacts, is_cache, is_scalar, tensor_facts
 from shardfx.compiler.capture.guards.walker import Walk
 from shardfx.compiler.ir.graph import Origin
@@ -122,9 +122,14 @@ class State:
         ]
 
     def _is_another_threads(self, path: str) -> bool:
-        """The step cannot well have set an attribute, outside any module, whose name it does not spell."""
+        """Code that the walk has read cannot well have set an attribute whose name it does not spell."""
         places = (self.walk.places[it] for it in prefixes(path) if it in self.walk.unspelled)
-        return any(not place.scope.owned and place.table is not place.owner for place in places)
+        return any(
+            not place.scope.owned
+            and place.table is not place.owner
+            and is_users(type(place.owner).__module__)
+            for place in places
+        )
 
     def replaced(self, before: State) -> list[str]:
         return [

@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+import warnings
 
 import pytest
 import torch
@@ -45,6 +46,18 @@ def test_a_global_cache_is_emptied_together_with_its_length():
     trace(model, example)
     assert (TABLE, LENGTH) == (None, 0)
     assert_matches_eager(model, example)
+
+
+def test_a_scheduler_that_the_step_advances_is_refused():
+    schedule = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)]), 5)
+
+    def forward(self, x):
+        schedule.step()
+        return self.a(x)
+
+    with pytest.raises(CompileError, match=r"changes schedule .* on every call"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        trace(*custom(forward))
 
 
 def test_a_debuggers_trace_function_sees_the_whole_of_a_refused_call():
