@@ -70,6 +70,7 @@ _FORMULAS: dict[Any, Callable[..., int]] = {
     torch.ops.aten._grouped_mm: _grouped_matmul,
     grouped.GROUPED_MM.overloadpacket: grouped.matmul_flops,
     grouped.GROUPED_OUTER.overloadpacket: grouped.outer_flops,
+    grouped.outer_into: lambda total, *args, **kwargs: grouped.outer_flops(*args[:4]),
     head.HEAD.overloadpacket: head.forward_flops,
     head.HEAD_BACKWARD.overloadpacket: head.backward_flops,
     ATTENTION.overloadpacket: _attention,

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardfx.compiler.ir.accumulators import accumulate, mm_into
+from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ops.library import define
 
 _ALIGNMENT_BYTES = 16
@@ -68,6 +70,19 @@ GROUPED_MM = define(
 GROUPED_OUTER = define(
     "grouped_outer(Tensor left, Tensor right, Tensor ends, float load) -> Tensor", _outer, _outer_type
 )
+
+
+@declare("mutates")
+def outer_into(
+    total: Tensor, left: Tensor, right: Tensor, ends: Tensor, load: float, started: bool
+) -> Tensor:
+    """Add `GROUPED_OUTER` to a contiguous total over microbatches. A GPU has no kernel that does both."""
+    if not total.is_cpu:
+        return accumulate(total, _outer(left, right, ends, load).view(total.shape), "sum", started)
+    matrices = total.view(ends.shape[0], left.shape[1], right.shape[1])
+    for group, matrix in zip(_groups(ends), matrices, strict=True):
+        mm_into(matrix, left[group].T, right[group], started)
+    return total
 
 
 def matmul_flops(rows: Tensor, matrices: Tensor, ends: Tensor, load: float, **kwargs: Any) -> int:

@@ -21,11 +21,12 @@ from shardfx.compiler.ir.accumulators import accumulate, mm_into
 from shardfx.compiler.ir.collectives import Exchange, Parcel
 from shardfx.compiler.ir.graph import TensorType, call, info, operands, section, shape, tensor_type, update
 from shardfx.compiler.ir.queries import is_cast
+from shardfx.compiler.ops.grouped import outer_into
 
 aten = torch.ops.aten
 _ALIGNMENT_BYTES = 256
 # These give their result the memory of their first operand, if nothing else reads it.
-_CARRIERS = (aten.reshape.default, aten.addmm.default, aten.add.Tensor, accumulate, mm_into)
+_CARRIERS = (aten.reshape.default, aten.addmm.default, aten.add.Tensor, accumulate, mm_into, outer_into)
 
 
 def flatten_buckets(graph: fx.Graph, device: torch.device, same_ops: bool) -> None:

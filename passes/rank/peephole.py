@@ -38,8 +38,10 @@ from shardfx.compiler.ir.inplace import POINTWISE
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.queries import is_cast
 from shardfx.compiler.ir.sizes import slice_bounds
+from shardfx.compiler.ops.grouped import GROUPED_OUTER, outer_into
 
 aten = torch.ops.aten
+_INTO: dict[Any, Callable[..., Any]] = {aten.mm.default: mm_into, GROUPED_OUTER: outer_into}
 _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar)
 _NEUTRAL = dict.fromkeys((*_SCALINGS, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar), 1)
 
@@ -193,16 +195,16 @@ def _fuse_accumulation(node: fx.Node) -> fx.Node | None:
         return len(value.users) == 1 and section(value) == section(node)
 
     product = term.all_input_nodes[0] if term.target is aten.reshape.default and is_private(term) else term
-    if product.target is aten.mm.default and is_private(product):
+    if product.target in _INTO and is_private(product):
         # Where the product is, so that none of its operands has to live longer.
         if total > product:
             product.prepend(total)
         with node.graph.inserting_before(product):
             return call(
                 node.graph,
-                mm_into,
+                _INTO[product.target],
                 (total, *product.args, started),
-                info(node).but(origin=info(product).origin),
+                info(node).but(origin=info(product).origin, ragged=info(product).ragged),
             )
     if is_cast(term) and is_private(term):
         narrow, wide = (tensor_type(it).dtype for it in (term.all_input_nodes[0], term))

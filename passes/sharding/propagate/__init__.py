@@ -69,7 +69,9 @@ def propagate(
             update(value, layout=assignment.result_layout(index))
     fallbacks = {offer.op.node for offer in blocked if not offer.op.has_rule}
     unruled = fallbacks | {op.node for op in state.ops if not op.has_rule and op.node in dependencies.inputs}
-    return Propagated(_origins(fallbacks), _origins(unruled), working_axes, _origins(unrouted(blocked)))
+    return Propagated(
+        _origins(fallbacks), _origins(unruled), working_axes, _origins(unrouted(graph, blocked))
+    )
 
 
 def _origins(nodes: set[fx.Node]) -> tuple[Origin, ...]:

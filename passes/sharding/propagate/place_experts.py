@@ -37,6 +37,7 @@ from shardfx.passes.sharding.propagate.spread import Offer, Spread
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
 Splits = tuple[Split, ...]
+_CHEAP = (*REARRANGEMENTS, aten.expand.default, aten._to_copy.default, aten.sum.dim_IntList)
 
 
 class Travel(NamedTuple):
@@ -54,9 +55,8 @@ class Travel(NamedTuple):
                 "Write method=gather, or leave cuda_graphs out.",
             )
         # 200 us at 10 GB/s, and 100 us at 2,500 GB/s.
-        return Travel(
-            asked.method if asked else None, math.inf if replayed else 2e6 if device.type == "cpu" else 2.5e8
-        )
+        wait_bytes = 2e6 if device.type == "cpu" else 2.5e8
+        return Travel(asked.method if asked else None, math.inf if replayed else wait_bytes)
 
 
 def place_experts(
@@ -82,11 +82,13 @@ def place_experts(
     spread.run()
 
 
-def unrouted(blocked: Iterable[Offer]) -> set[fx.Node]:
+def unrouted(graph: fx.Graph, blocked: Iterable[Offer]) -> set[fx.Node]:
     """The grouped matmuls that a split could not reach, because their routing was not recognised."""
-    stopped = descendants((offer.op.node for offer in blocked if offer.dim == 0), lambda node: True)
-    products = (node for node in stopped if node.target is GROUPED_MM and info(node).phase == "forward")
-    return {node for node in products if not is_routed(node)}
+    products = {
+        node for node in graph.find_nodes(op="call_function", target=GROUPED_MM) if not is_routed(node)
+    }
+    stopped = (offer.op.node for offer in blocked if offer.dim == 0)
+    return products and products & descendants(stopped, lambda node: True)
 
 
 def _axes(splits: Iterable[Split]) -> set[str]:
@@ -117,9 +119,8 @@ class _Layer:
             weights = argument(node, "matrices")
             name = parameter_behind(weights)
             layout = state.layout(weights) or (params[name] if name else Layout())
-            self.experts = (
-                layout.of_dim(0) if _are_runs(layout.of_dim(0), shape(weights)[0], state.mesh) else ()
-            )
+            if _are_runs(layout.of_dim(0), shape(weights)[0], state.mesh):
+                self.experts = layout.of_dim(0)
         # An axis that splits the experts' features, as under sequence parallelism, cannot split rows too.
         grouped = (ops[node] for node in region.calls(GROUPED_MM))
         taken = _axes(it.split for op in grouped for it in op.factor_splits if it.factor in ("k", "n"))
@@ -230,6 +231,3 @@ class _Layer:
                     found.add(op)
                     waiting += filter(per_route, (*op.operands, *op.results.values()))
         return found
-
-
-_CHEAP = (*REARRANGEMENTS, aten.expand.default, aten._to_copy.default, aten.sum.dim_IntList)

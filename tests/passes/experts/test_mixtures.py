@@ -57,6 +57,12 @@ def test_each_of_two_ranks_does_half_of_the_work(spec):
     assert share_of_flops(assert_parity(model, spec, example), model, example) < 0.52
 
 
+def test_experts_gradients_are_added_to_their_totals_as_they_are_computed():
+    run = check("mixtral", "mesh dp=2\ninput ** (dp, ...)\nmicrobatches 2")
+    names = [op_name(node) for node in body(run.partition.program(0).graph)]
+    assert (names.count("outer_into"), names.count("grouped_outer")) == (2, 0)
+
+
 def test_gathering_sends_a_row_for_each_token_and_not_for_each_route():
     run = check("qwen3_moe", EP + METHODS[0], k=3)
     tokens_bytes = 2 * 7 * 24 * 4
