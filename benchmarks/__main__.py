@@ -10,11 +10,11 @@ import platform
 import torch
 import transformers
 
-from benchmarks import compiling, memory, planning, steps
+from benchmarks import compiling, lengths, memory, planning, steps
 from benchmarks.contestants import SIZES
 
 CHOICES = {
-    "parts": ("steps", "memory", "compiling", "planning"),
+    "parts": ("steps", "lengths", "memory", "compiling", "planning"),
     "models": tuple(SIZES),
     "modes": ("eager", "compiled"),
     "strategies": tuple(steps.HEATS),
@@ -37,6 +37,11 @@ def main() -> None:
             rounds = options.rounds or (60 if model == "small" else 10)
             for strategy in options.strategies:
                 steps.race(strategy, SIZES[model], mode == "compiled", rounds)
+    if "lengths" in options.parts:
+        for mode in options.modes:
+            steps.heading(f"small Llama, new lengths, {mode}")
+            for strategy in options.strategies:
+                lengths.race(strategy, SIZES["small"], mode == "compiled", options.rounds)
     if "memory" in options.parts:
         memory.measure(f"{options.models[-1]} Llama, eager", SIZES[options.models[-1]])
     if "compiling" in options.parts:

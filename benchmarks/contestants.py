@@ -7,7 +7,8 @@ this rank's loss (None where a rank does not see it).
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -15,11 +16,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
+from torch.nn import functional
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import shardfx
 
 Step = Callable[[], torch.Tensor | None]
+Batch = dict[str, torch.Tensor]
 MICROBATCHES = 4
 
 
@@ -54,6 +57,7 @@ class Job:
     device: torch.device
     compiled: bool = False
     dtype: torch.dtype = torch.float32
+    lengths: tuple[int, ...] = ()  # of padded batches, one a step, in place of one batch of `size.seq`
 
     def model(self) -> LlamaForCausalLM:
         config = LlamaConfig(
@@ -68,41 +72,55 @@ class Job:
         torch.manual_seed(0)
         return LlamaForCausalLM(config).to(self.device, self.dtype)
 
-    def tokens(self) -> torch.Tensor:
-        size, generator = self.size, torch.Generator().manual_seed(1)
-        return torch.randint(size.vocabulary, (size.batch, size.seq), generator=generator).to(self.device)
-
-    def own_tokens(self) -> torch.Tensor:
-        return self.tokens().chunk(dist.get_world_size())[dist.get_rank()].clone()
+    def batches(self, own: bool = False) -> Iterator[Batch]:
+        """Whole batches, or with `own` this rank's rows of them."""
+        size, generator, found = self.size, torch.Generator().manual_seed(1), []
+        for length in self.lengths or (size.seq,):
+            tokens = torch.randint(size.vocabulary, (size.batch, length), generator=generator)
+            batch = {"input_ids": tokens, "labels": tokens}
+            if self.lengths:
+                # Every second row is short. Ranks and microbatches then have equally many labels, as the
+                # peers need, since they average their losses.
+                mask = torch.ones_like(tokens)
+                mask[1::2, length * 2 // 3 :] = 0
+                batch |= {"attention_mask": mask, "labels": tokens.where(mask == 1, -100)}
+            count, index = (dist.get_world_size(), dist.get_rank()) if own else (1, 0)
+            found.append(
+                {name: it.chunk(count)[index].to(self.device, copy=True) for name, it in batch.items()}
+            )
+        return itertools.cycle(found)
 
     def compile(self, function: Callable, **options: str) -> Callable:
-        return torch.compile(function, dynamic=False, **options) if self.compiled else function
+        return (
+            torch.compile(function, dynamic=None if self.lengths else False, **options)
+            if self.compiled
+            else function
+        )
 
     def mesh(self) -> dist.DeviceMesh:
         return init_device_mesh(self.device.type, (dist.get_world_size(),))
 
 
 def ours(spec: str, job: Job, cuda_graphs: bool = False) -> Step:
-    tokens = job.tokens()
-    batch = {"input_ids": tokens, "labels": tokens}
+    batch, batches = next(job.batches()), job.batches()
     backend = "inductor" if job.compiled else "eager"
     sharded = shardfx.compile(
         job.model(), spec, example=batch, backend=backend, device=job.device, cuda_graphs=cuda_graphs
     )
-    return _stepping(sharded, lambda: sharded.forward_backward(**batch))
+    return _stepping(sharded, lambda: sharded.forward_backward(**next(batches)))
 
 
 def alone(job: Job, **options: str) -> Step:
     """The floor: each process trains on its share of the batch, and none communicates."""
     model = job.model()
-    return _training(model, job.compile(model, **options), job.own_tokens())
+    return _training(model, job.compile(model, **options), job.batches(own=True))
 
 
 def ddp(job: Job) -> Step:
     model = nn.parallel.DistributedDataParallel(
         job.model(), gradient_as_bucket_view=True, broadcast_buffers=False
     )
-    return _training(model, job.compile(model), job.own_tokens())
+    return _training(model, job.compile(model), job.batches(own=True))
 
 
 def fsdp2(job: Job) -> Step:
@@ -115,7 +133,7 @@ def fsdp2(job: Job) -> Step:
     model.loss_function = job.compile(model.loss_function)
     for block in model.model.layers:
         fully_shard(block, mesh=mesh)
-    return _training(fully_shard(model, mesh=mesh), model, job.own_tokens())
+    return _training(fully_shard(model, mesh=mesh), model, job.batches(own=True))
 
 
 def dtensor_tp(job: Job, shared_inputs: bool = False) -> Step:
@@ -139,7 +157,7 @@ def dtensor_tp(job: Job, shared_inputs: bool = False) -> Step:
     model, mesh = job.model(), job.mesh()
     for block in model.model.layers:
         parallel.parallelize_module(block, mesh, plan)
-    return _training(model, job.compile(model), job.tokens())
+    return _training(model, job.compile(model), job.batches())
 
 
 class _Stage(nn.Module):
@@ -161,9 +179,10 @@ class _Stage(nn.Module):
 
 
 def pipelining_1f1b(job: Job) -> Step:
+    """A stage takes one shape, so all batches are padded to the longest. Causal attention needs no mask."""
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-    rank, count, model, tokens = dist.get_rank(), dist.get_world_size(), job.model(), job.tokens()
+    rank, count, model, batches = dist.get_rank(), dist.get_world_size(), job.model(), job.batches()
     module = _Stage(model, rank, count)
     module.forward = job.compile(module.forward)
     loss = job.compile(functools.partial(model.loss_function, vocab_size=job.size.vocabulary))
@@ -171,16 +190,21 @@ def pipelining_1f1b(job: Job) -> Step:
 
     def forward_backward() -> torch.Tensor | None:
         losses: list[torch.Tensor] = []
-        last = {"target": tokens, "losses": losses} if rank == count - 1 else {}
+        batch = next(batches)
+        tokens, labels = batch["input_ids"], batch["labels"]
+        if job.lengths:
+            margin = (0, max(job.lengths) - tokens.shape[1])
+            tokens, labels = functional.pad(tokens, margin), functional.pad(labels, margin, value=-100)
+        last = {"target": labels, "losses": losses} if rank == count - 1 else {}
         schedule.step(*([tokens] if rank == 0 else []), **last, return_outputs=False)
         return torch.stack(losses).mean() if losses else None
 
     return _stepping(module, forward_backward)
 
 
-def _training(model: nn.Module, forward: Callable, tokens: torch.Tensor) -> Step:
+def _training(model: nn.Module, forward: Callable, batches: Iterator[Batch]) -> Step:
     def forward_backward() -> torch.Tensor:
-        loss = forward(input_ids=tokens, labels=tokens).loss
+        loss = forward(**next(batches)).loss
         loss.backward()
         return loss
 

@@ -29,7 +29,7 @@ def _train(device: torch.device, name: str, size: Size) -> tuple[int, int]:
 
 def _planned_activation_bytes(spec: str, size: Size) -> int:
     job = Job(size, torch.device("cpu"))
-    example = dict.fromkeys(("input_ids", "labels"), job.tokens())
+    example = next(job.batches())
     plan = shardfx.plan(job.model(), spec, example=example, world_size=2)
     return memory(plan._partition.program(0), pairwise=True).activation_bytes
 

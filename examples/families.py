@@ -17,12 +17,14 @@ DECODER = WORDS | LAYERS | {"num_key_value_heads": 2}
 
 
 def tokens():
-    return torch.randint(3, VOCABULARY, (ROWS, TOKENS))
+    """Rows of different lengths, padded with 0."""
+    lengths = torch.randint(TOKENS // 4, TOKENS + 1, (ROWS, 1))
+    return torch.randint(3, VOCABULARY, (ROWS, TOKENS)).where(torch.arange(TOKENS) < lengths, 0)
 
 
 def text():
     ids = tokens()
-    return {"input_ids": ids, "labels": ids}
+    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.where(ids != 0, -100)}
 
 
 def images():
@@ -47,8 +49,8 @@ def mixtral():
 
 
 def bert():
-    ids, masked = tokens(), torch.rand(ROWS, TOKENS) < 0.15
-    batch = {"input_ids": ids.masked_fill(masked, 1), "labels": ids.masked_fill(~masked, -100)}
+    batch, masked = text(), torch.rand(ROWS, TOKENS) < 0.15
+    batch["input_ids"][masked], batch["labels"][~masked] = 1, -100
     return hf.BertForMaskedLM(hf.BertConfig(**WORDS, **LAYERS)), batch
 
 
@@ -72,7 +74,7 @@ def whisper():
     for side in ("encoder", "decoder"):
         sizes |= {f"{side}_layers": 2, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 128}
     config = hf.WhisperConfig(**WORDS, **sizes, decoder_start_token_id=1, begin_suppress_tokens=None)
-    batch = {"input_features": torch.randn(ROWS, 16, 40), "labels": tokens()}
+    batch = {"input_features": torch.randn(ROWS, 16, 40), "labels": text()["labels"]}
     return hf.WhisperForConditionalGeneration(config), batch
 
 
@@ -103,7 +105,7 @@ def transformer():
     """torch's own, which computes no loss. So the loss is a function, which is compiled with the model."""
 
     def loss(model, source, target):
-        mask = nn.Transformer.generate_square_subsequent_mask(TOKENS - 1, device=target.device)
+        mask = nn.Transformer.generate_square_subsequent_mask(target.shape[1] - 1, device=target.device)
         return functional.mse_loss(model(source, target[:, :-1], tgt_mask=mask), target[:, 1:])
 
     model = nn.Transformer(64, 4, 2, 2, dim_feedforward=128, batch_first=True)

@@ -2,10 +2,12 @@
 
 import subprocess
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from benchmarks import gpu_check, slow_link, steps
+from benchmarks import gpu_check, lengths, slow_link, steps
 from benchmarks.contestants import Size
 from tests.support import ranks
 
@@ -62,3 +64,13 @@ def test_the_gpu_check_fails_plainly_without_a_gpu(monkeypatch):
     monkeypatch.setattr("sys.argv", ["gpu_check"])
     with pytest.raises(SystemExit, match="No GPU found, so nothing was checked"):
         gpu_check.main()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", ["fsdp", "pp"])
+def test_they_train_the_same_model_on_new_lengths_too(strategy):
+    peers, ours = steps.HEATS[strategy]
+    names = [*peers, ours[0]]
+    by_rank = ranks.run(2, lengths.heat, CPU, names, replace(TINY, batch=8), False, lengths.lengths(4, 9), 2)
+    losses = [steps.Result.of([rank[name] for rank in by_rank]).loss for name in names]
+    assert losses == pytest.approx([losses[-1]] * len(names), rel=1e-5)

@@ -22,7 +22,7 @@ def folder(tmp_path_factory):
     import transformers
 
     folder = tmp_path_factory.mktemp("model")
-    (folder / "text.txt").write_text(" ".join(WORDS * 40))
+    (folder / "text.txt").write_text("\n\n".join(" ".join(WORDS[: 2 + at % 6]) for at in range(13)))
     words = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({word: at for at, word in enumerate(WORDS)}, "one")
     )
@@ -43,7 +43,7 @@ def finetune(size, strategy, folder, *options):
         folder,
         "--text",
         folder / "text.txt",
-        "--seq=8",
+        "--batch=4",
         "--steps=4",
         "--lr=0.01",
         *options,
@@ -73,12 +73,15 @@ def test_from_pretrained_loads_the_exported_model(folder, tmp_path):
 
     output = finetune(2, "fsdp", folder, "--export", tmp_path)
     model, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, output_loading_info=True)
-    tokens = transformers.AutoTokenizer.from_pretrained(tmp_path)((folder / "text.txt").read_text()).input_ids
+    sentences = (folder / "text.txt").read_text().split("\n\n")
+    rows = transformers.AutoTokenizer.from_pretrained(tmp_path)(sentences).input_ids
     torch.manual_seed(0)
-    rows = torch.tensor(tokens).view(-1, 8)
-    ids = rows[torch.randperm(len(rows))[:8]]
+    held = [torch.tensor([rows[at]]) for at in torch.randperm(len(rows))[:4]]
+    # Each row by itself, with no padding.
+    total = sum(model(ids, labels=ids).loss.item() * (ids.numel() - 1) for ids in held)
     assert not any(report.values())
-    assert model(ids, labels=ids).loss.item() == pytest.approx(held_out(output)[1], abs=1e-3)
+    assert total / sum(ids.numel() - 1 for ids in held) == pytest.approx(held_out(output)[1], abs=1e-3)
+    assert len(set(re.findall(r"\d+ x \d+ tokens", output))) > 1
 
 
 @pytest.mark.parametrize(
