@@ -31,7 +31,7 @@ class CompileRequest:
     batch: Batch
     device: torch.device
     stages: Stages | None = None
-    recomputed: frozenset[str] = frozenset()  # module names
+    recomputed: Mapping[str, bool] = field(default_factory=dict)  # by module: whether it keeps its matmuls
     verified: bool = False  # run the verifier after each pass
     replayed: bool = False  # from a CUDA graph, so a step cannot wait for the device
     like_ddp: bool = False  # a loss outside the graph takes the results, so each rank gets its own rows

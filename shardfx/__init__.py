@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from shardfx.compiler.spec import Spec, parse
     from shardfx.model import ShardedModel, compile
     from shardfx.planning import Plan, plan
+    from shardfx.searching import search
     from shardfx.verification import verify
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "register_rule",
     "save",
     "save_safetensors",
+    "search",
     "verify",
 ]
 
@@ -65,6 +67,7 @@ _HOMES = {
     "register_rule": "shardfx.compiler.rules",
     "save": "shardfx.checkpoints",
     "save_safetensors": "shardfx.checkpoints",
+    "search": "shardfx.searching",
     "verify": "shardfx.verification",
 }
 

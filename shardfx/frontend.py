@@ -83,7 +83,9 @@ class Compiler:
         autograd: bool = False,
         runs: bool = True,
         replayed: bool = False,
+        traced: tuple[Signature, Trace] | None = None,
     ) -> None:
+        """`traced` is of the call that will be compiled first, where that has been traced already."""
         self._runs = runs  # or only plans
         self._replayed = replayed
         self.spec, self.mesh = spec, spec.build_mesh(world_size)
@@ -92,13 +94,15 @@ class Compiler:
         self._observe = None if dump is None else self._write_dump
         self._verified = verified or bool(os.environ.get("SHARDFX_VERIFY"))
         self._modules = [name for name, _ in model.named_modules() if name]
-        self._recomputed = frozenset(
-            name for pattern in spec.recompute for name in pattern.select(self._modules, "module")
-        )
+        self._recomputed = {
+            name: it.keeps_matmuls
+            for it in spec.recompute
+            for name in it.pattern.select(self._modules, "module")
+        }
         self._storage: dict[str, Storage] | None = None
         self._stages: Stages | None = None
         # Kept from planning stages, for the first compile.
-        self._example: tuple[Signature, Trace] | None = None
+        self._example = traced
         self._prepared: dict[fx.Graph, fx.Graph] = {}
         self._padding = Padding(spec.pads)
         self._trainable = trainable_memory(model)

@@ -8,6 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import astuple
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -17,7 +18,9 @@ from shardfx.autograd import Autograd
 from shardfx.backends import choose_backend
 from shardfx.compiler.capture import bind
 from shardfx.compiler.capture.call import Loss
+from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError, RunError
+from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.spec import Spec, load_spec
 from shardfx.compiler.torch_private import share_members
 from shardfx.frontend import Compiler, split_example
@@ -29,6 +32,7 @@ from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model import gather, gradients, init_weights, unsharded
 from shardfx.runtime.model.members import check_shardable, describe_members
 from shardfx.runtime.model.shards import Shards
+from shardfx.searching import complete, hardware_at_hand
 from shardfx.step_cache import StepCache
 
 Batch = TypeVar("Batch")
@@ -87,7 +91,21 @@ def compile(
         options |= {"strict": strict, "has an example": example is not None, "has a loss": loss is not None}
         options["autograd"] = autograd
         roll.facts += _setup_facts(model, spec, options)
-        roll.note = torch.initial_seed() if seed is None else seed
+        if spec.mesh.auto and local_inputs:
+            raise spec.mesh.span.error(
+                "with local_inputs, the whole batch would depend on the mesh that the search chooses",
+                "Write a spec for your whole batch with `shardfx search`, and pass that.",
+            )
+        # Rank 0's figures serve all, so that all find the same spec.
+        figures = astuple(hardware_at_hand(world.device)) if spec.mesh.auto else ()
+        roll.note = [torch.initial_seed() if seed is None else seed, figures]
+    seed, figures = roll.notes[0]
+    with world.roll_call("compile") as roll:
+        mode: Mode = "train" if loss or not autograd else "autograd"
+        spec = complete(model, spec, arguments, loss, world.size, world.device, Hardware(*figures), mode)
+        roll.facts.append(
+            Facts("found different specs", "Run the same model code on all.", {"spec": str(spec)})
+        )
         compiler = Compiler(
             model,
             spec,
@@ -99,7 +117,6 @@ def compile(
             dump=dump,
             autograd=autograd,
         )
-    seed = roll.notes[0]
     inputs = Inputs(spec, compiler.mesh, compiler.data_axes, local_inputs, world.rank)
     whole_arguments = arguments
     if arguments is not None:

@@ -16,7 +16,7 @@ from shardfx.compiler.cost import op_cost
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.cost.memory import Memory, memory
 from shardfx.compiler.cost.representatives import representatives
-from shardfx.compiler.cost.step_time import simulate
+from shardfx.compiler.cost.step_time import Simulation, simulate
 from shardfx.compiler.cost.unknown_cost import of_unknown_cost
 from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.ir.mesh import Mesh
@@ -53,10 +53,11 @@ def plan(
     kind = str(device).lower().partition(":")[0]
     if kind not in ("cuda", "cpu"):
         raise ValueError(f'there is no plan for the device {device!r}. Pass "cuda" or "cpu".')
-    compiler = Compiler(
-        model, load_spec(spec), loss=loss, world_size=world_size, device=torch.device(kind), runs=False
-    )
+    from shardfx.searching import complete  # which makes plans itself
+
     args, kwargs = split_example(example)
+    spec = complete(model, load_spec(spec), (args, kwargs), loss, world_size, torch.device(kind))
+    compiler = Compiler(model, spec, loss=loss, world_size=world_size, device=torch.device(kind), runs=False)
     return Plan(compiler.compile("train", args, kwargs).partition)
 
 
@@ -67,10 +68,43 @@ class Plan:
         """Given a request, it holds no graphs of ranks until it is asked for a figure."""
         self._source = source
         self._memories: dict[int, Memory] = {}
+        self._simulations: dict[Hardware, Simulation] = {}
 
     @functools.cached_property
     def _partition(self) -> Partitioned:
         return self._source if isinstance(self._source, Partitioned) else Partitioned(self._source)
+
+    @property
+    def spec(self) -> Spec:
+        """The spec, with ordinary statements in place of `mesh auto` and `tensor`."""
+        return self._source.spec
+
+    def step_seconds(self, hardware: Hardware | None = None) -> float:
+        """An estimate for the whole step, with a fused AdamW."""
+        return sum(self.seconds_by_cause(hardware).values())
+
+    def seconds_by_cause(self, hardware: Hardware | None = None) -> dict[str, float]:
+        """`step_seconds` as its busiest stage spends it."""
+        hardware = hardware or Hardware()
+        simulation = self._simulation(hardware)
+        track = max(simulation.tracks, key=lambda it: it.compute_seconds)
+        # AdamW reads a parameter, its gradient and two moments, and writes three of them.
+        updated_bytes = 7 * max(self._memory(it.rank).gradient_bytes for it in simulation.tracks)
+        return {
+            "compute": track.compute_seconds,
+            "collectives": track.exposed_seconds,
+            "the pipeline's bubble": simulation.bubble(track) * simulation.step_seconds,
+            "the optimizer": updated_bytes / (hardware.memory_gb_per_s * 1e9),
+        }
+
+    def needed_bytes(self) -> int:
+        """The peak of the fullest rank, with AdamW's state."""
+        ranks = (it.rank for program in self._stage_programs() for it in representatives(program))
+        return max(it.peak_bytes + it.adamw_bytes for it in map(self._memory, ranks))
+
+    def fits(self, hardware: Hardware | None = None) -> bool:
+        """Whether every rank has room for `needed_bytes`."""
+        return self.needed_bytes() <= (hardware or Hardware()).usable_bytes
 
     def collectives(self, rank: int = 0) -> list[Communication]:
         """Every communication of `rank`, in the order it starts them."""
@@ -106,7 +140,7 @@ class Plan:
         """Graphviz source for a chart of what each stage does when, estimated for `hardware`."""
         pipeline = self._partition.spec.pipeline
         title = f"mesh {self._partition.mesh}" + (f", schedule {pipeline.schedule}" if pipeline else "")
-        return timeline(simulate(self._stage_programs(), hardware or Hardware()), title)
+        return timeline(self._simulation(hardware or Hardware()), title)
 
     def __str__(self) -> str:
         return self.summary()
@@ -132,13 +166,18 @@ class Plan:
             )
         return self._memories[rank]
 
+    def _simulation(self, hardware: Hardware) -> Simulation:
+        if hardware not in self._simulations:
+            self._simulations[hardware] = simulate(self._stage_programs(), hardware)
+        return self._simulations[hardware]
+
     def _stage_programs(self) -> list[Program]:
         mesh, pipeline = self._partition.mesh, self._partition.spec.pipeline
         return [self._program(rank) for rank in mesh.group((pipeline.axis,) if pipeline else (), 0)]
 
     def _figures(self, hardware: Hardware) -> Figures:
         partition, programs = self._partition, self._stage_programs()
-        simulation = simulate(programs, hardware)
+        simulation = self._simulation(hardware)
         ranks = []
         for program, track in zip(programs, simulation.tracks, strict=True):
             for it in representatives(program):

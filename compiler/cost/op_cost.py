@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from collections.abc import Callable
@@ -15,10 +16,20 @@ from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.accumulators import mm_into
 from shardfx.compiler.ir.collectives import Exchange
-from shardfx.compiler.ir.graph import TensorType, body, info, op_name, operands, result_types, tensor_type
+from shardfx.compiler.ir.graph import (
+    TensorType,
+    argument,
+    body,
+    info,
+    op_name,
+    operands,
+    result_types,
+    shape,
+    tensor_type,
+)
 from shardfx.compiler.ir.program import Call, Program
 from shardfx.compiler.ir.queries import only_renames
-from shardfx.compiler.ir.sizes import at_hints
+from shardfx.compiler.ir.sizes import at_hints, hint
 from shardfx.compiler.ops import grouped, head
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
 
@@ -89,23 +100,51 @@ def is_compute(node: fx.Node) -> bool:
 
 
 def compute_seconds(node: fx.Node, hardware: Hardware) -> float:
-    """max(FLOPs / rate, bytes read and written / memory bandwidth)"""
+    """launch + max(FLOPs / rate, bytes read and written / memory bandwidth)"""
     if not is_compute(node):
         return 0.0
     types = [kind for value in (node, *node.all_input_nodes) for kind in result_types(value) if kind]
     seconds = sum(kind.nbytes for kind in types) / (hardware.memory_gb_per_s * 1e9)
-    if count := flops(node):
+    if count := flops(node) * _unmasked_share(node):
         narrow = tensor_type(operands(node)[1]).dtype.itemsize < 4
         seconds = max(seconds, count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12))
-    return seconds
+    return seconds + hardware.launch_us * 1e-6
+
+
+def _unmasked_share(node: fx.Node) -> float:
+    """Attention's kernels skip the keys that are behind a window or ahead of a causal query."""
+    if node.target not in (ATTENTION, ATTENTION_BACKWARD):
+        return 1.0
+    queries, keys = (hint(shape(argument(node, name))[2]) for name in ("query", "key"))
+    behind, ahead = (
+        keys + queries if it is None else hint(it)
+        for it in (argument(node, "behind"), argument(node, "ahead"))
+    )
+    # The middle query stands for all.
+    return float(max(0, min(keys, queries / 2 + ahead + 0.5) - max(0, queries / 2 - behind - 0.5)) / keys)
 
 
 def exchange_seconds(what: Exchange, hardware: Hardware) -> float:
-    """hops * latency + bytes sent / bandwidth, with the hops of a tree and the bytes of a ring."""
-    hosts = {rank // hardware.ranks_per_host for rank in (what.group[0], what.group[-1])}
-    gb_per_s = hardware.link_gb_per_s if len(hosts) == 1 else hardware.network_gb_per_s
-    hops = math.ceil(math.log2(len(what.group))) * (2 if what.collective.kind == "all_reduce" else 1)
-    return hops * hardware.latency_us * 1e-6 + what.sent_bytes / (gb_per_s * 1e9)
+    group, kind = what.group, what.collective.kind
+    first = what.rank - what.rank % hardware.ranks_per_host
+    in_host = bisect.bisect_left(group, first + hardware.ranks_per_host) - bisect.bisect_left(group, first)
+    # NCCL reduces along trees where rings would be slow, but gathers and scatters only in rings.
+    hops = {"all_reduce": 2 * math.ceil(math.log2(len(group))), "all_to_all": 1}.get(kind, len(group) - 1)
+    return ring_seconds(
+        hint(what.sent_bytes),
+        hops,
+        len(group),
+        1 if kind == "all_to_all" and in_host < len(group) else in_host,
+        hardware,
+    )
+
+
+def ring_seconds(sent_bytes: float, hops: float, size: int, in_host: int, hardware: Hardware) -> float:
+    """hops * latency + bytes / bandwidth. Between hosts, a ring has the network of all its ranks on one."""
+    gb_per_s = hardware.link_gb_per_s
+    if in_host < size:
+        gb_per_s = min(gb_per_s, in_host * hardware.network_gb_per_s)
+    return hops * hardware.latency_us * 1e-6 + sent_bytes / (gb_per_s * 1e9)
 
 
 def by_block(program: Program, cost: Callable[[fx.Node], _Cost]) -> list[_Cost | int]:

@@ -101,6 +101,8 @@ def _run(
         elif isinstance(instruction, Start):
             (handle,), what = instruction.results, instruction.exchange.collective
             seconds = exchange_seconds[id(instruction.exchange)]
+            track.compute_seconds += hardware.contention * seconds
+            track.spend(action, hardware.contention * seconds)
             channel = what.axes, what.kind == "recv", what.peer
             begin = max(track.end_seconds, free_at.get(channel, 0.0))
             ends[handle] = free_at[channel] = begin + seconds

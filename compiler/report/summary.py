@@ -99,7 +99,7 @@ def _memory(figures: Figures) -> list[str]:
         sizes = it.parameter_bytes, it.gradient_bytes, it.activation_bytes, it.peak_bytes, it.adamw_bytes
         rows.append([f"  {_who(rank)}", *map(bytes_text, (*sizes, it.peak_bytes + it.adamw_bytes))])
     most = max(rank.memory.peak_bytes + rank.memory.adamw_bytes for rank in figures.ranks)
-    limit = figures.hardware.memory_gb * 1e9
+    limit = figures.hardware.usable_bytes
     if most <= limit:
         verdict = f"Fits: tensors take {most / limit:.0%} of {bytes_text(limit)} a rank."
     else:
@@ -122,7 +122,7 @@ def _time(figures: Figures) -> list[str]:
     rows = [[f"  {_who(rank)}", *(cell(rank) for cell in columns.values())] for rank in figures.ranks]
     hardware = " ".join(f"{name}={value:g}" for name, value in asdict(figures.hardware).items())
     model = (
-        "* An estimate, not a measurement. An op takes max(FLOPs / rate, bytes / memory bandwidth), and a "
+        "* An estimate, not a measurement. An op takes a launch + max(FLOPs / rate, bytes / memory bandwidth), and a "
         f"collective takes hops * latency + bytes / link bandwidth, beside compute. Hardware: {hardware}"
     )
     return [

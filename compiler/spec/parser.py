@@ -17,6 +17,7 @@ from shardfx.compiler.spec.reader import WHOLE_WORDS, Reader
 from shardfx.compiler.spec.source import MAX_TEXT_BYTES, Source, Span
 from shardfx.compiler.spec.syntax import Tree, subtrees, tokens
 from shardfx.compiler.spec.values import (
+    AUTO_AXES,
     MAX_RANKS,
     UNIT_BYTES,
     Annotation,
@@ -35,9 +36,11 @@ from shardfx.compiler.spec.values import (
     Pipeline,
     Precision,
     Prefetch,
+    Recompute,
     Schedule,
     Side,
     Spec,
+    Tensor,
 )
 
 MAX_AXES = 16
@@ -107,7 +110,8 @@ def _spec(source: Source, statements: list[Tree]) -> Spec:
         prefetch=one("prefetch", _prefetch) or Prefetch(span=mesh.span),
         microbatches=one("microbatches", _microbatches) or Microbatches(span=(pipeline or mesh).span),
         pipeline=pipeline,
-        recompute=tuple(read.pattern(tokens(statement)[1]) for statement in each("recompute")),
+        recompute=tuple(_recompute(read, statement) for statement in each("recompute")),
+        tensor=one("tensor", _tensor),
         precision=one("precision", _precision),
         pads=tuple(_pad(read, statement) for statement in each("pad")),
         attention=one("attention", _attention),
@@ -154,6 +158,8 @@ def parse_pattern(text: str) -> Pattern:
 
 
 def _mesh(read: Reader, statement: Tree) -> MeshSpec:
+    if not subtrees(statement):
+        return MeshSpec(AUTO_AXES, (1, 1, None, 1, 1, 1), auto=True, span=read.span(statement))
     sizes: dict[str, int | None] = {}
     for option in subtrees(statement):
         axis, size = tokens(option)
@@ -247,6 +253,16 @@ def _pipeline(read: Reader, statement: Tree) -> Pipeline:
             )
     split = tuple(map(read.pattern, options.get("split", ())))
     return Pipeline(axis, schedule, split, chunks, span=read.span(statement))
+
+
+def _recompute(read: Reader, statement: Tree) -> Recompute:
+    options = read.options(statement, "keep")
+    keeps = bool(options and read.choice(options["keep"][0], ("matmuls",), "value"))
+    return Recompute(read.pattern(tokens(statement)[1]), keeps, span=read.span(statement))
+
+
+def _tensor(read: Reader, statement: Tree) -> Tensor:
+    return Tensor(read.axis(tokens(statement)[1]), span=read.span(statement))
 
 
 def _precision(read: Reader, statement: Tree) -> Precision:

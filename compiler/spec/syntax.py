@@ -15,7 +15,7 @@ from shardfx.compiler.spec.source import Source, suggestion
 Tree = lark.Tree[lark.Token]
 
 _FORMS = {
-    "mesh": "mesh AXIS=N ..., as in mesh dp=4 tp=2",
+    "mesh": "mesh AXIS=N ..., as in mesh dp=4 tp=2, or mesh auto",
     "input": "input PATTERN LAYOUT, as in input ** (dp, ...)",
     "pad": "pad PATTERN VALUE [dim=N] [side=right|left] [multiple=N], as in pad labels -100",
     "param": "param PATTERN LAYOUT, as in param **.q_proj.weight (tp, _)",
@@ -25,7 +25,8 @@ _FORMS = {
     "prefetch": "prefetch [forward=N] [backward=N] [at=pre|post]",
     "microbatches": "microbatches N [exact=false]",
     "pipeline": "pipeline AXIS [schedule=NAME] [split=MODULE,...] [chunks=N]",
-    "recompute": "recompute PATTERN, as in recompute layers.*",
+    "recompute": "recompute PATTERN [keep=matmuls], as in recompute layers.*",
+    "tensor": "tensor AXIS, as in tensor tp",
     "precision": "precision compute=bf16 [reduce=fp32] [params=bf16]",
     "attention": "attention method=gather|ring|all_to_all",
     "experts": "experts method=gather|all_to_all",

@@ -11,6 +11,8 @@ from shardfx.compiler.spec.patterns import Pattern
 from shardfx.compiler.spec.source import Span
 
 MAX_RANKS = 2**20
+# Those of `mesh auto`: stages, replicas, data, context, experts and tensors.
+AUTO_AXES = ("pp", "rep", "dp", "cp", "ep", "tp")
 UNIT_BYTES = {"B": 1, "KB": 10**3, "KiB": 2**10, "MB": 10**6, "MiB": 2**20, "GB": 10**9, "GiB": 2**30}
 
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
@@ -32,8 +34,11 @@ class _Written:
 class MeshSpec(_Written):
     axes: Axes
     sizes: tuple[int | None, ...]  # None for `*`
+    auto: bool = False
 
     def __str__(self) -> str:
+        if self.auto:
+            return "mesh auto"
         sizes = (f"{axis}={size or '*'}" for axis, size in zip(self.axes, self.sizes, strict=True))
         return f"mesh {' '.join(sizes)}"
 
@@ -138,6 +143,23 @@ class Pipeline(_Written):
 
 
 @dataclass(frozen=True)
+class Recompute(_Written):
+    pattern: Pattern
+    keeps_matmuls: bool = False
+
+    def __str__(self) -> str:
+        return f"recompute {self.pattern}" + " keep=matmuls" * self.keeps_matmuls
+
+
+@dataclass(frozen=True)
+class Tensor(_Written):
+    axis: str
+
+    def __str__(self) -> str:
+        return f"tensor {self.axis}"
+
+
+@dataclass(frozen=True)
 class Precision(_Written):
     compute: Dtype
     reduce: Dtype | None = None
@@ -177,11 +199,21 @@ class Spec:
     prefetch: Prefetch = Prefetch()
     microbatches: Microbatches = Microbatches()
     pipeline: Pipeline | None = None
-    recompute: tuple[Pattern, ...] = ()
+    recompute: tuple[Recompute, ...] = ()
     precision: Precision | None = None
     pads: tuple[Pad, ...] = ()
     attention: Attention | None = None
     experts: Experts | None = None
+    tensor: Tensor | None = None
+
+    @property
+    def named_axes(self) -> set[str]:
+        """The axes that statements other than the mesh name."""
+        layouts = (it.layout.entries for it in (*self.inputs, *self.params, *self.outputs))
+        axes = {axis for entries in layouts for entry in entries for axis in entry or ()}
+        return axes.union(
+            self.fsdp.axes if self.fsdp else (), (it.axis for it in (self.pipeline, self.tensor) if it)
+        )
 
     @property
     def fsdp_stage(self) -> int:
@@ -205,7 +237,7 @@ class Spec:
             world_size = fixed
         elif world_size is None:
             raise mesh.span.error(
-                "the * in this mesh needs a world size",
+                f"{'mesh auto' if mesh.auto else 'the * in this mesh'} needs a world size",
                 "Give one (world_size=N, or --world-size N on the command line), or write a number for *.",
             )
         elif world_size % fixed:
@@ -220,6 +252,7 @@ class Spec:
             self.mesh,
             *(f"input {annotation}" for annotation in self.inputs),
             *self.pads,
+            self.tensor,
             *(f"param {annotation}" for annotation in self.params),
             *(f"output {annotation}" for annotation in self.outputs),
             self.fsdp,
@@ -227,7 +260,7 @@ class Spec:
             self.prefetch if self.prefetch != Prefetch() else None,
             self.microbatches if self.microbatches != Microbatches() else None,
             self.pipeline,
-            *(f"recompute {pattern}" for pattern in self.recompute),
+            *self.recompute,
             self.precision,
             self.attention,
             self.experts,

@@ -5,18 +5,19 @@ Graphs are functional and random ops are hashes, so a copy updates no buffer and
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from torch import fx
 
+from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.edit import copy_for_users
-from shardfx.compiler.ir.graph import Info, body, info, phase
+from shardfx.compiler.ir.graph import Info, body, info, is_getitem, phase
 from shardfx.compiler.ir.queries import is_cast, is_view, parameter_behind
 
 
-def recompute_modules(graph: fx.Graph, modules: Collection[str]) -> None:
-    """Keep only what enters and leaves each of `modules`."""
+def recompute_modules(graph: fx.Graph, modules: Mapping[str, bool]) -> None:
+    """Keep only what enters and leaves each of `modules`, and its matmuls' results where it maps to true."""
     regions = {
         node: info(node).origin.within(modules) for node in body(graph) if node.target is not markers.emit
     }
@@ -27,7 +28,14 @@ def recompute_modules(graph: fx.Graph, modules: Collection[str]) -> None:
             for user in node.users
         )
 
-    inner = {node for node, region in regions.items() if region and _is_forward(node) and not escapes(node)}
+    def is_kept(node: fx.Node, region: str) -> bool:
+        return escapes(node) or (
+            modules[region] and flops(node.all_input_nodes[0] if is_getitem(node) else node) > 0
+        )
+
+    inner = {
+        node for node, region in regions.items() if region and _is_forward(node) and not is_kept(node, region)
+    }
     copy_for_users(graph, inner, phase, _in_backward, lambda user, node: regions[user] == regions[node])
 
 

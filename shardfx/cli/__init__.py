@@ -11,8 +11,9 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
-from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.cost.hardware import NAMED, Hardware
 from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.spec import Spec, find_errors, parse, read_spec
 
@@ -84,7 +85,8 @@ def _parser() -> argparse.ArgumentParser:
                 default="cuda",
                 help="what to plan for (default: cuda)",
             )
-        sub.add_argument("spec", metavar="SPEC", help="a spec file")
+        optional: dict[str, Any] = {"nargs": "?", "default": "mesh auto"} if name == "search" else {}
+        sub.add_argument("spec", metavar="SPEC", help="a spec file", **optional)
         sub.add_argument(
             "--world-size", type=_positive, metavar="N", help="the ranks that a * in the mesh fills"
         )
@@ -102,6 +104,10 @@ def _parser() -> argparse.ArgumentParser:
     timeline = command("timeline", "draw the estimated timeline of a pipeline's step")
     _add_output(timeline)
     _add_hardware(timeline)
+    search = command("search", "find the fastest specs that fit, keeping whatever SPEC states")
+    search.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the best spec here")
+    _add_hardware(search)
+
     command("verify", "run every rank in one process, and exit 1 unless the numbers equal eager PyTorch's")
     return parser
 
@@ -132,13 +138,14 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
 
 def _add_hardware(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("hardware, for estimates")
+    group.add_argument("--hardware", choices=NAMED, type=str.lower, help="its figures are then the defaults")
     for figure in fields(Hardware):
         group.add_argument(
             "--" + figure.name.replace("_", "-"),
             type=_positive if isinstance(figure.default, int) else float,
-            default=figure.default,
+            default=argparse.SUPPRESS,
             metavar="N",
-            help=f"{figure.metadata['help']} (default: %(default)g)",
+            help=f"{figure.metadata['help']} (default: {figure.default:g})",
         )
 
 

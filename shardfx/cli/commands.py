@@ -3,30 +3,41 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import fields
+import os
+from dataclasses import fields, replace
+from pathlib import Path
+
+import torch
 
 import shardfx
 from shardfx.cli import load_model
+from shardfx.cli.search_table import table
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.report.draw.dot import check_picture_path, write_picture
 from shardfx.compiler.spec import Spec, parse_pattern
+from shardfx.frontend import split_example
 from shardfx.planning import check_pass, check_rank
+from shardfx.searching import Search
+from shardfx.searching.subject import Subject
 
 
 def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
     """What to print, and the exit status."""
     # Options are checked first, because the rest can take a minute.
     try:
-        hardware = Hardware(
-            **{it.name: vars(options)[it.name] for it in fields(Hardware) if it.name in options}
+        named = Hardware.named(options.hardware) if vars(options).get("hardware") else Hardware()
+        hardware = replace(
+            named, **{it.name: vars(options)[it.name] for it in fields(Hardware) if it.name in options}
         )
         if options.command == "graph":
             _check_graph_options(options, mesh)
     except ValueError as error:
         raise ShardfxError(str(error)) from None
-    if "output" in options:
+    if options.command == "search":
+        _check_spec_path(options.output)
+    elif "output" in options:
         check_picture_path(options.output)
 
     print("Building the model...")
@@ -38,6 +49,14 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
         return f"{report}\n", 0 if report.ok else 1
 
     print("Tracing and partitioning...")
+    if options.command == "search" or spec.mesh.auto:
+        subject = Subject(it.model, spec, split_example(it.example), it.loss, torch.device(options.device))
+        search = Search(subject, mesh.world_size, hardware, lambda step: print(f"{step}..."))
+        spec = search.best()[0].spec
+        if options.command == "search":
+            if options.output:
+                options.output.write_text(str(spec), "utf-8")
+            return table(search.planned, hardware), 0
     plan = shardfx.plan(
         it.model, spec, example=it.example, loss=it.loss, world_size=mesh.world_size, device=options.device
     )
@@ -59,3 +78,8 @@ def _check_graph_options(options: argparse.Namespace, mesh: Mesh) -> None:
         check_pass(options.after)
     if options.module is not None:
         parse_pattern(options.module)
+
+
+def _check_spec_path(path: Path | None) -> None:
+    if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise ShardfxError(f"cannot write {path}. Name a file in a folder that exists and can be written.")

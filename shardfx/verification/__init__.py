@@ -25,6 +25,7 @@ from shardfx.passes.request import Backend
 from shardfx.planning import Plan
 from shardfx.runtime.execute.in_process import simulate
 from shardfx.runtime.model.members import check_shardable
+from shardfx.searching import complete
 from shardfx.shapes.padding import Padding
 from shardfx.verification.reference import named_results, run_eagerly
 
@@ -70,6 +71,7 @@ def verify(
     call = Padding(spec.pads).apply(bind(model, loss, "train", args, kwargs))
     values = _values(model, call.tensors)
     check_shardable(model)
+    spec = complete(model, spec, (args, kwargs), loss, world_size, torch.device("cpu"))
     compiler = Compiler(
         model, spec, loss=loss, world_size=world_size, device=torch.device("cpu"), verified=True
     )

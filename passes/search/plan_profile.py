@@ -1,0 +1,123 @@
+"""The few figures of a whole step from which the cost of any split of it can be estimated."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import fx
+
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.cost.op_cost import compute_seconds, flops, is_compute
+from shardfx.compiler.ir.graph import (
+    body,
+    info,
+    outputs,
+    phase,
+    placeholders,
+    result_types,
+    shape,
+)
+from shardfx.compiler.ir.queries import (
+    Dependencies,
+    is_cast,
+    is_view,
+    memory_bases,
+    only_renames,
+    parameter_behind,
+)
+from shardfx.compiler.ops.attention import ATTENTION
+from shardfx.compiler.ops.grouped import GROUPED_MM
+from shardfx.passes.search.plan_tensor import TensorPlan
+
+
+@dataclass(frozen=True)
+class Profile:
+    rows: int
+    tokens: int  # of attention's queries, or 0
+    layer_names: tuple[str, ...]
+    expert_names: tuple[str, ...]  # the parameters with a matrix for each expert
+    experts: int
+    dense_bytes: int  # of the other parameters
+    expert_bytes: int
+    trainable_share: float
+    cast_share: float  # the size of a weight as it is computed with, over that as it is stored
+    tensor_share: float  # of the time, that tensor parallelism splits
+    summed_bytes: int
+    stream_bytes: int  # of what one layer hands to the next, over all layers
+    passing_bytes: int  # of one layer's activations, which backward needs at once
+    # On one rank, by what is recomputed.
+    seconds: Mapping[str, float]
+    launches: Mapping[str, int]
+    kept_bytes: Mapping[str, int]
+
+    @property
+    def layers(self) -> int:
+        return len(self.layer_names)
+
+
+def profile(graph: fx.Graph, rows: int, tensor: TensorPlan, hardware: Hardware) -> Profile:
+    nodes, dependencies, bases = body(graph), Dependencies.of(graph), memory_bases(graph)
+    seconds = {node: compute_seconds(node, hardware) for node in nodes if is_compute(node)}
+    forward = [node for node in nodes if phase(node) == "forward" and not dependencies.is_weight(node)]
+    readers = (node for node in nodes if phase(node) == "backward" and not info(node).port)
+    saved = {bases[value] for node in readers for value in node.all_input_nodes}.intersection(forward)
+    layered = {node for node in forward if info(node).layer}
+    stream = {
+        bases[value]
+        for node in forward
+        for value in node.all_input_nodes
+        if value in layered and info(value).layer != info(node).layer and not info(node).port
+    }
+    products = {node for node in layered if flops(node)}
+    again = {"": set(), "matmuls": layered - products, "all": layered}
+    kept = {"": saved, "matmuls": saved - layered | stream | products, "all": saved - layered | stream}
+    by_layer = Counter[str]()
+    for node in saved:
+        by_layer[info(node).layer] += _bytes(node)
+
+    params = {name: node for node in placeholders(graph) if (name := parameter_behind(node))}
+    grouped = [node.args[1] for node in forward if node.target is GROUPED_MM]
+    experts = {name: params[name] for it in grouped if (name := _stored(it))}  # type: ignore[arg-type]
+    all_bytes, expert_bytes = (sum(map(_bytes, it.values())) for it in (params, experts))
+    trained = sum(_bytes(it) for it in outputs(graph) if (port := info(it).port) and port.kind == "grad")
+    used = sum(min([_bytes(it), *map(_bytes, filter(is_cast, it.users))]) for it in params.values())
+    split = sum(time for node, time in seconds.items() if info(node).origin.position in tensor.positions)
+    return Profile(
+        rows=rows,
+        tokens=max(
+            (shape(node.all_input_nodes[0])[2] for node in forward if node.target is ATTENTION), default=0
+        ),
+        layer_names=tuple(dict.fromkeys(filter(None, (info(node).layer for node in forward)))),
+        expert_names=tuple(experts),
+        experts=min((shape(node)[0] for node in experts.values()), default=0),
+        dense_bytes=all_bytes - expert_bytes,
+        expert_bytes=expert_bytes,
+        trainable_share=trained / all_bytes,
+        cast_share=used / all_bytes,
+        tensor_share=split / sum(seconds.values()),
+        summed_bytes=tensor.summed_bytes,
+        stream_bytes=sum(map(_bytes, stream)),
+        passing_bytes=max(by_layer.values(), default=0),
+        seconds={
+            key: sum(seconds.values()) + sum(seconds.get(it, 0) for it in more) for key, more in again.items()
+        },
+        launches={key: len(seconds) + len(more & seconds.keys()) for key, more in again.items()},
+        kept_bytes={key: sum(map(_bytes, values)) for key, values in kept.items()},
+    )
+
+
+def _bytes(node: fx.Node) -> int:
+    """A part of a tuple counts by itself."""
+    return (
+        0
+        if isinstance(info(node).type, tuple) and not only_renames(node)
+        else sum(kind.nbytes for kind in result_types(node) if kind)
+    )
+
+
+def _stored(weight: fx.Node) -> str | None:
+    while weight.op == "call_function" and (is_view(weight) or is_cast(weight)):
+        weight = weight.all_input_nodes[0]
+    return parameter_behind(weight)

@@ -1,0 +1,112 @@
+"""Write what the planners chose as ordinary statements, with few patterns."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from dataclasses import replace
+from typing import TypeVar
+
+from shardfx.compiler.errors import SpecError
+from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.mesh import Axes
+from shardfx.compiler.ir.printing import numberless
+from shardfx.compiler.spec import (
+    Annotation,
+    Fsdp,
+    LayoutSpec,
+    MeshSpec,
+    Pattern,
+    Pipeline,
+    Spec,
+    parse_pattern,
+)
+from shardfx.compiler.spec.values import Recompute
+from shardfx.passes.search.plan_candidates import Candidate
+
+_Value = TypeVar("_Value", bound=Hashable)
+
+
+def patterns(values: Mapping[str, _Value], names: Collection[str]) -> Iterator[tuple[Pattern, _Value]]:
+    """Patterns that match just the names in `values`, out of `names`, each for those with one value.
+
+    A name that no pattern can spell is left out.
+    """
+    families = defaultdict(list)
+    for name in names:
+        families[numberless(name)].append(name)
+    texts: dict[str, _Value] = {}
+    for family, members in families.items():
+        chosen = {
+            name: values[name] for name in members if name in values and not re.search(r"[\s(){},=*#]", name)
+        }
+        alike = len(chosen) == len(members) and len(set(chosen.values())) == 1
+        texts |= {family: chosen[members[0]]} if alike else chosen
+    # Siblings share a line, as in `layers.*.attention.{q,k,v}.weight`.
+    lines = defaultdict(list)
+    for text, value in texts.items():
+        *parent, module, leaf = ["", *text.split(".")]
+        lines[tuple(parent), leaf if module else text, value].append(module)
+    for (parents, leaf, value), modules in lines.items():
+        for some in (modules[at : at + 16] for at in range(0, len(modules), 16)):
+            middle = some[0] if len(some) == 1 else f"{{{','.join(some)}}}"
+            with contextlib.suppress(SpecError):  # too long, or with an empty segment
+                yield parse_pattern(".".join(filter(None, (*parents, middle, leaf)))), value
+
+
+def annotations(dims: Mapping[str, tuple[Axes, ...]], names: Collection[str]) -> tuple[Annotation, ...]:
+    return tuple(Annotation(pattern, LayoutSpec(entries)) for pattern, entries in patterns(dims, names))
+
+
+def param_dims(
+    shapes: Mapping[str, Shape], by_axis: Mapping[str, Mapping[str, int]]
+) -> dict[str, tuple[Axes, ...]]:
+    """From the dim that each axis splits of each parameter. The first axis to take a dim has it."""
+    found: dict[str, list[Axes]] = {}
+    for axis, dims in by_axis.items():
+        for name, dim in dims.items():
+            entries = found.setdefault(name, [()] * len(shapes[name]))
+            entries[dim] = entries[dim] or (axis,)
+    return {name: tuple(entries) for name, entries in found.items()}
+
+
+def input_dims(
+    it: Candidate, shapes: Mapping[str, Shape], rows: int, tokens: int
+) -> dict[str, tuple[Axes, ...]]:
+    data = tuple(axis for axis in ("rep", "dp", "ep") if it.sizes[axis] > 1)
+    found = {}
+    for name, sizes in shapes.items():
+        wanted = [(data, rows), (("cp",) * (it.cp > 1), tokens), *[((), 0)] * len(sizes)]
+        found[name] = tuple(
+            axes if size == length else () for size, (axes, length) in zip(sizes, wanted, strict=False)
+        )
+    return {name: dims for name, dims in found.items() if any(dims)}
+
+
+def write(
+    it: Candidate,
+    given: Spec,
+    inputs: tuple[Annotation, ...],
+    params: tuple[Annotation, ...],
+    layers: Collection[Pattern],
+) -> Spec:
+    """`given` with the candidate's choice for whatever it leaves out."""
+    sizes = {axis: size for axis, size in it.sizes.items() if size > 1 or axis in given.named_axes} or {
+        "dp": 1
+    }
+    sharded = tuple(axis for axis in ("dp", "cp", "ep") if it.sizes[axis] > 1)
+    pipeline = Pipeline("pp", it.schedule, chunks=2 if it.schedule == "interleaved" else 1)
+    recompute = tuple(Recompute(layer, it.recomputed == "matmuls") for layer in layers if it.recomputed)
+    return replace(
+        given,
+        mesh=MeshSpec(tuple(sizes), tuple(sizes.values()), span=given.mesh.span),
+        inputs=given.inputs or inputs,
+        params=params + given.params,
+        tensor=None,
+        fsdp=replace(given.fsdp or Fsdp(sharded), stage=it.stage) if it.stage else given.fsdp,
+        microbatches=replace(given.microbatches, count=it.microbatches),
+        pipeline=given.pipeline or (pipeline if it.pp > 1 else None),
+        recompute=given.recompute or recompute,
+    )

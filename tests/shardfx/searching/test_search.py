@@ -1,0 +1,92 @@
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import shardfx
+from shardfx.cli import main
+from tests.support import ranks
+from tests.support.models import Mlp, build
+
+H100 = shardfx.Hardware.named("h100")
+
+
+def large(rows=16):
+    with torch.device("meta"):
+        model, tokens = Mlp(width=2048, hidden=8192, depth=4), torch.zeros(rows, 1024, dtype=torch.long)
+    return model, {"input_ids": tokens, "labels": tokens + 0}
+
+
+def search(spec="mesh auto", hardware=H100, rows=16):
+    model, example = large(rows)
+    return shardfx.search(model, spec, example=example, world_size=4, hardware=hardware)
+
+
+def test_plans_fit_and_come_fastest_first_with_specs_that_give_them_again():
+    plans = search()
+    seconds = [plan.step_seconds(H100) for plan in plans]
+    assert len({plan.spec for plan in plans}) > 3 and seconds == sorted(seconds)
+    assert all(plan.fits(H100) and plan.spec.precision is None and plan.spec.microbatches.exact for plan in plans)
+    model, example = large()
+    assert shardfx.plan(model, str(plans[0].spec), example=example).step_seconds(H100) == seconds[0]
+    by_hand = shardfx.plan(model, "mesh dp=4\ninput ** (dp, ...)\nfsdp dp", example=example)
+    assert seconds[0] <= by_hand.step_seconds(H100)
+
+
+def test_less_memory_gives_a_leaner_spec_and_too_little_says_what_is_lacking():
+    roomy = search()[0].needed_bytes()
+    tight = replace(H100, memory_gb=roomy / 2e9, slack=0)
+    assert search(hardware=tight)[0].needed_bytes() <= roomy / 2
+    with pytest.raises(shardfx.CompileError, match=r"No spec fits 4 ranks.* too much\.\nBy estimate \d+ ranks would do"):
+        search(hardware=replace(tight, memory_gb=0.45))
+
+
+def test_fewer_rows_than_ranks_are_split_in_other_ways():
+    plan = search(rows=1)[0]
+    whole = shardfx.plan(large(1)[0], "mesh dp=1", example=large(1)[1])
+    assert plan.flops() < 0.3 * whole.flops()
+
+
+@pytest.mark.parametrize("line", ["microbatches 2", "pipeline pp schedule=gpipe", "fsdp dp stage=2", "recompute layers.0"])
+def test_what_the_user_wrote_stays(line):
+    assert all(line in str(plan.spec) for plan in search(f"mesh auto\n{line}"))
+
+
+def test_a_model_that_mixes_samples_gets_no_microbatches():
+    model = nn.Sequential(*(it for _ in range(4) for it in (nn.Linear(64, 64), nn.BatchNorm1d(64))))
+    slow = replace(H100, link_gb_per_s=1e-3, launch_us=0)
+    plans = shardfx.search(
+        model, example=(torch.ones(8, 64),), loss=lambda it, x: it(x).sin().sum(), world_size=2, hardware=slow
+    )
+    assert {plan.spec.microbatches.count for plan in plans} == {1}
+
+
+def train_on_auto():
+    model, example, _ = build("mlp", batch=8)
+    expected = model(**example).item()
+    with pytest.raises(shardfx.SpecError, match="the whole batch would depend on the mesh"):
+        shardfx.compile(model, "mesh auto", example=example, local_inputs=True, device="cpu")
+    sharded = shardfx.compile(model, "mesh auto", example=example, device="cpu")
+    assert sharded.forward_backward(**example).item() == pytest.approx(expected)
+    return str(sharded.plan.spec)
+
+
+def test_every_rank_finds_the_same_spec_and_trains_on_it():
+    first, second = ranks.run(2, train_on_auto)
+    assert first == second and "auto" not in first
+
+
+def test_the_command_prints_why_runners_up_lost_and_writes_the_best(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.path", [*sys.path])
+    best = tmp_path / "best.shard"
+    assert main(["search", f"{__file__}:large", "--world-size=2", "--hardware=H100", "-o", str(best)]) == 0
+    printed = capsys.readouterr()
+    assert "the best" in printed.out and " more in " in printed.out and "candidate 2" in printed.err
+    assert printed.out.endswith(best.read_text()) and shardfx.parse(best.read_text()).build_mesh(2)
+
+
+def test_an_axis_may_still_be_called_auto():
+    assert shardfx.parse("mesh auto=2").mesh.axes == ("auto",)
+    assert str(shardfx.parse("MESH Auto  # for me")) == "mesh auto\n"
