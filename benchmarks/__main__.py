@@ -6,15 +6,59 @@ import argparse
 import itertools
 import os
 import platform
+from collections.abc import Callable
 
 import torch
 import transformers
 
-from benchmarks import compiling, lengths, memory, planning, steps
+from benchmarks import (
+    compiling,
+    experts,
+    guards,
+    lengths,
+    long_context,
+    loops,
+    memory,
+    planning,
+    published,
+    slow_link,
+    steps,
+)
 from benchmarks.contestants import SIZES
 
+SMALL, ROUNDS = SIZES["small"], 60
+
+
+def _steps(options: argparse.Namespace) -> None:
+    for model, mode in itertools.product(options.models, options.modes):
+        steps.heading(f"{model} Llama, {mode}")
+        rounds = options.rounds or (ROUNDS if model == "small" else 10)
+        for strategy in options.strategies:
+            steps.race(strategy, SIZES[model], mode == "compiled", rounds)
+
+
+def _lengths(options: argparse.Namespace) -> None:
+    for mode in options.modes:
+        steps.heading(f"small Llama, new lengths, {mode}")
+        for strategy in options.strategies:
+            lengths.race(strategy, SMALL, mode == "compiled", options.rounds)
+
+
+PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
+    "steps": _steps,
+    "slow-link": lambda it: slow_link.measure(it.strategies, it.rounds or ROUNDS),
+    "lengths": _lengths,
+    "loops": lambda it: loops.measure("small Llama, own loop", SMALL, it.rounds or ROUNDS),
+    "guards": lambda it: guards.measure("small Llama, fsdp", SMALL, it.rounds or 1000),
+    "experts": lambda it: experts.measure(it.rounds or 10),
+    "long-context": lambda it: long_context.measure(),
+    "memory": lambda it: memory.measure(f"{it.models[-1]} Llama, eager", SIZES[it.models[-1]]),
+    "compiling": lambda it: compiling.measure(f"{it.models[0]} Llama, fsdp", SIZES[it.models[0]]),
+    "planning": lambda it: planning.report(),
+    "published": lambda it: published.report(),
+}
 CHOICES = {
-    "parts": ("steps", "lengths", "memory", "compiling", "planning"),
+    "parts": tuple(PARTS),
     "models": tuple(SIZES),
     "modes": ("eager", "compiled"),
     "strategies": tuple(steps.HEATS),
@@ -31,24 +75,8 @@ def main() -> None:
         parser.error("--rounds must be at least 2, to give a spread")
     versions = f"torch {torch.__version__}, transformers {transformers.__version__}"
     print(f"{versions}, {platform.machine()} with {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
-    if "steps" in options.parts:
-        for model, mode in itertools.product(options.models, options.modes):
-            steps.heading(f"{model} Llama, {mode}")
-            rounds = options.rounds or (60 if model == "small" else 10)
-            for strategy in options.strategies:
-                steps.race(strategy, SIZES[model], mode == "compiled", rounds)
-    if "lengths" in options.parts:
-        for mode in options.modes:
-            steps.heading(f"small Llama, new lengths, {mode}")
-            for strategy in options.strategies:
-                lengths.race(strategy, SIZES["small"], mode == "compiled", options.rounds)
-    if "memory" in options.parts:
-        memory.measure(f"{options.models[-1]} Llama, eager", SIZES[options.models[-1]])
-    if "compiling" in options.parts:
-        compiling.measure(f"{options.models[0]} Llama, fsdp", SIZES[options.models[0]])
-    if "planning" in options.parts:
-        print()
-        planning.main()
+    for part in options.parts:
+        PARTS[part](options)
 
 
 if __name__ == "__main__":

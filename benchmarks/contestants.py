@@ -107,20 +107,20 @@ def ours(spec: str, job: Job, cuda_graphs: bool = False) -> Step:
     sharded = shardfx.compile(
         job.model(), spec, example=batch, backend=backend, device=job.device, cuda_graphs=cuda_graphs
     )
-    return _stepping(sharded, lambda: sharded.forward_backward(**next(batches)))
+    return stepping(sharded, lambda: sharded.forward_backward(**next(batches)))
 
 
 def alone(job: Job, **options: str) -> Step:
     """The floor: each process trains on its share of the batch, and none communicates."""
     model = job.model()
-    return _training(model, job.compile(model, **options), job.batches(own=True))
+    return training(model, job.compile(model, **options), job.batches(own=True))
 
 
 def ddp(job: Job) -> Step:
     model = nn.parallel.DistributedDataParallel(
         job.model(), gradient_as_bucket_view=True, broadcast_buffers=False
     )
-    return _training(model, job.compile(model), job.batches(own=True))
+    return training(model, job.compile(model), job.batches(own=True))
 
 
 def fsdp2(job: Job) -> Step:
@@ -133,7 +133,7 @@ def fsdp2(job: Job) -> Step:
     model.loss_function = job.compile(model.loss_function)
     for block in model.model.layers:
         fully_shard(block, mesh=mesh)
-    return _training(fully_shard(model, mesh=mesh), model, job.batches(own=True))
+    return training(fully_shard(model, mesh=mesh), model, job.batches(own=True))
 
 
 def dtensor_tp(job: Job, shared_inputs: bool = False) -> Step:
@@ -157,7 +157,7 @@ def dtensor_tp(job: Job, shared_inputs: bool = False) -> Step:
     model, mesh = job.model(), job.mesh()
     for block in model.model.layers:
         parallel.parallelize_module(block, mesh, plan)
-    return _training(model, job.compile(model), job.batches())
+    return training(model, job.compile(model), job.batches())
 
 
 class _Stage(nn.Module):
@@ -199,19 +199,19 @@ def pipelining_1f1b(job: Job) -> Step:
         schedule.step(*([tokens] if rank == 0 else []), **last, return_outputs=False)
         return torch.stack(losses).mean() if losses else None
 
-    return _stepping(module, forward_backward)
+    return stepping(module, forward_backward)
 
 
-def _training(model: nn.Module, forward: Callable, batches: Iterator[Batch]) -> Step:
+def training(model: nn.Module, forward: Callable, batches: Iterator[Batch]) -> Step:
     def forward_backward() -> torch.Tensor:
         loss = forward(**next(batches)).loss
         loss.backward()
         return loss
 
-    return _stepping(model, forward_backward)
+    return stepping(model, forward_backward)
 
 
-def _stepping(model: nn.Module, forward_backward: Step) -> Step:
+def stepping(model: nn.Module, forward_backward: Step) -> Step:
     # One fused call cannot take both DTensors and plain tensors.
     groups = [[it for it in model.parameters() if isinstance(it, DTensor) == kind] for kind in (True, False)]
     optimizer = torch.optim.AdamW([{"params": group} for group in groups if group], lr=1e-4, fused=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import functools
 import statistics
 import tempfile
@@ -14,7 +13,7 @@ from transformers.distributed import DistributedConfig
 
 import shardfx
 from benchmarks import steps
-from benchmarks.contestants import Job, Size, Step, _stepping, _training
+from benchmarks.contestants import Job, Size, Step, stepping, training
 from benchmarks.launch import launch
 
 SIZE = Size(hidden=256, intermediate=512, vocabulary=2048, batch=8, seq=128, layers=4)
@@ -51,16 +50,15 @@ def _model(size: Size) -> transformers.MixtralForCausalLM:
 
 
 def _ours(spec: str, job: Job) -> Step:
-    batch = {"input_ids": job.tokens(), "labels": job.tokens()}
+    batch = next(job.batches())
     sharded = shardfx.compile(_model(job.size), spec, example=batch, device=job.device)
-    return _stepping(sharded, lambda: sharded.forward_backward(**batch))
+    return stepping(sharded, lambda: sharded.forward_backward(**batch))
 
 
 def _peer(options: dict, job: Job, folder: str) -> Step:
     config = DistributedConfig(ep_size=2, **options)
     model = transformers.MixtralForCausalLM.from_pretrained(folder, distributed_config=config).train()
-    tokens = job.own_tokens() if "fsdp_size" in options else job.tokens()
-    return _training(model, model, tokens)
+    return training(model, model, job.batches(own="fsdp_size" in options))
 
 
 def _heat(device: torch.device, names: list[str], size: Size, folder: str, rounds: int) -> dict:
@@ -94,9 +92,3 @@ def measure(rounds: int = 10, names: tuple[str, ...] = (*PEERS, *SPECS)) -> None
     for name in names:
         first, second = (rank[name]["cpu"] for rank in by_rank)
         print(f"  {name:<28}{1e3 * first:>12.0f}{1e3 * second:>9.0f}{max(first, second) / unsplit:>27.2f}")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.experts", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=10)
-    measure(parser.parse_args().rounds)

@@ -1,11 +1,7 @@
-"""The share of a training run that guards and audits take, with and without an annealed loss weight.
-
-python -m benchmarks.guards [STEPS]
-"""
+"""The share of a training run that guards and audits take, with and without an annealed loss weight."""
 
 from __future__ import annotations
 
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,13 +9,13 @@ from collections.abc import Callable
 import torch
 
 import shardfx
-from benchmarks.contestants import SIZES, SPECS, Job, Size
+from benchmarks.contestants import SPECS, Job, Size
 from benchmarks.launch import launch
 
 
 def _run(device: torch.device, size: Size, steps: int, annealed: bool) -> dict[str, float]:
     job, weight, spent = Job(size, device), 1.0, Counter()
-    batch = (job.tokens(),)
+    batch = (next(job.batches())["input_ids"],)
 
     def loss(model: torch.nn.Module, tokens: torch.Tensor) -> torch.Tensor:
         return weight * model(tokens, labels=tokens).loss
@@ -56,7 +52,3 @@ def measure(title: str, size: Size, steps: int = 1000) -> None:
         name = "annealed loss weight" if annealed else "constant settings"
         counts = f"{found['calls of audits']:>9}{found['compiles']:>9}"
         print(f"  {name:<32}{found['all'] / steps * 1e3:>9.0f}{shares}{counts}", flush=True)
-
-
-if __name__ == "__main__":
-    measure("small Llama, fsdp", SIZES["small"], *map(int, sys.argv[1:]))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import time
 from collections.abc import Sequence
 
@@ -58,11 +57,3 @@ def measure(steps: int = 2, methods: Sequence[str] = METHODS, seqs: Sequence[int
         alone = alone or seconds
         ratio = f"{seconds / alone:.2f}" if seq == COMPARED_SEQ else ""
         print(f"  {name:<28}{seq:>8}{seconds:>8.1f}{ratio:>18}{grown / 1e6:>16.0f}", flush=True)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser("python -m benchmarks.long_context", description=__doc__)
-    parser.add_argument("--steps", type=int, default=2)
-    parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
-    parser.add_argument("--seqs", nargs="*", type=int, default=OTHER_SEQS)
-    measure(**vars(parser.parse_args()))

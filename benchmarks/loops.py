@@ -15,7 +15,7 @@ import transformers
 
 import shardfx
 from benchmarks import steps
-from benchmarks.contestants import SPECS, Job, Size, Step, _stepping, _training
+from benchmarks.contestants import SPECS, Job, Size, Step, stepping, training
 from benchmarks.launch import launch
 from shardfx.integrations.transformers import Trainer
 
@@ -24,10 +24,10 @@ def own_loop(autograd: bool, job: Job) -> Step:
     sharded = shardfx.compile(
         job.model(), SPECS["fsdp"], device=job.device, local_inputs=True, autograd=autograd
     )
-    tokens = job.own_tokens()
+    batches = job.batches(own=True)
     if autograd:
-        return _training(sharded, sharded, tokens)
-    return _stepping(sharded, lambda: sharded.forward_backward(input_ids=tokens, labels=tokens))
+        return training(sharded, sharded, batches)
+    return stepping(sharded, lambda: sharded.forward_backward(**next(batches)))
 
 
 def trainer(spec: str | None, job: Job) -> Step:
@@ -40,7 +40,7 @@ def trainer(spec: str | None, job: Job) -> Step:
             turns.acquire()
 
     os.environ.update(RANK=str(dist.get_rank()), WORLD_SIZE=str(dist.get_world_size()))
-    rows = [{"input_ids": row, "labels": row} for row in job.tokens().cpu()]
+    rows = [{"input_ids": row, "labels": row} for row in next(job.batches())["input_ids"].cpu()]
     arguments = transformers.TrainingArguments(
         tempfile.gettempdir(),
         use_cpu=job.device.type == "cpu",

@@ -76,9 +76,9 @@ def measure(make: Callable[..., Callable[[], object]], *case: int) -> tuple[floa
         return process.submit(_timed, make, *case).result()
 
 
-def main() -> None:
+def report() -> None:
     yardstick, _ = measure(fake_step, *CASES[0])
-    print(f"Planning Llama-3-8B: sequence {SEQ}, mesh pp=4 dp=* tp=8, fsdp")
+    print(f"\nPlanning Llama-3-8B: sequence {SEQ}, mesh pp=4 dp=* tp=8, fsdp")
     print(f"One forward and backward on fake tensors takes {yardstick:.2f} CPU seconds.")
     print("layers   ranks  microbatches  CPU seconds  over the fake step  over the first  peak GB")
     first = None
@@ -87,7 +87,3 @@ def main() -> None:
         first = first or seconds
         times = f"{seconds:13.1f}{seconds / yardstick:20.2f}{seconds / first:16.2f}"
         print(f"{layers:6}{32 * dp:8}{microbatches:14}{times}{peak_bytes / 1e9:9.2f}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,4 +1,4 @@
-"""The cost model beside runs that others have published: `python -m benchmarks.published`.
+"""The cost model beside runs that others have published.
 
 A: the benchmarks folder of pytorch/torchtitan, whose H100s have 96 GB and 2.4 TB/s. It recomputes some
 matmuls too. B: docs/performance-summary.mdx of NVIDIA-NeMo/Automodel. C: table 5 of arXiv 2205.05198, from
@@ -100,8 +100,8 @@ RUNS = (
 )
 
 
-def main() -> None:
-    print("run                GPUs  published s  planned s  error  published GiB  planned GiB")
+def report() -> None:
+    print("\nrun                GPUs  published s  planned s  error  published GiB  planned GiB")
     errors = []
     for run in RUNS:
         with torch.device("meta"):
@@ -114,7 +114,3 @@ def main() -> None:
         print(f"{run.name:<18}{run.ranks:5}{times}{run.peak_gib or '':>15}{peak_gib:13.1f}", flush=True)
     mean, worst = statistics.mean(map(abs, errors)), max(map(abs, errors))
     print(f"Step time is off by {mean:.0%} on average, and {worst:.0%} at worst.")
-
-
-if __name__ == "__main__":
-    main()

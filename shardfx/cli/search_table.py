@@ -18,7 +18,9 @@ def table(planned: Sequence[Plan], hardware: Hardware) -> str:
         rows.append((*figures, _outline(plan), _verdict(plan, plans[0], hardware)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, "", "Both are estimates for one rank, with AdamW. The best spec:", "", str(plans[0].spec)])
+    return "\n".join(
+        [*lines, "", "Both are estimates for one rank, with AdamW. The best spec:", "", str(plans[0].spec)]
+    )
 
 
 def _outline(plan: Plan) -> str:

@@ -1,7 +1,6 @@
 """No benchmark is timed here. These check that they still run, and that they compare like with like."""
 
 import subprocess
-
 from dataclasses import replace
 
 import pytest

@@ -28,7 +28,9 @@ def test_plans_fit_and_come_fastest_first_with_specs_that_give_them_again():
     plans = search()
     seconds = [plan.step_seconds(H100) for plan in plans]
     assert len({plan.spec for plan in plans}) > 3 and seconds == sorted(seconds)
-    assert all(plan.fits(H100) and plan.spec.precision is None and plan.spec.microbatches.exact for plan in plans)
+    assert all(
+        plan.fits(H100) and plan.spec.precision is None and plan.spec.microbatches.exact for plan in plans
+    )
     model, example = large()
     assert shardfx.plan(model, str(plans[0].spec), example=example).step_seconds(H100) == seconds[0]
     by_hand = shardfx.plan(model, "mesh dp=4\ninput ** (dp, ...)\nfsdp dp", example=example)
@@ -39,7 +41,9 @@ def test_less_memory_gives_a_leaner_spec_and_too_little_says_what_is_lacking():
     roomy = search()[0].needed_bytes()
     tight = replace(H100, memory_gb=roomy / 2e9, slack=0)
     assert search(hardware=tight)[0].needed_bytes() <= roomy / 2
-    with pytest.raises(shardfx.CompileError, match=r"No spec fits 4 ranks.* too much\.\nBy estimate \d+ ranks would do"):
+    with pytest.raises(
+        shardfx.CompileError, match=r"No spec fits 4 ranks.* too much\.\nBy estimate \d+ ranks would do"
+    ):
         search(hardware=replace(tight, memory_gb=0.45))
 
 
@@ -49,7 +53,9 @@ def test_fewer_rows_than_ranks_are_split_in_other_ways():
     assert plan.flops() < 0.3 * whole.flops()
 
 
-@pytest.mark.parametrize("line", ["microbatches 2", "pipeline pp schedule=gpipe", "fsdp dp stage=2", "recompute layers.0"])
+@pytest.mark.parametrize(
+    "line", ["microbatches 2", "pipeline pp schedule=gpipe", "fsdp dp stage=2", "recompute layers.0"]
+)
 def test_what_the_user_wrote_stays(line):
     assert all(line in str(plan.spec) for plan in search(f"mesh auto\n{line}"))
 
