@@ -21,6 +21,7 @@ from benchmarks import (
     memory,
     planning,
     published,
+    ranking,
     slow_link,
     steps,
 )
@@ -44,9 +45,22 @@ def _lengths(options: argparse.Namespace) -> None:
             lengths.race(strategy, SMALL, mode == "compiled", options.rounds)
 
 
+def _overlap(options: argparse.Namespace) -> None:
+    steps.heading("small Llama, eager", over="the floor")
+    for strategy in options.strategies:
+        steps.race(strategy, SMALL, False, options.rounds or ROUNDS, over_floor=True)
+
+
+def _slow_link(options: argparse.Namespace) -> None:
+    rounds = ["--rounds", str(options.rounds)] if options.rounds else []
+    slow_link.run("--parts", "overlap", "ranking", "--strategies", *options.strategies, *rounds)
+
+
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "steps": _steps,
-    "slow-link": lambda it: slow_link.measure(it.strategies, it.rounds or ROUNDS),
+    "overlap": _overlap,
+    "ranking": lambda it: ranking.measure("small Llama, specs", SMALL, it.rounds or 10),
+    "slow-link": _slow_link,  # the two above, again
     "lengths": _lengths,
     "loops": lambda it: loops.measure("small Llama, own loop", SMALL, it.rounds or ROUNDS),
     "guards": lambda it: guards.measure("small Llama, fsdp", SMALL, it.rounds or 1000),

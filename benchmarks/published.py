@@ -1,8 +1,7 @@
 """The cost model beside runs that others have published.
 
-A: the benchmarks folder of pytorch/torchtitan, whose H100s have 96 GB and 2.4 TB/s. It recomputes some
-matmuls too. B: docs/performance-summary.mdx of NVIDIA-NeMo/Automodel. C: table 5 of arXiv 2205.05198, from
-before flash attention. A plan describes the eager backend, so runs under torch.compile are left out.
+A: pytorch/torchtitan's performance notes. B: docs/performance-summary.mdx of NVIDIA-NeMo/Automodel.
+C: table 5 of arXiv 2205.05198, from before flash attention. docs/planning.md says how they differ from ours.
 """
 
 from __future__ import annotations
@@ -15,13 +14,20 @@ from dataclasses import dataclass, replace
 import torch
 import transformers
 from torch import nn
+from torch.nn import functional
 
 import shardfx
 
 H100, A100 = shardfx.Hardware.named("h100"), shardfx.Hardware.named("a100")
-SLOWER_MEMORY = replace(H100, memory_gb=102, memory_gb_per_s=H100.memory_gb_per_s * 2400 / 3350)
-MIXED = "precision compute=bf16 params=bf16 reduce=fp32\n"
-FSDP = f"mesh dp=*\ninput ** (dp, ...)\nfsdp dp\n{MIXED}recompute model.layers.* keep=matmuls"
+# A's H100s have 96 GB of a slower memory, and are held to 500 W.
+H100_500W = replace(H100, tflops=465, memory_gb=102, memory_gb_per_s=H100.memory_gb_per_s * 2400 / 3350)
+MIXED = "precision compute=bf16 params=bf16 reduce=fp32
+"
+FSDP = f"mesh dp=*
+input ** (dp, ...)
+fsdp dp
+{MIXED}recompute model.layers.*"
+SELECTIVE = f"{FSDP} keep=matmuls"
 MEGATRON = "tensor tp\nrecompute transformer.h.*\n"
 
 
@@ -60,15 +66,41 @@ class Run:
     hardware: shardfx.Hardware
     seconds: float
     peak_gib: float | None = None
+    fitted: bool = True  # whether the constants were chosen with this run in view
 
 
-LLAMA_8B = functools.partial(llama, 32, 4096, 14336)
+LLAMA_8B, LLAMA_70B = functools.partial(llama, 32, 4096, 14336), functools.partial(llama, 80, 8192, 28672)
 RUNS = (
-    Run("A: Llama 8B", LLAMA_8B, FSDP, 8, (16, 8192), SLOWER_MEMORY, 2 * 8192 / 5762, 82.4),
-    Run("A: Llama 8B", LLAMA_8B, FSDP, 128, (256, 8192), SLOWER_MEMORY, 2 * 8192 / 5605, 67.0),
+    *(
+        Run(f"A: Llama 8B{how}", LLAMA_8B, SELECTIVE, ranks, (2 * ranks, 8192), hardware, 16384 / rate, gib)
+        for how, ranks, hardware, rate, gib in (
+            (", eager", 8, replace(H100_500W, fusion=0), 5762, 82.4),
+            ("", 8, H100_500W, 6667, 77.0),
+            (", eager", 128, replace(H100_500W, fusion=0), 5605, 67.0),
+            ("", 128, H100_500W, 6514, 62.0),
+        )
+    ),
+    Run(
+        "A: Llama 70B",
+        LLAMA_70B,
+        FSDP.replace("dp=*", "dp=32 tp=8") + "
+tensor tp
+output model.layers.* (dp, tp, _)",
+        256,
+        (512, 8192),
+        H100_500W,
+        16384 / 597,
+    ),
+    *(
+        Run(name, model, spec, 64, (64, 8192), replace(A100, fusion=0), 8192 / rate, fitted=False)
+        for name, model, spec, rate in (
+            ("A: Llama 8B, A100", LLAMA_8B, SELECTIVE, 2973),
+            ("A: Llama 70B, A100", LLAMA_70B, FSDP, 323),
+        )
+    ),
     Run(
         "B: Llama 70B",
-        functools.partial(llama, 80, 8192, 28672),
+        LLAMA_70B,
         f"mesh dp=32 cp=2\ninput ** (dp, cp)\nfsdp (dp, cp)\nmicrobatches 4\n{MIXED}recompute model.layers.*",
         64,
         (128, 8192),
@@ -100,17 +132,30 @@ RUNS = (
 )
 
 
+def _keeping_logits(model: nn.Module, input_ids: torch.Tensor, **others: object) -> torch.Tensor:
+    """torchtitan holds all logits. Class weights keep shardfx from computing them in tiles."""
+    logits = model(input_ids, use_cache=False).logits.flatten(0, 1).float()
+    return functional.cross_entropy(logits, input_ids.flatten(), logits.new_ones(logits.shape[1]))
+
+
+@functools.lru_cache(1)
+def _plan(make: Callable[[], nn.Module], spec: str, ranks: int, batch: tuple[int, int], titan: bool) -> shardfx.Plan:
+    with torch.device("meta"):
+        model, tokens = make().train(), torch.zeros(batch, dtype=torch.long)
+    example = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+    return shardfx.plan(model, spec, example=example, loss=_keeping_logits if titan else None, world_size=ranks)
+
+
 def report() -> None:
-    print("\nrun                GPUs  published s  planned s  error  published GiB  planned GiB")
+    print(f"
+{'run':<22}GPUs  fitted  published s  planned s  error  published GiB  planned GiB  error")
     errors = []
     for run in RUNS:
-        with torch.device("meta"):
-            model, tokens = run.model().train(), torch.zeros(run.batch, dtype=torch.long)
-        example = {"input_ids": tokens, "labels": tokens, "use_cache": False}
-        plan = shardfx.plan(model, run.spec, example=example, world_size=run.ranks)
+        plan = _plan(run.model, run.spec, run.ranks, run.batch, run.name.startswith("A"))
         seconds, peak_gib = plan.step_seconds(run.hardware), plan.needed_bytes() / 2**30
         errors.append(seconds / run.seconds - 1)
-        times = f"{run.seconds:13.2f}{seconds:11.2f}{errors[-1]:+7.0%}"
-        print(f"{run.name:<18}{run.ranks:5}{times}{run.peak_gib or '':>15}{peak_gib:13.1f}", flush=True)
+        times = f"{'yes' if run.fitted else 'no':>8}{run.seconds:13.2f}{seconds:11.2f}{errors[-1]:+7.0%}"
+        memory = f"{run.peak_gib:15}{peak_gib:13.1f}{peak_gib / run.peak_gib - 1:+7.0%}" if run.peak_gib else ""
+        print(f"{run.name:<22}{run.ranks:4}{times}{memory}", flush=True)
     mean, worst = statistics.mean(map(abs, errors)), max(map(abs, errors))
     print(f"Step time is off by {mean:.0%} on average, and {worst:.0%} at worst.")

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from shardfx.model import ShardedModel, compile
     from shardfx.planning import Plan, plan
     from shardfx.searching import search
+    from shardfx.searching.machines import measure_hardware
     from shardfx.verification import verify
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "has_checkpoint",
     "load",
     "load_safetensors",
+    "measure_hardware",
     "parse",
     "plan",
     "register_rule",
@@ -62,6 +64,7 @@ _HOMES = {
     "has_checkpoint": "shardfx.checkpoints",
     "load": "shardfx.checkpoints",
     "load_safetensors": "shardfx.checkpoints",
+    "measure_hardware": "shardfx.searching.machines",
     "parse": "shardfx.compiler.spec",
     "plan": "shardfx.planning",
     "register_rule": "shardfx.compiler.rules",

@@ -22,7 +22,7 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.graph import Port, info, placeholders
 from shardfx.compiler.ir.program import Program
 from shardfx.compiler.ir.sizes import Bindings, bound
-from shardfx.compiler.ir.trace import Trace
+from shardfx.compiler.ir.trace import Mode, Trace
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.torch_private import version
 from shardfx.passes.request import CompileRequest
@@ -78,13 +78,14 @@ class Autograd:
 
     def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """What the model returns, with this rank's rows and without the padding that `pad` added."""
-        steps, mode = self.steps, "autograd" if torch.is_grad_enabled() else "forward"
+        steps = self.steps
+        mode: Mode = "autograd" if torch.is_grad_enabled() else "forward"
         step, call, sizes = steps.prepare("the forward call", mode, args, kwargs, with_data=True)
         if step not in self._variants:
             self._variants[step] = _Variants(step, steps.shards.world.rank)
         variants, self.calls = self._variants[step], self.calls + 1
         run = _Run(self, step, variants, call, sizes)
-        results = _Node.apply(run, *run.leaves.values()) if run.leaves else run.forward()
+        results = _Node.apply(run, *run.leaves.values()) if run.leaves else run.forward()  # type: ignore[no-untyped-call]
         if padded := steps.inputs.padding.of(call):
             given = bind(steps.shards.model, None, mode, args, kwargs)
             results = variants.unpadding.apply(results, given, call, padded, sizes)

@@ -109,9 +109,7 @@ class Compiler:
         self._inputs_checked = False
         self._warned: set[str] = set()
         self._autograd = autograd
-        self.last_used: frozenset[int] = (
-            frozenset()
-        )  # the results of which a loss outside last took gradients
+        self.last_used = frozenset[int]()  # the results of which a loss outside last took gradients
 
     @property
     def example_mode(self) -> Mode:
@@ -226,7 +224,7 @@ class Compiler:
         # A later call may leave a named input out, and a plain forward may have other names than the loss.
         required = not self._inputs_checked and call.mode in (*WITH_LOSS, self.example_mode)
         dims = match_layouts(
-            self.spec.inputs, dict.fromkeys(call.values) | shapes, "input", required=required
+            self.spec.inputs, {**dict.fromkeys(call.values), **shapes}, "input", required=required
         )
         self._inputs_checked |= required
         return plan_batch(self.mesh, self.spec.microbatches, shapes, dims, rows, self.data_axes)

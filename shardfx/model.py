@@ -8,7 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from typing import Any, Literal, Self, TypeVar
 
 import torch
@@ -32,7 +32,8 @@ from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model import gather, gradients, init_weights, unsharded
 from shardfx.runtime.model.members import check_shardable, describe_members
 from shardfx.runtime.model.shards import Shards
-from shardfx.searching import complete, hardware_at_hand
+from shardfx.searching import complete
+from shardfx.searching.machines import hardware_at_hand
 from shardfx.step_cache import StepCache
 
 Batch = TypeVar("Batch")
@@ -97,7 +98,8 @@ def compile(
                 "Write a spec for your whole batch with `shardfx search`, and pass that.",
             )
         # Rank 0's figures serve all, so that all find the same spec.
-        figures = astuple(hardware_at_hand(world.device)) if spec.mesh.auto else ()
+        fusion = float(chosen.fused)
+        figures = astuple(replace(hardware_at_hand(world.device), fusion=fusion)) if spec.mesh.auto else ()
         roll.note = [torch.initial_seed() if seed is None else seed, figures]
     seed, figures = roll.notes[0]
     with world.roll_call("compile") as roll:

@@ -76,9 +76,7 @@ class StepCache:
     seed: int
     backend: Backend
     counter: int = 0
-    latest: dict[Mode, CompiledStep] = field(
-        default_factory=dict
-    )  # the latest compile of each mode, the newest last
+    latest: dict[Mode, CompiledStep] = field(default_factory=dict)  # the newest compile last
     programs: Programs[CompiledStep] = field(default_factory=Programs)
 
     def __post_init__(self) -> None:

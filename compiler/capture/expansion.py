@@ -35,7 +35,7 @@ def expand(
     if key not in _GRAPHS:
         if len(_GRAPHS) >= _MOST_GRAPHS:
             _GRAPHS.clear()
-        _GRAPHS[key] = _trace(function, node, device, guards and Symbols())
+        _GRAPHS[key] = _trace(function, node, device, Symbols() if guards else None)
     return _GRAPHS[key]
 
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import math
-from dataclasses import dataclass, field, fields, replace
+import os
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 
-_MAY_BE_ZERO = ("latency_us", "launch_us", "contention", "slack")
+_MAY_BE_ZERO = ("latency_us", "launch_us", "contention", "slack", "fusion")
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,21 @@ class Hardware:
         default=0.0, metadata={"help": "share of a collective's time that compute loses"}
     )
     slack: float = field(default=0.0, metadata={"help": "share of memory that tensors cannot use"})
+    attention: float = field(default=1.0, metadata={"help": "attention's rate, as a share of matmuls'"})
+    fusion: float = field(default=0.0, metadata={"help": "1 for fused kernels, as Inductor's; 0 for eager"})
 
     def __post_init__(self) -> None:
         for figure in fields(self):
             value = getattr(self, figure.name)
-            if not (0 < value < math.inf or (value == 0 and figure.name in _MAY_BE_ZERO)):
-                raise ValueError(f"{figure.name} must be a positive number, not {value}")
+            is_number = isinstance(value, int | float)
+            if not (is_number and (0 < value < math.inf or (value == 0 and figure.name in _MAY_BE_ZERO))):
+                raise ValueError(f"{figure.name} must be a positive number, not {value!r}")
+        if self.ranks_per_host % 1:
+            raise ValueError(f"ranks_per_host must be a whole number, not {self.ranks_per_host}")
         if self.slack >= 1:
             raise ValueError(f"slack must be less than 1, not {self.slack}")
+        if self.fusion > 1:
+            raise ValueError(f"fusion must be at most 1, not {self.fusion}")
 
     @staticmethod
     def named(name: str) -> Hardware:
@@ -40,6 +50,19 @@ class Hardware:
         if name.lower() not in NAMED:
             raise ValueError(f"there is no hardware called {name}. The names are: {', '.join(NAMED)}.")
         return NAMED[name.lower()]
+
+    @staticmethod
+    def read(path: str | os.PathLike[str]) -> Hardware:
+        """From a JSON object of figures, as `shardfx measure` writes it."""
+        try:
+            return Hardware(**json.loads(Path(path).read_bytes()))
+        except (OSError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"cannot read hardware from {path}: {error}. `shardfx measure` writes such a file."
+            ) from None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=2)
 
     @property
     def usable_bytes(self) -> float:
@@ -49,16 +72,19 @@ class Hardware:
 def _gpu(
     tflops: float, fp32_tflops: float, gb: float, gb_per_s: float, link: float, network: float
 ) -> Hardware:
-    """From a data sheet's peaks, of which every GPU is taken to sustain the same shares."""
-    rates = 0.65 * tflops, 0.75 * fp32_tflops, gb, 0.8 * gb_per_s, 0.8 * link, 0.85 * network
-    return Hardware(*rates, latency_us=2.0, launch_us=5.0, contention=0.1, slack=0.1)
+    """From what large matmuls sustain, and a data sheet's other peaks."""
+    rates = tflops, 0.75 * fp32_tflops, gb, 0.8 * gb_per_s, 0.8 * link, 0.85 * network
+    return Hardware(
+        *rates, latency_us=2.0, launch_us=5.0, contention=0.1, slack=0.1, attention=0.7, fusion=1.0
+    )
 
 
+# benchmarks/published.py holds the first two to published runs.
 NAMED = {
-    "a100": _gpu(312, 19.5, 85, 2039, 300, 25),
-    "h100": _gpu(989, 67, 85, 3350, 450, 50),
-    "h200": _gpu(989, 67, 150, 4800, 450, 50),
-    "b200": _gpu(2250, 75, 191, 7700, 900, 50),
+    "a100": _gpu(220, 19.5, 85, 2039, 300, 25),
+    "h100": _gpu(650, 67, 85, 3350, 450, 50),
+    "h200": _gpu(650, 67, 150, 4800, 450, 50),
+    "b200": _gpu(1450, 75, 191, 7700, 900, 50),
     # On Gloo the cores that compute also move the bytes.
-    "cpu": replace(Hardware(0.05, 0.08, 16, 10, 2, 1, 150, 64), launch_us=4.0, contention=0.5),
+    "cpu": Hardware(0.05, 0.08, 16, 10, 2, 1, 150, 64, launch_us=4.0, contention=0.5, attention=0.5),
 }

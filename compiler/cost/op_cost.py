@@ -23,6 +23,7 @@ from shardfx.compiler.ir.graph import (
     info,
     op_name,
     operands,
+    phase,
     result_types,
     shape,
     tensor_type,
@@ -30,8 +31,9 @@ from shardfx.compiler.ir.graph import (
 from shardfx.compiler.ir.program import Call, Program
 from shardfx.compiler.ir.queries import only_renames
 from shardfx.compiler.ir.sizes import at_hints, hint
-from shardfx.compiler.ops import grouped, head
+from shardfx.compiler.ops import DECOMPOSITIONS, grouped, head
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
+from shardfx.compiler.torch_private import OpOverload
 
 _Cost = TypeVar("_Cost", int, float)
 
@@ -44,7 +46,8 @@ def flops(node: fx.Node) -> int:
     op = getattr(node.target, "overloadpacket", node.target)
     if op not in flop_registry and op not in _FORMULAS:
         return 0
-    arguments = fx.map_arg((node.args, tuple(node.kwargs.items())), lambda value: info(value).type)  # type: ignore[arg-type, return-value]
+    given: Any = node.args, tuple(node.kwargs.items())
+    arguments = fx.map_arg(given, lambda value: info(value).type)  # type: ignore[arg-type, return-value]
     return _count(op, *at_hints((arguments, info(node).type)))
 
 
@@ -100,21 +103,55 @@ def is_compute(node: fx.Node) -> bool:
 
 
 def compute_seconds(node: fx.Node, hardware: Hardware) -> float:
-    """launch + max(FLOPs / rate, bytes read and written / memory bandwidth)"""
+    """launch + hypot(FLOPs / rate, bytes read and written / memory bandwidth)
+
+    That is a roofline with a round knee: the smaller or thinner a matmul, the less of the rate it gets.
+    """
     if not is_compute(node):
         return 0.0
-    types = [kind for value in (node, *node.all_input_nodes) for kind in result_types(value) if kind]
-    seconds = sum(kind.nbytes for kind in types) / (hardware.memory_gb_per_s * 1e9)
-    if count := flops(node) * _unmasked_share(node):
+    moved_bytes, launches = sum(map(_result_bytes, (node, *node.all_input_nodes))), 1.0
+    if hardware.fusion and _fuses(node):
+        stored = any(not _fuses(user) or phase(user) != phase(node) for user in _readers(node))
+        least_bytes = stored * _result_bytes(node) + sum(_fused_read(it, node) for it in node.all_input_nodes)
+        moved_bytes += round(hardware.fusion * (least_bytes - moved_bytes))
+        launches -= hardware.fusion * (not stored)
+    arithmetic = 0.0
+    if count := flops(node):
         narrow = tensor_type(operands(node)[1]).dtype.itemsize < 4
-        seconds = max(seconds, count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12))
-    return seconds + hardware.launch_us * 1e-6
+        arithmetic = count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12)
+        if node.target in (ATTENTION, ATTENTION_BACKWARD):
+            arithmetic *= _unmasked_share(node) / hardware.attention
+    traffic = moved_bytes / (hardware.memory_gb_per_s * 1e9)
+    return launches * hardware.launch_us * 1e-6 + math.hypot(arithmetic, traffic)
+
+
+def _result_bytes(node: fx.Node) -> int:
+    return sum(kind.nbytes for kind in result_types(node) if kind)
+
+
+def _fuses(node: fx.Node) -> bool:
+    """Whether Inductor would write the op's kernel, and so could join it to its neighbours."""
+    is_ours = isinstance(node.target, OpOverload) and node.target.namespace != "aten"
+    return is_compute(node) and not flops(node) and not (is_ours and node.target not in DECOMPOSITIONS)
+
+
+def _readers(value: fx.Node) -> list[fx.Node]:
+    return [it for user in value.users for it in (_readers(user) if only_renames(user) else [user])]
+
+
+def _fused_read(value: fx.Node, reader: fx.Node) -> float:
+    """Nothing if the same kernel makes the value, and otherwise a share of the one read that serves it."""
+    source = value
+    while source.op == "call_function" and only_renames(source):
+        source = source.all_input_nodes[0]
+    if _fuses(source) and phase(source) == phase(reader):
+        return 0.0
+    sharing = sum(_fuses(it) and phase(it) == phase(reader) for it in _readers(source))
+    return min(_result_bytes(value), _result_bytes(source)) / max(sharing, 1)
 
 
 def _unmasked_share(node: fx.Node) -> float:
     """Attention's kernels skip the keys that are behind a window or ahead of a causal query."""
-    if node.target not in (ATTENTION, ATTENTION_BACKWARD):
-        return 1.0
     queries, keys = (hint(shape(argument(node, name))[2]) for name in ("query", "key"))
     behind, ahead = (
         keys + queries if it is None else hint(it)

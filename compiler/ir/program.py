@@ -111,7 +111,7 @@ class Program:
     # What it was linked from, for pictures. Running does not need it.
     graph: fx.Graph = field(default_factory=fx.Graph, repr=False)
 
-    def values(self, inputs: Sequence[torch.Tensor]) -> list[Any]:
+    def values(self, inputs: Sequence[torch.Tensor | None]) -> list[Any]:
         """The values before the first instruction."""
         return [*inputs, *[None] * (self.value_count - len(inputs))]
 

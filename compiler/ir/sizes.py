@@ -50,7 +50,8 @@ class Guards:
 
     def symbol(self, name: str, hint: int) -> int:
         """A new size. It is typed as the int that it stands in for."""
-        return _size({(Symbol(name, hint, self),): 1})
+        size: int = _size({(Symbol(name, hint, self),): 1})
+        return size
 
     @contextlib.contextmanager
     def sealed(self) -> Iterator[None]:
@@ -220,7 +221,7 @@ class Size(HostInt):
         return _multiply(self, -1)
 
     def __bool__(self) -> bool:
-        return not same(self, 0)
+        return not same(self, 0)  # type: ignore[arg-type]
 
     def __index__(self) -> int:
         frame = sys._getframe(1)

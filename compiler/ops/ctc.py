@@ -38,6 +38,6 @@ class CtcLosses(torch.autograd.Function):
         return losses
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> Any:
         return ctx.saved_tensors[0] * grad[:, None], *[None] * 5

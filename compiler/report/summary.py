@@ -122,8 +122,9 @@ def _time(figures: Figures) -> list[str]:
     rows = [[f"  {_who(rank)}", *(cell(rank) for cell in columns.values())] for rank in figures.ranks]
     hardware = " ".join(f"{name}={value:g}" for name, value in asdict(figures.hardware).items())
     model = (
-        "* An estimate, not a measurement. An op takes a launch + max(FLOPs / rate, bytes / memory bandwidth), and a "
-        f"collective takes hops * latency + bytes / link bandwidth, beside compute. Hardware: {hardware}"
+        "* An estimate, not a measurement. An op takes launch + hypot(FLOPs / rate, bytes / bandwidth), "
+        "and a collective takes hops * latency + bytes / link bandwidth, beside compute. "
+        f"Hardware: {hardware}"
     )
     return [
         *_table([["Work", *columns], *rows]),

@@ -18,17 +18,17 @@ _WIDE = (torch.int32, torch.int64, torch.float32, torch.float64)
 
 
 class Read(NamedTuple):
-    """`source[index]`"""
+    """`source[rows]`"""
 
     source: fx.Node
-    index: fx.Node
+    rows: fx.Node
 
 
 class Write(NamedTuple):
-    """`base[index] = values`, or `+=`"""
+    """`base[rows] = values`, or `+=`"""
 
     base: fx.Node
-    index: fx.Node
+    rows: fx.Node
     values: fx.Node
     adds: bool
 
@@ -148,7 +148,7 @@ def are_ends(ends: fx.Node, ids: fx.Node, sorted_ids: Collection[fx.Node]) -> bo
     write = write_of(counts)
     if write is None or not write.adds:
         return False
-    return is_zeros(write.base) and _is_ones(write.values) and are_ids(write.index)
+    return is_zeros(write.base) and _is_ones(write.values) and are_ids(write.rows)
 
 
 def _is_ones(node: fx.Node) -> bool:

@@ -126,7 +126,7 @@ class _Proof:
         elif source is self.found.sort:
             return self._enter(node, self._ids, 1)
         elif source in self._spellings:  # the sort of the order, which inverts it
-            return index == 1 and self._name_slots(node)
+            return bool(index == 1) and self._name_slots(node)
         elif index in (dims := self.found.row_wise[source][1]):
             self.found.rows[node] = dims[index]  # type: ignore[index]
         return True

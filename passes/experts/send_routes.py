@@ -91,7 +91,7 @@ def with_its_rows(x: Tensor, op: Callable[..., Tensor], sizes: Sequence[int], *r
 def _for_any_rows(adapt: Callable[[Local], fx.Node]) -> Callable[[Local], fx.Node]:
     def shard(local: Local) -> fx.Node:
         node = adapt(local)
-        node.target, node.args = with_its_rows, (node.args[0], node.target, *node.args[1:])  # type: ignore[assignment]
+        node.target, node.args = with_its_rows, (node.args[0], node.target, *node.args[1:])  # type: ignore[arg-type]
         return node
 
     return shard
@@ -111,9 +111,9 @@ def _state(node: fx.Node, outs: Sequence[Layout], local: Callable[[Local], fx.No
     ins = tuple(info(value).layout for value in operands(node))
     rule = Rule({}, ({},) * len(ins), ({},) * len(outs), local=local)
     update(node, assignment=_Stated(rule, ins=ins, outs=tuple(outs)))
-    picks = {user: user.args[1] for user in node.users if is_getitem(user)}
+    picks: dict[fx.Node, Any] = {user: user.args[1] for user in node.users if is_getitem(user)}
     for value, index in picks.items() if isinstance(info(node).type, tuple) else [(node, 0)]:
-        update(value, layout=outs[index], type=result_types(node)[index], ragged=info(node).ragged)  # type: ignore[call-overload]
+        update(value, layout=outs[index], type=result_types(node)[index], ragged=info(node).ragged)
     return node
 
 
@@ -205,7 +205,7 @@ class _Sender:
     def _compute(self, node: fx.Node) -> None:
         def arrived(value: fx.Node) -> fx.Node:
             of_sort = is_getitem(value) and value.all_input_nodes[0].target is SORT_ROUTES
-            return self._arrived(value)[value.args[1]] if of_sort else value  # type: ignore[call-overload, no-any-return]
+            return self._arrived(value)[value.args[1]] if of_sort else value  # type: ignore[index]
 
         node.args = fx.map_arg(node.args, arrived)
         if node.target in (GROUPED_MM, GROUPED_OUTER):

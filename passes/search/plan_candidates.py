@@ -36,7 +36,11 @@ class Candidate(NamedTuple):
 
     @property
     def sizes(self) -> dict[str, int]:
-        return dict(zip(self._fields[:6], self[:6], strict=True))  # type: ignore[arg-type]
+        return dict(zip(self._fields[:6], self[:6], strict=True))
+
+    def is_usual(self, world_size: int) -> bool:
+        """Whether this is FSDP over all ranks."""
+        return self.dp * self.ep == world_size and self.stage == 3
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ A split that ends in the loss is a vocabulary's.
 
 from __future__ import annotations
 
+import statistics
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -37,8 +38,6 @@ from shardfx.passes.sharding.propagate.state import Op, PropagationState
 _AXIS = "tp"
 # A projection and its adapter. A split with more sums than this has run into the residual stream.
 _MOST_SUMS = 2
-# A smaller head, like a classifier's, is not worth its collectives.
-_HEAD_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,8 @@ def plan_tensor(
     before_a_product = ancestors((it for node in products for it in node.all_input_nodes), lambda node: True)
     params = [node for node in placeholders(graph) if parameter_behind(node) and node.users]
     params.sort(key=lambda node: min(node.users))
+    # A smaller head, like a classifier's, is not worth its collectives.
+    usual_flops = statistics.median(products.values() or [0])
     vocabularies, summed_bytes = set(), 0
     for param in (it for it in params if parameter_behind(it) not in fixed):
         for op, dim in _columns(state, param, {dim: dim for dim in range(len(shape(param)))}):
@@ -66,16 +67,16 @@ def plan_tensor(
             (split,) = chunk(state.mesh, (_AXIS,), shape(param)[dim])
             spread = spread_best(state, dependencies, param, dim, split)
             sums = _sums(spread)
-            if op.node not in before_a_product and products[op.node] >= _HEAD_SHARE * sum(products.values()):
+            if op.node not in before_a_product and products[op.node] >= usual_flops:
                 vocabularies.add(shape(param)[dim])
             elif spread.blocked or not 0 < len(sums) <= _MOST_SUMS:
                 spread.undo()
             else:
                 summed_bytes += max(tensor_type(it).nbytes for it in sums)
     dims = {
-        str(parameter_behind(it)): dim
+        str(parameter_behind(it)): found
         for it in params
-        if (dim := _dim_of(state, it, vocabularies)) is not None
+        if (found := _dim_of(state, it, vocabularies)) is not None
     }
     positions = frozenset(info(op.node).origin.position for op in state.ops if op.uses(_AXIS))
     return TensorPlan({name: dim for name, dim in dims.items() if name not in fixed}, positions, summed_bytes)

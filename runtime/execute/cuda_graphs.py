@@ -84,7 +84,9 @@ class CudaGraphRunner:
         self._world.control.breaker.release_in_time(graph)
         try:
             # Other threads, such as a data loader's and the watchdog, go on calling CUDA meanwhile.
-            with torch.cuda.graph(graph, other and other.graph.pool(), capture_error_mode="thread_local"):
+            with torch.cuda.graph(
+                graph, other.graph.pool() if other else None, capture_error_mode="thread_local"
+            ):
                 outputs = self._run(fixed, sizes)
                 if other:
                     outputs = _moved(outputs, other.outputs)

@@ -14,7 +14,7 @@ from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import body, phase
 from shardfx.compiler.ir.mesh import MICROBATCH
-from shardfx.compiler.ir.program import Call, Instruction, Program, Start
+from shardfx.compiler.ir.program import Call, Instruction, Program, Start, Wait
 from shardfx.compiler.ir.schedule import SCHEDULED, Action
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, bound, varies
 from shardfx.compiler.torch_private import below_autograd, profiling
@@ -74,6 +74,7 @@ class Executor:
         elif isinstance(instruction, Start):
             results = [self._channels[id(instruction.exchange)].start(*operands)]
         else:
+            assert isinstance(instruction, Wait)
             results = self._channels[id(instruction.exchange)].wait(operands.pop())
         for kept, result in zip(instruction.results, results, strict=True):
             if kept is not None:
@@ -98,10 +99,8 @@ class Executor:
                     if isinstance(it, Call):
                         self._execute(it, values)
                         continue
-                    verb, channel = (
-                        "start" if isinstance(it, Start) else "wait",
-                        self._channels[id(it.exchange)],
-                    )
+                    assert isinstance(it, Start | Wait)
+                    verb, channel = type(it).__name__.lower(), self._channels[id(it.exchange)]
                     with torch.profiler.record_function(f"shardfx {verb} {channel.activity}"):
                         self._execute(it, values)
 

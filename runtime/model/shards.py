@@ -144,11 +144,11 @@ class Shards:
                 raise RunError(
                     f"{name} was added after shardfx.compile. Add all parameters before compiling."
                 )
-            if parameter is not self.parameters[name]:
+            if id(parameter) != id(self.parameters[name]):
                 raise RunError(_REPLACED.format(name=name))
-        for name, parameter in self.parameters.items():
-            check_no_hooks(name, parameter)
-            shard = local_shard(parameter)
+        for name, own in self.parameters.items():
+            check_no_hooks(name, own)
+            shard = local_shard(own)
             if shard.dtype != self.storage[name].dtype or shard.device != self.world.device:
                 raise RunError(
                     f"{name} has become {shard.dtype} on {shard.device}. Convert the model before "

@@ -42,6 +42,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(options: argparse.Namespace) -> tuple[str, int]:
     """What to print, and the exit status."""
+    if options.command == "measure":
+        from shardfx.cli import commands
+
+        return commands.measure(options.device, options.output), 0
     spec = _spec(options.spec)
     if options.command == "check":
         if options.world_size is not None:
@@ -107,7 +111,10 @@ def _parser() -> argparse.ArgumentParser:
     search = command("search", "find the fastest specs that fit, keeping whatever SPEC states")
     search.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the best spec here")
     _add_hardware(search)
-
+    purpose = "time the devices and links of a job, for --hardware; start it with torchrun -m shardfx"
+    measure = commands.add_parser("measure", help=purpose, description=f"T{purpose[1:]}.")
+    measure.add_argument("-o", "--output", type=Path, metavar="FILE", help="write the figures here, as JSON")
+    measure.add_argument("--device", type=str.lower, choices=("cuda", "cpu"), help="default: as for compile")
     command("verify", "run every rank in one process, and exit 1 unless the numbers equal eager PyTorch's")
     return parser
 
@@ -138,7 +145,13 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
 
 def _add_hardware(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("hardware, for estimates")
-    group.add_argument("--hardware", choices=NAMED, type=str.lower, help="its figures are then the defaults")
+    group.add_argument(
+        "--hardware",
+        type=_hardware,
+        default=Hardware(),
+        metavar="NAME_OR_FILE",
+        help=f"{', '.join(NAMED)}, or a file from `shardfx measure`; its figures are then the defaults",
+    )
     for figure in fields(Hardware):
         group.add_argument(
             "--" + figure.name.replace("_", "-"),
@@ -147,6 +160,14 @@ def _add_hardware(parser: argparse.ArgumentParser) -> None:
             metavar="N",
             help=f"{figure.metadata['help']} (default: {figure.default:g})",
         )
+
+
+def _hardware(text: str) -> Hardware:
+    is_file = text.lower() not in NAMED and (os.path.exists(text) or Path(text).suffix)
+    try:
+        return Hardware.read(text) if is_file else Hardware.named(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _dtype(text: str) -> str:

@@ -1,4 +1,4 @@
-"""What the command line's `plan`, `graph`, `timeline` and `verify` do."""
+"""What the commands that need torch do."""
 
 from __future__ import annotations
 
@@ -27,16 +27,14 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
     """What to print, and the exit status."""
     # Options are checked first, because the rest can take a minute.
     try:
-        named = Hardware.named(options.hardware) if vars(options).get("hardware") else Hardware()
-        hardware = replace(
-            named, **{it.name: vars(options)[it.name] for it in fields(Hardware) if it.name in options}
-        )
+        figures = {it.name: vars(options)[it.name] for it in fields(Hardware) if it.name in options}
+        hardware = replace(vars(options).get("hardware", Hardware()), **figures)
         if options.command == "graph":
             _check_graph_options(options, mesh)
     except ValueError as error:
         raise ShardfxError(str(error)) from None
     if options.command == "search":
-        _check_spec_path(options.output)
+        _check_writable(options.output)
     elif "output" in options:
         check_picture_path(options.output)
 
@@ -72,6 +70,16 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
     return f"Wrote {options.output}\n", 0
 
 
+def measure(device: str | None, output: Path | None) -> str:
+    """What this rank prints."""
+    is_first = os.environ.get("RANK", "0") == "0"
+    _check_writable(output if is_first else None)
+    text = f"{shardfx.measure_hardware(device).to_json()}\n"
+    if output and is_first:
+        output.write_text(text, "utf-8")
+    return text if is_first else ""
+
+
 def _check_graph_options(options: argparse.Namespace, mesh: Mesh) -> None:
     check_rank(options.rank, mesh)
     if options.after is not None:
@@ -80,6 +88,6 @@ def _check_graph_options(options: argparse.Namespace, mesh: Mesh) -> None:
         parse_pattern(options.module)
 
 
-def _check_spec_path(path: Path | None) -> None:
+def _check_writable(path: Path | None) -> None:
     if path and (path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)):
         raise ShardfxError(f"cannot write {path}. Name a file in a folder that exists and can be written.")

@@ -9,14 +9,13 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from shardfx.compiler.capture.call import Loss
-from shardfx.compiler.cost.hardware import NAMED, Hardware
+from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.printing import bytes_text
 from shardfx.compiler.ir.trace import Mode
@@ -50,18 +49,6 @@ def search(
     """
     subject = Subject(model, load_spec(spec), split_example(example), loss, torch.device(device))
     return Search(subject, world_size, hardware or Hardware()).best()
-
-
-def hardware_at_hand(device: torch.device) -> Hardware:
-    """The named figures of this rank's device, with the memory that it really has."""
-    if device.type == "cpu":
-        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return replace(
-            Hardware.named("cpu"), memory_gb=host_bytes / int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / 1e9
-        )
-    gpu = torch.cuda.get_device_properties(device)
-    known = next((it for name, it in NAMED.items() if name in gpu.name.lower()), Hardware())
-    return replace(known, memory_gb=gpu.total_memory / 1e9)
 
 
 def complete(
@@ -121,8 +108,11 @@ class Search:
             if not left or (attempt > wanted and fitting):
                 break
             likely = [it for it in left if left[it].peak_bytes * error <= hardware.usable_bytes]
-            # A mesh that has had a plan must promise more, so that other meshes get theirs.
-            if likely:
+            # The second plan is of what most people would write, so that the result is never worse. After
+            # that, a mesh that has had a plan must promise more, so that other meshes get theirs.
+            if usual := [it for it in likely if attempt == 2 and it.is_usual(self._world_size)]:
+                chosen = min(usual, key=lambda it: left[it].seconds)
+            elif likely:
                 chosen = min(likely, key=lambda it: left[it].seconds * (1 + 0.05 * meshes[it[:6]]))
             elif self.planned:
                 break
@@ -153,8 +143,8 @@ class Search:
         spec = statements.write(
             it,
             subject.spec,
-            statements.annotations(inputs, self._inputs),
-            statements.annotations(statements.param_dims(subject.shapes, by_axis), subject.shapes),
+            statements.layouts(inputs, self._inputs),
+            statements.layouts(statements.param_dims(subject.shapes, by_axis), subject.shapes),
             [pattern for pattern, _ in statements.patterns(dict.fromkeys(model.layer_names), modules)],
         )
         self._progress(f"Planning candidate {attempt}: {spec.mesh}")

@@ -21,7 +21,7 @@ from shardfx.passes.partition import Partitioned, prepare
 from shardfx.passes.request import CompileRequest
 from shardfx.passes.search.plan_tensor import TensorPlan, plan_tensor
 from shardfx.passes.sharding.plan_batch import Batch
-from shardfx.searching.statements import annotations, param_dims
+from shardfx.searching.statements import layouts, param_dims
 from shardfx.shapes.padding import Padding
 
 
@@ -65,7 +65,7 @@ class Subject:
         dims = param_dims(
             self.shapes, {self.spec.tensor.axis: self.tensor_plan(size).dims} if size > 1 else {}
         )
-        return replace(self.spec, tensor=None, params=annotations(dims, self.shapes) + self.spec.params)
+        return replace(self.spec, tensor=None, params=layouts(dims, self.shapes) + self.spec.params)
 
     def partition(self, spec: Spec) -> Partitioned:
         traced = signature(self.call), self.trace

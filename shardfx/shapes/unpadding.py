@@ -68,7 +68,9 @@ class Unpadding:
         cuts: dict[int, list[_Cut]] = {}
         for node in outputs(graph):
             port = info(node).port
-            for dim, split in lengths[node] if port and port.kind == "result" else ():
+            if not port or port.kind != "result":
+                continue
+            for dim, split in lengths[node]:
                 stride = split.stride
                 for minor in rows[node].of_dim(dim) if node in rows else ():
                     if minor.extent <= split.stride:

@@ -29,7 +29,7 @@ class Unkept(Tensor):
 
     @staticmethod
     def like(fake: Tensor, path: str) -> Unkept:
-        shape = [size if isinstance(size, int) else size.node.hint for size in fake.shape]  # type: ignore[attr-defined]
+        shape = [size if isinstance(size, int) else size.node.hint for size in fake.shape]
         made = torch.zeros((), dtype=fake.dtype).expand(shape).as_subclass(Unkept)
         made.path = path
         return made
@@ -216,7 +216,8 @@ def _refill(container: Any, contents: Any) -> None:
 
 
 def _rebind(place: Place, value: object) -> None:
-    put: Any
+    put: Callable[..., None]
+    remove: Callable[..., Any]
     if isinstance(place.table, types.CellType):
         put, remove, key = setattr, delattr, "cell_contents"
     elif isinstance(place.owner, type):

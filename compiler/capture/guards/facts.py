@@ -60,7 +60,7 @@ class Outline(NamedTuple):
     """An object whose parts have facts of their own."""
 
     name: str
-    details: Hashable
+    details: object
 
     def __str__(self) -> str:
         return self.name

@@ -86,9 +86,10 @@ class Number(StandIn):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = fx.node.map_aggregate(
-            (tuple(args), kwargs or {}), lambda it: it._for_torch() if type(it) is Number else it
-        )
+        def plain(value: Any) -> Any:
+            return value._for_torch() if type(value) is Number else value
+
+        args, kwargs = fx.node.map_aggregate((tuple(args), kwargs or {}), plain)
         return func(*args, **kwargs)
 
     def __bool__(self) -> bool:

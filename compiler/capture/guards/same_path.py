@@ -13,9 +13,9 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 
 from shardfx.compiler.capture.pytrees import SCALARS
-from shardfx.compiler.capture.recorder import tensors_in
 from shardfx.compiler.capture.symbolic import hinted
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.operands import tensors_in
 
 _OTHER_PATH = (
     "this does something else when a size is not a plain int. Avoid tests like isinstance(size, int)."
@@ -32,11 +32,11 @@ class SamePath(TorchFunctionMode):
 
     def __enter__(self) -> Self:
         self._turn += 1
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        super().__exit__(kind, error, traceback)
+        super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
         if self._turn == 2 and self._calls and error is None:
             raise CompileError(_OTHER_PATH)
 
@@ -44,12 +44,13 @@ class SamePath(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
         if tensors_in(result) or name == "__setitem__":
-            numbers = fx.node.map_aggregate(
-                hinted((args, kwargs)), lambda it: it if type(it) in SCALARS else ...
-            )
-            text = f"{name}{numbers}"
+            text = f"{name}{fx.node.map_aggregate(hinted((args, kwargs)), _if_number)}"
             if self._turn == 1:
                 self._calls.append(text)
             elif not self._calls or self._calls.popleft() != text:
                 raise CompileError(_OTHER_PATH)
         return result
+
+
+def _if_number(value: Any) -> Any:
+    return value if type(value) in SCALARS else ...

@@ -90,7 +90,7 @@ def _working_dtype(node: fx.Node, numbers: Mapping[str, int | float]) -> torch.d
 def _sites(graph: fx.Graph) -> Iterator[tuple[fx.Node, dict[str, tuple[Site, int | float]]]]:
     seen: Counter[Site] = Counter()
     for node in graph.nodes:
-        sites = {}
+        sites: dict[str, tuple[Site, int | float]] = {}
         if numbers := _numbers(node):
             origin = info(node).origin
             place = (origin.phase, origin.module, origin.file, origin.line, str(node.target))
@@ -110,7 +110,7 @@ class Skeleton:
     @staticmethod
     def of(trace: Trace) -> Skeleton:
         index = {node: f"%{at}" for at, node in enumerate(trace.graph.nodes)}
-        ops, found = [], []
+        ops, found = [], list[tuple[Site, int | float]]()
         for node, sites in _sites(trace.graph):
             arguments: Any = (node.args, node.kwargs)
             if node.op == "output":
@@ -189,7 +189,8 @@ def _with_tensors(node: fx.Node, numbers: Mapping[str, fx.Node], dtype: torch.dt
         kept = add(aten.mul.Tensor, (cast(given["grad_output"], dtype), given["mask"]), result, dtype)
         return cast(add(aten.mul.Tensor, (kept, given["scale"]), result, dtype), result.dtype)  # type: ignore[no-any-return]
     if op is None:
-        value = cast(*numbers.values(), result.dtype)  # type: ignore[call-arg]
+        (number,) = numbers.values()
+        value = cast(number, result.dtype)
         return add(aten.expand.default, (value, list(result.shape)), result, result.dtype)
     given = {name: value if name == "mask" else cast(value, dtype) for name, value in given.items()}
     if "alpha" in numbers:

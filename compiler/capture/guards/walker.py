@@ -90,7 +90,7 @@ def _cell_value(cell: types.CellType) -> Any:
         return ABSENT
 
 
-def _layout(value: object) -> Hashable:
+def _layout(value: object) -> tuple[type, int, int]:
     return type(value), id(vars(value)), len(vars(value))
 
 
@@ -105,7 +105,7 @@ def _generator_state(value: Any) -> Callable[[], Any] | None:
         return value.getstate
     numpy = sys.modules.get("numpy.random")
     if numpy and isinstance(value, numpy.RandomState):
-        return value.get_state
+        return lambda: value.get_state()
     if numpy and isinstance(value, numpy.Generator):
         return lambda: value.bit_generator.state
     return None

@@ -21,9 +21,10 @@ from shardfx.compiler.capture.call import Call
 from shardfx.compiler.capture.constant_values import BRANCH, reads_operands
 from shardfx.compiler.capture.errors import refusal
 from shardfx.compiler.capture.random_ops import branch_off
-from shardfx.compiler.capture.recorder import Recorder, tensors_in
+from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Origin, Port, body, info, outputs, phase
+from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.skips import Gate, Reach, Skips
 from shardfx.compiler.ir.trace import WITH_LOSS, Trace
 

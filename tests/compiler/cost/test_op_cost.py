@@ -75,3 +75,23 @@ def test_a_group_that_spans_hosts_uses_the_network():
 def test_hardware_figures_must_be_positive(value):
     with pytest.raises(ValueError, match="tflops must be a positive number"):
         Hardware(tflops=value)
+
+
+def test_a_thin_matmul_gets_less_of_the_rate():
+    def rate(inner):
+        nodes = nodes_of(Calls(torch.mm, (512, inner), (inner, 512)))
+        matmul = next(node for node in nodes if op_name(node) == "mm")
+        return op_cost.flops(matmul) / op_cost.compute_seconds(matmul, Hardware()) / 1e12
+
+    assert rate(16) < 0.5 * rate(128) < 0.5 * rate(1024) < 0.5 * Hardware().fp32_tflops
+
+
+def test_fused_pointwise_ops_read_and_write_once_in_one_launch():
+    chain = Calls(lambda x, w: x.detach().sin().cos().exp() @ w, (10, 20), (20, 30))
+    nodes = [node for node in nodes_of(chain) if op_name(node) in ("sin", "cos", "exp")]
+
+    def seconds(**figures):
+        return sum(op_cost.compute_seconds(node, Hardware(**figures)) for node in nodes)
+
+    assert [seconds(memory_gb_per_s=1e-9, fusion=it) for it in (0, 1)] == pytest.approx([6 * 800, 2 * 800])
+    assert [seconds(launch_us=1e6, fusion=it) for it in (0, 1)] == pytest.approx([3, 1])

@@ -1,5 +1,7 @@
 """`tensor AXIS`, and `recompute ... keep=matmuls`."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -32,7 +34,7 @@ def test_it_splits_as_much_as_the_spec_written_by_hand_and_keeps_the_numbers(nam
 
 
 def chain(*widths):
-    layers = (it for a, b in zip(widths, widths[1:], strict=False) for it in (nn.Linear(a, b), nn.Tanh()))
+    layers = (it for a, b in itertools.pairwise(widths) for it in (nn.Linear(a, b), nn.Tanh()))
     return {
         "model": nn.Sequential(*layers),
         "example": (torch.randn(4, widths[0]),),

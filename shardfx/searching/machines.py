@@ -1,0 +1,139 @@
+"""The `Hardware` of the machines at hand: looked up by the device's name, or measured."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import os
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from shardfx.compiler.cost.hardware import NAMED, Hardware
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.runtime.cluster.world import World
+from shardfx.runtime.transport.channel import Channel
+
+Work = Callable[[], object]
+
+_REPEATS = 15
+# An op is made so large that it takes this long, as those do that decide a step's time.
+_OP_SECONDS = 1e-3
+_GATHERED_BYTES = {"cpu": 8 << 20, "cuda": 512 << 20}
+
+
+def hardware_at_hand(device: torch.device) -> Hardware:
+    """The named figures of this rank's device, with the memory that it really has."""
+    if device.type == "cpu":
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return replace(Hardware.named("cpu"), memory_gb=host_bytes / ranks / 1e9)
+    gpu = torch.cuda.get_device_properties(device)
+    known = next((it for name, it in NAMED.items() if name in gpu.name.lower()), Hardware())
+    return replace(known, memory_gb=gpu.total_memory / 1e9)
+
+
+def measure_hardware(device: torch.device | str | None = None) -> Hardware:
+    """Time this job's devices and links, for some seconds. Every rank must call it, and gets the same.
+
+    What the job cannot show, such as the network from one host, keeps the figure for the device's name.
+    """
+    world = World(device, timeout=600.0)
+    with world.roll_call("measure_hardware") as roll:
+        roll.note = socket.gethostname()
+    hosts = len(set(roll.notes))
+    per_host = world.size // hosts
+    if roll.notes != [name for name in dict.fromkeys(roll.notes) for _ in range(per_host)]:
+        raise RunError("To measure the links, give every host equally many ranks, with consecutive numbers.")
+    mesh, timer = Mesh(("network", "link"), (hosts, per_host)), _Timer(world.device)
+    with world.guard("measuring the hardware"):
+        found = _device_figures(timer)
+        for axis in reversed([axis for axis in mesh.axes if mesh.size(axis) > 1]):
+            found |= _link_figures(world, mesh, axis, timer)
+    with world.roll_call("measure_hardware") as roll:
+        roll.note = found | {"memory_gb": hardware_at_hand(world.device).memory_gb}
+    figures = {name: float(f"{statistics.median(it[name] for it in roll.notes):.3g}") for name in roll.note}
+    return replace(hardware_at_hand(world.device), ranks_per_host=per_host, **figures)
+
+
+class _Timer:
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def seconds(self, work: Work) -> float:
+        """The median. Its first run warms up."""
+        stamps = []
+        for _ in range(_REPEATS + 1):
+            work()
+            if self.device.type == "cuda":
+                torch.cuda.synchronize(self.device)
+            stamps.append(time.perf_counter())
+        return statistics.median(end - start for start, end in itertools.pairwise(stamps))
+
+    def grown(self, make: Callable[[int], Work], size: int, most: int) -> tuple[int, float]:
+        """The first doubling of `size` whose work is not short, and its seconds."""
+        while (seconds := self.seconds(make(size))) < _OP_SECONDS and size < most:
+            size *= 2
+        return size, seconds
+
+    def matmul(self, size: int, dtype: torch.dtype = torch.float32) -> Work:
+        # Random, since a GPU multiplies zeros with less power, and so faster.
+        left, right = torch.randn(2, size, size, generator=torch.Generator()).to(self.device, dtype)
+        return lambda: left @ right
+
+    def addition(self, numel: int) -> Work:
+        left, right = torch.zeros(2, numel, device=self.device)
+        return lambda: left + right
+
+
+def _device_figures(timer: _Timer) -> dict[str, float]:
+    found = {}
+    for name, dtype in (("tflops", torch.bfloat16), ("fp32_tflops", torch.float32)):
+        size, seconds = timer.grown(functools.partial(timer.matmul, dtype=dtype), 64, 8192)
+        found[name] = 2 * size**3 / seconds / 1e12
+    numel, seconds = timer.grown(timer.addition, 1 << 16, 1 << 28)
+    small = timer.addition(1)
+    launches = timer.seconds(lambda: [small() for _ in range(100)])
+    return found | {"memory_gb_per_s": 3 * 4 * numel / seconds / 1e9, "launch_us": launches / 100 * 1e6}
+
+
+def _link_figures(world: World, mesh: Mesh, axis: str, timer: _Timer) -> dict[str, float]:
+    """From gathers by the transport that steps use, alone and beside matmuls."""
+    group, count = world.over(mesh, (axis,)), mesh.size(axis)
+
+    def gathering(numel: int, meanwhile: Work = list) -> float:
+        cut = Cut((1, count, numel), tuple(((at, at + 1),) for at in range(count)))
+        parcel = Parcel((count, numel), torch.float32, receive=cut)
+        exchange = Exchange(
+            Collective("all_gather", (axis,)), world.rank, group.ranks, (parcel,), "measuring"
+        )
+        channel, shard = Channel(world, exchange, group), torch.zeros(1, numel, device=world.device)
+
+        def gather() -> None:
+            handle = channel.start(shard)
+            meanwhile()
+            channel.wait(handle)
+
+        return timer.seconds(gather)
+
+    numel = _GATHERED_BYTES[world.device.type] // 4 // count
+    latency, alone = gathering(1), gathering(numel)
+    size, seconds = timer.grown(timer.matmul, 64, 8192)
+    matmul, times = timer.matmul(size), math.ceil(2 * alone / seconds)
+
+    def compute() -> None:
+        for _ in range(times):
+            matmul()
+
+    return {
+        f"{axis}_gb_per_s": 4 * numel * (count - 1) / max(alone - latency, alone / 2) / 1e9,
+        "latency_us": latency / (count - 1) * 1e6,
+        "contention": min(1.0, max(0.0, (gathering(numel, compute) - timer.seconds(compute)) / alone)),
+    }
