@@ -21,12 +21,8 @@ import shardfx
 H100, A100 = shardfx.Hardware.named("h100"), shardfx.Hardware.named("a100")
 # A's H100s have 96 GB of a slower memory, and are held to 500 W.
 H100_500W = replace(H100, tflops=465, memory_gb=102, memory_gb_per_s=H100.memory_gb_per_s * 2400 / 3350)
-MIXED = "precision compute=bf16 params=bf16 reduce=fp32
-"
-FSDP = f"mesh dp=*
-input ** (dp, ...)
-fsdp dp
-{MIXED}recompute model.layers.*"
+MIXED = "precision compute=bf16 params=bf16 reduce=fp32\n"
+FSDP = f"mesh dp=*\ninput ** (dp, ...)\nfsdp dp\n{MIXED}recompute model.layers.*"
 SELECTIVE = f"{FSDP} keep=matmuls"
 MEGATRON = "tensor tp\nrecompute transformer.h.*\n"
 
@@ -83,9 +79,7 @@ RUNS = (
     Run(
         "A: Llama 70B",
         LLAMA_70B,
-        FSDP.replace("dp=*", "dp=32 tp=8") + "
-tensor tp
-output model.layers.* (dp, tp, _)",
+        FSDP.replace("dp=*", "dp=32 tp=8") + "\ntensor tp\noutput model.layers.* (dp, tp, _)",
         256,
         (512, 8192),
         H100_500W,
@@ -139,23 +133,28 @@ def _keeping_logits(model: nn.Module, input_ids: torch.Tensor, **others: object)
 
 
 @functools.lru_cache(1)
-def _plan(make: Callable[[], nn.Module], spec: str, ranks: int, batch: tuple[int, int], titan: bool) -> shardfx.Plan:
+def _plan(
+    make: Callable[[], nn.Module], spec: str, ranks: int, batch: tuple[int, int], titan: bool
+) -> shardfx.Plan:
     with torch.device("meta"):
         model, tokens = make().train(), torch.zeros(batch, dtype=torch.long)
     example = {"input_ids": tokens, "labels": tokens, "use_cache": False}
-    return shardfx.plan(model, spec, example=example, loss=_keeping_logits if titan else None, world_size=ranks)
+    return shardfx.plan(
+        model, spec, example=example, loss=_keeping_logits if titan else None, world_size=ranks
+    )
 
 
 def report() -> None:
-    print(f"
-{'run':<22}GPUs  fitted  published s  planned s  error  published GiB  planned GiB  error")
+    print(f"\n{'run':<22}GPUs  fitted  published s  planned s  error  published GiB  planned GiB  error")
     errors = []
     for run in RUNS:
         plan = _plan(run.model, run.spec, run.ranks, run.batch, run.name.startswith("A"))
         seconds, peak_gib = plan.step_seconds(run.hardware), plan.needed_bytes() / 2**30
         errors.append(seconds / run.seconds - 1)
         times = f"{'yes' if run.fitted else 'no':>8}{run.seconds:13.2f}{seconds:11.2f}{errors[-1]:+7.0%}"
-        memory = f"{run.peak_gib:15}{peak_gib:13.1f}{peak_gib / run.peak_gib - 1:+7.0%}" if run.peak_gib else ""
+        memory = (
+            f"{run.peak_gib:15}{peak_gib:13.1f}{peak_gib / run.peak_gib - 1:+7.0%}" if run.peak_gib else ""
+        )
         print(f"{run.name:<22}{run.ranks:4}{times}{memory}", flush=True)
     mean, worst = statistics.mean(map(abs, errors)), max(map(abs, errors))
     print(f"Step time is off by {mean:.0%} on average, and {worst:.0%} at worst.")

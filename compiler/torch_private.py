@@ -32,6 +32,13 @@ def real_tensors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def without_dispatch() -> Iterator[None]:
+    """A quicker `real_tensors`, for ops whose kernels call no Python."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        yield
+
+
+@contextlib.contextmanager
 def tracing_settings() -> Iterator[None]:
     """Set torch's global switches so that models take the paths that can be traced."""
     compiler, distribution = torch.compiler, torch.distributions.Distribution

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -6,8 +7,10 @@ import sys
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("SHARDFX_VERIFY", "1")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Graphs are many small objects. Walking them, and all of torch's, would take a fifth of the tests' time.
+gc.set_threshold(200_000)
 
-import pytest
+import pytest  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)

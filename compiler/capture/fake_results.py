@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from shardfx.compiler.ir.effects import effect_of
-from shardfx.compiler.torch_private import FakeTensor, FakeTensorMode, OpOverload, real_tensors, storage_id
+from shardfx.compiler.torch_private import (
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    storage_id,
+    without_dispatch,
+)
 
 
 class _Geometry(NamedTuple):
@@ -48,7 +54,7 @@ class FakeResults:
 
     def _make(self, geometry: _Geometry, base: Tensor | None) -> Tensor:
         shape, stride, offset, dtype = geometry
-        with real_tensors():
+        with without_dispatch():
             made = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
             if base is not None:
                 made.set_(base.untyped_storage(), offset, shape, stride)

@@ -75,7 +75,8 @@ def _order(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]]:
 
 
 def _vocabulary(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]]:
-    for node in body(graph):
+    nodes = body(graph)
+    for node in {id(node.target): node for node in nodes}.values():
         first, last = _LIFETIMES.get(node.target, (dialect, dialect))
         if (
             not first <= dialect <= last
@@ -85,7 +86,8 @@ def _vocabulary(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, st
             yield node, f"has no place in a {dialect.name.lower()} graph"
         if effect_of(node.target) == "mutates" and dialect < Dialect.SCHEDULED:
             yield node, "writes to its operand"
-        if info(node).overwrites is not None and dialect < Dialect.OWNED:
+    for node in nodes if dialect < Dialect.OWNED else ():
+        if info(node).overwrites is not None:
             yield node, "overwrites an operand before memory is assigned"
 
 
@@ -133,8 +135,9 @@ def _starts_and_waits(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.No
 def _sections(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]]:
     for node in body(graph):
         own = section(node)
-        for value in (it for it in node.all_input_nodes if it.op != "placeholder"):
-            made = section(value)
+        for value in node.all_input_nodes:
+            if value.op == "placeholder" or (made := section(value)) is own:
+                continue
             later = made.microbatches[0] > own.microbatches[0] and value.target is not final
             if made.task > own.task or later:
                 yield node, f"runs in {own}, before {value.name} in {made}"

@@ -6,18 +6,19 @@ import functools
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.capture import bind
 from shardfx.compiler.capture.subclasses import plain
 from shardfx.compiler.errors import RunError, ShardfxError, first_few
 from shardfx.compiler.ir.graph import Port, result_types
+from shardfx.compiler.ir.program import Program
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import Spec, load_spec
 from shardfx.frontend import Compiled, Compiler, split_example
@@ -87,13 +88,14 @@ def verify(
         raise ShardfxError(f"The example fails in eager PyTorch. {type(error).__name__}: {error}") from error
     subject, plan = f"mesh {compiler.mesh}", Plan(compiled.partition)
     try:
-        ranks = _run_ranks(compiled, values)
+        programs = [compiled.partition.program(rank, Backend()) for rank in range(compiler.mesh.world_size)]
+        ranks = _run_ranks(compiled, programs, values)
     except (AssertionError, RuntimeError, IndexError, RunError) as error:
         text = f"FAILED: {subject} does not run, though one process does. {error}\n{_ADVICE}"
         return Report(False, text, plan)
 
     gaps = {port: _largest_gap(port, expected, ranks, compiled) for port in _ports(expected, ranks)}
-    dtype = _coarsest_dtype(compiled)
+    dtype = _coarsest_dtype(compiled.trace.graph, programs[0].graph)
     allowed = {port: _TOLERANCES[dtype] * _scale(tensor) for port, tensor in expected.items()}
     # Nor is a gradient held to less than one float32 rounding of the largest gradient.
     grads = [port for port in expected if port.kind == "grad"]
@@ -122,10 +124,9 @@ def _values(model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[Port, Tensor
     return {port: _real(port.name, x) for port, x in found.items()} | {Port("key", "key"): call_key(0, 0)}
 
 
-def _run_ranks(compiled: Compiled, values: Values) -> list[dict[Port, Tensor]]:
+def _run_ranks(compiled: Compiled, programs: Sequence[Program], values: Values) -> list[dict[Port, Tensor]]:
     """What each rank has after the step, under the ports that `run_eagerly` uses."""
     partition, trace = compiled.partition, compiled.trace
-    programs = [partition.program(rank, Backend()) for rank in range(partition.mesh.world_size)]
 
     def given(port: Port, rank: int) -> Tensor:
         region = partition.storage[port.name].region(partition.mesh, rank) if port.kind == "param" else ()
@@ -197,9 +198,8 @@ def _largest_gap(port: Port, expected: Values, ranks: list[dict[Port, Tensor]], 
     return largest
 
 
-def _coarsest_dtype(compiled: Compiled) -> torch.dtype:
-    graph = compiled.partition.program(0).graph
-    nodes = [node for node in (*compiled.trace.graph.nodes, *graph.nodes) if node.op != "output"]
+def _coarsest_dtype(*graphs: fx.Graph) -> torch.dtype:
+    nodes = [node for graph in graphs for node in graph.nodes if node.op != "output"]
     used = {kind.dtype for node in nodes for kind in result_types(node) if kind}
     return next((dtype for dtype in _TOLERANCES if dtype in used), torch.float32)
 

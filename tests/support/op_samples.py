@@ -136,6 +136,7 @@ def _other_calls():
                 x, channel, channel, channel, spread, training, 0.1, 1e-5
             )
         aten._native_batch_norm_legit_no_training(x, channel, None, channel, spread, 0.1, 1e-5)
+        (whole := x.round().half()).sum(), whole.sum((0, 1, 2, 3))
         aten.copy(x, x[0].float()), aten.fill(x, x.sum()), aten.zero(x), aten.lift_fresh_copy(x)
         aten.floor_divide.Scalar(x, 2), aten.isin.Tensor_Scalar(x.round(), 1), x.view(torch.int64)
         for cap in (None, 3.0):

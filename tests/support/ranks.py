@@ -5,6 +5,7 @@ fail, die or freeze. Both fork from a server that has imported torch, because im
 """
 
 import contextlib
+import gc
 import multiprocessing
 import os
 import pickle
@@ -168,6 +169,7 @@ def _rendezvous(world_size, agent_store=True):
 
 def _serve(pipe):
     torch.set_num_threads(1)
+    gc.set_threshold(200_000)  # as in conftest.py
     while True:
         try:
             environment, task = pickle.loads(pipe.recv_bytes())
