@@ -192,8 +192,8 @@ def _wait_at_first_use(wait: fx.Node) -> None:
     first = min(_users(wait))
     if _may_go_before(wait, first):
         sink([wait], first)
-    else:
-        sink_past([wait], _end_of_task(wait))
+    elif (last := _end_of_task(wait)) not in wait.users:
+        sink_past([wait], last)
 
 
 def _may_go_before(wait: fx.Node, anchor: fx.Node) -> bool:

@@ -1,6 +1,7 @@
 """What a step reads is live, or guarded, or refused, and costs no more compiles or traces than it must."""
 
 import copy
+import gc
 import math
 import sys
 import types
@@ -171,6 +172,7 @@ def refresh_a_reference():
         pair.step()
     reference = mlp(seed=9).requires_grad_(False)
     pair.step()
+    gc.collect()
     return pair.compiles, pair.traces, old()
 
 
