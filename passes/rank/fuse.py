@@ -73,7 +73,8 @@ class _Fuser:
             port = info(node).port
             device = _HOST if port == HOST_KEY or (port and port.kind == "given") else self._device
             self._fakes[node] = self._empty(replace(tensor_type(node), stride=None), device)
-            self._pin_strides(node)
+            if not (port and port.kind == "result_grad"):  # which comes contiguous, and only after forward
+                self._pin_strides(node)
         for place, nodes in itertools.groupby(body(graph), _fusible_place):
             if place is None:
                 for node in nodes:

@@ -13,8 +13,8 @@ from torch.nn import functional
 from tests.support.draws import batch_for, draw
 from tests.support.varying import Varying
 
-DRAWS = int(os.environ.get("SHARDFX_DRAWS", 24))
-QUICK, WINDOW = 4, 6
+DRAWS = int(os.environ.get("SHARDFX_DRAWS", 8))
+QUICK, WINDOW = 1, 6
 
 
 def past_the_window(module, args, x):

@@ -161,7 +161,7 @@ def test_llama_3_8b_fits_at_128k_tokens():
     config = transformers.LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8)
     with torch.device("meta"):
         model, tokens = transformers.LlamaForCausalLM(config), torch.zeros(1, 2**17, dtype=torch.long)
-    spec = Path(families.__file__).with_name("llama3_8b_128k.shard")
+    spec = Path(families.__file__).parent / "large" / "llama3_8b_128k.shard"
     assert "Fits" in str(shardfx.plan(model, spec, example={"input_ids": tokens, "labels": tokens.clone()}))
 
 
