@@ -41,6 +41,10 @@ class Origins:
         self._by_number: dict[int, Origin] = {}
         self._next_number = next_autograd_number()
 
+    def release_frames(self) -> None:
+        """A frame keeps its callers' variables alive, and so the user's batch and outputs."""
+        self._calls.clear()
+
     def _site(self, frame: FrameType | None) -> _Site:
         """The stack is read only up to the innermost call of a module, beyond which it stands still."""
         inner = []

@@ -223,6 +223,7 @@ class ModelRun:
         finally:
             ACTIVE.reset(token)
             torch.clear_autocast_cache()
+            self.origins.release_frames()
 
     def run(self, backward: bool, watch: TorchFunctionMode | None = None) -> RunResult:
         """`watch` sees the calls of the forward pass."""
