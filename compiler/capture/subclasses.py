@@ -2,32 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.tensor_classes import class_of
 from shardfx.compiler.torch_private import FakeTensor, without_torch_function
-
-_ORIGINAL_CLASS = "_shardfx_class"
 
 
 def _overrides(kind: type, method: str) -> bool:
     owner = next(base for base in kind.__mro__ if method in vars(base))
     return owner.__module__.partition(".")[0] not in ("torch", "shardfx")
-
-
-def class_of(tensor: Tensor) -> type | None:
-    """The user's subclass, also once a shard has replaced the parameter."""
-    kind: type = vars(tensor).get(_ORIGINAL_CLASS, type(tensor))
-    return None if kind in (Tensor, nn.Parameter) or issubclass(kind, DTensor | FakeTensor) else kind
-
-
-def marks_of(tensor: Tensor) -> dict[str, Any]:
-    """The attributes for whatever takes the place of `tensor`."""
-    kind = class_of(tensor)
-    return vars(tensor) | ({_ORIGINAL_CLASS: kind} if kind else {})
 
 
 def check_storage(name: str, tensor: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from shardfx.compiler.ir.graph import argument, shape, tensor_type
+from shardfx.compiler.ir.graph import argument, is_getitem, shape, tensor_type
 from shardfx.compiler.ir.queries import is_cast, is_pointwise
 from shardfx.compiler.rules.factories import is_count, is_zeros
 
@@ -131,17 +131,16 @@ def is_constant_along_rows(node: fx.Node, dim: int) -> bool:
 def are_ends(ends: fx.Node, ids: fx.Node, sorted_ids: Collection[fx.Node]) -> bool:
     """Whether `ends[e]` is the number of `ids` that are at most `e`."""
 
-    def values(node: fx.Node) -> fx.Node:
-        node = uncast(node)
-        return values(node.all_input_nodes[0]) if node.target is aten.reshape.default else node
-
     def are_ids(node: fx.Node) -> bool:
-        return values(node) is values(ids) or values(node) in sorted_ids
+        return _unshaped(node) is _unshaped(ids) or _unshaped(node) in sorted_ids
 
     ends = uncast(ends)
     if ends.target is not aten.cumsum.default:
         return False
-    counts, experts = uncast(argument(ends, "self")), shape(ends)[0]
+    counts, experts = uncast(_unstacked(uncast(argument(ends, "self")))), shape(ends)[0]
+    if counts.target is aten.sum.dim_IntList:
+        marked = _marked_ids(counts)
+        return marked is not None and are_ids(marked)
     if counts.target is aten.histc.default:
         bounds = argument(counts, "min"), argument(counts, "max")
         return bounds in ((0, experts - 1), (0, experts)) and are_ids(argument(counts, "self"))
@@ -149,6 +148,62 @@ def are_ends(ends: fx.Node, ids: fx.Node, sorted_ids: Collection[fx.Node]) -> bo
     if write is None or not write.adds:
         return False
     return is_zeros(write.base) and _is_ones(write.values) and are_ids(write.rows)
+
+
+def _unstacked(node: fx.Node) -> fx.Node:
+    """`x` in `stack(list(x))`, or else the node itself."""
+    if node.target not in (aten.cat.default, aten.stack.default):
+        return node
+    parts = [_element(_unshaped(part)) for part in argument(node, "tensors")]
+    source = parts[0][0]
+    return (
+        source
+        if parts == [(source, at) for at in range(len(parts))] and shape(source) == shape(node)
+        else node
+    )
+
+
+def _element(node: fx.Node) -> tuple[fx.Node, Any]:
+    """`x` and `i` in `x[i]`."""
+    if node.target is aten.select.int:
+        return argument(node, "self"), argument(node, "index")
+    if is_getitem(node) and (parts := node.all_input_nodes[0]).target is aten.unbind.int:
+        return argument(parts, "self"), node.args[1]
+    return node, None
+
+
+def _marked_ids(counts: fx.Node) -> Any:
+    """`ids` in a sum over all but the last dim of `one_hot(ids)`, or of `zeros.scatter(-1, ids, 1)`."""
+    marks = argument(counts, "self")
+    rank = len(shape(marks))
+    if {dim % rank for dim in argument(counts, "dim") or ()} != {*range(rank - 1)}:
+        return None
+    while is_cast(marks):  # any dtype holds 0 and 1
+        marks = marks.all_input_nodes[0]
+    if tensor_type(counts).dtype not in _WIDE:
+        return None
+    if marks.target is aten.eq.Tensor:
+        ids, every = argument(marks, "self"), argument(marks, "other")
+        fits = shape(ids) == (*shape(marks)[:-1], 1) and shape(every) == shape(marks)[-1:]
+        return ids if fits and is_count(every) else None
+    if marks.target is not aten.scatter.value or argument(marks, "value") != 1:
+        return None
+    ids = argument(marks, "index")
+    # An id that a row has twice would be marked once.
+    distinct = shape(ids)[-1] == 1 or (is_getitem(ids) and _is_last_topk(ids.all_input_nodes[0]))
+    along_last = argument(marks, "dim") % rank == rank - 1
+    return ids if distinct and along_last and is_zeros(argument(marks, "self")) else None
+
+
+def _is_last_topk(node: fx.Node) -> bool:
+    if node.target is not aten.topk.default:
+        return False
+    return bool((argument(node, "dim") + 1) % len(shape(argument(node, "self"))) == 0)
+
+
+def _unshaped(node: fx.Node) -> fx.Node:
+    node = uncast(node)
+    return _unshaped(node.all_input_nodes[0]) if node.target is aten.reshape.default else node
 
 
 def _is_ones(node: fx.Node) -> bool:

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardfx.compiler.capture.subclasses import marks_of
 from shardfx.compiler.errors import RunError, ShardfxWarning
 from shardfx.compiler.ir.operands import tensors_in
+from shardfx.compiler.ir.tensor_classes import marks_of
 from shardfx.compiler.torch_private import (
     OpOverload,
     adopt_dtensor_subclass,
@@ -32,6 +32,12 @@ SAVE_ADVICE = (
     "To write the whole model, call shardfx.save_safetensors(path, sharded) on every rank. Or enter "
     "`with sharded.unsharded(rank=0) as model:` on every rank, and save `model` where it is not None."
 )
+
+
+class _Placements(tuple[Any, ...]):
+    """Carries a sharding through `torch.compile`, which lets a DTensor flatten to nothing but its spec."""
+
+    sharding: Sharding
 
 
 class ShardedTensor(DTensor):
@@ -53,16 +59,17 @@ class ShardedTensor(DTensor):
 
     def __tensor_flatten__(self) -> Any:
         """For `torch.compile(optimizer.step)`."""
-        names, context = super().__tensor_flatten__()  # type: ignore[no-untyped-call]
-        return names, (context, self.sharding)
+        names, (placements, *rest) = super().__tensor_flatten__()  # type: ignore[no-untyped-call]
+        placements = _Placements(placements)
+        placements.sharding = self.sharding
+        return names, (placements, *rest)
 
     @staticmethod
     def __tensor_unflatten__(
         inner_tensors: Any, flatten_spec: Any, outer_size: Any, outer_stride: Any
     ) -> Any:
-        context, sharding = flatten_spec
-        made = DTensor.__tensor_unflatten__(inner_tensors, context, outer_size, outer_stride)
-        return wrap(sharding, local_shard(made), made.stride())
+        made = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec, outer_size, outer_stride)
+        return wrap(flatten_spec[0].sharding, local_shard(made), made.stride())
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         """The whole tensor as a plain one. Unless it is replicated, every rank must call this."""

@@ -13,6 +13,8 @@ from benchmarks.sweep import __main__ as command
 from benchmarks.sweep.judge import APART, TOGETHER, Subject, judge
 from benchmarks.sweep.suites import builders
 
+REFUSED = {"language/fsmt": "changes the input labels in place"}
+
 
 def subject(between):
     def loss(model, x):
@@ -57,7 +59,10 @@ def test_a_seeded_sample_passes(suite, count):
     judged = ((it, judge(models[it], APART)) for it in random.Random(1).sample(sorted(models), len(models)))
     # Some need a library that is not installed.
     outcomes = dict(itertools.islice((it for it in judged if it[1][0] != "not built"), count))
-    assert list(outcomes.values()) == [("passed", "")] * count, outcomes
+    assert len(outcomes) == count
+    for name, (status, why) in outcomes.items():
+        assert status == ("refused" if name in REFUSED else "passed"), f"{name}: {why}"
+        assert REFUSED.get(name, "") in why
 
 
 @pytest.mark.slow

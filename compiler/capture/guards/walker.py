@@ -37,7 +37,7 @@ from shardfx.compiler.capture.guards.facts import (
     keys_fact,
     tensor_facts,
 )
-from shardfx.compiler.capture.subclasses import class_of
+from shardfx.compiler.ir.tensor_classes import class_of
 from shardfx.compiler.torch_private import FakeTensor, module_hooks, module_tables
 
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

@@ -49,6 +49,20 @@ def gather_and_scatter(model, x, ids, gates):
     return torch.zeros_like(x).scatter_add(0, tokens, rows)
 
 
+def count_by_one_hot(model, x, ids, gates):
+    groups, order = ids.sort()
+    rows = model.experts(x[order // K], functional.one_hot(ids, E).sum(0).cumsum(0).int(), groups)
+    return torch.zeros_like(x).index_add(0, order // K, rows * gates[order])
+
+
+def count_by_marks(model, x, *_):
+    gates, ids = model.router(x).sigmoid().topk(K)
+    counts = x.new_zeros(len(x), E).scatter(1, ids, 1).long().sum(0)
+    groups, order = ids.flatten().sort()
+    rows = model.experts(x[order // K], torch.stack([counts[it] for it in range(E)]).cumsum(0).int(), groups)
+    return torch.zeros_like(x).index_add(0, order // K, rows * gates.view(-1, 1)[order])
+
+
 def share_a_layer_and_a_norm(model, x, ids, gates):
     groups, order = ids.sort()
     rows = model.norm(model.experts(model.shared(x[order // K]), by_histogram(ids), groups))
@@ -117,7 +131,10 @@ def tokens():
     return {"x": torch.randn(9, WIDTH, generator=torch.Generator().manual_seed(1))}
 
 
-@pytest.mark.parametrize("route", [unsort_by_copy, unsort_by_inverse, add_by_token, gather_and_scatter])
+@pytest.mark.parametrize(
+    "route",
+    [unsort_by_copy, unsort_by_inverse, add_by_token, gather_and_scatter, count_by_one_hot, count_by_marks],
+)
 def test_each_rank_routes_its_own_tokens(route):
     done = assert_parity(Mixture(route), DP, tokens(), strict=True)
     assert activations_sent(done) == {"all_reduce": 1}  # the loss

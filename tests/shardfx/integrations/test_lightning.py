@@ -27,7 +27,7 @@ def _fit(spec, folder, rows, resume=None, kill=False, precision="32-true", adapt
             self.model, self.seen, self.losses = llama(), torchmetrics.MeanMetric(), []
             if adapters:
                 self.model = peft.get_peft_model(
-                    self.model, peft.LoraConfig(r=2, target_modules="all-linear")
+                    self.model, peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
                 )
 
         def loss(self, batch):

@@ -26,9 +26,13 @@ def test_all_ranks_get_the_same_figures_of_the_links_that_the_job_has(hosts, mea
     assert getattr(first, f"{measured}_gb_per_s") != getattr(named, f"{measured}_gb_per_s")
 
 
-def test_hosts_with_different_numbers_of_ranks_are_refused():
+def refuse_as_hosts(names):
     with pytest.raises(shardfx.RunError, match="equally many ranks"):
-        ranks.run(3, measure_as_hosts, "aab")
+        measure_as_hosts(names)
+
+
+def test_hosts_with_different_numbers_of_ranks_are_refused():
+    ranks.run(3, refuse_as_hosts, "aab")
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

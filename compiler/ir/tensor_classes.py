@@ -1,0 +1,24 @@
+"""A tensor's class and attributes, which outlive it when a shard or a stand-in takes its place."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardfx.compiler.torch_private import FakeTensor
+
+_ORIGINAL_CLASS = "_shardfx_class"
+
+
+def class_of(tensor: Tensor) -> type | None:
+    """The user's subclass, also once a shard has replaced the parameter."""
+    kind: type = vars(tensor).get(_ORIGINAL_CLASS, type(tensor))
+    return None if kind in (Tensor, nn.Parameter) or issubclass(kind, DTensor | FakeTensor) else kind
+
+
+def marks_of(tensor: Tensor) -> dict[str, Any]:
+    """The attributes for whatever takes the place of `tensor`."""
+    kind = class_of(tensor)
+    return vars(tensor) | ({_ORIGINAL_CLASS: kind} if kind else {})
