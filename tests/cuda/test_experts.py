@@ -1,6 +1,7 @@
 """How often expert parallelism waits for the device."""
 
 import pytest
+import torch
 
 import shardfx
 from tests.cuda.jobs import one_rank_of, steady_step
@@ -22,7 +23,13 @@ def test_gathering_never_waits(family):
     assert calls.of("kernel", "Group") and not calls.of("sync")
 
 
-def test_the_all_to_all_waits_once_a_layer():
+def test_the_all_to_all_waits_once_a_layer(monkeypatch):
+    def tolist(tensor, read=torch.Tensor.tolist):
+        """Null devices count nothing. This is a route for each of 8 experts, and 2 from each of 4 ranks."""
+        values = read(tensor)
+        return [*range(1, 9), 2, 2, 2, 2] if type(tensor) is torch.Tensor and tensor.is_cuda else values
+
+    monkeypatch.setattr(torch.Tensor, "tolist", tolist)
     assert len(step("mixtral", SPEC).of("sync")) == LAYERS
 
 

@@ -36,7 +36,7 @@ Retrace = Callable[[Any, Mapping[str, object]], Trace]
 def equal_values(one: Tensor, other: Tensor) -> bool:
     if one is other or (one.shape, one.dtype) != (other.shape, other.dtype):
         return one is other
-    return torch.allclose(one, other.to(one.device), rtol=0, atol=0, equal_nan=True)
+    return torch.allclose(one.cpu(), other.cpu(), rtol=0, atol=0, equal_nan=True)
 
 
 @dataclass
