@@ -153,10 +153,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _with_padding(self) -> Spec:
         """Each rank's collator pads to its own longest row. More padding on the right changes no result."""
-        if self.accelerator.num_processes == 1:
-            return self.spec
-        if not self._loss_shifts_labels and "attention_mask" not in self._first_batch():
-            return self.spec
+        # With label smoothing or a loss of its own, Trainer keeps the labels from the model.
+        own = tuple(UsualPad(**vars(it)) if it.pattern.matches("labels") else it for it in self.spec.pads)
+        if self.accelerator.num_processes == 1 or not (
+            self._loss_shifts_labels or "attention_mask" in self._first_batch()
+        ):
+            return replace(self.spec, pads=own)
         sources = (getattr(self.model, "config", None), self.processing_class)
         token = next((it for source in sources if (it := getattr(source, "pad_token_id", None))), 0)
         usual = parse(
@@ -165,7 +167,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             "pad {attention_mask,decoder_attention_mask,token_type_ids,position_ids,seq_idx} 0\n"
             "pad {labels,shift_labels} -100"
         )
-        return replace(self.spec, pads=(*(UsualPad(**vars(it)) for it in usual.pads), *self.spec.pads))
+        return replace(self.spec, pads=(*(UsualPad(**vars(it)) for it in usual.pads), *own))
 
     def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
         self.accelerator.unscale_gradients()

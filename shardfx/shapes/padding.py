@@ -13,7 +13,7 @@ from shardfx.shapes.domain import Dim
 
 
 class UsualPad(Pad):
-    """A statement that a trainer adds, for inputs that a batch need not have."""
+    """A trainer's statement, for inputs that a call need not have."""
 
 
 class Padding:
