@@ -224,7 +224,7 @@ def _rebind(place: Place, value: object) -> None:
         put, remove, key = setattr, delattr, place.key
     else:
         put, remove, key = operator.setitem, operator.delitem, place.key
-    holder = place.owner if isinstance(place.owner, type) else place.table
+    holder: Any = place.owner if isinstance(place.owner, type) else place.table
     if value is not ABSENT:
         put(holder, key, value)
     elif place.read() is not ABSENT:
