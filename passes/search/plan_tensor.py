@@ -3,12 +3,13 @@
 Each weight in turn, unless a split has reached it already, offers the dim that becomes its product's columns.
 The split is kept if it runs into no op that needs it whole, and soon ends in a sum at another weight, as in
 Megatron's pairs. Whatever it reaches on the way is split too: keys and values, a gate, biases, adapters.
-A split that ends in the loss is a vocabulary's.
+A split that ends in the loss is a vocabulary's. Between wide layers that were split, the tokens are split.
 """
 
 from __future__ import annotations
 
 import statistics
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
@@ -24,6 +25,7 @@ from shardfx.compiler.ir.graph import (
     phase,
     placeholders,
     remove_dead,
+    result_types,
     shape,
     tensor_type,
 )
@@ -38,6 +40,9 @@ from shardfx.passes.sharding.propagate.state import Op, PropagationState
 _AXIS = "tp"
 # A projection and its adapter. A split with more sums than this has run into the residual stream.
 _MOST_SUMS = 2
+# Sequence parallelism sends the same bytes in twice the collectives, and splits the norms and the residual
+# stream. The width decides whether that pays, because the next batch may have any number of tokens.
+_SEQUENCE_WIDTH = 2048
 
 
 @dataclass(frozen=True)
@@ -45,6 +50,7 @@ class TensorPlan:
     dims: dict[str, int]  # by parameter: the dim to split
     positions: frozenset[int]  # of the forward ops that are then split, and so of their backward ops
     summed_bytes: int  # what forward must all-reduce
+    sequence_layers: tuple[str, ...]  # the layers whose output is best split by its tokens
 
 
 def plan_tensor(
@@ -59,7 +65,7 @@ def plan_tensor(
     params.sort(key=lambda node: min(node.users))
     # A smaller head, like a classifier's, is not worth its collectives.
     usual_flops = statistics.median(products.values() or [0])
-    vocabularies, summed_bytes = set(), 0
+    vocabularies, summed_bytes, summing = set(), 0, set[str]()
     for param in (it for it in params if parameter_behind(it) not in fixed):
         for op, dim in _columns(state, param, {dim: dim for dim in range(len(shape(param)))}):
             if op.uses(_AXIS) or shape(param)[dim] < size:
@@ -73,13 +79,32 @@ def plan_tensor(
                 spread.undo()
             else:
                 summed_bytes += max(tensor_type(it).nbytes for it in sums)
+                summing.update(info(it).layer for it in sums)
     dims = {
         str(parameter_behind(it)): found
         for it in params
         if (found := _dim_of(state, it, vocabularies)) is not None
     }
     positions = frozenset(info(op.node).origin.position for op in state.ops if op.uses(_AXIS))
-    return TensorPlan({name: dim for name, dim in dims.items() if name not in fixed}, positions, summed_bytes)
+    dims = {name: dim for name, dim in dims.items() if name not in fixed}
+    return TensorPlan(dims, positions, summed_bytes, _wide_layers(graph, dependencies, summing - {""}))
+
+
+def _wide_layers(graph: fx.Graph, dependencies: Dependencies, layers: Collection[str]) -> tuple[str, ...]:
+    """Those of `layers` that hand on a tensor of (rows, tokens, width), and none without rows and tokens."""
+    inputs = (node for node in placeholders(graph) if (port := info(node).port) and port.kind == "input")
+    rows = {shape(node)[:1] for node in inputs}
+    handed_on = defaultdict(list)
+    for node in filter(dependencies.is_activation, body(graph)):
+        layer = info(node).layer
+        if layer in layers and any(user.op == "output" or info(user).layer != layer for user in node.users):
+            handed_on[layer] += [it.shape for it in result_types(node) if it]
+    return tuple(
+        layer
+        for layer, shapes in handed_on.items()
+        if all(len(it) >= 2 for it in shapes)
+        and any(len(it) == 3 and it[:1] in rows and it[2] >= _SEQUENCE_WIDTH for it in shapes)
+    )
 
 
 def _forward(prepared: fx.Graph, device: torch.device) -> fx.Graph:

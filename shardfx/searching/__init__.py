@@ -139,14 +139,15 @@ class Search:
         experts = {name: 0 for name in model.expert_names if it.ep > 1 and name not in subject.fixed}
         by_axis = {"ep": experts, "tp": subject.tensor_plan(it.tp).dims if it.tp > 1 else {}}
         inputs = statements.input_dims(it, self._inputs, model.rows, model.tokens)
-        modules = [name for name, _ in subject.model.named_modules() if name]
+        layers = statements.patterns(dict.fromkeys(model.layer_names), subject.module_names)
         spec = statements.write(
             it,
             subject.spec,
             statements.layouts(inputs, self._inputs),
             statements.layouts(statements.param_dims(subject.shapes, by_axis), subject.shapes),
-            [pattern for pattern, _ in statements.patterns(dict.fromkeys(model.layer_names), modules)],
+            [pattern for pattern, _ in layers],
         )
+        spec = subject.with_split_tokens(spec, "tp", it.tp)
         self._progress(f"Planning candidate {attempt}: {spec.mesh}")
         try:
             self.planned.append(Plan(subject.partition(spec)))

@@ -56,7 +56,7 @@ def patterns(values: Mapping[str, _Value], names: Collection[str]) -> Iterator[t
                 yield parse_pattern(".".join(filter(None, (*parents, middle, leaf)))), value
 
 
-def layouts(dims: Mapping[str, tuple[Axes, ...]], names: Collection[str]) -> tuple[Annotation, ...]:
+def layouts(dims: Mapping[str, tuple[Axes | None, ...]], names: Collection[str]) -> tuple[Annotation, ...]:
     return tuple(Annotation(pattern, LayoutSpec(entries)) for pattern, entries in patterns(dims, names))
 
 

@@ -1,4 +1,4 @@
-"""A model and an example that are traced once, to be planned under many specs."""
+"""A model and an example that are traced ahead, to be planned under many specs."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.errors import ShardfxWarning
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.trace import Mode
-from shardfx.compiler.spec import Spec, match_layouts
+from shardfx.compiler.ir.trace import Mode, Trace
+from shardfx.compiler.spec import Pattern, Spec, match_layouts
 from shardfx.frontend import Arguments, Compiler
 from shardfx.passes.partition import Partitioned, prepare
 from shardfx.passes.request import CompileRequest
@@ -37,17 +37,16 @@ class Subject:
     ) -> None:
         self.model, self.spec, self._example, self._loss, self.device = model, spec, example, loss, device
         self.call = Padding(spec.pads).apply(bind(model, loss, mode, *example))
-        # A trace depends on the axes' names, and not on their sizes.
-        self._mesh = Mesh(spec.mesh.axes, (1,) * len(spec.mesh.axes))
-        self.trace = capture(
-            model, self.call, loss=loss, spec=spec, mesh=self._mesh, device=device, twice=False
-        )
+        self.trace = self._capture(spec)
+        self._constrained: dict[tuple[Pattern, ...], Trace] = {}
+        self.module_names = [name for name, _ in model.named_modules() if name]
         self.shapes: dict[str, Shape] = {name: tuple(it.shape) for name, it in model.named_parameters()}
         self.tensor_plan = functools.cache(self._tensor_plan)
 
     @functools.cached_property
     def graph(self) -> fx.Graph:
-        return prepare(CompileRequest(self.trace, self.spec, self._mesh, {}, Batch({}, {}), self.device))
+        mesh = _unit_mesh(self.spec)
+        return prepare(CompileRequest(self.trace, self.spec, mesh, {}, Batch({}, {}), self.device))
 
     @functools.cached_property
     def fixed(self) -> frozenset[str]:
@@ -65,15 +64,47 @@ class Subject:
         dims = param_dims(
             self.shapes, {self.spec.tensor.axis: self.tensor_plan(size).dims} if size > 1 else {}
         )
-        return replace(self.spec, tensor=None, params=layouts(dims, self.shapes) + self.spec.params)
+        spec = replace(self.spec, tensor=None, params=layouts(dims, self.shapes) + self.spec.params)
+        return self.with_split_tokens(spec, self.spec.tensor.axis, size)
+
+    def with_split_tokens(self, spec: Spec, axis: str, size: int) -> Spec:
+        """`spec` with sequence parallelism over `axis`, if that pays and no activation has a layout."""
+        shapes = {name: tuple(it.shape) for name, it in self.call.tensors.items()}
+        inputs = match_layouts(spec.inputs, shapes, "input", required=False).values()
+        rows, tokens = (next((it[dim] for it in inputs if any(it[dim : dim + 1])), ()) for dim in (0, 1))
+        if size == 1 or self.trace.constraints or spec.outputs or axis in (*rows, *tokens):
+            return spec
+        layers = dict.fromkeys(self.tensor_plan(size).sequence_layers, (rows, (*tokens, axis), None))
+        return replace(spec, outputs=layouts(layers, self.module_names))
 
     def partition(self, spec: Spec) -> Partitioned:
-        traced = signature(self.call), self.trace
+        traced = signature(self.call), self._trace_under(spec)
         compiler = Compiler(
             self.model, spec, loss=self._loss, world_size=None, device=self.device, runs=False, traced=traced
         )
         with warnings.catch_warnings(action="ignore", category=ShardfxWarning):
             return compiler.compile(self.call.mode, *self._example).partition
 
+    def _capture(self, spec: Spec) -> Trace:
+        mesh = _unit_mesh(spec)
+        return capture(
+            self.model, self.call, loss=self._loss, spec=spec, mesh=mesh, device=self.device, twice=False
+        )
+
+    def _trace_under(self, spec: Spec) -> Trace:
+        """Specs that split the tokens after the same layers share a trace, whatever their axes."""
+        if spec.outputs == self.spec.outputs:
+            return self.trace
+        layers = tuple(it.pattern for it in spec.outputs)
+        if layers not in self._constrained:
+            self._constrained[layers] = self._capture(spec)
+        trace, layout = self._constrained[layers], spec.outputs[-1].layout
+        return replace(trace, constraints=tuple(layout.dims("", (1,) * len(it)) for it in trace.constraints))
+
     def _tensor_plan(self, size: int) -> TensorPlan:
         return plan_tensor(self.graph, size, self.device, self.fixed)
+
+
+def _unit_mesh(spec: Spec) -> Mesh:
+    """A trace depends on the axes' names, and not on their sizes."""
+    return Mesh(spec.mesh.axes, (1,) * len(spec.mesh.axes))

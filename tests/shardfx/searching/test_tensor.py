@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import shardfx
-from tests.support.models import build
+from tests.support.models import Mlp, build
 from tests.support.specs import TP
 
 TENSOR = "mesh tp=2\ntensor tp\n"
@@ -73,3 +73,28 @@ def test_keeping_matmuls_repeats_no_flops_and_lies_between_in_memory():
     assert full.flops() > selective.flops() == none.flops()
     assert full.peak_bytes() < selective.peak_bytes() < none.peak_bytes()
     assert shardfx.verify(model, specs[1], example=example).ok
+
+
+@pytest.mark.parametrize(
+    ("inputs", "layout"), [("(dp, ...)", "(dp, tp, ...)"), ("(_, dp)", "(_, (dp, tp), ...)")]
+)
+def test_wide_layers_get_sequence_parallelism_which_sends_no_more_and_holds_less(inputs, layout):
+    with torch.device("meta"):
+        model, tokens = Mlp(width=2048, hidden=8192, depth=4), torch.zeros(8, 4096, dtype=torch.long)
+    spec = f"mesh dp=2 tp=4\ninput ** {inputs}\ntensor tp\n"
+    found, without = (
+        shardfx.plan(model, spec + line, example={"input_ids": tokens, "labels": tokens + 0})
+        for line in ("", f"output layers.* {layout.replace('(dp, tp), ', 'dp, ').replace('tp', '_')}")
+    )
+    assert [str(it) for it in found.spec.outputs] == [f"layers.* {layout}"]
+    assert len(without.spec.outputs) == 1 and found.peak_bytes() < without.peak_bytes()
+    assert cost(found)[1] <= 1.1 * cost(without)[1]
+
+
+@pytest.mark.parametrize("name", ["llama", "t5", "vit", "mixtral"])
+def test_sequence_parallelism_keeps_the_numbers(name, monkeypatch):
+    monkeypatch.setattr("shardfx.passes.search.plan_tensor._SEQUENCE_WIDTH", 1)
+    model, example, loss = build(name)
+    spec = shardfx.plan(model, TENSOR, example=example, loss=loss).spec
+    report = shardfx.verify(model, spec, example=example, loss=loss)
+    assert spec.outputs and report.ok, report
