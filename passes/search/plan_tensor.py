@@ -91,14 +91,14 @@ def plan_tensor(
 
 
 def _wide_layers(graph: fx.Graph, dependencies: Dependencies, layers: Collection[str]) -> tuple[str, ...]:
-    """Those of `layers` that hand on a tensor of (rows, tokens, width), and none without rows and tokens."""
+    """Those of `layers` that hand on floats of (rows, tokens, width), and none of fewer than two dims."""
     inputs = (node for node in placeholders(graph) if (port := info(node).port) and port.kind == "input")
     rows = {shape(node)[:1] for node in inputs}
     handed_on = defaultdict(list)
     for node in filter(dependencies.is_activation, body(graph)):
         layer = info(node).layer
         if layer in layers and any(user.op == "output" or info(user).layer != layer for user in node.users):
-            handed_on[layer] += [it.shape for it in result_types(node) if it]
+            handed_on[layer] += [it.shape for it in result_types(node) if it and it.dtype.is_floating_point]
     return tuple(
         layer
         for layer, shapes in handed_on.items()
