@@ -94,7 +94,7 @@ def _wide_layers(graph: fx.Graph, dependencies: Dependencies, layers: Collection
     """Those of `layers` that hand on floats of (rows, tokens, width), and none of fewer than two dims."""
     inputs = (node for node in placeholders(graph) if (port := info(node).port) and port.kind == "input")
     rows = {shape(node)[:1] for node in inputs}
-    handed_on = defaultdict(list)
+    handed_on: dict[str, list[tuple[int, ...]]] = defaultdict(list)
     for node in filter(dependencies.is_activation, body(graph)):
         layer = info(node).layer
         if layer in layers and any(user.op == "output" or info(user).layer != layer for user in node.users):
