@@ -170,6 +170,7 @@ def _rendezvous(world_size, agent_store=True):
 def _serve(pipe):
     torch.set_num_threads(1)
     gc.set_threshold(200_000)  # as in conftest.py
+    gc.freeze()
     while True:
         try:
             environment, task = pickle.loads(pipe.recv_bytes())
@@ -185,6 +186,8 @@ def _serve(pipe):
             seconds = time.monotonic() - started
             reply = pickle.dumps(Outcome(None, _portable(error), traceback.format_exc(), seconds))
         pipe.send_bytes(reply)
+        # A process group lives as long as any garbage that refers to it, and its threads poll.
+        gc.collect()
 
 
 def _portable(error):
