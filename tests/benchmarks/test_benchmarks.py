@@ -14,6 +14,7 @@ CPU = torch.device("cpu")
 TINY = Size(hidden=16, intermediate=24, vocabulary=32, batch=4, seq=5, layers=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", steps.HEATS)
 def test_the_peers_and_shardfx_train_the_same_model(strategy):
     peers, ours = steps.HEATS[strategy]
@@ -50,6 +51,7 @@ def test_the_gpu_check_keeps_collectives_in_on_one_rank():
     assert ranks.run(1, kinds_on_one_rank) == [{"all_gather", "reduce_scatter", "all_to_all", "all_reduce"}]
 
 
+@pytest.mark.slow
 def test_the_gpu_check_s_case_of_two_axes_and_its_race_run_on_the_cpu():
     ranks.run(4, gpu_check.parity, CPU, gpu_check.TWO_AXES, {})
     (figures,) = ranks.run(1, gpu_check._race_alone, CPU, TINY, 2, False)

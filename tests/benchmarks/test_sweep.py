@@ -13,7 +13,7 @@ from benchmarks.sweep import __main__ as command
 from benchmarks.sweep.judge import APART, TOGETHER, Subject, judge
 from benchmarks.sweep.suites import builders
 
-REFUSED = {"language/fsmt": "changes the input labels in place"}
+REFUSED = {"language/fsmt": "changes the input input_ids in place"}
 
 
 def subject(between):

@@ -60,6 +60,7 @@ def alone(folder):
     return finetune(1, "ddp", folder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", sorted(spec.stem for spec in EXAMPLES.glob("strategies/*.shard")))
 def test_every_strategy_gives_the_losses_of_one_rank(strategy, folder, alone):
     output = finetune(STRATEGIES[strategy], strategy, folder)
@@ -68,6 +69,7 @@ def test_every_strategy_gives_the_losses_of_one_rank(strategy, folder, alone):
     assert len(losses(output)) == 4 and held_out(output)[1] < held_out(output)[0]
 
 
+@pytest.mark.slow
 def test_from_pretrained_loads_the_exported_model(folder, tmp_path):
     import transformers
 
@@ -91,6 +93,7 @@ def test_the_rank_count_follows_from_the_mesh(mesh, expected):
     assert runpy.run_path(EXAMPLES / "demo.py")["count_ranks"](shardfx.parse(f"mesh {mesh}")) == expected
 
 
+@pytest.mark.slow
 def test_without_the_model_the_demo_offers_one_from_scratch_that_learns(tmp_path):
     refusal = run_command(*DEMO, cwd=tmp_path, expect=1, HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path))
     assert "Cannot get distilbert/distilgpt2" in refusal and "--scratch" in refusal

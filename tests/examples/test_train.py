@@ -11,6 +11,7 @@ from tests.support.scripts import EXAMPLES, TORCHRUN, losses, run_command, run_e
 FAMILIES = sorted(spec.stem for spec in EXAMPLES.glob("*.shard"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_learns_under_its_spec(family):
     first, second = ranks.run(2, run_example, "train.py", family, "--steps", 4)
@@ -41,6 +42,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_crashed_run_and_it_resumes_by_itself(unbroken, tmp_path):
     (tmp_path / "crashing.py").write_text(CRASHING)
     launch = ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "--max-restarts=1"]
@@ -75,6 +77,7 @@ ISOLATED = [
 ]
 
 
+@pytest.mark.slow
 def test_two_hosts_train_and_save_as_one_does(unbroken, tmp_path):
     try:
         subprocess.run([*ISOLATED, TWO_HOSTS], check=True, capture_output=True, timeout=30)

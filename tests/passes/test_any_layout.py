@@ -32,6 +32,7 @@ def run_draw(seed):
     return sharded.forward_backward(**case.example), sharded.full_grads()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [seed for seed in range(DRAWS // 3) if draw(seed).world_size <= 4])
 def test_real_ranks_match_eager_too(seed):
     case = draw(seed)

@@ -169,5 +169,6 @@ def gradients_share_memory():
     return first.data_ptr() == second.data_ptr()
 
 
+@pytest.mark.slow
 def test_gradients_that_are_one_tensor_leave_as_two():
     assert ranks.run(2, gradients_share_memory) == [False, False]

@@ -131,6 +131,7 @@ def _chained(local):
     assert_gradients(second, plain_second)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("local", [True, False], ids=["own rows", "whole batch"])
 def test_models_can_be_chained_and_called_several_times_before_a_backward(local):
     ranks.run(2, _chained, local)
@@ -191,6 +192,7 @@ def _padded(side):
         assert_gradients(sharded, plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_outputs_come_back_without_the_padding_that_the_spec_added(side):
     ranks.run(2, _padded, side)

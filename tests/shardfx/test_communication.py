@@ -31,6 +31,7 @@ def orders(name):
     return ranks.run(2, recorded_and_planned, PREFETCHES[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PREFETCHES)
 def test_ranks_start_collectives_in_the_planned_order(name):
     for recorded, planned in orders(name):
@@ -70,6 +71,7 @@ def traffic(spec):
     return weight_bytes, written, sum(sent.sent_bytes for sent in log), planned
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "weights", "activations"),
     [

@@ -18,6 +18,7 @@ def mixtral(seed=0):
     return moe("mixtral", num_hidden_layers=1, seed=seed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["", "native"])
 @pytest.mark.parametrize("make", [mixtral, skewed])
 def test_the_all_to_all_trains_like_one_process(make, transport):

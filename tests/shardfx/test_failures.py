@@ -140,6 +140,7 @@ def errors(outcomes, victim):
     return [str(outcome.error) for outcome in living]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spec", "moment", "transport", "activity"),
     [
@@ -160,6 +161,7 @@ def freeze(victim, transport):
     return signal_self(FSDP, victim, signal.SIGSTOP, 2, transport, timeout=5.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["", "native"])
 def test_a_frozen_rank_is_named_by_all_after_the_timeout(transport):
     messages = errors(ranks.launch(3, freeze, 1, transport, frozen=[1], timeout=60), victim=1)
@@ -203,6 +205,7 @@ def absent(with_own_group):
         small(timeout=2.0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("with_own_group", [False, True])
 def test_a_rank_that_never_calls_compile_is_named(with_own_group):
     for message in errors(ranks.launch(3, absent, with_own_group, timeout=50), victim=2):
@@ -241,6 +244,7 @@ for step in range(10**9):
 """
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_failed_job_and_ctrl_c_ends_all_its_ranks(tmp_path):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]

@@ -18,6 +18,7 @@ import importlib, pkgutil, sys
 
 # What a user who installed only shardfx does not have.
 sys.modules.update(dict.fromkeys(["transformers", "safetensors"]))
+NEED_AN_EXTRA = ("shardfx.integrations.", "shardfx.compiler.ops.random_kernel")  # a trainer, or Triton
 
 import torch
 import shardfx
@@ -27,7 +28,8 @@ def model():
 
 if __name__ == "__main__":
     for module in pkgutil.walk_packages(shardfx.__path__, "shardfx."):
-        assert importlib.import_module(module.name).__file__.startswith(sys.prefix), module.name
+        if not module.name.startswith(NEED_AN_EXTRA):
+            assert importlib.import_module(module.name).__file__.startswith(sys.prefix), module.name
     assert all(getattr(shardfx, name) for name in shardfx.__all__)
     layer, inputs, loss = model()
     sharded = shardfx.compile(layer, "fsdp.shard", loss=loss)
@@ -67,6 +69,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_an_installed_package_trains_and_has_its_command(package, source, tmp_path):
     home = tmp_path / "venv"

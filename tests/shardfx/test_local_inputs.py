@@ -68,6 +68,7 @@ def test_a_distributed_sampler_over_data_shard_matches_one_process():
     assert ranks.run(4, train_both, FSDP_TP, sampled) == [(0, 2), (1, 2), (0, 2), (1, 2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "spec"), [(3, FSDP), (4, PIPELINE)], ids=["fsdp", "pipeline"])
 def test_ranks_with_different_numbers_of_rows_and_batches_match_one_process(world_size, spec):
     ranks.run(world_size, train_both, spec, uneven)
@@ -96,6 +97,7 @@ def collated(side):
     parity.assert_close((losses, sharded.full_state_dict()), train_reference(reference, map(union, steps)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_ranks_with_lengths_of_their_own_match_one_process_on_the_padded_batch(side):
     ranks.run(2, collated, side)

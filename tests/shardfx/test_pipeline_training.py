@@ -19,11 +19,13 @@ def test_each_schedule_trains_a_tied_model_as_one_process_does(schedule):
     parity.check(TIED, f"mesh pp=2\nmicrobatches 3\npipeline pp schedule={schedule}", 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("microbatches", [1, 3])
 def test_four_stages_run_few_microbatches(microbatches):
     parity.check(MLP, f"mesh pp=4\nmicrobatches {microbatches}\npipeline pp", 4, transport="native")
 
 
+@pytest.mark.slow
 def test_a_pipeline_composes_with_fsdp_and_tensor_parallel_on_eight_ranks():
     parity.check(MLP, f"mesh pp=2 dp=2 tp=2\n{DP}{TP['mlp']}fsdp dp\nmicrobatches 2\npipeline pp", 8)
 
@@ -43,6 +45,7 @@ def run_changing_lengths():
     return steps, sum(parameter.to_local().numel() for parameter in sharded.parameters())
 
 
+@pytest.mark.slow
 def test_new_lengths_and_repeated_batches_are_right_and_each_rank_stores_only_its_stage():
     model, _, _ = MLP()
     expected = []

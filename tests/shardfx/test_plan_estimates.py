@@ -56,6 +56,7 @@ def planned_and_measured(spec, sizes=SIZES):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPECS)
 def test_estimates_are_near_what_real_ranks_measure(name):
     for found in ranks.run(2, planned_and_measured, SPECS[name]):

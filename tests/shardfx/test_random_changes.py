@@ -42,6 +42,7 @@ def problems(seeds):
     return [found for seed in seeds if (found := problem(seed))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 2])
 def test_random_changes_between_steps(count):
     draws = int(os.environ.get("SHARDFX_DRAWS", "24"))

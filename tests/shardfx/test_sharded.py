@@ -166,6 +166,7 @@ def recompile():
     return len(set(map(id, plans))), [str(w.message) for w in caught if w.category is shardfx.ShardfxWarning]
 
 
+@pytest.mark.slow
 def test_a_few_new_shapes_compile_once_each_without_a_warning():
     assert ranks.run(2, recompile)[0] == (4, [])
 

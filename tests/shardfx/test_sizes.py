@@ -121,6 +121,7 @@ def warnings_of(loss, calls):
     return [str(it.message) for it in caught if it.category is shardfx.ShardfxWarning]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "expected"),
     [

@@ -57,6 +57,7 @@ def test_training_matches_one_process(model, strategy):
     check(model, strategy)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "strategy"),
     [

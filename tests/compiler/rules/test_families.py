@@ -16,6 +16,7 @@ def gathers(run):
     return [it for it in run.plan.collectives() if it.kind in moves and not it.params]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", sorted(set(TENSOR_PARALLEL) - {"resnet"}))
 def test_family_under_fsdp_and_tensor_parallel(family):
     model, example, loss = build(family)

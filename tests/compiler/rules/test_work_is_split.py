@@ -76,6 +76,7 @@ def test_sequence_parallel_scatters_and_gathers_in_place_of_all_reduces(family):
     assert kinds(it for it in sent if it.sent_bytes > 16) == {"all_gather": 8, "reduce_scatter": 8}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_context_parallel_gathers_only_keys_and_values(family):
     share, sent = check(family, "mesh dp=2 cp=3\ninput ** (dp, cp, ...)", batch=4, seq=11)

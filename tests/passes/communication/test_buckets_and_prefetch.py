@@ -65,6 +65,7 @@ def by_layer(plan, phase):
     return [(it.kind, layer[0], it) for it, layer in found if layer and it.phase == phase]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["pre", "post", "off", "far"])
 def test_gathers_follow_the_layers_up_in_forward_and_down_in_backward(plans, name):
     for phase, layers in ("forward", LAYERS), ("backward", LAYERS[::-1]):

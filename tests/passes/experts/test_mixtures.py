@@ -47,6 +47,7 @@ def test_family_under_each_kind_of_spec(family, skewed):
         assert axes_that_experts_cross(check(family, tensor_parallel(family) + method, **sizes)) <= {"tp"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "spec",
     ["mesh dp=2\ninput ** (dp, ...)", "mesh cp=2\ninput ** (_, cp)", PIPELINE, *(EP + it for it in METHODS)],

@@ -124,6 +124,7 @@ def test_transformers_masks_are_never_dense(name, window):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["position_ids", "attention_mask"])
 def test_moving_boundaries_and_lengths_compiles_nothing(name):
     def batch(seq, lengths):

@@ -152,6 +152,7 @@ def test_a_failure_names_the_ops_and_the_way_out(monkeypatch):
         program_of(DP)
 
 
+@pytest.mark.slow
 def test_a_kernel_frees_its_inputs_keeps_strides_and_comes_from_the_cache_next_time():
     def compiled():
         mode = inductor_fake_mode()
@@ -205,11 +206,13 @@ def strides_and_order():
     )
 
 
+@pytest.mark.slow
 def test_uneven_2d_sharding_keeps_numbers_strides_and_order_on_real_ranks():
     parity.check(small, UNEVEN_2D, 4, backend="inductor")
     assert all(ranks.run(4, strides_and_order))
 
 
+@pytest.mark.slow
 def test_split_backward_draws_the_same_dropout_as_the_eager_backend_on_real_ranks():
     spec = "mesh pp=2\nmicrobatches 2\npipeline pp schedule=zero_bubble split=down"
     eager, fused = (

@@ -53,6 +53,7 @@ def unbroken(spec, **options):
     return Run(spec, **options).train(4).weights()
 
 
+@pytest.mark.slow
 def test_a_run_moves_from_fsdp_and_tp_on_four_ranks_to_a_pipeline_on_three_and_back(tmp_path):
     options = {"depth": 3, "dropout": 0.2}
     expected = ranks.run(4, train_and_save, FSDP_TP, tmp_path / "grid", **options)[0]
@@ -63,6 +64,7 @@ def test_a_run_moves_from_fsdp_and_tp_on_four_ranks_to_a_pipeline_on_three_and_b
         torch.testing.assert_close(ranks.run(size, resume, spec, tmp_path / "stages", **options)[0], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [FSDP, PIPELINE])
 def test_resuming_with_dropout_is_bit_identical_and_saving_changes_nothing(spec, tmp_path):
     options = {"dropout": 0.3, "optimizer": functools.partial(torch.optim.AdamW, fused=True)}
@@ -183,6 +185,7 @@ def with_other_optimizers(path):
     return len(list(path.iterdir()))
 
 
+@pytest.mark.slow
 def test_other_optimizers_resume_and_each_save_replaces_the_last(tmp_path):
     assert ranks.run(2, with_other_optimizers, tmp_path)[0] == 3
 
@@ -191,6 +194,7 @@ def muon(parameters):
     return torch.optim.Muon([it for it in parameters if it.ndim == 2], lr=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [muon, torch.optim.Adafactor])
 def test_optimizers_that_are_not_elementwise_resume_on_another_mesh(optimizer, tmp_path):
     expected = ranks.run(2, train_and_save, FSDP, tmp_path, optimizer=optimizer)[0]

@@ -186,6 +186,7 @@ def on_a_slow_disk(path):
     return message, run.load(path).extra
 
 
+@pytest.mark.slow
 def test_a_slow_disk_is_waited_for_and_one_that_stalls_is_named(tmp_path):
     for message, extra in ranks.run(2, on_a_slow_disk, tmp_path):
         assert "disk is too slow: in save, rank 1 waited" in message and extra == "slow"

@@ -191,6 +191,7 @@ def peak_of_loading(folder):
     return peak, shards + max(it.numel() * it.itemsize for it in model.parameters()), sums
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak of resident memory from /proc")
 def test_loading_pretrained_gpt2_holds_no_more_than_the_shards_and_the_largest_tensor():
     from huggingface_hub import snapshot_download

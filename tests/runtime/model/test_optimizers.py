@@ -48,6 +48,7 @@ def line_search(model, backward):
     optimizer.step(closure)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
 def test_every_optimizer_gives_one_process_s_weights(spec):
     trainings = [functools.partial(training, *it) for it in ELEMENTWISE + OTHERS]

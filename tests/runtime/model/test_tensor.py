@@ -198,6 +198,7 @@ HABITS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("world_size", "spec"), SPECS)
 def test_habits_give_one_process_s_numbers(world_size, spec):
     ranks.run(world_size, habits.check, spec, HABITS)

@@ -137,6 +137,7 @@ def check_collectives(transport):
     return torch.stack(sent[:8])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", TRANSPORTS)
 @pytest.mark.parametrize("world_size", [1, 2, 3, 4])
 def test_collectives_move_and_reduce_any_cut(world_size, transport):

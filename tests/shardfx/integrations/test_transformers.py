@@ -157,7 +157,7 @@ def test_it_resumes_from_a_checkpoint_of_the_stock_trainer(stock, tmp_path):
 
 def test_bf16_label_smoothing_and_the_best_model_are_as_in_the_stock_trainer(tmp_path):
     options = {"bf16": True, "label_smoothing_factor": 0.1, "max_steps": 2, "eval_steps": 1, "save_steps": 1}
-    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    options |= {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
     (expected, _), (logs, weights) = (
         train(plain_trainer, spec, tmp_path / str(at), 2, **options) for at, spec in enumerate([None, FSDP])
     )
@@ -165,8 +165,8 @@ def test_bf16_label_smoothing_and_the_best_model_are_as_in_the_stock_trainer(tmp
         assert [it.get(key, 0) for it in logs] == pytest.approx([it.get(key, 0) for it in expected], rel=0.02)
     from safetensors.torch import load_file
 
-    best = max((it for it in logs if "eval_loss" in it), key=lambda it: it["eval_loss"])["step"]
-    assert best == 1
+    best = min((it for it in logs if "eval_loss" in it), key=lambda it: it["eval_loss"])["step"]
+    assert best == 1  # and so not the last
     torch.testing.assert_close(
         weights, load_file(tmp_path / "1/checkpoint-1/model.safetensors"), rtol=0, atol=0
     )

@@ -37,6 +37,7 @@ def test_plans_fit_and_come_fastest_first_with_specs_that_give_them_again():
     assert seconds[0] <= by_hand.step_seconds(H100)
 
 
+@pytest.mark.slow
 def test_less_memory_gives_a_leaner_spec_and_too_little_says_what_is_lacking():
     roomy = search()[0].needed_bytes()
     tight = replace(H100, memory_gb=roomy / 2e9, slack=0)
@@ -53,6 +54,7 @@ def test_fewer_rows_than_ranks_are_split_in_other_ways():
     assert plan.flops() < 0.3 * whole.flops()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line", ["microbatches 2", "pipeline pp schedule=gpipe", "fsdp dp stage=2", "recompute layers.0"]
 )

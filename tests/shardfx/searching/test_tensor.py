@@ -21,6 +21,7 @@ def layouts(plan):
     return {str(it.pattern): str(it.layout) for it in plan.spec.params}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TP)
 def test_it_splits_as_much_as_the_spec_written_by_hand_and_keeps_the_numbers(name):
     model, example, loss = build(name)
@@ -91,6 +92,7 @@ def test_wide_layers_get_sequence_parallelism_which_sends_no_more_and_holds_less
     assert cost(found)[1] <= 1.1 * cost(without)[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "t5", "vit", "mixtral"])
 def test_sequence_parallelism_keeps_the_numbers(name, monkeypatch):
     monkeypatch.setattr("shardfx.passes.search.plan_tensor._SEQUENCE_WIDTH", 1)

@@ -70,6 +70,7 @@ def skipped_by_step(spec):
     return *zip(*steps, strict=True), counts, len(set(map(id, programs)))
 
 
+@pytest.mark.slow
 def test_one_program_skips_other_layers_at_each_step_and_leaves_their_buffers():
     losses, skipped, counts, programs = ranks.run(2, skipped_by_step, FSDP)[1]
     assert len(set(map(tuple, skipped))) > 5 and programs == 1
