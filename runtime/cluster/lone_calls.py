@@ -35,10 +35,13 @@ class LoneCallDetector:
         self.roll_calls = 0  # begun by this rank
         self._caller, self._stopped = threading.get_ident(), threading.Event()
         # A thread of its own, because the store blocks when its server is frozen.
-        threading.Thread(target=self._run, name="shardfx-lone-calls", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, name="shardfx-lone-calls", daemon=True)
+        self._thread.start()
 
     def stop(self) -> None:
         self._stopped.set()
+        # A thread that is inside torch when Python exits aborts the process.
+        self._thread.join(_PERIOD_SECONDS)
 
     def _run(self) -> None:
         before: object = None
