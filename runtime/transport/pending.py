@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -71,6 +73,9 @@ class PendingOps:
     def _transfer(self, method: Callable[..., dist.Work], tensor: torch.Tensor, member: int) -> None:
         assert tensor.is_contiguous()  # or Gloo would send the wrong elements without a word
         group = self._group
+        if not group.on_gpu and sys.platform == "linux":
+            # Gloo's I/O thread spins if this one's time slice ends while it holds the link's lock.
+            os.sched_yield()
         self._post(method, (group.ranks[member],), [tensor], member, 0)
         group.breaker.links[group.backend].add(member)
 
