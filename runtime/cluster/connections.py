@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import ClassVar
@@ -81,7 +82,7 @@ class Connections:
     def _new_group(self, ranks: tuple[int, ...], backend: str, timeout: float) -> dist.ProcessGroup:
         limit = timedelta(seconds=timeout + (_WATCHDOG_DELAY_SECONDS if backend == "nccl" else 0.0))
         try:
-            with _unbound(self.default):
+            with _unbound(self.default), _patient_threads(backend):
                 made: dist.ProcessGroup = dist.new_group(list(ranks), timeout=limit, backend=backend)
         except RuntimeError as error:
             peers = tuple(rank for rank in ranks if rank != self.rank)
@@ -97,3 +98,17 @@ def _unbound(default: dist.ProcessGroup) -> Iterator[None]:
         yield
     finally:
         default.bound_device_id = device
+
+
+@contextlib.contextmanager
+def _patient_threads(backend: str) -> Iterator[None]:
+    """Threads that start inside inherit `SCHED_BATCH`, under which waking up preempts nobody.
+
+    Gloo's I/O thread would else take the core from a sender that holds the link's lock, and spin on that.
+    """
+    with contextlib.ExitStack() as stack:
+        if backend == "gloo" and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+            with contextlib.suppress(OSError):  # a sandbox may forbid it
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield

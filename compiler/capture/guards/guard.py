@@ -76,6 +76,8 @@ class Variant:
 
     def changes(self, state: State) -> list[str]:
         changed = differences(self.facts, state.facts)
+        if not changed:
+            self.facts = state.facts  # the same object, so that the next call need not compare
         unfree = (path for path in changed if self.free.get(path) is not type(state.values.get(path)))
         return [path for path in unfree if not any(map(self.ignored.__contains__, prefixes(path)))]
 
