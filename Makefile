@@ -39,7 +39,7 @@ test-cuda: $(if $(filter .venv-cuda,$(CUDA_VENV)),.venv-cuda/.installed)
 test-pretrained: $(READY)
 	$(BIN)/pytest -q -m pretrained
 
-# make sweep [ARGS="--together --suites language"]. It goes on from build/sweep.jsonl.
+# make sweep [ARGS="--specs tensor --suites language"]. It goes on from its file in build/.
 sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep $(ARGS)
 

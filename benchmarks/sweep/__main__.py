@@ -13,7 +13,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, get_args
 
-from benchmarks.sweep.judge import APART, TOGETHER, Status, judge
+from benchmarks.sweep.judge import SPECS, Status, judge
 from benchmarks.sweep.suites import SUITES, builders
 
 
@@ -21,7 +21,7 @@ def main() -> int:
     options = _parser().parse_args()
     os.environ["HF_HUB_OFFLINE"] = "1"
     gc.set_threshold(100_000)  # graphs are many small objects, which the default would walk again and again
-    options.results = options.results or Path(f"build/sweep{'-together' * options.together}.jsonl")
+    options.results = options.results or Path(f"build/sweep-{options.specs}.jsonl")
     options.results.parent.mkdir(parents=True, exist_ok=True)
     lines = options.results.read_text().splitlines() if options.results.exists() else []
     results = {row["model"]: row for row in map(json.loads, lines)}
@@ -33,7 +33,7 @@ def main() -> int:
     for name in options.models or random.Random(0).sample(sorted(models), len(models)):
         if options.models or name not in results or (options.again and results[name]["status"] != "passed"):
             start = time.process_time()
-            status, why = judge(models[name], TOGETHER if options.together else APART)
+            status, why = judge(models[name], SPECS[options.specs])
             seconds = round(time.process_time() - start, 1)
             results[name] = {"model": name, "status": status, "why": why, "cpu_seconds": seconds}
             with options.results.open("a") as stream:
@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--models", nargs="+", default=[], metavar="SUITE/NAME", help="run only these, anew")
-    parser.add_argument("--together", action="store_true", help="one spec of all three, in half the time")
+    parser.add_argument("--specs", choices=SPECS, default="together", help="docs/models.md describes them")
     parser.add_argument("--again", action="store_true", help="run once more those that did not pass")
     parser.add_argument(
         "--results", type=Path, metavar="FILE", help="by default in build/; delete it to start over"

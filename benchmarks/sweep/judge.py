@@ -17,16 +17,26 @@ from shardfx.compiler.cost import op_cost
 ROWS = 4
 _DP = "input ** (dp, ...)"
 _PIPELINE = "pipeline pp\nmicrobatches 2"
-APART = {
-    "dp": f"mesh dp=2\n{_DP}",
-    "fsdp": f"mesh dp=2\n{_DP}\nfsdp dp",
-    "pipeline": f"mesh pp=2\n{_PIPELINE}",
+_EXPERTS = "param **.experts.{gate_up,up,down}_proj* (ep, ...)"
+SPECS = {
+    "apart": {
+        "dp": f"mesh dp=2\n{_DP}",
+        "fsdp": f"mesh dp=2\n{_DP}\nfsdp dp",
+        "pipeline": f"mesh pp=2\n{_PIPELINE}",
+    },
+    "together": {"fsdp in a pipeline": f"mesh pp=2 dp=2\n{_DP}\nfsdp dp stage=3\n{_PIPELINE}"},
+    "tensor": {"tensor tp": "mesh tp=2\ntensor tp"},
+    "experts": {
+        "ep and fsdp": f"mesh dp=2 ep=2\ninput ** ((dp, ep), ...)\n{_EXPERTS}\nfsdp (dp, ep)\n"
+        "experts method=all_to_all",
+        "ep and tp": f"mesh ep=2 tp=2\ninput ** (ep, ...)\n{_EXPERTS}\ntensor tp\nexperts method=gather",
+    },
 }
-TOGETHER = {"fsdp in a pipeline": f"mesh pp=2 dp=2\n{_DP}\nfsdp dp stage=3\n{_PIPELINE}"}
-# All ranks together may do this much more than one process, since what depends on weights alone is repeated.
-_MOST_FLOPS = 1.2
+# All ranks together may do this much more than one process, since what depends on weights alone is repeated,
+# and under tensor parallelism whatever has no pair of weights to split.
+_MOST_FLOPS, _MOST_FLOPS_UNDER_TP = 1.2, 1.4
 
-Status = Literal["passed", "not split", "refused", "wrong", "crashed", "not built"]
+Status = Literal["passed", "not split", "refused", "wrong", "crashed", "not built", "no experts"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,8 @@ def judge(build: Builder, specs: dict[str, str]) -> tuple[Status, str]:
         subject = _built(build)
     except Exception as error:
         return "not built", _place(error)
+    if any(_EXPERTS in spec for spec in specs.values()) and not _experts(subject.model):
+        return "no experts", ""
     unsplit = []
     for name, spec in specs.items():
         try:
@@ -57,7 +69,7 @@ def judge(build: Builder, specs: dict[str, str]) -> tuple[Status, str]:
         if not report.ok:
             return "wrong", f"{name}: {report}"
         unsplit += [str(it.message) for it in caught if issubclass(it.category, shardfx.ShardfxWarning)]
-        unsplit += [f"{name}: {fault}" for fault in _unsplit(report.plan)]
+        unsplit += [f"{name}: {fault}" for fault in _unsplit(report.plan, subject.model)]
     return ("not split", "\n".join(dict.fromkeys(unsplit))) if unsplit else ("passed", "")
 
 
@@ -86,16 +98,25 @@ def _verify(subject: Subject, spec: str) -> Any:
         return _verify(subject, spec.partition("\nmicrobatches")[0])
 
 
-def _unsplit(plan: shardfx.Plan) -> Iterator[str]:
+def _experts(model: nn.Module) -> set[str]:
+    """The weights of transformers' shared block of experts."""
+    return {name for name, _ in model.named_parameters() if name.endswith(".experts.down_proj")}
+
+
+def _unsplit(plan: shardfx.Plan, model: nn.Module) -> Iterator[str]:
     """Equal numbers alone would not show that every rank computes everything."""
     request = plan._partition.request
     whole = sum(map(op_cost.flops, request.trace.graph.nodes))
     # The first and the last rank stand for the others of their stages.
     ends = [plan.flops(0), plan.flops(request.mesh.world_size - 1)]
-    if (repeats := sum(ends) / 2 * request.mesh.world_size / whole) > _MOST_FLOPS:
+    most = _MOST_FLOPS_UNDER_TP if "tp" in request.mesh.axes else _MOST_FLOPS
+    if (repeats := sum(ends) / 2 * request.mesh.world_size / whole) > most:
         yield f"the ranks do {repeats:.2f} times the FLOPs of one process"
     if not all(ends):
         yield "a rank has no FLOPs"
+    travelling = (name for it in plan.collectives() if "ep" in it.axes for name in it.params)
+    if moved := _experts(model).intersection(travelling):
+        yield f"{min(moved)} travels along ep"
 
 
 def _place(error: Exception) -> str:

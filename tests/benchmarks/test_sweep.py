@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from benchmarks.sweep import __main__ as command
-from benchmarks.sweep.judge import APART, TOGETHER, Subject, judge
+from benchmarks.sweep.judge import SPECS, Subject, judge
 from benchmarks.sweep.suites import builders
 
 REFUSED = {"language/fsmt": "changes the input input_ids in place"}
@@ -34,7 +34,7 @@ def subject(between):
     ],
 )
 def test_each_outcome_is_told_apart(between, status):
-    assert judge(subject(between), {"dp": APART["dp"]})[0] == status
+    assert judge(subject(between), {"dp": SPECS["apart"]["dp"]})[0] == status
 
 
 def test_a_spec_under_which_ranks_repeat_the_work_does_not_pass():
@@ -47,16 +47,18 @@ def test_a_run_goes_on_from_its_file(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(command, "builders", lambda _: {"audio/old": None, "audio/new": subject(torch.tanh)})
     monkeypatch.setattr(command.gc, "set_threshold", lambda _: None)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr(sys, "argv", ["sweep", "--suites", "audio", "--together", "--results", str(results)])
+    monkeypatch.setattr(sys, "argv", ["sweep", "--suites", "audio", "--results", str(results)])
     assert command.main() == 1
-    assert capsys.readouterr().out.split()[-7:] == ["audio", "1", "0", "0", "1", "0", "0"]
+    assert capsys.readouterr().out.split()[-8:] == ["audio", "1", "0", "0", "1", "0", "0", "0"]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("suite", "count"), [("language", 5), ("vision", 1), ("audio", 1)])
 def test_a_seeded_sample_passes(suite, count):
     models = builders(suite)
-    judged = ((it, judge(models[it], APART)) for it in random.Random(1).sample(sorted(models), len(models)))
+    judged = (
+        (it, judge(models[it], SPECS["apart"])) for it in random.Random(1).sample(sorted(models), len(models))
+    )
     # Some need a library that is not installed.
     outcomes = dict(itertools.islice((it for it in judged if it[1][0] != "not built"), count))
     assert len(outcomes) == count
@@ -68,4 +70,10 @@ def test_a_seeded_sample_passes(suite, count):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["language/jetmoe", "language/m2m_100", "language/xlm", "audio/wav2vec2"])
 def test_models_that_read_values_pass(name):
-    assert judge(builders(name.partition("/")[0])[name], TOGETHER) == ("passed", "")
+    assert judge(builders(name.partition("/")[0])[name], SPECS["together"]) == ("passed", "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "status"), [("olmoe", "passed"), ("gemma", "no experts")])
+def test_the_specs_for_experts_are_for_models_that_have_them(name, status):
+    assert judge(builders("language")[f"language/{name}"], SPECS["experts"]) == (status, "")

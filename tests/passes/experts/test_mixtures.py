@@ -1,8 +1,13 @@
 """Real mixtures of experts give one process's numbers, with the work split and the experts left in place."""
 
+from pathlib import Path
+
 import pytest
 import torch
+import transformers
 
+import shardfx
+from examples import families
 from shardfx.compiler.ir.graph import body, op_name, tensor_type
 from shardfx.planning import Plan
 from tests.support.experts import (
@@ -174,3 +179,14 @@ def test_a_plan_counts_the_experts_flops_in_any_dtype(dtype):
 
     routes, matrices, passes = 4 * 7 * 2, 3, 3
     assert flops(48) - flops(40) == 2 * routes * 24 * 8 * matrices * passes
+
+
+@pytest.mark.slow
+def test_qwen3_30b_a3b_fits_on_8_gpus():
+    # The other sizes are the class's defaults.
+    config = transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, use_cache=False)
+    with torch.device("meta"):
+        model, tokens = transformers.Qwen3MoeForCausalLM(config), torch.zeros(8, 4096, dtype=torch.long)
+    spec = Path(families.__file__).parent / "large" / "qwen3_30b_a3b.shard"
+    plan = shardfx.plan(model, spec, example={"input_ids": tokens, "labels": tokens.clone()}, world_size=8)
+    assert plan.fits(shardfx.Hardware.named("h100"))
