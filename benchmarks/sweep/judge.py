@@ -18,6 +18,7 @@ ROWS = 4
 _DP = "input ** (dp, ...)"
 _PIPELINE = "pipeline pp\nmicrobatches 2"
 _EXPERTS = "param **.experts.{gate_up,up,down}_proj* (ep, ...)"
+_EXPERTS_TP = "param **.experts.{gate_up,up}_proj (ep, tp, _)\nparam **.experts.down_proj (ep, _, tp)"
 SPECS = {
     "apart": {
         "dp": f"mesh dp=2\n{_DP}",
@@ -29,7 +30,7 @@ SPECS = {
     "experts": {
         "ep and fsdp": f"mesh dp=2 ep=2\ninput ** ((dp, ep), ...)\n{_EXPERTS}\nfsdp (dp, ep)\n"
         "experts method=all_to_all",
-        "ep and tp": f"mesh ep=2 tp=2\ninput ** (ep, ...)\n{_EXPERTS}\ntensor tp\nexperts method=gather",
+        "ep and tp": f"mesh ep=2 tp=2\ninput ** (ep, ...)\n{_EXPERTS_TP}\ntensor tp\nexperts method=gather",
     },
 }
 # All ranks together may do this much more than one process, since what depends on weights alone is repeated,
@@ -99,8 +100,8 @@ def _verify(subject: Subject, spec: str) -> Any:
 
 
 def _experts(model: nn.Module) -> set[str]:
-    """The weights of transformers' shared block of experts."""
-    return {name for name, _ in model.named_parameters() if name.endswith(".experts.down_proj")}
+    """A weight of each of transformers' shared blocks of experts."""
+    return {f"{name}.down_proj" for name, module in model.named_modules() if hasattr(module, "has_gate")}
 
 
 def _unsplit(plan: shardfx.Plan, model: nn.Module) -> Iterator[str]:

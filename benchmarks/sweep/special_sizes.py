@@ -36,7 +36,7 @@ CHANGES: dict[str, dict[str, Any]] = {
     "granitemoehybrid": _HYBRID | {"layer_types": ["linear_attention", "full_attention"]},
     "hgnet_v2": {"hidden_sizes": [256, 512, 1024, 2048]},
     "hunyuan_v1_dense": {"head_dim": 16},
-    "hunyuan_v1_moe": {"head_dim": 16},
+    "hunyuan_v1_moe": {"head_dim": 16, "num_experts": 4, "moe_topk": 2},
     "kolibri1_1": {"index_num_heads": 1},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "longcat_flash": {"head_dim": 8},
@@ -49,7 +49,9 @@ CHANGES: dict[str, dict[str, Any]] = {
     "qwen4_exp": _QWEN4,
     "qwen4_exp_text": _QWEN4,
     "reformer": {"axial_pos_shape": (2, 4), "axial_pos_embds_dim": (16, 16), "attn_layers": ["local", "lsh"]},
+    "roc_bert": {"shape_embed_dim": 8, "pronunciation_embed_dim": 8},
     "swin": {"window_size": 2},
+    "tapas": {"type_vocab_sizes": [3] * 7},
     "textnet": {"hidden_sizes": [64, 64, 128, 256, 512], "image_size": [32, 32]},
     "xmod": {"default_language": "en_XX"},
     "zamba": {

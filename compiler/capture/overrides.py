@@ -31,7 +31,7 @@ def autocast_operand(x: Tensor) -> Tensor:
     return x.to(torch.get_autocast_dtype(device)) if casts else x
 
 
-def _set_item(x: Tensor, index: Any, value: Any) -> None:
+def set_item(x: Tensor, index: Any, value: Any) -> None:
     """The gradient of a value that goes wherever a mask is set would pass through a data-dependent shape."""
     masked = isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == x.shape[: index.dim()]
     if masked and isinstance(value, Tensor) and value.requires_grad and value.dim() <= x.dim() - index.dim():
@@ -105,7 +105,6 @@ class Replacements(TorchFunctionMode):
                 device.type == "cuda", *args, **kwargs
             ),
             Tensor.__deepcopy__: lambda x, memo: x.detach().clone().requires_grad_(x.requires_grad),
-            Tensor.__setitem__: _set_item,
             **more,
         }
 

@@ -28,7 +28,7 @@ def subject(between):
     [
         (torch.tanh, "passed"),
         (torch.linalg.matrix_exp, "not split"),
-        (lambda x: x[x.sum(1) < 99], "refused"),
+        (lambda x: x[x.sum(1).nonzero()[:, 0]], "refused"),
         (lambda x: x * (1 + torch.compiler.is_compiling()), "wrong"),
         (lambda x: x[:, :2], "not built"),
     ],

@@ -14,11 +14,13 @@ from torch.nn import functional
 from shardfx.compiler.capture.constant_values import BRANCH
 from shardfx.compiler.capture.errors import PlacedError
 from shardfx.compiler.capture.origins import Origins
+from shardfx.compiler.capture.overrides import set_item
 from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.capture.value_reads.assertions import Checked, passing_answer
 from shardfx.compiler.capture.value_reads.ctc import Selected, ctc_loss
 from shardfx.compiler.capture.value_reads.layerdrop import Branches, LayerDrop
+from shardfx.compiler.capture.value_reads.masked_rows import MaskedRows, Selection, is_mask
 from shardfx.compiler.capture.value_reads.ragged_splits import replacing_split
 from shardfx.compiler.capture.value_reads.unread import Opaque, Unread
 from shardfx.compiler.errors import CompileError
@@ -36,6 +38,8 @@ class ValueReads:
         self.replacements: dict[Any, Callable[..., Any]] = {
             Tensor.__bool__: self._bool,
             Tensor.item: self._item,
+            Tensor.__getitem__: self._index,
+            Tensor.__setitem__: _assign,
             Tensor.masked_select: self._select,
             torch.masked_select: self._select,
             functional.ctc_loss: functools.partial(ctc_loss, self._require),
@@ -90,8 +94,23 @@ class ValueReads:
             self._unread.append(Selected(input, mask, self._origins.of_caller(), str(error)))
             return self._unread[-1]
 
+    def _index(self, tensor: Tensor, index: Any) -> Any:
+        try:
+            return tensor[index]
+        except CompileError as error:
+            if not is_mask(index) or index.shape != tensor.shape[: index.dim()]:
+                raise
+            return Selection(index, self._origins.of_caller(), str(error), self._require).of(tensor)
+
     def _item(self, tensor: Tensor) -> Any:
         try:
             return tensor.item()
         except CompileError:
             return Unread(tensor, self._origins.of_caller(), self._unread)
+
+
+def _assign(tensor: Tensor, index: Any, value: Any) -> None:
+    if isinstance(value, MaskedRows):
+        value.put(tensor, index)
+    else:
+        set_item(tensor, index, value)
