@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.utils import _pytree as pytree
 
 import shardfx
 from shardfx.compiler.cost import op_cost
@@ -63,6 +65,9 @@ def judge(build: Builder, specs: dict[str, str]) -> tuple[Status, str]:
         try:
             with warnings.catch_warnings(record=True, action="always") as caught:
                 report = _verify(subject, spec)
+                if not report.ok:
+                    # Rounding can put a ReLU's input on the other side of 0. In float64 that is far rarer.
+                    report = _verify(_in_float64(subject), spec)
         except shardfx.CompileError as error:
             return "refused", f"{name}: {error}"
         except Exception as error:
@@ -87,6 +92,13 @@ def _built(build: Builder) -> Subject:
             if not (loss := subject.loss(subject.model, **subject.example)).isfinite():
                 raise ValueError(f"the loss is {loss}")
     return subject
+
+
+def _in_float64(subject: Subject) -> Subject:
+    example = pytree.tree_map_only(
+        torch.Tensor, lambda it: it.double() if it.is_floating_point() else it, subject.example
+    )
+    return Subject(copy.deepcopy(subject.model).double(), example, subject.loss)
 
 
 def _verify(subject: Subject, spec: str) -> Any:

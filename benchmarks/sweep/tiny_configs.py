@@ -13,7 +13,7 @@ _SIZES = {
     "entity_vocab_size pronunciation_vocab_size shape_vocab_size true_vocab_size "
     "encoder_hash_byte_group_vocab unpadded_vocab_size t2u_vocab_size",
     64: "max_position_embeddings n_positions max_seq_len max_target_positions image_size "
-    "max_2d_position_embeddings",
+    "max_2d_position_embeddings max_encoder_position_embeddings max_decoder_position_embeddings",
     48: "intermediate_size ffn_dim d_ff n_inner d_inner dff encoder_ffn_dim decoder_ffn_dim ffn_hidden_size "
     "intermediate_size_mlp dense_intermediate_size feed_forward_size mlp_dim hidden_dim ffn_dim_size "
     "prefix_dense_intermediate_size mlp_only_intermediate_size shared_experts_intermediate_size "

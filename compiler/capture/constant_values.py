@@ -33,8 +33,9 @@ BRANCH = (
     "Compute both sides and choose with torch.where, pass the value as a plain argument, "
     "or return the tensor in the loss's aux."
 )
+VALUE_DEPENDENT = "depends on the values in a tensor"
 _SHAPE = (
-    "the shape that {op} gives depends on the values in a tensor. "
+    f"the shape that {{op}} gives {VALUE_DEPENDENT}. "
     "Keep shapes fixed: multiply by a mask, or use torch.where, masked_fill or ignore_index."
 )
 

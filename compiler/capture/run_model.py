@@ -27,6 +27,7 @@ from shardfx.compiler.capture.subclasses import check_storage, dress
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.capture.value_reads import ValueReads
 from shardfx.compiler.capture.value_reads.layerdrop import LayerDrop
+from shardfx.compiler.capture.value_reads.one_sided import Assumption
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Port, TensorType
 from shardfx.compiler.ir.mesh import Mesh
@@ -99,8 +100,9 @@ class ModelRun:
         mesh: Mesh,
         device: torch.device,
         drop: LayerDrop,
+        assumption: Assumption,
     ) -> None:
-        self._drop = drop
+        self._drop, self._assumption = drop, assumption
         self.model, self.call, self.loss, self.spec = model, call, loss, spec
         self.origins = Origins(model, entry=ModelRun.run.__code__)
         self.constraints = Constraints(model, spec, mesh)
@@ -203,7 +205,7 @@ class ModelRun:
     @contextlib.contextmanager
     def _tracing(self, grads: Gradients) -> Iterator[ValueReads]:
         token = ACTIVE.set(self.constraints)
-        reads = ValueReads(self.model, self.recorder, self.origins, self._drop)
+        reads = ValueReads(self.model, self.recorder, self.origins, self._drop, self._assumption)
         replacements = reads.replacements | {Tensor.data.__set__: self._assign_data}  # type: ignore[attr-defined]
         replacements |= grads.replacements | {
             it: functools.partial(self._reading, it) for it in _DIRECT_READS

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +23,7 @@ from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
 from shardfx.compiler.capture.run_model import ModelRun
 from shardfx.compiler.capture.value_reads.assertions import Checked
 from shardfx.compiler.capture.value_reads.layerdrop import LayerDrop, trace_with_skips
+from shardfx.compiler.capture.value_reads.one_sided import Assumption, trace_one_side
 from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.graph import Port, info, placeholders
 from shardfx.compiler.ir.mesh import Mesh
@@ -112,17 +114,17 @@ def capture(
     With `twice`, the forward pass is always traced again, which finds code that reads a clock.
     """
 
-    def trace(call: Call, drop: LayerDrop, twice: bool) -> Trace:
+    def trace(assumption: Assumption, call: Call, drop: LayerDrop, twice: bool) -> Trace:
         path = SamePath() if call.varying else None
         if path:
             fixed, undecided = replace(call, varying={}), LayerDrop(drop.runs_on, drop.outcomes, drop.literal)
-            with _running(model, fixed, loss, spec, mesh, device, undecided) as (step, _):
+            with _running(model, fixed, loss, spec, mesh, device, undecided, assumption) as (step, _):
                 step.swap_in()
                 step.run(backward=False, watch=path)
-        with _running(model, call, loss, spec, mesh, device, drop) as (step, state):
+        with _running(model, call, loss, spec, mesh, device, drop, assumption) as (step, state):
             return _trace(step, state, twice, path)
 
-    return trace_with_skips(trace, call, twice)
+    return trace_one_side(lambda it: trace_with_skips(functools.partial(trace, it), call, twice))
 
 
 @contextlib.contextmanager
@@ -134,12 +136,13 @@ def _running(
     mesh: Mesh,
     device: torch.device,
     drop: LayerDrop,
+    assumption: Assumption,
 ) -> Iterator[tuple[ModelRun, State]]:
     """Give errors their place in the user's code, and afterwards put the model back as it was."""
     original = Snapshot(State(model, loss, call.others))
     try:
         with torch.inference_mode(False):
-            step = ModelRun(model, call, loss, spec, mesh, device, drop)
+            step = ModelRun(model, call, loss, spec, mesh, device, drop, assumption)
             try:
                 yield step, original.state
             except (PlacedError, SpecError):

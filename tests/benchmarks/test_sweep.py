@@ -68,7 +68,9 @@ def test_a_seeded_sample_passes(suite, count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["language/jetmoe", "language/m2m_100", "language/xlm", "audio/wav2vec2"])
+@pytest.mark.parametrize(
+    "name", ["language/jetmoe", "language/m2m_100", "language/xlm", "language/longformer", "audio/wav2vec2"]
+)
 def test_models_that_read_values_pass(name):
     assert judge(builders(name.partition("/")[0])[name], SPECS["together"]) == ("passed", "")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.nn import functional
 
 from shardfx.compiler.capture.constant_values import BRANCH
@@ -19,27 +19,35 @@ from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.capture.value_reads.assertions import Checked, passing_answer
 from shardfx.compiler.capture.value_reads.ctc import Selected, ctc_loss
-from shardfx.compiler.capture.value_reads.layerdrop import Branches, LayerDrop
+from shardfx.compiler.capture.value_reads.layerdrop import Branches, LayerDrop, is_draw
 from shardfx.compiler.capture.value_reads.masked_rows import MaskedRows, Selection, is_mask
+from shardfx.compiler.capture.value_reads.one_sided import OTHER_SIDE, Assumption
 from shardfx.compiler.capture.value_reads.ragged_splits import replacing_split
 from shardfx.compiler.capture.value_reads.unread import Opaque, Unread
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.torch_private import storage_id
 
 
 class ValueReads:
     """Follows one run of a model."""
 
-    def __init__(self, model: nn.Module, recorder: Recorder, origins: Origins, drop: LayerDrop) -> None:
+    def __init__(
+        self, model: nn.Module, recorder: Recorder, origins: Origins, drop: LayerDrop, assumption: Assumption
+    ) -> None:
+        self._model, self._recorder, self._assumption = model, recorder, assumption
+        self._assumed: fx.Node | None = None
         self._origins, self._hooks = origins, contextlib.ExitStack()
         self._branches = Branches(model, recorder, drop, self._hooks)
         self._unread: list[Opaque] = []
         self._failures: list[Tensor] = []
         self._places: list[str] = []
+        self._causes: list[str] = []
         self.replacements: dict[Any, Callable[..., Any]] = {
             Tensor.__bool__: self._bool,
             Tensor.item: self._item,
             Tensor.__getitem__: self._index,
             Tensor.__setitem__: _assign,
+            Tensor.clamp_: self._clamp,
             Tensor.masked_select: self._select,
             torch.masked_select: self._select,
             functional.ctc_loss: functools.partial(ctc_loss, self._require),
@@ -69,23 +77,46 @@ class ValueReads:
         for leaf in leaves.values():
             if isinstance(leaf, Opaque):
                 leaf.refuse()
-        return Checked(result, tuple(self._failures), tuple(self._places)) if self._failures else result
+        if not self._failures:
+            return result
+        return Checked(result, tuple(self._failures), tuple(self._places), tuple(self._causes))
 
     def _bool(self, condition: Tensor) -> bool:
         try:
             return bool(condition)
         except CompileError:
             if (answer := passing_answer()) is None:
-                return self._branches.read(condition)
+                return self._branch(condition)
         self._require(condition.reshape(()).bool() == answer)
         return answer
 
-    def _require(self, holds: Tensor) -> None:
+    def _branch(self, condition: Tensor) -> bool:
+        node, answer = self._recorder.node(condition), self._assumption.answer
+        if condition.dtype == torch.bool and is_draw(node):
+            return self._branches.read(condition)
+        if answer is None or self._assumed not in (None, node):
+            self._assumption.needed = True
+            raise CompileError(BRANCH) from None
+        if self._assumed is None:
+            self._assumed = node
+            self._require(condition.reshape(()).bool() == answer, OTHER_SIDE)
+        return answer
+
+    def _clamp(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        """A step cannot write to a parameter, and need not while that is within the bounds."""
+        if tensor.requires_grad or storage_id(tensor) not in map(storage_id, self._model.parameters()):
+            return tensor.clamp_(*args, **kwargs)
+        cause = "this would change a parameter, which must be clamped between steps instead"
+        self._require(~((tensor.clamp(*args, **kwargs) - tensor).abs() > 0).any(), cause)
+        return tensor
+
+    def _require(self, holds: Tensor, cause: str = "the model's own check failed for this batch") -> None:
         # Checkpointing makes the same checks again in backward.
         if self._origins.phase == "forward":
             origin = self._origins.of_caller()
             self._failures.append(~holds)
             self._places.append(f"{origin.file}:{origin.line}")
+            self._causes.append(cause)
 
     def _select(self, input: Tensor, mask: Tensor) -> Any:
         try:

@@ -26,13 +26,14 @@ class Checked:
     result: Any
     failures: tuple[Tensor, ...]
     places: tuple[str, ...]  # file:line
+    causes: tuple[str, ...]
 
     def passed(self) -> Any:
-        for failed, place in zip(self.failures, self.places, strict=True):
+        for failed, place, cause in zip(self.failures, self.places, self.causes, strict=True):
             if failed:
                 file, _, line = place.rpartition(":")
                 raise RunError(
-                    f"{place}: the model's own check failed for this batch, so no gradient was added:\n"
+                    f"{place}: {cause}, so no gradient was added:\n"
                     f"    {linecache.getline(file, int(line)).strip()}"
                 )
         return self.result

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from shardfx.compiler.capture.call import Call
-from shardfx.compiler.capture.constant_values import BRANCH, reads_operands
+from shardfx.compiler.capture.constant_values import reads_operands
 from shardfx.compiler.capture.errors import refusal
 from shardfx.compiler.capture.random_ops import branch_off
 from shardfx.compiler.capture.recorder import Recorder
@@ -62,10 +62,8 @@ class Branches:
         self._streams = _Streams()
 
     def read(self, condition: Tensor) -> bool:
-        """`bool(condition)`, for one whose value is not known."""
+        """`bool(condition)`, for one that `is_draw`."""
         node = self._recorder.node(condition)
-        if condition.dtype != torch.bool or not _is_draw(node):
-            raise CompileError(BRANCH) from None
         if node not in self._answers:
             drop, number = self._drop, len(self._answers)
             self._found.origins.append(info(node).origin)
@@ -240,7 +238,7 @@ def _reach(nodes: Iterable[fx.Node], gates: Mapping[fx.Node, int]) -> Reach:
     return Reach(grads, frozenset(gates[node] for node in found if node in gates))
 
 
-def _is_draw(node: fx.Node) -> bool:
+def is_draw(node: fx.Node) -> bool:
     """Whether it depends on the call's key and on nothing else."""
     found = _ancestors([node], {})
     closed = all(found.issuperset(it.all_input_nodes) for it in found)

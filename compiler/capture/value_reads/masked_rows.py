@@ -38,7 +38,9 @@ _POINTWISE_LOSSES = {
 class Selection:
     """One `x[mask]`. `require` has the step check a condition when it runs."""
 
-    def __init__(self, mask: Tensor, origin: Origin, message: str, require: Callable[[Tensor], None]) -> None:
+    def __init__(
+        self, mask: Tensor, origin: Origin, message: str, require: Callable[[Tensor, str], None]
+    ) -> None:
         self.mask, self.origin, self.message = mask.clone(), origin, message
         self._require, self._source, self._version = require, mask, version(mask)
 
@@ -50,7 +52,8 @@ class Selection:
         if mask.numel() != self.mask.numel():
             raise refusal(self.origin, self.message)
         if source is not self._source or at != self._version:
-            self._require((mask.reshape(-1) == self.mask.reshape(-1)).all())
+            cause = "this pairs the rows of two masks, which differ in this batch"
+            self._require((mask.reshape(-1) == self.mask.reshape(-1)).all(), cause)
 
     def of(self, tensor: Tensor) -> MaskedRows:
         return MaskedRows(self, self.keep(tensor.flatten(0, self.mask.dim() - 1)))

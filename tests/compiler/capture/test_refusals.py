@@ -184,7 +184,7 @@ def input_write(self, x):
 
 @refused(r"changes the parameter 0\.a\.weight in place")
 def parameter_write(self, x):
-    self.a.weight.data.clamp_(-1, 1)  # here
+    self.a.weight.data.mul_(2)  # here
     return self.a(x)
 
 

@@ -1,0 +1,44 @@
+"""A branch on a value, of which one side makes shapes from values and the other does not.
+
+    if is_global.any().item():
+        places = is_global.nonzero()
+
+The trace takes the side that it can, and the step checks that each call does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardfx.compiler.capture.constant_values import VALUE_DEPENDENT
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.trace import Trace
+
+OTHER_SIDE = "this batch takes the side of the branch that makes shapes from values and cannot be traced"
+
+
+@dataclass
+class Assumption:
+    """About the first condition of a run whose value is not known."""
+
+    answer: bool | None = None
+    needed: bool = False
+
+
+def trace_one_side(trace: Callable[[Assumption], Trace]) -> Trace:
+    """A model with no such branch is traced only once."""
+    try:
+        return trace(none := Assumption())
+    except CompileError:
+        if not none.needed:
+            raise
+        traces, errors = [], []
+        for answer in (False, True):
+            try:
+                traces.append(trace(Assumption(answer)))
+            except CompileError as error:
+                errors.append(str(error))
+        if len(traces) == 1 and VALUE_DEPENDENT in errors[0]:
+            return traces[0]
+        raise
