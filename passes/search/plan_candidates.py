@@ -38,6 +38,11 @@ class Candidate(NamedTuple):
     def sizes(self) -> dict[str, int]:
         return dict(zip(self._fields[:6], self[:6], strict=True))
 
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Equal where the formula for memory is wrong alike."""
+        return self.pp > 1 and self.schedule, self.stage, self.recomputed
+
     def is_usual(self, world_size: int) -> bool:
         """Whether this is FSDP over all ranks."""
         return self.dp * self.ep == world_size and self.stage == 3

@@ -103,11 +103,11 @@ class Search:
         hardware, left = self._hardware, self._estimates(self._world_size)
         wanted = max(_FEWEST_PLANS, min(_MOST_PLANS, _PLANNED_NODES // len(self._subject.graph.nodes)))
         fitting, meshes = list[Plan](), Counter[tuple[int, ...]]()
-        error = 1.0  # the most by which a plan has needed more memory than its estimate
+        errors = dict[object, float]()  # the most by which a kind's plan has needed more than its estimate
         for attempt in range(1, 2 * wanted + 1):
             if not left or (attempt > wanted and fitting):
                 break
-            likely = [it for it in left if left[it].peak_bytes * error <= hardware.usable_bytes]
+            likely = _likely(left, errors, hardware)
             # The second plan is of what most people would write, so that the result is never worse. After
             # that, a mesh that has had a plan must promise more, so that other meshes get theirs.
             if usual := [it for it in likely if attempt == 2 and it.is_usual(self._world_size)]:
@@ -125,9 +125,9 @@ class Search:
             elif plan.fits(hardware):
                 fitting.append(plan)
             else:
-                error = max(error, plan.needed_bytes() / guess.peak_bytes)
+                errors[chosen.kind] = plan.needed_bytes() / guess.peak_bytes
         if not fitting:
-            raise self._failure(error)
+            raise self._failure(errors)
         return sorted(fitting, key=lambda plan: plan.step_seconds(hardware))
 
     def _estimates(self, world_size: int) -> dict[Candidate, Estimate]:
@@ -156,7 +156,7 @@ class Search:
             return None
         return self.planned[-1]
 
-    def _failure(self, error: float) -> Exception:
+    def _failure(self, errors: Mapping[object, float]) -> Exception:
         if not self.planned:
             return self._refusal or self._subject.spec.mesh.span.error(
                 f"there is no way to split {self._profile.rows} rows over {self._world_size} ranks "
@@ -165,18 +165,22 @@ class Search:
             )
         usable, least = self._hardware.usable_bytes, min(plan.needed_bytes() for plan in self.planned)
         sizes = (self._world_size << doublings for doublings in range(1, 9))
-        enough = (
-            size
-            for size in sizes
-            if any(it.peak_bytes * error <= usable for it in self._estimates(size).values())
-        )
-        size = next(enough, None)
+        size = next((it for it in sizes if _likely(self._estimates(it), errors, self._hardware)), None)
         advice = f"By estimate {size} ranks would do" if size else "More ranks would not help this batch"
         return CompileError(
             f"No spec fits {self._world_size} ranks. The leanest needs {bytes_text(least)} a rank with "
             f"AdamW, which is {bytes_text(least - usable)} too much.\n{advice}. Shorter rows or "
             "`precision compute=bf16` need less."
         )
+
+
+def _likely(
+    estimates: Mapping[Candidate, Estimate], errors: Mapping[object, float], hardware: Hardware
+) -> list[Candidate]:
+    """Those that promise to fit. A kind that has had no plan is trusted until two others have misled."""
+    unknown = min(errors.values()) if len(errors) > 1 else 1.0
+    needs = ((it, guess.peak_bytes * errors.get(it.kind, unknown)) for it, guess in estimates.items())
+    return [it for it, needed in needs if needed <= hardware.usable_bytes]
 
 
 def _settled(spec: Spec, world_size: int) -> dict[str, object]:

@@ -14,6 +14,7 @@ from tests.support import ranks
 from tests.support.surroundings import Script
 
 STEPS = 7
+RARE = (126,)  # seeds that have found a fault
 
 
 def problem(seed):
@@ -46,6 +47,6 @@ def problems(seeds):
 @pytest.mark.parametrize("count", [1, 2])
 def test_random_changes_between_steps(count):
     draws = int(os.environ.get("SHARDFX_DRAWS", "24"))
-    seeds = range(draws) if count == 1 else range(-6, 0)
+    seeds = sorted({*range(draws), *RARE}) if count == 1 else range(-6, 0)
     for start in range(0, len(seeds), 50):
         assert not any(ranks.run(count, problems, seeds[start : start + 50]))

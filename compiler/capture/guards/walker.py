@@ -143,7 +143,9 @@ class Walk:
             )
         self._drain()
         # A library's models spell so many words that all of a trainer would seem to be read.
-        self._words = set(_IMPLICIT)
+        # The script's own stay, because the loss may call the same functions, which are not walked again.
+        own = (it for it in self.codes if not code.is_installed(it.co_filename))
+        self._words &= {*_IMPLICIT, *itertools.chain.from_iterable(map(code.words, own))}
         self._add(LOSS, None, None, None, lambda: loss, top)
         for name in sorted(inputs):
             self._entry(f"input {name}", inputs, inputs, name, Scope("", True, _WIDTH))
