@@ -113,14 +113,16 @@ def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
     passes, layers, own = 3 if it.recomputed == "all" else 2, max(model.layers, 1) / it.pp, 1 / (data * it.pp)
     rings, stream = passes * count * layers, passes * model.stream_bytes * own
     exposed = traffic(2 * passes * model.summed_bytes * own, it.tp, 1, 4 * rings)
-    exposed += traffic(2 * stream * it.ep, it.ep, it.tp, 2 * rings)
+    exposed += traffic(2 * passes * model.routed_bytes * own, it.ep, it.tp, 2 * rings)
     exposed += traffic(stream * it.cp / 2, it.cp, it.tp * it.ep, 2 * rings)
 
     held = (model.dense_bytes + model.expert_bytes / it.ep) / (it.tp * it.pp)
     shards = it.dp * it.cp * it.ep if it.stage else 1
     gathers, scatters = {0: (1, 1), 1: (1, 1), 2: (1, count), 3: (2 * count, count)}[it.stage]
-    moved = held * (gathers * (model.cast_share if it.stage else 1) + scatters * model.trainable_share)
-    weights = traffic(moved, shards if it.stage else data, it.tp, (gathers + scatters) * layers)
+    times = gathers * (model.cast_share if it.stage else 1) + scatters * model.trainable_share
+    moved, over, trips = times / (it.tp * it.pp), shards if it.stage else data, (gathers + scatters) * layers
+    weights = traffic(moved * model.dense_bytes, over, it.tp, trips)
+    weights += traffic(moved * model.expert_bytes / it.ep, over // it.ep, it.tp * it.ep, trips)
     weights += traffic(
         2 * held * model.trainable_share / shards, it.rep if it.stage else 1, it.tp * shards, 2
     )
@@ -130,7 +132,9 @@ def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
 
     bubble = (it.pp - 1) / count / {"zero_bubble": 3, "zbv": 4, "interleaved": 2}.get(it.schedule, 1)
     stored = (model.dense_bytes + model.expert_bytes) / (it.tp * it.pp * shards) if it.stage else held
-    kept = model.kept_bytes[it.recomputed] * narrowed / (data * count * it.pp)
+    # Weight gradients that are put off keep their operands, recomputed or not.
+    put_off = it.pp > 1 and it.schedule in ("zero_bubble", "zbv")
+    kept = model.kept_bytes["" if put_off else it.recomputed] * narrowed / (data * count * it.pp)
     kept *= min(count, it.pp) * (1.5 if it.schedule == "interleaved" else 1)
     whole = {0: 0, 1: model.cast_share + model.trainable_share, 2: model.cast_share, 3: 3 / layers}[it.stage]
     passing = model.passing_bytes * narrowed / (data * count)

@@ -29,6 +29,7 @@ from shardfx.compiler.ir.queries import (
 )
 from shardfx.compiler.ops.attention import ATTENTION
 from shardfx.compiler.ops.grouped import GROUPED_MM
+from shardfx.compiler.ops.routing import DISPATCH
 from shardfx.passes.search.plan_tensor import TensorPlan
 
 
@@ -46,6 +47,7 @@ class Profile:
     tensor_share: float  # of the time, that tensor parallelism splits
     summed_bytes: int
     stream_bytes: int  # of what one layer hands to the next, over all layers
+    routed_bytes: int  # of the rows that go to experts, over all layers
     passing_bytes: int  # of one layer's activations, which backward needs at once
     # On one rank, by what is recomputed.
     seconds: Mapping[str, float]
@@ -73,9 +75,12 @@ def profile(graph: fx.Graph, rows: int, tensor: TensorPlan, hardware: Hardware) 
     products = {node for node in layered if flops(node)}
     again = {"": set(), "matmuls": layered - products, "all": layered}
     kept = {"": saved, "matmuls": saved - layered | stream | products, "all": saved - layered | stream}
+    # Logits that are larger than anything in a layer will be computed in tiles.
+    largest = max(map(_bytes, layered or forward), default=0)
+    held = {node: min(_bytes(node), largest) for node in forward}
     by_layer = Counter[str]()
     for node in saved:
-        by_layer[info(node).layer] += _bytes(node)
+        by_layer[info(node).layer] += held[node]
 
     params = {name: node for node in placeholders(graph) if (name := parameter_behind(node))}
     grouped = [node.args[1] for node in forward if node.target is GROUPED_MM]
@@ -99,12 +104,13 @@ def profile(graph: fx.Graph, rows: int, tensor: TensorPlan, hardware: Hardware) 
         tensor_share=split / sum(seconds.values()),
         summed_bytes=tensor.summed_bytes,
         stream_bytes=sum(map(_bytes, stream)),
+        routed_bytes=sum(_bytes(node) for node in forward if node.target is DISPATCH),
         passing_bytes=max(by_layer.values(), default=0),
         seconds={
             key: sum(seconds.values()) + sum(seconds.get(it, 0) for it in more) for key, more in again.items()
         },
         launches={key: len(seconds) + len(more & seconds.keys()) for key, more in again.items()},
-        kept_bytes={key: sum(map(_bytes, values)) for key, values in kept.items()},
+        kept_bytes={key: sum(held.get(it, 0) for it in values) for key, values in kept.items()},
     )
 
 

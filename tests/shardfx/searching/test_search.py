@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import shardfx
+from benchmarks import published
 from shardfx.cli import main
 from tests.support import ranks
 from tests.support.models import Mlp, build
@@ -98,3 +99,17 @@ def test_the_command_prints_why_runners_up_lost_and_writes_the_best(tmp_path, ca
 def test_an_axis_may_still_be_called_auto():
     assert shardfx.parse("mesh auto=2").mesh.axes == ("auto",)
     assert str(shardfx.parse("MESH Auto  # for me")) == "mesh auto\n"
+
+
+@pytest.mark.slow
+def test_qwen3_30b_a3b_on_8_gpus_gets_a_spec_no_slower_than_the_published_layout():
+    run = next(it for it in published.RUNS if "Qwen3" in it.name)
+    with torch.device("meta"):
+        model, tokens = run.model(), torch.zeros(run.batch, dtype=torch.long)
+    options = {
+        "example": {"input_ids": tokens, "labels": tokens, "use_cache": False},
+        "world_size": run.ranks,
+    }
+    best = shardfx.search(model, f"mesh auto\n{published.MIXED}", hardware=run.hardware, **options)[0]
+    by_hand = shardfx.plan(model, run.spec, **options)
+    assert best.fits(run.hardware) and best.step_seconds(run.hardware) <= by_hand.step_seconds(run.hardware)
