@@ -427,3 +427,8 @@ def checkpoint_place_type() -> Any:
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo
+
+
+def set_arguments(node: torch.fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Like assigning both, without filing the node anew in its graph's index."""
+    node._update_args_kwargs(args, kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
@@ -46,10 +47,13 @@ class Partitioned:
         busy = {request.pipeline_axis, *found.working_axes, *wished}
         # Along these, all ranks compute the same.
         self.idle_axes = tuple(it for it in self.mesh.axes if self.mesh.size(it) > 1 and it not in busy)
-        self.fingerprint = _fingerprint(self._graph, request)
         repeats = plan_repeats(self._graph, request.mesh_in_time, request.regathers)
         self._itinerary = self._context.itinerary = Itinerary(self._graph, repeats, request.schedule())
         check_order([events_of(self._itinerary, at) for at in range(len(self._itinerary.orders))])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return _fingerprint(self._graph, self.request)
 
     @property
     def spec(self) -> Spec:
@@ -99,7 +103,7 @@ class Partitioned:
             groups=tuple(sorted({it.axes for node in body(self._graph) if (it := info(node).collective)})),
             links=tuple(sorted({(it.sender, it.reader) for it in self._itinerary.transfers})),
             pipeline_axis=request.pipeline_axis,
-            fingerprint=self.fingerprint,
+            fingerprint=self.fingerprint if backend else "",
             constants=context.constants,
             storage=request.storage,
             graph=graph,

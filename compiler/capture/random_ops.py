@@ -13,8 +13,15 @@ from torch import Tensor
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ops.random import RANDOM_BITS, SITE_KEY
-from shardfx.compiler.torch_private import OpOverload, TorchDispatchMode, real_tensors, schema
+from shardfx.compiler.torch_private import (
+    FakeTensor,
+    OpOverload,
+    TorchDispatchMode,
+    real_tensors,
+    schema,
+)
 
+_DEVICE_OF = torch.ops.prim.device.default
 _SITE_SEED = (
     0x5AFE5EED  # the generator uses the low half of a seed, and this in the high half marks it as ours
 )
@@ -159,6 +166,8 @@ class _Draws(TorchDispatchMode):
         self.key = key
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE_OF and isinstance(args[0], FakeTensor):  # two of every three calls in a trace
+            return args[0].fake_device
         kwargs = kwargs or {}
         if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
             arguments = _named(func, args, kwargs)

@@ -15,6 +15,7 @@ from torch import fx
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.layout import WHOLE, Layout, Shape
 from shardfx.compiler.ir.schedule import Section
+from shardfx.compiler.torch_private import set_arguments
 
 if TYPE_CHECKING:
     from shardfx.compiler.ir.collectives import Collective, Exchange, Role
@@ -218,9 +219,7 @@ def call(
     """Add a call at the graph's insertion point."""
     node = graph.create_node("call_function", target, name=target.__name__.split(".")[0])
     # Set afterwards, because `create_node` spends most of its time searching them for symbolic sizes.
-    node.args = tuple(args)
-    if kwargs:
-        node.kwargs = dict(kwargs)
+    set_arguments(node, tuple(args), dict(kwargs or {}))
     return set_info(node, facts)
 
 

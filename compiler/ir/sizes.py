@@ -324,6 +324,8 @@ def _cofactors(left: Any, right: Any) -> tuple[Any, Any, Any]:
 
 def map_sizes(value: _Value, function: Callable[[Any], Any]) -> _Value:
     """`value` with `function` of each size in its lists, tuples, dicts and dataclasses. Itself, if none."""
+    if value is None or isinstance(value, int | str):
+        return value
     found: Any = value
     if isinstance(value, Size | Formula):
         found = function(value)
