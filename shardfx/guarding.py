@@ -37,7 +37,7 @@ from shardfx.shapes.programs import Entry
 
 # Audits take this share of the time. They also come at calls 2, 4, 8 and so on, as far as a trace is so quick
 # that nobody will notice: for each of the first audits and for all later ones, it may take so many seconds.
-_AUDIT_SHARE, _FREE_SECONDS, _LATER_FREE_SECONDS = 0.0025, (2.0, 2.0), 0.1
+_AUDIT_SHARE, _FREE_SECONDS, _LATER_FREE_SECONDS = 0.0025, (2.0, 0.5), 0.1
 _TRACES_BEFORE_WARNING = 16
 _STALE = (
     "this computes something else than when it was traced, from a value that shardfx cannot watch. "
