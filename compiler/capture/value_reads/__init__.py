@@ -20,7 +20,7 @@ from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.capture.value_reads.assertions import Checked, passing_answer
 from shardfx.compiler.capture.value_reads.ctc import Selected, ctc_loss
 from shardfx.compiler.capture.value_reads.layerdrop import Branches, LayerDrop, is_draw
-from shardfx.compiler.capture.value_reads.masked_rows import MaskedRows, Selection, is_mask
+from shardfx.compiler.capture.value_reads.masked_rows import USES, MaskedRows, Selection, is_mask
 from shardfx.compiler.capture.value_reads.one_sided import OTHER_SIDE, Assumption
 from shardfx.compiler.capture.value_reads.ragged_splits import replacing_split
 from shardfx.compiler.capture.value_reads.unread import Opaque, Unread
@@ -131,7 +131,7 @@ class ValueReads:
         except CompileError as error:
             if not is_mask(index) or index.shape != tensor.shape[: index.dim()]:
                 raise
-            return Selection(index, self._origins.of_caller(), str(error), self._require).of(tensor)
+            return Selection(index, self._origins.of_caller(), f"{error} {USES}", self._require).of(tensor)
 
     def _item(self, tensor: Tensor) -> Any:
         try:

@@ -22,6 +22,10 @@ from shardfx.compiler.capture.value_reads.unread import Opaque
 from shardfx.compiler.ir.graph import Origin
 from shardfx.compiler.torch_private import version
 
+USES = (
+    "Rows that a mask picks can go through linear layers, norms, activations, +, - and *, into a loss, sum() "
+    "or mean(). These are put to another use. For their number, take mask.sum()."
+)
 # These treat each row alone, and have finite gradients at rows that were not picked.
 _POINTWISE = {functional.relu, functional.gelu, functional.silu, torch.tanh, torch.sigmoid, torch.abs}
 _ON_THE_LAST_DIM = {functional.linear, functional.layer_norm}
