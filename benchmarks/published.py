@@ -149,7 +149,8 @@ def report() -> None:
     errors = []
     for run in RUNS:
         plan = _plan(run.model, run.spec, run.ranks, run.batch, run.name.startswith("A"))
-        seconds, peak_gib = plan.step_seconds(run.hardware), plan.needed_bytes() / 2**30
+        seconds = plan.step_seconds(run.hardware)
+        peak_gib = plan.needed_bytes(backend="inductor" if run.hardware.fusion else "eager") / 2**30
         errors.append(seconds / run.seconds - 1)
         times = f"{'yes' if run.fitted else 'no':>8}{run.seconds:13.2f}{seconds:11.2f}{errors[-1]:+7.0%}"
         memory = (

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
+from shardfx.backends import is_fused
 from shardfx.compiler.cost import op_cost
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.cost.memory import Memory, memory
@@ -67,7 +68,7 @@ class Plan:
     def __init__(self, source: Partitioned | CompileRequest) -> None:
         """Given a request, it holds no graphs of ranks until it is asked for a figure."""
         self._source = source
-        self._memories: dict[int, Memory] = {}
+        self._memories: dict[tuple[int, bool], Memory] = {}
         self._simulations: dict[Hardware, Simulation] = {}
 
     @functools.cached_property
@@ -97,13 +98,13 @@ class Plan:
             "the optimizer": updated_bytes / (hardware.memory_gb_per_s * 1e9),
         }
 
-    def needed_bytes(self) -> int:
+    def needed_bytes(self, *, backend: str = "eager") -> int:
         """The peak of the fullest rank, with AdamW's state."""
         ranks = (it.rank for program in self._stage_programs() for it in representatives(program))
-        return max(it.peak_bytes + it.adamw_bytes for it in map(self._memory, ranks))
+        return max(it.peak_bytes + it.adamw_bytes for it in (self._memory(rank, backend) for rank in ranks))
 
     def fits(self, hardware: Hardware | None = None) -> bool:
-        """Whether every rank has room for `needed_bytes`."""
+        """Whether every rank has room for `needed_bytes`, with either backend."""
         return self.needed_bytes() <= (hardware or Hardware()).usable_bytes
 
     def collectives(self, rank: int = 0) -> list[Communication]:
@@ -114,9 +115,9 @@ class Plan:
         """The FLOPs of `rank` in matmuls, convolutions and attention."""
         return op_cost.total(self._program(rank), op_cost.flops)
 
-    def peak_bytes(self, rank: int = 0) -> int:
+    def peak_bytes(self, rank: int = 0, *, backend: str = "eager") -> int:
         """The peak of live tensor bytes on `rank`, with parameters and gradients but no optimizer state."""
-        return self._memory(rank).peak_bytes
+        return self._memory(rank, backend).peak_bytes
 
     def summary(self, hardware: Hardware | None = None) -> str:
         """`str(plan)`, with times estimated for `hardware`."""
@@ -159,12 +160,13 @@ class Plan:
         check_pass(after)
         return self._partition.graph_after(after, rank)
 
-    def _memory(self, rank: int) -> Memory:
-        if rank not in self._memories:
-            self._memories[rank] = memory(
-                self._program(rank), pairwise=self._partition.request.device.type != "cuda"
+    def _memory(self, rank: int, backend: str = "eager") -> Memory:
+        key = rank, is_fused(backend)
+        if key not in self._memories:
+            self._memories[key] = memory(
+                self._program(rank), self._partition.request.device.type != "cuda", key[1]
             )
-        return self._memories[rank]
+        return self._memories[key]
 
     def _simulation(self, hardware: Hardware) -> Simulation:
         if hardware not in self._simulations:

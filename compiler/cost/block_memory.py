@@ -2,7 +2,8 @@
 
 A value lives from the call that makes it to its last use, and a buffer while any value in it lives.
 Whether a call makes a buffer or gives a view can depend on strides (`reshape`, `contiguous`), so each
-distinct call is tried once on meta tensors.
+distinct call is tried once on meta tensors. A value that is fused away has no memory, and whatever it is
+computed from lives on until its readers have run.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
+from shardfx.compiler.cost.op_cost import is_fused_away
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     TensorType,
@@ -76,7 +78,8 @@ _Effect = tuple[tuple[TensorType, int | None] | None, ...]
 
 
 class Profiler:
-    def __init__(self) -> None:
+    def __init__(self, fused: bool) -> None:
+        self._fused = fused
         self._effects: dict[object, _Effect] = {}
 
     def profile(self, block: fx.Graph, kinds: Sequence[TensorType], integers: Sequence[Any]) -> Profile:
@@ -85,14 +88,22 @@ class Profiler:
         arguments = [*([value] for value in given), *integers]
         held: dict[fx.Node, Any] = dict(zip(placeholders(block), arguments, strict=True))
         holders = Counter(numbers.keys())
-        uses_left = {node: len(node.users) for node in held}
+        unwritten, reads = set[fx.Node](), dict[fx.Node, dict[fx.Node, None]]()
+        for node in (*body(block), block.output_node()):
+            sources = node.all_input_nodes
+            reads[node] = dict.fromkeys(
+                [*sources, *(it for own in sources if own in unwritten for it in reads[own])]
+            )
+            if self._fused and (is_fused_away(node) or (only_renames(node) and sources[0] in unwritten)):
+                unwritten.add(node)
+        uses_left = Counter(it for node, read in reads.items() for it in (*read, node))
         stretches, tally = list[tuple[Tally, int | None]](), Tally()
         for node in body(block):
-            held[node], uses_left[node] = self._run(node, held), len(node.users) + 1
+            held[node] = self._run(node, held, unwritten)
             for _, buffer in filter(None, held[node]):
                 tally.count(buffer, not holders[buffer])
                 holders[buffer] += 1
-            for used in (*node.all_input_nodes, node):
+            for used in (*reads[node], node):
                 uses_left[used] -= 1
                 for _, buffer in filter(None, held[used]) if not uses_left[used] and info(used).type else ():
                     holders[buffer] -= 1
@@ -105,11 +116,15 @@ class Profiler:
         ]
         return Profile([*stretches, (tally, None)], results)
 
-    def _run(self, node: fx.Node, held: dict[fx.Node, Any]) -> list[Value | None]:
+    def _run(self, node: fx.Node, held: dict[fx.Node, Any], unwritten: set[fx.Node]) -> list[Value | None]:
         if is_getitem(node):
             return [held[node.all_input_nodes[0]][node.args[1]]]
         taken = 0 if effect_of(node.target) == "mutates" else info(node).overwrites
-        if taken is not None and isinstance(operand := node.args[taken], fx.Node):
+        if (
+            taken is not None
+            and isinstance(operand := node.args[taken], fx.Node)
+            and operand not in unwritten
+        ):
             return list(held[operand])
         operands: list[Value] = []
 
@@ -126,7 +141,10 @@ class Profiler:
         return [
             made
             and Value(
-                made[0], Buffer(made[0].nbytes, forward) if made[1] is None else operands[made[1]].buffer
+                made[0],
+                Buffer(made[0].nbytes * (node not in unwritten), forward)
+                if made[1] is None
+                else operands[made[1]].buffer,
             )
             for made in self._effects[key]
         ]

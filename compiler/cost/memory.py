@@ -29,9 +29,9 @@ class Memory:
         return 2 * self.gradient_bytes
 
 
-def memory(program: Program, pairwise: bool) -> Memory:
+def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
     """`pairwise` is for collectives made of sends and receives, as on Gloo, which need more buffers."""
-    walk = _Walk(program, pairwise)
+    walk = _Walk(program, pairwise, fused)
     for instruction in program.code:
         walk.step(instruction)
     inputs = zip(program.inputs, program.input_types, strict=True)
@@ -45,13 +45,13 @@ def memory(program: Program, pairwise: bool) -> Memory:
 
 
 class _Walk:
-    def __init__(self, program: Program, pairwise: bool) -> None:
+    def __init__(self, program: Program, pairwise: bool, fused: bool) -> None:
         self._program, self._pairwise = program, pairwise
         self.tally = Tally()
         # One value for each number. A handle keeps alive its exchange's results, then operands and staging.
         self.held: dict[int, Sequence[Value]] = {}
         self._holders = Counter[Buffer]()
-        self._profiler = Profiler()
+        self._profiler = Profiler(fused)
         self._profiles: dict[object, Profile] = {}
         self._stagings: dict[int, Staging] = {}
         for number, kind in enumerate(program.input_types):

@@ -111,7 +111,7 @@ def compute_seconds(node: fx.Node, hardware: Hardware) -> float:
         return 0.0
     moved_bytes, launches = sum(map(_result_bytes, (node, *node.all_input_nodes))), 1.0
     if hardware.fusion and _fuses(node):
-        stored = any(not _fuses(user) or phase(user) != phase(node) for user in _readers(node))
+        stored = not is_fused_away(node)
         least_bytes = stored * _result_bytes(node) + sum(_fused_read(it, node) for it in node.all_input_nodes)
         moved_bytes += round(hardware.fusion * (least_bytes - moved_bytes))
         launches -= hardware.fusion * (not stored)
@@ -123,6 +123,11 @@ def compute_seconds(node: fx.Node, hardware: Hardware) -> float:
             arithmetic *= _unmasked_share(node) / hardware.attention
     traffic = moved_bytes / (hardware.memory_gb_per_s * 1e9)
     return launches * hardware.launch_us * 1e-6 + math.hypot(arithmetic, traffic)
+
+
+def is_fused_away(node: fx.Node) -> bool:
+    """Whether Inductor would compute the value inside its readers' kernels, and never write it."""
+    return _fuses(node) and all(_fuses(user) and phase(user) == phase(node) for user in _readers(node))
 
 
 def _result_bytes(node: fx.Node) -> int:

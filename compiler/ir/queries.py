@@ -117,3 +117,10 @@ def block_place(node: fx.Node) -> tuple[Section, str] | None:
 def varies_by_microbatch(node: fx.Node) -> bool:
     """Whether the node takes a number from the host that is another for each microbatch."""
     return any(isinstance(it, PerMicrobatch) for it in node.args)
+
+
+def parameter_under(value: fx.Node) -> str | None:
+    """The parameter that `value` is, or is a view or a cast of."""
+    while value.op == "call_function" and (is_view(value) or is_cast(value)):
+        value = value.all_input_nodes[0]
+    return parameter_behind(value)

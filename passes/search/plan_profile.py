@@ -22,10 +22,10 @@ from shardfx.compiler.ir.graph import (
 from shardfx.compiler.ir.queries import (
     Dependencies,
     is_cast,
-    is_view,
     memory_bases,
     only_renames,
     parameter_behind,
+    parameter_under,
 )
 from shardfx.compiler.ops.attention import ATTENTION
 from shardfx.compiler.ops.grouped import GROUPED_MM
@@ -84,7 +84,7 @@ def profile(graph: fx.Graph, rows: int, tensor: TensorPlan, hardware: Hardware) 
 
     params = {name: node for node in placeholders(graph) if (name := parameter_behind(node))}
     grouped = [node.args[1] for node in forward if node.target is GROUPED_MM]
-    experts = {name: params[name] for it in grouped if (name := _stored(it))}  # type: ignore[arg-type]
+    experts = {name: params[name] for it in grouped if (name := parameter_under(it))}  # type: ignore[arg-type]
     all_bytes, expert_bytes = (sum(map(_bytes, it.values())) for it in (params, experts))
     trained = sum(_bytes(it) for it in outputs(graph) if (port := info(it).port) and port.kind == "grad")
     used = sum(min([_bytes(it), *map(_bytes, filter(is_cast, it.users))]) for it in params.values())
@@ -121,9 +121,3 @@ def _bytes(node: fx.Node) -> int:
         if isinstance(info(node).type, tuple) and not only_renames(node)
         else sum(kind.nbytes for kind in result_types(node) if kind)
     )
-
-
-def _stored(weight: fx.Node) -> str | None:
-    while weight.op == "call_function" and (is_view(weight) or is_cast(weight)):
-        weight = weight.all_input_nodes[0]
-    return parameter_behind(weight)

@@ -3,11 +3,13 @@
 Each weight in turn, unless a split has reached it already, offers the dim that becomes its product's columns.
 The split is kept if it runs into no op that needs it whole, and soon ends in a sum at another weight, as in
 Megatron's pairs. Whatever it reaches on the way is split too: keys and values, a gate, biases, adapters.
-A split that ends in the loss is a vocabulary's. Between wide layers that were split, the tokens are split.
+A split that ends in the loss is a vocabulary's. If much is still whole, products without a partner are split
+along their contraction. Between wide layers that were split, the tokens are split.
 """
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -29,17 +31,22 @@ from shardfx.compiler.ir.graph import (
     shape,
     tensor_type,
 )
-from shardfx.compiler.ir.layout import chunk
+from shardfx.compiler.ir.layout import Split, chunk
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.queries import Dependencies, is_cast, is_view, parameter_behind
+from shardfx.compiler.ir.queries import Dependencies, is_cast, is_view, parameter_behind, parameter_under
 from shardfx.compiler.rules import expansion_for
+from shardfx.compiler.rules.experts import EXPERT
 from shardfx.passes.prepare.decompose import expand
 from shardfx.passes.sharding.propagate.spread import Spread, spread_best
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
 _AXIS = "tp"
-# A projection and its adapter. A split with more sums than this has run into the residual stream.
+# A projection and its adapter. A split with sums at more weights than this has run into the residual stream.
 _MOST_SUMS = 2
+# Of the FLOPs: so much may stay whole before products without a partner are split.
+_WHOLE_SHARE = 0.25
+# The FLOPs that a rank must save for each element that it sends, for a split to pay between a host's GPUs.
+_PAYING_FLOPS = 1500
 # Sequence parallelism sends the same bytes in twice the collectives, and splits the norms and the residual
 # stream. The width decides whether that pays, because the next batch may have any number of tokens.
 _SEQUENCE_WIDTH = 2048
@@ -58,36 +65,109 @@ def plan_tensor(
 ) -> TensorPlan:
     """For an axis of `size` ranks. The parameters `fixed` have layouts already, and get no other."""
     graph = _forward(prepared, device)
-    state, dependencies = PropagationState(graph, Mesh((_AXIS,), (size,)), {}), Dependencies.of(graph)
-    products = {node: count for node in body(graph) if (count := flops(node))}
-    before_a_product = ancestors((it for node in products for it in node.all_input_nodes), lambda node: True)
-    params = [node for node in placeholders(graph) if parameter_behind(node) and node.users]
+    params = [
+        node for node in placeholders(graph) if node.users and parameter_behind(node) not in (None, *fixed)
+    ]
     params.sort(key=lambda node: min(node.users))
-    # A smaller head, like a classifier's, is not worth its collectives.
-    usual_flops = statistics.median(products.values() or [0])
-    vocabularies, summed_bytes, summing = set(), 0, set[str]()
-    for param in (it for it in params if parameter_behind(it) not in fixed):
-        for op, dim in _columns(state, param, {dim: dim for dim in range(len(shape(param)))}):
-            if op.uses(_AXIS) or shape(param)[dim] < size:
-                continue
-            (split,) = chunk(state.mesh, (_AXIS,), shape(param)[dim])
-            spread = spread_best(state, dependencies, param, dim, split)
+    trials = _Trials(graph, size)
+    for param in params:
+        trials.pair(param)
+    if trials.whole_share() > _WHOLE_SHARE:
+        for param in params:
+            trials.split_alone(param)
+    dims = {str(parameter_behind(it)): found for it in params if (found := trials.dim_of(it)) is not None}
+    return TensorPlan(
+        dims,
+        frozenset(info(op.node).origin.position for op in trials.state.ops if op.uses(_AXIS)),
+        sum(tensor_type(it).nbytes for it in trials.sums),
+        _wide_layers(graph, trials.dependencies, {info(it).layer for it in trials.sums} - {""}),
+    )
+
+
+class _Trials:
+    def __init__(self, graph: fx.Graph, size: int) -> None:
+        self.state, self.dependencies = (
+            PropagationState(graph, Mesh((_AXIS,), (size,)), {}),
+            Dependencies.of(graph),
+        )
+        self.sums: list[fx.Node] = []  # the values that forward must all-reduce
+        self._size = size
+        self._flops = {node: count for node in body(graph) if (count := flops(node))}
+        self._before_a_product = ancestors(
+            (it for node in self._flops for it in node.all_input_nodes), lambda node: True
+        )
+        # A smaller head, like a classifier's, is not worth its collectives.
+        self._usual_flops = statistics.median(self._flops.values() or [0])
+        self._vocabularies: set[int] = set()
+        self._by_expert: set[str | None] = set()
+        self._yields: list[float] = []  # of each pair: FLOPs saved for an element sent
+
+    def pair(self, param: fx.Node) -> None:
+        for op, dim, split in self._offers(param, columns=True):
+            spread = spread_best(self.state, self.dependencies, param, dim, split)
             sums = _sums(spread)
-            if op.node not in before_a_product and products[op.node] >= usual_flops:
-                vocabularies.add(shape(param)[dim])
-            elif spread.blocked or not 0 < len(sums) <= _MOST_SUMS:
+            if op.node not in self._before_a_product and self._flops[op.node] >= self._usual_flops:
+                self._vocabularies.add(shape(param)[dim])
+            elif not (0 < len(sums) <= _MOST_SUMS and _gets_through(spread, info(op.node).layer)):
                 spread.undo()
             else:
-                summed_bytes += max(tensor_type(it).nbytes for it in sums)
-                summing.update(info(it).layer for it in sums)
-    dims = {
-        str(parameter_behind(it)): found
-        for it in params
-        if (found := _dim_of(state, it, vocabularies)) is not None
-    }
-    positions = frozenset(info(op.node).origin.position for op in state.ops if op.uses(_AXIS))
-    dims = {name: dim for name, dim in dims.items() if name not in fixed}
-    return TensorPlan(dims, positions, summed_bytes, _wide_layers(graph, dependencies, summing - {""}))
+                largest = max(sums, key=lambda values: sum(map(_numel, values)))
+                self.sums += largest
+                self._yields.append(self._saved(spread) / (2 * sum(map(_numel, largest))))
+                # A fused width is not stored as it is split, so each step would send the experts' weights.
+                if all(it.split != split for it in op.factor_splits) and shape(param)[0] % self._size == 0:
+                    self._by_expert.update(_expert_tables(spread))
+
+    def split_alone(self, param: fx.Node) -> None:
+        """The sum makes the result whole again, and backward gathers the gradient of the other operand."""
+        wanted = min(_PAYING_FLOPS, statistics.median(self._yields or [0]))
+        for op, dim, split in self._offers(param, columns=False):
+            spread = Spread(self.state, self.dependencies).to_users(param, dim, split).run()
+            sums = [it for values in _sums(spread) for it in values]
+            gathered = sum(map(_numel, filter(self.dependencies.is_activation, op.operands)))
+            sent = sum(map(_numel, sums)) + len(sums) * gathered
+            if spread.blocked or not sums or self._saved(spread) < wanted * sent:
+                spread.undo()
+            else:
+                self.sums += sums
+
+    def whole_share(self) -> float:
+        whole = sum(self._flops.get(op.node, 0) for op in self.state.ops if not op.uses(_AXIS))
+        return whole / (sum(self._flops.values()) or 1)
+
+    def dim_of(self, param: fx.Node) -> int | None:
+        found = {0} if parameter_behind(param) in self._by_expert else self._wanted(param)
+        return found.pop() if len(found) == 1 else None
+
+    def _wanted(self, value: fx.Node) -> set[int]:
+        found = set()
+        for op, index in self.state.users[value]:
+            own = {dim for dim, _ in op.splits(op.rule.operands[index])}
+            found |= self._wanted(op.node) if is_cast(op.node) else own
+            if op.node.target is torch.ops.aten.embedding.default and shape(value)[0] in self._vocabularies:
+                found.add(0)
+        return found
+
+    def _offers(self, param: fx.Node, columns: bool) -> Iterator[tuple[Op, int, Split]]:
+        """Each whole product with `param`, and the dim that only its result has, or else one that it sums."""
+        sizes = shape(param)
+        for op, index, dims in _products(self.state, param, {dim: dim for dim in range(len(sizes))}):
+            others = {
+                name for at, places in enumerate(op.rule.operands[:2]) if at != index for name in places
+            }
+            for name, place in op.rule.operands[index].items():
+                kept, dim = name in op.rule.results[0], dims.get(place.dim)
+                if dim is not None and (kept, name in others) == (columns, not columns):
+                    if not op.uses(_AXIS) and sizes[dim] >= self._size:
+                        yield op, dim, chunk(self.state.mesh, (_AXIS,), sizes[dim])[0]
+                    break
+
+    def _saved(self, spread: Spread) -> float:
+        """The FLOPs that the busiest rank is spared."""
+        return sum(
+            self._flops.get(op.node, 0) * (1 - max(it.split.shares) / it.split.size)
+            for op, it, _ in spread.taken
+        )
 
 
 def _wide_layers(graph: fx.Graph, dependencies: Dependencies, layers: Collection[str]) -> tuple[str, ...]:
@@ -116,44 +196,45 @@ def _forward(prepared: fx.Graph, device: torch.device) -> fx.Graph:
     return graph
 
 
-def _columns(state: PropagationState, weight: fx.Node, dims: dict[int, int]) -> Iterator[tuple[Op, int]]:
-    """Each product with `weight`, and the parameter's dim that only its result has. `dims` maps to those."""
+def _products(
+    state: PropagationState, weight: fx.Node, dims: dict[int, int]
+) -> Iterator[tuple[Op, int, dict[int, int]]]:
+    """Each product with `weight`, which operand that is, and the parameter's dim for each of its own."""
     for op, index in state.users[weight]:
-        for at, value in op.results.items():
-            own, result = op.rule.operands[index], op.rule.results[at]
-            shared = {name: place.dim for name, place in own.items() if name in result and place.dim in dims}
-            if is_view(op.node) or is_cast(op.node):
-                yield from _columns(
-                    state, value, {result[name].dim: dims[dim] for name, dim in shared.items()}
-                )
-            elif flops(op.node):
-                others = [places for n, places in enumerate(op.rule.operands[:2]) if n != index]
-                columns = [dims[dim] for name, dim in shared.items() if not any(name in it for it in others)]
-                yield from ((op, dim) for dim in columns[:1])
+        if is_view(op.node) or is_cast(op.node):
+            for at, value in op.results.items():
+                own, result = op.rule.operands[index], op.rule.results[at]
+                shared = [name for name, place in own.items() if name in result and place.dim in dims]
+                yield from _products(state, value, {result[name].dim: dims[own[name].dim] for name in shared})
+        elif flops(op.node):
+            yield op, index, dims
 
 
-def _sums(spread: Spread) -> list[fx.Node]:
-    """The products whose contraction the split has reached."""
-    return [
-        value
-        for op, factor_split, _ in spread.taken
-        for index, value in op.results.items()
-        if flops(op.node) and factor_split.factor not in op.rule.results[index]
-    ]
+def _sums(spread: Spread) -> list[list[fx.Node]]:
+    """The products whose contraction the split has reached. Those of one weight are listed together."""
+    found = defaultdict(list)
+    for op, factor_split, _ in spread.taken:
+        for index, value in op.results.items():
+            if flops(op.node) and factor_split.factor not in op.rule.results[index]:
+                found[next(filter(None, map(parameter_under, op.operands)), value)].append(value)
+    return list(found.values())
 
 
-def _dim_of(state: PropagationState, param: fx.Node, vocabularies: set[int]) -> int | None:
-    def wanted(value: fx.Node) -> set[int]:
-        found = set()
-        for op, index in state.users[value]:
-            found |= (
-                wanted(op.node)
-                if is_cast(op.node)
-                else {dim for dim, _ in op.splits(op.rule.operands[index])}
-            )
-            if op.node.target is torch.ops.aten.embedding.default and shape(value)[0] in vocabularies:
-                found.add(0)
-        return found
+def _gets_through(spread: Spread, layer: str) -> bool:
+    """A norm between the two weights of a pair only adds a sum of its statistics."""
+    norms = [offer.op.node for offer in spread.blocked]
+    reached = (op.node for op, _, _ in spread.taken if flops(op.node))
+    return not norms or (
+        all(map(expansion_for, norms)) and all(info(it).layer == layer != "" for it in (*norms, *reached))
+    )
 
-    found = wanted(param)
-    return found.pop() if len(found) == 1 else None
+
+def _expert_tables(spread: Spread) -> Iterator[str | None]:
+    for op, _, _ in spread.taken:
+        for value, places in zip(op.operands, op.rule.operands, strict=True):
+            if EXPERT in places:
+                yield parameter_under(value)
+
+
+def _numel(value: fx.Node) -> int:
+    return math.prod(shape(value))

@@ -63,12 +63,12 @@ def layouts(dims: Mapping[str, tuple[Axes | None, ...]], names: Collection[str])
 def param_dims(
     shapes: Mapping[str, Shape], by_axis: Mapping[str, Mapping[str, int]]
 ) -> dict[str, tuple[Axes, ...]]:
-    """From the dim that each axis splits of each parameter. The first axis to take a dim has it."""
+    """From the dim that each axis splits of each parameter."""
     found: dict[str, list[Axes]] = {}
     for axis, dims in by_axis.items():
         for name, dim in dims.items():
             entries = found.setdefault(name, [()] * len(shapes[name]))
-            entries[dim] = entries[dim] or (axis,)
+            entries[dim] += (axis,)
     return {name: tuple(entries) for name, entries in found.items()}
 
 

@@ -64,3 +64,16 @@ def test_estimates_are_near_what_real_ranks_measure(name):
             planned, measured = found[figure]
             assert measured > 0
             assert planned == pytest.approx(measured, rel=tolerance), figure
+
+
+def test_what_inductor_fuses_away_takes_no_memory():
+    def loss(model, x):
+        y = model(x).detach()
+        return ((y + 1) * (y + 2) + y).sum() * model.bias.sum()
+
+    model, example = torch.nn.Linear(1, 256), (torch.zeros(256, 1),)
+    plan = shardfx.plan(model, "mesh dp=1", example=example, loss=loss)
+    eager, fused = (plan.peak_bytes(backend=it) // (4 * 256 * 256) for it in ("eager", "inductor"))
+    assert (eager, fused) == (3, 1)
+    with pytest.raises(shardfx.CompileError, match="no backend 'fast'"):
+        plan.peak_bytes(backend="fast")

@@ -1,12 +1,15 @@
 """`tensor AXIS`, and `recompute ... keep=matmuls`."""
 
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 
 import shardfx
+from examples import families
 from tests.support.models import Mlp, build
 from tests.support.specs import TP
 
@@ -47,6 +50,83 @@ def test_weights_pair_up_as_columns_and_rows_with_no_names_to_go_by():
     plan = shardfx.plan(spec=TENSOR, **chain(4, 8, 4, 8, 4))
     assert layouts(plan) == {"{0,4}.weight": "(tp, _)", "{0,4}.bias": "(tp)", "{2,6}.weight": "(_, tp)"}
     assert [it.kind for it in plan.collectives()] == ["all_reduce"] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", families.ALL, ids=lambda it: it.__name__)
+def test_it_sends_no_more_than_the_example_spec_for_the_weights_that_both_split(family):
+    model, example, *loss = family()
+    options = {"example": example, "loss": next(iter(loss), None)}
+    written = shardfx.parse(Path(families.__file__).with_name(f"{family.__name__}.shard").read_text())
+    by_hand = shardfx.plan(
+        model, "\n".join(["mesh tp=2", *(f"param {it}" for it in written.params)]), **options
+    )
+    whole = [
+        name
+        for name, it in model.named_parameters()
+        if it.dim() > 1 and not any(own.pattern.matches(name) for own in written.params)
+    ]
+    alone, alike = (
+        shardfx.plan(model, TENSOR + "".join(f"param {it} (...)\n" for it in names), **options)
+        for names in ((), whole)
+    )
+    assert alone.flops() <= by_hand.flops()
+    assert cost(alike)[0] <= cost(by_hand)[0] and cost(alike)[1] <= cost(by_hand)[1]
+
+
+class Stack(nn.Module):
+    """Residual layers, each run `times` over."""
+
+    def __init__(self, make, times=1):
+        super().__init__()
+        self.layers, self.times = nn.ModuleList([make(), make()]), times
+
+    def forward(self, x):
+        for layer in [*self.layers] * self.times:
+            x = x + layer(functional.layer_norm(x, x.shape[1:]))
+        return x.square().mean()
+
+
+class InnerNorm(nn.Module):
+    def forward(self, x):
+        return x * x.square().mean(-1, keepdim=True).rsqrt()
+
+
+class Sort(nn.Module):
+    def forward(self, x):
+        return x.sort().values
+
+
+@pytest.mark.parametrize(
+    ("between", "times", "first", "second"),
+    [
+        (nn.Tanh, 3, "(tp, _)", "(_, tp)"),
+        (InnerNorm, 1, "(tp, _)", "(_, tp)"),
+        (Sort, 1, "(_, tp)", "(_, tp)"),
+    ],
+    ids=["shared weights", "a norm within a pair", "no partner"],
+)
+def test_it_halves_the_flops_of_layers_that_are_not_megatrons(between, times, first, second):
+    torch.manual_seed(0)
+    model = Stack(lambda: nn.Sequential(nn.Linear(8, 16), between(), nn.Linear(16, 8)), times)
+    example = (torch.randn(4, 8),)
+    report = shardfx.verify(model, TENSOR, example=example)
+    assert report.ok, report
+    found = {
+        name: str(it.layout)
+        for it in report.plan.spec.params
+        for name in ("layers.0.0.weight", "layers.0.2.weight")
+        if it.pattern.matches(name)
+    }
+    assert found == {"layers.0.0.weight": first, "layers.0.2.weight": second}
+    assert 2 * report.plan.flops() == shardfx.plan(model, "mesh tp=1", example=example).flops()
+
+
+def test_experts_with_a_fused_width_are_dealt_out_whole_so_that_no_weight_travels():
+    model, example, _ = build("mixtral", num_local_experts=4)
+    plan = shardfx.plan(model, TENSOR, example=example)
+    assert {layout for pattern, layout in layouts(plan).items() if "experts" in pattern} == {"(tp, _, _)"}
+    assert not [it for it in plan.collectives() if any("experts" in name for name in it.params)]
 
 
 def test_a_param_statement_overrides_it():
