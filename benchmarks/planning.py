@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import multiprocessing
 import resource
+import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -18,7 +19,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import shardfx
 
-SEQ = 8192
+SEQ, ROUNDS = 8192, 3
 SPEC = """\
 mesh pp=4 dp=* tp=8
 input ** (dp, ...)
@@ -77,13 +78,15 @@ def measure(make: Callable[..., Callable[[], object]], *case: int) -> tuple[floa
 
 
 def report() -> None:
-    yardstick, _ = measure(fake_step, *CASES[0])
+    # The yardstick and the two cases that are held to it take turns, since a core's speed drifts.
+    rounds = [
+        [measure(fake_step, *CASES[0]), *(measure(planning, *it) for it in CASES[:2])] for _ in range(ROUNDS)
+    ]
+    (yardstick, _), *found = map(statistics.median_low, zip(*rounds, strict=True))
+    found += [measure(planning, *it) for it in CASES[2:]]
     print(f"\nPlanning Llama-3-8B: sequence {SEQ}, mesh pp=4 dp=* tp=8, fsdp")
     print(f"One forward and backward on fake tensors takes {yardstick:.2f} CPU seconds.")
     print("layers   ranks  microbatches  CPU seconds  over the fake step  over the first  peak GB")
-    first = None
-    for layers, dp, microbatches in CASES:
-        seconds, peak_bytes = measure(planning, layers, dp, microbatches)
-        first = first or seconds
-        times = f"{seconds:13.1f}{seconds / yardstick:20.2f}{seconds / first:16.2f}"
+    for (layers, dp, microbatches), (seconds, peak_bytes) in zip(CASES, found, strict=True):
+        times = f"{seconds:13.1f}{seconds / yardstick:20.2f}{seconds / found[0][0]:16.2f}"
         print(f"{layers:6}{32 * dp:8}{microbatches:14}{times}{peak_bytes / 1e9:9.2f}", flush=True)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -233,7 +232,7 @@ class Recorder(TorchDispatchMode):
             return
         for index, part in enumerate(result or ()):
             if isinstance(part, Tensor):
-                facts = replace(info(node), type=TensorType.of(part))
+                facts = info(node).but(type=TensorType.of(part))
                 self.track(part, call(self.graph, operator.getitem, (node, index), facts))
 
     def _follow_writes(

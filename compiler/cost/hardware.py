@@ -8,7 +8,7 @@ import os
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
-_MAY_BE_ZERO = ("latency_us", "launch_us", "contention", "slack", "fusion")
+_MAY_BE_ZERO = ("latency_us", "launch_us", "contention", "slack", "fusion", "packing")
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Hardware:
     slack: float = field(default=0.0, metadata={"help": "share of memory that tensors cannot use"})
     attention: float = field(default=1.0, metadata={"help": "attention's rate, as a share of matmuls'"})
     fusion: float = field(default=0.0, metadata={"help": "1 for fused kernels, as Inductor's; 0 for eager"})
+    packing: float = field(default=0.0, metadata={"help": "passes over a matmul's operands before it starts"})
 
     def __post_init__(self) -> None:
         for figure in fields(self):
@@ -86,5 +87,7 @@ NAMED = {
     "h200": _gpu(650, 67, 150, 4800, 450, 50),
     "b200": _gpu(1450, 75, 191, 7700, 900, 50),
     # On Gloo the cores that compute also move the bytes.
-    "cpu": Hardware(0.05, 0.08, 16, 10, 2, 1, 150, 64, launch_us=4.0, contention=0.5, attention=0.5),
+    "cpu": Hardware(
+        0.05, 0.08, 16, 10, 2, 1, 150, 64, launch_us=8.0, contention=0.5, attention=0.5, packing=1.0
+    ),
 }

@@ -106,6 +106,7 @@ def compute_seconds(node: fx.Node, hardware: Hardware) -> float:
     """launch + hypot(FLOPs / rate, bytes read and written / memory bandwidth)
 
     That is a roofline with a round knee: the smaller or thinner a matmul, the less of the rate it gets.
+    A CPU also packs a matmul's operands first, which no arithmetic hides.
     """
     if not is_compute(node):
         return 0.0
@@ -122,7 +123,11 @@ def compute_seconds(node: fx.Node, hardware: Hardware) -> float:
         if node.target in (ATTENTION, ATTENTION_BACKWARD):
             arithmetic *= _unmasked_share(node) / hardware.attention
     traffic = moved_bytes / (hardware.memory_gb_per_s * 1e9)
-    return launches * hardware.launch_us * 1e-6 + math.hypot(arithmetic, traffic)
+    return (
+        launches * hardware.launch_us * 1e-6
+        + math.hypot(arithmetic, traffic)
+        + bool(count) * hardware.packing * traffic
+    )
 
 
 def is_fused_away(node: fx.Node) -> bool:

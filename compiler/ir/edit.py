@@ -8,6 +8,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import Info, body, call, info, placeholders, remove_dead, set_info, update
 from shardfx.compiler.ir.sizes import at_hints, varies
+from shardfx.compiler.torch_private import set_arguments
 
 
 def hoist(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
@@ -102,8 +103,12 @@ def copy_for_users(
 
 
 def copy_graph(graph: fx.Graph) -> fx.Graph:
-    copy = fx.Graph()
-    copy.output(copy.graph_copy(graph, {}))
+    """A faster `Graph.graph_copy`, for the reason given in `call`."""
+    copy, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in graph.nodes:
+        made = copies[node] = copy.create_node(node.op, node.target, name=node.name)
+        set_arguments(made, *fx.map_arg((node.args, node.kwargs), copies.__getitem__))
+        made.meta.update(node.meta)
     return copy
 
 

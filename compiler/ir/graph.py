@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import fx
@@ -96,8 +96,7 @@ class Port:
     name: str
 
 
-@dataclass(frozen=True)
-class Info:
+class Info(NamedTuple):
     """Facts about a node. Capture fills in the first three; passes add the rest."""
 
     # A tuple for an op with several results, which `operator.getitem` nodes take apart. Shapes are
@@ -127,15 +126,20 @@ class Info:
 
     def beside(self, kind: TensorType | tuple[TensorType | None, ...] | None, **facts: Any) -> Info:
         """The facts of a new node that runs in the same place and at the same time as this one."""
-        place = {name: vars(self)[name] for name in ("moved_to", "layer", "stage", "microbatch", "section")}
-        return Info(kind, self.origin, **place | facts)
+        place = Info(
+            kind,
+            self.origin,
+            None,
+            self.moved_to,
+            self.layer,
+            stage=self.stage,
+            microbatch=self.microbatch,
+            section=self.section,
+        )
+        return place.but(**facts)
 
     def but(self, **changes: Any) -> Info:
-        """A faster `dataclasses.replace`: most passes call it for each node."""
-        assert changes.keys() <= vars(self).keys()
-        changed = object.__new__(Info)
-        vars(changed).update(vars(self), **changes)
-        return changed
+        return self._replace(**changes)
 
 
 def info(node: fx.Node) -> Info:
@@ -149,7 +153,7 @@ def set_info(node: fx.Node, facts: Info) -> fx.Node:
 
 
 def update(node: fx.Node, **changes: Any) -> fx.Node:
-    return set_info(node, info(node).but(**changes))
+    return set_info(node, info(node)._replace(**changes))
 
 
 def tensor_type(node: fx.Node) -> TensorType:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
+import torch
 from torch import fx
 
-from shardfx.compiler.ir.graph import result_types
+from shardfx.compiler.ir.graph import info, result_types, shape
 from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the table)
     attention,
     convolutions,
@@ -29,18 +30,30 @@ from shardfx.compiler.rules.custom import register_rule
 from shardfx.compiler.rules.pointwise import is_tagged_pointwise, pointwise
 from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.strided import STRIDED_OPS
-from shardfx.compiler.rules.table import EXPANSIONS, RULES
+from shardfx.compiler.rules.table import EXPANSIONS, RULES, RuleMaker
 from shardfx.compiler.rules.torch_decompositions import decomposed, is_known
 
-__all__ = ["STRIDED_OPS", "expansion_for", "register_rule", "rule_for"]
+__all__ = ["STRIDED_OPS", "expansion_for", "register_rule", "rule_for", "rule_key"]
+
+# These read nothing but a call's shapes and plain arguments. Others may look at a node's neighbours.
+_BY_SHAPES = (pointwise, views.reshape, views.permute, RULES[torch.ops.aten.mm.default])
 
 
 def rule_for(node: fx.Node) -> Rule | None:
     """How a call may be split, or None if nothing is known and it must run on whole tensors."""
-    maker = RULES.get(node.target)
-    if maker is None and is_tagged_pointwise(node.target):
-        maker = pointwise
+    maker = _maker(node.target)
     return maker(node) if maker else None
+
+
+def rule_key(node: fx.Node) -> Hashable:
+    """Equal for calls in one graph that can share a rule, as most calls of a repeated layer can."""
+    if _maker(node.target) not in _BY_SHAPES:
+        return node
+    return node.target, info(node).type, fx.map_arg((node.args, node.kwargs), shape)  # type: ignore[return-value]
+
+
+def _maker(op: Any) -> RuleMaker | None:
+    return RULES.get(op) or (pointwise if is_tagged_pointwise(op) else None)
 
 
 def expansion_for(node: fx.Node) -> Callable[..., Any] | None:

@@ -173,6 +173,13 @@ class Assignment:
         return claimed + tuple(axis for axis, _ in self.carried)
 
     def operand_layout(self, index: int) -> Layout:
+        return self._operand_layouts[index]
+
+    @functools.cached_property
+    def _operand_layouts(self) -> tuple[Layout, ...]:
+        return tuple(map(self._operand_layout, range(len(self.rule.operands))))
+
+    def _operand_layout(self, index: int) -> Layout:
         pending = [axis for axis, members in self.carried if index in members]
         return _layout(self.factor_splits, tuple(self.rule.operands[index].items()), tuple(pending), "sum")
 

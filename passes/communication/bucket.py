@@ -25,6 +25,8 @@ from shardfx.compiler.spec import Bucket
 DEFAULT_LIMIT_BYTES = 25 * 2**20
 # By default a bucket holds at most this share of the model, so that there is compute left to overlap it.
 _DEFAULT_SHARE = 4
+# The last buckets of gradients shrink to this, since there is little compute left to hide them.
+_LAST_BYTES = 2**20
 # Activation collectives are merged only while latency, not bandwidth, decides their time.
 _SMALL_BYTES = 64 * 2**10
 
@@ -123,8 +125,16 @@ def _fill(
         limit_bytes = min(DEFAULT_LIMIT_BYTES, max(sum(sizes), stored_bytes) // _DEFAULT_SHARE)
         # A gathered weight or an unscattered gradient is extra memory for as long as its bucket lives.
         across_layers = collective.role == "gradient" and collective.kind != "reduce_scatter"
-    layers = [info(node).layer for node in nodes]
-    parts = plan_layer_buckets(sizes, layers, limit_bytes, across_layers, whole_layers=on_gpu and not option)
+
+    def cut(part: Sequence[int], most_bytes: int) -> list[list[int]]:
+        own, layers = [sizes[at] for at in part], [info(nodes[at]).layer for at in part]
+        found = plan_layer_buckets(own, layers, most_bytes, across_layers, whole_layers=on_gpu and not option)
+        return [[part[at] for at in piece] for piece in found]
+
+    parts = cut(range(len(nodes)), limit_bytes)
+    if collective.role == "gradient" and not option:
+        later_bytes = [max(_LAST_BYTES, sum(sizes[part[-1] + 1 :])) for part in parts]
+        parts = [piece for part, most in zip(parts, later_bytes, strict=True) for piece in cut(part, most)]
     return [[nodes[at] for at in part] for part in parts]
 
 

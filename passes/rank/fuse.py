@@ -121,7 +121,7 @@ class _Fuser:
     def _keep(self, node: fx.Node) -> None:
         """Run a call as it is."""
         assert callable(node.target)
-        facts = info(node) if _accumulates(node) else replace(info(node), overwrites=None)
+        facts = info(node) if _accumulates(node) else info(node).but(overwrites=None)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._made.__getitem__)
         self._made[node] = call(self._graph, node.target, args, facts, kwargs)
         self._fakes[node] = self._fake(node)
@@ -134,7 +134,7 @@ class _Fuser:
     def _pin_strides(self, node: fx.Node) -> None:
         fake = self._fakes[node]
         if isinstance(fake, torch.Tensor) and fake.numel() > 1 and 0 not in fake.stride():
-            facts = replace(info(node), port=None, overwrites=None)
+            facts = info(node).but(port=None, overwrites=None)
             self._made[node] = call(
                 self._graph, with_strides, (self._made[node], self._type(fake).stride), facts
             )
@@ -147,10 +147,10 @@ class _Fuser:
         if key not in self._kernels:
             self._kernels[key] = self._compile(region, kinds, sizes)
         kernel = self._kernels[key]
-        facts = replace(info(region.nodes[0]), type=kernel.results, overwrites=None)
+        facts = info(region.nodes[0]).but(type=kernel.results, overwrites=None)
         fused = call(self._graph, kernel, [*(self._made[node] for node in region.inputs), *sizes], facts)
         for index, (node, kind) in enumerate(zip(region.outputs, kernel.results, strict=True)):
-            facts = replace(info(node), overwrites=None)
+            facts = info(node).but(overwrites=None)
             self._made[node] = call(self._graph, operator.getitem, (fused, index), facts)
             self._fakes[node] = self._empty(kind)
 

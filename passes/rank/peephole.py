@@ -13,7 +13,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -85,7 +84,7 @@ def _add(
     near: fx.Node, target: Callable[..., Any], *args: Any, sizes: Shape | None = None, **kwargs: Any
 ) -> fx.Node:
     kind = TensorType(shape(near) if sizes is None else sizes, tensor_type(near).dtype)
-    return call(near.graph, target, args, replace(info(near), type=kind), kwargs)
+    return call(near.graph, target, args, info(near).but(type=kind), kwargs)
 
 
 def _like(value: object, node: fx.Node) -> bool:

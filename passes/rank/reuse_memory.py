@@ -59,9 +59,7 @@ def reuse_memory(graph: fx.Graph, same_ops: bool = True) -> None:
         if base.op == "placeholder" or base in taken or tensor_type(base).nbytes != tensor_type(value).nbytes:
             with graph.inserting_before(outputs(graph)[0]):
                 options = {"memory_format": torch.contiguous_format}
-                emit.args = (
-                    call(graph, aten.clone.default, (value,), replace(info(emit), port=None), options),
-                )
+                emit.args = (call(graph, aten.clone.default, (value,), info(emit).but(port=None), options),)
         else:
             taken.add(base)
 

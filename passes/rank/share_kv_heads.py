@@ -90,9 +90,7 @@ def _take_over_sums(backward: fx.Node, heads: int) -> bool:
         index = result.args[1]
         assert total is not None and isinstance(index, int)
         with backward.graph.inserting_before(total):
-            summed = call(
-                backward.graph, operator.getitem, result.args, replace(info(result), type=kinds[index])
-            )
+            summed = call(backward.graph, operator.getitem, result.args, info(result).but(type=kinds[index]))
             total.replace_all_uses_with(_like(summed, total, shape(total)))
     return True
 

@@ -38,7 +38,7 @@ from shardfx.compiler.rules import expansion_for
 from shardfx.compiler.rules.experts import EXPERT
 from shardfx.passes.prepare.decompose import expand
 from shardfx.passes.sharding.propagate.spread import Spread, spread_best
-from shardfx.passes.sharding.propagate.state import Op, PropagationState
+from shardfx.passes.sharding.propagate.state import Op, PropagationState, Rules
 
 _AXIS = "tp"
 # A projection and its adapter. A split with sums at more weights than this has run into the residual stream.
@@ -86,10 +86,8 @@ def plan_tensor(
 
 class _Trials:
     def __init__(self, graph: fx.Graph, size: int) -> None:
-        self.state, self.dependencies = (
-            PropagationState(graph, Mesh((_AXIS,), (size,)), {}),
-            Dependencies.of(graph),
-        )
+        self.state = PropagationState(graph, Mesh((_AXIS,), (size,)), Rules())
+        self.dependencies = Dependencies.of(graph)
         self.sums: list[fx.Node] = []  # the values that forward must all-reduce
         self._size = size
         self._flops = {node: count for node in body(graph) if (count := flops(node))}

@@ -26,6 +26,8 @@ Work = Callable[[], object]
 _REPEATS = 15
 # An op is made so large that it takes this long, as those do that decide a step's time.
 _OP_SECONDS = 1e-3
+# Of each tensor in a test of the memory. Together they are beyond the caches, as a step's tensors are.
+_STREAMED_BYTES = {"cpu": 30 << 20, "cuda": 512 << 20}
 _GATHERED_BYTES = {"cpu": 8 << 20, "cuda": 512 << 20}
 
 
@@ -89,8 +91,9 @@ class _Timer:
         return lambda: left @ right
 
     def addition(self, numel: int) -> Work:
-        left, right = torch.zeros(2, numel, device=self.device)
-        return lambda: left + right
+        """With the views that a step has between its kernels."""
+        left, right, total = torch.zeros(3, 1, numel, device=self.device)
+        return lambda: torch.add(left.reshape(numel, 1).permute(1, 0), right, out=total)
 
 
 def _device_figures(timer: _Timer) -> dict[str, float]:
@@ -98,8 +101,8 @@ def _device_figures(timer: _Timer) -> dict[str, float]:
     for name, dtype in (("tflops", torch.bfloat16), ("fp32_tflops", torch.float32)):
         size, seconds = timer.grown(functools.partial(timer.matmul, dtype=dtype), 64, 8192)
         found[name] = 2 * size**3 / seconds / 1e12
-    numel, seconds = timer.grown(timer.addition, 1 << 16, 1 << 28)
-    small = timer.addition(1)
+    numel = _STREAMED_BYTES[timer.device.type] // 4
+    seconds, small = timer.seconds(timer.addition(numel)), timer.addition(1)
     launches = timer.seconds(lambda: [small() for _ in range(100)])
     return found | {"memory_gb_per_s": 3 * 4 * numel / seconds / 1e9, "launch_us": launches / 100 * 1e6}
 

@@ -16,7 +16,7 @@ from torch import fx
 from shardfx.compiler.ir.graph import Origin, info, outputs, update
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import Dependencies, is_cast, is_constraint, is_view, parameter_behind
-from shardfx.compiler.rules.rule import Rule
+from shardfx.compiler.rules.rule import Assignment
 from shardfx.compiler.spec import Method
 from shardfx.passes.prepare.decompose import expand
 from shardfx.passes.sharding.annotate import StartLayouts
@@ -26,7 +26,7 @@ from shardfx.passes.sharding.propagate.place_attention import place_attention
 from shardfx.passes.sharding.propagate.place_experts import Travel, place_experts, unrouted
 from shardfx.passes.sharding.propagate.shifts import resume_after_shifts
 from shardfx.passes.sharding.propagate.spread import Offer, Spread, resume_after_fallbacks, spread_best
-from shardfx.passes.sharding.propagate.state import Op, PropagationState
+from shardfx.passes.sharding.propagate.state import Op, PropagationState, Rules
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,7 @@ def propagate(
     attention: Method | None,
     travel: Travel,
 ) -> Propagated:
-    rules: dict[fx.Node, Rule | None] = {}
-    tried: set[fx.Node] = set()
+    rules, tried = Rules(), set[fx.Node]()
     while True:
         state, dependencies = PropagationState(graph, mesh, rules), Dependencies.of(graph)
         blocked = _spread(graph, state, dependencies, start_layouts())
@@ -62,8 +61,9 @@ def propagate(
     )
     follow_users(state, dependencies)
     defer_sums(state)
+    shared: dict[object, Assignment] = {}  # since an assignment works out its layouts once
     for op in state.ops:
-        assignment = op.assignment
+        assignment = shared.setdefault((id(op.rule), op.factor_splits, op.carried), op.assignment)
         update(op.node, assignment=assignment)
         for index, value in op.results.items():
             update(value, layout=assignment.result_layout(index))

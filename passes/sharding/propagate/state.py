@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from torch import fx
@@ -11,7 +12,7 @@ from shardfx.compiler.ir.graph import body, is_getitem, operands, result_types, 
 from shardfx.compiler.ir.layout import Layout, Split, coarsenings
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.queries import is_constraint
-from shardfx.compiler.rules import rule_for
+from shardfx.compiler.rules import rule_for, rule_key
 from shardfx.compiler.rules.rule import Assignment, FactorSplit, Places, Rule
 
 
@@ -45,11 +46,24 @@ class Op:
         return [found for factor_split in self.factor_splits if (found := factor_split.on(places))]
 
 
+class Rules:
+    """The rules of one graph's calls, each made once."""
+
+    def __init__(self) -> None:
+        self._found: dict[Hashable, Rule | None] = {}
+
+    def of(self, node: fx.Node) -> Rule | None:
+        if node not in self._found:
+            if (key := rule_key(node)) not in self._found:
+                self._found[key] = _identity_rule(node) if is_constraint(node) else rule_for(node)
+            self._found[node] = self._found[key]
+        return self._found[node]
+
+
 class PropagationState:
     """Every op of a graph with its split factors, and who makes and uses each value."""
 
-    def __init__(self, graph: fx.Graph, mesh: Mesh, rules: dict[fx.Node, Rule | None]) -> None:
-        """`rules` is a cache, filled here."""
+    def __init__(self, graph: fx.Graph, mesh: Mesh, rules: Rules) -> None:
         self.mesh = mesh
         self.ops: list[Op] = []
         self.makers: dict[fx.Node, tuple[Op, int]] = {}
@@ -57,9 +71,7 @@ class PropagationState:
         for node in body(graph):
             if is_getitem(node) or node.target is markers.emit:
                 continue
-            if node not in rules:
-                rules[node] = _identity_rule(node) if is_constraint(node) else rule_for(node)
-            ins, rule = operands(node), rules[node]
+            ins, rule = operands(node), rules.of(node)
             picks = {user.args[1]: user for user in node.users if is_getitem(user)}
             known = rule or Rule({}, ({},) * len(ins), ({},) * len(result_types(node)))
             op = Op(node, len(self.ops), known, rule is not None, ins, picks or {0: node})  # type: ignore[arg-type]
