@@ -59,7 +59,7 @@ def _slow_link(options: argparse.Namespace) -> None:
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "steps": _steps,
     "overlap": _overlap,
-    "ranking": lambda it: ranking.measure("small Llama, specs", SMALL, it.rounds or 10),
+    "ranking": lambda it: ranking.measure("small Llama, specs", SMALL, it.rounds or 20),
     "slow-link": _slow_link,  # the two above, again
     "lengths": _lengths,
     "loops": lambda it: loops.measure("small Llama, own loop", SMALL, it.rounds or ROUNDS),

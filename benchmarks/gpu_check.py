@@ -8,7 +8,6 @@ import functools
 import operator
 import sys
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -80,11 +79,11 @@ def _pass_through(value: fx.Node, kind: str, anchor: fx.Node) -> None:
     cut = Cut((1, numel, 1), (((0, numel),),))
     send = cut if kind in ("reduce_scatter", "all_to_all") else None
     parcel = Parcel(typed.shape, typed.dtype, send, cut if kind in ("all_gather", "all_to_all") else None)
-    facts = replace(info(value), port=None, overwrites=None)
+    facts = info(value).but(port=None, overwrites=None)
     planned = Exchange(Collective(kind, ("dp",)), 0, (0,), (parcel,), "gpu-check")
     with graph.inserting_before(anchor):
-        start = call(graph, collectives.start, (value,), replace(facts, type=None, exchange=planned))
-        wait = call(graph, collectives.wait, (start,), replace(facts, type=(typed,)))
+        start = call(graph, collectives.start, (value,), facts.but(type=None, exchange=planned))
+        wait = call(graph, collectives.wait, (start,), facts.but(type=(typed,)))
         result = call(graph, operator.getitem, (wait, 0), facts)
     for user in users:
         user.replace_input_with(value, result)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import statistics
 from dataclasses import asdict
 
@@ -45,9 +46,12 @@ def heat(device: torch.device, specs: dict[str, str], size: Size, rounds: int) -
 def measure(title: str, size: Size, rounds: int) -> None:
     by_rank = launch(2, "cpu", heat, CANDIDATES, size, rounds)
     planned = by_rank[0]["planned"]
+    rounds = {name: steps.Result.of([rank["timed"][name] for rank in by_rank]).seconds for name in planned}
+    # Against each round's own pace, since the cores' speed drifts.
+    paces = [statistics.mean(times) for times in zip(*rounds.values(), strict=True)]
     timed = {
-        name: statistics.median(steps.Result.of([rank["timed"][name] for rank in by_rank]).seconds)
-        for name in planned
+        name: statistics.median(paces) * statistics.median(map(operator.truediv, times, paces))
+        for name, times in rounds.items()
     }
     print(f"\n{title:<30}{'planned ms':>12}{'measured ms':>13}{'over the fastest':>18}")
     for name in sorted(planned, key=planned.get):

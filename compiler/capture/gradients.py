@@ -20,9 +20,9 @@ _WRITE = "this sets the .grad of {name}, which the step adds to only afterwards.
 class Gradients:
     """Takes what `backward` would add to each `.grad`. Reentrant checkpointing refuses `autograd.grad`."""
 
-    def __init__(self, leaves: Mapping[Port, Tensor], parameters: Mapping[str, Tensor]) -> None:
-        """`leaves` has each stand-in under the port of its gradient, and `parameters` has the real ones."""
-        self._leaves, self._parameters = leaves, parameters
+    def __init__(self, leaves: Mapping[Port, Tensor], originals: Mapping[Port, Tensor]) -> None:
+        """`leaves` has each stand-in under the port of its gradient, and `originals` has the real ones."""
+        self._leaves, self._originals = leaves, originals
         self._ports = {id(fake): port for port, fake in leaves.items() if port.kind == "grad"}
         self._sums: dict[Port, Tensor] = {}
         self._edges: dict[Port, Any] = {}  # kept because autograd holds these nodes weakly
@@ -54,7 +54,7 @@ class Gradients:
             return found
         self.read[port.name] = None
         with real_tensors():
-            before = self._parameters[port.name].grad
+            before = self._originals[Port("param", port.name)].grad
         if before is None or port not in self._sums:
             return self._sums.get(port, before)
         return before + self._sums[port]

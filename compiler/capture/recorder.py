@@ -114,6 +114,10 @@ class Recorder(TorchDispatchMode):
         with symbolic_settings() if self.symbols else contextlib.nullcontext(), self.fakes, self:
             yield
 
+    def forget_tensors(self) -> None:
+        self._nodes.clear()
+        self._stand_ins.clear()
+
     def node(self, tensor: Tensor) -> fx.Node:
         return self._nodes[id(self._fake(tensor))][1]
 

@@ -124,6 +124,11 @@ class ModelRun:
         for module in model.modules() if spec.outputs else ():
             module.register_forward_hook(self.constraints.on_output)
 
+    def close(self) -> None:
+        """A run lies in reference cycles, which would keep a whole model alive after it has been sharded."""
+        self.originals.clear()
+        self.recorder.forget_tensors()
+
     def _refuse_hooks(self, tensors: Mapping[Port, Tensor]) -> None:
         for port, tensor in tensors.items():
             if nn.parameter.is_lazy(tensor):
@@ -234,9 +239,7 @@ class ModelRun:
         leaves = {Port("grad", port.name): it for port, it in self.stand_ins.items() if port.kind == "param"}
         if self.call.mode == "autograd":
             leaves |= {Port("input_grad", name): fake for name, fake in inputs.items()}
-        grads = Gradients(
-            leaves, {port.name: it for port, it in self.originals.items() if port.kind == "param"}
-        )
+        grads = Gradients(leaves, self.originals)
         grads.read = self.grads_read
         grads.watch()
         with self._tracing(grads) as reads:

@@ -155,6 +155,8 @@ def _running(
                 if isinstance(error, TypeError) and not origin.file:
                     advice = _LOSS_CALL if loss is not None and call.mode in WITH_LOSS else _MODEL_CALL
                 raise refusal(origin, f"tracing raised {type(error).__name__}. {error}\n{advice}") from error
+            finally:
+                step.close()
     except PlacedError as error:
         # A traceback shows the class, which should be the one that the docs name.
         raise CompileError(str(error)) from error.__cause__

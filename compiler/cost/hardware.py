@@ -30,7 +30,9 @@ class Hardware:
     slack: float = field(default=0.0, metadata={"help": "share of memory that tensors cannot use"})
     attention: float = field(default=1.0, metadata={"help": "attention's rate, as a share of matmuls'"})
     fusion: float = field(default=0.0, metadata={"help": "1 for fused kernels, as Inductor's; 0 for eager"})
-    packing: float = field(default=0.0, metadata={"help": "passes over a matmul's operands before it starts"})
+    packing: float = field(
+        default=0.0, metadata={"help": "a CPU's copying of what it multiplies or sends, in passes"}
+    )
 
     def __post_init__(self) -> None:
         for figure in fields(self):

@@ -186,6 +186,14 @@ def exchange_seconds(what: Exchange, hardware: Hardware) -> float:
     )
 
 
+def packing_seconds(what: Exchange, hardware: Hardware) -> float:
+    """What a CPU spends on copying the pieces of tensors that are cut, in about four calls for each."""
+    cuts = [(cut, it.dtype) for it in what.parcels if (cut := it.send or it.receive)]
+    copied_bytes = sum(hint(math.prod(cut.view)) * dtype.itemsize for cut, dtype in cuts)
+    seconds = 2 * copied_bytes / (hardware.memory_gb_per_s * 1e9) + 4 * len(cuts) * hardware.launch_us * 1e-6
+    return hardware.packing * seconds
+
+
 def ring_seconds(sent_bytes: float, hops: float, size: int, in_host: int, hardware: Hardware) -> float:
     """hops * latency + bytes / bandwidth. Between hosts, a ring has the network of all its ranks on one."""
     gb_per_s = hardware.link_gb_per_s

@@ -93,6 +93,10 @@ def _run(
     block_seconds = op_cost.by_block(program, lambda node: op_cost.compute_seconds(node, hardware))
     exchanges = {id(it.exchange): it.exchange for it in program.code if isinstance(it, Start)}
     exchange_seconds = {key: op_cost.exchange_seconds(it, hardware) for key, it in exchanges.items()}
+    lost_seconds = {
+        key: hardware.contention * exchange_seconds[key] + op_cost.packing_seconds(it, hardware)
+        for key, it in exchanges.items()
+    }
     for place, instruction in enumerate(program.code):
         action = instruction.action
         if isinstance(instruction, Call):
@@ -100,9 +104,9 @@ def _run(
             track.spend(action, block_seconds[instruction.block])
         elif isinstance(instruction, Start):
             (handle,), what = instruction.results, instruction.exchange.collective
-            seconds = exchange_seconds[id(instruction.exchange)]
-            track.compute_seconds += hardware.contention * seconds
-            track.spend(action, hardware.contention * seconds)
+            seconds, lost = (it[id(instruction.exchange)] for it in (exchange_seconds, lost_seconds))
+            track.compute_seconds += lost
+            track.spend(action, lost)
             channel = what.axes, what.kind == "recv", what.peer
             begin = max(track.end_seconds, free_at.get(channel, 0.0))
             ends[handle] = free_at[channel] = begin + seconds

@@ -133,8 +133,13 @@ def _fill(
 
     parts = cut(range(len(nodes)), limit_bytes)
     if collective.role == "gradient" and not option:
-        later_bytes = [max(_LAST_BYTES, sum(sizes[part[-1] + 1 :])) for part in parts]
-        parts = [piece for part, most in zip(parts, later_bytes, strict=True) for piece in cut(part, most)]
+        waiting, parts, later_bytes = parts, [], 0
+        while waiting:  # from the end: no bucket is larger than all that follow it
+            part = waiting.pop()
+            last = cut(part[::-1], max(_LAST_BYTES, later_bytes))[0][::-1]
+            parts.insert(0, last)
+            later_bytes += sum(sizes[at] for at in last)
+            waiting += filter(None, [part[: -len(last)]])
     return [[nodes[at] for at in part] for part in parts]
 
 

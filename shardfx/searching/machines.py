@@ -28,6 +28,7 @@ _REPEATS = 15
 _OP_SECONDS = 1e-3
 # Of each tensor in a test of the memory. Together they are beyond the caches, as a step's tensors are.
 _STREAMED_BYTES = {"cpu": 30 << 20, "cuda": 512 << 20}
+_ROWS, _WIDTH = 32, 512
 _GATHERED_BYTES = {"cpu": 8 << 20, "cuda": 512 << 20}
 
 
@@ -95,6 +96,14 @@ class _Timer:
         left, right, total = torch.zeros(3, 1, numel, device=self.device)
         return lambda: torch.add(left.reshape(numel, 1).permute(1, 0), right, out=total)
 
+    def thin_matmuls(self, count: int) -> Work:
+        """Of a few rows with each of many weights, as in a small microbatch."""
+        weights, rows = (
+            torch.ones(count, _WIDTH, _WIDTH, device=self.device),
+            torch.ones(_ROWS, _WIDTH, device=self.device),
+        )
+        return lambda: [rows @ weight.t() for weight in weights]
+
 
 def _device_figures(timer: _Timer) -> dict[str, float]:
     found = {}
@@ -104,7 +113,13 @@ def _device_figures(timer: _Timer) -> dict[str, float]:
     numel = _STREAMED_BYTES[timer.device.type] // 4
     seconds, small = timer.seconds(timer.addition(numel)), timer.addition(1)
     launches = timer.seconds(lambda: [small() for _ in range(100)])
-    return found | {"memory_gb_per_s": 3 * 4 * numel / seconds / 1e9, "launch_us": launches / 100 * 1e6}
+    found |= {"memory_gb_per_s": 3 * 4 * numel / seconds / 1e9, "launch_us": launches / 100 * 1e6}
+    if timer.device.type == "cpu":
+        count = 3 * numel // _WIDTH**2
+        arithmetic = count * 2 * _ROWS * _WIDTH**2 / (found["fp32_tflops"] * 1e12)
+        # These read as many bytes as the addition moved.
+        found["packing"] = max(0.0, timer.seconds(timer.thin_matmuls(count)) - arithmetic) / seconds
+    return found
 
 
 def _link_figures(world: World, mesh: Mesh, axis: str, timer: _Timer) -> dict[str, float]:

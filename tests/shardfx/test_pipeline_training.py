@@ -1,6 +1,8 @@
 """Pipelines on real ranks, through the public API."""
 
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
@@ -100,3 +102,20 @@ def test_stages_whose_gradients_differ_much_are_clipped_by_one_norm():
     norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     for found in ranks.run(2, run_clipped):
         parity.assert_close(found, (norm, parity.gradients(model)))
+
+
+def originals_alive_after_compile(spec):
+    model, example, _ = build("llama")
+    originals = [weakref.ref(it) for it in model.parameters()]
+    gc.disable()
+    try:
+        sharded = shardfx.compile(model, spec, example=example)
+        return sum(it() is not None for it in originals), len(list(sharded.parameters()))
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("spec", ["mesh pp=2\npipeline pp", "mesh tp=2\ntensor tp"])
+def test_a_trace_ahead_of_sharding_does_not_keep_the_whole_model_until_the_garbage_collector_runs(spec):
+    for alive, count in ranks.run(2, originals_alive_after_compile, spec):
+        assert count and not alive

@@ -112,3 +112,27 @@ def test_the_summary_names_its_device_and_dtypes():
     assert "For cpu:" in summary(device="cpu") and " GB" not in summary()
     with pytest.raises(ValueError, match="device 'tpu'"):
         summary(device="tpu")
+
+
+@pytest.mark.parametrize(("device", "last_mib"), [("cpu", [8, 4, 2, 1, 1]), ("cuda", [8, 4, 2, 2])])
+def test_buckets_of_gradients_shrink_towards_the_end_of_backward(device, last_mib):
+    def layer():
+        return nn.Sequential(nn.Linear(512, 512, bias=False), nn.Tanh(), nn.Linear(512, 512, bias=False))
+
+    with torch.device("meta"):
+        model, example = nn.Sequential(*(layer() for _ in range(16))), (torch.zeros(4, 512),)
+    plan = shardfx.plan(
+        model, "mesh dp=2\ninput ** (dp, ...)", example=example, loss=lambda it, x: it(x).sum(), device=device
+    )
+    assert [it.sent_bytes >> 20 for it in plan.collectives() if it.params][2:] == last_mib
+
+
+def test_a_cpu_pays_for_packing_the_operands_of_matmuls_and_the_pieces_of_gathers():
+    model, example, _ = build("mlp", batch=4)
+
+    def added_seconds(lines):
+        plan = shardfx.plan(model, f"mesh dp=2\ninput ** (dp, ...)\n{lines}", example=example, device="cpu")
+        with_it, without = (plan.seconds_by_cause(shardfx.Hardware(packing=it))["compute"] for it in (1, 0))
+        return with_it - without
+
+    assert added_seconds("fsdp dp") > added_seconds("") > 0
