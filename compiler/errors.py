@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import sys
+import traceback
+import warnings
 from collections.abc import Sequence
 
 
@@ -27,6 +31,13 @@ class RunError(ShardfxError):
 
 class ShardfxWarning(UserWarning):
     """Something that is correct, but probably slower than the user meant, or not what they meant."""
+
+
+def warn(message: str) -> None:
+    """A `ShardfxWarning` at the line that called shardfx."""
+    names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = itertools.takewhile(lambda it: it.partition(".")[0] in ("shardfx", "torch", "contextlib"), names)
+    warnings.warn(message, ShardfxWarning, stacklevel=1 + len(list(inside)))
 
 
 def first_few(items: Sequence[str], count: int) -> list[str]:

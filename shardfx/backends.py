@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
-
-from shardfx.compiler.errors import CompileError, ShardfxWarning
+from shardfx.compiler.errors import CompileError, warn
 from shardfx.passes.request import Backend
 from shardfx.runtime.cluster.world import World
 
@@ -18,7 +16,7 @@ def is_fused(name: object) -> bool:
 def choose_backend(name: object, cuda_graphs: bool, world: World) -> Backend:
     fused, on_cuda = is_fused(name), world.device.type == "cuda"
     if cuda_graphs and not on_cuda:
-        warnings.warn(f"cuda_graphs has no effect on the device {world.device}.", ShardfxWarning, 3)
+        warn(f"cuda_graphs has no effect on the device {world.device}.")
     if cuda_graphs and on_cuda and not world.on_nccl and world.size > 1:
         raise CompileError(
             "These ranks talk over Gloo, through the host, which a CUDA graph cannot replay. Give each "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.capture.guards.aliases import check_aliases, trainable_memory
 from shardfx.compiler.capture.guards.guard import Guard, Retrace
 from shardfx.compiler.capture.result_grads import likely_used, prune
-from shardfx.compiler.errors import CompileError, ShardfxWarning
+from shardfx.compiler.errors import CompileError, warn
 from shardfx.compiler.ir.graph import Origin, TensorType, info, placeholders, shape
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.mesh import Axes
@@ -274,7 +273,7 @@ class Compiler:
     def _warn_of_row_cut(self, cut: Origin | None) -> None:
         if cut:
             self._warned.add("rows")
-            _warn(
+            warn(
                 f"{cut} cuts the batch by the rows' positions. With local_inputs, traced code sees all "
                 "ranks' rows one after another, so it takes other rows than under DDP: chunk(2) parts the "
                 "ranks, and not each rank's chosen and rejected rows. Pass the halves as two inputs, or pair "
@@ -289,13 +288,13 @@ class Compiler:
             )
         if fresh := [origin for origin in result.fallbacks if origin.op not in self._warned]:
             self._warned.update(origin.op for origin in fresh)
-            _warn(
+            warn(
                 f"{_list_ops(fresh)}\nSuch ops run on whole tensors, which is right but slow. Add a rule "
                 "with shardfx.register_rule."
             )
         if result.unrouted and "experts" not in self._warned:
             self._warned.add("experts")
-            _warn(
+            warn(
                 f"{result.unrouted[0]} runs on the whole batch on every rank, which is right but slow. Its "
                 "groups do not come from a sort of the routes, or a result depends on the sorted rows' "
                 "order. docs/experts.md lists what is recognised."
@@ -303,7 +302,7 @@ class Compiler:
         for axis in result.idle_axes:
             if f"axis {axis}" not in self._warned:
                 self._warned.add(f"axis {axis}")
-                _warn(
+                warn(
                     f"Every rank along the axis {axis} repeats the same compute. Split something over it, "
                     f"for example the batch with `input ** ({axis}, ...)`."
                 )
@@ -321,7 +320,3 @@ def _list_ops(origins: Sequence[Origin]) -> str:
         + (f", here and in {count - 1} more places." if count > 1 else ".")
         for op, count in counts.items()
     )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, ShardfxWarning, stacklevel=2)

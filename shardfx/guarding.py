@@ -8,7 +8,6 @@ from __future__ import annotations
 import hashlib
 import math
 import time
-import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
@@ -24,7 +23,7 @@ from shardfx.compiler.capture.guards.facts import describe_change
 from shardfx.compiler.capture.guards.guard import Guard, Retrace
 from shardfx.compiler.capture.guards.python_state import State
 from shardfx.compiler.capture.guards.skeleton import Site, Skeleton
-from shardfx.compiler.errors import CompileError, RunError, ShardfxWarning
+from shardfx.compiler.errors import CompileError, RunError, warn
 from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode, Trace
 from shardfx.compiler.torch_private import version
@@ -150,11 +149,9 @@ class Guarding:
         if guard.misses >= _TRACES_BEFORE_WARNING and not self._warned:
             self._warned = True
             cause = "; ".join(causes[:5]) or "Python reads the value of a tensor, or sets a global"
-            warnings.warn(
+            warn(
                 f"shardfx traces this model again at every call, now because {cause}. That is slow. "
-                "Work out such a value outside the step, and pass it as an argument or keep it in a tensor.",
-                ShardfxWarning,
-                stacklevel=2,
+                "Work out such a value outside the step, and pass it as an argument or keep it in a tensor."
             )
 
     def _digest(self, guard: Guard) -> str:

@@ -9,13 +9,12 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-import warnings
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from shardfx.compiler.errors import ShardfxWarning
+from shardfx.compiler.errors import warn
 from shardfx.compiler.ops.library import define
 
 
@@ -77,7 +76,7 @@ def _on_gpu(device: torch.device) -> Callable[..., Tensor]:
         random_kernel.random_bits(zero, [zero], [1])
     except Exception as error:  # Triton may be missing, or the C compiler or the headers that it needs
         message = f"Random ops will be slow on {device}, because Triton cannot build their kernel: {error}"
-        warnings.warn(message, ShardfxWarning, stacklevel=2)
+        warn(message)
         return random_bits
     return random_kernel.random_bits
 

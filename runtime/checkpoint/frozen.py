@@ -6,7 +6,6 @@ layout, so loading can tell whether the model's frozen weights are the ones that
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from shardfx.compiler.errors import RunError, ShardfxWarning
+from shardfx.compiler.errors import RunError, warn
 from shardfx.runtime.checkpoint import index
 from shardfx.runtime.checkpoint.parts import Entry, Part, blocks, listed
 from shardfx.runtime.model.shards import Shards
@@ -70,11 +69,9 @@ def warn_if_changed(folder: Path, now: Described, saved: Described) -> None:
     if changed := [
         name for name, it in now.items() if it["dtype"] == saved[name]["dtype"] and it != saved[name]
     ]:
-        warnings.warn(
+        warn(
             f"{folder} was saved with frozen=False, and these parameters that it leaves out had other values "
-            f"then:{listed(changed)}\nTo go on with that run, load the same base weights before it.",
-            ShardfxWarning,
-            stacklevel=4,
+            f"then:{listed(changed)}\nTo go on with that run, load the same base weights before it."
         )
 
 

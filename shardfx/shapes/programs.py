@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import warnings
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from shardfx.compiler.capture import Signature
-from shardfx.compiler.errors import ShardfxWarning
+from shardfx.compiler.errors import warn
 from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import Mode
 from shardfx.shapes.domain import Dim, Domain, Lengths
@@ -96,4 +95,4 @@ class Programs(Generic[Step]):
             self._warned = True
             cause = "; ".join(causes[:5]) or "another rank needs it, or its program had been dropped"
             message = f"shardfx is compiling this model's call again ({count} times so far), now because"
-            warnings.warn(f"{message} {cause}. {advice}", ShardfxWarning, stacklevel=2)
+            warn(f"{message} {cause}. {advice}")

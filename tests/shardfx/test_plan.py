@@ -136,3 +136,9 @@ def test_a_cpu_pays_for_packing_the_operands_of_matmuls_and_the_pieces_of_gather
         return with_it - without
 
     assert added_seconds("fsdp dp") > added_seconds("") > 0
+
+
+def test_a_warning_points_at_the_line_that_called_shardfx():
+    with pytest.warns(shardfx.ShardfxWarning) as caught:
+        plan_of("mesh dp=2")
+    assert {it.filename for it in caught if it.category is shardfx.ShardfxWarning} == {__file__}

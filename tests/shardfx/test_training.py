@@ -52,7 +52,9 @@ def check(model, strategy, **options):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    "model", [pytest.param(it, marks=() if it == "llama" else pytest.mark.slow) for it in MODELS]
+)
 def test_training_matches_one_process(model, strategy):
     check(model, strategy)
 

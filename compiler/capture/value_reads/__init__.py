@@ -17,7 +17,7 @@ from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import set_item
 from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.recorder import Recorder
-from shardfx.compiler.capture.value_reads.assertions import Checked, passing_answer
+from shardfx.compiler.capture.value_reads.assertions import Check, Checked, passing_answer
 from shardfx.compiler.capture.value_reads.ctc import Selected, ctc_loss
 from shardfx.compiler.capture.value_reads.layerdrop import Branches, LayerDrop, is_draw
 from shardfx.compiler.capture.value_reads.masked_rows import USES, MaskedRows, Selection, is_mask
@@ -39,9 +39,7 @@ class ValueReads:
         self._origins, self._hooks = origins, contextlib.ExitStack()
         self._branches = Branches(model, recorder, drop, self._hooks)
         self._unread: list[Opaque] = []
-        self._failures: list[Tensor] = []
-        self._places: list[str] = []
-        self._causes: list[str] = []
+        self._checks: list[Check] = []
         self.replacements: dict[Any, Callable[..., Any]] = {
             Tensor.__bool__: self._bool,
             Tensor.item: self._item,
@@ -77,9 +75,7 @@ class ValueReads:
         for leaf in leaves.values():
             if isinstance(leaf, Opaque):
                 leaf.refuse()
-        if not self._failures:
-            return result
-        return Checked(result, tuple(self._failures), tuple(self._places), tuple(self._causes))
+        return Checked(result, tuple(self._checks)) if self._checks else result
 
     def _bool(self, condition: Tensor) -> bool:
         try:
@@ -114,9 +110,7 @@ class ValueReads:
         # Checkpointing makes the same checks again in backward.
         if self._origins.phase == "forward":
             origin = self._origins.of_caller()
-            self._failures.append(~holds)
-            self._places.append(f"{origin.file}:{origin.line}")
-            self._causes.append(cause)
+            self._checks.append(Check(~holds, f"{origin.file}:{origin.line}", cause))
 
     def _select(self, input: Tensor, mask: Tensor) -> Any:
         try:

@@ -13,7 +13,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -21,15 +21,19 @@ from shardfx.compiler.capture.guards.code import is_users
 from shardfx.compiler.errors import RunError
 
 
+class Check(NamedTuple):
+    failed: Tensor
+    place: str  # file:line
+    cause: str
+
+
 @dataclass
 class Checked:
     result: Any
-    failures: tuple[Tensor, ...]
-    places: tuple[str, ...]  # file:line
-    causes: tuple[str, ...]
+    checks: tuple[Check, ...]
 
     def passed(self) -> Any:
-        for failed, place, cause in zip(self.failures, self.places, self.causes, strict=True):
+        for failed, place, cause in self.checks:
             if failed:
                 file, _, line = place.rpartition(":")
                 raise RunError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from shardfx.compiler.errors import RunError, ShardfxWarning
+from shardfx.compiler.errors import RunError, warn
 from shardfx.compiler.torch_private import own_parameters
 from shardfx.runtime.checkpoint.disk import Disk
 from shardfx.runtime.checkpoint.parts import Entry, entries_of, listed
@@ -130,6 +129,4 @@ def _homeless(unused: Sequence[str], model: nn.Module) -> list[str]:
 
 
 def _warn(text: str, names: Sequence[str]) -> None:
-    warnings.warn(
-        f"{text}{listed(names)}\nIf that is meant, pass strict=False.", ShardfxWarning, stacklevel=4
-    )
+    warn(f"{text}{listed(names)}\nIf that is meant, pass strict=False.")

@@ -15,7 +15,7 @@ from shardfx.compiler.rules.torch_decompositions import is_known
 from tests.support.op_samples import sample_calls
 from tests.support.rule_check import check_expansion, check_rule, in_bfloat16
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 # How many of torch's samples to check for each op. Raise it after changing a rule.
 SAMPLES = int(os.environ.get("SHARDFX_RULE_SAMPLES", 8))
