@@ -88,7 +88,8 @@ class Inputs:
             return
         own = self.own(call)
         advice = (
-            "Only the rows of inputs that the spec splits may differ between ranks."
+            "Only the rows of inputs that the spec splits may differ between ranks. Give the sampler the "
+            "index and count in sharded.data_shard."
             if self.local
             else "Every rank passes the same whole batch. For each to load its own rows, as with "
             "DistributedSampler, compile with local_inputs=True."

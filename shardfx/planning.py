@@ -51,14 +51,11 @@ def plan(
     needed only by a mesh with a `*`. The model is left unchanged. It and the example may be on meta.
     `device` is what the plan is for, "cuda" or "cpu": the two differ in autocast, kernels and buckets.
     """
-    kind = str(device).lower().partition(":")[0]
-    if kind not in ("cuda", "cpu"):
-        raise ValueError(f'there is no plan for the device {device!r}. Pass "cuda" or "cpu".')
     from shardfx.searching import complete  # which makes plans itself
 
-    args, kwargs = split_example(example)
-    spec = complete(model, load_spec(spec), (args, kwargs), loss, world_size, torch.device(kind))
-    compiler = Compiler(model, spec, loss=loss, world_size=world_size, device=torch.device(kind), runs=False)
+    device, (args, kwargs) = planned_device(device), split_example(example)
+    spec = complete(model, load_spec(spec), (args, kwargs), loss, world_size, device)
+    compiler = Compiler(model, spec, loss=loss, world_size=world_size, device=device, runs=False)
     return Plan(compiler.compile("train", args, kwargs).partition)
 
 
@@ -80,13 +77,13 @@ class Plan:
         """The spec, with ordinary statements in place of `mesh auto` and `tensor`."""
         return self._source.spec
 
-    def step_seconds(self, hardware: Hardware | None = None) -> float:
+    def step_seconds(self, hardware: Hardware | str | None = None) -> float:
         """An estimate for the whole step, with a fused AdamW."""
         return sum(self.seconds_by_cause(hardware).values())
 
-    def seconds_by_cause(self, hardware: Hardware | None = None) -> dict[str, float]:
+    def seconds_by_cause(self, hardware: Hardware | str | None = None) -> dict[str, float]:
         """`step_seconds` as its busiest stage spends it."""
-        hardware = hardware or Hardware()
+        hardware = Hardware.of(hardware)
         simulation = self._simulation(hardware)
         track = max(simulation.tracks, key=lambda it: it.compute_seconds)
         # AdamW reads a parameter, its gradient and two moments, and writes three of them.
@@ -103,9 +100,9 @@ class Plan:
         ranks = (it.rank for program in self._stage_programs() for it in representatives(program))
         return max(it.peak_bytes + it.adamw_bytes for it in (self._memory(rank, backend) for rank in ranks))
 
-    def fits(self, hardware: Hardware | None = None) -> bool:
-        """Whether every rank has room for `needed_bytes`, with either backend."""
-        return self.needed_bytes() <= (hardware or Hardware()).usable_bytes
+    def fits(self, hardware: Hardware | str | None = None) -> bool:
+        """Whether every rank has room for `needed_bytes`."""
+        return self.needed_bytes() <= Hardware.of(hardware).usable_bytes
 
     def collectives(self, rank: int = 0) -> list[Communication]:
         """Every communication of `rank`, in the order it starts them."""
@@ -119,13 +116,13 @@ class Plan:
         """The peak of live tensor bytes on `rank`, with parameters and gradients but no optimizer state."""
         return self._memory(rank, backend).peak_bytes
 
-    def summary(self, hardware: Hardware | None = None) -> str:
+    def summary(self, hardware: Hardware | str | None = None) -> str:
         """`str(plan)`, with times estimated for `hardware`."""
-        return summary.summary(self._figures(hardware or Hardware()))
+        return summary.summary(self._figures(Hardware.of(hardware)))
 
-    def to_json(self, hardware: Hardware | None = None) -> str:
+    def to_json(self, hardware: Hardware | str | None = None) -> str:
         """The summary's figures, and every collective of its ranks, as a JSON document."""
-        return summary.as_json(self._figures(hardware or Hardware()))
+        return summary.as_json(self._figures(Hardware.of(hardware)))
 
     def to_dot(self, rank: int = 0, *, after: str | None = None, module: str | None = None) -> str:
         """Graphviz source for the graph of `rank`, as it runs or as the pass `after` left it.
@@ -137,11 +134,11 @@ class Plan:
         title = f"rank {rank} of mesh {self._partition.mesh}" + (f", after {after}" if after else "")
         return dot.to_dot(diagram, title)
 
-    def timeline(self, hardware: Hardware | None = None) -> str:
+    def timeline(self, hardware: Hardware | str | None = None) -> str:
         """Graphviz source for a chart of what each stage does when, estimated for `hardware`."""
         pipeline = self._partition.spec.pipeline
         title = f"mesh {self._partition.mesh}" + (f", schedule {pipeline.schedule}" if pipeline else "")
-        return timeline(self._simulation(hardware or Hardware()), title)
+        return timeline(self._simulation(Hardware.of(hardware)), title)
 
     def __str__(self) -> str:
         return self.summary()
@@ -213,6 +210,13 @@ class Plan:
             simulation.step_seconds,
             tuple(origin for program in programs for origin in of_unknown_cost(program.graph)),
         )
+
+
+def planned_device(device: str | torch.device) -> torch.device:
+    kind = str(device).lower().partition(":")[0]
+    if kind not in ("cuda", "cpu"):
+        raise ValueError(f'there is no plan for the device {device!r}. Pass "cuda" or "cpu".')
+    return torch.device(kind)
 
 
 def check_rank(rank: int, mesh: Mesh) -> None:

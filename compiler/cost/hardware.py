@@ -48,6 +48,11 @@ class Hardware:
             raise ValueError(f"fusion must be at most 1, not {self.fusion}")
 
     @staticmethod
+    def of(given: Hardware | str | None) -> Hardware:
+        """What a `hardware` argument stands for."""
+        return Hardware.named(given) if isinstance(given, str) else given or Hardware()
+
+    @staticmethod
     def named(name: str) -> Hardware:
         """The figures of a100, h100, h200 or b200, in hosts of eight, or of a cpu core."""
         if name.lower() not in NAMED:

@@ -28,6 +28,7 @@ from shardfx.compiler.ir.graph import (
     shape,
     tensor_type,
 )
+from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Call, Program
 from shardfx.compiler.ir.queries import only_renames
 from shardfx.compiler.ir.sizes import at_hints, hint
@@ -171,10 +172,19 @@ def _unmasked_share(node: fx.Node) -> float:
     return float(max(0, min(keys, queries / 2 + ahead + 0.5) - max(0, queries / 2 - behind - 0.5)) / keys)
 
 
-def exchange_seconds(what: Exchange, hardware: Hardware) -> float:
+def straddles(block: int, world_size: int, host: int) -> bool:
+    """Whether blocks of so many ranks would fit a host, but some of them lie on two."""
+    return block < host < world_size and host % block != 0
+
+
+def exchange_seconds(what: Exchange, hardware: Hardware, mesh: Mesh | None = None) -> float:
+    """With `mesh`, of the slowest group that does the like, for which the others come to wait."""
     group, kind = what.group, what.collective.kind
     first = what.rank - what.rank % hardware.ranks_per_host
     in_host = bisect.bisect_left(group, first + hardware.ranks_per_host) - bisect.bisect_left(group, first)
+    if mesh and in_host == len(group) > 1:
+        block = mesh.size(*mesh.axes[min(map(mesh.axes.index, what.collective.axes)) :])
+        in_host = 1 if straddles(block, mesh.world_size, hardware.ranks_per_host) else in_host
     # NCCL reduces along trees where rings would be slow, but gathers and scatters only in rings.
     hops = {"all_reduce": 2 * math.ceil(math.log2(len(group))), "all_to_all": 1}.get(kind, len(group) - 1)
     return ring_seconds(

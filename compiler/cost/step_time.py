@@ -92,7 +92,9 @@ def _run(
     counts = Counter[object]()
     block_seconds = op_cost.by_block(program, lambda node: op_cost.compute_seconds(node, hardware))
     exchanges = {id(it.exchange): it.exchange for it in program.code if isinstance(it, Start)}
-    exchange_seconds = {key: op_cost.exchange_seconds(it, hardware) for key, it in exchanges.items()}
+    exchange_seconds = {
+        key: op_cost.exchange_seconds(it, hardware, program.mesh) for key, it in exchanges.items()
+    }
     lost_seconds = {
         key: hardware.contention * exchange_seconds[key] + op_cost.packing_seconds(it, hardware)
         for key, it in exchanges.items()

@@ -234,7 +234,7 @@ def _microbatches(read: Reader, statement: Tree) -> Microbatches:
     count = read.number(tokens(statement)[1], "the number of microbatches", 1, MAX_COUNT)
     options = read.options(statement, "exact")
     exact = not options or read.choice(options["exact"][0], ("true", "false"), "value") == "true"
-    return Microbatches(count, exact, span=read.span(statement))
+    return Microbatches(count, exact, stated=True, span=read.span(statement))
 
 
 def _pipeline(read: Reader, statement: Tree) -> Pipeline:

@@ -124,6 +124,7 @@ class Prefetch(_Written):
 class Microbatches(_Written):
     count: int = 1
     exact: bool = True
+    stated: bool = field(default=False, compare=False)  # so that a search keeps even the default
 
     def __str__(self) -> str:
         return f"microbatches {self.count}" + ("" if self.exact else " exact=false")
@@ -238,7 +239,8 @@ class Spec:
         elif world_size is None:
             raise mesh.span.error(
                 f"{'mesh auto' if mesh.auto else 'the * in this mesh'} needs a world size",
-                "Give one (world_size=N, or --world-size N on the command line), or write a number for *.",
+                "Give one (world_size=N, or --world-size N on the command line)"
+                + ("." if mesh.auto else ", or write a number for *."),
             )
         elif world_size % fixed:
             raise mesh.span.error(
@@ -258,7 +260,9 @@ class Spec:
             self.fsdp,
             self.bucket,
             self.prefetch if self.prefetch != Prefetch() else None,
-            self.microbatches if self.microbatches != Microbatches() else None,
+            self.microbatches
+            if self.microbatches != Microbatches() or (self.microbatches.stated and self.mesh.auto)
+            else None,
             self.pipeline,
             *self.recompute,
             self.precision,

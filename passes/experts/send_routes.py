@@ -137,6 +137,8 @@ class _Sender:
                 elif node.target is not SORT_ROUTES:
                     self._compute(node)
             if node.target is SORT_ROUTES:
+                for result in sorted(node.users, reverse=True):  # recomputing leaves each beside its reader
+                    node.append(result)
                 with node.graph.inserting_before(max(node.users).next):
                     self._sort_arrivals(node)
 

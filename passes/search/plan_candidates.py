@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.op_cost import ring_seconds
+from shardfx.compiler.cost.op_cost import ring_seconds, straddles
 from shardfx.compiler.spec.values import Schedule
 from shardfx.passes.search.plan_profile import Profile
 
@@ -72,21 +72,27 @@ def candidates(
             for cp in sizes("cp", model.tokens // 1024 or 1, world_size // tp // ep):
                 for pp in sizes("pp", model.layers or 1, world_size // tp // ep // cp):
                     data = world_size // tp // ep // cp // pp
-                    rows = model.rows // (data * ep)
+                    rows = math.ceil(model.rows / (data * ep))
                     # Weights are sharded over all data ranks, or only over those of one host.
                     inside = math.gcd(data, max(1, host // (cp * ep * tp)))
-                    counts = [count for count in range(1, _MOST_MICROBATCHES + 1) if rows % count == 0]
                     for dp, stage, count, schedule, recomputed in itertools.product(
                         options("dp", data, inside),
                         options("stage", 0, 1, 2, 3) if data * cp * ep > 1 else [0],
-                        options("microbatches", *counts),
+                        options("microbatches", *_microbatch_counts(rows)),
                         options("schedule", "1f1b", "zero_bubble", "interleaved") if pp > 1 else ["1f1b"],
                         options("recomputed", "", "matmuls", "all") if model.layers else [""],
                     ):
                         assert isinstance(dp, int)
                         found = Candidate(pp, data // dp, dp, cp, ep, tp, stage, count, schedule, recomputed)  # type: ignore[arg-type]
-                        if rows and data % dp == 0 and _is_sensible(found, model, fixed):
+                        if data % dp == 0 and _is_sensible(found, model, fixed):
                             yield found
+
+
+def _microbatch_counts(rows: int) -> list[int]:
+    """Equal pieces, and powers of two where those leave a gap."""
+    counts = range(1, min(rows, _MOST_MICROBATCHES) + 1)
+    even = [count for count in counts if rows % count == 0]
+    return even + [it for it in counts if it.bit_count() == 1 and not any(it <= own < 2 * it for own in even)]
 
 
 def _is_sensible(it: Candidate, model: Profile, fixed: Mapping[str, object]) -> bool:
@@ -101,16 +107,21 @@ def _is_sensible(it: Candidate, model: Profile, fixed: Mapping[str, object]) -> 
 
 def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
     data, count = it.rep * it.dp * it.cp * it.ep, it.microbatches
+    rows = math.ceil(model.rows * it.cp / data)  # of the busiest rank
+    share, piece = (own / model.rows / it.cp for own in (rows, math.ceil(rows / count)))
     narrowed = 1 - model.tensor_share * (1 - 1 / it.tp)
-    compute = model.seconds[it.recomputed] * narrowed / (data * it.pp)
+    compute = model.seconds[it.recomputed] * narrowed * share / it.pp
     compute = max(compute, count * model.launches[it.recomputed] / it.pp * hardware.launch_us * 1e-6)
 
     def traffic(total_bytes: float, size: int, stride: int, rings: float) -> float:
         """`rings` gathers or scatters of `total_bytes` in all, over ranks that are `stride` apart."""
-        in_host = max(1, min(size, hardware.ranks_per_host // stride))
+        host = hardware.ranks_per_host
+        in_host = (
+            1 if straddles(size * stride, data * it.pp * it.tp, host) else max(1, min(size, host // stride))
+        )
         return ring_seconds(total_bytes * (size - 1) / size, rings * (size - 1), size, in_host, hardware)
 
-    passes, layers, own = 3 if it.recomputed == "all" else 2, max(model.layers, 1) / it.pp, 1 / (data * it.pp)
+    passes, layers, own = 3 if it.recomputed == "all" else 2, max(model.layers, 1) / it.pp, share / it.pp
     rings, stream = passes * count * layers, passes * model.stream_bytes * own
     exposed = traffic(2 * passes * model.summed_bytes * own, it.tp, 1, 4 * rings)
     exposed += traffic(2 * passes * model.routed_bytes * own, it.ep, it.tp, 2 * rings)
@@ -131,12 +142,18 @@ def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
     exposed += max(weights - _HIDDEN * min(weights, cover), 0) + hardware.contention * weights
 
     bubble = (it.pp - 1) / count / {"zero_bubble": 3, "zbv": 4, "interleaved": 2}.get(it.schedule, 1)
-    stored = (model.dense_bytes + model.expert_bytes) / (it.tp * it.pp * shards) if it.stage else held
+    # No stage holds less than its largest weight, which may be an embedding.
+    held = max(held, model.largest_bytes / it.tp)
+    stored = (
+        max((model.dense_bytes + model.expert_bytes) / it.pp, model.largest_bytes) / (it.tp * shards)
+        if it.stage
+        else held
+    )
     # Weight gradients that are put off keep their operands, recomputed or not.
     put_off = it.pp > 1 and it.schedule in ("zero_bubble", "zbv")
-    kept = model.kept_bytes["" if put_off else it.recomputed] * narrowed / (data * count * it.pp)
+    kept = model.kept_bytes["" if put_off else it.recomputed] * narrowed * piece / it.pp
     kept *= min(count, it.pp) * (1.5 if it.schedule == "interleaved" else 1)
     whole = {0: 0, 1: model.cast_share + model.trainable_share, 2: model.cast_share, 3: 3 / layers}[it.stage]
-    passing = model.passing_bytes * narrowed / (data * count)
+    passing = model.passing_bytes * narrowed * piece
     state = stored * (1 + 3 * model.trainable_share)
     return Estimate((compute + exposed) * (1 + bubble), state + whole * held + kept + passing)

@@ -42,6 +42,7 @@ class Profile:
     experts: int
     dense_bytes: int  # of the other parameters
     expert_bytes: int
+    largest_bytes: int  # of one dense parameter
     trainable_share: float
     cast_share: float  # the size of a weight as it is computed with, over that as it is stored
     tensor_share: float  # of the time, that tensor parallelism splits
@@ -99,6 +100,7 @@ def profile(graph: fx.Graph, rows: int, tensor: TensorPlan, hardware: Hardware) 
         experts=min((shape(node)[0] for node in experts.values()), default=0),
         dense_bytes=all_bytes - expert_bytes,
         expert_bytes=expert_bytes,
+        largest_bytes=max((_bytes(it) for name, it in params.items() if name not in experts), default=0),
         trainable_share=trained / all_bytes,
         cast_share=used / all_bytes,
         tensor_share=split / sum(seconds.values()),

@@ -4,7 +4,7 @@ Each weight in turn, unless a split has reached it already, offers the dim that 
 The split is kept if it runs into no op that needs it whole, and soon ends in a sum at another weight, as in
 Megatron's pairs. Whatever it reaches on the way is split too: keys and values, a gate, biases, adapters.
 A split that ends in the loss is a vocabulary's. If much is still whole, products without a partner are split
-along their contraction. Between wide layers that were split, the tokens are split.
+along their contraction.
 """
 
 from __future__ import annotations
@@ -27,7 +27,6 @@ from shardfx.compiler.ir.graph import (
     phase,
     placeholders,
     remove_dead,
-    result_types,
     shape,
     tensor_type,
 )
@@ -47,9 +46,6 @@ _MOST_SUMS = 2
 _WHOLE_SHARE = 0.25
 # The FLOPs that a rank must save for each element that it sends, for a split to pay between a host's GPUs.
 _PAYING_FLOPS = 1500
-# Sequence parallelism sends the same bytes in twice the collectives, and splits the norms and the residual
-# stream. The width decides whether that pays, because the next batch may have any number of tokens.
-_SEQUENCE_WIDTH = 2048
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,7 @@ class TensorPlan:
     dims: dict[str, int]  # by parameter: the dim to split
     positions: frozenset[int]  # of the forward ops that are then split, and so of their backward ops
     summed_bytes: int  # what forward must all-reduce
-    sequence_layers: tuple[str, ...]  # the layers whose output is best split by its tokens
+    summing_layers: tuple[str, ...]  # where those sums are
 
 
 def plan_tensor(
@@ -80,7 +76,7 @@ def plan_tensor(
         dims,
         frozenset(info(op.node).origin.position for op in trials.state.ops if op.uses(_AXIS)),
         sum(tensor_type(it).nbytes for it in trials.sums),
-        _wide_layers(graph, trials.dependencies, {info(it).layer for it in trials.sums} - {""}),
+        tuple(dict.fromkeys(filter(None, (info(it).layer for it in trials.sums)))),
     )
 
 
@@ -166,23 +162,6 @@ class _Trials:
             self._flops.get(op.node, 0) * (1 - max(it.split.shares) / it.split.size)
             for op, it, _ in spread.taken
         )
-
-
-def _wide_layers(graph: fx.Graph, dependencies: Dependencies, layers: Collection[str]) -> tuple[str, ...]:
-    """Those of `layers` that hand on floats of (rows, tokens, width), and none of fewer than two dims."""
-    inputs = (node for node in placeholders(graph) if (port := info(node).port) and port.kind == "input")
-    rows = {shape(node)[:1] for node in inputs}
-    handed_on: dict[str, list[tuple[int, ...]]] = defaultdict(list)
-    for node in filter(dependencies.is_activation, body(graph)):
-        layer = info(node).layer
-        if layer in layers and any(user.op == "output" or info(user).layer != layer for user in node.users):
-            handed_on[layer] += [it.shape for it in result_types(node) if it and it.dtype.is_floating_point]
-    return tuple(
-        layer
-        for layer, shapes in handed_on.items()
-        if all(len(it) >= 2 for it in shapes)
-        and any(len(it) == 3 and it[:1] in rows and it[2] >= _SEQUENCE_WIDTH for it in shapes)
-    )
 
 
 def _forward(prepared: fx.Graph, device: torch.device) -> fx.Graph:

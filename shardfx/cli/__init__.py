@@ -18,6 +18,7 @@ from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.spec import Spec, find_errors, parse, read_spec
 
 _DTYPE_NAMES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+_SEARCH_ALL = "mesh auto"
 _MISTAKE = 2
 _INTERRUPTED = 130
 
@@ -26,7 +27,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # names may be in any script, and a console may not be
             stream.reconfigure(errors="backslashreplace")
-    options = _parser().parse_args(argv)
+    options, left = (parser := _parser()).parse_known_args(argv)
+    # argparse gives up on an optional positional at the first flag.
+    if left and vars(options).get("spec") is _SEARCH_ALL and not left[0].startswith("-"):
+        options.spec = left.pop(0)
+    if left:
+        parser.error(f"unrecognized arguments: {' '.join(left)}")
     try:
         text, status = _run(options)
         print(text, end="", flush=True)
@@ -89,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
                 default="cuda",
                 help="what to plan for (default: cuda)",
             )
-        optional: dict[str, Any] = {"nargs": "?", "default": "mesh auto"} if name == "search" else {}
+        optional: dict[str, Any] = {"nargs": "?", "default": _SEARCH_ALL} if name == "search" else {}
         sub.add_argument("spec", metavar="SPEC", help="a spec file", **optional)
         sub.add_argument(
             "--world-size", type=_positive, metavar="N", help="the ranks that a * in the mesh fills"

@@ -6,9 +6,11 @@ one process's like those of any spec.
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -24,13 +26,15 @@ from shardfx.compiler.spec.values import AUTO_AXES
 from shardfx.frontend import Arguments, split_example
 from shardfx.passes.search.plan_candidates import Candidate, Estimate, candidates, estimate
 from shardfx.passes.search.plan_profile import profile
-from shardfx.planning import Plan
+from shardfx.planning import Plan, planned_device
 from shardfx.searching import statements
 from shardfx.searching.subject import Subject
 
 # Full plans are made of about so many nodes in all. Counting nodes and not seconds keeps the ranks agreed.
 _PLANNED_NODES = 50_000
 _FEWEST_PLANS, _MOST_PLANS = 3, 12
+# Of the memory: the formula is never so far above a plan.
+_HOPELESS = 1.3
 
 
 def search(
@@ -40,15 +44,18 @@ def search(
     example: tuple[Any, ...] | Mapping[str, Any],
     world_size: int,
     loss: Callable[..., Any] | None = None,
-    hardware: Hardware | None = None,
+    hardware: Hardware | str | None = None,
     device: torch.device | str = "cuda",
 ) -> list[Plan]:
     """Plans that fit `hardware`, the fastest first. Each has its complete spec as `plan.spec`.
 
     Whatever `spec` states is kept. `example` is a whole batch. It and the model may be on meta.
     """
-    subject = Subject(model, load_spec(spec), split_example(example), loss, torch.device(device))
-    return Search(subject, world_size, hardware or Hardware()).best()
+    spec, hardware = load_spec(spec), Hardware.of(hardware)
+    ranks = spec.build_mesh(world_size).world_size
+    return Search(
+        Subject(model, spec, split_example(example), loss, planned_device(device)), ranks, hardware
+    ).best()
 
 
 def complete(
@@ -74,6 +81,8 @@ def complete(
         size = spec.build_mesh(world_size).size(spec.tensor.axis)
         return Subject(model, spec, example, loss, device, mode).with_tensor_layouts(size)
     ranks = spec.build_mesh(world_size).world_size
+    if mode == "autograd":  # every microbatch's forward runs before any backward, so they save no memory
+        spec = replace(spec, microbatches=replace(spec.microbatches, stated=True))
     subject = Subject(model, spec, example, loss, device, mode)
     return Search(subject, ranks, hardware or Hardware()).best()[0].spec
 
@@ -92,7 +101,6 @@ class Search:
             hardware,
             progress,
         )
-        self._fixed = _settled(subject.spec, world_size)
         self._inputs = {name: tuple(it.shape) for name, it in subject.call.tensors.items() if it.dim()}
         rows = Counter(sizes[0] for sizes in self._inputs.values() if sizes[0] > 1).most_common(1)
         self._profile = profile(subject.graph, rows[0][0] if rows else 1, subject.tensor_plan(2), hardware)
@@ -103,7 +111,7 @@ class Search:
         hardware, left = self._hardware, self._estimates(self._world_size)
         wanted = max(_FEWEST_PLANS, min(_MOST_PLANS, _PLANNED_NODES // len(self._subject.graph.nodes)))
         fitting, meshes = list[Plan](), Counter[tuple[int, ...]]()
-        errors = dict[object, float]()  # the most by which a kind's plan has needed more than its estimate
+        errors = dict[object, float]()  # a kind's plan over its estimate, where that has misled
         for attempt in range(1, 2 * wanted + 1):
             if not left or (attempt > wanted and fitting):
                 break
@@ -114,24 +122,28 @@ class Search:
                 chosen = min(usual, key=lambda it: left[it].seconds)
             elif likely:
                 chosen = min(likely, key=lambda it: left[it].seconds * (1 + 0.05 * meshes[it[:6]]))
-            elif self.planned:
-                break
             else:
-                chosen = min(left, key=lambda it: left[it].peak_bytes)
+                chosen = min(left, key=lambda it: left[it].peak_bytes * errors.get(it.kind, 1.0))
+                if fitting or (self.planned and left[chosen].peak_bytes > _HOPELESS * hardware.usable_bytes):
+                    break
             guess, plan = left.pop(chosen), self._plan(chosen, attempt)
             meshes[chosen[:6]] += 1
             if plan is None:
                 left = {it: left[it] for it in left if not _shares_the_fault(it, chosen)}
-            elif plan.fits(hardware):
+                continue
+            if plan.fits(hardware):
                 fitting.append(plan)
-            else:
+            if plan.fits(hardware) != bool(likely) or not fitting:
                 errors[chosen.kind] = plan.needed_bytes() / guess.peak_bytes
         if not fitting:
             raise self._failure(errors)
         return sorted(fitting, key=lambda plan: plan.step_seconds(hardware))
 
     def _estimates(self, world_size: int) -> dict[Candidate, Estimate]:
-        found = candidates(self._profile, world_size, self._hardware, self._fixed)
+        fixed = _settled(self._subject.spec, world_size)
+        if (self._profile.tokens,) not in (sizes[1:2] for sizes in self._inputs.values()):
+            fixed.setdefault("cp", 1)  # the tokens are no dim of an input, as for an image's patches
+        found = candidates(self._profile, world_size, self._hardware, fixed)
         return {it: estimate(it, self._profile, self._hardware) for it in found}
 
     def _plan(self, it: Candidate, attempt: int) -> Plan | None:
@@ -164,14 +176,29 @@ class Search:
                 "Use a larger batch, or another number of ranks.",
             )
         usable, least = self._hardware.usable_bytes, min(plan.needed_bytes() for plan in self.planned)
-        sizes = (self._world_size << doublings for doublings in range(1, 9))
-        size = next((it for it in sizes if _likely(self._estimates(it), errors, self._hardware)), None)
-        advice = f"By estimate {size} ranks would do" if size else "More ranks would not help this batch"
+        if not (spec := self._subject.spec).mesh.auto and None not in spec.mesh.sizes:
+            advice = "Write a larger mesh, or mesh auto"
+        elif size := self._fewest_ranks(errors):
+            advice = f"By estimate {size} ranks would do"
+        else:
+            advice = "More ranks would not help this batch"
         return CompileError(
-            f"No spec fits {self._world_size} ranks. The leanest needs {bytes_text(least)} a rank with "
-            f"AdamW, which is {bytes_text(least - usable)} too much.\n{advice}. Shorter rows or "
-            "`precision compute=bf16` need less."
+            f"No spec fits {self._world_size} rank{'s' * (self._world_size > 1)}. The leanest found needs "
+            f"{bytes_text(least)} a rank with AdamW, which is {bytes_text(least - usable)} too much.\n"
+            f"{advice}. Shorter rows "
+            f"{'' if spec.precision else 'or `precision compute=bf16` '}need less."
         )
+
+    def _fewest_ranks(self, errors: Mapping[object, float]) -> int | None:
+        """Within a host it tries every number, and beyond that eight for each doubling, in whole hosts."""
+        size, host = self._world_size, self._hardware.ranks_per_host
+        while size < 256 * self._world_size:
+            step = 1 if size < host else host * max(1, (1 << (size // host).bit_length()) // 16)
+            size += step - size % step
+            with contextlib.suppress(SpecError):  # the mesh cannot have this size
+                if _likely(self._estimates(size), errors, self._hardware):
+                    return size
+        return None
 
 
 def _likely(
@@ -190,7 +217,7 @@ def _settled(spec: Spec, world_size: int) -> dict[str, object]:
         mesh = spec.build_mesh(world_size)
         if mesh.axes != tuple(axis for axis in AUTO_AXES if axis in mesh.axes):
             raise spec.mesh.span.error(
-                "the search cannot tell what these axes are for",
+                "the search needs its own names for the axes, in its own order",
                 f"Write mesh auto, or name them from {', '.join(AUTO_AXES)}, in this order.",
             )
         fixed |= dict.fromkeys(AUTO_AXES, 1) | dict(zip(mesh.axes, mesh.sizes, strict=True))
@@ -204,7 +231,7 @@ def _settled(spec: Spec, world_size: int) -> dict[str, object]:
         fixed |= {axis: 1 for axis in ("rep", "dp", "cp", "ep") if axis not in {*fixed, *spec.named_axes}}
     if spec.fsdp:
         fixed["stage"] = spec.fsdp_stage
-    if spec.microbatches.count > 1:
+    if spec.microbatches.stated or spec.microbatches.count > 1:
         fixed["microbatches"] = spec.microbatches.count
     if spec.pipeline:
         fixed["schedule"] = spec.pipeline.schedule

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import warnings
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -11,6 +13,7 @@ from torch import fx, nn
 
 from shardfx.compiler.capture import bind, capture, signature
 from shardfx.compiler.capture.call import Loss
+from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.errors import ShardfxWarning
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.mesh import Mesh
@@ -23,6 +26,10 @@ from shardfx.passes.search.plan_tensor import TensorPlan, plan_tensor
 from shardfx.passes.sharding.plan_batch import Batch
 from shardfx.searching.statements import layouts, param_dims
 from shardfx.shapes.padding import Padding
+
+# Sequence parallelism sends the same bytes in twice the collectives, and splits the norms and the residual
+# stream. The width decides whether that pays, because the next batch may have any number of tokens.
+_SEQUENCE_WIDTH = 2048
 
 
 class Subject:
@@ -37,7 +44,8 @@ class Subject:
     ) -> None:
         self.model, self.spec, self._example, self._loss, self.device = model, spec, example, loss, device
         self.call = Padding(spec.pads).apply(bind(model, loss, mode, *example))
-        self.trace = self._capture(spec)
+        with _first_outputs(model) as self._outputs:
+            self.trace = self._capture(spec)
         self._constrained: dict[tuple[Pattern, ...], Trace] = {}
         self.module_names = [name for name, _ in model.named_modules() if name]
         self.shapes: dict[str, Shape] = {name: tuple(it.shape) for name, it in model.named_parameters()}
@@ -74,7 +82,13 @@ class Subject:
         rows, tokens = (next((it[dim] for it in inputs if any(it[dim : dim + 1])), ()) for dim in (0, 1))
         if size == 1 or self.trace.constraints or spec.outputs or axis in (*rows, *tokens):
             return spec
-        layers = dict.fromkeys(self.tensor_plan(size).sequence_layers, (rows, (*tokens, axis), None))
+        counts = {it[:1] for it in shapes.values()}
+        layers = {
+            layer: (rows, (*tokens, axis), None)
+            for layer in self.tensor_plan(size).summing_layers
+            if (found := self._outputs.get(layer))
+            and all(len(it) == 3 and it[:1] in counts and it[2] >= _SEQUENCE_WIDTH for it in found)
+        }
         return replace(spec, outputs=layouts(layers, self.module_names))
 
     def partition(self, spec: Spec) -> Partitioned:
@@ -103,6 +117,23 @@ class Subject:
 
     def _tensor_plan(self, size: int) -> TensorPlan:
         return plan_tensor(self.graph, size, self.device, self.fixed)
+
+
+@contextlib.contextmanager
+def _first_outputs(model: nn.Module) -> Iterator[dict[str, set[Shape]]]:
+    """By module, the shapes of the tensor that an `output` statement would be about."""
+    found: dict[str, set[Shape]] = {}
+
+    def note(name: str, module: nn.Module, args: object, output: object) -> None:
+        flatten(output, "output", leaves := dict[str, object]())
+        first = next((tuple(it.shape) for it in leaves.values() if isinstance(it, torch.Tensor)), ())
+        found.setdefault(name, set()).add(first)
+
+    with contextlib.ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if name and any(True for _ in module.children()):
+                hooks.enter_context(module.register_forward_hook(functools.partial(note, name)))
+        yield found
 
 
 def _unit_mesh(spec: Spec) -> Mesh:

@@ -135,14 +135,21 @@ class Spread:
         """Other splits of the seed's dim that would get past an op which factors that dim differently."""
         found = []
         for offer in self.blocked:
-            rule = offer.op.rule
-            if rule.factor_split(offer.places, offer.dim, offer.split):
+            if offer.op.rule.factor_split(offer.places, offer.dim, offer.split):
                 continue
-            for name, place in sorted(offer.places.items(), key=lambda item: -item[1].stride):
-                splits = chunk(self.state.mesh, offer.split.axes, rule.sizes[name])
-                if place.dim == offer.dim and len(splits) == 1:
-                    found.append(_at_seed(offer, splits[0].restrided(splits[0].stride * place.stride)))
+            # A dim with no other factor, like the 3 of a qkv on three ranks, was cut from one that has.
+            while not (others := self._other_factors(offer)) and offer.sender:
+                offer = offer.sender[0]
+            found += [_at_seed(offer, split) for split in others]
         return [split for split in found if split]
+
+    def _other_factors(self, offer: Offer) -> list[Split]:
+        found = []
+        for name, place in sorted(offer.places.items(), key=lambda item: -item[1].stride):
+            splits = chunk(self.state.mesh, offer.split.axes, offer.op.rule.sizes[name])
+            if place.dim == offer.dim and len(splits) == 1:
+                found.append(splits[0].restrided(splits[0].stride * place.stride))
+        return [split for split in found if split != offer.split]
 
 
 def _will_follow(user: Op, position: int, entry: tuple[int, Split]) -> bool:

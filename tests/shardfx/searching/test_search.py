@@ -63,6 +63,52 @@ def test_what_the_user_wrote_stays(line):
     assert all(line in str(plan.spec) for plan in search(f"mesh auto\n{line}"))
 
 
+def test_one_microbatch_stays_one_if_the_user_wrote_it():
+    spec = shardfx.parse("mesh auto\nmicrobatches 1")
+    assert str(spec) == "mesh auto\nmicrobatches 1\n"
+    assert {plan.spec.microbatches.count for plan in search(spec, replace(H100, link_gb_per_s=1))} == {1}
+
+
+@pytest.mark.slow
+def test_a_prime_number_of_rows_gets_uneven_microbatches():
+    model, example = large(rows=67)
+    whole = shardfx.plan(model, "mesh dp=1\nrecompute layers.*", example=example)
+    tight = replace(H100, memory_gb=0.7 * whole.needed_bytes() / 1e9, slack=0)
+    assert shardfx.search(model, example=example, world_size=1, hardware=tight)[0].spec.microbatches.count > 1
+
+
+def test_no_axis_is_given_to_tokens_that_no_input_has():
+    class Patches(nn.Linear):
+        def forward(self, image):
+            x = super().forward(image.view(len(image), 1, -1, 64))
+            return nn.functional.scaled_dot_product_attention(x, x, x).sum()
+
+    example = (torch.zeros(1, 3, 512, 512, device="meta"),)
+    plans = shardfx.search(Patches(64, 64), example=example, world_size=2, hardware="h100")
+    assert not any("cp" in plan.spec.mesh.axes for plan in plans)
+
+
+@pytest.mark.parametrize(("tp", "crosses"), [(3, True), (4, False)])
+def test_a_group_that_lies_on_two_hosts_pays_for_the_network_though_rank_0s_does_not(tp, crosses):
+    model, example = large()
+    with pytest.warns(shardfx.ShardfxWarning, match="copies"):
+        plan = shardfx.plan(model, f"mesh copies=* tp={tp}\ntensor tp", example=example, world_size=24)
+    assert (plan.step_seconds(replace(H100, network_gb_per_s=1)) > plan.step_seconds(H100)) == crosses
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"world_size": 0}, "world size must be"),
+        ({"device": "mps"}, "no plan for"),
+        ({"hardware": "tpu"}, "no hardware called"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    with pytest.raises((ValueError, shardfx.SpecError), match=message):
+        shardfx.search(nn.Identity(), example=(), **{"world_size": 2} | options)
+
+
 def test_a_model_that_mixes_samples_gets_no_microbatches():
     model = nn.Sequential(*(it for _ in range(4) for it in (nn.Linear(64, 64), nn.BatchNorm1d(64))))
     slow = replace(H100, link_gb_per_s=1e-3, launch_us=0)
@@ -90,7 +136,12 @@ def test_every_rank_finds_the_same_spec_and_trains_on_it():
 def test_the_command_prints_why_runners_up_lost_and_writes_the_best(tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("sys.path", [*sys.path])
     best = tmp_path / "best.shard"
-    assert main(["search", f"{__file__}:large", "--world-size=2", "--hardware=H100", "-o", str(best)]) == 0
+    assert (
+        main(
+            ["search", f"{__file__}:large", "--world-size=2", "--hardware=H100", "mesh auto", "-o", str(best)]
+        )
+        == 0
+    )
     printed = capsys.readouterr()
     assert "the best" in printed.out and " more in " in printed.out and "candidate 2" in printed.err
     assert printed.out.endswith(best.read_text()) and shardfx.parse(best.read_text()).build_mesh(2)

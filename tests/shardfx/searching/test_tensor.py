@@ -122,6 +122,41 @@ def test_it_halves_the_flops_of_layers_that_are_not_megatrons(between, times, fi
     assert 2 * report.plan.flops() == shardfx.plan(model, "mesh tp=1", example=example).flops()
 
 
+def test_three_ranks_split_a_fused_qkv_by_heads_and_not_into_q_k_and_v():
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.qkv, self.out = nn.Linear(12, 36), nn.Linear(12, 12)
+
+        def forward(self, x):
+            heads = self.qkv(x).view(2, 5, 3, 3, 4).permute(2, 0, 3, 1, 4).unbind()
+            return self.out(functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+
+    torch.manual_seed(0)
+    model, example = Stack(Attention), (torch.randn(2, 5, 12),)
+    report = shardfx.verify(model, "mesh tp=3\ntensor tp", example=example)
+    assert report.ok and 3 * report.plan.flops() == shardfx.plan(model, "mesh tp=1", example=example).flops()
+
+
+def test_a_layer_whose_first_result_is_not_the_stream_gets_no_output_statement():
+    class Layer(nn.Sequential):
+        def forward(self, x):
+            return torch.arange(3), x + super().forward(x)
+
+    model = nn.ModuleList(Layer(nn.Linear(2048, 8), nn.Tanh(), nn.Linear(8, 2048)) for _ in range(2))
+    example = (torch.zeros(2, 4, 2048),)
+    spec = shardfx.plan(model, TENSOR, example=example, loss=lambda it, x: it[1](it[0](x)[1])[1].sum()).spec
+    assert spec.params and not spec.outputs
+
+
+@pytest.mark.parametrize("method", ["all_to_all", "gather"])
+def test_keeping_matmuls_works_across_the_exchanges_of_experts(method):
+    model, example, _ = build("mixtral", batch=4, num_hidden_layers=1)
+    spec = f"mesh ep=2\ninput ** (ep, ...)\nparam **.experts.* (ep, ...)\nexperts method={method}\n"
+    report = shardfx.verify(model, spec + "recompute model.layers.* keep=matmuls", example=example)
+    assert report.ok and report.plan.flops() == shardfx.plan(model, spec, example=example).flops(), report
+
+
 def test_experts_with_a_fused_width_are_dealt_out_whole_so_that_no_weight_travels():
     model, example, _ = build("mixtral", num_local_experts=4)
     plan = shardfx.plan(model, TENSOR, example=example)
@@ -175,7 +210,7 @@ def test_wide_layers_get_sequence_parallelism_which_sends_no_more_and_holds_less
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "t5", "vit", "mixtral"])
 def test_sequence_parallelism_keeps_the_numbers(name, monkeypatch):
-    monkeypatch.setattr("shardfx.passes.search.plan_tensor._SEQUENCE_WIDTH", 1)
+    monkeypatch.setattr("shardfx.searching.subject._SEQUENCE_WIDTH", 1)
     model, example, loss = build(name)
     spec = shardfx.plan(model, TENSOR, example=example, loss=loss).spec
     report = shardfx.verify(model, spec, example=example, loss=loss)
