@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,14 +15,12 @@ from torch import Tensor
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ops.random import RANDOM_BITS, SITE_KEY
 from shardfx.compiler.torch_private import (
-    FakeTensor,
     OpOverload,
     TorchDispatchMode,
     real_tensors,
     schema,
 )
 
-_DEVICE_OF = torch.ops.prim.device.default
 _SITE_SEED = (
     0x5AFE5EED  # the generator uses the low half of a seed, and this in the high half marks it as ours
 )
@@ -158,31 +157,39 @@ def _draws_nothing(a: Arguments) -> bool:
     return switched_off or a.get("dropout_p") == 0 or a.get("dropout") == 0
 
 
+def drawing(key: Tensor, op: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
+    """If this call of an op is random, a function that draws its result from `key`."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+        return None
+    arguments = _named(op, args, kwargs)
+    return None if _draws_nothing(arguments) else functools.partial(_draw, key, op, arguments)
+
+
 class _Draws(TorchDispatchMode):
-    supports_higher_order_operators = True  # passed on, for the recorder to refuse
+    supports_higher_order_operators = True
 
     def __init__(self, key: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.key = key
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is _DEVICE_OF and isinstance(args[0], FakeTensor):  # two of every three calls in a trace
-            return args[0].fake_device
-        kwargs = kwargs or {}
-        if torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()):
-            arguments = _named(func, args, kwargs)
-            if not _draws_nothing(arguments):
-                return _draw(self.key, func, arguments)
-        return func(*args, **kwargs)
+        draw = drawing(self.key, func, args, kwargs or {})
+        return draw() if draw else func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def numbered_sites() -> Iterator[None]:
+    """Begin a call's sequence of sites, leaving torch's generator alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(_SITE_SEED << 32 | _SITE_SEED)
+        yield
 
 
 @contextlib.contextmanager
 def drawing_from(key: Tensor) -> Iterator[None]:
-    """Make random ops draw what a compiled call with this `key` draws, leaving torch's generator alone."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(_SITE_SEED << 32 | _SITE_SEED)
-        with _Draws(key):
-            yield
+    """Make eager random ops draw what a compiled call with this `key` draws."""
+    with numbered_sites(), _Draws(key):
+        yield
 
 
 def branch_off(stream: int) -> Callable[[], None]:

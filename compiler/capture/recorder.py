@@ -15,6 +15,7 @@ from torch import Tensor, fx
 
 from shardfx.compiler.capture.constant_values import ConstantValues
 from shardfx.compiler.capture.fake_results import FakeResults
+from shardfx.compiler.capture.random_ops import drawing
 from shardfx.compiler.capture.subclasses import check_storage
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.errors import CompileError
@@ -95,6 +96,7 @@ class Recorder(TorchDispatchMode):
         # Autograd on fake CUDA tensors aborts a process that has no GPU.
         usable = device.type == "cuda" and torch.cuda.is_available()
         self.fake_device = device if usable else torch.device("cpu")
+        self.key: Tensor | None = None  # that random ops draw from, if they are to be replaced
         self.constants: dict[str, Tensor] = {}
         self.known = ConstantValues(symbols)
         self.writes: list[tuple[int, fx.Node]] = []  # the storage that each mutating node changes
@@ -127,11 +129,13 @@ class Recorder(TorchDispatchMode):
     def placeholder(self, kind: TensorType, port: Port | None, real: Tensor | None = None) -> Tensor:
         """A new input of the graph. It also stands in for `real` wherever an op is given that."""
         kind = self.symbols.to_torch(kind) if self.symbols else kind
+        op, args = (
+            (aten.empty.memory_format, [kind.shape])
+            if kind.stride is None
+            else (aten.empty_strided.default, [kind.shape, kind.stride])
+        )
         with real_tensors(), self.fakes:
-            if kind.stride is None:
-                fake = torch.empty(kind.shape, dtype=kind.dtype, device=self.fake_device)
-            else:
-                fake = torch.empty_strided(kind.shape, kind.stride, dtype=kind.dtype, device=self.fake_device)
+            fake: Tensor = self._run(op, args, {"dtype": kind.dtype, "device": self.fake_device})
         last = self._last_placeholder
         with self.graph.inserting_after(last) if last else self.graph.inserting_before():
             name = f"{port.kind}_{port.name}" if port else "operand"
@@ -175,6 +179,9 @@ class Recorder(TorchDispatchMode):
                 f"{func.name()} takes functions as arguments, which cannot be split. "
                 "Use plain ops: torch.where for a choice, or scaled_dot_product_attention with a mask."
             )
+        if self.key is not None and (draw := drawing(self.key, func, args, kwargs)):
+            with self:
+                return draw()
         if "c10d" in func.namespace:
             raise CompileError(
                 "this communicates between ranks itself. Remove it: the model and the loss are written for "
@@ -201,7 +208,7 @@ class Recorder(TorchDispatchMode):
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": self.fake_device}
         try:
-            result = self._results.call(func, args, kwargs) if self._results else func(*args, **kwargs)
+            result = self._run(func, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             with real_tensors():
                 value = self.known.evaluate(func, args, kwargs, operands, self.node, error)
@@ -213,6 +220,9 @@ class Recorder(TorchDispatchMode):
         elif schema(func).is_mutable or tensors_in(result):
             self._record(func, args, kwargs, operands, result)
         return result
+
+    def _run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        return self._results.call(op, args, kwargs) if self._results else op(*args, **kwargs)
 
     def _record(self, op: Any, args: Any, kwargs: Any, operands: Sequence[Tensor], result: Any) -> None:
         name = op.__name__.partition(".")[0]

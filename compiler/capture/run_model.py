@@ -20,7 +20,7 @@ from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import Replacements
 from shardfx.compiler.capture.precision import parameter_dtype, precision
-from shardfx.compiler.capture.random_ops import drawing_from
+from shardfx.compiler.capture.random_ops import numbered_sites
 from shardfx.compiler.capture.recorder import UNREGISTERED, Recorder
 from shardfx.compiler.capture.result_grads import seed_results
 from shardfx.compiler.capture.subclasses import check_storage, dress
@@ -158,7 +158,7 @@ class ModelRun:
             if port.kind != "input":
                 check_storage(port.name, real)
                 dress(fake, real)
-        self.stand_ins[KEY] = recorder.placeholder(TensorType((), torch.int64), KEY)
+        self.stand_ins[KEY] = recorder.key = recorder.placeholder(TensorType((), torch.int64), KEY)
         for table, key, port in self.slots:
             if not previous or self._fits(table.get(key), port):
                 table[key] = self.stand_ins[port]
@@ -222,7 +222,7 @@ class ModelRun:
                 torch.set_grad_enabled(self.call.mode in WITH_BACKWARD),
                 torch.autograd.set_multithreading_enabled(False),
                 self.recorder.active(),
-                drawing_from(self.stand_ins[KEY]),
+                numbered_sites(),
                 GroupedMatmuls(self.spec, traced=True),
                 Replacements(self.recorder.device, replacements),
             ):

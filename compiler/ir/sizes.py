@@ -330,7 +330,7 @@ def map_sizes(value: _Value, function: Callable[[Any], Any]) -> _Value:
     if isinstance(value, Size | Formula):
         found = function(value)
     elif isinstance(value, list | tuple):
-        items = [map_sizes(item, function) for item in value]
+        items = [item if type(item) is int else map_sizes(item, function) for item in value]
         if any(map(operator.is_not, items, value)):
             found = getattr(type(value), "_make", type(value))(items)
     elif isinstance(value, dict):
