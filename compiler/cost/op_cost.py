@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -183,7 +184,7 @@ def exchange_seconds(what: Exchange, hardware: Hardware, mesh: Mesh | None = Non
     first = what.rank - what.rank % hardware.ranks_per_host
     in_host = bisect.bisect_left(group, first + hardware.ranks_per_host) - bisect.bisect_left(group, first)
     if mesh and in_host == len(group) > 1:
-        block = mesh.size(*mesh.axes[min(map(mesh.axes.index, what.collective.axes)) :])
+        block = mesh.size(*itertools.dropwhile(lambda axis: axis not in what.collective.axes, mesh.axes))
         in_host = 1 if straddles(block, mesh.world_size, hardware.ranks_per_host) else in_host
     # NCCL reduces along trees where rings would be slow, but gathers and scatters only in rings.
     hops = {"all_reduce": 2 * math.ceil(math.log2(len(group))), "all_to_all": 1}.get(kind, len(group) - 1)

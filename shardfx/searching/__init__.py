@@ -33,7 +33,7 @@ from shardfx.searching.subject import Subject
 # Full plans are made of about so many nodes in all. Counting nodes and not seconds keeps the ranks agreed.
 _PLANNED_NODES = 50_000
 _FEWEST_PLANS, _MOST_PLANS = 3, 12
-# Of the memory: the formula is never so far above a plan.
+# A candidate whose estimate is this many times the memory is not worth a plan.
 _HOPELESS = 1.3
 
 
