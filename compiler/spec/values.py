@@ -10,7 +10,7 @@ from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.spec.patterns import Pattern
 from shardfx.compiler.spec.source import Span
 
-MAX_RANKS = 2**20
+MAX_RANKS = 2**18  # planning is linear in the ranks, and takes minutes for so many
 # Those of `mesh auto`: stages, replicas, data, context, experts and tensors.
 AUTO_AXES = ("pp", "rep", "dp", "cp", "ep", "tp")
 UNIT_BYTES = {"B": 1, "KB": 10**3, "KiB": 2**10, "MB": 10**6, "MiB": 2**20, "GB": 10**9, "GiB": 2**30}
