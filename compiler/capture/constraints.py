@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardfx.compiler.capture.pytrees import flatten, unflatten
+from shardfx.compiler.capture.pytrees import first_tensor, flatten, unflatten
 from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ops.constraint import Constrain
@@ -45,7 +45,7 @@ class Constraints:
             return None
         leaves: dict[str, Any] = {}
         tree = flatten(output, "output", leaves)
-        first = next((leaf for leaf in leaves.values() if isinstance(leaf, Tensor)), None)
+        first = first_tensor(leaves)
         if first is None:
             return None
         shapes, aliases = {names[0]: tuple(first.shape)}, {names[0]: names}

@@ -80,6 +80,11 @@ def flatten(value: object, name: str, leaves: dict[str, object], above: tuple[in
     return Branch(type(value), items, tuple((key, child(key, item)) for key, item in fields.items()))
 
 
+def first_tensor(leaves: Mapping[str, object]) -> torch.Tensor | None:
+    """Of a module's output, the one that an `output` statement is about."""
+    return next((leaf for leaf in leaves.values() if isinstance(leaf, torch.Tensor)), None)
+
+
 def unflatten(tree: Tree, leaves: Mapping[str, object]) -> Any:
     """Rebuild without running constructors, whose arguments are unknown."""
     if isinstance(tree, str):

@@ -166,8 +166,6 @@ def drawing(key: Tensor, op: Any, args: Any, kwargs: Any) -> Callable[[], Any] |
 
 
 class _Draws(TorchDispatchMode):
-    supports_higher_order_operators = True
-
     def __init__(self, key: Tensor) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.key = key

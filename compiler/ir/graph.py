@@ -153,7 +153,7 @@ def set_info(node: fx.Node, facts: Info) -> fx.Node:
 
 
 def update(node: fx.Node, **changes: Any) -> fx.Node:
-    return set_info(node, info(node)._replace(**changes))
+    return set_info(node, info(node).but(**changes))
 
 
 def tensor_type(node: fx.Node) -> TensorType:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from torch import fx
@@ -133,14 +133,22 @@ def _fill(
 
     parts = cut(range(len(nodes)), limit_bytes)
     if collective.role == "gradient" and not option:
-        waiting, parts, later_bytes = parts, [], 0
-        while waiting:  # from the end: no bucket is larger than all that follow it
-            part = waiting.pop()
-            last = cut(part[::-1], max(_LAST_BYTES, later_bytes))[0][::-1]
-            parts.insert(0, last)
-            later_bytes += sum(sizes[at] for at in last)
-            waiting += filter(None, [part[: -len(last)]])
+        parts = _taper(parts, sizes, cut)
     return [[nodes[at] for at in part] for part in parts]
+
+
+def _taper(
+    parts: Sequence[list[int]], sizes: Sequence[int], cut: Callable[[Sequence[int], int], list[list[int]]]
+) -> list[list[int]]:
+    """Cut `parts` again, from the end, so that no bucket is larger than all that follow it."""
+    tapered, later_bytes = list[list[int]](), 0
+    for part in reversed(parts):
+        while part:
+            last = cut(part[::-1], max(_LAST_BYTES, later_bytes))[0][::-1]
+            tapered.append(last)
+            later_bytes += sum(sizes[at] for at in last)
+            part = part[: -len(last)]
+    return tapered[::-1]
 
 
 def _levels(nodes: list[fx.Node], upward: bool) -> list[list[fx.Node]]:

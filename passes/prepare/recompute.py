@@ -13,7 +13,7 @@ from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.edit import copy_for_users
 from shardfx.compiler.ir.graph import Info, body, info, is_getitem, phase
-from shardfx.compiler.ir.queries import is_cast, is_view, parameter_behind
+from shardfx.compiler.ir.queries import parameter_under
 
 
 def recompute_modules(graph: fx.Graph, modules: Mapping[str, bool]) -> None:
@@ -41,12 +41,7 @@ def recompute_modules(graph: fx.Graph, modules: Mapping[str, bool]) -> None:
 
 def recompute_weight_views(graph: fx.Graph) -> None:
     """Let backward make its own views and casts of parameters, or they would keep gathered weights alive."""
-    views: set[fx.Node] = set()
-    for node in body(graph):
-        if is_view(node) or is_cast(node):
-            source = node.all_input_nodes[0]
-            if source in views or parameter_behind(source):
-                views.add(node)
+    views = {node for node in body(graph) if parameter_under(node)}
     copy_for_users(graph, views, phase, _in_backward, lambda user, node: not _is_forward(user))
 
 

@@ -144,11 +144,8 @@ def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
     bubble = (it.pp - 1) / count / {"zero_bubble": 3, "zbv": 4, "interleaved": 2}.get(it.schedule, 1)
     # No stage holds less than its largest weight, which may be an embedding.
     held = max(held, model.largest_bytes / it.tp)
-    stored = (
-        max((model.dense_bytes + model.expert_bytes) / it.pp, model.largest_bytes) / (it.tp * shards)
-        if it.stage
-        else held
-    )
+    stage_bytes = max((model.dense_bytes + model.expert_bytes) / it.pp, model.largest_bytes)
+    stored = stage_bytes / (it.tp * shards) if it.stage else held
     # Weight gradients that are put off keep their operands, recomputed or not.
     put_off = it.pp > 1 and it.schedule in ("zero_bubble", "zbv")
     kept = model.kept_bytes["" if put_off else it.recomputed] * narrowed * piece / it.pp

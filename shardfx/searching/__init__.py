@@ -84,7 +84,7 @@ def complete(
     if mode == "autograd":  # every microbatch's forward runs before any backward, so they save no memory
         spec = replace(spec, microbatches=replace(spec.microbatches, stated=True))
     subject = Subject(model, spec, example, loss, device, mode)
-    return Search(subject, ranks, hardware or Hardware()).best()[0].spec
+    return Search(subject, ranks, Hardware.of(hardware)).best()[0].spec
 
 
 class Search:
@@ -95,12 +95,8 @@ class Search:
         hardware: Hardware,
         progress: Callable[[str], object] = str,
     ) -> None:
-        self._subject, self._world_size, self._hardware, self._progress = (
-            subject,
-            world_size,
-            hardware,
-            progress,
-        )
+        self._subject, self._world_size, self._hardware = subject, world_size, hardware
+        self._progress = progress
         self._inputs = {name: tuple(it.shape) for name, it in subject.call.tensors.items() if it.dim()}
         rows = Counter(sizes[0] for sizes in self._inputs.values() if sizes[0] > 1).most_common(1)
         self._profile = profile(subject.graph, rows[0][0] if rows else 1, subject.tensor_plan(2), hardware)
@@ -131,9 +127,10 @@ class Search:
             if plan is None:
                 left = {it: left[it] for it in left if not _shares_the_fault(it, chosen)}
                 continue
-            if plan.fits(hardware):
+            fits, promised = plan.fits(hardware), bool(likely)
+            if fits:
                 fitting.append(plan)
-            if plan.fits(hardware) != bool(likely) or not fitting:
+            if fits != promised or not fitting:  # the advice for a failed search needs the errors too
                 errors[chosen.kind] = plan.needed_bytes() / guess.peak_bytes
         if not fitting:
             raise self._failure(errors)

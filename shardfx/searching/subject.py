@@ -13,7 +13,7 @@ from torch import fx, nn
 
 from shardfx.compiler.capture import bind, capture, signature
 from shardfx.compiler.capture.call import Loss
-from shardfx.compiler.capture.pytrees import flatten
+from shardfx.compiler.capture.pytrees import first_tensor, flatten
 from shardfx.compiler.errors import ShardfxWarning
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.mesh import Mesh
@@ -126,8 +126,8 @@ def _first_outputs(model: nn.Module) -> Iterator[dict[str, set[Shape]]]:
 
     def note(name: str, module: nn.Module, args: object, output: object) -> None:
         flatten(output, "output", leaves := dict[str, object]())
-        first = next((tuple(it.shape) for it in leaves.values() if isinstance(it, torch.Tensor)), ())
-        found.setdefault(name, set()).add(first)
+        first = first_tensor(leaves)
+        found.setdefault(name, set()).add(() if first is None else tuple(first.shape))
 
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():

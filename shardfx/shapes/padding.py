@@ -64,7 +64,11 @@ def _dims(statement: Pad, call: Call, required: bool) -> list[Dim]:
             )
     if required and not found and is_users:
         fitting = [name for name, count in counts.items() if -count <= statement.dim < count]
-        raise pattern.unmatched(fitting, "input")
+        raise pattern.span.error(
+            "no input matches this pattern",
+            f"Of this call's inputs, {', '.join(fitting) or 'none'} can be padded in dim {statement.dim}. "
+            "Remove the statement if its input is not passed.",
+        )
     return found
 
 

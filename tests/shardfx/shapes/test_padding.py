@@ -26,7 +26,7 @@ def test_each_dim_follows_the_last_statement_that_names_it():
 @pytest.mark.parametrize(
     ("statement", "expected"),
     [
-        ("pad idz 0", "no input matches this pattern(.|\n)*ids"),
+        ("pad idz 0", "no input matches this pattern(.|\n)*inputs, ids.*not passed"),
         ("pad ids 0 dim=2", r"ids has no dim 2: its shape is \[2, 3\]"),
         ("pad ids -100", "ids is uint8, which cannot hold -100"),
         ("pad ids 0.5", "cannot hold 0.5"),
