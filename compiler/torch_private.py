@@ -8,6 +8,7 @@ import functools
 import logging
 import math
 import operator
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +23,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import UnsupportedOperatorException as UnsupportedOperatorException
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
+
+# Held while global switches are set. Threads that overlapped would put back each other's values.
+_SWITCHES = threading.RLock()
 
 
 @contextlib.contextmanager
@@ -42,25 +46,24 @@ def without_dispatch() -> Iterator[None]:
 def tracing_settings() -> Iterator[None]:
     """Set torch's global switches so that models take the paths that can be traced."""
     compiler, distribution = torch.compiler, torch.distributions.Distribution
-    before = compiler._is_compiling_flag, distribution._validate_args
-    backends = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
-    # At these, libraries skip the shortcuts and checks that read a tensor's values.
-    compiler._is_compiling_flag, distribution._validate_args = True, False
-    # These backends' ops for batch norm and RNNs hide what the rules need to see.
-    torch._C._set_cudnn_enabled(False)
-    torch._C._set_mkldnn_enabled(False)
     # It logs a page of its own frames before raising an error, which capture reports in the user's terms.
     log = logging.getLogger(FakeTensor.__module__)
-    was_disabled, log.disabled = log.disabled, True
-    try:
-        # The gradient of a write to a view is then made of the view's own ops, and not of `as_strided`.
-        with torch.autograd.grad_mode._force_original_view_tracking(True):
-            yield
-    finally:
-        compiler._is_compiling_flag, distribution._validate_args = before
-        torch._C._set_cudnn_enabled(backends[0])
-        torch._C._set_mkldnn_enabled(backends[1])
-        log.disabled = was_disabled
+    with _SWITCHES:
+        before = compiler._is_compiling_flag, distribution._validate_args, log.disabled
+        backends = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+        # At the first two, libraries skip the shortcuts and checks that read a tensor's values.
+        compiler._is_compiling_flag, distribution._validate_args, log.disabled = True, False, True
+        # These backends' ops for batch norm and RNNs hide what the rules need to see.
+        torch._C._set_cudnn_enabled(False)
+        torch._C._set_mkldnn_enabled(False)
+        try:
+            # The gradient of a write to a view is then made of the view's own ops, and not of `as_strided`.
+            with torch.autograd.grad_mode._force_original_view_tracking(True):
+                yield
+        finally:
+            compiler._is_compiling_flag, distribution._validate_args, log.disabled = before
+            torch._C._set_cudnn_enabled(backends[0])
+            torch._C._set_mkldnn_enabled(backends[1])
 
 
 @contextlib.contextmanager
@@ -71,6 +74,7 @@ def symbolic_settings() -> Iterator[None]:
     # These backends are chosen by the size of the batch, which would become a guard.
     backends = torch.backends
     with (
+        _SWITCHES,
         enable_python_dispatcher(),
         backends.nnpack.flags(False),
         backends.mkldnn.flags(False, None, None, None),
@@ -287,6 +291,11 @@ def profiling() -> bool:
 
 # A DTensor's own shard, in a hundredth of the time that `to_local` takes.
 local_shard: Callable[[Any], torch.Tensor] = operator.attrgetter("_local_tensor")
+
+
+def empty_wrapper(kind: type[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+    """A tensor of a class with a `__torch_dispatch__`, with the shape and type of `like` and no memory."""
+    return torch.Tensor._make_wrapper_subclass(kind, like.shape, dtype=like.dtype, device=like.device)
 
 
 def dtensor_spec(

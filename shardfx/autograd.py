@@ -32,6 +32,7 @@ from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.execute.executor import Executor
 from shardfx.runtime.execute.halves import halves
 from shardfx.runtime.model.gradients import as_gradient
+from shardfx.runtime.model.retired import mark_missing_gradients
 from shardfx.shapes.unpadding import Unpadding
 from shardfx.step_cache import CompiledStep, StepCache, update_buffer
 
@@ -207,6 +208,7 @@ class _Run:
             variant.executor.finish(values)
         found = {port: values[number] for port, number in variant.second.outputs.items()}
         del values
+        mark_missing_gradients()
         return [
             None
             if port not in variant.gradients or port in self._untouched

@@ -230,8 +230,9 @@ class ShardedModel(nn.Module):
 
     @property
     def module(self) -> nn.Module:
-        """The model, as under DDP."""
-        return self._shards.model
+        """The model, as under DDP. Without `autograd`, its own child of this name comes first."""
+        model = self._shards.model
+        return model if self._autograd else dict(model.named_children()).get("module", model)
 
     def __getattr__(self, name: str) -> Any:
         if "_shards" not in vars(self) or name.startswith("__"):

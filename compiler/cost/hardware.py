@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import numbers
 import os
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -37,7 +38,7 @@ class Hardware:
     def __post_init__(self) -> None:
         for figure in fields(self):
             value = getattr(self, figure.name)
-            is_number = isinstance(value, int | float)
+            is_number = isinstance(value, numbers.Real)
             if not (is_number and (0 < value < math.inf or (value == 0 and figure.name in _MAY_BE_ZERO))):
                 raise ValueError(f"{figure.name} must be a positive number, not {value!r}")
         if self.ranks_per_host % 1:
@@ -46,6 +47,9 @@ class Hardware:
             raise ValueError(f"slack must be less than 1, not {self.slack}")
         if self.fusion > 1:
             raise ValueError(f"fusion must be at most 1, not {self.fusion}")
+        for figure in fields(self):  # NumPy's numbers would not go into JSON
+            kind = int if isinstance(figure.default, int) else float
+            object.__setattr__(self, figure.name, kind(getattr(self, figure.name)))
 
     @staticmethod
     def of(given: Hardware | str | None) -> Hardware:

@@ -20,6 +20,7 @@ from shardfx.compiler.spec.values import (
     AUTO_AXES,
     MAX_RANKS,
     UNIT_BYTES,
+    USUAL_CHUNKS,
     Annotation,
     Attention,
     Bucket,
@@ -243,7 +244,7 @@ def _pipeline(read: Reader, statement: Tree) -> Pipeline:
     schedule: Schedule = "1f1b"
     if "schedule" in options:
         schedule = read.choice(options["schedule"][0], get_args(Schedule), "schedule")
-    chunks = usual = 2 if schedule in ("interleaved", "zbv") else 1
+    chunks = usual = USUAL_CHUNKS.get(schedule, 1)
     if "chunks" in options:
         chunks = read.number(options["chunks"][0], "chunks", 1, MAX_COUNT)
         if chunks != usual and schedule != "interleaved":

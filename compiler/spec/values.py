@@ -16,6 +16,8 @@ AUTO_AXES = ("pp", "rep", "dp", "cp", "ep", "tp")
 UNIT_BYTES = {"B": 1, "KB": 10**3, "KiB": 2**10, "MB": 10**6, "MiB": 2**20, "GB": 10**9, "GiB": 2**30}
 
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"]
+# Stages a rank, where that is not one. Only `interleaved` takes another number.
+USUAL_CHUNKS = {"interleaved": 2, "zbv": 2}
 Dtype = Literal["bf16", "fp16", "fp32"]
 Method = Literal["gather", "ring", "all_to_all"]
 ExpertMethod = Literal["gather", "all_to_all"]

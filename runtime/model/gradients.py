@@ -12,6 +12,7 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
 from shardfx.compiler.torch_private import foreach_add_, foreach_mul_, foreach_norm, local_shard
 from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.model.retired import mark_missing_gradients
 from shardfx.runtime.model.shards import Shards, with_strides_of
 from shardfx.runtime.model.tensor import ShardedTensor, as_dtensor, has_sharding, laid_out_like, wrap
 from shardfx.runtime.transport.channel import Channel
@@ -41,6 +42,7 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
             terms.append(shard)
     if totals:
         foreach_add_(totals, terms)
+    mark_missing_gradients()
 
 
 def stage_gradients(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""Looks at each optimizer once before it steps, and again after it has loaded a state."""
+"""Looks at each optimizer once before it steps, and again once its state or its parameters are new."""
 
 from __future__ import annotations
 
@@ -11,19 +11,17 @@ import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardfx.compiler.errors import RunError
+from shardfx.runtime.model import retired
 from shardfx.runtime.model.tensor import ShardedTensor, laid_out_like
 
-_RETIRED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-# Each optimizer's `state` when it was last looked at. Loading puts a new one in its place.
-_SEEN: weakref.WeakKeyDictionary[Optimizer, object] = weakref.WeakKeyDictionary()
+# Each optimizer's `state` and number of parameters when it was last looked at. Loading replaces the state.
+_SEEN: weakref.WeakKeyDictionary[Optimizer, tuple[object, int]] = weakref.WeakKeyDictionary()
 
 
 def retire(parameters: Iterable[torch.Tensor]) -> None:
     """Shards have replaced these. An optimizer that still holds one would never see a gradient."""
     _watch_optimizers()
-    for parameter in parameters:
-        parameter.grad = None
-        _RETIRED[id(parameter)] = parameter
+    retired.add(parameters)
     _SEEN.clear()
 
 
@@ -33,18 +31,20 @@ def _watch_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    if _SEEN.get(optimizer) is optimizer.state:
+    count = sum(len(group["params"]) for group in optimizer.param_groups)
+    seen_state, seen_count = _SEEN.get(optimizer, (None, 0))
+    if seen_state is optimizer.state and seen_count == count:
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if id(parameter) in _RETIRED:
+            if retired.is_retired(parameter):
                 raise RunError(
                     "This optimizer holds a parameter that shardfx has since replaced by its shard, so it "
                     "would train nothing. Make the optimizer afterwards, from sharded.parameters()."
                 )
             if isinstance(parameter, ShardedTensor):
                 _shard_state(parameter, optimizer.state.get(parameter, {}))
-    _SEEN[optimizer] = optimizer.state
+    _SEEN[optimizer] = optimizer.state, count
 
 
 def _shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:

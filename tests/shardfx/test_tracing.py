@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardfx
+from shardfx.compiler.torch_private import tracing_settings
 from tests.support import ranks
 from tests.support.models import build
 from tests.support.traces import custom
@@ -98,3 +100,22 @@ def test_bf16_matches_autocast_within_the_documented_tolerance(name, spec):
         for key, grad in expected_grads.items():
             assert grads[key].dtype == torch.float32
             assert (grads[key] - grad).norm() <= 0.03 * grad.norm(), key
+
+
+def test_threads_that_trace_at_once_leave_torchs_switches_as_they_were():
+    first_in, second_in, first_out = (threading.Event() for _ in range(3))
+
+    def first():
+        with tracing_settings():
+            first_in.set()
+            second_in.wait(0.2)
+        first_out.set()
+
+    thread = threading.Thread(target=first)
+    thread.start()
+    assert first_in.wait(10)
+    with tracing_settings():
+        second_in.set()
+        assert first_out.wait(10)
+    thread.join()
+    assert torch.backends.mkldnn.enabled and not torch.compiler.is_compiling()

@@ -1,5 +1,7 @@
 """What a script that was written for DDP asks of the wrapper."""
 
+from collections import OrderedDict
+
 import pytest
 import torch
 from torch import nn
@@ -25,3 +27,10 @@ def test_attributes_are_read_from_the_model_and_written_to_it():
         before = sharded(x)
     sharded.scale = 2.0
     torch.testing.assert_close(sharded(x), 2 * before)
+
+
+@pytest.mark.parametrize("autograd", [False, True])
+def test_a_child_named_module_is_hidden_only_from_a_loop_written_for_ddp(autograd):
+    model = nn.Sequential(OrderedDict(module=nn.Linear(3, 2)))
+    sharded = shardfx.compile(model, "mesh dp=1", autograd=autograd)
+    assert sharded.module is (model if autograd else model.module)

@@ -8,6 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 from shardfx import parse
+from shardfx.compiler.spec.values import USUAL_CHUNKS
+from tests.support.specs import SCHEDULES
 
 
 class Feedforward(nn.Module):
@@ -202,8 +204,8 @@ def draw(seed):
         f"prefetch forward={rng.randint(0, 2)} backward={rng.randint(0, 2)} at={rng.choice(['pre', 'post'])}"
     )
     if rng.random() < 0.4:
-        schedule = rng.choice(["gpipe", "1f1b", "interleaved", "zero_bubble", "zbv"])
-        chunks = 2 if schedule in ("interleaved", "zbv") else 1
+        schedule = rng.choice(SCHEDULES)
+        chunks = USUAL_CHUNKS.get(schedule, 1)
         starts = [*(f"layers.{index}" for index in range(len(model.layers))), "head"]
         sizes["pp"] = rng.randint(2, min(4, (len(starts) + 1) // chunks))
         split = (

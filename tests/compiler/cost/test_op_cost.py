@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -95,3 +96,8 @@ def test_fused_pointwise_ops_read_and_write_once_in_one_launch():
 
     assert [seconds(memory_gb_per_s=1e-9, fusion=it) for it in (0, 1)] == pytest.approx([6 * 800, 2 * 800])
     assert [seconds(launch_us=1e6, fusion=it) for it in (0, 1)] == pytest.approx([3, 1])
+
+
+def test_hardware_takes_numpys_numbers():
+    given = Hardware(tflops=np.float32(300), ranks_per_host=np.int64(4))
+    assert given.to_json() == Hardware(tflops=300, ranks_per_host=4).to_json()

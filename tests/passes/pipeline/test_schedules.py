@@ -3,12 +3,11 @@ import itertools
 import pytest
 
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.spec.values import USUAL_CHUNKS
 from shardfx.passes.communication.check_deadlock import Event, check_order
 from shardfx.passes.pipeline.plan_schedule import make_schedule
 from shardfx.passes.pipeline.plan_stages import partition
 from tests.support.specs import SCHEDULES
-
-CHUNKS = {"interleaved": 2, "zbv": 2}
 
 
 def idle_time(name, ranks, microbatches, chunks=1):
@@ -34,7 +33,7 @@ def test_idle_time_equals_the_published_figures(ranks, microbatches):
 @pytest.mark.parametrize("name", SCHEDULES)
 def test_every_step_runs_once_and_in_order_for_any_count(name):
     for ranks, count in itertools.product(range(1, 7), range(1, 15)):
-        schedule = make_schedule(name, ranks, CHUNKS.get(name, 1), count)
+        schedule = make_schedule(name, ranks, USUAL_CHUNKS.get(name, 1), count)
         schedule.start_times({"F": 1, "B": 1, "W": 1})
         for stage, rank in enumerate(schedule.owners):
             for kind in "FBW" if schedule.splits_backward else "FB":

@@ -1,5 +1,6 @@
 """Optimizers give one process's weights, and the elementwise ones need no communication for it."""
 
+import copy
 import functools
 from unittest import mock
 
@@ -147,3 +148,29 @@ def made_too_early():
 
 def test_an_optimizer_made_before_compile_is_refused_at_its_step():
     ranks.run(1, made_too_early)
+
+
+def holding_old_parameters(autograd):
+    model = network()
+    old = list(model.parameters())
+    old[-1].requires_grad_(False)
+    sharded = shardfx.compile(model, FSDP, loss=mse, autograd=autograd)
+    optimizer = optim.SGD(sharded.parameters())
+    for _ in range(2):
+        for it in old:
+            it.grad = None
+        sharded(X).sum().backward() if autograd else sharded.forward_backward(X, Y)
+        optimizer.step()
+        for use in (lambda: 0.1 * old[0].grad, lambda: nn.utils.clip_grad_norm_(old, 1.0)):
+            with pytest.raises(shardfx.RunError, match="Take the parameters afterwards"):
+                use()
+    assert old[-1].grad is None and "replaced" in repr(old[0].grad)
+    assert torch.equal(copy.deepcopy(old[0]), old[0])
+    optimizer.add_param_group({"params": old})
+    with pytest.raises(shardfx.RunError, match="Make the optimizer afterwards"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("autograd", [False, True])
+def test_old_parameters_are_refused_in_a_hand_written_update_in_clipping_and_in_a_later_group(autograd):
+    ranks.run(2, holding_old_parameters, autograd)
