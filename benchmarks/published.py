@@ -22,15 +22,17 @@ H100, A100 = shardfx.Hardware.named("h100"), shardfx.Hardware.named("a100")
 # A's H100s have 96 GB of a slower memory, and are held to 500 W.
 H100_500W = replace(H100, tflops=465, memory_gb=102, memory_gb_per_s=H100.memory_gb_per_s * 2400 / 3350)
 MIXED = "precision compute=bf16 params=bf16 reduce=fp32\n"
-FSDP = f"mesh dp=*\ninput ** (dp, ...)\nfsdp dp\n{MIXED}recompute model.layers.*"
+SHARDED = f"mesh dp=*\ninput ** (dp, ...)\nfsdp dp\n{MIXED}"
+FSDP = f"{SHARDED}recompute model.layers.*"
+FSDP_TP = FSDP.replace("dp=*", "dp=* tp=8") + "\ntensor tp\noutput model.layers.* (dp, tp, _)"
 SELECTIVE = f"{FSDP} keep=matmuls"
 MEGATRON = "tensor tp\nrecompute transformer.h.*\n"
 
 
-def llama(layers: int, hidden: int, intermediate: int) -> nn.Module:
+def llama(layers: int, hidden: int, intermediate: int, key_heads: int = 8, words: int = 128256) -> nn.Module:
     sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "num_attention_heads": hidden // 128}
     config = transformers.LlamaConfig(
-        **sizes, num_hidden_layers=layers, num_key_value_heads=8, vocab_size=128256
+        **sizes, num_hidden_layers=layers, num_key_value_heads=key_heads, vocab_size=words
     )
     return transformers.LlamaForCausalLM(config)
 
@@ -66,6 +68,7 @@ class Run:
 
 
 LLAMA_8B, LLAMA_70B = functools.partial(llama, 32, 4096, 14336), functools.partial(llama, 80, 8192, 28672)
+LLAMA_2_13B = functools.partial(llama, 40, 5120, 13824, 40, 32000)
 RUNS = (
     *(
         Run(f"A: Llama 8B{how}", LLAMA_8B, SELECTIVE, ranks, (2 * ranks, 8192), hardware, 16384 / rate, gib)
@@ -76,20 +79,23 @@ RUNS = (
             ("", 128, H100_500W, 6514, 62.0),
         )
     ),
+    Run("A: Llama 70B", LLAMA_70B, FSDP_TP, 256, (512, 8192), H100_500W, 16384 / 597),
     Run(
-        "A: Llama 70B",
-        LLAMA_70B,
-        FSDP.replace("dp=*", "dp=32 tp=8") + "\ntensor tp\noutput model.layers.* (dp, tp, _)",
-        256,
-        (512, 8192),
-        H100_500W,
-        16384 / 597,
+        "A: Llama 405B, eager",
+        functools.partial(llama, 126, 16384, 53248),
+        FSDP_TP,
+        128,
+        (32, 8192),
+        replace(H100_500W, fusion=0),
+        2048 / 109,
+        fitted=False,
     ),
     *(
-        Run(name, model, spec, 64, (64, 8192), replace(A100, fusion=0), 8192 / rate, fitted=False)
-        for name, model, spec, rate in (
-            ("A: Llama 8B, A100", LLAMA_8B, SELECTIVE, 2973),
-            ("A: Llama 70B, A100", LLAMA_70B, FSDP, 323),
+        Run(name, model, spec, 64, batch, replace(A100, fusion=0), 8192 / rate, fitted=False)
+        for name, model, spec, batch, rate in (
+            ("A: Llama 8B, A100", LLAMA_8B, SELECTIVE, (64, 8192), 2973),
+            ("A: Llama 70B, A100", LLAMA_70B, FSDP, (64, 8192), 323),
+            ("A: Llama 2 13B, A100", LLAMA_2_13B, SHARDED, (128, 4096), 2162),
         )
     ),
     Run(
@@ -122,6 +128,26 @@ RUNS = (
         (64, 2048),
         A100,
         18.13,
+    ),
+    Run(
+        "C: GPT 530B",
+        functools.partial(gpt, 105, 20480, 128),
+        f"mesh pp=35 tp=8\n{MEGATRON}microbatches 280\npipeline pp schedule=interleaved chunks=3",
+        280,
+        (280, 2048),
+        A100,
+        49.05,
+        fitted=False,
+    ),
+    Run(
+        "C: GPT 1T",
+        functools.partial(gpt, 128, 25600, 160),
+        f"mesh pp=64 tp=8\n{MEGATRON}microbatches 512\npipeline pp",
+        512,
+        (512, 2048),
+        A100,
+        94.42,
+        fitted=False,
     ),
 )
 
