@@ -230,7 +230,7 @@ def _optimizer_state(
             tensor = torch.empty_like(parameter.detach(), dtype=dtype)
             part = sharded_like(shards, name, local_shard(tensor))
         else:
-            tensor = torch.empty(item.shape, dtype=item.dtype)
+            tensor = torch.empty(item.shape, dtype=item.dtype, device="cpu")
             part = whole_beside(shards, name, tensor)
         checkpoint.fill(part, item)
         state.setdefault(name, {})[key[3]] = tensor

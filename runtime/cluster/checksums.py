@@ -9,8 +9,6 @@ import torch
 from shardfx.runtime.transport.base import as_bytes
 
 _SAMPLE_ELEMENTS = 8192
-
-
 _CHUNK_BYTES = 1 << 24
 
 
@@ -31,5 +29,6 @@ def quick_checksum(tensor: torch.Tensor) -> str:
         return "not in host memory"
     if tensor.numel() > _SAMPLE_ELEMENTS:
         # An odd step, so that the sample does not keep to a few columns.
-        tensor = tensor.detach().take(torch.arange(0, tensor.numel(), tensor.numel() // _SAMPLE_ELEMENTS | 1))
+        step = tensor.numel() // _SAMPLE_ELEMENTS | 1
+        tensor = tensor.detach().take(torch.arange(0, tensor.numel(), step, device="cpu"))
     return checksum(tensor)

@@ -114,7 +114,8 @@ class FailureBreaker:
             # Gloo has no abort, but it closes all of a group's sockets when one receive times out.
             for member in () if group in on_gpu else sorted(members):
                 with contextlib.suppress(RuntimeError):
-                    group.recv([torch.empty(1)], member, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                    work = group.recv([torch.empty(1, device="cpu")], member, _UNUSED_TAG)
+                    work.wait(timedelta(milliseconds=1))
         if on_gpu:
             self.release_graphs()
             abort_together(on_gpu)

@@ -94,7 +94,8 @@ class CudaGraphRunner:
             where = " ".join(getattr(error, "__notes__", ()))
             raise RunError(
                 f"The step cannot be recorded as a CUDA graph: {error} {where}\n"
-                "An op that reads a value on the host cannot be replayed. Leave cuda_graphs out."
+                "An op that reads a value on the host cannot be replayed. Leave cuda_graphs out or, if it is "
+                "the experts' grouped matmul, compute in bf16."
             ) from error
         return _Recording(graph, places, [fixed[index] for index in self._copied], outputs, held)
 

@@ -169,7 +169,7 @@ def _finish(meeting: _Meeting, rank: int) -> list[torch.Tensor]:
 
 def _indices(cut: Cut, member: int) -> torch.Tensor:
     return torch.tensor(
-        [at for start, stop in cut.runs[member] for at in range(start, stop)], dtype=torch.int64
+        [at for start, stop in cut.runs[member] for at in range(start, stop)], dtype=torch.int64, device="cpu"
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -73,7 +74,8 @@ def assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | 
         region = storage.region(shards.mesh, holder)
         if region is not None and all(part.start < part.stop for part in region):
             holders.setdefault(repr(region), (holder, region))
-    whole = torch.empty(storage.shape, dtype=storage.dtype) if rank in (None, world.rank) else None
+    empty = functools.partial(torch.empty, dtype=storage.dtype, device="cpu")
+    whole = empty(storage.shape) if rank in (None, world.rank) else None
     pending, arrivals = PendingOps(group, activity), []
     for holder, region in holders.values():
         if holder == world.rank:
@@ -84,7 +86,7 @@ def assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | 
             else:
                 arrivals.append((region, part))
         elif world.rank == root:
-            part = torch.empty([run.stop - run.start for run in region], dtype=storage.dtype)
+            part = empty([run.stop - run.start for run in region])
             pending.receive(part, holder)
             arrivals.append((region, part))
     pending.land()

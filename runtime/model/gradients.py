@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Mapping
 
@@ -75,8 +74,8 @@ class Clipper:
         self._shards = shards
         mesh, world = shards.mesh, shards.world
         self._counted = {name for name, parameter in shards.parameters.items() if parameter.sharding.counted}
-        dtypes = (storage.dtype.to_real() for storage in shards.storage.values())
-        self._dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
+        wide = any(storage.dtype.to_real() == torch.float64 for storage in shards.storage.values())
+        self._dtype = torch.float64 if wide else torch.float32
         # Gathered, not reduced: that serves every kind of norm, and a NaN survives it.
         cut = Cut((1, world.size, 1), tuple(((rank, rank + 1),) for rank in range(world.size)))
         parcel = Parcel((world.size,), self._dtype, receive=cut)

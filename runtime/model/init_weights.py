@@ -148,7 +148,8 @@ class _StandIns(TorchFunctionMode):
             values: torch.Tensor = real.to("cpu", copy=True)
             return values
         if name in self._blank:
-            return torch.full(real.shape, float("nan") if real.is_floating_point() else 0, dtype=real.dtype)
+            blank = float("nan") if real.is_floating_point() else 0
+            return torch.full(real.shape, blank, dtype=real.dtype, device="cpu")
         self.in_roll_call = True
         with world.roll_call(f"init_weights, reading {name}"):
             pass

@@ -8,14 +8,20 @@ drift apart. So there the ranks take the maximum of such a gradient, which chang
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from shardfx.compiler.errors import first_few, warn
 from shardfx.compiler.ir.collectives import Collective, Exchange, Parcel
-from shardfx.compiler.ir.program import Program, Start
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.printing import bytes_text
+from shardfx.compiler.ir.program import Program, Start, Storage
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.transport.channel import Channel
+
+_WARNED_BYTES = 256 * 2**20
 
 
 class Replicas:
@@ -35,6 +41,8 @@ class Replicas:
             if port.kind == "grad" and axis not in safe[port.name] and self._mesh.size(axis) > 1:
                 self._values.setdefault((axis, storage[port.name].dtype), {})[port.name] = number
         self._channels: dict[tuple[str, ...], Channel] = {}
+        for (axis, _), numbers in self._values.items():
+            _warn_if_large(axis, {name: storage[name] for name in numbers}, self._mesh)
 
     def unify(self, values: list[Any]) -> None:
         """Given the program's values at its end."""
@@ -54,3 +62,15 @@ class Replicas:
             )
             self._channels[key] = Channel(self._world, exchange, group)
         return self._channels[key]
+
+
+def _warn_if_large(axis: str, copied: Mapping[str, Storage], mesh: Mesh) -> None:
+    """Nothing hides this all-reduce, and a plan does not list it."""
+    sizes = {name: it.layout(mesh).largest_numel(it.shape) * it.dtype.itemsize for name, it in copied.items()}
+    if (total_bytes := sum(sizes.values())) > _WARNED_BYTES:
+        largest = first_few(sorted(sizes, key=lambda name: -sizes[name]), 2)
+        warn(
+            f"Every rank along {axis} computes the same {bytes_text(total_bytes)} of gradients, and each "
+            f"call ends with an all-reduce that keeps them equal: {', '.join(largest)}. To save both, split "
+            f"the largest over {axis} with `param` statements."
+        )

@@ -29,14 +29,11 @@ class Rows:
         # Unless chunked: the index of the middle dim that each place in the rows has, and the reverse.
         self._sources = self._places = None
         if self.width and not cut.chunked:
-            starts, stops = (
-                torch.tensor([runs[0] if runs else (0, 0) for runs in cut.runs]).unsqueeze(2).unbind(1)
-            )
-            sources = starts + torch.arange(self._share)
+            bounds = torch.tensor([runs[0] if runs else (0, 0) for runs in cut.runs], device="cpu")
+            starts, stops = bounds.unsqueeze(2).unbind(1)
+            sources = starts + torch.arange(self._share, device="cpu")
             filled = (sources < stops).view(-1).nonzero().view(-1)
-            places = torch.zeros(self._middle, dtype=torch.int64).index_put(
-                (sources.view(-1)[filled],), filled
-            )
+            places = filled.new_zeros(self._middle).index_put((sources.view(-1)[filled],), filled)
             self._sources = sources.view(-1).clamp(max=self._middle - 1).to(device, non_blocking=True)
             self._places = places.to(device, non_blocking=True)
 

@@ -88,7 +88,8 @@ class _Timer:
 
     def matmul(self, size: int, dtype: torch.dtype = torch.float32) -> Work:
         # Random, since a GPU multiplies zeros with less power, and so faster.
-        left, right = torch.randn(2, size, size, generator=torch.Generator()).to(self.device, dtype)
+        drawn = torch.randn(2, size, size, generator=torch.Generator(), device="cpu")
+        left, right = drawn.to(self.device, dtype)
         return lambda: left @ right
 
     def addition(self, numel: int) -> Work:

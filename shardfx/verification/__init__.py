@@ -154,7 +154,7 @@ class _Gap:
 
 
 def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def _differences(found: Tensor, expected: Tensor) -> Tensor:
@@ -166,7 +166,7 @@ def _scale(tensor: Tensor) -> float:
     """The largest finite magnitude. Integers have none, because they must be equal."""
     if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0.0
-    return float(tensor.abs().nan_to_num(0, 0).max())
+    return float(_wide(tensor).abs().nan_to_num(0, 0).max())
 
 
 def _largest_gap(port: Port, expected: Values, ranks: list[dict[Port, Tensor]], compiled: Compiled) -> _Gap:

@@ -1,12 +1,17 @@
 """What scripts do with parameters and gradients between steps."""
 
+import re
+import warnings
+
 import pytest
 import torch
 from torch import nn
 
+import shardfx
 from tests.cuda.calls import logged
 from tests.cuda.jobs import one_rank_of
-from tests.support.habits import FSDP, PIPELINE_FSDP, X, Y, compiled
+from tests.support import ranks
+from tests.support.habits import FSDP, PIPELINE_FSDP, X, Y, compiled, network, values
 
 
 @pytest.mark.parametrize("spec", [FSDP, PIPELINE_FSDP], ids=["fsdp", "pipeline"])
@@ -25,3 +30,31 @@ def test_torch_s_clipping_and_adamw_take_one_collective_and_never_wait_for_the_d
             assert whole(X.cuda()).is_cuda and model[0].weight.is_cuda
     assert len(calls.of("nccl")) == 1 and not calls.of("sync")
     assert calls.of("kernel", "multi_tensor_apply")
+
+
+def under_a_default_device(folder):
+    model, rows = network(), (values(4096, 6), values(4096, 1))
+    with torch.device("cuda"):
+        model, sharded = compiled(FSDP, model, example=rows)
+        optimizer = torch.optim.AdamW(model.parameters())
+        sharded.forward_backward(*rows)
+        optimizer.step()
+        shardfx.save(folder, sharded, optimizer)
+        shardfx.load(folder, sharded, optimizer)
+        wholes = [*sharded.full_state_dict().values(), *sharded.full_grads().values()]
+    return {it.device.type for it in wholes}
+
+
+def test_what_belongs_in_host_memory_stays_there_when_the_default_device_is_the_gpu(tmp_path):
+    assert ranks.run(2, under_a_default_device, tmp_path / "checkpoint") == [{"cpu"}] * 2
+
+
+@pytest.mark.parametrize(("layout", "warned"), [("(_, _)", 1), ("(tp, _)", 0)])
+def test_a_large_gradient_that_ranks_repeat_gets_a_warning(layout, warned):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(2**17, 1024), nn.Linear(1024, 8))
+    with one_rank_of(2), warnings.catch_warnings(record=True, action="always") as caught:
+        spec, tokens = f"mesh tp=2\nparam 0.weight {layout}", torch.zeros(4, dtype=torch.long)
+        shardfx.compile(model, spec, loss=lambda model, x: model(x).sum(), example=(tokens,))
+    found = [it for it in caught if re.search(r"512 MiB of gradients.*0\.weight", str(it.message))]
+    assert len(found) == warned

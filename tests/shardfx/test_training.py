@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.support import parity
+import shardfx
+from tests.support import parity, ranks
 from tests.support.models import build
 
 MODELS = {
@@ -166,3 +167,27 @@ def strided():
 
 def test_a_fused_optimizer_is_right_on_parameters_that_are_not_contiguous():
     parity.check(strided, FSDP, 2)
+
+
+class Quantized(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.frozen = nn.Parameter(torch.randn(8, 7).to(torch.float8_e4m3fn), requires_grad=False)
+        self.register_buffer("offset", torch.randn(7).to(torch.float8_e5m2))
+
+    def forward(self, x):
+        return (super().forward(x) @ self.frozen.float() + self.offset.float()).square().mean()
+
+
+def with_float8(spec):
+    torch.manual_seed(0)
+    model, x = Quantized(), torch.randn(4, 8)
+    assert shardfx.verify(model, spec, example=(x,)).ok
+    (loss := model(x)).backward()
+    norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    sharded = shardfx.compile(model, spec)
+    torch.testing.assert_close((sharded.forward_backward(x), sharded.clip_grad_norm_(1.0)), (loss, norm))
+
+
+def test_frozen_float8_weights_train_their_neighbours():
+    ranks.run(2, with_float8, "mesh dp=2\ninput ** (dp, ...)\nfsdp dp")

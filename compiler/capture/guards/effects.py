@@ -30,7 +30,7 @@ class Unkept(Tensor):
     @staticmethod
     def like(fake: Tensor, path: str) -> Unkept:
         shape = [size if isinstance(size, int) else size.node.hint for size in fake.shape]
-        made = torch.zeros((), dtype=fake.dtype).expand(shape).as_subclass(Unkept)
+        made = torch.zeros((), dtype=fake.dtype, device="cpu").expand(shape).as_subclass(Unkept)
         made.path = path
         return made
 

@@ -170,7 +170,7 @@ cudaError_t cudaMemsetAsync(void* memory, int value, size_t bytes, cudaStream_t 
   return noted("kernel", "memset", stream);
 }
 
-// Kernels: torch's own come through the runtime, and Triton's and the jiterator's through the driver.
+// Kernels: torch's own come through the runtime, and Triton's through the driver. The jiterator's, like erfinv, crash.
 
 void** __cudaRegisterFatBinary(void*) { return (void**)new_handle(); }
 void __cudaRegisterFunction(void**, const char* stub, char*, const char* name) { kernel_names[stub] = name; }
