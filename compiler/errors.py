@@ -25,6 +25,10 @@ class CompileError(ShardfxError):
     """A model that cannot be compiled to give one process's numbers."""
 
 
+class MixesSamples(CompileError):
+    """A model that cannot run in microbatches."""
+
+
 class RunError(ShardfxError):
     """Ranks that disagree, or that stopped answering."""
 

@@ -220,6 +220,8 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 # The code that every call of a module passes through, with the module as `self`.
 MODULE_CALL = nn.Module._call_impl.__code__
+# The same for `to`, `cuda`, `float` and their kin.
+MODULE_CONVERSION = nn.Module._apply.__code__
 
 # These read a module's `__dict__`.
 module_tables = operator.itemgetter("_parameters", "_buffers", "_modules")

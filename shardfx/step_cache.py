@@ -13,7 +13,9 @@ from shardfx.compiler.capture import Call, Signature, bind, signature
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.capture.guards.guard import Guard
 from shardfx.compiler.capture.subclasses import plain
+from shardfx.compiler.errors import warn
 from shardfx.compiler.ir.graph import Port
+from shardfx.compiler.ir.printing import bytes_text
 from shardfx.compiler.ir.program import HOST_KEY, Program
 from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode, Trace
@@ -35,6 +37,7 @@ from shardfx.shapes.domain import Domain, Lengths, lengths_of
 from shardfx.shapes.programs import Entry, Programs
 
 _BYTES_A_NODE = 12_000  # of Python objects, in all the graphs that a step keeps for each node of its trace
+_WARNED_UPLOAD_BYTES = 4 * 2**20
 
 
 @dataclass(eq=False)
@@ -177,6 +180,8 @@ class StepCache:
             trace = compiled.trace
             roll.facts += [constant_facts(trace), _plan_facts(program, self.guarding.state.describe())]
         self.guarding.compiled()
+        if world.device.type != "cpu":
+            _warn_of_uploads(trace, program)
         plan = Plan(compiled.partition)
         if call.mode in WITH_LOSS:  # only a plan needs the passes' graphs, and can make them again
             plan, program = Plan(compiled.partition.request), replace(program, graph=fx.Graph())
@@ -218,6 +223,18 @@ class StepCache:
         else:
             tensor = call_key(self.seed, self.counter)
         return self.shards.world.upload(plain(tensor))
+
+
+def _warn_of_uploads(trace: Trace, program: Program) -> None:
+    read = (trace.constants.get(port.name) for port in program.inputs if port.kind == "constant")
+    on_host = [it for it in read if it is not None and it.is_cpu]
+    if (total_bytes := sum(it.nbytes for it in on_host)) > _WARNED_UPLOAD_BYTES:
+        largest = max(on_host, key=lambda it: it.nbytes)
+        warn(
+            f"The step reads {bytes_text(total_bytes)} of tensors in host memory that are no inputs, so each "
+            f"call copies them to the GPU. The largest has the shape {list(largest.shape)}. Register them "
+            "as buffers, or move them to this rank's GPU before the call."
+        )
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -30,7 +31,12 @@ from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, HostInt
 from shardfx.compiler.ir.trace import WITH_BACKWARD, WITH_LOSS, Trace
 from shardfx.compiler.spec import Spec
+from shardfx.compiler.torch_private import MODULE_CONVERSION
 
+_CONVERTS = (
+    "this moves or casts a module inside the step. Remove it: shardfx puts the model on its device, and any "
+    "other module belongs there before the first call."
+)
 _UNTRACEABLE = (
     "If the model runs in plain PyTorch, write this line with torch ops alone, "
     "or wrap it in a torch.library.custom_op that has a fake implementation."
@@ -148,9 +154,12 @@ def _running(
             except (PlacedError, SpecError):
                 raise
             except CompileError as error:
-                raise refusal(step.origins.of_error(error), str(error)) from None
+                message = _CONVERTS if _converts_a_module(error) else str(error)
+                raise refusal(step.origins.of_error(error), message) from None
             except Exception as error:
                 origin = step.origins.of_error(error)
+                if _converts_a_module(error):
+                    raise refusal(origin, _CONVERTS) from error
                 advice = _UNTRACEABLE
                 if isinstance(error, TypeError) and not origin.file:
                     advice = _LOSS_CALL if loss is not None and call.mode in WITH_LOSS else _MODEL_CALL
@@ -162,3 +171,7 @@ def _running(
         raise CompileError(str(error)) from error.__cause__
     finally:
         original.restore()
+
+
+def _converts_a_module(error: Exception) -> bool:
+    return any(frame.f_code is MODULE_CONVERSION for frame, _ in traceback.walk_tb(error.__traceback__))

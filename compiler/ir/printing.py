@@ -82,9 +82,9 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
-def numberless(name: str) -> str:
-    """The pattern for a name in any block: `layers.*.mlp` for `layers.3.mlp`."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+def numberless(name: str, count: int = 0) -> str:
+    """The pattern for a name in any block: `layers.*.mlp` for `layers.3.mlp`. `count` limits the stars."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name, count=count)
 
 
 def _scaled(value: float, step: int, units: Sequence[str]) -> str:

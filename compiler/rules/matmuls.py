@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.effects import declare
-from shardfx.compiler.ir.graph import argument
+from shardfx.compiler.ir.graph import argument, argument_names
 from shardfx.compiler.rules.builders import aten, compacting, dims, relate, shape_of
 from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.table import expansion, rule
@@ -72,7 +72,8 @@ def distances(node: fx.Node) -> Rule:
 
 @rule(aten._cdist_backward.default)
 def distances_backward(node: fx.Node) -> Rule:
-    local = compacting("grad", "x1", "x2", "cdist")
+    # The first is `grad` in torch 2.13, and `grad_output` in 2.14.
+    local = compacting(argument_names(node.target)[0], "x1", "x2", "cdist")
     return Rule.parse(node, "... m n, ... m _, ... n _, ... m n -> ... m _", local=local)
 
 

@@ -228,7 +228,7 @@ class Spec:
     def build_mesh(self, world_size: int | None) -> Mesh:
         """The mesh for `world_size` ranks. None accepts the size that the spec gives."""
         mesh, fixed = self.mesh, math.prod(size or 1 for size in self.mesh.sizes)
-        if world_size is not None and not 1 <= world_size <= MAX_RANKS:
+        if world_size is not None and world_size not in range(1, MAX_RANKS + 1):
             raise mesh.span.error(f"the world size must be from 1 to {MAX_RANKS}, not {world_size}")
         if None not in mesh.sizes:
             if world_size not in (None, fixed):
@@ -249,7 +249,7 @@ class Spec:
                 f"this mesh needs a multiple of {fixed} ranks, but the world size is {world_size}",
                 "Change the number of ranks, or the sizes.",
             )
-        return Mesh(mesh.axes, tuple(size or world_size // fixed for size in mesh.sizes))
+        return Mesh(mesh.axes, tuple(size or int(world_size) // fixed for size in mesh.sizes))
 
     def __str__(self) -> str:
         statements = [

@@ -46,13 +46,21 @@ _DERIVATIVES: dict[Any, Any] = {
 
 def tile_head(graph: fx.Graph, parts: int, device: torch.device) -> None:
     """`parts` is the number of ranks and microbatches that the rows will be split over."""
-    limit = HOST_LIMIT_BYTES if device.type == "cpu" else DEVICE_LIMIT_BYTES
     for node in body(graph):
-        if node.target is aten.nll_loss_forward.default and argument(node, "weight") is None:
-            large = 4 * math.prod(map(hint, shape(node.all_input_nodes[0]))) > limit * parts
-            if large and (match := _match(node)):
-                _rewrite(match)
+        if logit_bytes(node) > limit_bytes(device) * parts and (match := _match(node)):
+            _rewrite(match)
     remove_dead(graph)
+
+
+def limit_bytes(device: torch.device) -> int:
+    return HOST_LIMIT_BYTES if device.type == "cpu" else DEVICE_LIMIT_BYTES
+
+
+def logit_bytes(node: fx.Node) -> int:
+    """In float32, if this is a loss without class weights, and else 0."""
+    if node.target is not aten.nll_loss_forward.default or argument(node, "weight") is not None:
+        return 0
+    return 4 * math.prod(map(hint, shape(node.all_input_nodes[0])))
 
 
 @dataclass

@@ -35,17 +35,17 @@ class Candidate(NamedTuple):
     recomputed: Recomputed
 
     @property
+    def mesh(self) -> tuple[int, ...]:
+        return self[:6]
+
+    @property
     def sizes(self) -> dict[str, int]:
-        return dict(zip(self._fields[:6], self[:6], strict=True))
+        return dict(zip(self._fields, self.mesh, strict=False))
 
     @property
     def kind(self) -> tuple[object, ...]:
         """Equal where the formula for memory is wrong alike."""
         return self.pp > 1 and self.schedule, self.stage, self.recomputed
-
-    def is_usual(self, world_size: int) -> bool:
-        """Whether this is FSDP over all ranks."""
-        return self.dp * self.ep == world_size and self.stage == 3
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def candidates(
         return [size for size in chosen if isinstance(size, int) and left % size == 0]
 
     host = hardware.ranks_per_host
-    for tp in sizes("tp", host if model.tensor_share else 1, world_size):
+    for tp in sizes("tp", host if model.tensor_share or model.split_bytes else 1, world_size):
         for ep in sizes("ep", model.experts or 1, world_size // tp):
             for cp in sizes("cp", model.tokens // 1024 or 1, world_size // tp // ep):
                 for pp in sizes("pp", model.layers or 1, world_size // tp // ep // cp):
@@ -110,8 +110,15 @@ def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
     rows = math.ceil(model.rows * it.cp / data)  # of the busiest rank
     share, piece = (own / model.rows / it.cp for own in (rows, math.ceil(rows / count)))
     narrowed = 1 - model.tensor_share * (1 - 1 / it.tp)
-    compute = model.seconds[it.recomputed] * narrowed * share / it.pp
-    compute = max(compute, count * model.launches[it.recomputed] / it.pp * hardware.launch_us * 1e-6)
+    tiled = model.logit_bytes > model.untiled_bytes * data * count
+    dense_bytes, largest_bytes = model.dense_bytes(it.tp)
+    expert_bytes = model.expert_bytes / it.tp
+    held = (dense_bytes + expert_bytes / it.ep) / it.pp
+    launching = model.launches[it.recomputed] * hardware.launch_us * 1e-6
+    work = model.seconds[it.recomputed] + tiled * model.head_seconds - launching
+    # Each microbatch launches every kernel, reads the weights, and reads and writes their gradients.
+    reading = (count - 1) * held * (1 + 2 * model.trainable_share) / (hardware.memory_gb_per_s * 1e9)
+    compute = (work * narrowed * share + count * launching) / it.pp + reading
 
     def traffic(total_bytes: float, size: int, stride: int, rings: float) -> float:
         """`rings` gathers or scatters of `total_bytes` in all, over ranks that are `stride` apart."""
@@ -127,13 +134,12 @@ def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
     exposed += traffic(2 * passes * model.routed_bytes * own, it.ep, it.tp, 2 * rings)
     exposed += traffic(stream * it.cp / 2, it.cp, it.tp * it.ep, 2 * rings)
 
-    held = (model.dense_bytes + model.expert_bytes / it.ep) / (it.tp * it.pp)
     shards = it.dp * it.cp * it.ep if it.stage else 1
     gathers, scatters = {0: (1, 1), 1: (1, 1), 2: (1, count), 3: (2 * count, count)}[it.stage]
     times = gathers * (model.cast_share if it.stage else 1) + scatters * model.trainable_share
-    moved, over, trips = times / (it.tp * it.pp), shards if it.stage else data, (gathers + scatters) * layers
-    weights = traffic(moved * model.dense_bytes, over, it.tp, trips)
-    weights += traffic(moved * model.expert_bytes / it.ep, over // it.ep, it.tp * it.ep, trips)
+    moved, over, trips = times / it.pp, shards if it.stage else data, (gathers + scatters) * layers
+    weights = traffic(moved * dense_bytes, over, it.tp, trips)
+    weights += traffic(moved * expert_bytes / it.ep, over // it.ep, it.tp * it.ep, trips)
     weights += traffic(
         2 * held * model.trainable_share / shards, it.rep if it.stage else 1, it.tp * shards, 2
     )
@@ -143,14 +149,15 @@ def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
 
     bubble = (it.pp - 1) / count / {"zero_bubble": 3, "zbv": 4, "interleaved": 2}.get(it.schedule, 1)
     # No stage holds less than its largest weight, which may be an embedding.
-    held = max(held, model.largest_bytes / it.tp)
-    stage_bytes = max((model.dense_bytes + model.expert_bytes) / it.pp, model.largest_bytes)
-    stored = stage_bytes / (it.tp * shards) if it.stage else held
+    held = max(held, largest_bytes)
+    stored = max((dense_bytes + expert_bytes) / it.pp, largest_bytes) / shards if it.stage else held
     # Weight gradients that are put off keep their operands, recomputed or not.
     put_off = it.pp > 1 and it.schedule in ("zero_bubble", "zbv")
     kept = model.kept_bytes["" if put_off else it.recomputed] * narrowed * piece / it.pp
     kept *= min(count, it.pp) * (1.5 if it.schedule == "interleaved" else 1)
     whole = {0: 0, 1: model.cast_share + model.trainable_share, 2: model.cast_share, 3: 3 / layers}[it.stage]
-    passing = model.passing_bytes * narrowed * piece
+    passing = max(model.passing_bytes, 0 if tiled else 2 * model.logit_bytes) * narrowed * piece
     state = stored * (1 + 3 * model.trainable_share)
-    return Estimate((compute + exposed) * (1 + bubble), state + whole * held + kept + passing)
+    optimizer = 7 * stored * model.trainable_share / (hardware.memory_gb_per_s * 1e9)
+    peak_bytes = state + whole * held + model.input_bytes + kept + passing
+    return Estimate((compute + exposed) * (1 + bubble) + optimizer, peak_bytes)

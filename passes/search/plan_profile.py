@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import fx
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.op_cost import compute_seconds, flops, is_compute
+from shardfx.compiler.cost.op_cost import compute_seconds, flops, is_compute, is_fused_away
 from shardfx.compiler.ir.graph import (
     body,
     info,
@@ -30,6 +31,7 @@ from shardfx.compiler.ir.queries import (
 from shardfx.compiler.ops.attention import ATTENTION
 from shardfx.compiler.ops.grouped import GROUPED_MM
 from shardfx.compiler.ops.routing import DISPATCH
+from shardfx.passes.prepare.tile_head import limit_bytes, logit_bytes
 from shardfx.passes.search.plan_tensor import TensorPlan
 
 
@@ -40,9 +42,10 @@ class Profile:
     layer_names: tuple[str, ...]
     expert_names: tuple[str, ...]  # the parameters with a matrix for each expert
     experts: int
-    dense_bytes: int  # of the other parameters
     expert_bytes: int
-    largest_bytes: int  # of one dense parameter
+    # The size of each other parameter, by whether tensor parallelism splits it.
+    split_bytes: tuple[int, ...]
+    whole_bytes: tuple[int, ...]
     trainable_share: float
     cast_share: float  # the size of a weight as it is computed with, over that as it is stored
     tensor_share: float  # of the time, that tensor parallelism splits
@@ -50,6 +53,10 @@ class Profile:
     stream_bytes: int  # of what one layer hands to the next, over all layers
     routed_bytes: int  # of the rows that go to experts, over all layers
     passing_bytes: int  # of one layer's activations, which backward needs at once
+    input_bytes: int  # every rank is passed the whole batch
+    logit_bytes: int
+    untiled_bytes: int  # the most logits that a rank computes at once
+    head_seconds: float  # of the product that tiles compute again
     # On one rank, by what is recomputed.
     seconds: Mapping[str, float]
     launches: Mapping[str, int]
@@ -59,10 +66,26 @@ class Profile:
     def layers(self) -> int:
         return len(self.layer_names)
 
+    def dense_bytes(self, tp: int) -> tuple[float, float]:
+        """What one of `tp` ranks has of the parameters that are no experts: of all, and of the largest."""
+        return (
+            sum(self.split_bytes) / tp + sum(self.whole_bytes),
+            max(max(self.split_bytes, default=0) / tp, max(self.whole_bytes, default=0)),
+        )
 
-def profile(graph: fx.Graph, rows: int, tensor: TensorPlan, hardware: Hardware) -> Profile:
+
+def profile(
+    graph: fx.Graph,
+    rows: int,
+    tensor: TensorPlan,
+    narrowed: Collection[str],
+    hardware: Hardware,
+    device: torch.device,
+) -> Profile:
+    """`narrowed` are the parameters that are split over the tensor axis."""
     nodes, dependencies, bases = body(graph), Dependencies.of(graph), memory_bases(graph)
     seconds = {node: compute_seconds(node, hardware) for node in nodes if is_compute(node)}
+    kernels = {node for node in seconds if not (hardware.fusion and is_fused_away(node))}
     forward = [node for node in nodes if phase(node) == "forward" and not dependencies.is_weight(node)]
     readers = (node for node in nodes if phase(node) == "backward" and not info(node).port)
     saved = {bases[value] for node in readers for value in node.all_input_nodes}.intersection(forward)
@@ -86,6 +109,7 @@ def profile(graph: fx.Graph, rows: int, tensor: TensorPlan, hardware: Hardware) 
     params = {name: node for node in placeholders(graph) if (name := parameter_behind(node))}
     grouped = [node.args[1] for node in forward if node.target is GROUPED_MM]
     experts = {name: params[name] for it in grouped if (name := parameter_under(it))}  # type: ignore[arg-type]
+    dense = {name: _bytes(node) for name, node in params.items() if name not in experts}
     all_bytes, expert_bytes = (sum(map(_bytes, it.values())) for it in (params, experts))
     trained = sum(_bytes(it) for it in outputs(graph) if (port := info(it).port) and port.kind == "grad")
     used = sum(min([_bytes(it), *map(_bytes, filter(is_cast, it.users))]) for it in params.values())
@@ -98,9 +122,9 @@ def profile(graph: fx.Graph, rows: int, tensor: TensorPlan, hardware: Hardware) 
         layer_names=tuple(dict.fromkeys(filter(None, (info(node).layer for node in forward)))),
         expert_names=tuple(experts),
         experts=min((shape(node)[0] for node in experts.values()), default=0),
-        dense_bytes=all_bytes - expert_bytes,
         expert_bytes=expert_bytes,
-        largest_bytes=max((_bytes(it) for name, it in params.items() if name not in experts), default=0),
+        split_bytes=tuple(size for name, size in dense.items() if name in narrowed),
+        whole_bytes=tuple(size for name, size in dense.items() if name not in narrowed),
         trainable_share=trained / all_bytes,
         cast_share=used / all_bytes,
         tensor_share=split / sum(seconds.values()),
@@ -108,10 +132,16 @@ def profile(graph: fx.Graph, rows: int, tensor: TensorPlan, hardware: Hardware) 
         stream_bytes=sum(map(_bytes, stream)),
         routed_bytes=sum(_bytes(node) for node in forward if node.target is DISPATCH),
         passing_bytes=max(by_layer.values(), default=0),
+        input_bytes=sum(
+            _bytes(it) for it in placeholders(graph) if (port := info(it).port) and port.kind == "input"
+        ),
+        logit_bytes=max(map(logit_bytes, forward), default=0),
+        untiled_bytes=limit_bytes(device),
+        head_seconds=max((seconds[it] for it in forward if flops(it) and it not in layered), default=0),
         seconds={
             key: sum(seconds.values()) + sum(seconds.get(it, 0) for it in more) for key, more in again.items()
         },
-        launches={key: len(seconds) + len(more & seconds.keys()) for key, more in again.items()},
+        launches={key: len(kernels) + len(more & kernels) for key, more in again.items()},
         kept_bytes={key: sum(held.get(it, 0) for it in values) for key, values in kept.items()},
     )
 

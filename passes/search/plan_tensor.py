@@ -46,6 +46,8 @@ _MOST_SUMS = 2
 _WHOLE_SHARE = 0.25
 # The FLOPs that a rank must save for each element that it sends, for a split to pay between a host's GPUs.
 _PAYING_FLOPS = 1500
+# An embedding with so many elements is split to save memory, even if it is no product's vocabulary.
+_LARGE_TABLE = 2**24
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,8 @@ class TensorPlan:
 def plan_tensor(
     prepared: fx.Graph, size: int, device: torch.device, fixed: Collection[str] = ()
 ) -> TensorPlan:
-    """For an axis of `size` ranks. The parameters `fixed` have layouts already, and get no other."""
-    graph = _forward(prepared, device)
+    """For an axis of `size` ranks. The parameters `fixed` cannot be split over it."""
+    graph = forward_graph(prepared, device)
     params = [
         node for node in placeholders(graph) if node.users and parameter_behind(node) not in (None, *fixed)
     ]
@@ -72,9 +74,14 @@ def plan_tensor(
         for param in params:
             trials.split_alone(param)
     dims = {str(parameter_behind(it)): found for it in params if (found := trials.dim_of(it)) is not None}
+    split = (
+        op
+        for op in trials.state.ops
+        if op.uses(_AXIS) or any(parameter_behind(it) in dims for it in op.operands)
+    )
     return TensorPlan(
         dims,
-        frozenset(info(op.node).origin.position for op in trials.state.ops if op.uses(_AXIS)),
+        frozenset(info(op.node).origin.position for op in split),
         sum(tensor_type(it).nbytes for it in trials.sums),
         tuple(dict.fromkeys(filter(None, (info(it).layer for it in trials.sums)))),
     )
@@ -138,7 +145,9 @@ class _Trials:
         for op, index in self.state.users[value]:
             own = {dim for dim, _ in op.splits(op.rule.operands[index])}
             found |= self._wanted(op.node) if is_cast(op.node) else own
-            if op.node.target is torch.ops.aten.embedding.default and shape(value)[0] in self._vocabularies:
+            if op.node.target is torch.ops.aten.embedding.default and (
+                shape(value)[0] in self._vocabularies or (not own and _numel(value) >= _LARGE_TABLE)
+            ):
                 found.add(0)
         return found
 
@@ -164,7 +173,7 @@ class _Trials:
         )
 
 
-def _forward(prepared: fx.Graph, device: torch.device) -> fx.Graph:
+def forward_graph(prepared: fx.Graph, device: torch.device) -> fx.Graph:
     """A copy of the forward pass in which no bias stops a product's contraction from being split."""
     graph = copy_graph(prepared)
     graph.output_node().args = (tuple(node for node in outputs(graph) if phase(node) == "forward"),)

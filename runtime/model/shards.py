@@ -122,7 +122,7 @@ class Shards:
             self._blank.pop(name, None)
 
     def check(self) -> None:
-        """Raise unless the model still holds these shards, and all have values."""
+        """Raise unless the model still holds these shards as they were made, and all have values."""
         if self.is_lent:
             raise RunError("Inside `with sharded.unsharded() as model:`, call `model`, and not `sharded`.")
         if unfilled := self.unfilled():
@@ -136,9 +136,15 @@ class Shards:
             for table, key in self.members[name].slots:
                 if table.get(key) is not parameter:
                     raise RunError(_REPLACED.format(name=name))
+            shard = local_shard(parameter)
+            if shard.dtype != self.storage[name].dtype or shard.device != self.world.device:
+                raise RunError(
+                    f"{name} has become {shard.dtype} on {shard.device}. Convert the model before "
+                    "shardfx.compile, and choose the device with its `device` argument."
+                )
 
     def check_structure(self) -> None:
-        """Raise if parameters were added, moved, converted or hooked. This is too slow for every step."""
+        """Raise if parameters were added, replaced or hooked. This is too slow for every step."""
         for name, parameter in self.model.named_parameters():
             if name not in self.members:
                 raise RunError(
@@ -148,12 +154,6 @@ class Shards:
                 raise RunError(_REPLACED.format(name=name))
         for name, own in self.parameters.items():
             check_no_hooks(name, own)
-            shard = local_shard(own)
-            if shard.dtype != self.storage[name].dtype or shard.device != self.world.device:
-                raise RunError(
-                    f"{name} has become {shard.dtype} on {shard.device}. Convert the model before "
-                    "shardfx.compile, and choose the device with its `device` argument."
-                )
 
     def _distribute(self, originals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         world = self.world

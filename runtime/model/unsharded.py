@@ -107,6 +107,8 @@ def _write_back(shards: Shards, root: int) -> None:
                 whole.copy_(own)
             shards.grid.broadcast(axes, f"writing back {name}", whole, root)
             if name in buffers:
+                if own.device != world.device:  # the block has moved the model
+                    member.set(own := own.to(world.device))
                 write_buffer(own, whole)
             else:
                 shards.local(name).copy_(shards.parameters[name].sharding.cut(whole))

@@ -24,6 +24,11 @@ def data_shards(spec: Spec, world_size: int) -> list[int]:
     return [mesh.index(data_axes(spec), mesh.coordinates(rank)) for rank in range(world_size)]
 
 
+def needs_example(spec: Spec) -> bool:
+    """Whether the graph decides where parameters are stored."""
+    return bool(spec.pipeline or spec.tensor)
+
+
 class _Called(BaseException):
     """Ends a step at its first call of the model. The step's own handlers do not catch it."""
 
@@ -46,7 +51,7 @@ def first_call(
         for hook in hooks:
             hook.remove()
     raise CompileError(
-        "A pipeline is planned from the step's first call of the model, but the step made none. Call the "
+        "This spec is planned from the step's first call of the model, but the step made none. Call the "
         "model as model(...), and not as model.forward(...)."
     )
 

@@ -26,6 +26,7 @@ from torch.distributed.tensor import DTensor
 
 from shardfx import checkpoints
 from shardfx.compiler.capture.call import positional_names
+from shardfx.compiler.capture.on_host import OnHost
 from shardfx.compiler.errors import CompileError, RunError
 from shardfx.compiler.spec import load_spec
 from shardfx.compiler.torch_private import own_parameters, redirect_calls
@@ -132,7 +133,7 @@ class ShardfxStrategy(DDPStrategy):
             return compile(
                 network,
                 self.spec,
-                example=self._example(trainer, network) if self.spec.pipeline else None,
+                example=self._example(trainer, network) if common.needs_example(self.spec) else None,
                 backend=self._backend,
                 device=self.root_device,
                 local_inputs=True,
@@ -155,7 +156,8 @@ class ShardfxStrategy(DDPStrategy):
             batch = self.precision_plugin.convert_input(batch)
             method = getattr(self._module, step)
             arguments = (batch, 0)[: len(inspect.signature(method).parameters)]
-            callee, args, kwargs = common.first_call(lambda: method(*arguments), self._callees)
+            with OnHost():  # where the weights still are, whatever `self.device` says
+                callee, args, kwargs = common.first_call(lambda: method(*arguments), self._callees)
         # The ranks' first batches may differ, since no sampler is in place yet.
         return self.broadcast(network.aim(self._callees[callee], args, kwargs))
 

@@ -62,6 +62,11 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         rivals = {name: getattr(args, name) for name in ("fsdp", "deepspeed", "parallelism_config")}
         if rival := next((name for name, value in rivals.items() if value), None):
             raise CompileError(f"The spec says how the model is split, so leave out the argument {rival}.")
+        if args.bf16_full_eval or args.fp16_full_eval:
+            raise CompileError(
+                "Sharded weights keep their dtype, so leave out bf16_full_eval and fp16_full_eval. "
+                "With bf16 or fp16, evaluation runs under autocast."
+            )
         if args.n_gpu > 1:
             raise CompileError(f"This process sees {args.n_gpu} GPUs. Start one for each, with torchrun.")
         if args.train_sampling_strategy == "batch_rebalance" and len(set(indices)) < len(indices):
@@ -94,7 +99,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self.sharded
 
     def _compile(self) -> ShardedModel:
-        before, example = dict(self.model.named_parameters()), self._example() if self.spec.pipeline else None
+        before = dict(self.model.named_parameters())
+        example = self._example() if common.needs_example(self.spec) else None
         with self.accelerator.autocast():
             sharded = compile(
                 self.model,

@@ -7,9 +7,9 @@ one process's like those of any spec.
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,23 +18,23 @@ from torch import nn
 
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.errors import CompileError, SpecError
+from shardfx.compiler.errors import CompileError, MixesSamples, SpecError
 from shardfx.compiler.ir.printing import bytes_text
 from shardfx.compiler.ir.trace import Mode
-from shardfx.compiler.spec import Spec, load_spec
+from shardfx.compiler.spec import Pipeline, Spec, load_spec
 from shardfx.compiler.spec.values import AUTO_AXES
 from shardfx.frontend import Arguments, split_example
 from shardfx.passes.search.plan_candidates import Candidate, Estimate, candidates, estimate
 from shardfx.passes.search.plan_profile import profile
+from shardfx.passes.search.plan_rows import plan_rows
 from shardfx.planning import Plan, planned_device
 from shardfx.searching import statements
+from shardfx.searching.shortlist import Shortlist
 from shardfx.searching.subject import Subject
 
 # Full plans are made of about so many nodes in all. Counting nodes and not seconds keeps the ranks agreed.
 _PLANNED_NODES = 50_000
 _FEWEST_PLANS, _MOST_PLANS = 3, 12
-# A candidate whose estimate is this many times the memory is not worth a plan.
-_HOPELESS = 1.3
 
 
 def search(
@@ -98,56 +98,48 @@ class Search:
         self._subject, self._world_size, self._hardware = subject, world_size, hardware
         self._progress = progress
         self._inputs = {name: tuple(it.shape) for name, it in subject.call.tensors.items() if it.dim()}
-        rows = Counter(sizes[0] for sizes in self._inputs.values() if sizes[0] > 1).most_common(1)
-        self._profile = profile(subject.graph, rows[0][0] if rows else 1, subject.tensor_plan(2), hardware)
+        self._rows, tensor = plan_rows(subject.graph, self._inputs, subject.device), subject.tensor_plan(2)
+        narrowed = {*tensor.dims, *(name for name, is_split in subject.stated.items() if is_split)}
+        self._profile = profile(subject.graph, self._rows.size, tensor, narrowed, hardware, subject.device)
+        self._mixes_samples = False
         self.planned: list[Plan] = []  # whether they fit or not
         self._refusal: Exception | None = None
 
     def best(self) -> list[Plan]:
-        hardware, left = self._hardware, self._estimates(self._world_size)
+        shortlist = Shortlist(self._estimates(self._world_size), self._hardware)
         wanted = max(_FEWEST_PLANS, min(_MOST_PLANS, _PLANNED_NODES // len(self._subject.graph.nodes)))
-        fitting, meshes = list[Plan](), Counter[tuple[int, ...]]()
-        errors = dict[object, float]()  # a kind's plan over its estimate, where that has misled
         for attempt in range(1, 2 * wanted + 1):
-            if not left or (attempt > wanted and fitting):
+            # The second plan is of what most people would write, so that the result is never worse.
+            chosen = shortlist.next(self._is_usual if attempt == 2 else None)
+            if chosen is None or (attempt > wanted and shortlist.fitting):
                 break
-            likely = _likely(left, errors, hardware)
-            # The second plan is of what most people would write, so that the result is never worse. After
-            # that, a mesh that has had a plan must promise more, so that other meshes get theirs.
-            if usual := [it for it in likely if attempt == 2 and it.is_usual(self._world_size)]:
-                chosen = min(usual, key=lambda it: left[it].seconds)
-            elif likely:
-                chosen = min(likely, key=lambda it: left[it].seconds * (1 + 0.05 * meshes[it[:6]]))
+            if plan := self._plan(chosen, attempt):
+                shortlist.learn(chosen, plan)
             else:
-                chosen = min(left, key=lambda it: left[it].peak_bytes * errors.get(it.kind, 1.0))
-                if fitting or (self.planned and left[chosen].peak_bytes > _HOPELESS * hardware.usable_bytes):
-                    break
-            guess, plan = left.pop(chosen), self._plan(chosen, attempt)
-            meshes[chosen[:6]] += 1
-            if plan is None:
-                left = {it: left[it] for it in left if not _shares_the_fault(it, chosen)}
-                continue
-            fits, promised = plan.fits(hardware), bool(likely)
-            if fits:
-                fitting.append(plan)
-            if fits != promised or not fitting:  # the advice for a failed search needs the errors too
-                errors[chosen.kind] = plan.needed_bytes() / guess.peak_bytes
-        if not fitting:
-            raise self._failure(errors)
-        return sorted(fitting, key=lambda plan: plan.step_seconds(hardware))
+                shortlist.drop(functools.partial(self._shares_the_fault, chosen))
+        if not shortlist.fitting:
+            raise self._failure(shortlist)
+        return sorted(shortlist.fitting, key=lambda plan: plan.step_seconds(self._hardware))
+
+    def _is_usual(self, it: Candidate) -> bool:
+        """Whether this is FSDP over all ranks."""
+        return it.dp * it.ep == self._world_size and it.stage == 3
 
     def _estimates(self, world_size: int) -> dict[Candidate, Estimate]:
-        fixed = _settled(self._subject.spec, world_size)
-        if (self._profile.tokens,) not in (sizes[1:2] for sizes in self._inputs.values()):
+        fixed = _settled(self._subject.spec, world_size, self._subject.module_names)
+        token_dim = 1 - self._rows.dim
+        if (self._profile.tokens,) not in (it[token_dim : token_dim + 1] for it in self._inputs.values()):
             fixed.setdefault("cp", 1)  # the tokens are no dim of an input, as for an image's patches
+        if self._rows.dim or self._mixes_samples:  # microbatches are cut from dim 0
+            fixed.setdefault("microbatches", 1)
         found = candidates(self._profile, world_size, self._hardware, fixed)
         return {it: estimate(it, self._profile, self._hardware) for it in found}
 
     def _plan(self, it: Candidate, attempt: int) -> Plan | None:
         subject, model = self._subject, self._profile
-        experts = {name: 0 for name in model.expert_names if it.ep > 1 and name not in subject.fixed}
+        experts = {name: 0 for name in model.expert_names if it.ep > 1 and name not in subject.stated}
         by_axis = {"ep": experts, "tp": subject.tensor_plan(it.tp).dims if it.tp > 1 else {}}
-        inputs = statements.input_dims(it, self._inputs, model.rows, model.tokens)
+        inputs = statements.input_dims(it, self._inputs, self._rows, model.tokens)
         layers = statements.patterns(dict.fromkeys(model.layer_names), subject.module_names)
         spec = statements.write(
             it,
@@ -162,20 +154,27 @@ class Search:
             self.planned.append(Plan(subject.partition(spec)))
         except (CompileError, SpecError) as error:
             self._refusal = self._refusal or error
+            self._mixes_samples |= isinstance(error, MixesSamples)
             return None
         return self.planned[-1]
 
-    def _failure(self, errors: Mapping[object, float]) -> Exception:
+    def _shares_the_fault(self, refused: Candidate, it: Candidate) -> bool:
+        """A model that mixes samples refuses all microbatches, and one with few modules any long pipeline."""
+        if self._mixes_samples and refused.microbatches > 1:
+            return it.microbatches > 1
+        return it.mesh == refused.mesh
+
+    def _failure(self, shortlist: Shortlist) -> Exception:
         if not self.planned:
             return self._refusal or self._subject.spec.mesh.span.error(
                 f"there is no way to split {self._profile.rows} rows over {self._world_size} ranks "
                 "with these statements",
                 "Use a larger batch, or another number of ranks.",
             )
-        usable, least = self._hardware.usable_bytes, min(plan.needed_bytes() for plan in self.planned)
+        usable, least = self._hardware.usable_bytes, shortlist.least_bytes
         if not (spec := self._subject.spec).mesh.auto and None not in spec.mesh.sizes:
             advice = "Write a larger mesh, or mesh auto"
-        elif size := self._fewest_ranks(errors):
+        elif size := self._fewest_ranks(shortlist):
             advice = f"By estimate {size} ranks would do"
         else:
             advice = "More ranks would not help this batch"
@@ -186,28 +185,19 @@ class Search:
             f"{'' if spec.precision else 'or `precision compute=bf16` '}need less."
         )
 
-    def _fewest_ranks(self, errors: Mapping[object, float]) -> int | None:
+    def _fewest_ranks(self, shortlist: Shortlist) -> int | None:
         """Within a host it tries every number, and beyond that eight for each doubling, in whole hosts."""
         size, host = self._world_size, self._hardware.ranks_per_host
         while size < 256 * self._world_size:
             step = 1 if size < host else host * max(1, (1 << (size // host).bit_length()) // 16)
             size += step - size % step
             with contextlib.suppress(SpecError):  # the mesh cannot have this size
-                if _likely(self._estimates(size), errors, self._hardware):
+                if shortlist.would_fit(self._estimates(size)):
                     return size
         return None
 
 
-def _likely(
-    estimates: Mapping[Candidate, Estimate], errors: Mapping[object, float], hardware: Hardware
-) -> list[Candidate]:
-    """Those that promise to fit. A kind that has had no plan is trusted until two others have misled."""
-    unknown = min(errors.values()) if len(errors) > 1 else 1.0
-    needs = ((it, guess.peak_bytes * errors.get(it.kind, unknown)) for it, guess in estimates.items())
-    return [it for it, needed in needs if needed <= hardware.usable_bytes]
-
-
-def _settled(spec: Spec, world_size: int) -> dict[str, object]:
+def _settled(spec: Spec, world_size: int, modules: Sequence[str]) -> dict[str, object]:
     """The choices that the spec makes itself."""
     fixed: dict[str, object] = {}
     if not spec.mesh.auto:
@@ -232,11 +222,18 @@ def _settled(spec: Spec, world_size: int) -> dict[str, object]:
         fixed["microbatches"] = spec.microbatches.count
     if spec.pipeline:
         fixed["schedule"] = spec.pipeline.schedule
+    if spec.pipeline and spec.pipeline.split and spec.mesh.auto:
+        fixed["pp"] = _pipeline_ranks(spec.pipeline, world_size, modules)
     if spec.recompute:
         fixed["recomputed"] = "matmuls" if spec.recompute[-1].keeps_matmuls else "all"
     return fixed
 
 
-def _shares_the_fault(it: Candidate, refused: Candidate) -> bool:
-    """A model that mixes samples refuses all microbatches, and one with few modules any long pipeline."""
-    return it.microbatches > 1 if refused.microbatches > 1 else it[:6] == refused[:6]
+def _pipeline_ranks(pipeline: Pipeline, world_size: int, modules: Sequence[str]) -> int:
+    stages = 1 + len({name for pattern in pipeline.split for name in pattern.select(modules, "module")})
+    if stages % pipeline.chunks or world_size % (stages // pipeline.chunks):
+        raise pipeline.span.error(
+            f"split makes {stages} stages, which {world_size} ranks cannot share with {pipeline.chunks} each",
+            "Leave split out, or change it or the number of ranks.",
+        )
+    return stages // pipeline.chunks

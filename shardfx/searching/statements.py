@@ -25,6 +25,7 @@ from shardfx.compiler.spec import (
 )
 from shardfx.compiler.spec.values import Recompute
 from shardfx.passes.search.plan_candidates import Candidate
+from shardfx.passes.search.plan_rows import Rows
 
 _Value = TypeVar("_Value", bound=Hashable)
 
@@ -34,16 +35,8 @@ def patterns(values: Mapping[str, _Value], names: Collection[str]) -> Iterator[t
 
     A name that no pattern can spell is left out.
     """
-    families = defaultdict(list)
-    for name in names:
-        families[numberless(name)].append(name)
-    texts: dict[str, _Value] = {}
-    for family, members in families.items():
-        chosen = {
-            name: values[name] for name in members if name in values and not re.search(r"[\s(){},=*#]", name)
-        }
-        alike = len(chosen) == len(members) and len(set(chosen.values())) == 1
-        texts |= {family: chosen[members[0]]} if alike else chosen
+    spelled = {name: value for name, value in values.items() if not re.search(r"[\s(){},=*#]", name)}
+    texts = dict(_families(spelled, names, max((numberless(name).count("*") for name in names), default=0)))
     # Siblings share a line, as in `layers.*.attention.{q,k,v}.weight`.
     lines = defaultdict(list)
     for text, value in texts.items():
@@ -54,6 +47,21 @@ def patterns(values: Mapping[str, _Value], names: Collection[str]) -> Iterator[t
             middle = some[0] if len(some) == 1 else f"{{{','.join(some)}}}"
             with contextlib.suppress(SpecError):  # too long, or with an empty segment
                 yield parse_pattern(".".join(filter(None, (*parents, middle, leaf)))), value
+
+
+def _families(
+    values: Mapping[str, _Value], names: Collection[str], stars: int
+) -> Iterator[tuple[str, _Value]]:
+    """With `*` for as many of a name's first numbers as leave it one value, and at most `stars`."""
+    families = defaultdict(list)
+    for name in names:
+        families[numberless(name, stars) if stars else name].append(name)
+    for family, members in families.items():
+        found = {values[name] for name in members if name in values}
+        if len(found) == 1 and all(name in values for name in members):
+            yield family, found.pop()
+        elif found:
+            yield from _families(values, members, stars - 1)
 
 
 def layouts(dims: Mapping[str, tuple[Axes | None, ...]], names: Collection[str]) -> tuple[Annotation, ...]:
@@ -73,12 +81,13 @@ def param_dims(
 
 
 def input_dims(
-    it: Candidate, shapes: Mapping[str, Shape], rows: int, tokens: int
+    it: Candidate, shapes: Mapping[str, Shape], rows: Rows, tokens: int
 ) -> dict[str, tuple[Axes, ...]]:
     data = tuple(axis for axis in ("rep", "dp", "ep") if it.sizes[axis] > 1)
     found = {}
     for name, sizes in shapes.items():
-        wanted = [(data, rows), (("cp",) * (it.cp > 1), tokens), *[((), 0)] * len(sizes)]
+        wanted = [(("cp",) * (it.cp > 1), tokens), *[((), 0)] * len(sizes)]
+        wanted.insert(rows.dim, (data, rows.size))
         found[name] = tuple(
             axes if size == length else () for size, (axes, length) in zip(sizes, wanted, strict=False)
         )

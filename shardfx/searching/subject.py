@@ -57,14 +57,16 @@ class Subject:
         return prepare(CompileRequest(self.trace, self.spec, mesh, {}, Batch({}, {}), self.device))
 
     @functools.cached_property
-    def fixed(self) -> frozenset[str]:
-        """The parameters that the spec has a statement for."""
+    def stated(self) -> dict[str, bool]:
+        """The parameters that the spec has a statement for, and whether that names the tensor axis."""
         names = list(self.model.named_parameters(remove_duplicate=False))
         tied = {
             name: tuple(other for other, it in names if it is own)
             for name, own in self.model.named_parameters()
         }
-        return frozenset(match_layouts(self.spec.params, self.shapes, "parameter", aliases=tied))
+        found = match_layouts(self.spec.params, self.shapes, "parameter", aliases=tied)
+        axis = self.spec.tensor.axis if self.spec.tensor else "tp"
+        return {name: any(axis in axes for axes in dims) for name, dims in found.items()}
 
     def with_tensor_layouts(self, size: int) -> Spec:
         """The spec, with `param` statements in place of its `tensor` statement."""
@@ -116,7 +118,10 @@ class Subject:
         return replace(trace, constraints=tuple(layout.dims("", (1,) * len(it)) for it in trace.constraints))
 
     def _tensor_plan(self, size: int) -> TensorPlan:
-        return plan_tensor(self.graph, size, self.device, self.fixed)
+        """A weight that the user has split still gets its partners, but no second statement."""
+        whole = {name for name, is_split in self.stated.items() if not is_split}
+        found = plan_tensor(self.graph, size, self.device, whole)
+        return replace(found, dims={name: dim for name, dim in found.dims.items() if name not in self.stated})
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.guards.effects import Snapshot
 from shardfx.compiler.capture.guards.python_state import State
+from shardfx.compiler.capture.on_host import OnHost
 from shardfx.compiler.capture.precision import parameter_dtype, precision
 from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.random_ops import drawing_from
@@ -62,7 +63,7 @@ def run_eagerly(
             results = []
             pieces = _pieces(call, batch, values[Port("key", "key")])
             for piece, key in pieces:
-                with drawing_as_traced(model, skips), drawing_from(key), GroupedMatmuls(spec):
+                with drawing_as_traced(model, skips), drawing_from(key), GroupedMatmuls(spec), OnHost():
                     with precision(spec, torch.device("cpu")):
                         result, scalar = run_model(model, loss, piece)
                     assert scalar is not None

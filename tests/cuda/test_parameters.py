@@ -58,3 +58,21 @@ def test_a_large_gradient_that_ranks_repeat_gets_a_warning(layout, warned):
         shardfx.compile(model, spec, loss=lambda model, x: model(x).sum(), example=(tokens,))
     found = [it for it in caught if re.search(r"512 MiB of gradients.*0\.weight", str(it.message))]
     assert len(found) == warned
+
+
+def test_a_large_tensor_that_each_call_must_upload_gets_a_warning():
+    table = torch.zeros(2**21)
+    with one_rank_of(2), pytest.warns(shardfx.ShardfxWarning, match="8 MiB of tensors in host memory"):
+        compiled(FSDP, loss=lambda model, x, y: (model(x) * table.to(x.device)).sum())
+
+
+def test_a_model_that_is_moved_to_the_host_is_brought_back_by_unsharded_and_otherwise_refused():
+    with one_rank_of(1):
+        model, sharded = compiled(FSDP, nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1)))
+        with sharded.unsharded(write_back=True) as whole:
+            whole.cpu()
+        assert all(it.is_cuda for it in model.state_dict().values())
+        sharded.forward_backward(X, Y)
+        sharded.cpu()
+        with pytest.raises(shardfx.RunError, match="float32 on cpu"):
+            sharded.forward_backward(X, Y)

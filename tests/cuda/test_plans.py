@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 import shardfx
 from tests.support.models import build
@@ -22,3 +23,20 @@ def test_a_plan_needs_no_gpu(family):
     with mock.patch.object(torch.cuda, "is_available", lambda: False):
         assert figures() == (*exact, pytest.approx(peak_bytes, rel=0.02))
         assert figures(device="cpu")[-1] != pytest.approx(peak_bytes, rel=0.02)
+
+
+def test_a_rule_takes_its_arguments_by_this_torchs_names():
+    def loss(model, x):
+        return torch.cdist(model(x), model.weight, p=1).sum()
+
+    spec = "mesh dp=2\ninput ** (dp, ...)"
+    assert shardfx.verify(nn.Linear(4, 4), spec, example=(torch.randn(6, 4),), loss=loss).ok
+
+
+def test_verify_brings_what_the_loss_has_on_the_gpu_to_the_host():
+    weights = torch.arange(4.0).cuda()
+
+    def loss(model, x):
+        return (model(x) * weights + torch.ones(4, device="cuda")).square().sum()
+
+    assert shardfx.verify(nn.Linear(4, 4), "mesh dp=1", example=(torch.randn(6, 4),), loss=loss).ok

@@ -353,7 +353,8 @@ class Walk:
     def _container(self, container: Any, path: str, scope: Scope) -> Hashable:
         kind, size = type(container), len(container)
         self._class(kind, scope)
-        if size > scope.width:
+        # A dict that holds less than it lists makes its values as they are read, perhaps by importing them.
+        if size > scope.width or (isinstance(container, dict) and dict.__len__(container) < size):
             return self._gauge(path, lambda: Outline(f"{len(container)} items", id(container)))
         if isinstance(container, dict | list | deque | set):
             self.containers.append((container, path, scope))

@@ -87,6 +87,11 @@ def higher_order_op(self, x):
     return torch.cond(x.sum() > 0, torch.sin, torch.cos, (self.a(x),))  # here
 
 
+@refused("moves or casts a module")
+def moved_module(self, x):
+    return self.a.to(x.device)(x)  # here
+
+
 @refused("sparse=False")
 def sparse_gradient(self, x):
     return nn.functional.embedding(x.argmax(1), self.a.weight, sparse=True)  # here

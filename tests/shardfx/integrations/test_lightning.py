@@ -127,3 +127,7 @@ def test_adapters_train_in_bf16_as_under_ddp(tmp_path):
     assert metrics == pytest.approx(expected, rel=0.01)
     for name in (name for name in before if "lora_B" in name):
         assert (weights[name] - before[name]).norm() < 0.2 * before[name].norm()
+
+
+def test_tensor_finds_its_layouts_from_the_first_step(stock, tmp_path):
+    torch.testing.assert_close(fit("mesh tp=2\ntensor tp", tmp_path, 4), stock[1], **CLOSE)

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+import shardfx
 from tests.support import ranks
 from tests.support.trainers import CLOSE, LABEL_PADS, PADS, SPECS, Killed, collate, llama, offline, texts
 
@@ -147,6 +148,16 @@ def test_killed_and_resumed_it_has_the_logs_and_weights_of_the_stock_trainer_und
         # TRL counts tokens from the resume. DDP weighs a short last batch, and TRL's means, by rank.
         keys = wanted.keys() - {"num_tokens", "eval_num_tokens", "eval_loss"}
         assert {key: log[key] for key in keys} == pytest.approx({key: wanted[key] for key in keys}, rel=1e-3)
+
+
+def test_tensor_finds_its_layouts_from_the_first_batch(stock, tmp_path):
+    _, weights = train(plain_trainer, "mesh tp=2\ntensor tp" + PADS + LABEL_PADS, tmp_path, 4)
+    torch.testing.assert_close(weights, stock(plain_trainer)[2], **CLOSE)
+
+
+def test_casting_the_weights_for_evaluation_is_refused_before_training(tmp_path):
+    with pytest.raises(shardfx.CompileError, match="leave out bf16_full_eval"):
+        plain_trainer("mesh dp=1", arguments(tmp_path, 2, bf16_full_eval=True, ddp_backend=None))
 
 
 def test_it_resumes_from_a_checkpoint_of_the_stock_trainer(stock, tmp_path):

@@ -1,3 +1,4 @@
+import re
 import sys
 from dataclasses import replace
 
@@ -153,14 +154,59 @@ def test_an_axis_may_still_be_called_auto():
 
 
 @pytest.mark.slow
-def test_qwen3_30b_a3b_on_8_gpus_gets_a_spec_no_slower_than_the_published_layout():
-    run = next(it for it in published.RUNS if "Qwen3" in it.name)
+@pytest.mark.parametrize("name", ["A: Llama 8B", "B: Qwen3-30B-A3B"])
+def test_a_large_model_on_8_gpus_gets_a_spec_no_slower_than_the_published_layout(name):
+    run = next(it for it in published.RUNS if it.name == name)
     with torch.device("meta"):
         model, tokens = run.model(), torch.zeros(run.batch, dtype=torch.long)
     options = {
         "example": {"input_ids": tokens, "labels": tokens, "use_cache": False},
         "world_size": run.ranks,
     }
-    best = shardfx.search(model, f"mesh auto\n{published.MIXED}", hardware=run.hardware, **options)[0]
+    best = shardfx.search(model, f"mesh auto\n{published.MIXED}", hardware=H100, **options)[0]
     by_hand = shardfx.plan(model, run.spec, **options)
-    assert best.fits(run.hardware) and best.step_seconds(run.hardware) <= by_hand.step_seconds(run.hardware)
+    assert best.fits(H100) and best.step_seconds(H100) <= by_hand.step_seconds(H100)
+
+
+def test_a_split_settles_the_stages_and_leaves_the_microbatches_to_the_search():
+    spec = search("mesh auto\npipeline pp split=layers.{1,2,3}")[0].spec
+    assert str(spec.mesh) == "mesh pp=4" and spec.microbatches.count > 4
+    with pytest.raises(shardfx.SpecError, match="split makes 3 stages, which 4 ranks cannot share"):
+        search("mesh auto\npipeline pp split=layers.{1,2}")
+
+
+class Encoder(nn.TransformerEncoderLayer):
+    def forward(self, x, positions, mask):
+        return super().forward(x + positions, mask).square().mean()
+
+
+@pytest.mark.parametrize(("batch_first", "layout"), [(True, "(dp, _, _)"), (False, "(_, dp, _)")])
+def test_the_rows_are_found_behind_the_tokens_and_beside_inputs_that_all_rows_share(batch_first, layout):
+    with torch.device("meta"):
+        model, mask = Encoder(256, 4, dropout=0.0, batch_first=batch_first), torch.zeros(128, 128)
+        x, positions = torch.zeros(16, 128, 256), torch.zeros(128, 256)
+        example = (x, positions, mask) if batch_first else (x.transpose(0, 1), positions[:, None], mask)
+    plan = shardfx.search(model, "mesh dp=2", example=example, world_size=2, hardware=H100)[0]
+    assert [str(it) for it in plan.spec.inputs] == [f"x {layout}"]
+
+
+def test_tables_too_large_for_a_rank_are_split_and_never_travel():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Embedding(80_000_000, 128), nn.Linear(128, 1))
+        options = {"example": (torch.zeros(4096, dtype=torch.long),), "loss": lambda it, x: it(x).sum()}
+    plan = shardfx.search(model, world_size=8, hardware=H100, **options)[0]
+    assert str(plan.spec.mesh) == "mesh tp=8" and not any(
+        "0.weight" in it.params for it in plan.collectives()
+    )
+
+
+@pytest.mark.slow
+def test_the_ranks_that_are_advised_for_a_model_that_mixes_samples_do():
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)) for _ in range(4)))
+        options = {"example": (torch.ones(2**20, 64),), "loss": lambda it, x: it(x).sin().sum()}
+    options["hardware"] = replace(H100, memory_gb=0.5)
+    with pytest.raises(shardfx.CompileError, match="ranks would do") as failure:
+        shardfx.search(model, world_size=2, **options)
+    advised = int(re.search(r"(\d+) ranks would do", str(failure.value))[1])
+    assert advised > 3 and shardfx.search(model, world_size=advised, **options)

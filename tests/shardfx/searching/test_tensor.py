@@ -174,6 +174,19 @@ def test_a_param_statement_overrides_it():
     }
 
 
+def test_a_weight_that_the_user_has_split_keeps_its_partner():
+    stated, found = (
+        shardfx.plan(spec=TENSOR + line, **chain(4, 8, 4)) for line in ("param 0.weight (tp, _)", "")
+    )
+    assert layouts(stated) == layouts(found)
+
+
+def test_layers_that_number_their_parts_still_share_a_line():
+    model = Stack(lambda: nn.Sequential(nn.Linear(8, 16, bias=False), nn.Tanh(), nn.Linear(16, 8)))
+    plan = shardfx.plan(model, TENSOR, example=(torch.randn(4, 8),))
+    assert layouts(plan) == {"layers.*.0.weight": "(tp, _)", "layers.*.2.weight": "(_, tp)"}
+
+
 def test_it_needs_an_example():
     with pytest.raises(shardfx.SpecError, match=r"2:1: `tensor tp` needs an example"):
         shardfx.compile(nn.Linear(2, 2), "mesh tp=1\ntensor tp", device="cpu")

@@ -70,3 +70,18 @@ def test_a_debuggers_trace_function_sees_the_whole_of_a_refused_call():
     with pytest.raises(CompileError, match="changes calls on every call"):
         trace(*custom(forward))
     assert seen == {previous}
+
+
+def test_a_dict_that_loads_its_values_as_they_are_read_is_not_read():
+    class Lazy(dict):
+        def __len__(self):
+            return 1
+
+        def __iter__(self):
+            return iter(["heavy"])
+
+        def items(self):
+            raise ImportError("heavy is not installed")
+
+    registry = Lazy()
+    assert_matches_eager(*custom(lambda self, x: (self.a(x) * len(registry)).sum()))
