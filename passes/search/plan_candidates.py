@@ -1,23 +1,19 @@
-"""List the ways to split a step over some ranks, and estimate each by formula. Few need a full plan."""
+"""List the ways to split a step over some ranks."""
 
 from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.op_cost import ring_seconds, straddles
 from shardfx.compiler.spec.values import Schedule
 from shardfx.passes.search.plan_profile import Profile
 
 Recomputed = Literal["", "matmuls", "all"]  # nothing; all but the matmuls' results; everything in a layer
 
 _MOST_MICROBATCHES = 64
-# The part of the weights' traffic that compute hides, if there is enough of it.
-_HIDDEN = 0.9
 
 
 class Candidate(NamedTuple):
@@ -46,12 +42,6 @@ class Candidate(NamedTuple):
     def kind(self) -> tuple[object, ...]:
         """Equal where the formula for memory is wrong alike."""
         return self.pp > 1 and self.schedule, self.stage, self.recomputed
-
-
-@dataclass(frozen=True)
-class Estimate:
-    seconds: float
-    peak_bytes: float
 
 
 def candidates(
@@ -103,61 +93,3 @@ def _is_sensible(it: Candidate, model: Profile, fixed: Mapping[str, object]) -> 
     if it.stage == 2 and it.microbatches == 1 and "stage" not in fixed:  # the same as stage 1
         return False
     return it.schedule != "interleaved" or 2 * it.pp <= model.layers
-
-
-def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
-    data, count = it.rep * it.dp * it.cp * it.ep, it.microbatches
-    rows = math.ceil(model.rows * it.cp / data)  # of the busiest rank
-    share, piece = (own / model.rows / it.cp for own in (rows, math.ceil(rows / count)))
-    narrowed = 1 - model.tensor_share * (1 - 1 / it.tp)
-    tiled = model.logit_bytes > model.untiled_bytes * data * count
-    dense_bytes, largest_bytes = model.dense_bytes(it.tp)
-    expert_bytes = model.expert_bytes / it.tp
-    held = (dense_bytes + expert_bytes / it.ep) / it.pp
-    launching = model.launches[it.recomputed] * hardware.launch_us * 1e-6
-    work = model.seconds[it.recomputed] + tiled * model.head_seconds - launching
-    # Each microbatch launches every kernel, reads the weights, and reads and writes their gradients.
-    reading = (count - 1) * held * (1 + 2 * model.trainable_share) / (hardware.memory_gb_per_s * 1e9)
-    compute = (work * narrowed * share + count * launching) / it.pp + reading
-
-    def traffic(total_bytes: float, size: int, stride: int, rings: float) -> float:
-        """`rings` gathers or scatters of `total_bytes` in all, over ranks that are `stride` apart."""
-        host = hardware.ranks_per_host
-        in_host = (
-            1 if straddles(size * stride, data * it.pp * it.tp, host) else max(1, min(size, host // stride))
-        )
-        return ring_seconds(total_bytes * (size - 1) / size, rings * (size - 1), size, in_host, hardware)
-
-    passes, layers, own = 3 if it.recomputed == "all" else 2, max(model.layers, 1) / it.pp, share / it.pp
-    rings, stream = passes * count * layers, passes * model.stream_bytes * own
-    exposed = traffic(2 * passes * model.summed_bytes * own, it.tp, 1, 4 * rings)
-    exposed += traffic(2 * passes * model.routed_bytes * own, it.ep, it.tp, 2 * rings)
-    exposed += traffic(stream * it.cp / 2, it.cp, it.tp * it.ep, 2 * rings)
-
-    shards = it.dp * it.cp * it.ep if it.stage else 1
-    gathers, scatters = {0: (1, 1), 1: (1, 1), 2: (1, count), 3: (2 * count, count)}[it.stage]
-    times = gathers * (model.cast_share if it.stage else 1) + scatters * model.trainable_share
-    moved, over, trips = times / it.pp, shards if it.stage else data, (gathers + scatters) * layers
-    weights = traffic(moved * dense_bytes, over, it.tp, trips)
-    weights += traffic(moved * expert_bytes / it.ep, over // it.ep, it.tp * it.ep, trips)
-    weights += traffic(
-        2 * held * model.trainable_share / shards, it.rep if it.stage else 1, it.tp * shards, 2
-    )
-    # What moves once a step has only one microbatch to hide behind.
-    cover = compute / (1 if it.stage == 3 else count)
-    exposed += max(weights - _HIDDEN * min(weights, cover), 0) + hardware.contention * weights
-
-    bubble = (it.pp - 1) / count / {"zero_bubble": 3, "zbv": 4, "interleaved": 2}.get(it.schedule, 1)
-    # No stage holds less than its largest weight, which may be an embedding.
-    held = max(held, largest_bytes)
-    stored = max((dense_bytes + expert_bytes) / it.pp, largest_bytes) / shards if it.stage else held
-    # Weight gradients that are put off keep their operands, recomputed or not.
-    put_off = it.pp > 1 and it.schedule in ("zero_bubble", "zbv")
-    kept = model.kept_bytes["" if put_off else it.recomputed] * narrowed * piece / it.pp
-    kept *= min(count, it.pp) * (1.5 if it.schedule == "interleaved" else 1)
-    whole = {0: 0, 1: model.cast_share + model.trainable_share, 2: model.cast_share, 3: 3 / layers}[it.stage]
-    passing = max(model.passing_bytes, 0 if tiled else 2 * model.logit_bytes) * narrowed * piece
-    state = stored * (1 + 3 * model.trainable_share)
-    optimizer = 7 * stored * model.trainable_share / (hardware.memory_gb_per_s * 1e9)
-    peak_bytes = state + whole * held + model.input_bytes + kept + passing
-    return Estimate((compute + exposed) * (1 + bubble) + optimizer, peak_bytes)

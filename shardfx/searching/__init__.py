@@ -24,7 +24,8 @@ from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.spec import Pipeline, Spec, load_spec
 from shardfx.compiler.spec.values import AUTO_AXES
 from shardfx.frontend import Arguments, split_example
-from shardfx.passes.search.plan_candidates import Candidate, Estimate, candidates, estimate
+from shardfx.passes.search.plan_candidates import Candidate, candidates
+from shardfx.passes.search.plan_estimates import Estimate, estimate
 from shardfx.passes.search.plan_profile import profile
 from shardfx.passes.search.plan_rows import plan_rows
 from shardfx.planning import Plan, planned_device

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.passes.search.plan_candidates import Candidate, Estimate
+from shardfx.passes.search.plan_candidates import Candidate
+from shardfx.passes.search.plan_estimates import Estimate
 from shardfx.planning import Plan
 
 # The formula for memory is hardly ever too high by more than this factor.

@@ -1,0 +1,108 @@
+"""A candidate's time and memory by formula, so that only the most promising need a full plan."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.cost.op_cost import ring_seconds, straddles
+from shardfx.passes.search.plan_candidates import Candidate
+from shardfx.passes.search.plan_profile import Profile
+
+# The part of the weights' traffic that compute hides, if there is enough of it.
+_HIDDEN = 0.9
+
+
+@dataclass(frozen=True)
+class Estimate:
+    seconds: float
+    peak_bytes: float
+
+
+def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
+    rank = _BusiestRank(it, model, hardware)
+    return Estimate(rank.seconds(), rank.peak_bytes())
+
+
+class _BusiestRank:
+    def __init__(self, it: Candidate, model: Profile, hardware: Hardware) -> None:
+        self._it, self._model, self._hardware = it, model, hardware
+        self._data = it.rep * it.dp * it.cp * it.ep
+        self._shards = it.dp * it.cp * it.ep if it.stage else 1
+        self._layers = max(model.layers, 1) / it.pp
+        # Of all tokens, those of this rank and those of one of its microbatches.
+        rows = math.ceil(model.rows * it.cp / self._data)
+        self._share = rows / model.rows / it.cp
+        self._piece = math.ceil(rows / it.microbatches) / model.rows / it.cp
+        self._narrowed = 1 - model.tensor_share * (1 - 1 / it.tp)  # what is left of an op, on average
+        self._tiled = model.logit_bytes > model.untiled_bytes * self._data * it.microbatches
+        dense_bytes, largest_bytes = model.dense_bytes(it.tp)
+        self._dense_bytes, self._expert_bytes = dense_bytes / it.pp, model.expert_bytes / it.tp / it.pp
+        # The weights that it computes with, and those that it stores. No stage has less than the largest.
+        self._used_bytes = max(self._dense_bytes + self._expert_bytes / it.ep, largest_bytes)
+        sharded_bytes = max(self._dense_bytes + self._expert_bytes, largest_bytes) / self._shards
+        self._stored_bytes = sharded_bytes if it.stage else self._used_bytes
+
+    def seconds(self) -> float:
+        it, compute, weights = self._it, self._compute_seconds(), self._weight_seconds()
+        # What moves once a step has only one microbatch to hide behind.
+        hidden = _HIDDEN * min(weights, compute / (1 if it.stage == 3 else it.microbatches))
+        busy = compute + self._activation_seconds() + weights * (1 + self._hardware.contention) - hidden
+        shrunk = {"zero_bubble": 3, "zbv": 4, "interleaved": 2}.get(it.schedule, 1)
+        optimizer = self._memory_seconds(7 * self._stored_bytes * self._model.trainable_share)
+        return busy * (1 + (it.pp - 1) / it.microbatches / shrunk) + optimizer
+
+    def peak_bytes(self) -> float:
+        it, model = self._it, self._model
+        # Weight gradients that are put off keep their operands, recomputed or not.
+        put_off = it.pp > 1 and it.schedule in ("zero_bubble", "zbv")
+        in_flight = min(it.microbatches, it.pp) * (1.5 if it.schedule == "interleaved" else 1)
+        kept = model.kept_bytes["" if put_off else it.recomputed] * in_flight / it.pp
+        passing = max(model.passing_bytes, 0 if self._tiled else 2 * model.logit_bytes)
+        gathered = (0, model.cast_share + model.trainable_share, model.cast_share, 3 / self._layers)[it.stage]
+        weights = self._stored_bytes * (1 + 3 * model.trainable_share) + gathered * self._used_bytes
+        return weights + model.input_bytes + (kept + passing) * self._narrowed * self._piece
+
+    def _compute_seconds(self) -> float:
+        """Each microbatch launches every kernel, reads the weights, and reads and writes their gradients."""
+        it, model = self._it, self._model
+        launching = model.launches[it.recomputed] * self._hardware.launch_us * 1e-6
+        work = model.seconds[it.recomputed] + self._tiled * model.head_seconds - launching
+        again = self._memory_seconds(
+            (it.microbatches - 1) * self._used_bytes * (1 + 2 * model.trainable_share)
+        )
+        return (work * self._narrowed * self._share + it.microbatches * launching) / it.pp + again
+
+    def _activation_seconds(self) -> float:
+        it, model = self._it, self._model
+        passes = 3 if it.recomputed == "all" else 2
+        own, rings = passes * self._share / it.pp, passes * it.microbatches * self._layers
+        return (
+            self._traffic(2 * model.summed_bytes * own, it.tp, 1, 4 * rings)
+            + self._traffic(2 * model.routed_bytes * own, it.ep, it.tp, 2 * rings)
+            + self._traffic(model.stream_bytes * own * it.cp / 2, it.cp, it.tp * it.ep, 2 * rings)
+        )
+
+    def _weight_seconds(self) -> float:
+        it, model, count = self._it, self._model, self._it.microbatches
+        gathers, scatters = ((1, 1), (1, 1), (1, count), (2 * count, count))[it.stage]
+        times = gathers * (model.cast_share if it.stage else 1) + scatters * model.trainable_share
+        over, rings = self._shards if it.stage else self._data, (gathers + scatters) * self._layers
+        replicated = 2 * self._used_bytes * model.trainable_share / self._shards
+        return (
+            self._traffic(times * self._dense_bytes, over, it.tp, rings)
+            + self._traffic(times * self._expert_bytes / it.ep, over // it.ep, it.tp * it.ep, rings)
+            + self._traffic(replicated, it.rep if it.stage else 1, it.tp * self._shards, 2)
+        )
+
+    def _traffic(self, total_bytes: float, size: int, stride: int, rings: float) -> float:
+        """`rings` gathers or scatters of `total_bytes` in all, over ranks that are `stride` apart."""
+        host, world_size = self._hardware.ranks_per_host, math.prod(self._it.mesh)
+        in_host = 1 if straddles(size * stride, world_size, host) else max(1, min(size, host // stride))
+        return ring_seconds(
+            total_bytes * (size - 1) / size, rings * (size - 1), size, in_host, self._hardware
+        )
+
+    def _memory_seconds(self, moved_bytes: float) -> float:
+        return moved_bytes / (self._hardware.memory_gb_per_s * 1e9)
