@@ -53,6 +53,7 @@ def link(graph: fx.Graph, order: Order) -> Linked:
         operands = tuple([value(node, microbatch) for node in template.operands])
         made = (node and value(node, microbatch) for node in template.results)
         kept = tuple([number if number in needed else None for number in made])
+        needed.difference_update(kept)
         frees = tuple(set(operands) - needed)
         needed.update(frees)
         if template.exchange is None:
@@ -62,6 +63,7 @@ def link(graph: fx.Graph, order: Order) -> Linked:
             code.append(Wait(action, operands, kept, frees, template.exchange))
         else:
             code.append(Start(action, operands, kept, frees, template.exchange, template.phase))
+    assert max(needed, default=-1) < len(placeholders(graph)), "a value is read before it is made"
     return Linked(tuple(cutter.blocks), tuple(reversed(code)), results, count)
 
 
@@ -88,6 +90,7 @@ def _instances(templates: Sequence[Template], order: Order) -> list[_Instance]:
             found.append((ends[entry.transfer], entry.microbatch, previous))
             continue
         own, early = part(entry, 0, entry), part(entry, -1, previous)
+        early_at += _needed_count(found[early_at:], early)
         found[early_at:early_at] = early
         early_at += len(early)
         if own or entry.kind not in SCHEDULED:
@@ -97,6 +100,13 @@ def _instances(templates: Sequence[Template], order: Order) -> list[_Instance]:
             found += own
         late += part(entry, 1, entry)
     return found
+
+
+def _needed_count(passed: Sequence[_Instance], early: Sequence[_Instance]) -> int:
+    """How many of `passed` must still run before `early`, because it reads what they make."""
+    read = {node for template, _, _ in early for node in template.operands}
+    makers = (at for at, (template, _, _) in enumerate(passed) if not read.isdisjoint(template.results))
+    return max(makers, default=-1) + 1 if read else 0
 
 
 def _places(instances: Sequence[_Instance], role: str, waits: bool) -> Iterator[int]:

@@ -1,6 +1,5 @@
 """Whatever the spec, the numbers are one process's. `SHARDFX_DRAWS=2000` runs more draws."""
 
-import os
 import warnings
 
 import pytest
@@ -8,10 +7,9 @@ import torch
 
 from shardfx.compiler.errors import ShardfxWarning
 from tests.support import parity, ranks
-from tests.support.draws import draw
+from tests.support.draws import DRAWS, draw
 from tests.support.simulated import assert_parity
 
-DRAWS = int(os.environ.get("SHARDFX_DRAWS", 60))
 # Draws that reach rare paths: stages' copies of views, constant activations, empty shares beside replicas.
 RARE = [61, 140, 156, 318, 1055, 1456]
 

@@ -1,5 +1,6 @@
 """Seeded draws of a small model, a batch and a spec whose layouts need make no sense."""
 
+import os
 import random
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from torch.nn import functional
 from shardfx import parse
 from shardfx.compiler.spec.values import USUAL_CHUNKS
 from tests.support.specs import SCHEDULES
+
+DRAWS = int(os.environ.get("SHARDFX_DRAWS", 60))
 
 
 class Feedforward(nn.Module):

@@ -17,6 +17,7 @@ from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode
 from shardfx.passes.rank import fuse as inductor
 from shardfx.passes.request import Backend
 from tests.support import parity, ranks, simulated
+from tests.support.draws import DRAWS, draw
 from tests.support.models import build
 from tests.support.varying import Varying
 
@@ -27,6 +28,7 @@ SPECS = {
     "fsdp": f"{DP}\nfsdp dp",
     "tp": f"mesh tp=2\n{TP}",
     "microbatches": f"{DP}\nmicrobatches 2\nrecompute layers.*",
+    "fsdp in microbatches": f"{DP}\nfsdp dp\nmicrobatches 2",
     "zero_bubble": "mesh pp=2\nmicrobatches 4\npipeline pp schedule=zero_bubble",
 }
 
@@ -81,6 +83,14 @@ def test_regions_give_the_numbers_of_one_process(compiles, spec):
     model, example, loss = build("mlp", dropout=0.2)
     simulated.assert_parity(model, SPECS[spec], example, loss, backend=FUSED)
     assert compiles
+
+
+@pytest.mark.parametrize("seed", range(DRAWS // 4))
+def test_a_drawn_model_under_a_drawn_spec_matches_eager_in_regions(compiles, seed):
+    case = draw(seed)
+    print(case.spec, case.rows, case.model, sep="\n")
+    arguments = case.model, case.spec, case.example, case.loss, case.mode, case.rows
+    simulated.assert_parity(*arguments, tolerance=1e-7, backend=FUSED)
 
 
 @pytest.mark.parametrize("name", ["llama", "resnet"])
