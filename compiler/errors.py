@@ -24,9 +24,7 @@ class SpecError(ShardfxError):
 class CompileError(ShardfxError):
     """A model that cannot be compiled to give one process's numbers."""
 
-
-class MixesSamples(CompileError):
-    """A model that cannot run in microbatches."""
+    mixes_samples = False  # whether it is refused only because it cannot run in microbatches
 
 
 class RunError(ShardfxError):

@@ -195,6 +195,8 @@ class Recorder(TorchDispatchMode):
                 return parts(*args, **kwargs)
         if func is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._constant(args[0])
+        if func is aten._efficientzerotensor.default:  # forward-mode AD's, which later ops would shortcut
+            func = aten.zeros.default
         if func is aten.native_batch_norm.default:
             func, args = _declared_batch_norm(args)
         operands = tensors_in((args, kwargs))

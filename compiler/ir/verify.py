@@ -16,6 +16,7 @@ from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.accumulators import final
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import body, info, is_getitem, operands, outputs, phase, section
+from shardfx.compiler.ir.inplace import with_strides
 from shardfx.compiler.ir.queries import is_constraint, is_view, memory_bases
 
 aten = torch.ops.aten
@@ -138,7 +139,8 @@ def _sections(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]
         for value in node.all_input_nodes:
             if value.op == "placeholder" or (made := section(value)) is own:
                 continue
-            later = made.microbatches[0] > own.microbatches[0] and value.target is not final
+            maker = value.all_input_nodes[0] if value.target is with_strides else value
+            later = made.microbatches[0] > own.microbatches[0] and maker.target is not final
             if made.task > own.task or later:
                 yield node, f"runs in {own}, before {value.name} in {made}"
             if len(own.microbatches) > 1 and made.shift > own.shift and made.task == own.task:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from shardfx.compiler.errors import MixesSamples
+from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.accumulators import final
 from shardfx.compiler.ir.edit import ancestors
@@ -61,7 +61,9 @@ def plan_repeats(graph: fx.Graph, mesh: Mesh, regather: bool) -> Repeats:
         inputs, in_time = node.all_input_nodes, is_in_time(node)
         awaited = next((late[value] for value in inputs if value in late and value.target is not final), None)
         if awaited and in_time:
-            raise _mixes_samples(awaited, only_in_backward=phase(awaited) != phase(node))
+            error = _mixes_samples(awaited, only_in_backward=phase(awaited) != phase(node))
+            error.mixes_samples = True
+            raise error
         if awaited or node.target is markers.collect:
             late[node] = awaited or node
         elif in_time or (is_getitem(node) and inputs[0] in every):
@@ -98,26 +100,26 @@ def _fetches_weight(node: fx.Node, regathered: set[fx.Node]) -> bool:
     return (is_view(node) or is_cast(node) or node.target is markers.shard) and node.args[0] in regathered
 
 
-def _mixes_samples(collect: fx.Node, only_in_backward: bool) -> MixesSamples:
+def _mixes_samples(collect: fx.Node, only_in_backward: bool) -> CompileError:
     culprit = collect
     if not info(collect.all_input_nodes[0]).layout.pending:  # a join: blame the op that needs all rows
         while info(culprit).assignment is None and culprit.users:
             culprit = next(iter(culprit.users))
     assignment = info(culprit).assignment
     if assignment and not assignment.has_rule:
-        return MixesSamples(
+        return CompileError(
             f"{info(culprit).origin} has no sharding rule, so it may mix samples and cannot run in "
             "microbatches.\nGive it a rule with shardfx.register_rule, remove the microbatches statement, or "
             "write `microbatches N exact=false` to treat each microbatch as a batch of its own."
         )
     if only_in_backward:
-        return MixesSamples(
+        return CompileError(
             f"{info(culprit).origin} mixes samples: each row's gradient depends on the other rows, as under "
             "a balance loss. The whole batch's numbers need every forward before the first backward.\n"
             "Write `pipeline AXIS schedule=gpipe`, where the axis may have size 1, or write `microbatches N "
             "exact=false` to treat each microbatch as a batch of its own."
         )
-    return MixesSamples(
+    return CompileError(
         f"{info(culprit).origin} mixes samples: each row's result depends on the other rows, so "
         "microbatches cannot give the whole batch's numbers.\n"
         "Remove the microbatches statement, put such layers in eval mode, or write `microbatches N "

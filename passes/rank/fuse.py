@@ -20,6 +20,7 @@ from torch import fx
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir import bucket_ops, collectives
+from shardfx.compiler.ir.accumulators import final
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     TensorType,
@@ -215,7 +216,8 @@ def _accumulates(node: fx.Node) -> bool:
 
 def _stays_out(node: fx.Node) -> bool:
     takes_float = any(isinstance(it, Formula) for it in (*node.args, *node.kwargs.values()))
-    return effect_of(node.target) == "mutates" or varies_by_microbatch(node) or takes_float
+    is_total = effect_of(node.target) == "mutates" or node.target is final
+    return is_total or varies_by_microbatch(node) or takes_float
 
 
 def _fusible_place(node: fx.Node) -> Hashable:

@@ -18,7 +18,7 @@ from torch import nn
 
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.errors import CompileError, MixesSamples, SpecError
+from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.printing import bytes_text
 from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.spec import Pipeline, Spec, load_spec
@@ -155,7 +155,7 @@ class Search:
             self.planned.append(Plan(subject.partition(spec)))
         except (CompileError, SpecError) as error:
             self._refusal = self._refusal or error
-            self._mixes_samples |= isinstance(error, MixesSamples)
+            self._mixes_samples |= isinstance(error, CompileError) and error.mixes_samples
             return None
         return self.planned[-1]
 

@@ -222,3 +222,11 @@ def test_a_penalty_on_the_input_itself():
         return slope.square().mean()
 
     check(nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 1)), torch.randn(5, 4), loss, MICROBATCHES)
+
+
+def test_a_loss_may_use_forward_mode_derivatives():
+    def loss(model, x):
+        value, slope = torch.func.jvp(model, (x,), (torch.ones_like(x),))
+        return (value + slope).square().mean()
+
+    check(nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.SiLU()), torch.randn(6, 4), loss, MICROBATCHES)

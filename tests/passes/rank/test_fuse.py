@@ -153,6 +153,16 @@ def test_a_product_inside_a_region_does_not_read_its_unwritten_slot(compiles):
     assert compiles
 
 
+def test_a_total_that_forward_hands_to_backward_stays_out_of_the_regions(compiles):
+    def loss(model, x):
+        scores = model(x).softmax(-1)
+        return (scores.sum(0) * (scores > 0.3).sum(0)).sum()
+
+    spec = "mesh pp=1\npipeline pp schedule=gpipe\nmicrobatches 3"
+    simulated.assert_parity(nn.Linear(3, 3), spec, {"x": torch.randn(12, 3)}, loss, backend=FUSED)
+    assert compiles
+
+
 def test_a_failure_names_the_ops_and_the_way_out(monkeypatch):
     def fail(*args):
         raise RuntimeError("no working C++ compiler")
