@@ -391,10 +391,16 @@ def inductor_compile(
     from torch._inductor.virtualized import V
     from torch.fx.experimental.proxy_tensor import make_fx
 
+    aten = torch.ops.aten
     with torch.no_grad(), torch._C._DisableAutocast(), tracing(TracingContext(mode)), V.set_fake_mode(mode):
         with mode, enable_python_dispatcher():
             # In two steps, because decompositions would be traced below functionalization.
             functional = make_fx(torch.func.functionalize(function))(*fakes)
+            # A decomposition may give other strides than its op, on which a view is no longer possible.
+            for node in functional.graph.nodes:
+                if node.target in (aten.view.default, aten._unsafe_view.default):
+                    node.target = aten.reshape.default
+            functional.recompile()
             module = make_fx(functional, decomposition_table=select_decomp_table())(*fakes)
         module.graph.eliminate_dead_code()
         output = module.graph.output_node()

@@ -249,3 +249,16 @@ def test_one_set_of_kernels_serves_all_sizes():
         ours.check({"x": torch.randn(rows, length, 5)})
     ((_, _, (program, _)),) = ours.steps
     assert any(isinstance(node.target, inductor.Kernel) for node in program.graph.nodes)
+
+
+@pytest.mark.slow
+def test_a_region_may_reshape_what_a_decomposition_lays_out_otherwise():
+    def loss(model, x):
+        heads = model(x).unflatten(-1, (2, 4)).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True)
+        return model(mixed.transpose(1, 2).flatten(2)).square().mean()
+
+    spec = "mesh cp=2\ninput ** (_, cp, _)\nattention method=ring"
+    simulated.assert_parity(
+        nn.Linear(8, 8), spec, {"x": torch.randn(2, 8, 8)}, loss, "evaluate", backend=FUSED
+    )
