@@ -353,8 +353,11 @@ class Walk:
     def _container(self, container: Any, path: str, scope: Scope) -> Hashable:
         kind, size = type(container), len(container)
         self._class(kind, scope)
-        # A dict that holds less than it lists makes its values as they are read, perhaps by importing them.
-        if size > scope.width or (isinstance(container, dict) and dict.__len__(container) < size):
+        # A dict that holds less than it lists gets its values from its fields, or imports them when read.
+        is_indirect = isinstance(container, dict) and dict.__len__(container) < size
+        if is_indirect and hasattr(container, "__dict__"):
+            self._fields(container, path, scope)
+        if is_indirect or size > scope.width:
             return self._gauge(path, lambda: Outline(f"{len(container)} items", id(container)))
         if isinstance(container, dict | list | deque | set):
             self.containers.append((container, path, scope))

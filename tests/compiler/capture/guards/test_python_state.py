@@ -8,6 +8,7 @@ import warnings
 import pytest
 import torch
 
+from shardfx.compiler.capture.guards.python_state import State
 from shardfx.compiler.errors import CompileError
 from tests.support.traces import assert_matches_eager, custom, trace
 
@@ -85,3 +86,19 @@ def test_a_dict_that_loads_its_values_as_they_are_read_is_not_read():
 
     registry = Lazy()
     assert_matches_eager(*custom(lambda self, x: (self.a(x) * len(registry)).sum()))
+
+
+def test_a_dict_that_keeps_its_values_in_a_field_is_watched_there():
+    class Settings(dict):
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, key):
+            return self.weight
+
+    settings = Settings()
+    settings.weight = 1.0
+    model, _ = custom(lambda self, x: (self.a(x) * settings["weight"]).sum())
+    before = State(model, None, {})
+    settings.weight = 2.0
+    assert before.now().changes(before)
