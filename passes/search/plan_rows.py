@@ -46,8 +46,7 @@ def plan_rows(prepared: fx.Graph, shapes: Mapping[str, Shape], device: torch.dev
                 spread.to_users(node, rows.dim, chunk(_MESH, _MESH.axes, rows.size)[0])
         spread.run().undo()
         # Tokens get as far as rows, if attention's keys are gathered on the way.
-        return sum(flops(op.node) for op, _, _ in spread.taken), not any(
-            flops(it.op.node) for it in spread.blocked
-        )
+        gathers = any(flops(it.op.node) for it in spread.blocked)
+        return sum(flops(op.node) for op, _, _ in spread.taken), not gathers
 
     return max((Rows(dim, size) for dim in (0, 1) for size, _ in sizes[dim].most_common()), key=reach)

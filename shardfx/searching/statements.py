@@ -23,7 +23,7 @@ from shardfx.compiler.spec import (
     Spec,
     parse_pattern,
 )
-from shardfx.compiler.spec.values import Recompute
+from shardfx.compiler.spec.values import USUAL_CHUNKS, Recompute
 from shardfx.passes.search.plan_candidates import Candidate
 from shardfx.passes.search.plan_rows import Rows
 
@@ -106,7 +106,7 @@ def write(
         "dp": 1
     }
     sharded = tuple(axis for axis in ("dp", "cp", "ep") if it.sizes[axis] > 1)
-    pipeline = Pipeline("pp", it.schedule, chunks=2 if it.schedule == "interleaved" else 1)
+    pipeline = Pipeline("pp", it.schedule, chunks=USUAL_CHUNKS.get(it.schedule, 1))
     recompute = tuple(Recompute(layer, it.recomputed == "matmuls") for layer in layers if it.recomputed)
     return replace(
         given,
