@@ -27,7 +27,6 @@ from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.torch_private import version
 from shardfx.passes.request import CompileRequest
 from shardfx.planning import Plan
-from shardfx.runtime.cluster.checksums import quick_checksum
 from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.execute.executor import Executor
 from shardfx.runtime.execute.halves import halves
@@ -239,11 +238,11 @@ class _Run:
             )
             peers = inputs.sharers if inputs.local else list(range(world.size))
             if len(peers) > 1:
-                sums = {f"the gradient of result {at}": quick_checksum(it) for at, it in grads.items()}
+                # GPU kernels may round differently on each rank.
+                named = {f"the gradient of result {at}": it for at, it in grads.items() if it.is_cpu}
                 advice = "Give them the same labels and, if the loss draws random numbers, the same seed."
-                roll.facts.append(
-                    Facts("that have the same rows computed different losses", advice, sums, among=peers)
-                )
+                complaint = "that have the same rows computed different losses"
+                world.compare_values(roll, complaint, advice, peers, named)
             roll.note = sorted(grads)
         return frozenset(roll.note if roll.unanimous else (at for note in roll.notes for at in note))
 

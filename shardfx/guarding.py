@@ -27,7 +27,7 @@ from shardfx.compiler.errors import CompileError, RunError, warn
 from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode, Trace
 from shardfx.compiler.torch_private import version
-from shardfx.runtime.cluster.checksums import checksum, quick_checksum
+from shardfx.runtime.cluster.checksums import Fingerprint, checksum
 from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.model.members import Member, buffers_of
 from shardfx.runtime.model.shards import Shards
@@ -159,7 +159,10 @@ class Guarding:
         known, self._checksums = self._checksums, {}
         for tensor in _plain(guard.trace).values():
             key = id(tensor), version(tensor)
-            self._checksums[key] = known.get(key) or (tensor, quick_checksum(tensor))
+            self._checksums[key] = known.get(key) or (
+                tensor,
+                str(Fingerprint(tensor)) if tensor.is_cpu else "",
+            )
         texts = "".join(self._checksums[id(it), version(it)][1] for it in _plain(guard.trace).values())
         return hashlib.blake2b(texts.encode(), digest_size=8).hexdigest()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -13,6 +13,7 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.spec import Spec, match_layouts
 from shardfx.runtime.cluster.roll_call import Facts, RollCall, require_equal
+from shardfx.runtime.cluster.world import World
 from shardfx.shapes.domain import Dim, Rows, lengths_of
 from shardfx.shapes.padding import Padding, suggested_statements
 
@@ -82,7 +83,7 @@ class Inputs:
             }
             roll.facts.append(Facts("disagree on the inputs", advice, shapes))
 
-    def bring_checksums(self, roll: RollCall, call: Call, checksum: Callable[[torch.Tensor], str]) -> None:
+    def bring_checksums(self, world: World, roll: RollCall, call: Call, wait: bool) -> None:
         """Require each input to be equal on the ranks that pass the same part of it."""
         if len(self.indices) == 1:
             return
@@ -94,12 +95,11 @@ class Inputs:
             else "Every rank passes the same whole batch. For each to load its own rows, as with "
             "DistributedSampler, compile with local_inputs=True."
         )
-        shared = {
-            f"input {name}": checksum(tensor) for name, tensor in call.tensors.items() if name not in own
-        }
-        roll.facts.append(Facts("passed different data", advice, shared))
+        shared = {f"input {name}": tensor for name, tensor in call.tensors.items() if name not in own}
+        world.compare_values(roll, "passed different data", advice, (), shared, wait)
         if own and len(self.sharers) > 1:
-            roll.facts.append(self._shared({f"input {name}": checksum(call.tensors[name]) for name in own}))
+            rows, topic = {f"input {name}": call.tensors[name] for name in own}, self._shared({})
+            world.compare_values(roll, topic.complaint, topic.advice, self.sharers, rows, wait)
 
     def _shared(self, values: Mapping[str, str]) -> Facts:
         advice = (

@@ -25,7 +25,6 @@ from shardfx.guarding import Guarding, constant_facts
 from shardfx.inputs import Inputs, require_values, whole_call, without_sizes
 from shardfx.passes.request import Backend
 from shardfx.planning import Plan
-from shardfx.runtime.cluster.checksums import checksum, quick_checksum
 from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.execute.cuda_graphs import CudaGraphRunner, Run
 from shardfx.runtime.execute.executor import Executor
@@ -134,7 +133,7 @@ class StepCache:
         with world.roll_call(name) as roll:
             call = bind(model, self.loss, mode, args, kwargs)
             if with_data:
-                self.shards.check()
+                self.shards.check(roll)
                 require_values(call)
             self.inputs.bring_whole_shapes(roll, call)
             call, rows = self.inputs.padded(call, shapes)
@@ -143,7 +142,7 @@ class StepCache:
             serving = self.guarding.admit(self.programs.serving(found, lengths), lengths)
             roll.ahead_of = ahead_of
             if with_data:
-                self.inputs.bring_checksums(roll, call, quick_checksum)
+                self.inputs.bring_checksums(world, roll, call, wait=False)
             roll.note = list(serving)
         # Module attributes and guards may differ between ranks, so one can miss its cache alone.
         common = set(serving) if roll.unanimous else set(serving).intersection(*roll.notes)
@@ -155,7 +154,7 @@ class StepCache:
         step = self.programs.use(entry)
         if with_data and not step.data_compared:
             with world.roll_call(name) as roll:
-                self.inputs.bring_checksums(roll, call, checksum)
+                self.inputs.bring_checksums(world, roll, call, wait=True)
             step.data_compared = True
         if with_data:
             self.guarding.begin(step.guard, name, mode)

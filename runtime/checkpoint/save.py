@@ -59,8 +59,8 @@ def save(
 ) -> None:
     world = shards.world
     with world.roll_call("save") as roll:
-        shards.check()
-        shards.check_structure()
+        state = [[optimizer.state.get(it) for it in shards.parameters.values()] for optimizer in optimizers]
+        shards.check_before_saving(roll, (state, extra), wait=False, copies=check_copies)
         entries = entries_of(shards)
         candidates = [] if with_frozen else frozen.among(entries, shards)
         roll.facts.append(_facts(path, shards, optimizers, candidates, check_copies))

@@ -2,33 +2,80 @@
 
 from __future__ import annotations
 
+import ctypes
 import zlib
 
 import torch
 
 from shardfx.runtime.transport.base import as_bytes
 
-_SAMPLE_ELEMENTS = 8192
 _CHUNK_BYTES = 1 << 24
+_UNFOLDED_BYTES = 1 << 20
+_FOLD_COLUMNS = 4093  # a prime, so that the columns do not line up with a dim of the tensor
 
 
 def checksum(tensor: torch.Tensor) -> str:
-    """Of all the values. For a tensor on a GPU, the host waits."""
-    values = as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous())
+    """Return the CRC of all the values as text. For a tensor on a GPU, the host waits."""
     total = 0
-    for chunk in values.split(_CHUNK_BYTES) if values.numel() else ():
-        memory = bytearray(chunk.numel())
-        torch.frombuffer(memory, dtype=torch.uint8).copy_(chunk)
-        total = zlib.crc32(memory, total)
+    for chunk in _bytes_of(tensor).split(_CHUNK_BYTES):
+        total = _crc(chunk.cpu(), total)
     return f"checksum {total:08x}"
 
 
-def quick_checksum(tensor: torch.Tensor) -> str:
-    """Cheap enough for every step: of a sample of the values, and of none if they are on a GPU."""
-    if not tensor.is_cpu:
-        return "not in host memory"
-    if tensor.numel() > _SAMPLE_ELEMENTS:
-        # An odd step, so that the sample does not keep to a few columns.
-        step = tensor.numel() // _SAMPLE_ELEMENTS | 1
-        tensor = tensor.detach().take(torch.arange(0, tensor.numel(), step, device="cpu"))
-    return checksum(tensor)
+class Fingerprint:
+    """A digest of all of a tensor's present values, cheap enough for every step.
+
+    Making one never waits for a GPU: the data travel to the host behind the work that is already queued.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.on_device = not tensor.is_cpu
+        self._in_transit: tuple[torch.Tensor, torch.cuda.Event] | None = None
+        folded = _folded(_bytes_of(tensor))
+        if self.on_device:
+            on_host = torch.zeros(len(folded), dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._in_transit = on_host.copy_(folded, non_blocking=True), torch.cuda.Event()
+            self._in_transit[1].record(torch.cuda.current_stream(tensor.device))
+        else:
+            self._value = _crc(folded, 0)
+
+    def is_ready(self) -> bool:
+        return self._in_transit is None or self._in_transit[1].query()
+
+    def value(self) -> int:
+        """Return the digest. The host waits unless it `is_ready`."""
+        if self._in_transit is not None:
+            on_host, arrival = self._in_transit
+            if not arrival.query():
+                arrival.synchronize()
+            self._value, self._in_transit = _crc(on_host, 0), None
+        return self._value
+
+    def __str__(self) -> str:
+        return f"checksum {self.value():08x}"
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous())
+
+
+def _crc(memory: torch.Tensor, start: int) -> int:
+    if not len(memory):
+        return start
+    if type(memory) is not torch.Tensor or not memory.data_ptr():  # its values may lie elsewhere
+        memory = torch.empty(len(memory), dtype=torch.uint8, device="cpu").copy_(memory)
+    return zlib.crc32((ctypes.c_char * len(memory)).from_address(memory.data_ptr()), start)
+
+
+def _folded(memory: torch.Tensor) -> torch.Tensor:
+    """Reduce many bytes to the row and column sums of a matrix of 64-bit words, at the speed of memory.
+
+    A change hides only if it cancels exactly in every row and column that it touches, which takes four words.
+    """
+    if len(memory) <= _UNFOLDED_BYTES:
+        return memory
+    if memory.storage_offset() % 8:
+        memory = memory.clone()
+    end = len(memory) - len(memory) % (8 * _FOLD_COLUMNS)
+    words = memory[:end].view(torch.int64).view(-1, _FOLD_COLUMNS)
+    return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), memory[end:]])

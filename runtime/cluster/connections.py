@@ -12,9 +12,11 @@ from typing import ClassVar
 
 import torch.distributed as dist
 
+from shardfx.runtime.cluster.deferred import Deferred
 from shardfx.runtime.cluster.failures import FailureBreaker
 from shardfx.runtime.cluster.lone_calls import LoneCallDetector
 from shardfx.runtime.cluster.rendezvous import connecting_on_demand, start_default_group
+from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.cluster.watchdog import Watchdog
 
 # NCCL's watchdog ends the process, so it must come after our own message.
@@ -46,6 +48,8 @@ class Connections:
         self.watchdog = Watchdog(self.breaker)
         self.lone_calls = LoneCallDetector(self.default, self.breaker, lambda: self.watchdog.wait)
         self.saved_shards = False  # whether this rank has pickled some since the last roll call
+        self.deferred = Deferred()
+        self.late_facts: list[Facts] = []  # about GPU tensors of earlier calls, for the next check
         atexit.register(self.close)
 
     @classmethod

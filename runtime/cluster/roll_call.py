@@ -10,13 +10,14 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from shardfx.compiler.errors import RunError, first_few
+from shardfx.runtime.cluster.deferred import Deferred
 from shardfx.runtime.cluster.failures import SAME_CALLS, named, summary
 from shardfx.runtime.transport.pending import Group, PendingOps
 
@@ -24,6 +25,8 @@ _SLOT_BYTES = 256
 _HEADER_BYTES = 8
 _SUM_BYTES = 32
 _SHOWN = 5
+# The sum holds the digests modulo this in its low bits, and above `_UNREADY` a count of ranks.
+_MODULUS, _UNREADY = 2**128, 2**192
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,8 @@ class Facts:
     values: Mapping[str, str]
     hints: Mapping[str, str] = field(default_factory=dict)  # may differ, and are shown only if the values do
     among: Sequence[int] = ()  # this rank's part of a partition of the ranks
+    # Called on all ranks in place of the error, where the values are a summary. It raises if need be.
+    investigate: Callable[[], None] | None = None
     digest: bytes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -50,10 +55,13 @@ class RollCall:
     ahead_of: str = ""  # the communication that is to follow, for an error
     notes: list[Any] = field(default_factory=list)  # every rank's note
     unanimous: bool = False  # whether those are all equal, so that a caller need not go through them
+    afterwards: list[Callable[[], None]] = field(default_factory=list)  # called once all ranks have agreed
 
 
 @contextlib.contextmanager
-def roll_call(group: Group, call: str, facts: Sequence[Facts] = ()) -> Iterator[RollCall]:
+def roll_call(
+    group: Group, call: str, facts: Sequence[Facts] = (), deferred: Deferred | None = None
+) -> Iterator[RollCall]:
     """Around work that this rank does alone. Leaves normally only if all ranks got through it, and agree."""
     roll = RollCall([Facts("made different calls", SAME_CALLS, {"call": call}), *facts])
     try:
@@ -69,9 +77,21 @@ def roll_call(group: Group, call: str, facts: Sequence[Facts] = ()) -> Iterator[
     terms = [(facts.digest, facts.among or group.ranks) for facts in roll.facts] + [
         (_digest(note), group.ranks)
     ]
-    if not _sum(group, activity, sum(_term(digest, among, group.member) for digest, among in terms)):
+    own = sum(_term(digest, among, group.member) for digest, among in terms) % _MODULUS
+    is_waiting = deferred is not None and not deferred.is_ready()
+    waiting_ranks, total = divmod(_sum(group, activity, own + is_waiting * _UNREADY), _UNREADY)
+    if total % _MODULUS:
+        _settle_difference(group, activity, roll)
+    else:
         roll.notes, roll.unanimous = [json.loads(note)] * len(group.ranks), True
-        return
+    if deferred is not None and not waiting_ranks:
+        deferred.run_batch()
+    for action in roll.afterwards:
+        action()
+
+
+def _settle_difference(group: Group, activity: str, roll: RollCall) -> None:
+    """Raise if a rank has failed or if facts differ. Otherwise gather the ranks' notes."""
     own = [[facts.among[:1], facts.digest.hex()] for facts in roll.facts]
     digests, notes, errors = zip(*_gather(group, activity, [own, roll.note, None]), strict=True)
     if any(errors):
@@ -81,7 +101,9 @@ def roll_call(group: Group, call: str, facts: Sequence[Facts] = ()) -> Iterator[
             f"{failed.capitalize()} failed in {failed_call}, so rank {group.member} stops too.\n{text}"
         )
     for differing, by_rank in zip(roll.facts, zip(*digests, strict=False), strict=True):
-        if ranks := _disagreeing(by_rank):
+        if (ranks := _disagreeing(by_rank)) and differing.investigate:
+            differing.investigate()
+        elif ranks:
             told = _gather(group, activity, [differing.complaint, {**differing.hints, **differing.values}])
             require_equal(told[ranks[0]][0], differing.advice, {rank: told[rank][1] for rank in ranks})
     roll.notes = list(notes)

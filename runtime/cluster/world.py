@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +14,7 @@ from shardfx.compiler.errors import CompileError, RunError
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Program
+from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.cluster.connections import Connections, Partition
 from shardfx.runtime.cluster.devices import Requested, claim_gpu, parse_device
 from shardfx.runtime.cluster.failures import SAME_CALLS
@@ -45,6 +46,7 @@ class World:
         self._connections = connections = Connections.get(timeout, may_share_gpus=device is not None)
         self.rank, self.size, self.timeout = connections.rank, connections.size, timeout
         self.control = self._wrap(connections.control, tuple(range(self.size)), on_gpu=False)
+        self.deferred = connections.deferred
         self.log: list[Sent] | None = None
         self._groups: dict[Axes | tuple[int, int], Group] = {}
         self._identity = Facts(
@@ -82,7 +84,52 @@ class World:
             )
         self._connections.lone_calls.roll_calls += 1
         saved, self._connections.saved_shards = self._connections.saved_shards, False
-        return roll_call(self.control, call, [self._identity, _SAVED[saved]])
+        late, self._connections.late_facts = self._connections.late_facts, []
+        return roll_call(self.control, call, [self._identity, _SAVED[saved], *late], self.deferred)
+
+    def compare_values(
+        self,
+        roll: RollCall,
+        complaint: str,
+        advice: str,
+        among: Sequence[int],
+        tensors: Mapping[str, torch.Tensor],
+        wait: bool = False,
+        investigate: Callable[[], None] | None = None,
+    ) -> None:
+        """Require `tensors` to be equal on the ranks of `among`, or on all if that is empty.
+
+        The check `roll` compares those in host memory. Unless the host may `wait`, a later check compares
+        those on a GPU, as soon as their fingerprints have reached the host on every rank. `investigate` is
+        as in `Facts`, and must compare those too.
+        """
+        is_alone = len(among or self.control.ranks) == 1
+        fingerprints = {} if is_alone else {name: Fingerprint(tensor) for name, tensor in tensors.items()}
+        late = {
+            name: fingerprint
+            for name, fingerprint in fingerprints.items()
+            if fingerprint.on_device and not wait
+        }
+        texts = {name: "on the GPU" if name in late else str(fingerprints[name]) for name in fingerprints}
+
+        def look_closer() -> None:
+            late.clear()
+            assert investigate
+            investigate()
+
+        roll.facts.append(
+            Facts(complaint, advice, texts, among=among, investigate=investigate and look_closer)
+        )
+
+        def report() -> None:
+            sums = {name: str(fingerprint) for name, fingerprint in late.items()}
+            self._connections.late_facts.append(
+                Facts(f"{complaint} a few calls ago", advice, sums, among=among)
+            )
+
+        # On every rank, also if this one has nothing on its GPU, so that all keep the same queue.
+        if self.device.type == "cuda":
+            roll.afterwards.append(lambda: self.deferred.add(list(late.values()), report))
 
     def note_saved_shards(self) -> None:
         """Have the next roll call make sure that the other ranks saved theirs too."""

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -28,7 +29,7 @@ from shardfx.compiler.torch_private import (
     overloads_of,
     schema,
 )
-from shardfx.runtime.model import whole_ops
+from shardfx.runtime.model import lineage, whole_ops
 from shardfx.runtime.model.sharding import Sharding
 from shardfx.runtime.model.tensor import (
     ShardedTensor,
@@ -52,14 +53,40 @@ _FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
 
 
 def rule_for(op: OpOverload) -> Rule:
-    name = op.overloadpacket.__name__
-    if op in _RULES:
-        return _RULES[op]
     if "c10d" in op.namespace:
         return _communication
     # Autograd has taken these apart already, except in inference mode.
-    if parts := composite_kernel(op, "cpu"):
+    if op not in _RULES and (parts := composite_kernel(op, "cpu")):
         return lambda _, args, kwargs: parts(*args, **kwargs)
+    compute = _computation_for(op)
+
+    def rule(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        result = compute(op, args, kwargs)
+        lineage.record(op, args, kwargs, result)
+        if compute in whole_ops.MAY_COMMUNICATE:
+            _mark_totals(args, result)
+        return result
+
+    return rule
+
+
+def _mark_totals(args: Args, result: Any) -> None:
+    if any(map(_is_sharded, tensors_in(args))):
+        for total in tensors_in(result):
+            if type(total) is ShardedTensor and total.sharding.replicated:
+                total.lineage.root.from_all_ranks = True
+
+
+def _is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedView) or (
+        isinstance(tensor, ShardedTensor) and not tensor.sharding.replicated
+    )
+
+
+def _computation_for(op: OpOverload) -> Rule:
+    name = op.overloadpacket.__name__
+    if op in _RULES:
+        return _RULES[op]
     if torch.Tag.nondeterministic_seeded in op.tags:
         return on_wholes
     if torch.Tag.inplace_view in op.tags:
@@ -263,16 +290,37 @@ def _about_the_shard(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _communication(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    for tensor in tensors_in((args, kwargs)):
-        if isinstance(tensor, ShardedView) or (
-            isinstance(tensor, ShardedTensor) and not tensor.sharding.replicated
-        ):
+    arguments = dict(zip((formal.name for formal in schema(op).arguments), args, strict=False)) | kwargs
+    tensors = [tensor for tensor in tensors_in((args, kwargs)) if isinstance(tensor, ShardedTensor)]
+    for tensor in tensors:
+        if tensor.lineage.from_all_ranks and _is_sum(arguments.get("reduce_op")) and not _is_sharded(tensor):
+            raise RunError(
+                f"{op} would add up a value that was computed from whole sharded tensors, such as a gradient "
+                "norm. It covers all ranks already and is equal on them, so remove the call, and any "
+                "division by the number of ranks."
+            )
+        if _is_sharded(tensor):
             raise RunError(
                 f"{op} was given {tensor.sharding.name}, which is sharded. Parameters and gradients agree "
                 "between the ranks already, so remove the call. To send this rank's shard, pass to_local()."
             )
     wholes = map_tensors((args, kwargs), lambda it: local_shard(it) if isinstance(it, ShardedTensor) else it)
+    group: Any = arguments.get("process_group")
+    for tensor in tensors:
+        torch.autograd.graph.increment_version(
+            local_shard(tensor)
+        )  # so that its copies are compared by value
+        makes_equal = op.overloadpacket.__name__ in ("allreduce_", "allreduce_coalesced_", "broadcast_")
+        if makes_equal and dist.ProcessGroup.unbox(group).size() == tensor.sharding.grid.world.size:
+            tensor.lineage.root.restart(tensor.sharding.new_lineage())
     return op(*wholes[0], **wholes[1])
+
+
+def _is_sum(reduce_op: Any) -> bool:
+    """Functional collectives name their reduction, and the others pass an object."""
+    if reduce_op is None or isinstance(reduce_op, str):
+        return reduce_op == "sum"
+    return bool(reduce_op.op() == dist.ReduceOp.SUM.value)
 
 
 _RULES: dict[OpOverload, Rule] = {

@@ -18,10 +18,9 @@ from shardfx.runtime.transport.pending import PendingOps
 
 def full_state_dict(shards: Shards, rank: int | None) -> dict[str, Any]:
     world = shards.world
-    with world.roll_call(f"full_state_dict(rank={rank})"):
+    with world.roll_call(f"full_state_dict(rank={rank})") as roll:
         check_rank(rank, world.size)
-        shards.check()
-        shards.check_structure()
+        shards.check_before_saving(roll)
         state = shards.model.state_dict(keep_vars=True)
     names = {id(parameter): name for name, parameter in shards.parameters.items()}
     wanted = rank in (None, world.rank)

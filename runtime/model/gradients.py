@@ -14,6 +14,7 @@ from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.model.retired import mark_missing_gradients
 from shardfx.runtime.model.shards import Shards, with_strides_of
 from shardfx.runtime.model.tensor import ShardedTensor, as_dtensor, has_sharding, laid_out_like, wrap
+from shardfx.runtime.model.writes import compare_lineages
 from shardfx.runtime.transport.channel import Channel
 
 
@@ -36,8 +37,12 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
         parameter = shards.parameters[name]
         if parameter.grad is None:
             parameter.grad = as_gradient(shards, name, shard)
-        elif shard is not None:
-            totals.append(local_gradient(shards, name))
+            continue
+        total = local_gradient(shards, name)
+        if isinstance(parameter.grad, ShardedTensor):
+            parameter.grad.lineage.root.mix(shards.grid.calls)
+        if shard is not None:
+            totals.append(total)
             terms.append(shard)
     if totals:
         foreach_add_(totals, terms)
@@ -46,6 +51,9 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
 
 def stage_gradients(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
     """Those that are stored here. Under a pipeline only this stage has them, so their ops must stay in it."""
+    for name in gradients:
+        if shards.storage[name].owner is not None:
+            shards.grid.independent_stages = shards.parameters[name].sharding.stage
     made = {name: as_gradient(shards, name, shard) for name, shard in gradients.items() if shard is not None}
     return {name: it if shards.storage[name].owner is None else as_dtensor(it) for name, it in made.items()}
 
@@ -97,6 +105,10 @@ class Clipper:
             settings = {"max_norm": repr(max_norm), "norm_type": repr(norm_type)}
             roll.facts.append(Facts("clip differently", "Pass the same values on every rank.", settings))
             gradients = {name: local_gradient(shards, name) for name in with_gradients(shards)}
+            grads = ((f"{name}.grad", parameter.grad) for name, parameter in shards.parameters.items())
+            compare_lineages(
+                roll, shards.grid, {name: grad for name, grad in grads if isinstance(grad, ShardedTensor)}
+            )
         with world.guard("clip_grad_norm_"):
             counted = [shard for name, shard in gradients.items() if name in self._counted]
             total = self._norm(counted, norm_type)

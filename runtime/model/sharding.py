@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import zlib
 from typing import Any, Self
 
 import torch
@@ -14,6 +15,7 @@ from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.torch_private import dtensor_spec
 from shardfx.runtime.cluster.world import World
+from shardfx.runtime.model.lineage import Lineage
 from shardfx.runtime.transport.base import as_bytes, broadcast, reducible, restored
 from shardfx.runtime.transport.pending import PendingOps
 
@@ -24,8 +26,14 @@ class Grid:
     def __init__(self, mesh: Mesh, world: World) -> None:
         self.mesh, self.world = mesh, world
         self.at = mesh.coordinates(world.rank)
+        self.calls = 0  # the checks of the model that all ranks have passed
+        # This rank's stage, once the script holds gradients that the other stages lack.
+        self.independent_stages: tuple[int, ...] = ()
         self.device_mesh = functools.cache(self._device_mesh)
         self.replicated = functools.lru_cache(1024)(self._replicated)
+
+    def count_call(self) -> None:
+        self.calls += 1
 
     def all_gather(self, axes: Axes, activity: str, part: torch.Tensor) -> torch.Tensor:
         """The stacked parts, all of one shape, of this rank's group over `axes`."""
@@ -87,8 +95,10 @@ class Sharding:
         self._axes = mesh.ordered(dims)
         dividing = (*self._axes, *(owner or ())[:1])
         self.replicated = mesh.size(*dividing) == 1  # every rank has all of it
+        self.copied_over = tuple(axis for axis in mesh.axes if axis not in dividing)
+        self.name_digest = zlib.crc32(name.encode())
         # Of the ranks that hold the same part, the first one counts it in a sum.
-        first = not any(grid.at[axis] for axis in mesh.axes if axis not in dividing)
+        first = not any(grid.at[axis] for axis in self.copied_over)
         self.counted = first and math.prod(self.local_shape) > 0
         self.device_mesh = grid.device_mesh(owner)
         self.placements = tuple(
@@ -98,6 +108,10 @@ class Sharding:
         self.spec = functools.cache(
             functools.partial(dtensor_spec, self.device_mesh, self.placements, self.shape)
         )
+
+    def new_lineage(self) -> Lineage:
+        """Return the lineage of values that shardfx itself has just given a tensor on all ranks."""
+        return Lineage(self.name_digest + (self.grid.calls << 32))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self

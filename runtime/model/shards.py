@@ -12,13 +12,16 @@ from torch import nn
 
 from shardfx.compiler.errors import RunError, first_few
 from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.torch_private import local_shard, version
+from shardfx.runtime.cluster.roll_call import RollCall
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.members import buffers_of, check_no_hooks, parameters_of
 from shardfx.runtime.model.optimizers import retire
 from shardfx.runtime.model.sharding import Grid, Sharding
 from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, laid_out_like, wrap
+from shardfx.runtime.model.writes import AssignedData, Copies, compare_lineages
 from shardfx.runtime.transport.base import broadcast
 from shardfx.runtime.transport.pending import Group
 
@@ -41,6 +44,7 @@ class Shards:
         self.parameters: dict[str, ShardedTensor] = {}
         self.regions = {name: storage[name].region(mesh, world.rank) for name in self.members}
         self.grid = Grid(mesh, world)
+        self._copies, self._assigned = Copies(self.grid, {}, {}), AssignedData()
         self.is_lent = False  # inside `unsharded`
         # What was on the meta device, with the version that it has for as long as nothing is written to it.
         self._blank: dict[str, tuple[torch.Tensor, int]] = {}
@@ -68,6 +72,7 @@ class Shards:
             raise
         for name in kept:
             write_buffer(originals[name], made[name])
+        self._copies = Copies(self.grid, self.parameters, buffers)
         retire(originals[name] for name in self.members)
 
     def local(self, name: str) -> torch.Tensor:
@@ -120,9 +125,52 @@ class Shards:
         """For code that writes to local shards, which the DTensors around them cannot notice."""
         for name in names:
             self._blank.pop(name, None)
+            if (parameter := self.parameters.get(name)) is not None:
+                parameter.lineage.root.restart(parameter.sharding.new_lineage())
 
-    def check(self) -> None:
-        """Raise unless the model still holds these shards as they were made, and all have values."""
+    def check(self, roll: RollCall) -> None:
+        """Fail the check `roll` unless the model holds these shards and all ranks wrote them alike."""
+        self._check_in_place()
+        self._assigned.check(self.parameters)
+        compare_lineages(roll, self.grid, self.parameters)
+        self._copies.compare(roll)
+        roll.afterwards.append(self.grid.count_call)
+
+    def check_before_saving(
+        self, roll: RollCall, state: object = None, *, wait: bool = True, copies: bool = True
+    ) -> None:
+        """Like `check`, and also for the structure and for the sharded tensors anywhere in `state`.
+
+        Args:
+            wait: Let the host wait for the GPU, to leave nothing for later and compare replicas by value.
+                Without it, the caller compares the replicas, once their values are on the host.
+            copies: Without it, tensors that every rank has whole may differ, since one rank's is saved.
+        """
+        self._check_in_place()
+        self.check_structure()
+        self._assigned.check(self.parameters)
+        others = (tensor for tensor in tensors_in(state) if isinstance(tensor, ShardedTensor))
+        tensors = self.parameters | {
+            f"saved tensor {at}, like {it.sharding.name}": it for at, it in enumerate(others, 1)
+        }
+        tensors = {
+            name: tensor for name, tensor in tensors.items() if copies or not tensor.sharding.replicated
+        }
+        compare_lineages(roll, self.grid, tensors)
+
+        def finish_comparing() -> None:
+            self.world.deferred.run_all()
+            with self.world.roll_call("comparing writes") as again:
+                compare_lineages(again, self.grid, tensors)
+            if copies:
+                self._copies.require_equal(self.parameters)
+
+        if copies and wait:
+            self._copies.compare(roll)
+        if wait:
+            roll.afterwards.append(finish_comparing)
+
+    def _check_in_place(self) -> None:
         if self.is_lent:
             raise RunError("Inside `with sharded.unsharded() as model:`, call `model`, and not `sharded`.")
         if unfilled := self.unfilled():

@@ -26,6 +26,8 @@ from shardfx.compiler.torch_private import (
     local_shard,
     set_own_hook,
 )
+from shardfx.runtime.cluster.checksums import Fingerprint
+from shardfx.runtime.model.lineage import HasLineage, inherit
 from shardfx.runtime.model.sharding import Grid, Sharding
 
 SAVE_ADVICE = (
@@ -40,7 +42,7 @@ class _Placements(tuple[Any, ...]):
     sharding: Sharding
 
 
-class ShardedTensor(DTensor):
+class ShardedTensor(DTensor, HasLineage):
     """A DTensor on which every op gives what it would on the whole tensor. `dispatch.py` has the rules.
 
     The methods here are those that never reach torch's dispatcher.
@@ -103,6 +105,13 @@ class ShardedTensor(DTensor):
         # Other tensors keep the old values, as a backup made by `old = p.data` must.
         dtensor_become(self, laid_out_like(self, value))
         torch.autograd.graph.increment_version(self)
+        source = value.base if isinstance(value, ShardedView) else value
+        source = (local_shard(source) if isinstance(source, DTensor) else source).detach()
+        if (
+            isinstance(self, nn.Parameter)
+            and source.untyped_storage() is not local_shard(self).untyped_storage()
+        ):
+            self.lineage.root.assigned = source, Fingerprint(source)
 
     @torch.no_grad()
     def _values(self) -> torch.Tensor:
@@ -192,7 +201,7 @@ adopt_dtensor_subclass(ShardedView)
 def wrap(sharding: Sharding, shard: torch.Tensor, stride: tuple[int, ...]) -> ShardedTensor:
     """`stride` is the whole tensor's."""
     made: ShardedTensor = dtensor_of(ShardedTensor, shard, sharding.spec(stride, shard.dtype))
-    made.sharding = sharding
+    made.sharding, made.lineage = sharding, sharding.new_lineage()
     return made
 
 
@@ -206,7 +215,7 @@ def view_of(base: ShardedTensor, replay: Callable[[torch.Tensor], torch.Tensor],
         local_shard(base).new_empty(0, dtype=meta.dtype),
     )
     made = dtensor_of(ShardedView, nothing, sharding.spec(meta.stride(), meta.dtype))
-    made.sharding, made.base, made.replay = sharding, base, replay
+    made.sharding, made.base, made.replay, made.lineage = sharding, base, replay, base.lineage
     return made
 
 
@@ -227,10 +236,15 @@ def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = Tru
         # torch's own ops leave an empty tensor on the CPU outside a DTensor's mesh.
         shard = local_shard(value).detach().to(model.device)
         if value.stride() == stride:
-            return wrap(sharding, shard, stride)
+            alias = wrap(sharding, shard, stride)
+            if isinstance(value, ShardedTensor):
+                alias.lineage = value.lineage
+            return alias
     elif not checked and (not isinstance(value, DTensor) or _is_local(value)):
         whole = local_shard(value) if isinstance(value, DTensor) else value
-        return sharded(sharding, whole.detach(), stride, model.device)
+        made = sharded(sharding, whole.detach(), stride, model.device)
+        inherit(made, value)
+        return made
     made = wrap(sharding, sharding.empty(stride, value.dtype, model.device), stride)
     made.copy_(value.detach())
     return made
@@ -268,7 +282,9 @@ def as_parameter(values: torch.Tensor, original: torch.Tensor) -> Any:
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:
     return {
-        key: value for key, value in marks_of(tensor).items() if key not in ("sharding", "base", "replay")
+        key: value
+        for key, value in marks_of(tensor).items()
+        if key not in ("sharding", "lineage", "base", "replay")
     }
 
 

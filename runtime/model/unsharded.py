@@ -27,10 +27,9 @@ def unsharded(
 ) -> Iterator[Any]:
     """`compile_again` shards the model anew, once the block has changed its structure."""
     world, model = shards.world, shards.model
-    with world.roll_call(f"unsharded(rank={rank}, write_back={bool(write_back)})"):
+    with world.roll_call(f"unsharded(rank={rank}, write_back={bool(write_back)})") as roll:
         check_rank(rank, world.size)
-        shards.check()
-        shards.check_structure()
+        shards.check_before_saving(roll)
     wanted, wholes = rank in (None, world.rank), {}
     # Tensors made in inference mode could not be edited or trained outside it.
     with torch.inference_mode(False):
@@ -113,4 +112,5 @@ def _write_back(shards: Shards, root: int) -> None:
             else:
                 shards.local(name).copy_(shards.parameters[name].sharding.cut(whole))
                 torch.autograd.graph.increment_version(shards.parameters[name])
+                shards.mark_filled([name])
                 member.set(shards.parameters[name])

@@ -17,6 +17,7 @@ from shardfx.runtime.cluster.checksums import checksum
 from shardfx.runtime.cluster.roll_call import Facts
 from shardfx.runtime.model.sharding import Grid
 from shardfx.runtime.model.tensor import ShardedTensor, ShardedView, has_sharding, replicated, sharded, wrap
+from shardfx.runtime.model.writes import compare_lineages
 
 aten = torch.ops.aten
 Args = Sequence[Any]
@@ -48,6 +49,9 @@ class Wholes:
         if not (draws or outside or any(not it.sharding.replicated for it in sources)):
             return
         with self.grid.world.roll_call(_call(op, targets + sources)) as roll:
+            compare_lineages(
+                roll, self.grid, {it.sharding.name: it for it in sources if not it.sharding.replicated}
+            )
             if outside:
                 sharding = targets[0].sharding
                 compared = [] if sharding.region is None else outside
@@ -152,6 +156,9 @@ def unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
     op([local_shard(it) if isinstance(it, DTensor) else it for it in gradients], found_inf, inverse_scale)
     ours = [it for it in gradients if isinstance(it, ShardedTensor)]
     found_inf.copy_(_of_all_ranks(op, ours, found_inf).max())
+
+
+MAY_COMMUNICATE = (on_wholes, reduction, vector_norm, list_of_norms)
 
 
 def is_outside(tensor: Tensor) -> bool:

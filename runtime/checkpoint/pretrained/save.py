@@ -34,8 +34,7 @@ _STAGING = ".shardfx-partial-"
 def save_safetensors(path: Path, shards: Shards, module: str, max_file_bytes: int) -> None:
     world = shards.world
     with world.roll_call("save_safetensors") as roll:
-        shards.check()
-        shards.check_structure()
+        shards.check_before_saving(roll)
         if not isinstance(max_file_bytes, int) or max_file_bytes < 1:
             raise RunError(f"max_file_bytes must be a positive int, not {max_file_bytes!r}.")
         roll.facts.append(

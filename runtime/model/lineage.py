@@ -1,0 +1,228 @@
+"""A digest of how each sharded tensor was computed, by which ranks notice a write that differs between them.
+
+Elementwise ops run on the shards without communication, so nothing stops one rank from running another op
+than its peers, or the same op with another number. Each op therefore hashes its name, its scalar arguments
+and its operands' lineages into the lineage of what it writes. Ranks compare the lineages of the parameters
+before using them. A temporary that one rank computes for a log reaches no parameter, so it is never compared.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import operator
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardfx.compiler.ir.operands import tensors_in
+from shardfx.compiler.torch_private import OpOverload, schema, version
+from shardfx.runtime.cluster.checksums import Fingerprint
+
+# Ops whose result does not depend on the values of their first argument, so that they repair it.
+_OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "_foreach_copy_", "_foreach_zero_"}
+_NUMBERS = (int, float, complex, str, torch.dtype)
+_MAX_DEVICE_VALUES = 8
+
+
+class Lineage:
+    """The history of one tensor's memory, which its aliases share."""
+
+    # Whether a reduction or a gather over the ranks went into the values.
+    from_all_ranks = False
+    # Plain GPU tensors that went into the values and are not in `digest`: the host cannot read them yet.
+    device_values: tuple[DeviceValue, ...] = ()
+    # The op that wrote last, with its numbers, for an error.
+    last_write = ""
+    # After `parameter.data = x`: an alias of x, and the fingerprint that it had then.
+    assigned: tuple[Tensor, Fingerprint] | None = None
+
+    def __init__(self, digest: int) -> None:
+        self.digest = digest
+
+    @property
+    def root(self) -> Lineage:
+        return self
+
+    def restart(self, fresh: Lineage) -> None:
+        """Forget the history, because all ranks have just got consistent values."""
+        self.digest, self.last_write, self.device_values, self.assigned = fresh.digest, "", (), None
+
+    def mix(self, number: int) -> None:
+        self.digest = hash((self.digest, number))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Lineage:
+        return Lineage(self.digest)
+
+    def __str__(self) -> str:
+        return f"history {self.digest % 2**32:08x}" + (self.last_write and f", ending in {self.last_write}")
+
+
+class ViewLineage(Lineage):
+    """The lineage of a view: that of its base, and which part of the base it shows."""
+
+    def __init__(self, base: Lineage, part: int) -> None:
+        self._root = base.root
+        self._part: int = hash((base._part, part)) if isinstance(base, ViewLineage) else part
+
+    root = property(operator.attrgetter("_root"))
+    digest = property(lambda self: hash((self._root.digest, self._part)))
+    from_all_ranks = property(operator.attrgetter("_root.from_all_ranks"))
+    device_values = property(operator.attrgetter("_root.device_values"))
+
+
+class DeviceValue(Fingerprint):
+    """The fingerprint of a plain operand."""
+
+    is_compared = False
+
+
+class HasLineage:
+    """The base of `ShardedTensor`."""
+
+    lineage: Lineage
+
+
+def inherit(made: HasLineage, source: Tensor) -> None:
+    """Record that `made` has the values of `source`, a whole tensor that the ranks have not compared."""
+    if isinstance(source, HasLineage):
+        _write([made], [[source]], "a copy")
+    elif source.is_cpu:
+        made.lineage = Lineage(Fingerprint(source).value())
+    elif source.is_cuda:
+        made.lineage.device_values = (DeviceValue(source),)
+
+
+def record(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+    """Update the lineages of what `op` has just written and returned."""
+    name, written_at, is_view, reads_first, is_foreach = _traits(op)
+    if is_view:
+        _record_view(name, args, kwargs, result)
+        return
+    targets = [args[at] if at < len(args) else kwargs.get(key) for at, key in written_at] or [result]
+    if not is_foreach and not (targets := [it for it in tensors_in(targets) if isinstance(it, HasLineage)]):
+        return
+    first = args[0] if isinstance(args[0], list) else args[:1]
+    # A write through a view keeps the rest of the base.
+    reads_first = reads_first or any(type(getattr(it, "lineage", None)) is ViewLineage for it in first)
+    operands = [*args[0 if reads_first else 1 :], *kwargs.values()]
+    if is_foreach:
+        lists = [operand for operand in operands if isinstance(operand, list) and operand]
+        shared = [operand for operand in operands if not isinstance(operand, list)]
+        for places in filter(None, targets):
+            _write(places, lists, name, shared)
+    else:
+        _write(targets, [], name, list(_flattened(operands)))
+
+
+def _write(targets: list[Any], lists: list[list[Any]], name: str, shared: Sequence[Any] = ()) -> None:
+    """Give each target a lineage from the `shared` operands, and from its own place in each of `lists`."""
+    digests, numbers, sources, device_values = [], [], [], []
+    for operand in shared:
+        if isinstance(operand, HasLineage):
+            digests.append(operand.lineage.digest)
+            sources.append(operand.lineage)
+        elif isinstance(operand, Tensor) and operand.is_cuda and _is_plain_scalar(operand):
+            device_values += _device_value(operand)
+        elif text := _number_text(operand):
+            numbers.append(text)
+    description = f"{name}({', '.join(numbers)})"
+    common = hash((zlib.crc32(description.encode()), *digests))
+    from_all_ranks = any(source.from_all_ranks for source in sources)
+    device_values += [value for source in sources for value in source.device_values]
+
+    columns, tracked = [], []
+    for operands in lists:
+        try:
+            columns.append(list(map(_DIGEST, operands)))
+        except AttributeError:
+            columns.append(list(map(_digest_of, operands)))
+            tracked.append(operands)
+        else:
+            tracked += [operands] * any(itertools.chain(map(_MARKS[0], operands), map(_MARKS[1], operands)))
+    new_digests = map(hash, zip(itertools.repeat(common), *columns))
+    for at, (target, digest) in enumerate(zip(targets, new_digests, strict=False)):
+        if not isinstance(target, HasLineage):
+            continue
+        own = [it[at].lineage for it in tracked if isinstance(it[at], HasLineage)] if tracked else ()
+        lineage = target.lineage.root
+        lineage.digest, lineage.last_write = digest, description
+        if own or from_all_ranks or device_values or lineage.device_values or lineage.from_all_ranks:
+            values = [*device_values, *(value for source in own for value in source.device_values)]
+            waiting = dict.fromkeys(value for value in values if not value.is_compared)
+            lineage.device_values = tuple(waiting)[-_MAX_DEVICE_VALUES:]
+            lineage.from_all_ranks = from_all_ranks or any(source.from_all_ranks for source in own)
+
+
+_DIGEST = operator.attrgetter("lineage.digest")
+_MARKS = operator.attrgetter("lineage.from_all_ranks"), operator.attrgetter("lineage.device_values")
+
+
+def _record_view(name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+    if not isinstance(source := args[0], HasLineage):
+        return
+    base = source.lineage
+    text = name + ",".join(map(_number_text, _flattened([*args[1:], *kwargs.values()])))
+    for at, view in enumerate(tensors_in(result)):
+        if isinstance(view, HasLineage):
+            is_alias = name in ("detach", "detach_", "alias")
+            view.lineage = base if is_alias else ViewLineage(base, zlib.crc32(text.encode(), at))
+
+
+@functools.cache
+def _traits(op: OpOverload) -> tuple[str, list[tuple[int, str]], bool, bool, bool]:
+    """Return an op's name, the arguments that it writes, and if it is a view, reads its first, is foreach."""
+    name = op.overloadpacket.__name__
+    written_at = [
+        (at, formal.name)
+        for at, formal in enumerate(schema(op).arguments)
+        if formal.alias_info is not None and formal.alias_info.is_write
+    ]
+    is_view = op.is_view or (torch.Tag.inplace_view in op.tags and not name.startswith("resize"))
+    takes_only_the_shape = name.endswith("_like") or name.startswith("new_")
+    is_foreach = name.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
+    is_foreach = is_foreach and str(schema(op).arguments[0].type) == "List[Tensor]"
+    if name.startswith("_amp_foreach_"):
+        written_at = written_at[:1]
+    return name, written_at, is_view, name not in _OVERWRITING and not takes_only_the_shape, is_foreach
+
+
+def _flattened(operands: Iterable[Any]) -> Iterable[Any]:
+    for operand in operands:
+        yield from operand if isinstance(operand, list | tuple) else (operand,)
+
+
+def _is_plain_scalar(tensor: Tensor) -> bool:
+    """Larger plain tensors are compared at once, by the op that writes them. Traces hold fake ones."""
+    return not (tensor.dim() or isinstance(tensor, DTensor) or torch.compiler.is_compiling())
+
+
+def _number_text(operand: Any) -> str:
+    """Return a scalar operand as text, and nothing for what may differ between ranks, such as a device."""
+    if isinstance(operand, Tensor):
+        return repr(operand.item()) if operand.is_cpu and _is_plain_scalar(operand) else ""
+    return repr(operand) if isinstance(operand, _NUMBERS) else ""
+
+
+def _digest_of(operand: Any) -> int:
+    if isinstance(operand, HasLineage):
+        return operand.lineage.digest
+    return zlib.crc32(_number_text(operand).encode())
+
+
+def _device_value(scalar: Tensor) -> list[DeviceValue]:
+    if torch.cuda.is_current_stream_capturing():
+        return []
+    # A loop over the parameters passes one scalar to many ops.
+    if not (
+        _latest and _latest[0] is scalar and _latest[1] == version(scalar) and not _latest[2].is_compared
+    ):
+        _latest[:] = scalar, version(scalar), DeviceValue(scalar)
+    return [_latest[2]]
+
+
+_latest: list[Any] = []
