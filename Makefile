@@ -2,11 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 # The tests of one file share models and a pool of ranks, so they stay in one process.
-PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile
-CUDA_VENV ?= .venv-cuda
+PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
+# Environments with the newest and the oldest supported torch. Set these to use ones that you have already.
+CUDA_VENV ?= .venv-newest
+OLDEST_VENV ?= .venv-oldest
+# The tests of values that also run on those two versions.
+QUICK := tests/compiler/capture tests/compiler/ops tests/passes/test_strategies.py \
+	tests/passes/experts/test_route.py tests/passes/sharding/test_sync_replicas.py tests/runtime/transport \
+	tests/runtime/model/test_optimizers.py tests/runtime/checkpoint/test_checkpoints.py \
+	tests/shardfx/test_autograd.py tests/shardfx/test_backends.py tests/shardfx/test_training.py
 GPU_PYTHON = $(if $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo found),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON)))
 
-.PHONY: setup demo test test-slow test-cuda test-pretrained sweep bench gpu-check lint types
+.PHONY: setup demo test test-slow test-cuda test-newest test-oldest test-pretrained sweep bench gpu-check lint types
 
 setup: $(READY)
 
@@ -22,18 +29,24 @@ demo: $(READY)
 		$(if $(SCRATCH),--scratch) $(ARGS)
 
 test: $(READY)
-	$(PYTEST) $(ARGS)
+	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-slow: $(READY)
-	$(PYTEST) -m slow $(ARGS)
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
-# torch's CUDA build, on devices that only log. CUDA_VENV=FOLDER takes an environment that has it already.
-test-cuda: $(if $(filter .venv-cuda,$(CUDA_VENV)),.venv-cuda/.installed)
+# torch's CUDA build, on devices that only log.
+test-cuda: $(filter .venv-newest/%,$(CUDA_VENV)/.installed)
 	$(CUDA_VENV)/bin/python -m pytest -q tests/cuda $(ARGS)
 
-.venv-cuda/.installed: pyproject.toml
-	test -x .venv-cuda/bin/python || $(PYTHON) -m venv .venv-cuda
-	.venv-cuda/bin/pip install --quiet torch==2.14.1 pytest pytest-timeout --editable ".[examples]"
+test-newest: $(filter .venv-newest/%,$(CUDA_VENV)/.installed)
+	$(CUDA_VENV)/bin/python $(PYTEST) $(QUICK) $(ARGS)
+
+test-oldest: $(filter .venv-oldest/%,$(OLDEST_VENV)/.installed)
+	$(OLDEST_VENV)/bin/python $(PYTEST) $(QUICK) $(ARGS)
+
+.venv-%/.installed: pyproject.toml requirements/%.txt
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --requirement requirements/$*.txt --editable ".[test]"
 	touch $@
 
 test-pretrained: $(READY)

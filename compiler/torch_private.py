@@ -14,6 +14,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+
+from shardfx.compiler.versions import require_supported
+
+require_supported("torch")  # first, because another release may lack the names below
+
 from torch._C._distributed_c10d import AllgatherOptions as AllgatherOptions
 from torch._ops import OpOverload as OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException as DataDependentOutputException
@@ -43,27 +48,81 @@ def without_dispatch() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _compiling() -> Any:
+    """A context in which `torch.compiler.is_compiling()` is true."""
+    if hasattr(torch.compiler, "_compile_session_context"):
+        return torch.compiler._compile_session_context()
+    return _setting(torch.compiler, "_is_compiling_flag", True)  # torch 2.11
+
+
+@contextlib.contextmanager
 def tracing_settings() -> Iterator[None]:
     """Set torch's global switches so that models take the paths that can be traced."""
-    compiler, distribution = torch.compiler, torch.distributions.Distribution
-    # It logs a page of its own frames before raising an error, which capture reports in the user's terms.
-    log = logging.getLogger(FakeTensor.__module__)
-    with _SWITCHES:
-        before = compiler._is_compiling_flag, distribution._validate_args, log.disabled
+    with (
+        _SWITCHES,
+        # Under these two, libraries skip the shortcuts and checks that read a tensor's values.
+        _compiling(),
+        _setting(torch.distributions.Distribution, "_validate_args", False),
+        # It logs a page of its own frames before raising an error, which capture reports in the user's terms.
+        _setting(logging.getLogger(FakeTensor.__module__), "disabled", True),
+        # The gradient of a write to a view is then made of the view's own ops, and not of `as_strided`.
+        torch.autograd.grad_mode._force_original_view_tracking(True),
+    ):
         backends = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
-        # At the first two, libraries skip the shortcuts and checks that read a tensor's values.
-        compiler._is_compiling_flag, distribution._validate_args, log.disabled = True, False, True
         # These backends' ops for batch norm and RNNs hide what the rules need to see.
         torch._C._set_cudnn_enabled(False)
         torch._C._set_mkldnn_enabled(False)
         try:
-            # The gradient of a write to a view is then made of the view's own ops, and not of `as_strided`.
-            with torch.autograd.grad_mode._force_original_view_tracking(True):
-                yield
+            yield
         finally:
-            compiler._is_compiling_flag, distribution._validate_args, log.disabled = before
             torch._C._set_cudnn_enabled(backends[0])
             torch._C._set_mkldnn_enabled(backends[1])
+
+
+def pointerless_fake_mode(environment: ShapeEnvironment | None) -> FakeTensorMode:
+    """A fake mode whose tensors raise when C++ code asks for their memory, instead of giving it address 0."""
+    mode = FakeTensorMode(shape_env=environment.torch if environment else None)
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
+
+
+GLOBAL_MODULE_HOOKS: dict[str, dict[int, Any]] = {
+    name: getattr(nn.modules.module, f"_global{name}")
+    for name in ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+}
+
+
+def is_profiling_hook(hook: Any) -> bool:
+    """Whether a global module hook belongs to one of torch's tools, such as `FlopCounterMode`."""
+    return type(getattr(hook, "__self__", None)).__module__.startswith("torch.")
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """Suspend the caller's dispatch modes and torch's profiling hooks, which are meant for the real step."""
+    with _SWITCHES, _disable_current_modes():
+        suspended = [
+            (table, key, hook)
+            for table in GLOBAL_MODULE_HOOKS.values()
+            for key, hook in table.items()
+            if is_profiling_hook(hook)
+        ]
+        for table, key, _ in suspended:
+            del table[key]
+        try:
+            yield
+        finally:
+            for table, key, hook in suspended:
+                table[key] = hook
 
 
 @contextlib.contextmanager
@@ -386,6 +445,7 @@ def inductor_compile(
     # Importing Inductor takes seconds, which the eager backend should not pay.
     from torch._dispatch.python import enable_python_dispatcher
     from torch._guards import TracingContext, tracing
+    from torch._inductor import config
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.virtualized import V
@@ -408,7 +468,8 @@ def inductor_compile(
         output.meta["user_visible_output_idxs"] = list(range(len(results)))
         output.meta["original_output_strides"] = [result.stride() for result in results]
         module.recompile()
-        with mode:
+        # Otherwise each rank times its reduction kernels, and may choose one that rounds differently.
+        with mode, config.patch(deterministic=True):
             compiled: Any = compile_fx_inner(module, fakes, is_inference=True)
     return compiled.current_callable, results
 

@@ -52,6 +52,7 @@ from shardfx.passes.sharding.lower_reshards import lower
 from shardfx.passes.sharding.propagate import propagate
 from shardfx.passes.sharding.propagate.place_experts import Travel
 from shardfx.passes.sharding.split_results import split_results
+from shardfx.passes.sharding.sync_replicas import sync_replicas
 from shardfx.passes.sharding.unroll_rings import unroll_rings
 
 # Whose graph a pass rewrites: everyone's before the spec has a say, everyone's, a pipeline rank's, a rank's.
@@ -143,6 +144,12 @@ def _send_routes(graph: fx.Graph, it: Context) -> None:
         _lower(graph, it)
 
 
+def _sync_replicas(graph: fx.Graph, it: Context) -> None:
+    request, mesh = it.request, it.request.mesh
+    axes = tuple(axis for axis in mesh.axes if mesh.size(axis) > 1 and axis != request.pipeline_axis)
+    sync_replicas(graph, axes, gradients=not request.rounds_alike)
+
+
 def _localize(graph: fx.Graph, it: Context) -> fx.Graph:
     it.same_ops = not skips_ops(graph)
     return localize(graph, it.request.mesh_in_time, it.rank, it.request.device)
@@ -182,6 +189,7 @@ PASSES = (
     ),
     Pass("lower", "mesh", Dialect.LOWERED, _lower),
     Pass("send_routes", "mesh", Dialect.LOWERED, _send_routes),
+    Pass("sync_replicas", "mesh", Dialect.LOWERED, _sync_replicas),
     Pass("totals", "mesh", Dialect.LOWERED, lambda graph, it: hand_over_totals(graph, it.request.schedule())),
     Pass("rings", "mesh", Dialect.LOWERED, lambda graph, it: unroll_rings(graph)),
     Pass("unroll", "stage", Dialect.SCHEDULED, _unroll),

@@ -41,6 +41,11 @@ class CompileRequest:
         return self.mesh.with_axis(MICROBATCH, self.batch.microbatches)
 
     @property
+    def rounds_alike(self) -> bool:
+        """Whether ranks that repeat the same compute get the same bits. GPU kernels do not promise that."""
+        return self.device.type == "cpu"
+
+    @property
     def regathers(self) -> bool:
         """Whether backward gathers weights again, instead of keeping them from forward."""
         return self.spec.fsdp_stage == 3

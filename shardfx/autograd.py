@@ -204,7 +204,6 @@ class _Run:
                     grad[None] if len(variant.program.input_types[number].shape) > grad.dim() else grad
                 )
             variant.executor.run(variant.second.code, values, self._sizes)
-            variant.executor.finish(values)
         found = {port: values[number] for port, number in variant.second.outputs.items()}
         del values
         mark_missing_gradients()

@@ -26,10 +26,10 @@ from shardfx.compiler.torch_private import (
     DataDependentOutputException,
     DynamicOutputShapeException,
     FakeTensor,
-    FakeTensorMode,
     OpOverload,
     TorchDispatchMode,
     composite_kernel,
+    pointerless_fake_mode,
     real_tensors,
     schema,
     storage_id,
@@ -90,7 +90,7 @@ class Recorder(TorchDispatchMode):
         """With `symbols`, sizes may vary. The graph has SymInts for them until it is finished."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.symbols = symbols
-        self.fakes = FakeTensorMode(shape_env=symbols.environment.torch if symbols else None)
+        self.fakes = pointerless_fake_mode(symbols.environment if symbols else None)
         self.graph = fx.Graph()
         self.device = device
         # Autograd on fake CUDA tensors aborts a process that has no GPU.

@@ -53,6 +53,16 @@ _READ_ONLY = {
 }
 
 
+def _refuse_pointer(tensor: Tensor) -> int:
+    if isinstance(tensor, FakeTensor):
+        raise CompileError(
+            "this takes a tensor's address, as a Triton or C kernel's launch does, and a trace cannot record "
+            "what such a kernel computes. Wrap the launch in a torch.library.custom_op that has a fake "
+            "implementation, or use the model's plain PyTorch path."
+        )
+    return tensor.data_ptr()
+
+
 def _summary(value: Any) -> str:
     if isinstance(value, Tensor):
         return f"a tensor of shape {list(value.shape)}"
@@ -212,6 +222,7 @@ class ModelRun:
         token = ACTIVE.set(self.constraints)
         reads = ValueReads(self.model, self.recorder, self.origins, self._drop, self._assumption)
         replacements = reads.replacements | {Tensor.data.__set__: self._assign_data}  # type: ignore[attr-defined]
+        replacements[Tensor.data_ptr] = _refuse_pointer
         replacements |= grads.replacements | {
             it: functools.partial(self._reading, it) for it in _DIRECT_READS
         }

@@ -31,7 +31,7 @@ from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, HostInt
 from shardfx.compiler.ir.trace import WITH_BACKWARD, WITH_LOSS, Trace
 from shardfx.compiler.spec import Spec
-from shardfx.compiler.torch_private import MODULE_CONVERSION
+from shardfx.compiler.torch_private import MODULE_CONVERSION, unobserved
 
 _CONVERTS = (
     "this moves or casts a module inside the step. Remove it: shardfx puts the model on its device, and any "
@@ -130,7 +130,8 @@ def capture(
         with _running(model, call, loss, spec, mesh, device, drop, assumption) as (step, state):
             return _trace(step, state, twice, path)
 
-    return trace_one_side(lambda it: trace_with_skips(functools.partial(trace, it), call, twice))
+    with unobserved():
+        return trace_one_side(lambda it: trace_with_skips(functools.partial(trace, it), call, twice))
 
 
 @contextlib.contextmanager

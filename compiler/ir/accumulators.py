@@ -17,6 +17,7 @@ COMBINE: dict[Reduction, Callable[..., Tensor]] = {
     "sum": torch.add,
     "max": torch.maximum,
     "min": torch.minimum,
+    "first": torch.add,  # the other ranks send zeros
 }
 
 

@@ -18,7 +18,8 @@ from shardfx.compiler.ir.mesh import Axes, Coordinates, Mesh
 from shardfx.compiler.ir.sizes import Size, fixed, gcd, hint
 
 Shape = tuple[int, ...]
-Reduction = Literal["sum", "max", "min", "logsumexp"]
+# "first" gives every rank the first one's value. Only collectives have it, and no layout does.
+Reduction = Literal["sum", "max", "min", "logsumexp", "first"]
 
 
 @dataclass(frozen=True)

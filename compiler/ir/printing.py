@@ -63,7 +63,8 @@ def collective_text(collective: Collective) -> str:
     if collective.peer is not None:
         direction = "to" if collective.kind == "send" else "from"
         return f"{collective.kind} {direction} {collective.axes[0]}={collective.peer}"
-    return f"{collective.kind} over {', '.join(collective.axes)}"
+    reduction = "" if collective.reduction == "sum" else f" ({collective.reduction})"
+    return f"{collective.kind}{reduction} over {', '.join(collective.axes)}"
 
 
 def bytes_text(count: float) -> str:

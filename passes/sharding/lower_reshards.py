@@ -21,6 +21,7 @@ from shardfx.compiler.ir.graph import body, call, info, tensor_type
 from shardfx.compiler.ir.layout import Layout, Reduction
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.queries import REARRANGEMENTS, leads_out, parameter_behind
+from shardfx.compiler.ir.sort_keys import from_sort_key, key_dtype, to_sort_key
 from shardfx.passes.sharding.plan_route import plan_route
 
 aten = torch.ops.aten
@@ -42,6 +43,11 @@ def _steps(node: fx.Node, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.d
         value = _logsumexp(value, mesh, node)
     if role != "gradient":
         reduce_dtype = None if leads_out(node) else _dtype_of_terms(value)
+    reduction = info(value).layout.reduction
+    as_keys = reduction in ("max", "min") and dtype.is_floating_point
+    if as_keys:
+        dtype = key_dtype(dtype)
+        value = _convert(value, dtype, node, to_sort_key, reduction == "max")
     for step in plan_route(mesh, info(value).layout, info(node).layout, scatter_early and role == "gradient"):
         narrow = reduce_dtype and step.kind in _REDUCTIONS and dtype.is_floating_point
         value = _cast(value, reduce_dtype if narrow and reduce_dtype else dtype, node)
@@ -53,7 +59,8 @@ def _steps(node: fx.Node, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.d
             if step.kind not in _REDUCTIONS:
                 collective = replace(collective, reduction="sum")
             value = call(node.graph, markers.communicate, (value,), facts.but(collective=collective))
-    return _cast(value, dtype, node)
+    dtype = tensor_type(node).dtype
+    return _convert(value, dtype, node, from_sort_key, dtype) if as_keys else _cast(value, dtype, node)
 
 
 def _dtype_of_terms(value: fx.Node) -> torch.dtype:
@@ -87,8 +94,15 @@ def _logsumexp(parts: fx.Node, mesh: Mesh, near: fx.Node) -> fx.Node:
 def _cast(value: fx.Node, dtype: torch.dtype, near: fx.Node) -> fx.Node:
     if tensor_type(value).dtype == dtype:
         return value
-    facts = info(near).but(type=replace(tensor_type(value), dtype=dtype), layout=info(value).layout)
-    return call(value.graph, aten._to_copy.default, (value,), facts, {"dtype": dtype})
+    return _convert(value, dtype, near, aten._to_copy.default, dtype=dtype)
+
+
+def _convert(
+    value: fx.Node, to: torch.dtype, near: fx.Node, op: Any, /, *args: Any, **kwargs: Any
+) -> fx.Node:
+    """Add an elementwise call that changes the dtype and keeps the layout."""
+    facts = info(near).but(type=replace(tensor_type(value), dtype=to), layout=info(value).layout)
+    return call(value.graph, op, (value, *args), facts, kwargs)
 
 
 def _params(reshard: fx.Node) -> tuple[str, ...]:

@@ -21,7 +21,6 @@ from shardfx.compiler.torch_private import below_autograd, profiling
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.execute.codegen import BlockFunction
 from shardfx.runtime.transport.channel import Channel, describe
-from shardfx.runtime.transport.replicas import Replicas
 
 _SHAPES_WITH_CHANNELS = 16
 
@@ -31,7 +30,6 @@ class Executor:
 
     def __init__(self, program: Program, world: World) -> None:
         self._program = program
-        self._replicas = Replicas(program, world) if world.device.type != "cpu" else None
         self._device_type = world.device.type
         self._functions = [BlockFunction(block) for block in program.blocks]
         # All microbatches of a run share their exchanges.
@@ -46,7 +44,6 @@ class Executor:
         program = self._program
         values = program.values(inputs)
         self.run(program.code, values, sizes)
-        self.finish(values)
         return [values[number] for number in program.results]
 
     def run(self, code: Sequence[Instruction], values: list[Any], sizes: Bindings = NO_SIZES) -> None:
@@ -59,11 +56,6 @@ class Executor:
             else:
                 for instruction in code:
                     self._execute(instruction, values)
-
-    def finish(self, values: list[Any]) -> None:
-        """Once all the code has run, and before the gradients are read."""
-        if self._replicas:
-            self._replicas.unify(values)
 
     def _execute(self, instruction: Instruction, values: list[Any]) -> None:
         operands = [values[number] for number in instruction.operands]

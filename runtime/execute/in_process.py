@@ -27,6 +27,7 @@ _COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
     "max": torch.maximum,
     "min": torch.minimum,
+    "first": lambda first, other: first,
 }
 
 Values = Mapping[Port, torch.Tensor]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from shardfx.compiler.ir.collectives import Exchange, Kind
+from shardfx.compiler.ir.collectives import Exchange, Kind, Parcel
 from shardfx.compiler.ir.ragged import with_real_rows
 from shardfx.runtime.cluster.world import Sent, World
 from shardfx.runtime.transport import native, pairwise
@@ -45,6 +45,8 @@ class Channel:
         if transport.exchange.collective.ragged:
             exchange, operands = with_real_rows(transport.exchange, operands)
             transport = type(transport)(exchange, transport.group, transport.device)
+        if transport.member and transport.exchange.collective.reduction == "first":
+            operands = tuple(map(_zeros_for, operands, transport.parcels))
         if self._through_host:
             operands = tuple(operand.cpu() for operand in operands)
         pending = PendingOps(transport.group, self.activity)
@@ -58,6 +60,11 @@ class Channel:
         pending.land()
         results = finish()
         return [result.to(self._world.device) for result in results] if self._through_host else results
+
+
+def _zeros_for(operand: torch.Tensor, parcel: Parcel) -> torch.Tensor:
+    """A sum of one rank's values and zeros is a broadcast that can share buckets and buffers with any sum."""
+    return operand.zero_() if parcel.donated and operand.is_contiguous() else operand.new_zeros(operand.shape)
 
 
 def describe(exchange: Exchange) -> str:

@@ -15,6 +15,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from shardfx.compiler.versions import require_supported
+
+require_supported("lightning")
+
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.strategies import DDPStrategy

@@ -7,6 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from shardfx.compiler.versions import require_supported
+
+require_supported("transformers", "accelerate")
+
 import torch
 import transformers
 from accelerate.utils import convert_to_fp32

@@ -6,6 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from shardfx.compiler.versions import require_supported
+
+require_supported("trl")
+
 import torch
 import trl
 from trl.trainer.utils import FusedCausalLMOutput

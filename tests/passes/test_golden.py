@@ -99,6 +99,7 @@ CASES = {
     "reshard": case(FSDP),
     "lower": case(FSDP, mode="train"),
     "send_routes": case(f"{DP}\nparam layers.0.weight (dp, _)", unsorted),
+    "sync_replicas": case(TP, depth=3, mode="train", device="cuda"),
     "totals": case(
         "mesh pp=1\npipeline pp schedule=gpipe\nmicrobatches 2",
         lambda x, layer: layer(x).sum().exp(),

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils.flop_counter import FlopCounterMode
 
 import shardfx
 from tests.support import parity, ranks
@@ -344,3 +345,20 @@ def test_plain_python_runs_one_rank_and_imports_torch_only_when_needed():
         [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True, timeout=120
     )
     assert (ended.returncode, ended.stdout, ended.stderr) == (0, "3.0\n", "")
+
+
+def counted_steps():
+    model, example, _ = build("mlp")
+    with FlopCounterMode(display=False) as alone:
+        model(**example).backward()
+    sharded, counts = shardfx.compile(model, "mesh dp=2\ninput ** (dp, ...)\nfsdp dp"), []
+    for _ in range(3):  # the first compiles, and the second is audited
+        with FlopCounterMode(display=False) as counter:
+            sharded.forward_backward(**example)
+        counts.append(counter.get_total_flops())
+    return alone.get_total_flops(), counts
+
+
+def test_a_flop_counter_sees_this_ranks_step_and_not_the_trace():
+    (total, first), (_, second) = ranks.run(2, counted_steps)
+    assert [one + other for one, other in zip(first, second, strict=True)] == [total] * 3

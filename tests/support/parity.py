@@ -1,5 +1,6 @@
 """Trains a model on real ranks through the public API, and compares with one process."""
 
+import contextlib
 import functools
 import os
 from unittest import mock
@@ -79,6 +80,17 @@ def train_alone(make, optimizer=ADAMW, steps=2):
     return history
 
 
+@contextlib.contextmanager
+def unwritten_memory_as_nan():
+    """In deterministic mode, torch fills what `empty` gives."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@unwritten_memory_as_nan()
 def train_sharded(make, spec, transport, optimizer, steps, options):
     model, example, loss = make()
     if dist.get_rank():

@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from types import CodeType
 
-_FOUNDATIONS = frozenset({"torch", "numpy", "shardfx", *sys.stdlib_module_names})
+_FOUNDATIONS = frozenset({"torch", "triton", "numpy", "shardfx", *sys.stdlib_module_names})
 _INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("platlib"))
 _STORES = ("STORE_ATTR", "STORE_GLOBAL", "STORE_DEREF")
 

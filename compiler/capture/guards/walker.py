@@ -38,10 +38,13 @@ from shardfx.compiler.capture.guards.facts import (
     tensor_facts,
 )
 from shardfx.compiler.ir.tensor_classes import class_of
-from shardfx.compiler.torch_private import FakeTensor, module_hooks, module_tables
-
-MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_HOOKS = {name: getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS}
+from shardfx.compiler.torch_private import (
+    GLOBAL_MODULE_HOOKS,
+    FakeTensor,
+    is_profiling_hook,
+    module_hooks,
+    module_tables,
+)
 
 LOSS = "the loss"  # its path
 # The items that are followed in the containers below one module or variable, in all. Of a container that has
@@ -135,8 +138,8 @@ class Walk:
 
         self._learn(_IMPLICIT)
         top = Scope("", False, _WIDTH)
-        self._hooks(None, "torch", GLOBAL_HOOKS, top)
-        self.probes += [partial(tuple, table) for table in GLOBAL_HOOKS.values()]
+        self._hooks(None, "torch", GLOBAL_MODULE_HOOKS, top)
+        self.probes += [partial(tuple, table) for table in GLOBAL_MODULE_HOOKS.values()]
         for name, module in model.named_modules():
             self.facts[name or "the model"] = self._module(
                 module, name and f"{name}.", Scope(name, True, _WIDTH)
@@ -265,13 +268,16 @@ class Walk:
                     self.values[prefix + key] = member
                 else:
                     self._entry(prefix + key, module, table, key, scope)
-        self._hooks(module, prefix[:-1] or "the model", {key: fields[key] for key in MODULE_HOOKS}, scope)
+        self._hooks(
+            module, prefix[:-1] or "the model", {key: fields[key] for key in GLOBAL_MODULE_HOOKS}, scope
+        )
         return Outline(type(module).__name__, (type(module), *map(tuple, module_tables(fields))))
 
     def _hooks(self, owner: Any, path: str, tables: Mapping[str, dict[int, Any]], scope: Scope) -> None:
         # By position, because a hook that is removed and added again has a new key.
         for name, table in tables.items():
-            for at, key in enumerate(table):
+            keys = [key for key, hook in table.items() if owner is not None or not is_profiling_hook(hook)]
+            for at, key in enumerate(keys):
                 self._entry(f"{path}.{name.strip('_')}.{at}", owner, table, key, scope)
 
     def _class(self, kind: type, scope: Scope, constructed: bool = False) -> None:
