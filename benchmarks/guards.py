@@ -1,4 +1,4 @@
-"""The share of a training run that guards and audits take, with and without an annealed loss weight."""
+"""The share of a training run's CPU time that guards, the comparison of writes, and audits take."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import torch
 import shardfx
 from benchmarks.contestants import SPECS, Job, Size
 from benchmarks.launch import launch
+from shardfx.runtime.model import lineage
 
 
 def _run(device: torch.device, size: Size, steps: int, annealed: bool) -> dict[str, float]:
@@ -22,10 +23,11 @@ def _run(device: torch.device, size: Size, steps: int, annealed: bool) -> dict[s
 
     def timed(part: str, method: Callable) -> Callable:
         def call(*args: object) -> object:
-            start, found = time.perf_counter(), method(*args)
-            spent[part] += time.perf_counter() - start
+            start = time.thread_time()
+            result = method(*args)
+            spent[part] += time.thread_time() - start
             spent[f"calls of {part}"] += 1
-            return found
+            return result
 
         return call
 
@@ -34,21 +36,23 @@ def _run(device: torch.device, size: Size, steps: int, annealed: bool) -> dict[s
     guarding = sharded._steps.guarding
     for name, part in (("look", "guards"), ("admit", "guards"), ("_audit", "audits")):
         setattr(guarding, name, timed(part, getattr(guarding, name)))
-    start = time.perf_counter()
+    guarding._shards.check = timed("writes", guarding._shards.check)
+    lineage.record = timed("writes", lineage.record)
+    start = time.thread_time()
     for step in range(steps):
         weight = 1 - step / steps * annealed
         sharded.forward_backward(*batch)
         optimizer.step()
         optimizer.zero_grad()
-    return {**spent, "all": time.perf_counter() - start, "compiles": sharded._steps.programs.compiles.total()}
+    return {**spent, "all": time.thread_time() - start, "compiles": sharded._steps.programs.compiles.total()}
 
 
 def measure(title: str, size: Size, steps: int = 1000) -> None:
-    columns = "".join(f"{it:>9}" for it in ("step ms", "guards", "audits", "audited", "compiles"))
+    columns = "".join(f"{it:>9}" for it in ("step ms", "guards", "writes", "audits", "audited", "compiles"))
     print(f"\n{f'{title}, {steps} steps':<34}{columns}")
     for annealed in (False, True):
         found = Counter(launch(2, "cpu", _run, size, steps, annealed)[0])
-        shares = "".join(f"{found[part] / found['all']:>9.2%}" for part in ("guards", "audits"))
+        shares = "".join(f"{found[part] / found['all']:>9.2%}" for part in ("guards", "writes", "audits"))
         name = "annealed loss weight" if annealed else "constant settings"
         counts = f"{found['calls of audits']:>9}{found['compiles']:>9}"
         print(f"  {name:<32}{found['all'] / steps * 1e3:>9.0f}{shares}{counts}", flush=True)

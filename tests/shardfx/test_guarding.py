@@ -1,5 +1,6 @@
 """What a step reads is live, or guarded, or refused, and costs no more compiles or traces than it must."""
 
+import array
 import copy
 import gc
 import math
@@ -7,6 +8,7 @@ import sys
 import types
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -239,6 +241,56 @@ def change_what_no_guard_sees(kind):
 def test_an_audit_names_the_line_that_guards_missed(kind):
     for message in ranks.run(2, change_what_no_guard_sees, kind):
         assert "shardfx_test_weight" in message and "since call 2" in message
+
+
+def section(size, **own):
+    return {f"option{at}": 0 for at in range(size)} | own
+
+
+def nested(depth, inner):
+    return types.SimpleNamespace(below=nested(depth - 1, inner), others=[[]] * 30) if depth else inner
+
+
+def change_inside_large_values():
+    weights, key = [1.0, 1.0], "".join(["wei", "ght"])
+    config = section(20, train=section(20, loss=section(20, weight=1.0)))
+    table, rows = np.ones(2**18), [{key: 1.0} for _ in range(6000)]
+    long, summed, packed, deep = [1.0] * 200_000, [0.0] * 20_000, array.array("d", [1.0]), nested(6, weights)
+
+    def loss(model, x):
+        factors = config["train"]["loss"]["weight"], float(table[7]), rows[9][key], long[-1], packed[0]
+        factors += 1 + sum(summed), deep.below.below.below.below.below.below[0]
+        return model(x).square().mean() * math.prod(factors)
+
+    pair = without_audits(Pair(mlp(), loss))
+    pair.step()
+    places = (config["train"]["loss"], key), (table, 7), (rows[9], key), (long, -1), (packed, 0)
+    for holder, at in (*places, (summed, 12_345), (weights, 0)):
+        holder[at] += 0.5
+        pair.step()
+    pair.traces, table[8], rows[10][key], long[0] = 0, 5.0, 5.0, 5.0
+    pair.step()
+    watches = pair.sharded._steps.latest["train"].guard.variants[0].watches
+    return pair.traces, sum(contents.size for _, contents in watches) < 25_000
+
+
+def test_what_the_trace_reads_is_guarded_at_any_size_or_depth_and_the_rest_is_free():
+    assert ranks.run(1, change_inside_large_values) == [(0, True)]
+
+
+def read_by_a_computed_name():
+    counters = types.SimpleNamespace(**{"read!": "", "unread!": ""})
+    names = list(vars(counters))
+    pair = Pair(
+        mlp(), lambda model, x: model(x).mean() * (2.0 if len(getattr(counters, names[0])) > 6 else 1.0)
+    )
+    for step in range(9):
+        vars(counters).update(dict.fromkeys(names, "x" * step))
+        without_audits(pair).step()
+
+
+def test_a_value_that_has_long_changed_to_no_effect_is_still_guarded_if_it_is_read():
+    ranks.run(1, read_by_a_computed_name)
 
 
 def switch_in_the_loss():

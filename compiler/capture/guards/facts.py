@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import array
+import ctypes
 import enum
+import mmap
 import numbers
 import zlib
 from collections.abc import Collection, Hashable
@@ -15,7 +18,16 @@ from torch import Tensor
 from shardfx.compiler.capture.pytrees import SCALARS, SYMBOLIC
 from shardfx.compiler.torch_private import has_hooks
 
-_LARGEST_ARRAY_BYTES = 1 << 20
+LARGEST_ARRAY_BYTES = 1 << 20
+_BUFFERS: tuple[Any, ...] = (
+    array.array,
+    bytearray,
+    memoryview,
+    mmap.mmap,
+    ctypes.Array,
+    ctypes.Structure,
+    ctypes.c_int.__base__,
+)
 
 
 class _Absent(enum.Enum):
@@ -90,9 +102,14 @@ def is_array(value: object) -> bool:
     return hasattr(type(value), "__array_interface__") and hasattr(type(value), "nbytes")
 
 
+def has_buffer(value: object) -> bool:
+    """Whether it keeps its values in plain memory, like the number inside a `multiprocessing.Value`."""
+    return issubclass(type(value), _BUFFERS) and not getattr(value, "closed", False)
+
+
 def array_fact(array: Any) -> str:
-    """The values of a large array are left to the audits."""
-    small = array.nbytes <= _LARGEST_ARRAY_BYTES
+    """The values of a large array are watched only where the trace reads them."""
+    small = array.nbytes <= LARGEST_ARRAY_BYTES
     values = f"with checksum {zlib.crc32(array.tobytes()):08x}" if small else f"at {id(array):#x}"
     return f"{array.dtype}{list(array.shape)} {values}"
 

@@ -5,6 +5,8 @@ A state that is new is traced. If that gives the step's graph, apart from its in
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,10 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardfx.compiler.capture.guards.contents import Contents
 from shardfx.compiler.capture.guards.effects import Write, holds_stand_in
 from shardfx.compiler.capture.guards.facts import is_cache, is_scalar
 from shardfx.compiler.capture.guards.numbers import Formula, Loan, Number, Uses, is_number
 from shardfx.compiler.capture.guards.python_state import State, differences, prefixes
+from shardfx.compiler.capture.guards.reads import never_read, watch_unopened
 from shardfx.compiler.capture.guards.skeleton import Site, Skeleton, first_difference, lift, same_number
 from shardfx.compiler.capture.guards.walker import Place
 from shardfx.compiler.capture.tracing import Rebuild
@@ -25,7 +29,7 @@ from shardfx.compiler.ir.sizes import NO_SIZES, Bindings
 from shardfx.compiler.ir.trace import Trace
 
 _VARIANTS = 8
-# What no code spells is left to the audits once it has changed so often, and the trace never has.
+# What no code spells is ignored once it has changed so often to no effect, unless the trace uses it.
 _IDLE_CHANGES = 3
 
 
@@ -54,7 +58,8 @@ class Variant:
     formulas: Mapping[int, Formula] = field(default_factory=dict)  # for `numbers`, from those
     conditions: Sequence[tuple[Formula, str]] = ()
     ignored: Collection[str] = ()
-    spent: bool = False  # its trace changed globals, as only another trace would again
+    watches: Sequence[tuple[str, Contents]] = ()  # for the values that the walk left unopened
+    spent: bool = False  # it needs a trace at each call: that changed globals, or read too much to watch
 
     @staticmethod
     def of(trace: Trace, skeleton: Skeleton, state: State) -> Variant:
@@ -81,8 +86,12 @@ class Variant:
         unfree = (path for path in changed if self.free.get(path) is not type(state.values.get(path)))
         return [path for path in unfree if not any(map(self.ignored.__contains__, prefixes(path)))]
 
+    def changed_inside(self) -> list[str]:
+        """Return the paths of the unopened values whose watched contents have changed."""
+        return [path for path, contents in self.watches if not contents.is_unchanged()]
+
     def holds(self, state: State) -> bool:
-        """Apart from its `changes`."""
+        """Apart from its `changes`, and from what has `changed_inside`."""
         holders = (write.holder for write in self.writes if not isinstance(write.holder, Place))
         if self.spent or not all(id(holder) in state.container_ids for holder in holders):
             return False
@@ -124,11 +133,25 @@ class Guard:
         self.misses = 1  # the calls in a row that were traced
         self.seconds = 0.0  # that a trace takes
         self._idle: Counter[str] = Counter()
+        self._has_changed_inside = False
+        self._watch(self.variants[0], state, set())
         self.bind(state)
+
+    def _watch(self, variant: Variant, state: State, idle: Collection[str]) -> None:
+        """Complete a new variant with what its trace reads of the `idle` and the unopened values."""
+        if variant.spent:
+            return
+        same_trace = functools.partial(self._traces_alike, variant, state)
+        variant.ignored = never_read(state, idle, same_trace)
+        watches = watch_unopened(state, same_trace, variant.ignored, self._has_changed_inside)
+        variant.watches, variant.spent = watches or (), watches is None
+
+    def _traces_alike(self, variant: Variant, state: State, loss: Any) -> bool:
+        return self._difference(variant, state, self.retrace(loss, dict(state.inputs))) is None
 
     def find(self, state: State) -> Variant | None:
         for at, variant in enumerate(self.variants):
-            if not variant.changes(state) and variant.holds(state):
+            if not variant.changes(state) and variant.holds(state) and not variant.changed_inside():
                 self.variants.insert(0, self.variants.pop(at))
                 self.misses = 0
                 return variant
@@ -168,7 +191,9 @@ class Guard:
         """Serve `state`, whose `trace` the program computes."""
         before, variant = self.nearest(state), Variant.of(trace, skeleton, state)
         changed = before.changes(state)
-        roots = {state.unspelled_root(path) for path in changed}
+        inside = before.changed_inside()
+        self._has_changed_inside |= bool(inside)
+        roots = {state.unspelled_root(path) for path in (*changed, *inside)}
         if None not in roots and before.holds(state) and self._difference(before, state, trace) is None:
             sources = {
                 it for path in variant.constants.values() if isinstance(path, str) for it in prefixes(path)
@@ -176,7 +201,7 @@ class Guard:
             self._idle.update(root for root in roots if root and root not in sources)
         else:
             self._idle.clear()
-        variant.ignored = {root for root, count in self._idle.items() if count >= _IDLE_CHANGES}
+        self._watch(variant, state, [root for root, count in self._idle.items() if count >= _IDLE_CHANGES])
         self.misses += 1
         paths = [path for path in (*before.free, *changed) if is_number(state.values.get(path))]
         # Where formulas have not helped so far, trying at every call would double its cost.
@@ -190,8 +215,10 @@ class Guard:
     ) -> Variant | None:
         """`plain` for any values at `paths`, if a trace with `Number`s there agrees with it."""
         uses = Uses()
-        loan = Loan(state, paths, uses)
-        if not loan.numbers:
+        loan = Loan(
+            state, paths, lambda path: Number(state.values[path], path, operator.itemgetter(path), uses)
+        )
+        if not loan.stand_ins:
             return None
         try:
             with loan.lent() as loss:
@@ -207,7 +234,8 @@ class Guard:
         lent = Variant.of(trace, skeleton, state)
         held = [(it, repr(it(state.values))) for at, it in formulas.items() if at not in self._ports]
         variant = replace(lent, formulas=formulas, conditions=uses.conditions + held, ignored=plain.ignored)
-        variant.free = {path: type(number.value) for path, number in loan.numbers.items()}
+        variant.free = {path: type(number.value) for path, number in loan.stand_ins.items()}
+        variant.watches = plain.watches
         now = variant.numbers_in(state)
         for at, number in enumerate(plain.numbers):
             # A number that has moved and has no formula was read by a path that the walk does not know.

@@ -142,31 +142,33 @@ def _can_copy(owner: object) -> bool:
 
 
 class Loan:
-    """Puts `Number`s where a step reads them, and writes to no global for that.
+    """Puts stand-ins, such as `Number`s, where a step reads them, and writes to no global for that.
 
     A module's attribute is set for the time of the trace. Of whatever else leads from there or from the loss
-    to a number, the step gets a copy: of a function, with globals and cells of its own. A class cannot be
-    copied, so a number that is reached through one is not lent.
+    to a value, the step gets a copy: of a function, with globals and cells of its own. A class cannot be
+    copied, so a value that is reached through one is not lent.
     """
 
-    def __init__(self, state: State, paths: Iterable[str], uses: Uses) -> None:
+    def __init__(self, state: State, paths: Iterable[str], stand_in: Callable[[str], Any]) -> None:
         self._state, self._copies = state, dict[int, Any]()
         self._paths_to: defaultdict[int, list[str]] = defaultdict(list)
         for path, value in state.values.items():
             self._paths_to[id(value)].append(path)
         self._affected: dict[str, None] = {}
-        self.numbers: dict[str, Number] = {}
+        self.stand_ins: dict[str, Any] = {}
         for path in paths:
             if (trail := self._trail(path)) is not None:
                 self._affected |= trail
-                self.numbers[path] = Number(state.values[path], path, operator.itemgetter(path), uses)
+                self.stand_ins[path] = stand_in(path)
 
     def _trail(self, path: str) -> dict[str, None] | None:
         """All the places that lead to `path`, or None if one cannot be given another value."""
         trail, waiting = dict[str, None](), [path]
         while waiting:
             if (path := waiting.pop()) not in trail:
-                trail[path], place = None, self._state.walk.places[path]
+                trail[path], place = None, self._state.walk.places.get(path)
+                if place is None:  # the model itself
+                    return None
                 if path != LOSS and not _is_changed_in_place(place):
                     if not _can_copy(place.owner):
                         return None
@@ -175,7 +177,7 @@ class Loan:
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[Any]:
-        """Gives the loss to trace. The inputs of the state hold their `Number`s meanwhile."""
+        """Gives the loss to trace. The inputs of the state hold their stand-ins meanwhile."""
         places = {path: self._state.walk.places[path] for path in self._affected}
         own = {path: place for path, place in places.items() if _is_changed_in_place(place)}
         try:
@@ -187,8 +189,8 @@ class Loan:
                 place.table[place.key] = self._state.values[path]
 
     def _value(self, path: str) -> Any:
-        if path in self.numbers:
-            return self.numbers[path]
+        if path in self.stand_ins:
+            return self.stand_ins[path]
         original = self._state.values[path]
         if id(original) not in self._copies:
             places = ((path, self._state.walk.places[path]) for path in self._affected)

@@ -28,15 +28,19 @@ from torch import Tensor, nn
 from shardfx.compiler.capture.guards import code
 from shardfx.compiler.capture.guards.facts import (
     ABSENT,
+    LARGEST_ARRAY_BYTES,
     Identity,
     Outline,
+    StandIn,
     array_fact,
+    has_buffer,
     is_array,
     is_cache,
     is_scalar,
     keys_fact,
     tensor_facts,
 )
+from shardfx.compiler.capture.pytrees import SCALARS, attributes
 from shardfx.compiler.ir.tensor_classes import class_of
 from shardfx.compiler.torch_private import (
     GLOBAL_MODULE_HOOKS,
@@ -47,8 +51,8 @@ from shardfx.compiler.torch_private import (
 )
 
 LOSS = "the loss"  # its path
-# The items that are followed in the containers below one module or variable, in all. Of a container that has
-# more, only the length is watched. An attribute that no code spells divides what is left.
+# The items that are followed in the containers below one module or variable, in all. A container that has
+# more is left unopened, for `reads.py`. An attribute that no code spells divides what is left.
 _WIDTH, _UNSPELLED = 4096, 16
 _LIBRARY_WIDTH = 8  # for the globals of installed code
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -76,6 +80,7 @@ class Scope(NamedTuple):
     module: str  # the last module of the model that it passed
     owned: bool  # whether only attributes and items lie between a module, or an input, and the place
     width: int
+    in_library: bool = False  # whether it passed a global of installed code
 
 
 class Place(NamedTuple):
@@ -124,6 +129,7 @@ class Walk:
         self.probes: list[Callable[[], Hashable]] = []  # if one gives something new, the places are outdated
         self.gauges: dict[str, Callable[[], Hashable]] = {}  # these give facts that can change in place
         self.unspelled: set[str] = set()
+        self.unopened: dict[str, bool] = {}  # too large or deep to follow, and whether each is `in_library`
         self.entangled: set[str] = set()  # the tensors that have other paths, or attributes
         self.containers: list[tuple[Any, str, Scope]] = []
         self.generators: dict[str, Callable[[], Any]] = {}
@@ -211,6 +217,8 @@ class Walk:
     def _visit(self, value: Any, path: str, scope: Scope) -> Hashable:
         if is_scalar(value):
             return repr(value)
+        if issubclass(type(value), StandIn):
+            return Identity(id(value), value)
         if not scope.width and callable(value) and not isinstance(value, nn.Module | types.MethodType):
             return Identity(id(value), value)
         if isinstance(value, type):
@@ -354,7 +362,9 @@ class Walk:
                 width *= home is not None and (
                     home is variables or not code.is_installed(home.get("__file__"))
                 )
-            self._entry(name + suffix, function, variables, name, scope._replace(width=width))
+            self._entry(
+                name + suffix, function, variables, name, scope._replace(width=width, in_library=True)
+            )
 
     def _container(self, container: Any, path: str, scope: Scope) -> Hashable:
         kind, size = type(container), len(container)
@@ -364,12 +374,15 @@ class Walk:
         if is_indirect and hasattr(container, "__dict__"):
             self._fields(container, path, scope)
         if is_indirect or size > scope.width:
+            self.unopened[path] = scope.in_library
             return self._gauge(path, lambda: Outline(f"{len(container)} items", id(container)))
         if isinstance(container, dict | list | deque | set):
             self.containers.append((container, path, scope))
         if isinstance(container, set | frozenset):
             return self._gauge(path, lambda: Outline(kind.__name__, frozenset(keys_fact(container))))
-        inner = scope._replace(width=scope.width // max(size, 1))
+        items = container.values() if isinstance(container, Mapping) else container
+        branches = size - sum(map(SCALARS.__contains__, map(type, items)))
+        inner = scope._replace(width=(scope.width - size) // max(branches, 1))
         if isinstance(container, dict | types.MappingProxyType):
             self.probes.append(partial(keys_fact, container))
             for at, key in enumerate(container):
@@ -399,9 +412,14 @@ class Walk:
                 )
         elif is_array(value):
             self.containers.append((value, path, scope))
+            if value.nbytes > LARGEST_ARRAY_BYTES:
+                self.unopened[path] = scope.in_library
             return self._gauge(path, partial(array_fact, value))
         elif isinstance(value, itertools.count | bytearray):
             return self._gauge(path, partial(repr, value))
+        elif has_buffer(value):
+            self.unopened[path] = scope.in_library
+            return Identity(id(value), value)
         elif state := _generator_state(value):
             self.generators[path] = state
         elif value is os.environ:
@@ -416,6 +434,8 @@ class Walk:
             self.unspelled.add(path)
             return self._gauge(path, lambda: Outline("a cache", value.cache_info()[1:]))
         elif not (scope.width and self._fields(value, path, scope)):
+            if not scope.width and attributes(value):
+                self.unopened[path] = scope.in_library
             return Identity(id(value), value)
         return Outline(kind.__name__, kind)
 

@@ -1,0 +1,101 @@
+"""Watch everything inside a value, however large or deep, with no loop in Python."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import operator
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from shardfx.compiler.capture.guards.code import is_users
+from shardfx.compiler.capture.guards.facts import has_buffer, is_array, is_scalar
+from shardfx.compiler.capture.pytrees import SCALARS, attributes
+
+_BYTES_AN_ITEM = 64  # that take as long to compare as one item
+_SEQUENCES = (list, tuple, deque, set, frozenset)
+
+
+class TooLarge(Exception):
+    """The value holds more items than the limit."""
+
+
+class Contents:
+    """A snapshot of all that is inside the value which `read` returns. It runs none of the user's code."""
+
+    def __init__(self, read: Callable[[], Any], limit: int) -> None:
+        self._read, self._root = read, read()
+        self._sequences: list[Any] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._arrays: list[Any] = []
+        self.size = 0
+        waiting, seen = [self._root], set[int]()
+        while waiting:
+            if id(value := waiting.pop()) not in seen:
+                seen.add(id(value))
+                children = self._add(value)
+                if self.size > limit:
+                    raise TooLarge
+                waiting += [child for child in children if type(child) not in SCALARS]
+        self._items, self._summary = list(self._all_items()), self._summarize()
+
+    def _add(self, value: Any) -> Iterator[Any]:
+        """Note a container, and return what is directly inside it."""
+        if is_scalar(value) or isinstance(value, Tensor | logging.Logger):
+            return iter(())
+        if is_array(value) or has_buffer(value):
+            self._arrays.append(value)
+            self.size += (value if is_array(value) else memoryview(value)).nbytes // _BYTES_AN_ITEM
+            return iter(())
+        is_record = is_users(type(value).__module__) or type(value).__module__ in (
+            "types",
+            "argparse",
+            "collections",
+        )
+        fields = [attributes(value)] if is_record and hasattr(value, "__dict__") and attributes(value) else []
+        if isinstance(value, dict):
+            self._dicts.append(value)
+            self.size += 2 * dict.__len__(value)
+            return itertools.chain(dict.values(value), fields)
+        if isinstance(value, _SEQUENCES):
+            self._sequences.append(value)
+            self.size += len(value)
+            return itertools.chain(value, fields)
+        return iter(fields)
+
+    def _all_items(self) -> Iterator[Any]:
+        tables = *self._sequences, *map(dict.keys, self._dicts), *map(dict.values, self._dicts)
+        return itertools.chain.from_iterable(tables)
+
+    def _summarize(self) -> list[int]:
+        lengths = [*map(len, self._sequences), *map(dict.__len__, self._dicts)]
+        return lengths + [
+            zlib.crc32(array.tobytes() if is_array(array) else bytes(array)) for array in self._arrays
+        ]
+
+    def is_unchanged(self) -> bool:
+        try:
+            if not is_same(self._read(), self._root) or self._summarize() != self._summary:
+                return False
+            if all(map(operator.is_, self._all_items(), self._items)):
+                return True
+            items = list(self._all_items())
+        except (LookupError, AttributeError, RuntimeError):  # the item is gone, or a thread is changing it
+            return False
+        if len(items) != len(self._items) or not all(map(is_same, items, self._items)):
+            return False
+        self._items = items
+        return True
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether two values are one object, or equal numbers, or views of the same part of an array."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if is_scalar(one):
+        return repr(one) == repr(other)
+    return is_array(one) and one.__array_interface__ == other.__array_interface__
