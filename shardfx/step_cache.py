@@ -20,6 +20,7 @@ from shardfx.compiler.ir.program import HOST_KEY, Program
 from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode, Trace
 from shardfx.compiler.ops.random import call_key
+from shardfx.compiler.rules.check_custom import check_user_rules
 from shardfx.frontend import Compiled, Compiler
 from shardfx.guarding import Guarding, constant_facts
 from shardfx.inputs import Inputs, require_values, whole_call, without_sizes
@@ -177,6 +178,7 @@ class StepCache:
             self.programs.warn_if_repeated(call.mode, found, lengths, self.guarding.causes)
             compiled, program = built or build(domain)
             trace = compiled.trace
+            check_user_rules(trace.graph, world.device)
             roll.facts += [constant_facts(trace), _plan_facts(program, self.guarding.state.describe())]
         self.guarding.compiled()
         if world.device.type != "cpu":

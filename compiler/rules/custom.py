@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import fx
@@ -16,6 +16,17 @@ from shardfx.compiler.rules.table import RULES
 from shardfx.compiler.torch_private import overloads_of, tensor_arguments
 
 _EXAMPLE = '"m k, k n -> m n"'
+
+
+@dataclass(frozen=True, eq=False)
+class UserRule:
+    """A rule from `register_rule`, with the kinds of calls that it has been tried on."""
+
+    text: str
+    checked: set[tuple[str, str]] = field(default_factory=set)
+
+    def __call__(self, node: fx.Node) -> Rule:
+        return _apply(self.text, node)
 
 
 def register_rule(op: Any, rule: str, *, summed: str | Iterable[str] = ()) -> None:
@@ -37,7 +48,7 @@ def register_rule(op: Any, rule: str, *, summed: str | Iterable[str] = ()) -> No
         _check(rule, sums)
     except ValueError as error:
         raise CompileError(f"The rule {rule!r} for {overloads[0]} is wrong: {error}.") from None
-    RULES.update(dict.fromkeys(overloads, functools.partial(_apply, rule)))
+    RULES.update(dict.fromkeys(overloads, UserRule(rule)))
 
 
 def _check(rule: str, summed: set[str]) -> None:

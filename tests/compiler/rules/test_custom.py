@@ -11,6 +11,7 @@ from torch.utils.flop_counter import flop_registry, register_flop_formula
 
 import shardfx
 from shardfx.compiler.rules.table import RULES
+from tests.support import ranks
 from tests.support.simulated import assert_parity, run
 
 SPEC = "mesh dp=2 tp=2\ninput ** (dp, ...)\nparam weight (_, tp)"
@@ -99,6 +100,34 @@ def test_a_rule_that_does_not_fit_a_call_names_its_line(rule, message):
     shardfx.register_rule(product, rule, summed="k")
     with pytest.raises(shardfx.CompileError, match=rf"test_custom\.py:\d+.*{message}"):
         run(*request())
+
+
+@torch.library.custom_op("shardfx_test::centered", mutates_args=())
+def centered(x: Tensor) -> Tensor:
+    return x - x.mean(0)
+
+
+centered.register_fake(torch.empty_like)
+
+
+def compile_with_rule(rule):
+    shardfx.register_rule(centered, rule)
+    shardfx.register_rule(product, "... k, n k, n -> ... n", summed="k")
+    shardfx.register_rule(product_backward, "... n, ... k -> n k", summed=["..."])
+    model, _, _, loss = request()
+    try:
+        shardfx.compile(
+            model, "mesh dp=1", loss=lambda model, x: loss(model, centered(x)), example=(torch.ones(500, 7),)
+        )
+    except shardfx.CompileError as error:
+        return str(error)
+
+
+def test_a_false_rule_is_refused_before_a_step_uses_it():
+    assert ranks.run(1, compile_with_rule, "_ n -> _ n") == [None]
+    assert re.search(
+        r"false for .*centered.* the dim m split", ranks.run(1, compile_with_rule, "m n -> m n")[0]
+    )
 
 
 def test_a_plan_names_an_op_of_unknown_cost_until_it_has_a_formula():

@@ -1,0 +1,127 @@
+"""Try a user's sharding rule on random operands before a step relies on it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.edit import with_hints
+from shardfx.compiler.ir.graph import body, info, operands, tensor_type
+from shardfx.compiler.rules.custom import UserRule
+from shardfx.compiler.rules.rule import Places, Rule
+from shardfx.compiler.rules.table import RULES
+
+_TOLERANCE = 0.02  # of a result's norm
+_LARGEST_SIZE = 32  # of a named dim in the trial. Its halves still suit kernels that need multiples of 16.
+
+
+def check_user_rules(graph: fx.Graph, device: torch.device) -> None:
+    """Raise if an op in `graph` gives other results on halves of a dim than its registered rule promises."""
+    if not any(isinstance(RULES.get(node.target), UserRule) for node in body(graph)):
+        return
+    for node in body(with_hints(graph)):
+        user_rule = RULES.get(node.target)
+        if not isinstance(user_rule, UserRule):
+            continue
+        kinds = [tensor_type(operand) for operand in operands(node)]
+        case = (
+            str(node.target),
+            repr(fx.map_arg((node.args, node.kwargs), lambda it: len(tensor_type(it).shape))),
+        )
+        # Random indices could be out of range, which on a GPU would end the process.
+        has_indices = any(kind.dtype in (torch.int32, torch.int64) for kind in kinds)
+        if case in user_rule.checked or (has_indices and device.type != "cpu"):
+            continue
+        with (
+            torch.no_grad(),
+            torch.autocast(device.type, enabled=False),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+        ):
+            factor = _false_factor(node, user_rule(node), device)
+        if factor is not None:
+            raise CompileError(
+                f"The rule {user_rule.text!r} is false for {info(node).origin}: with the dim "
+                f"{'...' if factor.startswith('...') else factor} split in two, the op gives other results. "
+                "Write _ for that dim in its register_rule call."
+            )
+        user_rule.checked.add(case)
+
+
+def _false_factor(node: fx.Node, rule: Rule, device: torch.device) -> str | None:
+    sizes = {name: min(size, _LARGEST_SIZE) for name, size in rule.sizes.items()}
+    generator = torch.Generator().manual_seed(0)
+    samples = [
+        _sample(it, places, sizes, generator).to(device)
+        for it, places in zip(operands(node), rule.operands, strict=True)
+    ]
+    try:
+        expected = _run(node, samples)
+        if not all(map(_agree, _run(node, samples), expected)):
+            return None  # the op is random
+        for name, size in sizes.items():
+            halves = [
+                _run(
+                    node,
+                    [
+                        _part(it, places, name, *span)
+                        for it, places in zip(samples, rule.operands, strict=True)
+                    ],
+                )
+                for span in ((0, size // 2), (size // 2, size - size // 2))
+            ]
+            for places, whole, *parts in zip(rule.results, expected, *halves, strict=True):
+                if isinstance(whole, Tensor):
+                    joined = (
+                        torch.cat(parts, places[name].dim)
+                        if name in places
+                        else functools.reduce(torch.add, parts)
+                    )
+                    if not _agree(joined, whole):
+                        return name
+    except Exception:
+        return None  # the op refuses made-up operands, which says nothing about its rule
+    return None
+
+
+def _sample(operand: fx.Node, places: Places, sizes: dict[str, int], generator: torch.Generator) -> Tensor:
+    """Values that most ops accept: positive floats, and 0 or 1 as integers."""
+    kind = tensor_type(operand)
+    shape = list(kind.shape)
+    for name, place in places.items():
+        shape[place.dim] = sizes[name]
+    values = torch.rand(shape, generator=generator, device="cpu")
+    if kind.dtype.is_floating_point or kind.dtype.is_complex:
+        # A slope along each named dim gives its halves different means, maxima and norms.
+        for name, place in places.items():
+            values.movedim(place.dim, -1).mul_(torch.linspace(0.5, 1.5, sizes[name], device="cpu"))
+        return (values + 0.1).to(kind.dtype)
+    return (values > 0.5).to(kind.dtype)
+
+
+def _part(tensor: Tensor, places: Places, name: str, start: int, length: int) -> Tensor:
+    return tensor.narrow(places[name].dim, start, length) if name in places else tensor
+
+
+def _run(node: fx.Node, tensors: Sequence[Tensor]) -> Sequence[Any]:
+    copies = (tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(copies))
+    op: Any = node.target
+    result = op(*args, **kwargs)
+    return result if isinstance(result, tuple | list) else (result,)
+
+
+def _agree(actual: Any, expected: Any) -> bool:
+    """Loosely, since a kernel may compute in fewer bits than it returns. A false rule is off by far more."""
+    if not isinstance(expected, Tensor):
+        return True
+    if actual.shape != expected.shape:
+        return False
+    actual, expected = (
+        tensor.cpu().to(torch.complex128).nan_to_num(0, 0, 0) for tensor in (actual, expected)
+    )
+    return bool((actual - expected).norm() <= _TOLERANCE * expected.norm() + 1e-5)
