@@ -8,7 +8,9 @@ import functools
 import logging
 import math
 import operator
+import os
 import threading
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -398,6 +400,16 @@ def adopt_dtensor_subclass(kind: Any) -> None:
         for name in torch._C._dispatch_get_all_op_names():
             rules = torch._library.simple_registry.singleton.find(name).torch_dispatch_rules
             rules.register(kind, kind.__torch_dispatch__.__func__)
+
+
+def file_being_saved() -> str:
+    """Return the path that a `torch.save` further up this thread's stack writes to, or nothing."""
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code is torch.save.__code__:
+            target = frame.f_locals.get("f")
+            path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", "")
+            return os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
+    return ""
 
 
 def collectives_begun(group: Any) -> int:

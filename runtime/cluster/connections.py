@@ -40,14 +40,15 @@ class Connections:
         self.breaker = FailureBreaker(self.rank, self.size, self.default.get_group_store())
         self._process = os.getpid()
         self.models = 0
-        self._groups: dict[tuple[object, ...], dist.ProcessGroup | None] = {}
+        self._timeout = timeout
+        self._groups: dict[tuple[Partition, str, str], dist.ProcessGroup | None] = {}
         # One group for all roll calls, so that calls on different models meet and are found to differ.
         with connecting_on_demand(self.size) as on_demand:
             self.control = self._new_group(tuple(range(self.size)), "gloo", timeout)
         self.breaker.protect(self.control, connected=not on_demand)
         self.watchdog = Watchdog(self.breaker)
         self.lone_calls = LoneCallDetector(self.default, self.breaker, lambda: self.watchdog.wait)
-        self.saved_shards = False  # whether this rank has pickled some since the last roll call
+        self.shard_file: str | None = None  # where shards are being pickled, as agreed since the last call
         self.deferred = Deferred()
         self.late_facts: list[Facts] = []  # about GPU tensors of earlier calls, for the next check
         atexit.register(self.close)
@@ -60,17 +61,26 @@ class Connections:
             cls.current = cls(timeout, may_share_gpus)
         return cls.current
 
-    def group(self, partition: Partition, use: str, backend: str, timeout: float) -> dist.ProcessGroup | None:
+    def group(self, partition: Partition, use: str, backend: str) -> dist.ProcessGroup | None:
         """This rank's group in `partition`. All ranks must ask for new ones in the same order."""
-        key = (partition, use, backend, timeout)
+        key = (partition, use, backend)
         if key not in self._groups:
             self._groups[key] = None
             for ranks in partition:
-                made = self._new_group(ranks, backend, timeout)
+                made = self._new_group(ranks, backend, self._timeout)
                 if self.rank in ranks:
                     self._groups[key] = made
                     self.breaker.protect(made)
         return self._groups[key]
+
+    def use_timeout(self, timeout: float) -> None:
+        """Give the backends the timeout of the model that is called now, since models share the groups."""
+        if timeout != self._timeout:
+            self._timeout = timeout
+            self.control.set_timeout(_backend_limit("gloo", timeout))
+            for (_, _, backend), group in self._groups.items():
+                if group is not None:
+                    group.set_timeout(_backend_limit(backend, timeout))
 
     def close(self) -> None:
         if os.getpid() != self._process:  # a forked child, which has none of the threads
@@ -84,7 +94,7 @@ class Connections:
             dist.destroy_process_group()
 
     def _new_group(self, ranks: tuple[int, ...], backend: str, timeout: float) -> dist.ProcessGroup:
-        limit = timedelta(seconds=timeout + (_WATCHDOG_DELAY_SECONDS if backend == "nccl" else 0.0))
+        limit = _backend_limit(backend, timeout)
         try:
             with _unbound(self.default), _patient_threads(backend):
                 made: dist.ProcessGroup = dist.new_group(list(ranks), timeout=limit, backend=backend)
@@ -92,6 +102,10 @@ class Connections:
             peers = tuple(rank for rank in ranks if rank != self.rank)
             raise self.breaker.lost("making a process group", peers, timeout, error) from error
         return made
+
+
+def _backend_limit(backend: str, timeout: float) -> timedelta:
+    return timedelta(seconds=timeout + (_WATCHDOG_DELAY_SECONDS if backend == "nccl" else 0.0))
 
 
 @contextlib.contextmanager

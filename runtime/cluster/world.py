@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,18 +18,8 @@ from shardfx.compiler.ir.program import Program
 from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.cluster.connections import Connections, Partition
 from shardfx.runtime.cluster.devices import Requested, claim_gpu, parse_device
-from shardfx.runtime.cluster.failures import SAME_CALLS
 from shardfx.runtime.cluster.roll_call import Facts, RollCall, roll_call
 from shardfx.runtime.transport.pending import Group, PendingOps
-
-_SAVED = {
-    saved: Facts(
-        "did not all save their shards, so the file lacks part of the weights",
-        SAME_CALLS,
-        {"torch.save or pickle": "called" if saved else "not called"},
-    )
-    for saved in (False, True)
-}
 
 
 @dataclass(frozen=True)
@@ -83,9 +74,10 @@ class World:
                 "compile that, or compile each with autograd=True and chain them outside."
             )
         self._connections.lone_calls.roll_calls += 1
-        saved, self._connections.saved_shards = self._connections.saved_shards, False
+        self._connections.shard_file = None
+        self._connections.use_timeout(self.timeout)
         late, self._connections.late_facts = self._connections.late_facts, []
-        return roll_call(self.control, call, [self._identity, _SAVED[saved], *late], self.deferred)
+        return roll_call(self.control, call, [self._identity, *late], self.deferred)
 
     def compare_values(
         self,
@@ -131,9 +123,17 @@ class World:
         if self.device.type == "cuda":
             roll.afterwards.append(lambda: self.deferred.add(list(late.values()), report))
 
-    def note_saved_shards(self) -> None:
-        """Have the next roll call make sure that the other ranks saved theirs too."""
-        self._connections.saved_shards = True
+    def begin_saving_shards(self, file: str, advice: str) -> None:
+        """Raise unless every rank pickles its shards too, into a file of its own. `file` may be unknown."""
+        if file == self._connections.shard_file:
+            return
+        with self.roll_call("torch.save or pickle of a sharded tensor") as roll:
+            roll.note = file and f"{os.path.realpath(file)} on {socket.gethostname()}"
+        files = [note for note in roll.notes if note]
+        if len(set(files)) < len(files):
+            shared = max(files, key=files.count)
+            raise RunError(f"Several ranks would write their shards to {shared}, over each other. {advice}")
+        self._connections.shard_file = file
 
     def guard(self, activity: str) -> contextlib.AbstractContextManager[None]:
         """Around work that communicates: an exception in it ends the other ranks' waits too."""
@@ -210,7 +210,7 @@ class World:
             pending.land()
 
     def _connect(self, partition: Partition, use: str, on_gpu: bool) -> Group | None:
-        backend = self._connections.group(partition, use, "nccl" if on_gpu else "gloo", self.timeout)
+        backend = self._connections.group(partition, use, "nccl" if on_gpu else "gloo")
         if backend is None:
             return None
         return self._wrap(backend, next(ranks for ranks in partition if self.rank in ranks), on_gpu)

@@ -23,6 +23,7 @@ from shardfx.compiler.torch_private import (
     compute_local_shard,
     dtensor_become,
     dtensor_of,
+    file_being_saved,
     local_shard,
     set_own_hook,
 )
@@ -174,7 +175,7 @@ class ShardedTensor(DTensor, HasLineage):
             saved = as_dtensor(self)
             # Other threads write checkpoints in the background, at moments that differ between ranks.
             if threading.current_thread() is threading.main_thread():
-                self.sharding.grid.world.note_saved_shards()
+                self.sharding.grid.world.begin_saving_shards(file_being_saved(), SAVE_ADVICE)
                 message = f"A file of sharded tensors holds only this rank's shards. {SAVE_ADVICE}"
                 warnings.warn(message, ShardfxWarning, stacklevel=1)
         saved.requires_grad_(self.requires_grad)

@@ -26,3 +26,17 @@ def test_its_gloo_threads_preempt_nobody_and_the_script_s_threads_stay_as_they_w
     for outcome in ranks.launch(2, policies_of_old_and_new_threads):
         old, new = outcome.value
         assert old == {os.SCHED_OTHER} and os.SCHED_BATCH in new
+
+
+def with_many_timeouts():
+    counts = []
+    for timeout in (60, 61, 62, 63):
+        model = torch.nn.Linear(2, 2)
+        sharded = shardfx.compile(model, "mesh dp=2\nfsdp dp", timeout=timeout)
+        counts.append(len(policies()))
+    group = sharded._world.everyone().backend
+    return len(set(counts)), group._get_backend(torch.device("cpu")).options._timeout.total_seconds()
+
+
+def test_models_with_different_timeouts_share_their_groups():
+    assert ranks.run(2, with_many_timeouts) == [(1, 63)] * 2

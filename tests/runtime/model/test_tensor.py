@@ -291,7 +291,7 @@ def saved(value):
     return file.getvalue()
 
 
-def saving_shards(spec):
+def saving_shards(spec, folder):
     _, sharded = compiled(spec)
     with pytest.warns(shardfx.ShardfxWarning, match="only this rank's shards"):
         own = saved(sharded.state_dict())
@@ -300,17 +300,16 @@ def saving_shards(spec):
     sharded.load_state_dict(torch.load(io.BytesIO(own)))
     with pytest.raises(shardfx.RunError, match="a shard that another rank saved"):
         sharded.load_state_dict(torch.load(io.BytesIO(files[0])))
-    if dist.get_rank() == 0:
-        with pytest.warns(shardfx.ShardfxWarning):
-            saved(sharded.state_dict())
-    with pytest.raises(shardfx.RunError, match=r"(?s)did not all save.*unsharded\(rank=0\)"):
-        sharded.evaluate(X, Y)
+    with pytest.raises(shardfx.RunError, match=r"(?s)torch.save or pickle.*unsharded\(rank=0\)"):
+        sharded.evaluate(X, Y) if dist.get_rank() else saved(sharded.state_dict())
+    with pytest.raises(shardfx.RunError, match=r"model\.pt on .*, over each other"):
+        torch.save(sharded.state_dict(), folder / "model.pt")
     torch.testing.assert_close(sharded.full_state_dict(), dict(network().state_dict()))
 
 
 @pytest.mark.parametrize("spec", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
-def test_each_rank_may_save_its_shards_but_not_one_rank_for_all(spec):
-    ranks.run(2, saving_shards, spec)
+def test_each_rank_may_save_its_shards_but_not_one_rank_for_all(spec, tmp_path):
+    ranks.run(2, saving_shards, spec, tmp_path)
 
 
 def reading_alone():
