@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
-import math
 import numbers
 import os
+import reprlib
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
+_LARGEST_FILE_BYTES = 65_536
+_SMALLEST, _LARGEST = 1e-9, 1e15  # beyond these, estimates would overflow
 _MAY_BE_ZERO = ("latency_us", "launch_us", "contention", "slack", "fusion", "packing")
 
 
@@ -38,9 +40,13 @@ class Hardware:
     def __post_init__(self) -> None:
         for figure in fields(self):
             value = getattr(self, figure.name)
-            is_number = isinstance(value, numbers.Real)
-            if not (is_number and (0 < value < math.inf or (value == 0 and figure.name in _MAY_BE_ZERO))):
-                raise ValueError(f"{figure.name} must be a positive number, not {value!r}")
+            is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+            smallest = 0 if figure.name in _MAY_BE_ZERO else _SMALLEST
+            if not (is_number and smallest <= value <= _LARGEST):
+                raise ValueError(
+                    f"{figure.name} must be a positive number from {smallest:g} to {_LARGEST:g}, "
+                    f"not {reprlib.repr(value)}"
+                )
         if self.ranks_per_host % 1:
             raise ValueError(f"ranks_per_host must be a whole number, not {self.ranks_per_host}")
         if self.slack >= 1:
@@ -67,8 +73,17 @@ class Hardware:
     def read(path: str | os.PathLike[str]) -> Hardware:
         """From a JSON object of figures, as `shardfx measure` writes it."""
         try:
-            return Hardware(**json.loads(Path(path).read_bytes()))
-        except (OSError, TypeError, ValueError) as error:
+            with Path(path).open("rb") as file:
+                text = file.read(_LARGEST_FILE_BYTES + 1)
+            if len(text) > _LARGEST_FILE_BYTES:
+                raise ValueError(f"it has more than {_LARGEST_FILE_BYTES:,} bytes")
+            if not isinstance(figures := json.loads(text), dict):
+                raise ValueError('it must hold one JSON object, like {"tflops": 500}')
+            names = [figure.name for figure in fields(Hardware)]
+            if unknown := figures.keys() - names:
+                raise ValueError(f"{reprlib.repr(min(unknown))} is not one of {', '.join(names)}")
+            return Hardware(**figures)
+        except (OSError, RecursionError, ValueError) as error:
             raise ValueError(
                 f"cannot read hardware from {path}: {error}. `shardfx measure` writes such a file."
             ) from None

@@ -43,7 +43,16 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
     it = load_model.load(options.model, options.batch, options.seq, options.dtype, with_values=verifying)
     if verifying:
         print(f"Running the ranks of mesh {mesh}, and eager PyTorch...")
-        report = shardfx.verify(it.model, spec, example=it.example, loss=it.loss, world_size=mesh.world_size)
+        try:
+            report = shardfx.verify(
+                it.model, spec, example=it.example, loss=it.loss, world_size=mesh.world_size
+            )
+        except (MemoryError, RuntimeError) as error:  # torch's allocator raises the second
+            if options.batch is None:
+                raise
+            raise ShardfxError(
+                f"verify failed: {error}\nIf memory ran out, pass a smaller --batch or --seq."
+            ) from error
         return f"{report}\n", 0 if report.ok else 1
 
     print("Tracing and partitioning...")

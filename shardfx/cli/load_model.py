@@ -21,6 +21,9 @@ from shardfx.compiler.spec.source import suggestion
 
 # For a config that names no class with a loss, in order of preference.
 _TASKS = ("SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM", "IMAGE_CLASSIFICATION")
+# Of --batch times --seq. A plan needs only shapes, but verify computes with them on the CPU.
+_MOST_TOKENS_TO_PLAN, _MOST_TOKENS_TO_VERIFY = 2**32, 2**20
+_TOKENS_A_SAMPLE = 256  # what an image or a recording counts as
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,12 @@ def _from_config(
 ) -> Subject:
     if batch is None:
         raise ShardfxError("an hf: model needs --batch, the rows in the whole batch, and for text --seq too.")
+    limit = _MOST_TOKENS_TO_VERIFY if with_values else _MOST_TOKENS_TO_PLAN
+    if (tokens := batch * (seq or _TOKENS_A_SAMPLE)) > limit:
+        raise ShardfxError(
+            f"--batch {batch} with {seq or _TOKENS_A_SAMPLE} tokens a row makes {tokens:,} tokens, and "
+            f"the limit of this command is {limit:,}. Pass a smaller --batch or --seq."
+        )
     if (not name or name.startswith((".", "/"))) and not (name and Path(name).exists()):
         raise ShardfxError(
             f"there is no folder {name!r}. Write hf:FOLDER, or a name such as hf:openai-community/gpt2."

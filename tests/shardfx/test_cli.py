@@ -109,6 +109,9 @@ def test_without_graphviz_only_dot_files_are_written(run, tmp_path, monkeypatch)
         ("plan model.py:net dp.shard --tflops 0", "positive"),
         ("plan hf:. dp.shard", "needs --batch"),
         ("plan hf:. dp.shard --batch 2", "needs --seq"),
+        ("plan hf:. dp.shard --batch 2000000000 --seq 2000000000", "Pass a smaller --batch"),
+        ("verify hf:. dp.shard --batch 2000000000 --seq 512", "Pass a smaller --batch"),
+        ("plan model.py:net dp.shard --tflops 1e-320", "from 1e-09"),
         ("plan hf:./missing dp.shard --batch 2", "there is no folder"),
         ("graph model.py:net dp.shard -o a.gif", ".svg"),
         ("graph model.py:net dp.shard -o a.dot --rank 2", "ranks 0 to 1"),
@@ -120,6 +123,26 @@ def test_a_mistake_gets_a_message_and_status_2(run, command, says):
     status, output, errors = run(command)
     assert (status, output) == (2, "")
     assert says in errors
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        (" " * 70_000, "more than 65,536 bytes"),
+        ("[" * 60_000, "recursion"),
+        ("[1]", "one JSON object"),
+        ('{"tflop": 1}', "'tflop' is not one of tflops"),
+        ('{"tflops": 1' + "0" * 400 + "}", "tflops must be a positive number"),
+        ('{"tflops": true}', "tflops must be a positive number"),
+    ],
+    ids=["huge", "nested", "list", "unknown", "overflowing", "bool"],
+)
+def test_a_bad_hardware_file_gets_a_short_message(run, tmp_path, capsys, text, says):
+    (tmp_path / "hardware.json").write_text(text)
+    with pytest.raises(SystemExit):
+        run("plan model.py:net dp.shard --hardware hardware.json")
+    message = capsys.readouterr().err.splitlines()[-1]
+    assert says in message and len(message) < 400
 
 
 def test_each_step_is_announced_beside_the_output(run):

@@ -269,3 +269,19 @@ def test_torchrun_restarts_a_failed_job_and_ctrl_c_ends_all_its_ranks(tmp_path):
     assert not any(os.path.exists(f"/proc/{pid}") for pid in workers)
     text = (tmp_path / "log").read_text()
     assert text.count("KeyboardInterrupt") >= 2 and "terminate called" not in text
+
+
+def dump_below_a_file(folder):
+    with pytest.raises(shardfx.CompileError, match="Pass a folder that can be written"):
+        shardfx.compile(
+            torch.nn.Linear(2, 1),
+            "mesh dp=1",
+            example=(torch.ones(2),),
+            loss=lambda model, x: model(x).sum(),
+            dump=folder,
+        )
+
+
+def test_a_dump_folder_that_cannot_be_written_is_named(tmp_path):
+    (tmp_path / "file").touch()
+    ranks.run(1, dump_below_a_file, tmp_path / "file" / "dump")
