@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-import torch
 from torch import fx
 
+from shardfx.compiler.ir.digest import graph_digest
 from shardfx.compiler.ir.edit import copy_graph, with_hints
 from shardfx.compiler.ir.graph import Port, body, info, outputs, placeholders, tensor_type
 from shardfx.compiler.ir.mesh import Mesh
@@ -53,7 +52,7 @@ class Partitioned:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        return _fingerprint(self._graph, self.request)
+        return graph_digest(self._graph, f"{self.request.spec} {self.request.mesh}")
 
     @property
     def spec(self) -> Spec:
@@ -112,22 +111,3 @@ class Partitioned:
 
 def _ports(nodes: list[fx.Node]) -> tuple[Port, ...]:
     return tuple(port for node in nodes if (port := info(node).port))
-
-
-def _fingerprint(graph: fx.Graph, request: CompileRequest) -> str:
-    """A digest of the lowered graph and the spec, which decide every rank's program between them."""
-    numbers = {node: number for number, node in enumerate(graph.nodes)}
-
-    def plain(value: object) -> object:
-        if isinstance(value, fx.Node):
-            return f"%{numbers[value]}"
-        return value.type if isinstance(value, torch.device) else value
-
-    digest = hashlib.sha256(f"{request.spec} {request.mesh}".encode())
-    for node in placeholders(graph) + body(graph):
-        facts = info(node)
-        kind = (facts.type.shape, facts.type.dtype) if hasattr(facts.type, "shape") else None  # type: ignore[union-attr]
-        arguments = fx.node.map_aggregate((node.args, node.kwargs), plain)  # type: ignore[arg-type]
-        target = getattr(node.target, "__name__", "")
-        digest.update(repr((target, arguments, kind, facts.port, facts.layout, facts.stage)).encode())
-    return digest.hexdigest()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from shardfx.compiler.capture.errors import ValueDependentShape
 from shardfx.compiler.capture.subclasses import plain
 from shardfx.compiler.capture.symbolic import Symbols, hinted
 from shardfx.compiler.errors import CompileError
@@ -33,9 +34,8 @@ BRANCH = (
     "Compute both sides and choose with torch.where, pass the value as a plain argument, "
     "or return the tensor in the loss's aux."
 )
-VALUE_DEPENDENT = "depends on the values in a tensor"
 _SHAPE = (
-    f"the shape that {{op}} gives {VALUE_DEPENDENT}. "
+    "the shape that {op} gives depends on the values in a tensor. "
     "Keep shapes fixed: multiply by a mask, or use torch.where, masked_fill or ignore_index."
 )
 
@@ -190,7 +190,7 @@ class ConstantValues:
             )
             return op(*args, **kwargs)
         if not isinstance(reason, DataDependentOutputException):
-            raise CompileError(_SHAPE.format(op=op.__name__.partition(".")[0])) from None
+            raise ValueDependentShape(_SHAPE.format(op=op.__name__.partition(".")[0])) from None
         if op is aten._local_scalar_dense.default and operands[0].dtype == torch.bool:
             low, high = _bounds(node_of(operands[0]))
             if low == high and storage_id(operands[0]) not in self._changed:

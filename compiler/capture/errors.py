@@ -8,14 +8,26 @@ from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Origin
 
 
+class ValueDependentShape(CompileError):
+    """An op's result has a shape that depends on the values in a tensor."""
+
+
+class NotLayerDrop(CompileError):
+    """A branch on a random draw does something other than skip one module."""
+
+
 class PlacedError(CompileError):
     """A `CompileError` that already says where."""
 
+    reason: CompileError | None = None  # the error that it gives a place, by whose type capture may try again
 
-def refusal(origin: Origin, message: str) -> PlacedError:
+
+def refusal(origin: Origin, message: str | CompileError) -> PlacedError:
     """`message` is the problem in one sentence and then the fix. The user's line goes between them."""
-    problem, _, fix = message.partition(". ")
+    problem, _, fix = str(message).partition(". ")
     place = f"{origin.file}:{origin.line}: " if origin.file else ""
     source = linecache.getline(origin.file, origin.line).strip()
     lines = [f"{place}in {origin.module or 'the top module'}: {problem}", source and f"    {source}", fix]
-    return PlacedError("\n".join(filter(None, lines)))
+    placed = PlacedError("\n".join(filter(None, lines)))
+    placed.reason = message if isinstance(message, CompileError) else None
+    return placed

@@ -130,8 +130,12 @@ def capture(
         with _running(model, call, loss, spec, mesh, device, drop, assumption) as (step, state):
             return _trace(step, state, twice, path)
 
-    with unobserved():
-        return trace_one_side(lambda it: trace_with_skips(functools.partial(trace, it), call, twice))
+    try:
+        with unobserved():
+            return trace_one_side(lambda it: trace_with_skips(functools.partial(trace, it), call, twice))
+    except PlacedError as error:
+        # A traceback shows the class, which should be the one that the docs name.
+        raise CompileError(str(error)) from error.__cause__
 
 
 @contextlib.contextmanager
@@ -155,7 +159,7 @@ def _running(
             except (PlacedError, SpecError):
                 raise
             except CompileError as error:
-                message = _CONVERTS if _converts_a_module(error) else str(error)
+                message = _CONVERTS if _converts_a_module(error) else error
                 raise refusal(step.origins.of_error(error), message) from None
             except Exception as error:
                 origin = step.origins.of_error(error)
@@ -167,9 +171,6 @@ def _running(
                 raise refusal(origin, f"tracing raised {type(error).__name__}. {error}\n{advice}") from error
             finally:
                 step.close()
-    except PlacedError as error:
-        # A traceback shows the class, which should be the one that the docs name.
-        raise CompileError(str(error)) from error.__cause__
     finally:
         original.restore()
 

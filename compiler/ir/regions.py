@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import fx
 
+from shardfx.compiler.ir.digest import node_key
 from shardfx.compiler.ir.sizes import HostInt
 
 
@@ -34,8 +35,7 @@ class Region:
                 )
             return f"%n{integers.setdefault(value, len(integers))}" if isinstance(value, HostInt) else value
 
-        # By text, because 1, 1.0 and True are equal.
-        calls = tuple((it.target, repr(fx.node.map_aggregate((it.args, it.kwargs), name))) for it in nodes)
+        calls = tuple(node_key(node, name) for node in nodes)
         outputs = tuple(node for node in nodes if any(user not in inside for user in node.users))
         structure = calls, tuple(inside[node] for node in outputs)
         return Region(tuple(nodes), tuple(inputs), tuple(integers), outputs, structure)

@@ -7,7 +7,7 @@ The second must change nothing more, and must compute the same function of its o
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NoReturn
 
 from torch import Tensor, fx
@@ -16,10 +16,10 @@ from shardfx.compiler.capture.constant_values import reads_operands
 from shardfx.compiler.capture.errors import refusal
 from shardfx.compiler.capture.guards.python_state import State, differences
 from shardfx.compiler.capture.run_model import ModelRun, RunResult
+from shardfx.compiler.ir.digest import by_node, constant_key, expression_digests, node_key
 from shardfx.compiler.ir.graph import Origin, Port, body, info, tensor_type
 from shardfx.compiler.torch_private import FakeTensor, real_tensors, storage_id
 
-_SMALL_CONSTANT = 4096  # elements; a larger one is known by its sum
 _RANDOM = (
     "this draws from {path}, and a trace would keep the first draw for ever. "
     "Draw with torch.rand and select with torch.where, or draw outside the model and pass the result in."
@@ -125,23 +125,15 @@ def _varying(step: ModelRun, outputs: Mapping[Port, fx.Node]) -> set[fx.Node]:
 
 def _expressions(step: ModelRun, nodes: set[fx.Node], stale: set[fx.Node]) -> dict[fx.Node, int]:
     """Hashes that are equal for forward nodes that apply the same ops to the same ports."""
-    hashes: dict[fx.Node, int] = {}
-    for node in step.recorder.graph.nodes:
+
+    def leaf(node: fx.Node) -> Hashable | None:
         if node not in nodes or info(node).origin.phase == "backward":
-            hashes[node] = id(node)
-            continue
-        port = info(node).port
-        if port is None:
-            read: Any = hashes.__getitem__ if reads_operands(node) else tensor_type
-            hashes[node] = hash((node.target, repr(fx.map_arg((node.args, node.kwargs), read))))
-        elif port.kind == "constant":
-            with real_tensors():
-                value = step.recorder.constants[port.name]
-                if type(value) is not Tensor:
-                    hashes[node] = id(value)  # it may be sharded, and the trace has not made it
-                    continue
-                small = value.numel() <= _SMALL_CONSTANT and not value.is_meta
-                hashes[node] = hash((value.shape, repr(value.tolist()) if small else repr(value.sum())))
-        else:
-            hashes[node] = hash((port, node in stale))
-    return hashes
+            return id(node)
+        if (port := info(node).port) is None:
+            return None if reads_operands(node) else node_key(node, by_node(tensor_type))
+        if port.kind != "constant":
+            return port, node in stale
+        with real_tensors():
+            return constant_key(step.recorder.constants[port.name])
+
+    return expression_digests(step.recorder.graph.nodes, leaf)

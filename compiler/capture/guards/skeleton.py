@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.digest import by_node, node_key
 from shardfx.compiler.ir.edit import copy_graph
 from shardfx.compiler.ir.graph import (
     Info,
@@ -110,6 +111,7 @@ class Skeleton:
     @staticmethod
     def of(trace: Trace) -> Skeleton:
         index = {node: f"%{at}" for at, node in enumerate(trace.graph.nodes)}
+        rename = by_node(index.__getitem__)
         ops, found = [], list[tuple[Site, int | float]]()
         for node, sites in _sites(trace.graph):
             arguments: Any = (node.args, node.kwargs)
@@ -120,8 +122,7 @@ class Skeleton:
             if sites:
                 found += sites.values()
                 arguments = _given(node) | dict.fromkeys(sites, _working_dtype(node, _numbers(node)))
-            target = node.target if node.op == "call_function" else None
-            ops.append(hash((target, repr((about, fx.map_arg(arguments, index.__getitem__))))))
+            ops.append(hash((node_key(node, rename, arguments), repr(about))))
         return Skeleton(tuple(ops), tuple(value for _, value in found), tuple(site for site, _ in found))
 
 

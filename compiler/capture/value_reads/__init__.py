@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.nn import functional
 
 from shardfx.compiler.capture.constant_values import BRANCH
 from shardfx.compiler.capture.errors import PlacedError
+from shardfx.compiler.capture.guards.code import is_users
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import set_item
 from shardfx.compiler.capture.pytrees import flatten
@@ -60,8 +62,7 @@ class ValueReads:
         except PlacedError:
             raise
         except Exception as error:
-            # Python names the class of an operand that it cannot use.
-            if Unread.__name__ in str(error) and all(it.used for it in self._unread):
+            if _may_come_from_unread(error) and all(it.used for it in self._unread):
                 raise CompileError(BRANCH).with_traceback(error.__traceback__) from None
             if all(it.used for it in self._unread):
                 raise
@@ -116,7 +117,7 @@ class ValueReads:
         try:
             return input.masked_select(mask)
         except CompileError as error:
-            self._unread.append(Selected(input, mask, self._origins.of_caller(), str(error)))
+            self._unread.append(Selected(input, mask, self._origins.of_caller(), error))
             return self._unread[-1]
 
     def _index(self, tensor: Tensor, index: Any) -> Any:
@@ -125,13 +126,23 @@ class ValueReads:
         except CompileError as error:
             if not is_mask(index) or index.shape != tensor.shape[: index.dim()]:
                 raise
-            return Selection(index, self._origins.of_caller(), f"{error} {USES}", self._require).of(tensor)
+            return Selection(
+                index, self._origins.of_caller(), type(error)(f"{error} {USES}"), self._require
+            ).of(tensor)
 
     def _item(self, tensor: Tensor) -> Any:
         try:
             return tensor.item()
         except CompileError:
             return Unread(tensor, self._origins.of_caller(), self._unread)
+
+
+def _may_come_from_unread(error: Exception) -> bool:
+    """Whether Python has refused an operand, in a function that holds the stand-in for an `item()`."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    own = [frame for frame in frames if is_users(frame.f_globals.get("__name__"))]
+    variables = own[-1].f_locals.values() if own else ()
+    return isinstance(error, TypeError | AttributeError) and any(type(value) is Unread for value in variables)
 
 
 def _assign(tensor: Tensor, index: Any, value: Any) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardfx.compiler.capture.value_reads.unread import Opaque
+from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Origin
 from shardfx.compiler.ops.ctc import CtcLosses
 
@@ -18,7 +19,7 @@ class Selected(Opaque):
 
     __slots__ = ("mask", "values")
 
-    def __init__(self, values: Tensor, mask: Tensor, origin: Origin, message: str) -> None:
+    def __init__(self, values: Tensor, mask: Tensor, origin: Origin, message: CompileError) -> None:
         super().__init__(origin, message)
         self.values, self.mask = values, mask
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -19,10 +19,11 @@ from torch import Tensor, fx, nn
 
 from shardfx.compiler.capture.call import Call
 from shardfx.compiler.capture.constant_values import reads_operands
-from shardfx.compiler.capture.errors import refusal
+from shardfx.compiler.capture.errors import NotLayerDrop, PlacedError, refusal
 from shardfx.compiler.capture.random_ops import branch_off
 from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.digest import constant_key, expression_digests
 from shardfx.compiler.ir.graph import Origin, Port, body, info, outputs, phase
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.skips import Gate, Reach, Skips
@@ -68,7 +69,7 @@ class Branches:
             drop, number = self._drop, len(self._answers)
             self._found.origins.append(info(node).origin)
             if self._waiting or phase(node) == "backward" or (drop.outcomes and number >= len(drop.outcomes)):
-                raise CompileError(_OTHER)
+                raise NotLayerDrop(_OTHER)
             if not number:
                 self._hooks.enter_context(_hooked(self._model.named_modules(), self._enter, self._leave))
             skips = bool(drop.literal and drop.outcomes and drop.outcomes[number])
@@ -79,7 +80,7 @@ class Branches:
     def _enter(self, name: str, *_: object) -> None:
         if self._waiting:
             if name in self._gates:
-                raise CompileError(_OTHER)
+                raise NotLayerDrop(_OTHER)
             self._gates[name], self._waiting = self._waiting, None
         if name in self._gates:
             self._streams.enter(name)
@@ -94,7 +95,7 @@ class Branches:
         given = next(iter(tensors_in((args, kwargs))), None)
         made, *rest = output if type(output) is tuple else (output,)
         if given is None or not isinstance(made, Tensor) or given.shape != made.shape:
-            raise CompileError(_OTHER)
+            raise NotLayerDrop(_OTHER)
         if self._drop.outcomes is not None:
             kept = given if self._drop.outcomes[number] else made
         else:
@@ -145,8 +146,8 @@ def trace_with_skips(trace: Callable[[Call, LayerDrop, bool], Trace], call: Call
         drop = LayerDrop(runs_on)
         try:
             found = trace(call, drop, checked)
-        except CompileError as error:
-            if _OTHER.partition(".")[0] not in str(error):
+        except PlacedError as error:
+            if not isinstance(error.reason, NotLayerDrop):
                 raise
             errors.append(error)
             continue
@@ -157,7 +158,7 @@ def trace_with_skips(trace: Callable[[Call, LayerDrop, bool], Trace], call: Call
             trials = _pairwise(len(drop.origins))
             if all(_holds(trace, forward, drop, skips, it) for it in (trials if checked else trials[:1])):
                 return replace(found, skips=skips)
-        errors.append(CompileError(str(refusal(drop.origins[0], _OTHER))))
+        errors.append(refusal(drop.origins[0], _OTHER))
     raise errors[0]
 
 
@@ -188,14 +189,12 @@ def _holds(
 
 def _expressions(trace: Trace) -> dict[Port, int]:
     """Hashes that are equal for outputs that apply the same ops to the same values."""
-    hashes: dict[fx.Node, int] = {}
-    for node in trace.graph.nodes:
+
+    def leaf(node: fx.Node) -> Hashable | None:
         port = None if node.op == "output" else info(node).port
-        if port and port.kind == "constant":
-            value = trace.constants[port.name]
-            hashes[node] = hash((value.shape, value.is_meta or repr(value.sum().item())))
-        else:
-            hashes[node] = hash(port or (node.target, repr(fx.map_arg((node.args, node.kwargs), hashes.get))))
+        return constant_key(trace.constants[port.name]) if port and port.kind == "constant" else port
+
+    hashes = expression_digests(trace.graph.nodes, leaf)
     return {port: hashes[node] for port, node in zip(trace.outputs, outputs(trace.graph), strict=True)}
 
 

@@ -19,6 +19,7 @@ from torch.nn import functional
 
 from shardfx.compiler.capture.errors import refusal
 from shardfx.compiler.capture.value_reads.unread import Opaque
+from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Origin
 from shardfx.compiler.torch_private import version
 
@@ -43,7 +44,7 @@ class Selection:
     """One `x[mask]`. `require` has the step check a condition when it runs."""
 
     def __init__(
-        self, mask: Tensor, origin: Origin, message: str, require: Callable[[Tensor, str], None]
+        self, mask: Tensor, origin: Origin, message: CompileError, require: Callable[[Tensor, str], None]
     ) -> None:
         self.mask, self.origin, self.message = mask.clone(), origin, message
         self._require, self._source, self._version = require, mask, version(mask)

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shardfx.compiler.capture.constant_values import VALUE_DEPENDENT
+from shardfx.compiler.capture.errors import PlacedError, ValueDependentShape
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.trace import Trace
 
@@ -33,12 +33,12 @@ def trace_one_side(trace: Callable[[Assumption], Trace]) -> Trace:
     except CompileError:
         if not none.needed:
             raise
-        traces, errors = [], []
+        traces, reasons = [], []
         for answer in (False, True):
             try:
                 traces.append(trace(Assumption(answer)))
             except CompileError as error:
-                errors.append(str(error))
-        if len(traces) == 1 and VALUE_DEPENDENT in errors[0]:
+                reasons.append(error.reason if isinstance(error, PlacedError) else error)
+        if len(traces) == 1 and isinstance(reasons[0], ValueDependentShape):
             return traces[0]
         raise

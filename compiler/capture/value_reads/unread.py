@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardfx.compiler.capture.constant_values import BRANCH
 from shardfx.compiler.capture.errors import refusal
+from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Origin
 
 
@@ -18,7 +19,7 @@ class Opaque:
 
     __slots__ = ("message", "origin", "used")
 
-    def __init__(self, origin: Origin, message: str = BRANCH) -> None:
+    def __init__(self, origin: Origin, message: str | CompileError = BRANCH) -> None:
         self.origin, self.message, self.used = origin, message, False
 
     def refuse(self, *_: object) -> NoReturn:
