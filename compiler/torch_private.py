@@ -486,13 +486,29 @@ def inductor_compile(
     return compiled.current_callable, results
 
 
-def abort_together(groups: list[torch.distributed.ProcessGroup]) -> None:
-    """Abort NCCL groups in one group call. One by one, each may wait for a kernel of the next."""
-    backend: Any = groups[0]._get_backend(torch.device("cuda"))
-    backend._group_start()
-    for group in groups:
-        group.abort()
-    backend._group_end()
+# torch 2.16 has a new NCCL backend. It connects when a group is made, on a GPU that it guesses from the rank,
+# and launches each tensor of a coalesced collective separately.
+NEW_NCCL_BACKEND = torch.__version__ >= "2.16.0.dev0"
+
+
+def lazy_nccl_options() -> Any:
+    """The `pg_options` with which NCCL connects only at a group's first operation."""
+    if not NEW_NCCL_BACKEND:
+        return None
+    options: Any = torch.distributed.ProcessGroupNCCL.Options()
+    options.lazy_init = True
+    return options
+
+
+def set_nccl_device(group: Any, device: torch.device) -> None:
+    """Choose the GPU of a lazy NCCL group, unless it has connected. The old backend takes the tensor's."""
+    if NEW_NCCL_BACKEND and not (backend := group._get_backend(device))._get_sequence_number_for_group():
+        backend.bound_device_id = device
+
+
+def nccl_has_failed(group: Any) -> bool:
+    """Whether an NCCL group has timed out, lost a peer or been aborted."""
+    return bool(group._get_backend(torch.device("cuda")).get_error().name != "SUCCESS")
 
 
 class _FirstToEnd(NamedTuple):

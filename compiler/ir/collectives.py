@@ -12,6 +12,7 @@ import torch
 from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.layout import Reduction, Shape
 from shardfx.compiler.ir.mesh import Axes
+from shardfx.compiler.torch_private import NEW_NCCL_BACKEND
 
 Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "recv"]
 Role = Literal["weight", "gradient", "activation"]
@@ -20,7 +21,8 @@ Runs = tuple[tuple[int, int], ...]
 # Where ranks exchange messages in pairs: below this size, a copy costs less than a message of its own.
 PACK_BELOW_BYTES = 256 * 1024
 # On NCCL each tensor pays a hop's latency for every rank. Below this size a rank, a copy costs less.
-FLATTEN_BELOW_BYTES = 4 * 1024 * 1024
+# Where each tensor would also be a launch of its own, all share one buffer, as they do in FSDP2.
+FLATTEN_BELOW_BYTES = math.inf if NEW_NCCL_BACKEND else 4 * 1024 * 1024
 
 
 @declare("communicates")

@@ -10,8 +10,10 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import ClassVar
 
+import torch
 import torch.distributed as dist
 
+from shardfx.compiler.torch_private import lazy_nccl_options, set_nccl_device
 from shardfx.runtime.cluster.deferred import Deferred
 from shardfx.runtime.cluster.failures import FailureBreaker
 from shardfx.runtime.cluster.lone_calls import LoneCallDetector
@@ -41,7 +43,7 @@ class Connections:
         self._process = os.getpid()
         self.models = 0
         self._timeout = timeout
-        self._groups: dict[tuple[Partition, str, str], dist.ProcessGroup | None] = {}
+        self._groups: dict[tuple[Partition, str, torch.device | None], dist.ProcessGroup | None] = {}
         # One group for all roll calls, so that calls on different models meet and are found to differ.
         with connecting_on_demand(self.size) as on_demand:
             self.control = self._new_group(tuple(range(self.size)), "gloo", timeout)
@@ -61,16 +63,23 @@ class Connections:
             cls.current = cls(timeout, may_share_gpus)
         return cls.current
 
-    def group(self, partition: Partition, use: str, backend: str) -> dist.ProcessGroup | None:
-        """This rank's group in `partition`. All ranks must ask for new ones in the same order."""
-        key = (partition, use, backend)
+    def use_gpu(self, device: torch.device) -> None:
+        """Have the script's own collectives use this rank's GPU, if shardfx made the default group."""
+        if self.owns_default and "nccl" in dist.get_backend_config():
+            set_nccl_device(self.default, device)
+
+    def group(self, partition: Partition, use: str, gpu: torch.device | None) -> dist.ProcessGroup | None:
+        """This rank's group in `partition`, on Gloo if `gpu` is None. All ranks must ask in one order."""
+        key = (partition, use, gpu)
         if key not in self._groups:
             self._groups[key] = None
             for ranks in partition:
-                made = self._new_group(ranks, backend, self._timeout)
+                made = self._new_group(ranks, "nccl" if gpu else "gloo", self._timeout)
                 if self.rank in ranks:
                     self._groups[key] = made
                     self.breaker.protect(made)
+                    if gpu:
+                        set_nccl_device(made, gpu)
         return self._groups[key]
 
     def use_timeout(self, timeout: float) -> None:
@@ -78,9 +87,9 @@ class Connections:
         if timeout != self._timeout:
             self._timeout = timeout
             self.control.set_timeout(_backend_limit("gloo", timeout))
-            for (_, _, backend), group in self._groups.items():
+            for (_, _, gpu), group in self._groups.items():
                 if group is not None:
-                    group.set_timeout(_backend_limit(backend, timeout))
+                    group.set_timeout(_backend_limit("nccl" if gpu else "gloo", timeout))
 
     def close(self) -> None:
         if os.getpid() != self._process:  # a forked child, which has none of the threads
@@ -95,9 +104,12 @@ class Connections:
 
     def _new_group(self, ranks: tuple[int, ...], backend: str, timeout: float) -> dist.ProcessGroup:
         limit = _backend_limit(backend, timeout)
+        options = lazy_nccl_options() if backend == "nccl" else None
         try:
             with _unbound(self.default), _patient_threads(backend):
-                made: dist.ProcessGroup = dist.new_group(list(ranks), timeout=limit, backend=backend)
+                made: dist.ProcessGroup = dist.new_group(
+                    list(ranks), timeout=limit, backend=backend, pg_options=options
+                )
         except RuntimeError as error:
             peers = tuple(rank for rank in ranks if rank != self.rank)
             raise self.breaker.lost("making a process group", peers, timeout, error) from error

@@ -14,6 +14,7 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from datetime import timedelta
 
@@ -22,7 +23,7 @@ import torch.distributed as dist
 from torch.distributed import Store  # type: ignore[attr-defined]
 
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.torch_private import abort_together, before_groups_end
+from shardfx.compiler.torch_private import before_groups_end
 
 _INQUIRY_SECONDS = 1.5
 _UNUSED_TAG = 1 << 20
@@ -118,7 +119,9 @@ class FailureBreaker:
                     work.wait(timedelta(milliseconds=1))
         if on_gpu:
             self.release_graphs()
-            abort_together(on_gpu)
+            # All at once, because an abort waits for the device, where the next group's kernel may be stuck.
+            with ThreadPoolExecutor(len(on_gpu), "shardfx-abort") as threads:
+                list(threads.map(dist.ProcessGroup.abort, on_gpu))
 
     def _trip(self, report: Report) -> dict[int, Report] | None:
         """Publish `report` and cut. Gives the reports on its trail, or None if the store does not answer."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 import uuid
@@ -15,6 +16,7 @@ from torch.distributed import HashStore, PrefixStore, Store  # type: ignore[attr
 from torch.distributed.rendezvous import rendezvous
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.torch_private import lazy_nccl_options
 from shardfx.runtime.cluster.failures import named
 
 _ENVIRONMENT = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -39,12 +41,8 @@ def connecting_on_demand(size: int) -> Iterator[bool]:
 def start_default_group(timeout: float, may_share_gpus: bool) -> None:
     """Make the default process group from torchrun's environment, or of this process alone without it."""
     limit = timedelta(seconds=timeout)
-    # shardfx communicates over groups of its own. This one also serves the script's own collectives.
-    gpus = torch.cuda.device_count()
-    shared = may_share_gpus and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus
-    backend = "cpu:gloo,cuda:nccl" if gpus and not shared and dist.is_nccl_available() else "gloo"
     if "RANK" not in os.environ and "WORLD_SIZE" not in os.environ:
-        dist.init_process_group(backend, store=HashStore(), rank=0, world_size=1, timeout=limit)
+        _init_group(HashStore(), 0, 1, limit, may_share_gpus)
         return
     if missing := [name for name in _ENVIRONMENT if name not in os.environ]:
         raise RunError(f"The environment lacks {', '.join(missing)}. Start the script with torchrun.")
@@ -53,13 +51,27 @@ def start_default_group(timeout: float, may_share_gpus: bool) -> None:
         prefix = _follow(store, rank, timeout) if rank else _lead(store, size, timeout)
         store = PrefixStore(prefix, store)
         with connecting_on_demand(size):
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+            _init_group(store, rank, size, limit, may_share_gpus)
     except RuntimeError as error:
         place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise RunError(
             f"Rank {os.environ['RANK']} did not meet the other ranks at {place} within {timeout:g} s. "
             f"Check that all have started, reach that address and call shardfx.compile.\n{error}"
         ) from error
+
+
+def _init_group(store: Store, rank: int, size: int, limit: timedelta, may_share_gpus: bool) -> None:
+    """shardfx communicates over groups of its own. The default one serves the script's own collectives."""
+    gpus = torch.cuda.device_count()
+    shared = may_share_gpus and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > gpus
+    init = functools.partial(dist.init_process_group, store=store, rank=rank, world_size=size, timeout=limit)
+    if gpus and not shared and dist.is_nccl_available():
+        # NCCL must not connect yet: the ranks have not chosen their GPUs, and there may be too few.
+        init("cpu:gloo,cuda:nccl", pg_options=lazy_nccl_options())
+        assert dist.group.WORLD is not None
+        dist.group.WORLD.bound_device_id = None  # or barriers would use the GPU that torch has guessed
+    else:
+        init("gloo")
 
 
 def _lead(store: Store, size: int, timeout: float) -> str:

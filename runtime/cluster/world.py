@@ -57,6 +57,7 @@ class World:
             self.device, gpu_each = claim_gpu(
                 self.device, self.rank, device is not None, lambda: self.roll_call("compile")
             )
+            connections.use_gpu(self.device)
             # NCCL refuses ranks that share a GPU. They talk over Gloo, through the host's memory.
             self.on_nccl = gpu_each and dist.is_nccl_available()
         # Counted only now, so that the ranks still agree after one of them tried to compile alone.
@@ -210,7 +211,7 @@ class World:
             pending.land()
 
     def _connect(self, partition: Partition, use: str, on_gpu: bool) -> Group | None:
-        backend = self._connections.group(partition, use, "nccl" if on_gpu else "gloo")
+        backend = self._connections.group(partition, use, self.device if on_gpu else None)
         if backend is None:
             return None
         return self._wrap(backend, next(ranks for ranks in partition if self.rank in ranks), on_gpu)

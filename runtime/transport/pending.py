@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.torch_private import nccl_has_failed
 from shardfx.runtime.cluster.failures import FailureBreaker
 from shardfx.runtime.cluster.watchdog import Queued, Watchdog
 
@@ -39,8 +40,8 @@ class PendingOps:
     """Operations on one group that are under way for one purpose.
 
     It holds their tensors until they land. On a GPU the current stream has waited for NCCL's by then, so the
-    allocator may reuse a collective's memory at once. torch marks that of a send or a receive with
-    `record_stream`, so it comes free only when the GPU has got that far.
+    allocator may reuse a collective's memory at once. Before 2.16, torch marks that of a send or a receive
+    with `record_stream`, so it comes free only when the GPU has got that far.
     """
 
     __slots__ = ("_activity", "_group", "_operations", "sent_bytes")
@@ -83,10 +84,11 @@ class PendingOps:
         try:
             self._operations.append((method(*arguments), peers, arguments))
         except RuntimeError as error:
-            # Gloo refuses to start on a closed link. Any other refusal is about the arguments.
-            if method.__name__ not in ("send", "recv") and not isinstance(error, dist.DistError):
-                raise
-            raise self._lost(peers, error) from error
+            # Gloo refuses a closed link, and NCCL a failed group. Any other refusal is about the arguments.
+            is_lost = method.__name__ in ("send", "recv") or isinstance(error, dist.DistError)
+            if is_lost or (self._group.on_gpu and nccl_has_failed(self._group.backend)):
+                raise self._lost(peers, error) from error
+            raise
 
     def _land_on_host(self) -> None:
         group = self._group

@@ -18,7 +18,7 @@ class Call(NamedTuple):
     | event        | record, wait                                             | the event               |
     | nccl         | all_gather, all_reduce, reduce_scatter, send, recv, ...  | the communicator's link |
     | nccl launch  | none; it follows the calls that were grouped             | the communicator        |
-    | communicator | init, split, finalize, abort                             | the communicator        |
+    | communicator | init, split, finalize, abort together, abort alone       | the communicator        |
     | graph        | begin capture, end capture, instantiate, launch, destroy | the graph               |
     """
 

@@ -20,12 +20,14 @@ _UUID = re.compile(rb"\w{8}(-\w{4}){3}-\w{12}")
 
 
 def _new_group(ranks=None, *, backend, gloo, real=dist.new_group, **options):
-    group = real(ranks, backend=gloo if backend == "gloo" else backend, **options)
-    if backend == "nccl" and isinstance(group, dist.ProcessGroup):
-        # NCCL's unique ids, which other ranks would publish: for collectives, for a pair, and for many ranks.
-        for key in ["0", "0:1", *(f"UniqueNCCLID:{root}" for root in range(group.size() // 128 + 1))]:
-            group.get_group_store().set(f"cuda//{key}", bytes(128))
-    return group
+    if backend == "nccl":
+        # NCCL's unique ids, which other ranks would publish. torch 2.16 may wait for them in `new_group`.
+        name, roots = dist.get_pg_count(), range(dist.get_world_size() // 128 + 1)
+        keys = [f"{name}/nccl_storekey_0{suffix}" for suffix in ("", *(f"_{root}" for root in roots))]
+        keys += ["0", "0:1", *(f"UniqueNCCLID:{root}" for root in roots)]  # before 2.16
+        for key in keys:
+            dist.group.WORLD.get_group_store().set(f"{name}//cuda//{key}", bytes(128))
+    return real(ranks, backend=gloo if backend == "gloo" else backend, **options)
 
 
 def _echo(group, activity, payload):
@@ -39,7 +41,9 @@ def one_rank_of(size, rank=0, real_gloo=False):
     with (
         mock.patch.dict(os.environ, LOCAL_RANK=str(rank % GPUS), LOCAL_WORLD_SIZE=str(min(size, GPUS))),
         mock.patch.object(
-            dist, "new_group", functools.partial(_new_group, gloo="gloo" if real_gloo else "fake")
+            dist,
+            "new_group",
+            functools.partial(_new_group, gloo="gloo" if real_gloo else "fake"),
         ),
         mock.patch.object(roll_call, "gather_bytes", _echo),
         mock.patch.object(roll_call, "_sum", lambda *arguments: 1),  # so that the ranks gather

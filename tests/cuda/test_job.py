@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardfx
+from shardfx.runtime.transport.pending import PendingOps
 from tests.cuda.calls import Calls, log_to, logged
 from tests.cuda.jobs import one_rank_of, steady_step
 from tests.support import ranks
@@ -90,6 +91,38 @@ def test_a_script_s_device_id_does_not_make_every_rank_split_for_every_group():
     assert [outcome.value for outcome in ranks.launch(4, with_bound_device)] == [(["init"] * 3, True)] * 4
 
 
+def on_another_gpu():
+    device = torch.device("cuda", 5 - int(os.environ["RANK"]))
+    with logged() as calls:
+        sharded = small(device=device)
+        steady_step(sharded, BATCH, warm_up=0)
+    with logged() as own_calls:
+        dist.all_reduce(torch.ones(1, device=device))
+    return [len(log.of("communicator", "init")) for log in (calls, own_calls)]
+
+
+def test_nccl_connects_only_when_it_is_used_and_on_the_gpu_that_the_script_chose():
+    """Left to itself, torch 2.16 connects each group at once, on the GPU with the number `LOCAL_RANK`."""
+    outcomes = ranks.launch(2, on_another_gpu)
+    assert [(outcome.traceback, outcome.value) for outcome in outcomes] == [("", [1, 1])] * 2
+
+
+def step_on_an_aborted_group():
+    sharded = small("mesh dp=2 tp=2\ninput ** (dp, ...)\nparam 0.weight (tp, _)\nfsdp dp")
+    steady_step(sharded, BATCH, warm_up=0)
+    with logged() as calls:
+        sharded._world.control.breaker.cut()
+    group = sharded._world.everyone()
+    with pytest.raises(shardfx.RunError, match=r"lost contact with .* in a sum"):
+        PendingOps(group, "a sum").collective(group.backend.allreduce, [torch.ones(1).cuda()], sent_bytes=0)
+    return [call.name for call in calls.of("communicator")]
+
+
+def test_a_failure_aborts_all_communicators_together_and_a_later_collective_says_what_it_was_for():
+    outcomes = ranks.launch(4, step_on_an_aborted_group)
+    assert [(outcome.traceback, outcome.value) for outcome in outcomes] == [("", ["abort together"] * 3)] * 4
+
+
 KEPT = []
 
 
@@ -115,7 +148,7 @@ def test_cuda_graphs_are_destroyed_before_their_communicators(tmp_path, ending):
     assert [(outcome.traceback, outcome.exit_code) for outcome in outcomes] == [("", 0)] * 2
     calls = Calls().read((tmp_path / "0").read_text().splitlines())
     names = [call.name for call in calls if call.kind in ("graph", "communicator")]
-    end = "abort in a group" if ending == "failure" else "finalize"
+    end = "abort together" if ending == "failure" else "finalize"
     assert names[names.index("instantiate") :][:5] == ["instantiate", "launch", "launch", "destroy", end]
 
 

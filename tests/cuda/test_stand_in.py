@@ -35,11 +35,14 @@ def test_each_attention_kernel_runs_forward_and_backward(backend, word):
     assert len(calls.of("kernel", word)) >= 2
 
 
-def test_grouped_collectives_are_one_launch():
-    with one_rank_of(512, rank=9):
-        group, tensors = dist.new_group(backend="nccl"), [torch.ones(3, device="cuda") for _ in range(2)]
+def test_grouped_operations_are_one_launch():
+    with one_rank_of(512, rank=8):
+        group, tensor = dist.new_group(backend="nccl"), torch.ones(3, device="cuda:0")
         with logged() as calls:
-            group.allreduce_coalesced(tensors).wait()
-            group.allreduce(tensors[:1]).wait()
-    assert [call.nbytes for call in calls.of("nccl", "all_reduce")] == [12] * 3
+            group.allreduce([tensor]).wait()
+            dist.batch_isend_irecv([dist.P2POp(dist.isend, tensor, peer, group) for peer in (0, 1)])
+    assert [(call.name, call.nbytes) for call in calls.of("nccl")] == [
+        ("all_reduce", 12),
+        *[("send", 12)] * 2,
+    ]
     assert len(calls.of("nccl launch")) == 2

@@ -82,7 +82,7 @@ def test_gradients_that_ranks_compute_alike_are_made_equal_in_one_launch(spec, u
         sharded, batch = compiled(mlp, spec)
         with sharded._world.recording() as log:
             sharded.forward_backward(**batch)
-    found = [it.exchange.collective for it in log if it.exchange.collective.reduction == "max"]
+    found = [it.exchange.collective for it in log if it.exchange.collective.reduction == "first"]
     whole = {name for name, it in sharded.named_parameters() if it.placements[-1].is_replicate()}
     assert [(it.axes, set(it.params)) for it in found] == [(("tp",), whole)] * unified
 

@@ -6,8 +6,11 @@
 #include <nccl.h>
 #include <unistd.h>
 
+#include <condition_variable>
 #include <cstring>
 #include <map>
+#include <mutex>
+#include <set>
 
 #include "log.h"
 
@@ -15,6 +18,7 @@ struct ncclComm {
   std::string name;
   int size, rank;
   int splits = 0;
+  bool finalized = false;
 };
 
 namespace {
@@ -22,6 +26,17 @@ namespace {
 // The calls between `ncclGroupStart` and `ncclGroupEnd` make one launch for each communicator.
 thread_local int open_groups = 0;
 thread_local std::map<ncclComm_t, cudaStream_t> unlaunched;
+
+// The communicators that have launched a kernel, and that nobody has begun to close or abort.
+auto& busy = *new std::set<ncclComm_t>;
+auto& busy_changed = *new std::condition_variable;
+std::mutex busy_lock;
+
+void set_busy(ncclComm_t comm, bool is_busy) {
+  std::lock_guard guard(busy_lock);
+  is_busy ? (void)busy.insert(comm) : (void)busy.erase(comm);
+  busy_changed.notify_all();
+}
 
 ncclResult_t launch_unless_grouped() {
   if (open_groups) return ncclSuccess;
@@ -43,6 +58,7 @@ ncclResult_t enqueue(const char* name, size_t count, ncclDataType_t type, ncclCo
                      const std::string& direction = "") {
   note("nccl", name, stream, comm->name + direction, count * bytes_of(type));
   unlaunched[comm] = stream;
+  set_busy(comm, true);
   return launch_unless_grouped();
 }
 
@@ -63,10 +79,24 @@ ncclResult_t ncclGetVersion(int* version) { return give(version, NCCL_VERSION_CO
 ncclResult_t ncclCommCount(ncclComm_t comm, int* size) { return give(size, comm->size); }
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank) { return give(rank, comm->rank); }
 ncclResult_t ncclCommGetAsyncError(ncclComm_t, ncclResult_t* error) { return *error = ncclSuccess; }
-ncclResult_t ncclCommFinalize(ncclComm_t comm) { return noted("finalize", comm); }
-ncclResult_t ncclCommAbort(ncclComm_t comm) { return noted(open_groups ? "abort in a group" : "abort", comm); }
 ncclResult_t ncclGroupStart() { return ++open_groups, ncclSuccess; }
 ncclResult_t ncclGroupEnd() { return --open_groups, launch_unless_grouped(); }
+
+ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  comm->finalized = true;
+  set_busy(comm, false);
+  return noted("finalize", comm);
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) { return comm->finalized ? ncclSuccess : ncclCommFinalize(comm); }
+
+// A real abort waits for the device, so for ever if a kernel is stuck there whose communicator is not aborted too.
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  set_busy(comm, false);
+  std::unique_lock guard(busy_lock);
+  bool together = busy_changed.wait_for(guard, std::chrono::seconds(2), [] { return busy.empty(); });
+  return noted(together ? "abort together" : "abort alone", comm);
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   strcpy(id->internal, (std::to_string(getpid()) + "." + text_of(new_handle())).c_str());
