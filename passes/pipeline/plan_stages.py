@@ -73,7 +73,11 @@ def partition(costs: Sequence[int], parts: int) -> list[int]:
             starts.append(bisect.bisect_left(totals, totals[starts[-1]] - limit))
         return starts[:0:-1]
 
-    limit = bisect.bisect_left(range(totals[-1] + 1), True, key=lambda size: earliest_starts(size)[0] == 0)
+    # Not `bisect` over a range, whose length must fit in 63 bits. A large model's FLOPs do not.
+    low, limit = 0, totals[-1]
+    while low < limit:
+        middle = (low + limit) // 2
+        low, limit = (low, middle) if earliest_starts(middle)[0] == 0 else (middle + 1, limit)
     cuts = [0]
     for part, earliest in list(enumerate(earliest_starts(limit)))[1:]:
         base, left = totals[cuts[-1]], parts - part

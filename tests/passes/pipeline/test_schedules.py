@@ -79,3 +79,8 @@ def test_balancing_finds_the_least_slowest_stage(costs, parts):
     cuts = tuple(partition(costs, parts))
     assert cuts in options
     assert slowest(cuts) == min(map(slowest, options))
+
+
+def test_balancing_takes_costs_beyond_64_bits():
+    # One step of Llama-405B on 16M tokens is about 4e19 FLOPs.
+    assert partition([3 * 10**17] * 128, 16) == list(range(8, 128, 8))
