@@ -54,7 +54,7 @@ def _table(rows: dict[str, list[dict[str, Any]]]) -> str:
     for suite, found in rows.items():
         counts = Counter(row["status"] for row in found)
         table.append([suite, *(str(counts[status]) for status in statuses)])
-    return "\n" + "\n".join("".join(f"{cell:>13}" for cell in row) for row in table)
+    return "\n" + "\n".join("".join(f"{cell:>16}" for cell in row) for row in table)
 
 
 def _parser() -> argparse.ArgumentParser:

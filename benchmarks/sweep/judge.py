@@ -39,7 +39,17 @@ SPECS = {
 # and under tensor parallelism whatever has no pair of weights to split.
 _MOST_FLOPS, _MOST_FLOPS_UNDER_TP = 1.2, 1.4
 
-Status = Literal["passed", "not split", "refused", "wrong", "crashed", "not built", "no experts"]
+Status = Literal[
+    "passed",
+    "float64 only",
+    "one microbatch",
+    "not split",
+    "refused",
+    "wrong",
+    "crashed",
+    "not built",
+    "no experts",
+]
 
 
 @dataclass(frozen=True)
@@ -53,30 +63,38 @@ Builder = Callable[[], Subject]
 
 
 def judge(build: Builder, specs: dict[str, str]) -> tuple[Status, str]:
-    """The first status other than "passed", and why. "not built" is plain PyTorch's failure, and not ours."""
+    """Return the most serious status, and why. "not built" is plain PyTorch's failure, and not ours."""
     try:
         subject = _built(build)
     except Exception as error:
         return "not built", _place(error)
     if any(_EXPERTS in spec for spec in specs.values()) and not _experts(subject.model):
         return "no experts", ""
-    unsplit = []
+    caveats: dict[Status, list[str]] = {"float64 only": [], "not split": [], "one microbatch": []}
     for name, spec in specs.items():
         try:
             with warnings.catch_warnings(record=True, action="always") as caught:
-                report = _verify(subject, spec)
-                if not report.ok:
-                    # Rounding can put a ReLU's input on the other side of 0. In float64 that is far rarer.
-                    report = _verify(_in_float64(subject), spec)
+                report, refusal = _verify(subject, spec)
+                # Rounding can put a ReLU's input on the other side of 0, which is far rarer in float64.
+                # That changes gradients but not the loss, so a wrong loss gets no second try.
+                if not report.ok and "\n  the loss:" not in report.text:
+                    in_float64, _ = _verify(_in_float64(subject), spec)
+                    if in_float64.ok:
+                        caveats["float64 only"].append(f"{name}: {report}")
+                        report = in_float64
         except shardfx.CompileError as error:
             return "refused", f"{name}: {error}"
         except Exception as error:
             return "crashed", f"{name}: {_place(error)}"
         if not report.ok:
             return "wrong", f"{name}: {report}"
-        unsplit += [str(it.message) for it in caught if issubclass(it.category, shardfx.ShardfxWarning)]
-        unsplit += [f"{name}: {fault}" for fault in _unsplit(report.plan, subject.model)]
-    return ("not split", "\n".join(dict.fromkeys(unsplit))) if unsplit else ("passed", "")
+        caveats["one microbatch"] += [f"{name}: {refusal}"] if refusal else []
+        caveats["not split"] += [
+            str(it.message) for it in caught if issubclass(it.category, shardfx.ShardfxWarning)
+        ]
+        caveats["not split"] += [f"{name}: {fault}" for fault in _unsplit(report.plan, subject.model)]
+    reasons = dict.fromkeys(reason for listed in caveats.values() for reason in listed)
+    return next((status for status, listed in caveats.items() if listed), "passed"), "\n".join(reasons)
 
 
 def _built(build: Builder) -> Subject:
@@ -101,14 +119,15 @@ def _in_float64(subject: Subject) -> Subject:
     return Subject(copy.deepcopy(subject.model).double(), example, subject.loss)
 
 
-def _verify(subject: Subject, spec: str) -> Any:
+def _verify(subject: Subject, spec: str) -> tuple[Any, str]:
+    """Return the report and, if the spec's microbatches had to be left out, the error that refused them."""
     try:
-        return shardfx.verify(subject.model, spec, example=subject.example, loss=subject.loss)
+        return shardfx.verify(subject.model, spec, example=subject.example, loss=subject.loss), ""
     except shardfx.CompileError as error:
         # No tool can cut the batch of a model that mixes its rows, as BatchNorm does. It still has stages.
         if "exact=false" not in str(error) or "microbatches" not in spec:
             raise
-        return _verify(subject, spec.partition("\nmicrobatches")[0])
+        return _verify(subject, spec.partition("\nmicrobatches")[0])[0], str(error)
 
 
 def _experts(model: nn.Module) -> set[str]:

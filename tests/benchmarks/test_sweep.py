@@ -16,6 +16,10 @@ from benchmarks.sweep.suites import builders
 REFUSED = {"language/fsmt": "changes the input input_ids in place"}
 
 
+def traced_in_float32(x):
+    return torch.compiler.is_compiling() and x.dtype == torch.float32
+
+
 def subject(between):
     def loss(model, x):
         return model[1](between(model[0](x))).square().mean()
@@ -30,11 +34,18 @@ def subject(between):
         (torch.linalg.matrix_exp, "not split"),
         (lambda x: x[x.sum(1).nonzero()[:, 0]], "refused"),
         (lambda x: x * (1 + torch.compiler.is_compiling()), "wrong"),
+        (lambda x: x * (1 + traced_in_float32(x)), "wrong"),
+        (lambda x: x + (x - x.detach()) * traced_in_float32(x), "float64 only"),
         (lambda x: x[:, :2], "not built"),
     ],
 )
 def test_each_outcome_is_told_apart(between, status):
     assert judge(subject(between), {"dp": SPECS["apart"]["dp"]})[0] == status
+
+
+def test_a_model_that_runs_only_without_microbatches_does_not_pass():
+    status, why = judge(subject(lambda x: x - x.mean(0)), {"pipeline": SPECS["apart"]["pipeline"]})
+    assert status == "one microbatch" and "exact=false" in why
 
 
 def test_a_spec_under_which_ranks_repeat_the_work_does_not_pass():
@@ -49,7 +60,7 @@ def test_a_run_goes_on_from_its_file(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(sys, "argv", ["sweep", "--suites", "audio", "--results", str(results)])
     assert command.main() == 1
-    assert capsys.readouterr().out.split()[-8:] == ["audio", "1", "0", "0", "1", "0", "0", "0"]
+    assert capsys.readouterr().out.split()[-10:] == ["audio", "1", "0", "0", "0", "0", "1", "0", "0", "0"]
 
 
 @pytest.mark.slow
