@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from shardfx.compiler.capture.attention_backends import AttentionBackends
 from shardfx.compiler.capture.precision import AUTOCAST_DIFFERS, as_cuda_autocasts
 from shardfx.compiler.ops.attention import Attention
 from shardfx.compiler.ops.attention.kernels import scores
@@ -51,6 +52,7 @@ def _four_dims(x: Tensor, batch: torch.Size) -> Tensor:
 
 def _attention(
     fused_dropout: bool,
+    backends: str | None,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -86,7 +88,7 @@ def _attention(
     seeds = None
     if dropout_p:
         seeds = torch.randint(-(2**31), 2**31, query.shape[:3], dtype=torch.int32, device=query.device)
-    options = (float(dropout_p), float(scale), None, 0 if is_causal else None)
+    options = (float(dropout_p), float(scale), None, 0 if is_causal else None, backends)
     out: Tensor = Attention.apply(query, key, value, mask, None, None, seeds, *options)  # type: ignore[no-untyped-call]
     return out if len(shape) == 4 else out.reshape(shape)
 
@@ -96,13 +98,15 @@ _OUTER = (functional.multi_head_attention_forward, torch.autograd.backward, torc
 
 
 class Replacements(TorchFunctionMode):
-    def __init__(self, device: torch.device, more: Mapping[Any, Callable[..., Any]]) -> None:
+    def __init__(
+        self, device: torch.device, backends: AttentionBackends, more: Mapping[Any, Callable[..., Any]]
+    ) -> None:
         super().__init__()
         self._for_cuda = device.type == "cuda"
         self._table: dict[Any, Callable[..., Any]] = {
             functional.dropout: _dropout,
             functional.scaled_dot_product_attention: lambda *args, **kwargs: _attention(
-                device.type == "cuda", *args, **kwargs
+                device.type == "cuda", backends.of_caller(), *args, **kwargs
             ),
             Tensor.__deepcopy__: lambda x, memo: x.detach().clone().requires_grad_(x.requires_grad),
             **more,

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from shardfx.compiler.capture.attention_backends import AttentionBackends
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.constraints import ACTIVE, Constraints
 from shardfx.compiler.capture.errors import refusal
@@ -219,6 +220,7 @@ class ModelRun:
 
     @contextlib.contextmanager
     def _tracing(self, grads: Gradients) -> Iterator[ValueReads]:
+        backends = AttentionBackends(self.origins)
         token = ACTIVE.set(self.constraints)
         reads = ValueReads(self.model, self.recorder, self.origins, self._drop, self._assumption)
         replacements = reads.replacements | {Tensor.data.__set__: self._assign_data}  # type: ignore[attr-defined]
@@ -235,7 +237,7 @@ class ModelRun:
                 self.recorder.active(),
                 numbered_sites(),
                 GroupedMatmuls(self.spec, traced=True),
-                Replacements(self.recorder.device, replacements),
+                Replacements(self.recorder.device, backends, replacements),
             ):
                 yield reads
         finally:

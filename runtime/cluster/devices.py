@@ -27,6 +27,11 @@ def parse_device(requested: Requested) -> torch.device:
         return torch.device("cpu")
     if device.type != "cuda":
         raise CompileError(f'shardfx does not run on {device.type} devices. Pass device="cpu" or "cuda".')
+    if torch.version.hip:
+        raise CompileError(
+            f"shardfx does not run on AMD GPUs, and this is a ROCm build of torch (HIP {torch.version.hip}). "
+            'Its attention kernels take other arguments than CUDA\'s. Use NVIDIA GPUs, or pass device="cpu".'
+        )
     if (device.index or 0) >= gpus:
         raise CompileError(f"device={requested!r} does not exist: this process sees {gpus} GPUs.")
     return device

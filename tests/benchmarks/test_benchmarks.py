@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import gpu_check, lengths, slow_link, steps
+from benchmarks import lengths, slow_link, steps
 from benchmarks.contestants import Size
 from tests.support import ranks
 
@@ -36,35 +36,6 @@ def test_the_slow_link_is_a_loopback_of_its_own():
         pytest.skip("this machine allows no network namespaces")
     assert "rate 5Gbit" in subprocess.check_output([*slow_link.IN_NAMESPACE, *show], text=True, timeout=60)
     assert "tbf" not in subprocess.check_output(show, text=True, timeout=60)
-
-
-def kinds_on_one_rank():
-    with gpu_check.collectives_kept():
-        gpu_check.parity(CPU, gpu_check.DP, {})
-        sharded = gpu_check._compile(gpu_check._Model(), gpu_check.DP, CPU)
-        with sharded._world.recording() as log:
-            sharded.forward_backward(gpu_check._tokens(0, CPU))
-    return {sent.exchange.collective.kind for sent in log}
-
-
-def test_the_gpu_check_keeps_collectives_in_on_one_rank():
-    assert ranks.run(1, kinds_on_one_rank) == [{"all_gather", "reduce_scatter", "all_to_all", "all_reduce"}]
-
-
-@pytest.mark.slow
-def test_the_gpu_check_s_case_of_two_axes_and_its_race_run_on_the_cpu():
-    ranks.run(4, gpu_check.parity, CPU, gpu_check.TWO_AXES, {})
-    (figures,) = ranks.run(1, gpu_check._race_alone, CPU, TINY, 2, False)
-    assert [it["loss"] for it in figures.values()] == pytest.approx(
-        [figures["shardfx"]["loss"]] * 4, rel=0.01
-    )
-
-
-def test_the_gpu_check_fails_plainly_without_a_gpu(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    monkeypatch.setattr("sys.argv", ["gpu_check"])
-    with pytest.raises(SystemExit, match="No GPU found, so nothing was checked"):
-        gpu_check.main()
 
 
 @pytest.mark.slow

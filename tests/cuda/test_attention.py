@@ -1,5 +1,7 @@
 """Which kernels attention launches, and what they are given."""
 
+import contextlib
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,8 +12,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardfx
 from shardfx.compiler.ops.attention import cuda, problem_of, tiles
+from shardfx.compiler.ops.attention.backends import current_backends
 from shardfx.compiler.ops.attention.problem import Problem
+from tests.cuda.calls import logged
 from tests.cuda.jobs import one_rank_of, steady_step
+from tests.support import ranks
 from tests.support.models import build
 
 SEQ = 64
@@ -110,7 +115,7 @@ def test_cudnn_is_called_as_torch_calls_it(dropout):
         functional.scaled_dot_product_attention(*tensors, None, dropout, True, enable_gqa=True).backward(grad)
     problem = Problem(*operands(), dropout=dropout, ahead=0)
     with Arguments() as ours:
-        cuda.CUDNN.backward(problem, grad, *cuda.CUDNN.forward(problem), False)
+        cuda.CUDNN.backward(problem, grad, *cuda.CUDNN.forward(problem))
     assert described(ours.calls) == described(theirs.calls)
 
 
@@ -130,7 +135,7 @@ def test_the_efficient_backward_gets_the_output_as_its_forward_laid_it_out():
     problem = Problem(*operands(torch.float32), ahead=0)
     out, logsumexp = tiles.forward(problem)
     with Arguments() as seen:
-        tiles.backward(problem, out, out.contiguous(), logsumexp, False)
+        tiles.backward(problem, out, out.contiguous(), logsumexp)
     ((func, args),) = seen.calls
     assert "efficient" in func.__name__ and args[5].stride() == out.stride() != out.contiguous().stride()
 
@@ -142,3 +147,97 @@ def test_every_method_for_a_split_sequence_takes_flash(method, extra):
         calls = step(f"{CP}\nattention method={method}", extra, dropout=0.1)
     assert calls.of("kernel", "flash_fwd") and calls.of("nccl", "send")
     assert not calls.of("kernel", "fmha") and not calls.of("sync")
+
+
+class Layer(torch.nn.Module):
+    def __init__(self, dropout=0.0, learned=False, backend=None):
+        super().__init__()
+        self.qkv, self.dropout, self.backend = torch.nn.Linear(64, 192), dropout, backend
+        self.bias = torch.nn.Parameter(torch.zeros(1, 1, SEQ, SEQ)) if learned else None
+
+    def forward(self, x):
+        with sdpa_kernel(self.backend) if self.backend else contextlib.nullcontext():
+            heads = self.qkv(x)[:, None].chunk(3, -1)
+            return functional.scaled_dot_product_attention(*heads, self.bias, self.dropout)
+
+
+def kernel_families(model, around_forward=contextlib.nullcontext, around_backward=contextlib.nullcontext):
+    """The fused kernels of a forward and of its backward."""
+    words = {"cudnn": "cudnn graph", "flash": "flash_", "efficient": "fmha_cutlass"}
+    with logged() as forward, around_forward():
+        out = model(torch.zeros(2, SEQ, 64, dtype=torch.bfloat16, device="cuda"))
+    with logged() as backward, around_backward():
+        out.sum().backward()
+    return [
+        {name for name, word in words.items() if calls.of("kernel", word)} for calls in (forward, backward)
+    ]
+
+
+def with_autograd(model, **options):
+    return shardfx.compile(model.bfloat16(), "mesh dp=1", autograd=True, **options)
+
+
+FAMILIES = [
+    (SDPBackend.FLASH_ATTENTION, {"flash"}),
+    (SDPBackend.CUDNN_ATTENTION, {"cudnn"}),
+    (SDPBackend.EFFICIENT_ATTENTION, {"efficient"}),
+    (SDPBackend.MATH, set()),
+]
+
+
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_backward_takes_the_kernel_of_the_sdpa_kernel_around_its_forward(backend):
+    with one_rank_of(1):
+        sharded = with_autograd(Layer(dropout=0.125), backend=backend)
+        for choice, family in FAMILIES:
+            assert kernel_families(sharded, partial(sdpa_kernel, choice)) == [family, family]
+
+
+@pytest.mark.parametrize(("choice", "family"), FAMILIES)
+def test_an_sdpa_kernel_inside_the_model_overrules_one_around_it(choice, family):
+    around = partial(sdpa_kernel, SDPBackend.FLASH_ATTENTION)
+    with one_rank_of(1):
+        assert kernel_families(with_autograd(Layer(backend=choice)), around, around) == [family, family]
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1, 0.125])
+def test_the_default_kernel_is_that_of_plain_torch(dropout):
+    with one_rank_of(1):
+        ours = kernel_families(with_autograd(Layer(dropout)))
+        assert ours == kernel_families(Layer(dropout).bfloat16().cuda()) and ours[0]
+
+
+@contextlib.contextmanager
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_asking_for_determinism_in_one_half_does_not_change_the_kernel_between_halves():
+    with one_rank_of(1):
+        sharded = with_autograd(Layer(dropout=0.125))
+        for half in ("around_forward", "around_backward"):
+            forward, backward = kernel_families(sharded, **{half: deterministic})
+            assert forward == backward != set()
+
+
+def test_a_learned_bias_takes_the_efficient_kernel_both_ways():
+    with one_rank_of(1):
+        model = Layer(learned=True, backend=[SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
+        cudnn_first = partial(sdpa_kernel, [SDPBackend.CUDNN_ATTENTION], set_priority=True)
+        assert kernel_families(with_autograd(model), cudnn_first) == [{"efficient"}] * 2
+
+
+def test_torch_choosing_its_order_of_kernels_late_compiles_nothing_again():
+    """torch does that in a process's first attention call, so this needs a new process."""
+    assert ranks.launch(1, _backends_before_and_after_plain_attention)[0].value == [None, None]
+
+
+def _backends_before_and_after_plain_attention():
+    tensors = operands(shared=4)
+    before = current_backends(cudnn_enabled=True)
+    functional.scaled_dot_product_attention(*tensors)
+    return [before, current_backends(cudnn_enabled=True)]

@@ -9,6 +9,7 @@ import torch
 from shardfx.compiler.capture.call import Call
 from shardfx.compiler.capture.guards.facts import describe_change
 from shardfx.compiler.capture.pytrees import Branch, Tree
+from shardfx.compiler.ops.attention.backends import current_backends
 
 
 def _outline(tree: Tree) -> str:
@@ -41,6 +42,10 @@ def signature(call: Call) -> Signature:
     for device in ("cpu", "cuda"):
         if torch.is_autocast_enabled(device):
             settings.append((f"autocast on {device}", str(torch.get_autocast_dtype(device))))
+    if (backends := current_backends(torch.backends.cudnn.enabled)) is not None:
+        settings.append(("sdpa_kernel", backends))
+    if not torch.backends.cudnn.enabled:  # it overrules an sdpa_kernel inside the model, too
+        settings.append(("torch.backends.cudnn.enabled", "False"))
     for name, tensor in sorted(call.tensors.items()):
         text = f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
         settings.append((f"input {name}", text + " requiring grad" * tensor.requires_grad))

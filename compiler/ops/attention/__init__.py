@@ -53,7 +53,7 @@ def problem_of(
 
 
 def _attention(*args: Any) -> tuple[Tensor, Tensor]:
-    out, logsumexp = tiles.forward(problem_of(*args[:11]), *args[11:])
+    out, logsumexp = tiles.forward(problem_of(*args[:13]), *args[13:])
     return heads_inside(out), logsumexp.contiguous()
 
 
@@ -63,16 +63,15 @@ def _attention_type(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tu
 
 
 def _backward(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    *tensors, out, logsumexp, dropout, scale, behind, ahead, mask_grad = args
-    problem, mask = problem_of(*tensors, dropout, scale, behind, ahead), tensors[3]
+    problem, mask, (out, logsumexp) = problem_of(*args[:7], *args[9:]), args[3], args[7:9]
     grad = grad if grad.is_cpu else _aligned(grad)
-    *grads, scores = tiles.backward(problem, grad, _aligned(out), logsumexp, mask_grad)
-    summed = scores.sum_to_size(mask.shape).to(mask.dtype).contiguous() if mask_grad else None
+    *grads, scores = tiles.backward(problem, grad, _aligned(out), logsumexp)
+    summed = scores.sum_to_size(mask.shape).to(mask.dtype).contiguous() if problem.mask_grad else None
     return *(heads_inside(x.to(out.dtype)) for x in grads), summed
 
 
 def _backward_type(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
-    mask, mask_grad = args[3], args[-1]
+    mask, mask_grad = args[3], args[13]
     return *(_empty(x, x.shape[-1]) for x in args[:3]), mask.new_empty(mask.shape) if mask_grad else None
 
 
@@ -84,11 +83,14 @@ _OPTIONS = "float dropout, float scale, SymInt? behind, SymInt? ahead"
 
 # With `partial`, a query that sees nothing has the logsumexp -inf, so that blocks of keys can be merged.
 ATTENTION = define(
-    f"attention({_OPERANDS}, {_OPTIONS}, bool partial=False) -> (Tensor, Tensor)", _attention, _attention_type
+    f"attention({_OPERANDS}, {_OPTIONS}, bool mask_grad=False, str? backends=None, bool partial=False)"
+    " -> (Tensor, Tensor)",
+    _attention,
+    _attention_type,
 )
 ATTENTION_BACKWARD = define(
-    f"attention_backward(Tensor grad, {_OPERANDS}, Tensor out, Tensor logsumexp, {_OPTIONS}, bool mask_grad)"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    f"attention_backward(Tensor grad, {_OPERANDS}, Tensor out, Tensor logsumexp, {_OPTIONS}, bool mask_grad,"
+    " str? backends=None) -> (Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _backward_type,
 )
@@ -96,19 +98,20 @@ ATTENTION_OPS = (ATTENTION, ATTENTION_BACKWARD)
 
 
 class Attention(torch.autograd.Function):
-    """`shardfx::attention` with its derivative. It takes the op's arguments and gives the first result."""
+    """`shardfx::attention` with its derivative. It takes the op's arguments, without `mask_grad`."""
 
     @staticmethod
     def forward(ctx: Any, *args: Any) -> Any:
-        out, logsumexp = ATTENTION(*args)
+        # Both ops get the same options, and choose their kernel from their arguments alone.
+        ctx.options = (*args[7:11], ctx.needs_input_grad[3], *args[11:])
+        out, logsumexp = ATTENTION(*args[:7], *ctx.options)
         ctx.save_for_backward(*args[:7], out, logsumexp)
-        ctx.options = args[7:]
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         if torch.is_grad_enabled():
             problem = Problem._make((*ctx.saved_tensors[:6], 0, *ctx.options))
-            return *differentiable_backward(problem, grad, ctx.needs_input_grad[3]), *[None] * 7
-        grads = ATTENTION_BACKWARD(grad, *ctx.saved_tensors, *ctx.options, ctx.needs_input_grad[3])
-        return *grads, *[None] * 7
+            return *differentiable_backward(problem, grad), *[None] * 8
+        grads = ATTENTION_BACKWARD(grad, *ctx.saved_tensors, *ctx.options)
+        return *grads, *[None] * 8

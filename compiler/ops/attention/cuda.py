@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -12,9 +12,11 @@ from torch import Tensor
 from torch.backends import cuda
 from torch.nn import functional
 
+from shardfx.compiler.errors import warn
+from shardfx.compiler.ops.attention.backends import allowed_backends
 from shardfx.compiler.ops.attention.kernels import MATH, Kernel
 from shardfx.compiler.ops.attention.problem import Problem, additive, heads_inside, upload
-from shardfx.compiler.torch_private import prefers_cudnn_attention
+from shardfx.compiler.torch_private import any_sdpa_backend
 
 aten = torch.ops.aten
 
@@ -22,21 +24,29 @@ aten = torch.ops.aten
 _HIDDEN = -(2.0**15)
 
 
-def choose(p: Problem, mask_grad: bool) -> Kernel | None:
-    """The fastest kernel, or None if none takes this structure. Dropout's backward gets its forward's."""
-    # Only one kernel gives a bias its gradient, and forward cannot tell whether that will be asked for.
-    may_learn = mask_grad or bool(p.dropout and p.mask is not None and p.mask.is_floating_point())
-    with torch.enable_grad():  # some kernels take less in backward, which torch checks only if there is one
-        query = p.query.detach().requires_grad_()
-        if p.is_plain and not may_learn and _takes_cudnn(p._replace(query=query)):
-            return CUDNN
-        if _takes_flash(p._replace(query=query)):
-            return FLASH
+def choose(p: Problem) -> Kernel | None:
+    """Return the first allowed kernel that can run `p`, or None if `p` must be cut into tiles.
+
+    The choice depends on `p` alone. Backward must get its forward's kernel, since each kernel draws its own
+    dropout mask and has its own logsumexp for a query that sees no key.
+    """
+    allowed = allowed_backends(p.backends)
+    # Some kernels take less in backward, which torch checks only if there is one.
+    with torch.enable_grad(), any_sdpa_backend():
+        p = p._replace(query=p.query.detach().requires_grad_())
+        for name in allowed:
+            if name in _KERNELS and _KERNELS[name][0](p):
+                return _KERNELS[name][1]
         if not p.is_plain:
             return None
-        # The kernel's limits are on dtypes and the last dim, so one head stands for all.
-        params = cuda.SDPAParams(query[:, :1], p.key[:, :1], p.value[:, :1], None, p.dropout, p.causal, False)
-        return EFFICIENT if cuda.can_use_efficient_attention(params) else MATH
+        # torch would raise. Here the cause may be a mask that sharding has added, so the step must go on.
+        name = "efficient" if _takes_efficient(p) else "math"
+    warn(
+        f"sdpa_kernel allows only the backends [{p.backends}], and none of them can run an attention of this "
+        f"model with its mask, dtype and head size. It runs on the {name} backend instead. Add that backend "
+        "to sdpa_kernel to silence this warning."
+    )
+    return _KERNELS[name][1]
 
 
 @contextlib.contextmanager
@@ -60,9 +70,11 @@ def _is_boolean(mask: Tensor | None) -> bool:
     return mask is not None and mask.dtype == torch.bool
 
 
-def _blank_unseeing(out: Tensor, logsumexp: Tensor) -> tuple[Tensor, Tensor]:
-    """Give zeros, and no gradient, to the queries whose scores are all `_HIDDEN`."""
-    unseeing = logsumexp < _HIDDEN / 2
+def _blank_unseeing(p: Problem, out: Tensor, logsumexp: Tensor) -> tuple[Tensor, Tensor]:
+    """Give zeros, and no gradient, to the queries from which the mask hides every key."""
+    if p.mask is None:
+        return out, logsumexp
+    unseeing = logsumexp < _HIDDEN / 2 if _is_boolean(p.mask) else logsumexp == -math.inf
     return out.masked_fill_(unseeing[..., None], 0), logsumexp.masked_fill_(unseeing, math.inf)
 
 
@@ -77,10 +89,12 @@ def _bias(p: Problem, hidden: float = -math.inf) -> Tensor | None:
 
 
 def _takes_cudnn(p: Problem) -> bool:
+    # It gives a bias no gradient. With dropout it gets no bias at all: activation checkpointing may run one
+    # forward without gradients and again with them, and both must draw the same mask.
+    if not p.is_plain or p.mask_grad or (p.dropout and p.mask is not None and not _is_boolean(p.mask)):
+        return False
     # The values of the mask do not matter to the choice, so it need not be converted.
-    return torch.backends.cudnn.enabled and prefers_cudnn_attention(
-        p.query, p.key, p.value, p.mask, p.dropout, p.causal
-    )
+    return cuda.can_use_cudnn_attention(cuda.SDPAParams(*p[:4], p.dropout, p.causal, True))
 
 
 def _cudnn(p: Problem) -> tuple[Tensor, Tensor]:
@@ -88,11 +102,10 @@ def _cudnn(p: Problem) -> tuple[Tensor, Tensor]:
     args = (heads_inside(p.query), p.key, p.value, _bias(p, _HIDDEN), True, p.dropout, p.causal)
     with _seeded(p):
         out, logsumexp, *_ = aten._scaled_dot_product_cudnn_attention.default(*args, scale=p.scale)
-    logsumexp = logsumexp.reshape(p.query.shape[:3])
-    return _blank_unseeing(out, logsumexp) if _is_boolean(p.mask) else (out, logsumexp)
+    return _blank_unseeing(p, out, logsumexp.reshape(p.query.shape[:3]))
 
 
-def _cudnn_backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor, _: bool) -> tuple[Any, ...]:
+def _cudnn_backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor) -> tuple[Any, ...]:
     grad, query, out = map(heads_inside, (grad, p.query, out))
     tensors = (grad, query, p.key, p.value, out, logsumexp.contiguous()[..., None])
     state = [x.clone() for x in _seed_and_offset(p)] if p.dropout else _seed_and_offset(p).unbind()
@@ -181,11 +194,10 @@ def _flash(p: Problem) -> tuple[Tensor, Tensor]:
         )
     if p.key_documents is not None:
         logsumexp = logsumexp.unflatten(1, (len(p.query), -1)).transpose(0, 1)
-    out = _from_flash(out, p.query, p.value.shape[-1])
-    return (out, logsumexp) if p.mask is None else _blank_unseeing(out, logsumexp)
+    return _blank_unseeing(p, _from_flash(out, p.query, p.value.shape[-1]), logsumexp)
 
 
-def _flash_backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor, _: bool) -> tuple[Any, ...]:
+def _flash_backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor) -> tuple[Any, ...]:
     causal, options = _flash_limits(p)
     if p.key_documents is not None:
         logsumexp = logsumexp.transpose(0, 1).flatten(1)
@@ -195,6 +207,12 @@ def _flash_backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor, _:
         *tensors, *_segments(p), p.dropout, causal, state, state[1], **options
     )
     return *(_from_flash(x, like, like.shape[-1]) for x, like in zip(grads, p[:3], strict=True)), None
+
+
+def _takes_efficient(p: Problem) -> bool:
+    # The kernel's limits are on dtypes and the last dim, so one head stands for all.
+    params = cuda.SDPAParams(p.query[:, :1], p.key[:, :1], p.value[:, :1], None, p.dropout, p.causal, False)
+    return p.is_plain and cuda.can_use_efficient_attention(params)
 
 
 def _efficient_bias(p: Problem) -> Tensor | None:
@@ -210,20 +228,26 @@ def _efficient(problem: Problem) -> tuple[Tensor, Tensor]:
     return out, logsumexp[..., : p.query.shape[2]]
 
 
-def _efficient_backward(
-    problem: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor, mask_grad: bool
-) -> tuple[Any, ...]:
+def _efficient_backward(problem: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor) -> tuple[Any, ...]:
     p = problem.ungrouped()
     padded = functional.pad(logsumexp, (0, -logsumexp.shape[-1] % 32), value=math.inf).contiguous()
     # The kernel takes `out` to have the strides that its forward gave, and does not check.
     tensors = (grad, p.query, p.key, p.value, _efficient_bias(p), heads_inside(out), padded)
     seed_and_offset = (torch.tensor(p.seed, device="cpu"), torch.tensor(0, device="cpu"))
     query, key, value, logits = aten._scaled_dot_product_efficient_attention_backward.default(
-        *tensors, *seed_and_offset, p.dropout, [True, True, True, mask_grad], p.causal, scale=p.scale
+        *tensors, *seed_and_offset, p.dropout, [True, True, True, p.mask_grad], p.causal, scale=p.scale
     )
+    if p.mask_grad and p.causal:
+        logits.tril_()  # the kernel skips the blocks above the diagonal, and nothing has cleared them
     return query, problem.regroup(key), problem.regroup(value), logits
 
 
 CUDNN = Kernel(_cudnn, _cudnn_backward)
 FLASH = Kernel(_flash, _flash_backward)
 EFFICIENT = Kernel(_efficient, _efficient_backward)
+_KERNELS: dict[str, tuple[Callable[[Problem], bool], Kernel]] = {
+    "cudnn": (_takes_cudnn, CUDNN),
+    "flash": (_takes_flash, FLASH),
+    "efficient": (_takes_efficient, EFFICIENT),
+    "math": (lambda p: p.is_plain, MATH),
+}

@@ -10,7 +10,7 @@ from shardfx.compiler.ops.attention.kernels import scores
 from shardfx.compiler.ops.attention.problem import Problem
 
 
-def differentiable_backward(problem: Problem, grad: Tensor, mask_grad: bool) -> tuple[Tensor | None, ...]:
+def differentiable_backward(problem: Problem, grad: Tensor) -> tuple[Tensor | None, ...]:
     """The gradients of the query, key, value and mask. It keeps a [queries, keys] matrix for each head."""
     if problem.dropout:
         raise CompileError(
@@ -31,6 +31,6 @@ def differentiable_backward(problem: Problem, grad: Tensor, mask_grad: bool) -> 
             problem.regroup(weights.mT @ grad),
         )
     summed = (
-        logits_grad.sum_to_size(p.mask.shape).to(p.mask.dtype) if mask_grad and p.mask is not None else None
+        logits_grad.sum_to_size(p.mask.shape).to(p.mask.dtype) if p.mask_grad and p.mask is not None else None
     )
     return *(x.to(p.query.dtype) for x in grads), summed

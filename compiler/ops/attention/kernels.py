@@ -18,8 +18,8 @@ class Kernel(NamedTuple):
     # Gives the output and the logsumexp of each query's scores. A query that sees nothing gets zeros,
     # and whichever logsumexp gives it no gradient.
     forward: Callable[[Problem], tuple[Tensor, Tensor]]
-    # Takes (problem, grad, out, logsumexp, mask_grad). Gives the gradients of query, key, value and scores.
-    backward: Callable[[Problem, Tensor, Tensor, Tensor, bool], tuple[Any, ...]]
+    # Takes (problem, grad, out, logsumexp). Gives the gradients of query, key, value and scores.
+    backward: Callable[[Problem, Tensor, Tensor, Tensor], tuple[Any, ...]]
 
 
 def scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
@@ -49,9 +49,7 @@ def _math(problem: Problem) -> tuple[Tensor, Tensor]:
     return ((weights * _kept(p, weights)) @ p.value.to(weights.dtype)).to(p.query.dtype), logsumexp
 
 
-def _math_backward(
-    problem: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor, _: bool
-) -> tuple[Any, ...]:
+def _math_backward(problem: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor) -> tuple[Any, ...]:
     p = problem.ungrouped()
     weights = (scores(p.query, p.key, p.mask, p.causal, p.scale) - logsumexp[..., None]).exp()
     query, key, value, grad, out = (x.to(weights.dtype) for x in (p.query, p.key, p.value, grad, out))
@@ -75,7 +73,7 @@ def _cpu_flash(p: Problem) -> Any:
     )
 
 
-def _cpu_flash_backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor, _: bool) -> tuple[Any, ...]:
+def _cpu_flash_backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor) -> tuple[Any, ...]:
     grads = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
         grad, p.query, p.key, p.value, out, logsumexp, 0.0, p.causal, **_cpu_options(p)
     )

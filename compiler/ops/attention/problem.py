@@ -27,6 +27,8 @@ class Problem(NamedTuple):
     scale: float = 1.0
     behind: int | None = None
     ahead: int | None = None
+    mask_grad: bool = False  # whether backward must give the mask a gradient, which not every kernel can
+    backends: str | None = None  # the kernels that `sdpa_kernel` allowed, as `current_backends` gives them
 
     @property
     def lengths(self) -> tuple[int, int]:
@@ -71,7 +73,8 @@ class Problem(NamedTuple):
         if lengths != self.lengths:
             masks = (x if x is None else cut(x, queries, keys) for x in self[3:6])
             tensors = (self.query[:, :, queries], self.key[:, :, keys], self.value[:, :, keys], *masks)
-        return Problem._make((*tensors, self.seed + queries.start, self.dropout, self.scale, behind, ahead))
+        options = (self.dropout, self.scale, behind, ahead, self.mask_grad, self.backends)
+        return Problem._make((*tensors, self.seed + queries.start, *options))
 
     def dense(self) -> Problem:
         """With all the structure written into the mask."""

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from shardfx.compiler.ops.attention import cuda
+from shardfx.compiler.ops.attention.backends import allowed_backends
 from shardfx.compiler.ops.attention.kernels import CPU_FLASH, MATH, Kernel
 from shardfx.compiler.ops.attention.problem import Problem, cut
 
@@ -27,31 +28,34 @@ class Tile(NamedTuple):
     kernel: Kernel
 
 
-def choose(p: Problem, mask_grad: bool) -> Kernel | None:
+def choose(p: Problem) -> Kernel | None:
     if p.query.is_cuda:
-        return cuda.choose(p, mask_grad)
-    fits = p.query.is_cpu and p.query.shape[-1] == p.value.shape[-1] and not (p.dropout or mask_grad)
-    return None if not p.is_plain else CPU_FLASH if fits else MATH
+        return cuda.choose(p)
+    fits = p.query.is_cpu and p.query.shape[-1] == p.value.shape[-1] and not (p.dropout or p.mask_grad)
+    if not p.is_plain:
+        return None
+    wanted = next((name for name in allowed_backends(p.backends) if name in ("flash", "math")), "flash")
+    return CPU_FLASH if fits and wanted == "flash" else MATH
 
 
-def tiles(p: Problem, mask_grad: bool) -> Iterator[Tile]:
+def tiles(p: Problem) -> Iterator[Tile]:
     """No query is in two of them, and one that is in none sees nothing."""
     queries, keys = p.reach(0, p.query.shape[2])
     crossed = p.behind is not None and p.ahead is not None and p.behind + p.ahead < 0
     if crossed or queries.start >= queries.stop or keys.start >= keys.stop or not p.query.numel():
         return
     part = p.part(queries, keys)
-    if kernel := choose(part, mask_grad):
+    if kernel := choose(part):
         yield Tile(queries, keys, part, kernel)
         return
     step = HOST_TILE_QUERIES if p.query.is_cpu else DEVICE_TILE_QUERIES
     for start in range(queries.start, queries.stop, step):
         rows, columns = p.reach(start, min(start + step, queries.stop))
         if queries.stop - queries.start > step:
-            columns = _within_documents(p, rows, columns)
+            columns = _rounded_up(_within_documents(p, rows, columns), columns, step // 8)
         if columns.start < columns.stop:
             part = p.part(rows, columns).dense()
-            yield Tile(rows, columns, part, choose(part, mask_grad) or MATH)
+            yield Tile(rows, columns, part, choose(part) or MATH)
 
 
 def _within_documents(p: Problem, queries: slice, keys: slice) -> slice:
@@ -62,6 +66,18 @@ def _within_documents(p: Problem, queries: slice, keys: slice) -> slice:
     near = (asked >= asking.amin(2, keepdim=True)) & (asked <= asking.amax(2, keepdim=True))
     found = near.flatten(0, 2).any(0).nonzero()[:, 0] + keys.start
     return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0, 0)
+
+
+def _rounded_up(keys: slice, limits: slice, least_step: int) -> slice:
+    """Widen `keys` within `limits` to one of a few lengths: four for each power of two.
+
+    cuDNN builds and keeps a graph for each shape, so the data must not give it new shapes at every step.
+    """
+    length = keys.stop - keys.start
+    step = max(least_step, 1 << max(length.bit_length() - 3, 0))
+    length = min(-(-length // step) * step, limits.stop - limits.start)
+    start = max(limits.start, keys.stop - length)
+    return slice(start, start + length)
 
 
 def _zeros(like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -88,7 +104,7 @@ def forward(p: Problem, partial: bool = False) -> tuple[Tensor, Tensor]:
         logsumexp = p.query.new_full(p.query.shape[:3], -math.inf if partial else 0.0, dtype=wide)
         return _zeros(p.query, p.value.shape[-1], p.query.dtype), logsumexp
 
-    for tile in tiles(p, mask_grad=False):
+    for tile in tiles(p):
         out, logsumexp = tile.kernel.forward(tile.problem)
         logsumexp = _marked(tile.problem, logsumexp) if partial else logsumexp
         if tile.problem.lengths[0] == p.lengths[0]:
@@ -98,24 +114,24 @@ def forward(p: Problem, partial: bool = False) -> tuple[Tensor, Tensor]:
     return found or blank()
 
 
-def backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor, mask_grad: bool) -> tuple[Any, ...]:
+def backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor) -> tuple[Any, ...]:
     """The gradients of query, key, value and mask, in their dtypes or wider ones."""
     totals = None
 
     def blank() -> tuple[Any, ...]:
         wide = logsumexp.dtype
-        mask = torch.zeros_like(p.mask, dtype=wide) if mask_grad and p.mask is not None else None
+        mask = torch.zeros_like(p.mask, dtype=wide) if p.mask_grad and p.mask is not None else None
         return *(_zeros(x, x.shape[-1], wide) for x in (p.query, p.key, p.value)), mask
 
-    for tile in tiles(p, mask_grad):
+    for tile in tiles(p):
         if tile.problem.lengths == p.lengths:
-            return tile.kernel.backward(tile.problem, grad, out, logsumexp, mask_grad)
+            return tile.kernel.backward(tile.problem, grad, out, logsumexp)
         saved = (x[:, :, tile.queries] for x in (grad, out, logsumexp))
-        *grads, scores = tile.kernel.backward(tile.problem, *saved, mask_grad)  # type: ignore[call-arg, arg-type]
+        *grads, scores = tile.kernel.backward(tile.problem, *saved)
         totals = totals or blank()
         for total, part, rows in zip(totals, grads, (tile.queries, tile.keys, tile.keys), strict=False):
             total[:, :, rows].add_(part)
-        if mask_grad:
+        if p.mask_grad:
             total = cut(totals[3], tile.queries, tile.keys)
             total.add_(scores.sum_to_size(total.shape))
     return totals or blank()

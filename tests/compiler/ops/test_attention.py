@@ -2,14 +2,13 @@
 
 import math
 import random
-from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.nn import functional
 
-from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD, Attention, cuda, kernels, tiles
-from shardfx.compiler.ops.attention.problem import Problem, repeat_heads
+from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD, Attention, kernels, tiles
+from shardfx.compiler.ops.attention.problem import Problem
 from tests.support.traces import assert_matches_eager, targets
 
 # The shapes of the query, key and value, that of the mask, and other arguments.
@@ -107,7 +106,7 @@ def assert_same_as_dense(problem, dense):
     expected = functional.scaled_dot_product_attention(*tensors, dense, scale=0.5, enable_gqa=True)
     grad = torch.randn_like(expected)
     out, logsumexp = tiles.forward(problem)
-    grads = tiles.backward(problem, grad, out, logsumexp, False)[:3]
+    grads = tiles.backward(problem, grad, out, logsumexp)[:3]
     torch.testing.assert_close((out, *grads), (expected, *torch.autograd.grad(expected, tensors, grad)))
 
 
@@ -122,64 +121,10 @@ def test_tiles_skip_the_keys_outside_a_window_or_a_document():
     query = torch.empty(1, 1, 8192, 8)
     ids = torch.arange(8192).view(1, 1, 1, -1) // 1000
     for structure in ({"behind": 500}, {"query_documents": ids.mT, "key_documents": ids}):
-        found = tiles.tiles(Problem(query, query, query, ahead=0, **structure), mask_grad=False)
+        found = tiles.tiles(Problem(query, query, query, ahead=0, **structure))
         assert sum(math.prod(tile.problem.lengths) for tile in found) < 8192 * 1100
 
 
-def flash_by_its_manual(query, key, value, *rest, scale, window_size_left, window_size_right):
-    """FlashAttention's forward in plain ops, for a test of what we ask of it."""
-    query_starts, key_starts, most_queries, most_keys, _, causal = rest[:6]
-    assert query.shape[-1] == value.shape[-1] and query.shape[-1] % 8 == 0
-    if query_starts is not None:
-        assert query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys
-        parts = [
-            x.split(starts.diff().tolist())
-            for x, starts in zip((query, key, value), (query_starts, key_starts, key_starts), strict=True)
-        ]
-        limits = {"window_size_left": window_size_left, "window_size_right": window_size_right}
-        found = [
-            flash_by_its_manual(*(x[None] for x in part), None, None, *rest[2:], scale=scale, **limits)
-            for part in zip(*parts, strict=True)
-        ]
-        return torch.cat([out[0] for out, _ in found]), torch.cat([it[0] for _, it in found], 1)
-    query, key, value = (repeat_heads(x.transpose(1, 2), query.shape[2]) for x in (query, key, value))
-    queries, keys = query.shape[2], key.shape[2]
-    limits = (window_size_left, 0 if causal else window_size_right)
-    left, right = (99 if it is None or not 0 <= it < most_keys else it for it in limits)
-    seen = visible(queries, keys, left - (keys - queries), right + (keys - queries))
-    scores = (query @ key.mT * scale).masked_fill(~seen, -math.inf)
-    return (scores.softmax(-1) @ value).transpose(1, 2), scores.logsumexp(-1)
-
-
-def flash_backward_by_its_manual(grad, query, key, value, out, logsumexp, *rest, **options):
-    tensors = [x.clone().requires_grad_() for x in (query, key, value)]
-    out_again, again = flash_by_its_manual(*tensors, *rest, **options)
-    # The kernel's weights are exp(scores - logsumexp), with the logsumexp that it is given.
-    factor = (again.detach() - logsumexp).exp().mT[..., None]
-    torch.testing.assert_close(out_again * factor, out)
-    return torch.autograd.grad(out_again, tensors, grad * factor)
-
-
-def test_what_flash_is_asked_for_equals_the_dense_mask(monkeypatch):
-    manual = SimpleNamespace(
-        _flash_attention_forward=SimpleNamespace(default=flash_by_its_manual),
-        _flash_attention_backward=SimpleNamespace(default=flash_backward_by_its_manual),
-    )
-    monkeypatch.setattr(cuda, "aten", manual)
-    monkeypatch.setattr(cuda.cuda, "can_use_flash_attention", lambda params: True)
-    taken = set()
-
-    def choose(p, mask_grad, otherwise=tiles.choose):
-        if not cuda._takes_flash(p):
-            return otherwise(p, mask_grad)
-        taken.add((p.mask is None, p.key_documents is None, p.behind is None, len(set(p.lengths))))
-        return cuda.FLASH
-
-    monkeypatch.setattr(tiles, "choose", choose)
-    for problem, dense in drawn_problems(400):
-        assert_same_as_dense(problem, dense)
-    assert len(taken) == 16
-
-
 def test_the_cpu_uses_its_flash_kernel():
-    assert tiles.choose(Problem(*operands(), ahead=0), mask_grad=False) is kernels.CPU_FLASH
+    assert tiles.choose(Problem(*operands(), ahead=0)) is kernels.CPU_FLASH
+    assert tiles.choose(Problem(*operands(), ahead=0, backends="math")) is kernels.MATH
