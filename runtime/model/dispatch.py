@@ -235,6 +235,7 @@ def _views(source: ShardedTensor, take: Callable[[Tensor], Any]) -> Any:
         base, before = source.base, source.replay
     else:
         base, before = wrap(sharding, local_shard(source), source.stride()), aten.alias.default
+        base.lineage = source.lineage
     stand_in = local_shard(base) if base.sharding.replicated else meta_of(base)
     taken = take(before(stand_in))
 
@@ -268,7 +269,9 @@ def _view_in_place(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return on_wholes(op, args, kwargs)
     if isinstance(source, nn.Parameter) or (op.overloadpacket is aten.set_ and source.dim()):
         raise whole_ops.reshaped_in_place(op, source)
+    history = source.lineage
     dtensor_become(source, _view(op, args, kwargs))
+    source.lineage = history
     return source
 
 

@@ -90,7 +90,8 @@ class HasLineage:
 def inherit(made: HasLineage, source: Tensor) -> None:
     """Record that `made` has the values of `source`, a whole tensor that the ranks have not compared."""
     if isinstance(source, HasLineage):
-        _write([made], [[source]], "a copy")
+        call = _Call("copy", [source])
+        call.write(made.lineage, call.digest, call.marked)
     elif source.is_cpu:
         made.lineage = Lineage(Fingerprint(source).value())
     elif source.is_cuda:
@@ -103,59 +104,82 @@ def record(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: 
     if is_view:
         _record_view(name, args, kwargs, result)
         return
-    targets = [args[at] if at < len(args) else kwargs.get(key) for at, key in written_at] or [result]
-    if not is_foreach and not (targets := [it for it in tensors_in(targets) if isinstance(it, HasLineage)]):
-        return
-    first = args[0] if isinstance(args[0], list) else args[:1]
-    # A write through a view keeps the rest of the base.
-    reads_first = reads_first or any(type(getattr(it, "lineage", None)) is ViewLineage for it in first)
+    targets: list[Any] = [args[at] if at < len(args) else kwargs.get(key) for at, key in written_at] or [
+        result
+    ]
+    if not reads_first:
+        # A write through a view keeps the rest of the base.
+        reads_first = any(type(getattr(it, "lineage", None)) is ViewLineage for it in tensors_in(args[0]))
     operands = [*args[0 if reads_first else 1 :], *kwargs.values()]
     if is_foreach:
         lists = [operand for operand in operands if isinstance(operand, list) and operand]
-        shared = [operand for operand in operands if not isinstance(operand, list)]
-        for places in filter(None, targets):
-            _write(places, lists, name, shared)
-    else:
-        _write(targets, [], name, list(_flattened(operands)))
+        shared = _Call(name, [operand for operand in operands if not isinstance(operand, list)])
+        _record_places(shared, lists, [places for places in targets if places])
+        return
+    if len(targets) > 1 or not isinstance(targets[0], HasLineage):
+        targets = [tensor for tensor in tensors_in(targets) if isinstance(tensor, HasLineage)]
+    if targets:
+        call = _Call(name, operands)
+        for target in targets:
+            call.write(target.lineage.root, call.digest, call.marked)
 
 
-def _write(targets: list[Any], lists: list[list[Any]], name: str, shared: Sequence[Any] = ()) -> None:
-    """Give each target a lineage from the `shared` operands, and from its own place in each of `lists`."""
-    digests, numbers, sources, device_values = [], [], [], []
-    for operand in shared:
-        if isinstance(operand, HasLineage):
-            digests.append(operand.lineage.digest)
-            sources.append(operand.lineage)
-        elif isinstance(operand, Tensor) and operand.is_cuda and _is_plain_scalar(operand):
-            device_values += _device_value(operand)
-        elif text := _number_text(operand):
-            numbers.append(text)
-    description = f"{name}({', '.join(numbers)})"
-    common = hash((zlib.crc32(description.encode()), *digests))
-    from_all_ranks = any(source.from_all_ranks for source in sources)
-    device_values += [value for source in sources for value in source.device_values]
+class _Call:
+    """What one call of an op passes on to the lineages that it writes. Optimizers make thousands a step."""
 
-    columns, tracked = [], []
+    __slots__ = ("description", "device_values", "digest", "marked")
+
+    def __init__(self, name: str, operands: Iterable[Any]) -> None:
+        digests, numbers = [], []
+        self.marked: list[Lineage] = []  # the operands that pass on more than a digest
+        self.device_values: list[DeviceValue] = []
+        for operand in operands:
+            if isinstance(operand, HasLineage):
+                lineage = operand.lineage
+                digests.append(lineage.digest)
+                if lineage.from_all_ranks or lineage.device_values:
+                    self.marked.append(lineage)
+            elif isinstance(operand, _NUMBERS):
+                numbers.append(repr(operand))
+            elif isinstance(operand, list | tuple):
+                inner = _Call("", operand)
+                digests.append(inner.digest)
+                self.marked += inner.marked
+            elif isinstance(operand, Tensor) and operand.is_cuda and _is_plain_scalar(operand):
+                self.device_values += _device_value(operand)
+            elif text := _number_text(operand):
+                numbers.append(text)
+        self.description = f"{name}({', '.join(numbers)})"
+        self.digest: int = hash((zlib.crc32(self.description.encode()), *digests))
+
+    def write(self, lineage: Lineage, digest: int, marked: Sequence[Lineage]) -> None:
+        if marked or self.device_values or lineage.device_values or lineage.from_all_ranks:
+            values = [*self.device_values, *(value for source in marked for value in source.device_values)]
+            waiting = dict.fromkeys(value for value in values if not value.is_compared)
+            lineage.device_values = tuple(waiting)[-_MAX_DEVICE_VALUES:]
+            lineage.from_all_ranks = any(source.from_all_ranks for source in marked)
+        lineage.digest, lineage.last_write = digest, self.description
+
+
+def _record_places(shared: _Call, lists: list[list[Any]], targets: list[list[Any]]) -> None:
+    """For a foreach op, whose result at each place of the `lists` depends only on that place."""
+    columns, marked_lists = [], []
     for operands in lists:
         try:
             columns.append(list(map(_DIGEST, operands)))
-        except AttributeError:
+            is_marked = any(itertools.chain(map(_MARKS[0], operands), map(_MARKS[1], operands)))
+        except AttributeError:  # numbers, plain tensors or a mixture
             columns.append(list(map(_digest_of, operands)))
-            tracked.append(operands)
-        else:
-            tracked += [operands] * any(itertools.chain(map(_MARKS[0], operands), map(_MARKS[1], operands)))
-    new_digests = map(hash, zip(itertools.repeat(common), *columns))
-    for at, (target, digest) in enumerate(zip(targets, new_digests, strict=False)):
-        if not isinstance(target, HasLineage):
-            continue
-        own = [it[at].lineage for it in tracked if isinstance(it[at], HasLineage)] if tracked else ()
-        lineage = target.lineage.root
-        lineage.digest, lineage.last_write = digest, description
-        if own or from_all_ranks or device_values or lineage.device_values or lineage.from_all_ranks:
-            values = [*device_values, *(value for source in own for value in source.device_values)]
-            waiting = dict.fromkeys(value for value in values if not value.is_compared)
-            lineage.device_values = tuple(waiting)[-_MAX_DEVICE_VALUES:]
-            lineage.from_all_ranks = from_all_ranks or any(source.from_all_ranks for source in own)
+            is_marked = any(isinstance(operand, HasLineage) for operand in operands)
+        marked_lists += [operands] * is_marked
+    count = len(targets[0]) if targets else 0
+    for at, digest in enumerate(map(hash, zip([shared.digest] * count, *columns, strict=False))):
+        marked = shared.marked
+        if marked_lists:
+            marked = marked + [it[at].lineage for it in marked_lists if isinstance(it[at], HasLineage)]
+        for places in targets:
+            if isinstance(places[at], HasLineage):
+                shared.write(places[at].lineage.root, digest, marked)
 
 
 _DIGEST = operator.attrgetter("lineage.digest")
@@ -166,11 +190,11 @@ def _record_view(name: str, args: Sequence[Any], kwargs: dict[str, Any], result:
     if not isinstance(source := args[0], HasLineage):
         return
     base = source.lineage
-    text = name + ",".join(map(_number_text, _flattened([*args[1:], *kwargs.values()])))
+    part = _Call(name, [*args[1:], *kwargs.values()]).digest
     for at, view in enumerate(tensors_in(result)):
         if isinstance(view, HasLineage):
             is_alias = name in ("detach", "detach_", "alias")
-            view.lineage = base if is_alias else ViewLineage(base, zlib.crc32(text.encode(), at))
+            view.lineage = base if is_alias else ViewLineage(base, hash((part, at)))
 
 
 @functools.cache
@@ -189,11 +213,6 @@ def _traits(op: OpOverload) -> tuple[str, list[tuple[int, str]], bool, bool, boo
     if name.startswith("_amp_foreach_"):
         written_at = written_at[:1]
     return name, written_at, is_view, name not in _OVERWRITING and not takes_only_the_shape, is_foreach
-
-
-def _flattened(operands: Iterable[Any]) -> Iterable[Any]:
-    for operand in operands:
-        yield from operand if isinstance(operand, list | tuple) else (operand,)
 
 
 def _is_plain_scalar(tensor: Tensor) -> bool:

@@ -1,13 +1,16 @@
 """What scripts do with parameters and gradients between steps."""
 
+import math
 import re
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import shardfx
+from shardfx.runtime.cluster import checksums
 from tests.cuda.calls import logged
 from tests.cuda.jobs import one_rank_of
 from tests.support import ranks
@@ -30,6 +33,21 @@ def test_torch_s_clipping_and_adamw_take_one_collective_and_never_wait_for_the_d
             assert whole(X.cuda()).is_cuda and model[0].weight.is_cuda
     assert len(calls.of("nccl")) == 1 and not calls.of("sync")
     assert calls.of("kernel", "multi_tensor_apply")
+
+
+def test_inputs_buffers_and_scalars_on_the_device_are_compared_with_no_wait():
+    with one_rank_of(4, rank=3):
+        model, sharded = compiled(FSDP, nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1)))
+        sharded._steps.guarding._audits["train"].due = math.inf
+        optimizer, batch = torch.optim.SGD(model.parameters()), (X.cuda(), Y.cuda())
+        count = torch.ones((), device="cuda")
+        for _ in range(4):
+            with logged() as calls, mock.patch.object(checksums, "_crc", wraps=checksums._crc) as read:
+                sharded.forward_backward(*batch)
+                model[1].weight.grad.div_(count)
+                model[0].running_mean.mul_(0.5)
+                optimizer.step()
+    assert not calls.of("sync") and read.call_count == 4
 
 
 def under_a_default_device(folder):

@@ -1,6 +1,7 @@
 """What a step reads is live, or guarded, or refused, and costs no more compiles or traces than it must."""
 
 import array
+import collections
 import copy
 import gc
 import math
@@ -257,21 +258,24 @@ def change_inside_large_values():
     table, rows = np.ones(2**18), [{key: 1.0} for _ in range(6000)]
     long, summed, packed, deep = [1.0] * 200_000, [0.0] * 20_000, array.array("d", [1.0]), nested(6, weights)
 
+    captured, wrapped = [1.0], collections.UserDict(dict.fromkeys(range(9000), 1.0))
+    registry = [lambda: captured[0]] * 5000
+
     def loss(model, x):
         factors = config["train"]["loss"]["weight"], float(table[7]), rows[9][key], long[-1], packed[0]
         factors += 1 + sum(summed), deep.below.below.below.below.below.below[0]
-        return model(x).square().mean() * math.prod(factors)
+        return model(x).square().mean() * math.prod(factors) * registry[3]() * wrapped[5]
 
     pair = without_audits(Pair(mlp(), loss))
     pair.step()
     places = (config["train"]["loss"], key), (table, 7), (rows[9], key), (long, -1), (packed, 0)
-    for holder, at in (*places, (summed, 12_345), (weights, 0)):
+    for holder, at in (*places, (summed, 12_345), (weights, 0), (captured, 0), (wrapped, 5)):
         holder[at] += 0.5
         pair.step()
     pair.traces, table[8], rows[10][key], long[0] = 0, 5.0, 5.0, 5.0
     pair.step()
     watches = pair.sharded._steps.latest["train"].guard.variants[0].watches
-    return pair.traces, sum(contents.size for _, contents in watches) < 25_000
+    return pair.traces, sum(contents.size for _, contents in watches) < 100_000
 
 
 def test_what_the_trace_reads_is_guarded_at_any_size_or_depth_and_the_rest_is_free():

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import argparse
+import functools
 import itertools
 import logging
 import operator
+import os
+import types
 import zlib
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from shardfx.compiler.capture.guards.code import is_users
+from shardfx.compiler.capture.guards.code import is_installed, is_users
 from shardfx.compiler.capture.guards.facts import has_buffer, is_array, is_scalar
+from shardfx.compiler.capture.guards.python_state import State
 from shardfx.compiler.capture.pytrees import SCALARS, attributes
 
 _BYTES_AN_ITEM = 64  # that take as long to compare as one item
+_ITEMS_A_WALK = 20_000  # what an object costs that needs a walk of its own
+_RECORDS = (types.SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap, type(os.environ))
 _SEQUENCES = (list, tuple, deque, set, frozenset)
 
 
@@ -32,6 +39,7 @@ class Contents:
         self._sequences: list[Any] = []
         self._dicts: list[dict[Any, Any]] = []
         self._arrays: list[Any] = []
+        self._walked: list[Any] = []
         self.size = 0
         waiting, seen = [self._root], set[int]()
         while waiting:
@@ -42,6 +50,7 @@ class Contents:
                     raise TooLarge
                 waiting += [child for child in children if type(child) not in SCALARS]
         self._items, self._summary = list(self._all_items()), self._summarize()
+        self._state = State(nn.Module(), tuple(self._walked), {}) if self._walked else None
 
     def _add(self, value: Any) -> Iterator[Any]:
         """Note a container, and return what is directly inside it."""
@@ -51,11 +60,11 @@ class Contents:
             self._arrays.append(value)
             self.size += (value if is_array(value) else memoryview(value)).nbytes // _BYTES_AN_ITEM
             return iter(())
-        is_record = is_users(type(value).__module__) or type(value).__module__ in (
-            "types",
-            "argparse",
-            "collections",
-        )
+        if _needs_a_walk(value):
+            self._walked.append(value)
+            self.size += _ITEMS_A_WALK
+            return iter(())
+        is_record = is_users(type(value).__module__) or isinstance(value, _RECORDS)
         fields = [attributes(value)] if is_record and hasattr(value, "__dict__") and attributes(value) else []
         if isinstance(value, dict):
             self._dicts.append(value)
@@ -78,6 +87,8 @@ class Contents:
         ]
 
     def is_unchanged(self) -> bool:
+        if self._state is not None and self._state.now() is not self._state:
+            return False
         try:
             if not is_same(self._read(), self._root) or self._summarize() != self._summary:
                 return False
@@ -90,6 +101,15 @@ class Contents:
             return False
         self._items = items
         return True
+
+
+def _needs_a_walk(value: Any) -> bool:
+    """Whether it has state that is not in its `__dict__`: a script's function, a module, or slots."""
+    if isinstance(value, types.FunctionType):
+        variables = value.__globals__
+        return is_users(variables.get("__name__")) and not is_installed(variables.get("__file__"))
+    has_slots = is_users(type(value).__module__) and bool(getattr(type(value), "__slots__", ()))
+    return has_slots or isinstance(value, nn.Module | types.MethodType | functools.partial)
 
 
 def is_same(one: Any, other: Any) -> bool:

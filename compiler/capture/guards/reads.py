@@ -189,11 +189,17 @@ def watch_unopened(
                 watches += [(path, Contents(read, _TRACE_INSTEAD)) for read in log.items]
             elif path in small:
                 watches.append((path, small[path]))
-            elif log or state.unspelled_root(path) is None:
+            elif log or not _is_behind_unspelled_attribute(state, path):
                 watches.append((path, _whole(state.values[path], _TRACE_INSTEAD)))
     except TooLarge:
         return None
     return watches
+
+
+def _is_behind_unspelled_attribute(state: State, path: str) -> bool:
+    """Code often computes a dict's key, but seldom the name of an attribute."""
+    places = (state.walk.places[prefix] for prefix in prefixes(path) if prefix in state.walk.unspelled)
+    return any(place.table is not place.owner for place in places)
 
 
 def _whole(value: Any, limit: int) -> Contents:

@@ -18,7 +18,7 @@ import sys
 import threading
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import ChainMap, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -56,6 +56,7 @@ LOSS = "the loss"  # its path
 _WIDTH, _UNSPELLED = 4096, 16
 _LIBRARY_WIDTH = 8  # for the globals of installed code
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+_WRAPPED = ("fn", "hook", "__wrapped__")  # the attributes in which wrappers keep their function
 # What Python and torch call without the user's code spelling it.
 _IMPLICIT = (
     *("forward", "backward", "setup_context", "training", "__torch_function__", "__call__", "__getattr__"),
@@ -423,9 +424,7 @@ class Walk:
         elif state := _generator_state(value):
             self.generators[path] = state
         elif value is os.environ:
-            self.probes.append(partial(len, value))
-            for key in value:
-                self._if_spelled(key, partial(self._environment_variable, key))
+            self.unopened[path] = False
         elif isinstance(value, contextvars.ContextVar | weakref.ref):
             read = value if isinstance(value, weakref.ref) else partial(value.get, ABSENT)
             self._add(f"{path}.value", value, None, None, read, scope)
@@ -438,10 +437,6 @@ class Walk:
                 self.unopened[path] = scope.in_library
             return Identity(id(value), value)
         return Outline(kind.__name__, kind)
-
-    def _environment_variable(self, key: str) -> None:
-        path = f"os.environ.{key}"
-        self.facts[path] = self._gauge(path, lambda: Outline("a value", os.environ.get(key)))
 
     def _fields(self, value: Any, path: str, scope: Scope) -> bool:
         """Add an object's attributes. False if it has none that Python can see."""
@@ -462,8 +457,9 @@ class Walk:
         fields = vars(value)
         self.probes.append(partial(_layout, value))
         self.containers.append((fields, path, scope))
+        is_collection = isinstance(value, UserDict | UserList | ChainMap)
         for key in list(fields):
-            self._entry(f"{path}.{key}", value, fields, key, scope, sure=key in ("fn", "hook", "__wrapped__"))
+            self._entry(f"{path}.{key}", value, fields, key, scope, sure=is_collection or key in _WRAPPED)
         return (
             bool(fields) or code.is_users(type(value).__module__) or isinstance(value, types.SimpleNamespace)
         )
