@@ -22,6 +22,7 @@ from benchmarks import (
     planning,
     published,
     ranking,
+    saving,
     slow_link,
     steps,
 )
@@ -67,6 +68,9 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "experts": lambda it: experts.measure(it.rounds or 10),
     "long-context": lambda it: long_context.measure(),
     "memory": lambda it: memory.measure(f"{it.models[-1]} Llama, eager", SIZES[it.models[-1]]),
+    "saving": lambda it: saving.measure(
+        f"{it.models[-1]} Llama, AdamW", SIZES[it.models[-1]], it.rounds or 5
+    ),
     "compiling": lambda it: compiling.measure(f"{it.models[0]} Llama, fsdp", SIZES[it.models[0]]),
     "planning": lambda it: planning.report(),
     "published": lambda it: published.report(),

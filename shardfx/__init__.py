@@ -9,6 +9,7 @@ from shardfx.compiler.errors import CompileError, RunError, ShardfxError, Shardf
 
 if TYPE_CHECKING:
     from shardfx.checkpoints import (
+        BackgroundSave,
         empty_weights,
         has_checkpoint,
         load,
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from shardfx.verification import verify
 
 __all__ = [
+    "BackgroundSave",
     "CompileError",
     "Hardware",
     "Plan",
@@ -54,6 +56,7 @@ __all__ = [
 
 # Imported on first use, because importing torch takes seconds and checking a spec does not need it.
 _HOMES = {
+    "BackgroundSave": "shardfx.checkpoints",
     "Hardware": "shardfx.compiler.cost.hardware",
     "Plan": "shardfx.planning",
     "ShardedModel": "shardfx.model",

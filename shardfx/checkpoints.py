@@ -3,115 +3,238 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, overload
 
+import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from shardfx.compiler.errors import RunError
 from shardfx.model import ShardedModel
-from shardfx.runtime.checkpoint import folder
+from shardfx.runtime.checkpoint import draft
 from shardfx.runtime.checkpoint import load as loading
 from shardfx.runtime.checkpoint import save as saving
+from shardfx.runtime.checkpoint.background import BackgroundSave as BackgroundSave
+from shardfx.runtime.checkpoint.background import wait_for_previous
+from shardfx.runtime.checkpoint.disk import explaining_os_errors
+from shardfx.runtime.checkpoint.job import Job, slot
 from shardfx.runtime.checkpoint.pretrained import load as pretrained
 from shardfx.runtime.checkpoint.pretrained import save as exporting
+from shardfx.runtime.checkpoint.storage import locate
 from shardfx.runtime.model.init_weights import empty_weights as empty_weights
+from shardfx.runtime.model.shards import Shards
 from shardfx.step_cache import StepCache
 
+PathLike = str | os.PathLike[str]
 Optimizers = Optimizer | Sequence[Optimizer] | None
+Frozen = bool | Callable[[torch.Tensor], bool]
 
 
+@overload
 def save(
-    path: str | os.PathLike[str],
-    sharded: ShardedModel,
+    path: PathLike,
+    sharded: ShardedModel | Sequence[nn.Module],
     optimizer: Optimizers = None,
     extra: Any = None,
     *,
-    frozen: bool = True,
+    background: Literal[True],
+    frozen: Frozen = True,
     check_copies: bool = True,
-) -> None:
-    """Write a torch.distributed.checkpoint folder. One that is there stays whole until the new one is.
+) -> BackgroundSave: ...
+
+
+@overload
+def save(
+    path: PathLike,
+    sharded: ShardedModel | Sequence[nn.Module],
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    *,
+    background: bool = False,
+    frozen: Frozen = True,
+    check_copies: bool = True,
+) -> BackgroundSave | None: ...
+
+
+def save(
+    path: PathLike,
+    sharded: ShardedModel | Sequence[nn.Module],
+    optimizer: Optimizers = None,
+    extra: Any = None,
+    *,
+    background: bool = False,
+    frozen: Frozen = True,
+    check_copies: bool = True,
+) -> BackgroundSave | None:
+    """Write a checkpoint. One that is already at `path` stays intact until the new one is complete.
 
     Args:
-        path: A folder on a file system that all hosts share.
-        sharded: Its weights, its buffers and the state of its random ops are saved.
-        optimizer: One, or a list. Their state and settings are saved.
-        extra: JSON-like data, such as the step number or a scheduler's state dict. Rank 0's is saved.
-        frozen: If False, leave out the parameters that need no gradient and have no optimizer state.
+        path: A folder that all hosts share, or an fsspec URL such as `s3://bucket/run`.
+        sharded: What `shardfx.compile` returned, or a list of models that includes at least one of those.
+        optimizer: An optimizer, or a list of them. Each may hold parameters of several of the models.
+        extra: Other state, such as the step number, a scheduler's state dict or sharded tensors.
+        background: Copy the state to host memory, and write it while training goes on.
+        frozen: If False, leave out the parameters that need no gradient and have no optimizer state. A
+            function is called with each such parameter, and returns whether to save it.
         check_copies: If False, save the lowest rank's copy of a replicated tensor even if others differ.
+
+    Returns:
+        With `background`, an object whose `wait()` blocks until the checkpoint is complete. Otherwise None.
     """
-    steps = _steps_of("save", path, sharded)
-    random, optimizers = {"seed": steps.seed, "counter": steps.counter}, _listed(optimizer)
-    saving.save(
-        Path(path), steps.shards, optimizers, random, extra, with_frozen=frozen, check_copies=check_copies
+    return save_job(
+        path, sharded, optimizer, extra, background=background, frozen=frozen, check_copies=check_copies
     )
 
 
-def has_checkpoint(path: str | os.PathLike[str]) -> bool:
-    """Whether a run should resume from `path`. It needs no other rank.
+def has_checkpoint(path: PathLike) -> bool:
+    """Return whether a run should resume from `path`. Any rank may call this by itself.
 
-    False for a folder that has only other files, or what a killed first save left. True for a damaged
-    checkpoint, so that `load` says what is wrong and the run does not start over.
+    This is False for a folder that has only other files, or the leftovers of a first save that was killed. It
+    is True for a damaged checkpoint, so that `load` says what is wrong and the run does not start over.
     """
-    return folder.has_checkpoint(Path(path))
+    location = locate(_checked_path("has_checkpoint", path))
+    wait_for_previous(report=False)
+    with explaining_os_errors("has_checkpoint", location):
+        return draft.has_checkpoint(location)
 
 
-def load(path: str | os.PathLike[str], sharded: ShardedModel, optimizer: Optimizers = None) -> Any:
-    """Restore what `save` wrote, under any spec and world size, and give its `extra`.
+def load(
+    path: PathLike,
+    sharded: ShardedModel | Sequence[nn.Module | None],
+    optimizer: Optimizers = None,
+    *,
+    generators: bool = True,
+    check_frozen: bool = True,
+) -> Any:
+    """Restore what `save` wrote, under any spec and world size, and return its `extra`.
 
     A checkpoint that is damaged, or is of another model or optimizer, is refused before anything changes.
+
+    Args:
+        path: The folder or URL.
+        sharded: The model, or the list of models in the order in which they were saved. None skips one.
+        optimizer: The optimizer, or the list of them. Leave it out to load only the weights.
+        generators: If False, leave the global random number generators as they are.
+        check_frozen: If False, accept other values for the frozen parameters that the checkpoint left out.
     """
-    steps = _steps_of("load", path, sharded)
-    random, extra = loading.load(Path(path), steps.shards, _listed(optimizer))
-    steps.seed, steps.counter = random["seed"], random["counter"]
+    job, steps = job_of("load", sharded, optimizer)
+    random, extra = loading.load(
+        _checked_path("load", path), job, generators=generators, check_frozen=check_frozen
+    )
+    for key in steps.keys() & random.keys():
+        steps[key].seed, steps[key].counter = random[key]["seed"], random[key]["counter"]
     return extra
 
 
 def save_safetensors(
-    path: str | os.PathLike[str], sharded: ShardedModel, *, module: str = "", max_file_bytes: int = 5 * 10**9
+    path: PathLike, sharded: ShardedModel, *, module: str = "", max_file_bytes: int = 5 * 10**9
 ) -> None:
-    """Write a folder that `from_pretrained` loads, gathering a tensor at a time. Of PEFT, the adapters.
+    """Export the weights as a folder that `from_pretrained` loads. For a PEFT model, export the adapters.
 
     Args:
-        path: A folder that rank 0 sees. Earlier weights in it are replaced, and other files stay.
-        sharded: Its weights and buffers are saved, with its config if it is from transformers or diffusers.
-        module: Save only this submodule, as a model of its own.
-        max_file_bytes: A bigger model goes into several files, with an index.
+        path: A folder that rank 0 sees, or an fsspec URL. Earlier weights are replaced, and other files stay.
+        sharded: The model. If it is from transformers or diffusers, its config is written too.
+        module: The name of a submodule to export as a model of its own.
+        max_file_bytes: A larger model is split into several files, with an index.
     """
-    steps = _steps_of("save_safetensors", path, sharded)
-    exporting.save_safetensors(Path(path), steps.shards, module, max_file_bytes)
-
-
-def load_safetensors(
-    path: str | os.PathLike[str], sharded: ShardedModel, *, strict: bool = True
-) -> list[str]:
-    """Read a safetensors file or a Hugging Face model folder, each rank reading only its shards.
-
-    Args:
-        path: A file, an index, or a folder with either.
-        sharded: The model to fill. It may have been built under `empty_weights`.
-        strict: If False, tensors that the files lack stay as they are, as a new head or adapters must.
-
-    Returns:
-        The names of the model's tensors that the files lack.
-    """
-    steps = _steps_of("load_safetensors", path, sharded)
-    return pretrained.load_safetensors(Path(path), steps.shards, strict)
-
-
-def _listed(optimizer: Optimizers) -> list[Any]:
-    return (
-        [] if optimizer is None else list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+    shards = _shards_of("save_safetensors", sharded)
+    exporting.save_safetensors(
+        locate(_checked_path("save_safetensors", path)), shards, module, max_file_bytes
     )
 
 
-def _steps_of(call: str, path: object, sharded: object) -> StepCache:
-    if not isinstance(path, str | os.PathLike) or not isinstance(sharded, ShardedModel):
+def load_safetensors(
+    path: PathLike, sharded: ShardedModel, *, strict: bool = True, rename: pretrained.Rename | None = None
+) -> list[str]:
+    """Load pretrained weights, or a PEFT adapter. Each rank reads only its own shards.
+
+    Args:
+        path: A Hugging Face folder, an index, a safetensors file or a `pytorch_model.bin`. It may be a URL.
+        sharded: The model to fill. It may have been built under `empty_weights`.
+        strict: If False, the files may lack tensors, such as those of a new head, or have extra ones.
+        rename: A function from a name in the files to the name to load it under, or to None to skip it.
+
+    Returns:
+        The names of the model's tensors that the files did not fill.
+    """
+    shards = _shards_of("load_safetensors", sharded)
+    return pretrained.load_safetensors(
+        locate(_checked_path("load_safetensors", path)), shards, strict, rename
+    )
+
+
+def save_job(
+    path: PathLike,
+    sharded: ShardedModel | Sequence[nn.Module],
+    optimizer: Optimizers,
+    extra: Any,
+    *,
+    background: bool,
+    frozen: Frozen,
+    check_copies: bool = True,
+    extra_per_rank: bool = True,
+) -> BackgroundSave | None:
+    """`save` with one more option for the trainers: without `extra_per_rank`, keep only rank 0's `extra`."""
+    job, steps = job_of("save", sharded, optimizer)
+    if None in job.models:
+        raise RunError(
+            "The list of models for shardfx.save has None in it. Only shardfx.load can skip a model."
+        )
+    return saving.save(
+        _checked_path("save", path),
+        job,
+        {key: {"seed": own.seed, "counter": own.counter} for key, own in steps.items()},
+        extra,
+        keep_frozen=frozen if callable(frozen) else lambda _: bool(frozen),
+        check_copies=check_copies,
+        in_background=background,
+        extra_per_rank=extra_per_rank,
+    )
+
+
+def job_of(call: str, sharded: Any, optimizer: Any) -> tuple[Job, dict[str, StepCache]]:
+    """Return the job, and the compiled steps of its models by the checkpoint's key for their random ops."""
+    models = list(sharded) if isinstance(sharded, list | tuple) else [sharded]
+    steps = {
+        slot("random", number): model._steps
+        for number, model in enumerate(models)
+        if isinstance(model, ShardedModel)
+    }
+    if not steps or not all(model is None or isinstance(model, nn.Module) for model in models):
+        kinds = ", ".join(type(model).__name__ for model in models) or "an empty list"
+        raise RunError(
+            f"shardfx.{call} takes a path and then what shardfx.compile returned, or a list of modules that "
+            f"includes one of those. It got {kinds}."
+        )
+    optimizers = (
+        [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
+    )
+    modules = [model._steps.shards.model if isinstance(model, ShardedModel) else model for model in models]
+    data_shards = next(iter(steps.values())).inputs.indices
+    return Job(modules, [own.shards for own in steps.values()], optimizers, data_shards), steps
+
+
+def _shards_of(call: str, sharded: object) -> Shards:
+    if not isinstance(sharded, ShardedModel):
         raise RunError(
             f"shardfx.{call} takes a path and then what shardfx.compile returned, not a "
-            f"{type(path).__name__} and a {type(sharded).__name__}."
+            f"{type(sharded).__name__}."
         )
-    if not os.fspath(path) or "://" in str(path):
-        raise RunError(f"shardfx.{call} takes a path on a mounted file system, not {path!r}.")
-    return sharded._steps
+    return sharded._steps.shards
+
+
+def _checked_path(call: str, path: object) -> str:
+    if not isinstance(path, str | os.PathLike) or not (text := os.fspath(path)):
+        raise RunError(
+            f"shardfx.{call} takes a path or a URL first, not "
+            f"{path if isinstance(path, str) else type(path).__name__!r}."
+        )
+    # pathlib turns s3://bucket into s3:/bucket, which would be a local folder.
+    if match := re.match(r"([a-z][a-z0-9+]+):/(?!/)", text):
+        raise RunError(
+            f"{text} looks like a URL that has lost a slash. Pass it as a string that starts with "
+            f"{match[1]}://, not as a Path."
+        )
+    return str(text)

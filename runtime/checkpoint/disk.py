@@ -1,8 +1,9 @@
-"""Lets the ranks wait for a slow disk, and name one that has stopped.
+"""Lets ranks wait for slow storage, and reports a rank whose storage has stopped responding.
 
-A rank that reads or writes for longer than `timeout` would look frozen to those that are done. So a thread
-answers roll calls for it, with the time since its disk last answered. The ranks wait for as long as all make
-progress. If one makes none for `timeout` seconds they all raise, and are still in step.
+A rank that reads or writes for longer than `timeout` would look frozen to the ranks that are done. So a
+thread joins the consistency checks for it, and reports how long ago its last read or write finished. The
+ranks wait as long as all of them make progress. If one makes none for `timeout` seconds, all raise, and they
+can still communicate afterwards.
 """
 
 from __future__ import annotations
@@ -10,10 +11,11 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from shardfx.compiler.errors import RunError
+from shardfx.runtime.checkpoint.storage import Location
 from shardfx.runtime.cluster.failures import named
 from shardfx.runtime.cluster.world import World
 
@@ -21,22 +23,23 @@ _PERIOD_SECONDS = 5.0
 
 
 class Disk:
-    """The files at `path`, as one call on one rank works on them."""
+    """Tracks one call's file operations at `path`, on one rank."""
 
-    def __init__(self, world: World, call: str, path: Path) -> None:
+    def __init__(self, world: World, call: str, path: Location) -> None:
         self._world, self._call, self._path = world, call, path
-        self._answered = time.monotonic()
+        self._last_progress = time.monotonic()
         self._failure: Exception | None = None
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """Around work on files that each rank does alone. All raise if any fails in it."""
+        """Wrap file operations that each rank does by itself. If any rank fails in them, all raise."""
         done, own_error = threading.Event(), None
         self.progress()
-        thread = threading.Thread(target=self._answer, args=(done,), name="shardfx-disk", daemon=True)
+        thread = threading.Thread(target=self._report, args=(done,), name="shardfx-disk", daemon=True)
         thread.start()
         try:
-            yield
+            with explaining_os_errors(self._call, self._path):
+                yield
         except Exception as error:
             own_error = error
         finally:
@@ -47,26 +50,51 @@ class Disk:
             if own_error is not None:
                 raise own_error
 
+    def run(self, work: Callable[[], Any]) -> Any:
+        """Run `work` on every rank, and return rank 0's result, which must be JSON-like."""
+        with self.working():
+            result = work()
+        with self._world.roll_call(self._call) as roll:
+            roll.note = result if self._world.rank == 0 else None
+        return roll.notes[0]
+
     def progress(self) -> None:
-        """Note that the disk has answered. Raises if the ranks have given up meanwhile."""
+        """Record that a read or write has finished. Raises if the ranks have given up in the meantime."""
         if self._failure is not None:
             raise self._failure
-        self._answered = time.monotonic()
+        self._last_progress = time.monotonic()
 
-    def _answer(self, done: threading.Event) -> None:
+    def _report(self, done: threading.Event) -> None:
         world, busy = self._world, {0: 0.0}
         try:
             while busy:
                 finished = done.wait(min(_PERIOD_SECONDS, world.timeout / 4))
                 with world.roll_call(self._call) as roll:
-                    roll.note = None if finished else time.monotonic() - self._answered
+                    roll.note = None if finished else time.monotonic() - self._last_progress
                 busy = {rank: seconds for rank, seconds in enumerate(roll.notes) if seconds is not None}
-                if stuck := [rank for rank, seconds in busy.items() if seconds > world.timeout]:
-                    raise RunError(
-                        f"The disk is too slow: in {self._call}, {named(stuck)} waited over "
-                        f"{world.timeout:g} s for one read or write at {self._path}. What was saved there "
-                        "is not damaged. Check that file system, or pass a larger `timeout` to "
-                        "shardfx.compile."
-                    )
+                if stalled := [rank for rank, seconds in busy.items() if seconds > world.timeout]:
+                    raise stall_error(self._call, stalled, world.timeout, self._path)
         except Exception as error:
             self._failure = error
+
+
+def stall_error(call: str, ranks: Iterable[int], timeout: float, path: Location) -> RunError:
+    return RunError(
+        f"The disk is too slow: in {call}, {named(ranks)} waited over {timeout:g} s for one read or write at "
+        f"{path}. What was saved there before is not damaged. Check that file system, or pass a larger "
+        "`timeout` to shardfx.compile."
+    )
+
+
+@contextlib.contextmanager
+def explaining_os_errors(call: str, path: Location) -> Iterator[None]:
+    """Turn an error of the storage into a `RunError` that says what is safe and what to do."""
+    try:
+        yield
+    except OSError as error:
+        if not call.startswith("save"):
+            raise RunError(f"Cannot read {path}: {error}") from error
+        raise RunError(
+            f"Cannot save to {path}: {error}. What was saved there before is still whole. Check the free "
+            "space and the permissions, or choose another path, and save again."
+        ) from error

@@ -1,81 +1,86 @@
-"""The parameters that `save(frozen=False)` leaves out.
+"""The frozen parameters that a checkpoint leaves out.
 
-A checkpoint lists each with its dtype, its shape and the sum of its bits. That sum is the same under every
-layout, so loading can tell whether the model's frozen weights are the ones that the rest was trained with.
+The checkpoint lists each with its dtype, its shape and the sum of its bits. That sum is the same under every
+layout, so loading can check that the model has the frozen weights that the others were trained with.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from shardfx.compiler.errors import RunError, warn
 from shardfx.runtime.checkpoint import index
+from shardfx.runtime.checkpoint.index import Key
+from shardfx.runtime.checkpoint.job import Job, qualified
 from shardfx.runtime.checkpoint.parts import Entry, Part, blocks, listed
-from shardfx.runtime.model.shards import Shards
+from shardfx.runtime.checkpoint.storage import Location
 from shardfx.runtime.transport.base import as_bytes
 
+Keep = Callable[[torch.Tensor], bool]
 Described = Mapping[str, Mapping[str, Any]]
 
 
-def among(entries: Sequence[Entry], shards: Shards) -> list[Entry]:
-    return [it for it in entries if not it.is_buffer and not shards.parameters[it.name].requires_grad]
+def must_be_saved(job: Job, entry: Entry, keep: Keep) -> bool:
+    """Return this rank's verdict. A frozen parameter that has optimizer state was trained earlier."""
+    if entry.is_buffer or entry.tensor.requires_grad or keep(entry.tensor):
+        return True
+    return any(optimizer.state.get(entry.tensor) for optimizer in job.optimizers.values())
 
 
-def note(entries: Sequence[Entry], shards: Shards, optimizers: Sequence[Optimizer]) -> list[int | None]:
-    """This rank's term of each sum, or None for a parameter that was trained before it was frozen."""
-    return [
-        None
-        if any(optimizer.state.get(shards.parameters[entry.name]) for optimizer in optimizers)
-        else _bit_sum(entry.part)
-        for entry in entries
-    ]
+def bit_sum(part: Part) -> torch.Tensor:
+    """Return this rank's term of a tensor's sum of bits, on the tensor's device."""
+    word = torch.int16 if part.local.itemsize > 1 else torch.uint8
+    total = torch.zeros((), dtype=torch.int64, device=part.local.device)
+    if part.replica == 0:
+        for block in blocks(part):
+            total = total + as_bytes(part.view(block).contiguous()).view(word).sum()
+    return total
 
 
-def describe(entries: Sequence[Entry], notes: Sequence[Sequence[Any]]) -> Described:
-    """Those that no rank has trained, from every rank's `note`."""
-    return {
-        entry.keys[0]: {"dtype": str(entry.part.local.dtype), "shape": entry.part.shape, "sum": sum(terms)}
-        for entry, *terms in zip(entries, *notes, strict=True)
-        if None not in terms
-    }
-
-
-def check_nothing_is_lost(folder: Path, left_out: Described) -> None:
+def check_nothing_is_lost(folder: Location, left_out: Mapping[Key, object]) -> None:
     if left_out and (text := index.sealed_text(folder)):
         items = index.decode(text, folder)
-        if lost := [name for name in left_out if ("model", name) in items]:
+        if lost := [qualified(*key) for key in left_out if key in items]:
             raise RunError(
-                f"The checkpoint at {folder} has weights that frozen=False leaves out, so saving over it "
+                f"The checkpoint at {folder} has frozen weights that this save leaves out, so saving over it "
                 f"would lose them:{listed(lost)}\nPass another path, or frozen=True."
             )
 
 
-def differences(entries: Sequence[Entry], saved: Described) -> list[str]:
-    shapes = {entry.keys[0]: entry.part.shape for entry in entries}
+def shape_differences(job: Job, saved: Described) -> list[str]:
+    shapes = {qualified(*key): entry.part.shape for key, entry in job.entries.items()}
     return [
         f"{name} was frozen with shape {list(facts['shape'])}, and the model "
         + (f"has {list(shapes[name])}" if name in shapes else "lacks it")
         for name, facts in saved.items()
-        if shapes.get(name) != facts["shape"]
+        if shapes.get(name) != facts["shape"] and (name.rpartition("/")[0] or "model") in job.modules
     ]
 
 
-def warn_if_changed(folder: Path, now: Described, saved: Described) -> None:
+def check_values(folder: Location, job: Job, saved: Described) -> None:
+    """Raise on all ranks if a parameter that was left out now has other values than when it was saved."""
+    with job.world.roll_call("load") as roll:
+        unfilled = {id(shards.parameters.get(name)) for shards in job.shards for name in shards.unfilled()}
+        entries = {
+            qualified(*key): entry for key, entry in job.entries.items() if id(entry.tensor) not in unfilled
+        }
+        names = [name for name in saved if name in entries]
+        converted = [name for name in names if saved[name]["dtype"] != str(entries[name].tensor.dtype)]
+        names = [name for name in names if saved[name]["dtype"] == str(entries[name].tensor.dtype)]
+        roll.note = [int(bit_sum(entries[name].part)) for name in names]
     if changed := [
-        name for name, it in now.items() if it["dtype"] == saved[name]["dtype"] and it != saved[name]
+        name for name, *terms in zip(names, *roll.notes, strict=True) if sum(terms) != saved[name]["sum"]
     ]:
-        warn(
-            f"{folder} was saved with frozen=False, and these parameters that it leaves out had other values "
-            f"then:{listed(changed)}\nTo go on with that run, load the same base weights before it."
+        raise RunError(
+            f"{folder} leaves out these frozen parameters, and they had other values when it was saved, so "
+            f"nothing was loaded:{listed(changed)}\nLoad the same base weights first. To use this checkpoint "
+            "with other base weights, pass check_frozen=False to shardfx.load."
         )
-
-
-def _bit_sum(part: Part) -> int:
-    word = torch.int16 if part.local.itemsize > 1 else torch.uint8
-    own = blocks(part) if part.replica == 0 else ()
-    return int(sum(as_bytes(part.view(block).contiguous()).view(word).sum() for block in own))
+    if converted:
+        warn(
+            f"{folder} leaves out these frozen parameters. They had another dtype when it was saved, so "
+            f"shardfx cannot check that they are the same weights:{listed(converted)}"
+        )

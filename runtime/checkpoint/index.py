@@ -1,8 +1,9 @@
-"""A checkpoint's index, which says where each value lies. docs/checkpoints.md defines the format.
+"""A checkpoint's index, which says where each value is stored. docs/checkpoint-format.md defines the format.
 
-The file `.metadata` is a pickle for torch.distributed.checkpoint, and after it the same facts as a line of
-JSON and a line with a checksum. Unpickling stops at the pickle's end, so torch sees only its own part, and we
-read only the JSON. Both being in one file, one rename commits a checkpoint for both readers.
+The file `.metadata` holds a pickle for torch.distributed.checkpoint, then the same information as a line of
+JSON, and then a line with a checksum. Unpickling stops at the pickle's end, so torch sees only its own part.
+shardfx reads only the JSON. Because both are in one file, replacing that file commits a save for both
+readers.
 """
 
 from __future__ import annotations
@@ -14,7 +15,6 @@ import json
 import pickle
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -24,11 +24,12 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.torch_private import checkpoint_place_type
 from shardfx.runtime.checkpoint.parts import Region
+from shardfx.runtime.checkpoint.storage import Location
 
 VERSION = 1
 INDEX_FILE = ".metadata"
 
-Key = tuple[str, ...]  # a path into the nested dict that a checkpoint stands for
+Key = tuple[str, ...]  # a path into the nested dict that a checkpoint represents
 
 
 class Chunk(NamedTuple):
@@ -52,7 +53,7 @@ class Item:
 
     dtype: torch.dtype | None
     shape: tuple[int, ...]
-    sharded: bool  # whether it was split like a parameter, rather than whole on each rank
+    sharded: bool  # whether it was split like a parameter, rather than replicated
     chunks: tuple[Chunk, ...]
 
 
@@ -80,17 +81,17 @@ def encode(index: Index) -> bytes:
     return body + _seal(body)
 
 
-def sealed_text(folder: Path) -> str:
-    """The JSON of the index in `folder`, or nothing if there is none that we wrote and that is undamaged."""
+def sealed_text(folder: Location) -> str:
+    """Return the JSON of the folder's index, or "" if the index is missing, damaged or another tool's."""
     try:
-        data = (folder / INDEX_FILE).read_bytes()
+        data = (folder / INDEX_FILE).read()
     except (FileNotFoundError, NotADirectoryError):
         return ""
     body, seal = data[: -len(_seal(b""))], data[-len(_seal(b"")) :]
     return body.rsplit(b"\n", 2)[1].decode() if seal == _seal(body) else ""
 
 
-def decode(text: str, folder: Path) -> dict[Key, Item]:
+def decode(text: str, folder: Location) -> dict[Key, Item]:
     shared = functools.cache(lambda value: value)  # a big index repeats a few names and boxes very often
 
     def chunk_or_dict(row: dict[str, Any]) -> Any:
@@ -99,10 +100,10 @@ def decode(text: str, folder: Path) -> dict[Key, Item]:
         box = shared(tuple(row["start"])), shared(tuple(row["shape"]))
         return Chunk(shared(row["file"]), row["offset"], row["length"], row["crc32"], *box)
 
-    found = json.loads(text, object_hook=chunk_or_dict)
-    if found["version"] != VERSION:
+    document = json.loads(text, object_hook=chunk_or_dict)
+    if document["version"] != VERSION:
         raise RunError(
-            f"The checkpoint at {folder} is in format version {found['version']}, and this shardfx reads "
+            f"The checkpoint at {folder} is in format version {document['version']}, and this shardfx reads "
             f"version {VERSION}. Upgrade shardfx."
         )
     return {
@@ -112,7 +113,7 @@ def decode(text: str, folder: Path) -> dict[Key, Item]:
             row["sharded"],
             tuple(row["chunks"]),
         )
-        for row in found["items"]
+        for row in document["items"]
     }
 
 
@@ -144,12 +145,11 @@ def _for_torch(index: Index) -> dcp.Metadata:
             boxes = [box(chunk.start, chunk.shape) for chunk in item.chunks]
             properties = dcp.TensorProperties(item.dtype)
             described[name] = dcp.TensorStorageMetadata(properties, torch.Size(item.shape), boxes)
-            keys += [(name, it.offsets) for it in boxes]
+            keys += [(name, own.offsets) for own in boxes]
         places += [chunk[:3] for chunk in item.chunks]
     # torch wants two objects for each chunk. Making and pickling them would be most of a big job's save, so
     # the pickle has plain tuples, and the calls that turn them into those objects when torch reads it.
-    made = (
-        _Call(itertools.starmap, *it) for it in ((dcp.MetadataIndex, keys), (checkpoint_place_type(), places))
-    )
-    storage = _Call(dict, _Call(zip, *made))
+    key_objects = _Call(itertools.starmap, dcp.MetadataIndex, keys)
+    place_objects = _Call(itertools.starmap, checkpoint_place_type(), places)
+    storage = _Call(dict, _Call(zip, key_objects, place_objects))
     return dcp.Metadata(described, {".".join(key): key for key in index}, storage, version="1.0.0")

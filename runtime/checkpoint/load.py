@@ -1,237 +1,261 @@
-"""Restores a checkpoint on any mesh. Nothing changes until every rank has found it whole and fitting."""
+"""Restores a checkpoint on any mesh. Nothing changes until every rank has found it undamaged and matching."""
 
 from __future__ import annotations
 
 import itertools
-import zlib
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch.optim import Optimizer
 
-from shardfx.compiler.errors import RunError
-from shardfx.compiler.torch_private import local_shard
-from shardfx.runtime.checkpoint import frozen, index, optimizer_state
+from shardfx.compiler.errors import RunError, warn
+from shardfx.runtime.checkpoint import background, frozen, optimizer_state
 from shardfx.runtime.checkpoint.disk import Disk
-from shardfx.runtime.checkpoint.folder import has_checkpoint, is_foreign
-from shardfx.runtime.checkpoint.index import INDEX_FILE, Chunk, Index, Item
-from shardfx.runtime.checkpoint.parts import (
-    Entry,
-    Part,
-    entries_of,
-    listed,
-    overlap,
-    sharded_like,
-    sizes_of,
-    stateful_modules,
-    whole_beside,
-    within,
-)
-from shardfx.runtime.checkpoint.values import from_bytes
+from shardfx.runtime.checkpoint.generators import global_generators
+from shardfx.runtime.checkpoint.index import Key
+from shardfx.runtime.checkpoint.job import Job, qualified, slot
+from shardfx.runtime.checkpoint.parts import Entry, listed, part_of
+from shardfx.runtime.checkpoint.pretrained.adapters import mark_restored
+from shardfx.runtime.checkpoint.reader import Reader
+from shardfx.runtime.checkpoint.storage import locate
+from shardfx.runtime.checkpoint.values import restored
+from shardfx.runtime.checkpoint.write import rank_key
 from shardfx.runtime.cluster.roll_call import Facts
-from shardfx.runtime.model.shards import Shards
+from shardfx.runtime.model.tensor import ShardedTensor
 
-_SAME = "Pass the same on every rank."
-
-
-@dataclass(frozen=True)
-class _Checkpoint:
-    folder: Path
-    items: Index
-    digest: str
-    disk: Disk
-    checked: set[Chunk] = field(default_factory=set)
-
-    @classmethod
-    def open(cls, folder: Path, disk: Disk) -> _Checkpoint:
-        try:
-            text = index.sealed_text(folder)
-        except OSError as error:
-            raise RunError(f"Cannot read the checkpoint at {folder}: {error}") from error
-        if not text:
-            raise RunError(_why_not(folder))
-        return cls(folder, index.decode(text, folder), f"checksum {zlib.crc32(text.encode()):08x}", disk)
-
-    def data(self, chunk: Chunk) -> bytes:
-        file = self.folder / chunk.file
-        try:
-            with file.open("rb") as stream:
-                stream.seek(chunk.offset)
-                data = stream.read(chunk.length)
-        except OSError as error:
-            fault = f"cannot be read ({error.strerror})"
-        else:
-            self.disk.progress()
-            if len(data) == chunk.length and zlib.crc32(data) == chunk.crc32:
-                self.checked.add(chunk)
-                return data
-            fault = "is truncated" if len(data) < chunk.length else "is corrupted"
-        if (now := index.sealed_text(self.folder)) and chunk.file not in now:
-            raise RunError(f"Another job saved to {self.folder} meanwhile. End that job, and load again.")
-        name = next(".".join(key) for key, item in self.items.items() if chunk in item.chunks)
-        raise RunError(f"{file}, which holds {name}, {fault}. Use another copy, or an earlier checkpoint.")
-
-    def value(self, *key: str) -> Any:
-        return from_bytes(self.data(self.items[key].chunks[0]))
-
-    def fill(self, part: Part, item: Item) -> None:
-        for chunk in _needed(part, item):
-            if (common := overlap(part.region, chunk.region)) is not None:
-                part.write(common, from_bytes(self.data(chunk))[within(common, chunk.region)])
+_SAME = "Pass the same arguments on every rank."
 
 
-def load(path: Path, shards: Shards, optimizers: Sequence[Optimizer]) -> tuple[dict[str, int], Any]:
-    """Gives the state of the random ops, and `extra`."""
-    world = shards.world
+class Loaded(NamedTuple):
+    random: dict[str, Any]  # the state of the models' compiled random ops, by its key in the checkpoint
+    extra: Any
+
+
+def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: bool = True) -> Loaded:
+    """Restore a job. Without `weights`, the models stay as they are and `extra` is not read."""
+    world = job.world
     with world.roll_call("load") as roll:
-        shards.check_structure()
-        slots = optimizer_state.by_slot(optimizers)
-        kinds = {slot: type(optimizer).__name__ for slot, optimizer in slots.items()}
-        roll.facts.append(Facts("would load different things", _SAME, kinds))
-    with (disk := Disk(world, "load", path)).working():
-        checkpoint = _Checkpoint.open(path, disk)
-        items, entries, modules = checkpoint.items, entries_of(shards), stateful_modules(shards)
-        left_out = checkpoint.value("frozen") if ("frozen",) in items else {}
-        omitted = [entry for entry in entries if entry.keys[0] in left_out]
-        entries = [entry for entry in entries if entry.keys[0] not in left_out]
-        faults = _model_differences(items, entries, modules) + frozen.differences(omitted, left_out)
-        if faults := faults + _optimizer_differences(checkpoint, shards, slots):
+        background.wait_for_previous()
+        for shards in job.shards:
+            shards.check_structure()
+        folder = locate(path)
+        roll.facts.append(
+            Facts("would load different things", _SAME, job.describe() | {"check_frozen": str(check_frozen)})
+        )
+    with (disk := Disk(world, "load", folder)).working():
+        reader = Reader(folder, disk.progress)
+        left_out = reader.value("frozen") if ("frozen",) in reader.items else {}
+        entries = {key: entry for key, entry in job.entries.items() if qualified(*key) not in left_out}
+        other_keys = list(job.other_state())
+        differences = _model_differences(reader, job, entries, other_keys)
+        differences += frozen.shape_differences(job, left_out) + _optimizer_differences(reader, job)
+        if differences:
             raise RunError(
-                f"The checkpoint at {path} does not fit, so nothing was loaded:{listed(faults)}\nBuild the "
-                "model and the optimizer as they were. To load only the weights, leave the optimizer out."
+                f"The checkpoint at {folder} does not fit, so nothing was "
+                f"loaded:{listed(differences)}\nBuild the model and the optimizer as they were. To load "
+                "only the weights, leave the optimizer out."
             )
     with world.roll_call("load") as roll:
-        roll.facts.append(Facts("would load different things", _SAME, {"checkpoint": checkpoint.digest}))
-        unfilled = set(shards.unfilled())
-        omitted = [entry for entry in omitted if entry.name not in unfilled]
-        roll.note = frozen.note(omitted, shards, [])
-    frozen.warn_if_changed(path, frozen.describe(omitted, roll.notes), left_out)
+        roll.facts.append(Facts("would load different things", _SAME, {"checkpoint": reader.digest}))
+    if not weights:
+        entries, other_keys = {}, []
+    elif check_frozen:
+        frozen.check_values(folder, job, left_out)
+
+    # Read everything but the weights, and verify those. Every byte is verified by at least one rank.
     with disk.working():
-        states = {slot: _optimizer_state(checkpoint, slot, shards, entries) for slot in slots}
-        settings = {slot: checkpoint.value(slot, "param_groups") for slot in slots}
-        for chunk in sorted(_to_check(items, shards, entries) - checkpoint.checked):
-            checkpoint.data(chunk)
-        extra_states = [(module, checkpoint.value("model", key)) for key, module in modules.items()]
-        random, extra = checkpoint.value("random"), checkpoint.value("extra")
+        optimizers = {key: _read_optimizer(reader, job, key) for key in job.optimizers}
+        per_rank = _PerRankValues(reader, job)
+        other_state = {key: per_rank.own(key) for key in other_keys if key in reader.items}
+        extra = (
+            restored(per_rank.own(("extra",)), lambda place: _read_extra_tensor(reader, job, place))
+            if weights
+            else None
+        )
+        generator_states = per_rank.generator_states() if generators else {}
+        random = {key[0]: reader.value(*key) for key in reader.items if key[0].startswith("random")}
+        if weights:
+            reader.check(reader.share_of(world.rank, world.size))
+        reader.check(chunk for key, entry in entries.items() for chunk in reader.chunks_for(entry.part, key))
+    per_rank.warn_if_lost()
+
     with disk.working():
-        for slot, optimizer in slots.items():
-            optimizer_state.restore(shards, optimizer, settings[slot], states[slot])
+        for name, optimizer in job.optimizers.items():
+            optimizer_state.restore(job, optimizer, *optimizers[name])
         try:
-            for entry in entries:
-                checkpoint.fill(entry.part, items["model", entry.keys[0]])
+            for key, entry in entries.items():
+                reader.fill(entry.part, key)
         except RunError as error:
-            raise RunError(f"Loading broke off, so the model is half loaded. {error}") from None
-        for module, value in extra_states:
-            module.set_extra_state(value)
-    shards.mark_filled(entry.name for entry in entries)
-    return random, extra
+            raise RunError(f"Loading was interrupted, so the model is only partly loaded. {error}") from None
+        _load_other_state(job, other_state)
+        for name, state in generator_states.items():
+            global_generators(world.device)[name].set_state(state)
+    _mark_written([entry.tensor for entry in entries.values()])
+    return Loaded(random, extra)
 
 
-def _why_not(folder: Path) -> str:
-    if is_foreign(folder):
-        return (
-            f"The checkpoint at {folder} was not written by shardfx.save. Read one of "
-            "torch.distributed.checkpoint with its own `load`, into sharded.state_dict()."
+def _mark_written(tensors: list[torch.Tensor]) -> None:
+    """Record writes that went straight to the local shards, where the sharded tensors cannot see them."""
+    # A new version is also what makes a tensor from the meta device count as filled.
+    torch.autograd.graph.increment_version(tensors)
+    for tensor in tensors:
+        if isinstance(tensor, ShardedTensor):
+            tensor.lineage.root.restart(tensor.sharding.new_lineage())
+    mark_restored(tensor for tensor in tensors if tensor.requires_grad)
+
+
+class _PerRankValues:
+    """Chooses this rank's version of the values that each rank saved for itself."""
+
+    def __init__(self, reader: Reader, job: Job) -> None:
+        self._reader, self._job = reader, job
+        self._saved_shards = reader.value("data_shards") if ("data_shards",) in reader.items else []
+        self._differing = {key[2:] for key in reader.items if key[0] == "ranks"}
+        self._lost: list[str] = []
+
+    def own(self, key: Key) -> Any:
+        """Return what this rank saved, or what rank 0 saved if the number of ranks has changed."""
+        world = self._job.world
+        if len(self._saved_shards) == world.size:
+            return self._of_rank(world.rank, key)
+        if key in self._differing:
+            self._lost.append(".".join(key))
+        return self._of_rank(0, key)
+
+    def generator_states(self) -> dict[str, Any]:
+        """Return this rank's states. Ranks that share a data shard must keep drawing the same numbers."""
+        world, shards = self._job.world, list(self._job.data_shards)
+        source: int | None = world.rank
+        if shards != self._saved_shards:
+            shard = shards[world.rank]
+            source = self._saved_shards.index(shard) if shard in self._saved_shards else None
+        keys = {name: ("generators", name) for name in global_generators(world.device)}
+        # A new data shard keeps its own seed, rather than repeat another shard's numbers.
+        return {
+            name: self._of_rank(source or 0, key)
+            for name, key in keys.items()
+            if key in self._reader.items and (source is not None or key not in self._differing)
+        }
+
+    def warn_if_lost(self) -> None:
+        if self._lost:
+            warn(
+                f"The {len(self._saved_shards)} ranks that saved {self._reader.folder} had different values "
+                "for the following. The number of ranks has changed, so every rank gets rank "
+                f"0's:{listed(self._lost)}"
+            )
+
+    def _of_rank(self, rank: int, key: Key) -> Any:
+        return self._reader.value(
+            *(rank_key(rank, key) if rank_key(rank, key) in self._reader.items else key)
         )
-    if (folder / INDEX_FILE).exists():
-        return (
-            f"{folder / INDEX_FILE} is truncated or corrupted. Nothing was loaded. Use another copy, or an "
-            "earlier checkpoint."
-        )
-    if folder.is_dir() and has_checkpoint(folder):
-        return (
-            f"{folder} has a checkpoint's data, but no {INDEX_FILE} file. `cp *` skips that one: copy it "
-            "too. To start over instead, delete the .distcp files."
-        )
-    cause = f"it has no {INDEX_FILE} file" if folder.exists() else "it does not exist"
-    return (
-        f"There is no checkpoint at {folder}: {cause}. Pass a folder that shardfx.save wrote, and that every "
-        "host can see. To resume only if there is one, ask shardfx.has_checkpoint(path). For safetensors, "
-        "call shardfx.load_safetensors."
-    )
 
 
-def _model_differences(items: Index, entries: list[Entry], other_keys: Iterable[str]) -> list[str]:
-    saved = {key[1]: item for key, item in items.items() if key[0] == "model"}
-    own = [*(key for entry in entries for key in entry.keys), *other_keys]
-    faults = [f"{key} is missing from it" for key in own if key not in saved]
-    faults += [f"{key} is in it, and not in the model" for key in sorted(saved.keys() - own)]
-    for entry in entries:
-        name, part = entry.keys[0], entry.part
-        if (item := saved.get(name)) is None:
+def _model_differences(
+    reader: Reader, job: Job, entries: Mapping[Key, Entry], other_keys: list[Key]
+) -> list[str]:
+    items = reader.items
+    count = reader.value("model_count") if ("model_count",) in items else 1
+    if count != len(job.models):
+        return [f"the number of models was {count}, and is now {len(job.models)}; pass None for one to skip"]
+    own = [(key[0], name) for key, entry in entries.items() for name in entry.keys]
+    # Older checkpoints have only the values of `get_extra_state`.
+    is_older = ("data_shards",) not in items
+    required = own + [key for key in other_keys if key[1].endswith("_extra_state") or not is_older]
+    differences = [f"{qualified(*key)} is missing from it" for key in required if key not in items]
+    unused = sorted({key for key in items if key[0] in job.modules} - {*own, *other_keys})
+    differences += [f"{qualified(*key)} is in it, and not in the model" for key in unused]
+    differences += [
+        f"{qualified(*key)} is a parameter or buffer in it, and not in the model"
+        for key in other_keys
+        if key in items and items[key].dtype
+    ]
+    for key, entry in entries.items():
+        name, part = qualified(*key), entry.part
+        if (item := items.get(key)) is None:
             continue
         both_float = item.dtype and item.dtype.is_floating_point and part.local.is_floating_point()
         if item.shape != part.shape:
-            faults.append(f"{name} has shape {list(item.shape)} in it, and {list(part.shape)} in the model")
+            differences.append(
+                f"{name} has shape {list(item.shape)} in it, and {list(part.shape)} in the model"
+            )
         elif item.dtype != part.local.dtype and not both_float:
-            faults.append(f"{name} is {item.dtype} in it, and {part.local.dtype} in the model")
-        apart = [key for key in entry.keys if saved.get(key, item) != item]
-        faults += [f"{key} is tied to {name} in the model, and not in it" for key in apart]
-    return faults
+            differences.append(f"{name} is {item.dtype} in it, and {part.local.dtype} in the model")
+        untied = [alias for alias in entry.keys if items.get((key[0], alias), item) != item]
+        differences += [f"{alias} is tied to {name} in the model, and not in it" for alias in untied]
+    return differences
 
 
-def _optimizer_differences(
-    checkpoint: _Checkpoint, shards: Shards, slots: Mapping[str, Optimizer]
-) -> list[str]:
+def _optimizer_differences(reader: Reader, job: Job) -> list[str]:
     saved = next(
-        n for n in itertools.count() if (optimizer_state.slot_of(n), "class") not in checkpoint.items
+        count for count in itertools.count() if (slot("optimizer", count), "class") not in reader.items
     )
-    if slots and not saved:
+    if job.optimizers and not saved:
         return ["it was saved without an optimizer"]
-    if slots and saved != len(slots):
-        return [f"the number of optimizers was {saved}, and is now {len(slots)}"]
-    faults = []
-    for number, (slot, optimizer) in enumerate(slots.items()):
-        kind, groups = checkpoint.value(slot, "class"), checkpoint.value(slot, "param_groups")
+    if job.optimizers and saved != len(job.optimizers):
+        return [f"the number of optimizers was {saved}, and is now {len(job.optimizers)}"]
+    differences = []
+    for number, (key, optimizer) in enumerate(job.optimizers.items()):
+        kind, groups = reader.value(key, "class"), reader.value(key, "param_groups")
         which = f"at place {number} of the list, " if saved > 1 else ""
-        faults += [which + it for it in optimizer_state.differences(shards, optimizer, kind, groups)]
-    return faults
+        differences += [which + text for text in optimizer_state.differences(job, optimizer, kind, groups)]
+    return differences
 
 
-def _to_check(items: Index, shards: Shards, entries: list[Entry]) -> set[Chunk]:
-    """What this rank will read, and its share of the files, so that every byte is checked by some rank."""
-    chunks = [chunk for item in items.values() for chunk in item.chunks]
-    files = sorted({chunk.file for chunk in chunks}, key=lambda file: (len(file), file))
-    share = set(files[shards.world.rank :: shards.world.size])
-    return {chunk for chunk in chunks if chunk.file in share} | {
-        chunk for entry in entries for chunk in _needed(entry.part, items["model", entry.keys[0]])
-    }
+def _read_optimizer(reader: Reader, job: Job, optimizer_slot: str) -> tuple[Any, Any, Any]:
+    """Return the groups, the state by parameter, and the global state.
 
-
-def _needed(part: Part, item: Item) -> list[Chunk]:
-    """The chunks that overlap the part. There may be one for each rank, so this is kept cheap."""
-    if part.region is None or not all(sizes_of(part.region)):
-        return []
-    chunks = list(item.chunks)
-    for dim, run in enumerate(part.region):
-        chunks = [it for it in chunks if run.start - it.shape[dim] < it.start[dim] < run.stop]
-    return chunks
-
-
-def _optimizer_state(
-    checkpoint: _Checkpoint, slot: str, shards: Shards, entries: list[Entry]
-) -> dict[str, dict[str, Any]]:
-    """For other stages' parameters too, since every rank must take the same path through a step."""
-    saved_dtypes = {entry.name: checkpoint.items["model", entry.keys[0]].dtype for entry in entries}
+    A rank also gets the state of other stages' parameters, because all ranks must take the same path in a
+    step.
+    """
     state: dict[str, dict[str, Any]] = {}
-    for key, item in checkpoint.items.items():
-        if key[:2] != (slot, "state"):
+    for key, item in reader.items.items():
+        if key[:2] != (optimizer_slot, "state"):
             continue
-        name = key[2]
+        name, field = key[2:]
         if item.dtype is None:
-            state.setdefault(name, {})[key[3]] = checkpoint.value(*key)
-            continue
-        if item.sharded:
-            parameter = shards.parameters[name]
-            dtype = parameter.dtype if item.dtype == saved_dtypes[name] else item.dtype
-            tensor = torch.empty_like(parameter.detach(), dtype=dtype)
-            part = sharded_like(shards, name, local_shard(tensor))
+            value = reader.value(*key)
+        elif item.sharded:
+            # State that had its parameter's dtype follows the parameter to a new one.
+            parameter, saved_dtype = job.parameters[name], reader.items[job.parameter_keys[name]].dtype
+            value = _read_tensor(
+                reader, job, key, parameter, parameter.dtype if item.dtype == saved_dtype else item.dtype
+            )
         else:
-            tensor = torch.empty(item.shape, dtype=item.dtype, device="cpu")
-            part = whole_beside(shards, name, tensor)
-        checkpoint.fill(part, item)
-        state.setdefault(name, {})[key[3]] = tensor
-    return state
+            value = _read_tensor(reader, job, key, None, item.dtype)
+        state.setdefault(name, {})[field] = value
+    has_global_state = (optimizer_slot, "global_state") in reader.items
+    global_state = reader.value(optimizer_slot, "global_state") if has_global_state else {}
+    return reader.value(optimizer_slot, "param_groups"), state, global_state
+
+
+def _read_extra_tensor(reader: Reader, job: Job, placeholder: Mapping[str, Any]) -> torch.Tensor:
+    key, parameter = placeholder["key"], job.parameters.get(placeholder["like"])
+    if key is not None:
+        return _read_tensor(reader, job, key, parameter, reader.items[key].dtype)
+    if parameter is None:
+        raise RunError(
+            f"extra holds {placeholder['like']}, which was left out as frozen. Load that model too."
+        )
+    return parameter.detach()
+
+
+def _read_tensor(
+    reader: Reader, job: Job, key: Key, like: torch.Tensor | None, dtype: torch.dtype | None
+) -> torch.Tensor:
+    """Return a saved tensor, sharded as the parameter `like` is, or else replicated in host memory."""
+    if like is None:
+        tensor = torch.empty(reader.items[key].shape, dtype=dtype, device="cpu")
+    else:
+        tensor = torch.empty_like(like.detach(), dtype=dtype)
+    reader.fill(part_of(tensor, job.world), key)
+    return tensor
+
+
+def _load_other_state(job: Job, values: Mapping[Key, Any]) -> None:
+    for model_slot, model in job.modules.items():
+        if state := OrderedDict((key[1], value) for key, value in values.items() if key[0] == model_slot):
+            # Modules read their format's version from an attribute of the state dict.
+            vars(state).update(vars(model.state_dict(keep_vars=True)))
+            model.load_state_dict(state, strict=False)

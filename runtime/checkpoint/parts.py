@@ -1,4 +1,4 @@
-"""This rank's parts of a model's parameters and buffers, under the names of its state dict."""
+"""The part of each tensor that this rank holds, and a model's tensors under their state-dict keys."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from shardfx.compiler.errors import first_few
-from shardfx.runtime.model.gather import assemble
-from shardfx.runtime.model.members import buffers_of
-from shardfx.runtime.model.shards import Shards, write_buffer
+from shardfx.compiler.torch_private import local_shard
+from shardfx.runtime.cluster.world import World
+from shardfx.runtime.model.members import buffers_of, parameters_of
+from shardfx.runtime.model.shards import write_buffer
+from shardfx.runtime.model.tensor import ShardedTensor
 
 Region = tuple[slice, ...]
 
@@ -23,13 +26,13 @@ _SHOWN = 20
 
 @dataclass(frozen=True)
 class Part:
-    """The `region` of a tensor that this rank holds in `local`. On another stage the region is None."""
+    """The `region` of a tensor that this rank holds in `local`. It is None on other pipeline stages."""
 
     shape: tuple[int, ...]
     region: Region | None
     local: torch.Tensor
-    sharded: bool  # laid out like a parameter, rather than whole on each rank that has it
-    replica: int  # this rank's place among those that hold the same region
+    sharded: bool  # laid out like a parameter, rather than replicated on the ranks that have it
+    replica: int  # this rank's index among the ranks that hold the same region
     replicas: int
 
     def view(self, region: Region) -> torch.Tensor:
@@ -42,10 +45,11 @@ class Part:
 
 @dataclass(frozen=True)
 class Entry:
-    """A parameter or a persistent buffer."""
+    """A parameter or a persistent buffer of a model."""
 
-    name: str  # the one that `Shards` knows it by
+    name: str  # as in `named_parameters()` or `named_buffers()`
     keys: tuple[str, ...]  # in the state dict; a tied tensor has several
+    tensor: torch.Tensor
     part: Part
     is_buffer: bool
 
@@ -54,52 +58,53 @@ class Entry:
         return torch.empty(self.part.shape, dtype=self.part.local.dtype, device="meta")
 
 
-def entries_of(shards: Shards) -> list[Entry]:
-    state = shards.model.state_dict(keep_vars=True)
+def entries_of(model: nn.Module, world: World) -> list[Entry]:
+    state = model.state_dict(keep_vars=True)
     keys: dict[int, list[str]] = {}
     for key, value in state.items():
         keys.setdefault(id(value), []).append(key)
     entries = []
-    # A state-dict hook may rename a tensor. One that it drops or replaces goes by its own names.
-    for name, parameter in shards.parameters.items():
-        own = keys.get(id(parameter), shards.members[name].names)
-        entries.append(Entry(name, tuple(own), sharded_like(shards, name, shards.local(name)), False))
-    for name, member in buffers_of(shards.model).items():
-        buffer, world = member.get(), shards.world
-        if own := keys.get(id(buffer), [key for key in member.names if key in state]):
-            part = Part(tuple(buffer.shape), everything(buffer.shape), buffer, False, world.rank, world.size)
-            entries.append(Entry(name, tuple(own), part, True))
+    # A state-dict hook may rename a tensor. If it drops or replaces one, the tensor keeps its own names.
+    for is_buffer, members in ((False, parameters_of(model)), (True, buffers_of(model))):
+        for name, member in members.items():
+            tensor = member.get()
+            own_names = [key for key in member.names if key in state or not is_buffer]
+            if own_keys := keys.get(id(tensor), own_names):
+                entries.append(Entry(name, tuple(own_keys), tensor, part_of(tensor, world), is_buffer))
     return entries
 
 
-def whole_on_rank_0(shards: Shards, entry: Entry) -> torch.Tensor:
-    """In host memory there, and on the meta device elsewhere. All ranks call this together."""
-    if entry.is_buffer:
-        return entry.meta if shards.world.rank else entry.part.local.detach().cpu()
-    with shards.world.guard(f"gathering {entry.name}"):
-        whole = assemble(shards, entry.name, entry.part.local, 0)
-    return entry.meta if whole is None else whole
+def other_state(model: nn.Module, entries: Sequence[Entry]) -> dict[str, Any]:
+    """Return what the state dict has besides `entries`, such as `get_extra_state` values and metrics."""
+    keys = {key for entry in entries for key in entry.keys}
+    # A sharded tensor here is one that a state-dict hook has derived from a parameter.
+    state = model.state_dict(keep_vars=True).items()
+    return {key: value for key, value in state if key not in keys and not isinstance(value, ShardedTensor)}
 
 
-def stateful_modules(shards: Shards) -> dict[str, Any]:
-    """The modules that define `get_extra_state`, by their key in the state dict."""
-    return {
-        f"{path}._extra_state".lstrip("."): module
-        for path, module in shards.model.named_modules()
-        if type(module).get_extra_state is not torch.nn.Module.get_extra_state
-    }
+def part_of(tensor: torch.Tensor, world: World) -> Part:
+    """Return this rank's part of a sharded tensor, or of a plain tensor that all ranks replicate."""
+    shape = tuple(tensor.shape)
+    if isinstance(tensor, ShardedTensor):
+        sharding = tensor.sharding
+        mesh, axes = sharding.grid.mesh, sharding.copied_over
+        return Part(
+            shape,
+            sharding.region,
+            local_shard(tensor),
+            True,
+            mesh.index(axes, sharding.grid.at),
+            mesh.size(*axes),
+        )
+    return Part(shape, everything(shape), tensor, False, world.rank, world.size)
 
 
-def sharded_like(shards: Shards, name: str, local: torch.Tensor) -> Part:
-    """The part that `local` is of a tensor that is laid out like the parameter `name`."""
-    storage = shards.storage[name]
-    splitting = [axis for axes in storage.dims for axis in axes]
-    return Part(tuple(storage.shape), shards.regions[name], local, True, *_replica(shards, name, splitting))
-
-
-def whole_beside(shards: Shards, name: str, tensor: torch.Tensor) -> Part:
-    """A tensor that is whole on each rank that stores some of the parameter `name`."""
-    return Part(tuple(tensor.shape), everything(tensor.shape), tensor, False, *_replica(shards, name, []))
+def part_beside(parameter: torch.Tensor, tensor: torch.Tensor, world: World) -> Part:
+    """Return the part for a plain tensor that is replicated on the pipeline stage that stores `parameter`."""
+    ranks = parameter.sharding.stage if isinstance(parameter, ShardedTensor) else range(world.size)
+    return Part(
+        tuple(tensor.shape), everything(tensor.shape), tensor, False, ranks.index(world.rank), len(ranks)
+    )
 
 
 def everything(shape: Sequence[int]) -> Region:
@@ -111,7 +116,7 @@ def sizes_of(region: Region) -> tuple[int, ...]:
 
 
 def within(inner: Region, outer: Region) -> Region:
-    """`inner`, counted from the corner of `outer`."""
+    """Return `inner` relative to the start of `outer`."""
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))
 
 
@@ -123,7 +128,7 @@ def overlap(one: Region | None, other: Region) -> Region | None:
 
 
 def blocks(part: Part) -> Iterator[Region]:
-    """The part's region in runs of rows, each of which spans about `BLOCK_BYTES` of the whole tensor."""
+    """Split the part's region into runs of rows that each span about `BLOCK_BYTES` of the full tensor."""
     if part.region is None or not math.prod(sizes_of(part.region)):
         return
     if not part.region:
@@ -136,11 +141,5 @@ def blocks(part: Part) -> Iterator[Region]:
 
 
 def listed(lines: Sequence[str]) -> str:
-    """Indented lines for an error, or the first of very many."""
+    """Format lines as an indented list for a message. A long list is cut short."""
     return "".join(f"\n  {line}" for line in first_few(lines, _SHOWN))
-
-
-def _replica(shards: Shards, name: str, splitting: Sequence[str]) -> tuple[int, int]:
-    mesh, owner = shards.mesh, shards.storage[name].owner
-    axes = tuple(axis for axis in mesh.axes if axis not in splitting and not (owner and axis == owner[0]))
-    return mesh.index(axes, mesh.coordinates(shards.world.rank)), mesh.size(*axes)

@@ -1,231 +1,146 @@
-"""Writes a checkpoint in the format of torch.distributed.checkpoint.
-
-1. Each rank writes a data file under a new name, and a list of what is in it.
-2. Rank 0 merges the lists into an index, and commits that. See `folder.py`.
-"""
+"""Collects what each rank must write for a checkpoint, and writes it now or in the background."""
 
 from __future__ import annotations
 
-import contextlib
-import json
-import math
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+import itertools
+import uuid
+from collections.abc import Mapping
 from typing import Any
 
-import torch
-from torch.optim import Optimizer
-
-from shardfx.compiler.errors import RunError
-from shardfx.runtime.checkpoint import frozen, index, optimizer_state
+from shardfx.compiler.torch_private import local_shard
+from shardfx.runtime.checkpoint import background, frozen, index, optimizer_state
 from shardfx.runtime.checkpoint.disk import Disk
-from shardfx.runtime.checkpoint.folder import Draft, durable
-from shardfx.runtime.checkpoint.index import Chunk, Item, Key
-from shardfx.runtime.checkpoint.parts import (
-    Entry,
-    Part,
-    Region,
-    blocks,
-    entries_of,
-    sizes_of,
-    stateful_modules,
-)
-from shardfx.runtime.checkpoint.values import plain, to_bytes
-from shardfx.runtime.cluster.checksums import checksum
+from shardfx.runtime.checkpoint.generators import global_generators
+from shardfx.runtime.checkpoint.index import Key
+from shardfx.runtime.checkpoint.job import Job
+from shardfx.runtime.checkpoint.parts import Part, part_of
+from shardfx.runtime.checkpoint.storage import locate
+from shardfx.runtime.checkpoint.values import PLACEHOLDER, plain
+from shardfx.runtime.checkpoint.write import Contents, write
 from shardfx.runtime.cluster.roll_call import Facts
-from shardfx.runtime.model.shards import Shards
-
-
-@dataclass(frozen=True)
-class _Contents:
-    """What one rank has to write."""
-
-    parts: dict[Key, Part]
-    values: dict[Key, Any]
-    aliases: dict[Key, Key]
+from shardfx.runtime.model.tensor import ShardedTensor
 
 
 def save(
-    path: Path,
-    shards: Shards,
-    optimizers: Sequence[Optimizer],
-    random: Mapping[str, int],
+    path: str,
+    job: Job,
+    random: Mapping[str, Any],
     extra: Any,
     *,
-    with_frozen: bool,
+    keep_frozen: frozen.Keep,
     check_copies: bool,
-) -> None:
-    world = shards.world
+    in_background: bool,
+    extra_per_rank: bool = True,
+) -> background.BackgroundSave | None:
+    """Save a job. `random` is the state of the models' compiled random ops, by its key in the checkpoint."""
+    world = job.world
     with world.roll_call("save") as roll:
-        state = [[optimizer.state.get(it) for it in shards.parameters.values()] for optimizer in optimizers]
-        shards.check_before_saving(roll, (state, extra), wait=False, copies=check_copies)
-        entries = entries_of(shards)
-        candidates = [] if with_frozen else frozen.among(entries, shards)
-        roll.facts.append(_facts(path, shards, optimizers, candidates, check_copies))
-        roll.note = frozen.note(candidates, shards, optimizers)
-    left_out = frozen.describe(candidates, roll.notes)
-    disk, draft = Disk(world, "save", path), None
-    try:
-        with disk.working(), failing_safely(path):
-            common = {"format_version": index.VERSION, "random": dict(random), "extra": plain(extra, "extra")}
-            kept = [entry for entry in entries if entry.keys[0] not in left_out]
-            contents = _contents(
-                shards, kept, optimizers, common | ({"frozen": left_out} if left_out else {})
+        background.wait_for_previous()
+        parameters = list(job.parameters.values())
+        state = [
+            [optimizer.state.get(parameter) for parameter in parameters]
+            for optimizer in job.optimizers.values()
+        ]
+        # The first model also checks the sharded tensors that belong to no compiled model.
+        for shards, others in itertools.zip_longest(job.shards, [(state, extra, parameters)]):
+            shards.check_before_saving(roll, others, wait=False, copies=check_copies)
+        location = locate(path)
+        settings = {"path": path, "check_copies": str(check_copies), "background": str(in_background)}
+        roll.facts.append(_same_arguments(settings | job.describe() | _describe_groups(job)))
+        roll.facts.append(_same_arguments({"tensors": str(len(job.entries))}))
+        roll.note = "".join(
+            "01"[frozen.must_be_saved(job, entry, keep_frozen)] for entry in job.entries.values()
+        )
+    left_out = {key for key, *verdicts in zip(job.entries, *roll.notes, strict=True) if "1" not in verdicts}
+    with world.roll_call("save") as roll:
+        contents = Contents(check_copies)
+        _add_models(contents, job, left_out)
+        _add_optimizers(contents, job)
+        placeholders = _add_extra(contents, job, extra, extra_per_rank)
+        roll.facts.append(_same_arguments({"the sharded tensors in extra": ascii(placeholders)}))
+        for name, generator in global_generators(world.device).items():
+            contents.per_rank["generators", name] = plain(
+                generator.get_state(), f"The state of {name}'s generator"
             )
-            if world.rank == 0:
-                frozen.check_nothing_is_lost(path, left_out)
-                draft = Draft.begin(path.resolve())
-        with world.roll_call("save") as roll:
-            roll.note = draft and [draft.id, draft.in_place]
-        draft = Draft(path.resolve(), *roll.notes[0])
-        with disk.working(), failing_safely(path):
-            _write_data(draft, world.rank, contents, check_copies, disk)
-        with disk.working(), failing_safely(path):
-            if world.rank == 0:
-                with _unless_overtaken(draft):
-                    merged = _merge(draft, world.size, disk)
-                    merged |= {alias: merged[key] for alias, key in contents.aliases.items()}
-                    draft.commit(index.encode(merged))
-    except RunError:
-        if world.rank == 0 and draft is not None:
-            draft.abandon()
-        raise
+        if world.rank == 0:
+            top_level = {
+                "format_version": index.VERSION,
+                "model_count": len(job.models),
+                "data_shards": list(job.data_shards),
+                **random,
+            }
+            contents.values.update({(key,): value for key, value in top_level.items()})
+        if in_background:
+            snapshot = background.Snapshot(contents, world)
+        roll.note = uuid.uuid4().hex if in_background and world.rank == 0 else None
+    if in_background:
+        return background.BackgroundSave(snapshot, location, world, roll.notes[0])
+    write(contents, location, world, Disk(world, "save", location))
+    return None
 
 
-@contextlib.contextmanager
-def failing_safely(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"Cannot save to {path}: {error}. A checkpoint that was there is still whole. Make room or "
-            "choose another path, and save again."
-        ) from error
-
-
-def _facts(
-    path: Path, shards: Shards, optimizers: Sequence[Optimizer], omitted: list[Entry], check_copies: bool
-) -> Facts:
-    values = {"path": str(path), "check_copies": str(check_copies)}
-    for slot, optimizer in optimizer_state.by_slot(optimizers).items():
-        values[slot] = type(optimizer).__name__
-        for number, names in enumerate(optimizer_state.names_by_group(shards, optimizer)):
-            values |= {f"{name} in {slot}": f"group {number}" for name in names}
-    values |= {entry.name: "left out as frozen" for entry in omitted}
+def _same_arguments(values: Mapping[str, str]) -> Facts:
     advice = "Pass the same arguments on every rank, and optimizers over all stages' parameters."
     return Facts("would save different things", advice, values)
 
 
-def _contents(
-    shards: Shards, entries: list[Entry], optimizers: Sequence[Optimizer], top_level: Mapping[str, Any]
-) -> _Contents:
-    parts: dict[Key, Part] = {("model", entry.keys[0]): entry.part for entry in entries}
-    aliases: dict[Key, Key] = {("model", key): ("model", it.keys[0]) for it in entries for key in it.keys[1:]}
-    common: dict[Key, Any] = {(key,): value for key, value in top_level.items()}
-    for key, module in stateful_modules(shards).items():
-        common["model", key] = plain(module.get_extra_state(), key)
-    values: dict[Key, Any] = {}
-    for slot, optimizer in optimizer_state.by_slot(optimizers).items():
-        common[slot, "param_groups"] = optimizer_state.settings_of(shards, optimizer)
-        common[slot, "class"] = type(optimizer).__name__
-        for (name, key), value in optimizer_state.state_of(shards, optimizer).items():
-            (parts if isinstance(value, Part) else values)[slot, "state", name, key] = value
-    return _Contents(parts, values | (common if shards.world.rank == 0 else {}), aliases)
+def _describe_groups(job: Job) -> dict[str, str]:
+    return {
+        f"{name} in {slot}": f"group {number}"
+        for slot, optimizer in job.optimizers.items()
+        for number, names in enumerate(optimizer_state.names_by_group(job, optimizer))
+        for name in names
+    }
 
 
-def _write_data(draft: Draft, rank: int, contents: _Contents, check_copies: bool, disk: Disk) -> None:
-    file = draft.file(rank, "distcp")
-    if not draft.folder.is_dir():
-        raise RunError(
-            f"Rank {rank} does not see the folder {draft.folder}, which rank 0 had. Save to a file system "
-            "that all hosts share, and to a path that no other job saves to."
-        )
-    items, copies = {}, []
-    with durable(file) as stream:
-
-        def append(value: Any, region: Region) -> Chunk:
-            data, offset = to_bytes(value), stream.tell()
-            stream.write(data)
-            disk.progress()
-            start = tuple(run.start for run in region)
-            return Chunk(file.name, offset, len(data), zlib.crc32(data), start, sizes_of(region))
-
-        for key, part in contents.parts.items():
-            if part.region is None:
-                continue
-            name = ".".join(key)
-            # Replicas that must be equal take turns, so that all ranks write about as much.
-            writer = zlib.crc32(name.encode()) % part.replicas if check_copies else 0
-            chunks = [append(_compact(part.view(it)), it) for it in blocks(part) if writer == part.replica]
-            items[key] = Item(part.local.dtype, part.shape, part.sharded, tuple(chunks))
-            if check_copies and part.replicas > 1:
-                copies.append([name, str(part.region), checksum(part.local)])
-                disk.progress()
-        for key, value in contents.values.items():
-            items[key] = Item(None, (), False, (append(value, ()),))
-            if check_copies:
-                copies.append([".".join(key), "", str(zlib.crc32(ascii(value).encode()))])
-    with durable(draft.file(rank, "json")) as stream:
-        rows = [[key, index.dtype_name(it), it.shape, it.sharded, it.chunks] for key, it in items.items()]
-        stream.write(json.dumps([rows, copies]).encode())
+def _add_models(contents: Contents, job: Job, left_out: set[Key]) -> None:
+    for key, entry in job.entries.items():
+        if key in left_out:
+            contents.frozen[key] = entry.meta, frozen.bit_sum(entry.part)
+        else:
+            contents.parts[key] = entry.part
+            contents.aliases.update({(key[0], alias): key for alias in entry.keys[1:]})
+    for key, value in job.other_state().items():
+        contents.per_rank[key] = plain(value, key[1])
 
 
-def _compact(view: torch.Tensor) -> torch.Tensor:
-    """A plain copy, since `torch.save` would write the class, and all the memory that a view looks into."""
-    return torch.empty(view.shape, dtype=view.dtype, device="cpu").copy_(view).as_subclass(torch.Tensor)
+def _add_optimizers(contents: Contents, job: Job) -> None:
+    for slot, optimizer in job.optimizers.items():
+        settings = optimizer_state.settings_of(job, optimizer)
+        global_state = optimizer_state.global_state_of(optimizer)
+        if job.world.rank == 0:
+            contents.values[slot, "param_groups"] = settings
+            contents.values[slot, "class"] = type(optimizer).__name__
+            if global_state:
+                contents.values[slot, "global_state"] = global_state
+        for (name, key), value in optimizer_state.state_of(job, optimizer).items():
+            (contents.parts if isinstance(value, Part) else contents.values)[slot, "state", name, key] = value
 
 
-def _merge(draft: Draft, world_size: int, disk: Disk) -> dict[Key, Item]:
-    merged: dict[Key, Item] = {}
-    chunks: dict[Key, list[Chunk]] = {}
-    first_copies: dict[tuple[str, str], tuple[str, int]] = {}
-    for rank in range(world_size):
-        file = draft.file(rank, "json")
-        try:
-            rows, copies = json.loads(file.read_bytes())
-        except FileNotFoundError:
-            raise RunError(
-                f"Rank 0 does not see {file}, which rank {rank} wrote. Save to a file system that all hosts "
-                "share."
-            ) from None
-        disk.progress()
-        for name, region, value in copies:
-            first, holder = first_copies.setdefault((name, region), (value, rank))
-            if first != value:
-                raise RunError(
-                    f"The ranks disagree on {name}: the copies on ranks {holder} and {rank} differ, so "
-                    "nothing was saved. Every rank must write the same values to a replicated tensor, and "
-                    "step its optimizer equally often. To save the lowest rank's copies all the same, pass "
-                    "check_copies=False."
-                )
-        for path, dtype, shape, sharded, written in rows:
-            if (key := tuple(path)) not in merged:
-                merged[key], chunks[key] = (
-                    Item(dtype and getattr(torch, dtype), tuple(shape), sharded, ()),
-                    [],
-                )
-            if dtype or not chunks[key]:
-                for data_file, offset, length, crc32, start, sizes in written:
-                    chunks[key].append(Chunk(data_file, offset, length, crc32, tuple(start), tuple(sizes)))
-    for key, item in merged.items():
-        if sum(math.prod(chunk.shape) for chunk in chunks[key]) != math.prod(item.shape):
-            raise RunError(
-                f"The ranks disagree on {'.'.join(key)}: only some have it, so nothing was saved. Every "
-                "rank must step its optimizer equally often."
-            )
-    return {key: replace(item, chunks=tuple(chunks[key])) for key, item in merged.items()}
+def _add_extra(contents: Contents, job: Job, extra: Any, per_rank: bool) -> list[dict[str, Any]]:
+    """Add `extra`, whose sharded tensors are saved like parameters. Return their placeholders."""
+    sharded = {name: tensor for name, tensor in job.parameters.items() if isinstance(tensor, ShardedTensor)}
+    # The first model with a sharding is the one that it was made for. A deep copy of that model shares it.
+    names_by_sharding = {id(tensor.sharding): name for name, tensor in reversed(sharded.items())}
+    names_by_shard = {id(local_shard(tensor)): name for name, tensor in sharded.items()}
+    placeholders: list[dict[str, Any]] = []
 
+    def add(tensor: ShardedTensor) -> Any:
+        like = names_by_shard.get(id(local_shard(tensor))) or names_by_sharding.get(id(tensor.sharding))
+        if like is None and tensor.sharding.replicated:
+            return local_shard(tensor).detach()
+        key: Key | None = ("extra_tensors", str(len(placeholders)))
+        assert key is not None
+        if like is None or id(local_shard(tensor)) not in names_by_shard:
+            contents.parts[key] = part_of(tensor, job.world)
+        elif job.parameter_keys[like] in contents.parts:
+            contents.aliases[key] = job.parameter_keys[like]  # the parameter itself, as in a state dict
+        else:
+            key = None
+        placeholders.append({PLACEHOLDER: "sharded", "key": key, "like": like})
+        return placeholders[-1]
 
-@contextlib.contextmanager
-def _unless_overtaken(draft: Draft) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, RunError) as error:
-        if draft.ticket.exists():
-            raise
-        raise RunError(
-            f"Another job began to save to {draft.target} during this save, so this one was dropped. A "
-            "checkpoint that is there is whole. End one of the jobs, or give each its own path."
-        ) from error
+    value = plain(extra, "extra", add)
+    if job.world.rank == 0 or (per_rank and value is not None):
+        contents.per_rank["extra",] = value
+    return placeholders

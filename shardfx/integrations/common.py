@@ -74,8 +74,3 @@ def shard_state(optimizer: Optimizer) -> None:
         for key, value in state.items() if isinstance(parameter, DTensor) else ():
             if type(value) is torch.Tensor and value.shape == parameter.shape and key != "step":
                 state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-def trains_adapters(model: nn.Module) -> bool:
-    """Whether the frozen weights are a base model's, which a checkpoint need not repeat."""
-    return any(getattr(module, "peft_config", None) for module in model.modules())

@@ -10,9 +10,8 @@ import base64
 import contextlib
 import functools
 import inspect
-import io
+import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 from shardfx.compiler.versions import require_supported
@@ -21,8 +20,10 @@ require_supported("lightning")
 
 import lightning.pytorch as pl
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
@@ -34,9 +35,14 @@ from shardfx.compiler.capture.on_host import OnHost
 from shardfx.compiler.errors import CompileError, RunError
 from shardfx.compiler.spec import load_spec
 from shardfx.compiler.torch_private import own_parameters, redirect_calls
-from shardfx.integrations import common
+from shardfx.integrations import common, pickling
+from shardfx.integrations.base_weights import BaseWeights
 from shardfx.model import ShardedModel, compile
+from shardfx.runtime.checkpoint import load as loading
+from shardfx.runtime.checkpoint.background import wait_for_previous
+from shardfx.runtime.checkpoint.storage import locate
 
+_FOLDER_KEY = "shardfx_folder"  # in a loaded checkpoint, if this strategy saved it
 _STEPS = {
     TrainerFn.FITTING: ("fit_loop", "training_step"),
     TrainerFn.VALIDATING: ("validate_loop", "validation_step"),
@@ -70,13 +76,19 @@ class ShardfxStrategy(DDPStrategy):
     """Shards a LightningModule by `spec`, whose patterns go by the LightningModule's names.
 
     A loader's batch is the rows of a data shard, which tensor-parallel peers and the stages of a pipeline
-    share. A checkpoint is a folder. Other arguments, such as `timeout`, are `DDPStrategy`'s.
+    share. A checkpoint is a folder, which `ModelCheckpoint` writes while training goes on unless
+    `background_saves` is False. Other arguments, such as `timeout`, are `DDPStrategy`'s.
     """
 
     strategy_name = "shardfx"
 
     def __init__(
-        self, spec: common.SpecLike, *, backend: Literal["eager", "inductor"] = "eager", **options: Any
+        self,
+        spec: common.SpecLike,
+        *,
+        backend: Literal["eager", "inductor"] = "eager",
+        background_saves: bool = True,
+        **options: Any,
     ) -> None:
         super().__init__(**options)
         if self._ddp_kwargs or self._start_method != "popen":
@@ -84,6 +96,8 @@ class ShardfxStrategy(DDPStrategy):
         self.spec, self._backend = load_spec(spec), backend
         self._compiled: tuple[pl.LightningModule, ShardedModel] | None = None
         self._callees: dict[nn.Module, str] = {}
+        self._background_saves = background_saves
+        self._background_save: checkpoints.BackgroundSave | None = None
 
     @property
     def sharded(self) -> ShardedModel:
@@ -118,15 +132,19 @@ class ShardfxStrategy(DDPStrategy):
     # The model
 
     def setup(self, trainer: pl.Trainer) -> None:
+        self._shard_module(trainer)
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+        self.setup_precision_plugin()
+
+    def _shard_module(self, trainer: pl.Trainer) -> None:
         assert self.accelerator is not None
         self.accelerator.setup(trainer)
         if self._compiled is None or self._compiled[0] is not self._module:
             self.precision_plugin.convert_module(self._module)
             self._compiled = self._module, self._compile(trainer)
+            self._base_weights = BaseWeights(self.sharded._shards)
             self.model_to_device()
-        if trainer.state.fn == TrainerFn.FITTING:
-            self.setup_optimizers(trainer)
-        self.setup_precision_plugin()
 
     def _compile(self, trainer: pl.Trainer) -> ShardedModel:
         network = _Network(self._module)
@@ -197,50 +215,94 @@ class ShardfxStrategy(DDPStrategy):
         for plugin in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             assert plugin is not None
             plugin.teardown()
+        wait_for_previous()
 
     # Checkpoints
 
-    @property
-    def restore_checkpoint_after_setup(self) -> bool:
-        return True
-
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        """Only what is not sharded, such as the state of metrics."""
-        sharded = self.sharded.state_dict()
-        return {key: value for key, value in self._module.state_dict().items() if key not in sharded}
-
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        """`save_checkpoint` saves the optimizers by their parameters' names instead."""
         return {}
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
-        # Inside the same checkpoint, so that a kill cannot leave new weights with an old step count.
-        torch.save(checkpoint, rest := io.BytesIO())
-        checkpoints.save(
-            self.broadcast(filepath),
+        # Lightning's own state goes into the same checkpoint, so a kill cannot leave it behind the weights.
+        pickled, tensors = pickling.dumps(checkpoint)
+        path, background = self.broadcast(
+            (filepath, self._background_saves and _can_finish_later(self._module.trainer, filepath))
+        )
+        self._background_save = checkpoints.save_job(
+            path,
             self.sharded,
             self.optimizers if "optimizer_states" in checkpoint else None,
-            {"lightning": base64.b64encode(rest.getvalue()).decode()},
-            frozen=not common.trains_adapters(self._module),
+            {"lightning": pickled, "tensors": tensors},
+            background=background,
+            frozen=self._base_weights.must_save,
+            extra_per_rank=False,
         )
 
+    def remove_checkpoint(self, filepath: Any) -> None:
+        """Keep an older checkpoint until the one that replaces it is complete."""
+        remove = functools.partial(super().remove_checkpoint, filepath)
+        if self._background_save:
+            self._background_save.when_committed(remove)
+        else:
+            remove()
+
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
-        """A folder is ours. A file is from another strategy, and has whole tensors."""
-        path = self.broadcast(checkpoint_path)
-        if not Path(path).is_dir():
+        """Load a folder that this strategy saved, or a file with full tensors from another strategy."""
+        wait_for_previous()
+        location = locate(checkpoint_path)
+        path, is_folder = self.broadcast(
+            (
+                os.fspath(checkpoint_path),
+                self.is_global_zero and not location.is_file() and bool(location.names()),
+            )
+        )
+        if not is_folder:
             return super().load_checkpoint(path, weights_only)
-        is_fitting = self._module.trainer.state.fn == TrainerFn.FITTING
-        extra = checkpoints.load(path, self.sharded, self.optimizers if is_fitting else None)
+        # Lightning restores the module and its callbacks before `setup`.
+        self._shard_module(self._module.trainer)
+        extra = checkpoints.load(path, self.sharded, generators=False)
         if not isinstance(extra, dict) or "lightning" not in extra:
             raise RunError(f"{path} was not saved by ShardfxStrategy. Read it with shardfx.load.")
-        rest = io.BytesIO(base64.b64decode(extra["lightning"]))
-        checkpoint: dict[str, Any] = torch.load(rest, "cpu", weights_only=weights_only is not False)
-        return checkpoint | {"sharded": True}
+        is_from_0_1 = "tensors" not in extra
+        pickled = base64.b64decode(extra["lightning"]) if is_from_0_1 else extra["lightning"]
+        checkpoint: dict[str, Any] = pickling.loads(
+            pickled, extra.get("tensors", []), weights_only is not False
+        )
+        if is_from_0_1:  # which left the sharded model's tensors out of the state dict
+            checkpoint["state_dict"] = self.sharded.state_dict() | checkpoint["state_dict"]
+        return checkpoint | {_FOLDER_KEY: path}
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        super().load_model_state_dict(checkpoint, strict and "sharded" not in checkpoint)
+        with self._base_weights.ignoring_writes() if _FOLDER_KEY in checkpoint else contextlib.nullcontext():
+            super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        if "sharded" not in checkpoint:
+        """Lightning calls this last, when callbacks have restored the optimizers' parameter groups."""
+        if _FOLDER_KEY in checkpoint:
+            job, _ = checkpoints.job_of("load", self.sharded, self.optimizers)
+            loading.load(checkpoint[_FOLDER_KEY], job, generators=True, check_frozen=False, weights=False)
+        else:
             super().load_optimizer_state_dict(checkpoint)
             for optimizer in self.optimizers:
                 common.shard_state(optimizer)
+
+
+def _can_finish_later(trainer: pl.Trainer, path: Any) -> bool:
+    """Return whether `ModelCheckpoint` is saving to `path`, and nothing will read the folder right away."""
+    callbacks: list[Any] = list(trainer.checkpoint_callbacks)
+    if trainer.state.status != TrainerStatus.RUNNING or any(
+        type(own) is not ModelCheckpoint for own in callbacks
+    ):
+        return False
+    is_own = any(path in (own.best_model_path, own.last_model_path, *own.best_k_models) for own in callbacks)
+    is_last = (
+        trainer.should_stop
+        or trainer.global_step == trainer.max_steps
+        or (trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs)
+    )
+    # Where a name can repeat, ModelCheckpoint looks at the folder to choose a new one.
+    names = {(own.dirpath, own.filename) for own in callbacks if "{step" in (own.filename or "{step}")}
+    is_linked = any(own.save_last == "link" for own in callbacks)
+    is_uploaded = any(type(logger) not in (CSVLogger, TensorBoardLogger) for logger in trainer.loggers)
+    return is_own and len(names) == len(callbacks) and not (is_last or is_linked or is_uploaded)

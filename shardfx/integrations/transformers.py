@@ -16,14 +16,18 @@ import transformers
 from accelerate.utils import convert_to_fp32
 from torch import nn
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_jit_checkpoint import JITCheckpointCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from shardfx import checkpoints
 from shardfx.compiler.capture.call import positional_names
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.spec import Spec, load_spec, parse
-from shardfx.integrations import common
+from shardfx.integrations import common, trainer_checkpoints
 from shardfx.integrations.accelerator import DataShardAccelerator
+from shardfx.integrations.base_weights import BaseWeights
 from shardfx.model import ShardedModel, compile
+from shardfx.runtime.checkpoint.background import wait_for_previous
 from shardfx.shapes.padding import UsualPad
 
 # Inside a Trainer's checkpoint: the shards of the weights and of the optimizer's state.
@@ -37,21 +41,32 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     `per_device_train_batch_size` is the rows of a data shard, which tensor-parallel peers and the stages of
     a pipeline share. For a subclass of transformers' Trainer, write `class Mine(Trainer, Theirs)`.
+
+    With `background_saves=False`, training waits until a checkpoint's shards are written, and no host memory
+    is kept for a copy of them.
     """
 
     model: Any
     optimizer: Any
 
-    def __init__(self, *args: Any, spec: common.SpecLike, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, spec: common.SpecLike, background_saves: bool = True, **kwargs: Any
+    ) -> None:
         self.spec = load_spec(spec)
         self._sharded: ShardedModel | None = None
+        self._background_saves = background_saves
+        self._background_save: checkpoints.BackgroundSave | None = None
+        self._last_checkpoint: Path | None = None
         super().__init__(*args, **kwargs)
+        if stock_callback := self.pop_callback(JITCheckpointCallback):
+            self.add_callback(trainer_checkpoints.SaveOnSigterm(stock_callback, lambda: self.sharded._world))
 
     @property
     def sharded(self) -> ShardedModel:
         """The sharded model. All ranks must ask for it together if nothing has trained or evaluated yet."""
         if not self._is_sharded():
             self._sharded = self._compile()
+            self._base_weights = BaseWeights(self._sharded._shards)
         assert self._sharded is not None
         return self._sharded
 
@@ -204,20 +219,79 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 processor.save_pretrained(folder)
             torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        folder, frozen = Path(output_dir), not common.trains_adapters(self.model)
-        checkpoints.save(folder / SHARDS_FOLDER, self.sharded, self.optimizer.optimizer, frozen=frozen)
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        resume_from_checkpoint = trainer_checkpoints.to_resume_from(
+            resume_from_checkpoint, self.args.output_dir
+        )
+        try:
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            wait_for_previous(report=False)
+
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        wait_for_previous()
+        return super()._finalize_training(*args, **kwargs)
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
+        world, limit = self.sharded._world, self.args.save_total_limit
+        with world.roll_call("saving a checkpoint"):
+            wait_for_previous()
+            # Trainer saves the last step of an epoch twice. By then, that folder may be the only checkpoint.
+            if self.args.should_save and folder != self._last_checkpoint:
+                trainer_checkpoints.mark_incomplete(folder)
+        self._background_save = None
+        # Trainer would delete older checkpoints before this one is complete.
+        self.args.save_total_limit = None
+        try:
+            super()._save_checkpoint(model, trial)
+        finally:
+            self.args.save_total_limit = limit
+        with world.roll_call("saving a checkpoint"):  # each rank has now written its generators' state
+            if self.args.should_save:
+                torch.save(self.args, folder / TRAINING_ARGS_NAME)
+        self._last_checkpoint = folder
         if self.args.should_save:
-            torch.save(self.lr_scheduler.state_dict(), folder / SCHEDULER_NAME)
+            finish = functools.partial(
+                trainer_checkpoints.finish, folder, limit, self.state.best_model_checkpoint
+            )
+            if self._background_save:
+                self._background_save.when_committed(finish)
+            else:
+                finish()
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self.args.should_save:
+            Path(checkpoint_folder, trainer_checkpoints.INCOMPLETE).unlink(missing_ok=True)
+        super()._push_from_checkpoint(checkpoint_folder)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        # The Hub's uploader and `on_save` callbacks read the checkpoint right away.
+        unchanged = transformers.TrainerCallback.on_save
+        is_read = self.args.push_to_hub or any(
+            type(callback).on_save is not unchanged for callback in self.callback_handler.callbacks
+        )
+        with self.sharded._world.roll_call("saving a checkpoint") as roll:
+            roll.note = is_read
+        self._background_save = checkpoints.save(
+            Path(output_dir, SHARDS_FOLDER),
+            self.sharded,
+            self.optimizer.optimizer,
+            background=self._background_saves and not any(roll.notes),
+            frozen=self._base_weights.must_save,
+        )
+        if self.args.should_save:
+            torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        """Weights that were saved as shards come with the optimizer's state."""
+        """Sharded weights are loaded later, together with the optimizer's state."""
         if not checkpoints.has_checkpoint(Path(resume_from_checkpoint, SHARDS_FOLDER)):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str) -> None:
         if checkpoints.has_checkpoint(shards := Path(checkpoint, SHARDS_FOLDER)):
-            checkpoints.load(shards, self.sharded, self.optimizer.optimizer)
+            # Trainer restores the generators itself, after it has skipped the batches that it has seen.
+            checkpoints.load(shards, self.sharded, self.optimizer.optimizer, generators=False)
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
@@ -225,6 +299,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _load_best_model(self) -> None:
         if checkpoints.has_checkpoint(shards := Path(self.state.best_model_checkpoint, SHARDS_FOLDER)):
-            checkpoints.load(shards, self.sharded)
+            checkpoints.load(shards, self.sharded, generators=False)
         else:
             super()._load_best_model()

@@ -1,63 +1,149 @@
-"""Has PEFT write a model's adapters, on a model in which only what it needs is whole."""
+"""Which of a model's tensors belong to PEFT adapters, and what PEFT calls them in its files."""
 
 from __future__ import annotations
 
-import contextlib
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from shardfx.runtime.checkpoint.disk import Disk
-from shardfx.runtime.checkpoint.parts import entries_of, whole_on_rank_0
+from shardfx.compiler.errors import RunError
+from shardfx.runtime.checkpoint.parts import Entry, listed
+from shardfx.runtime.checkpoint.pretrained.files import read_json
 from shardfx.runtime.checkpoint.pretrained.libraries import is_from_transformers
-from shardfx.runtime.checkpoint.save import failing_safely
-from shardfx.runtime.model.shards import Shards
+from shardfx.runtime.checkpoint.storage import Location
+
+STEM = "adapter_model"
+# These change what an adapter computes without changing the shapes of its tensors.
+_SCALING_SETTINGS = ("peft_type", "lora_alpha", "alpha", "alpha_pattern", "use_rslora")
+# The tensors that hold trained values from an adapter's folder or from a checkpoint.
+_RESTORED = WeakIdKeyDictionary()
 
 
-def has_adapters(model: Any) -> bool:
-    """From `get_peft_model`, or from transformers' `add_adapter`."""
-    wrapped = isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
-    return wrapped or (is_from_transformers(model) and getattr(model, "_hf_peft_config_loaded", False))
+def has_adapters(model: object) -> bool:
+    """Return whether the model comes from `get_peft_model`, or has had transformers' `add_adapter` called."""
+    return _is_peft_model(model) or (
+        is_from_transformers(model) and getattr(model, "_hf_peft_config_loaded", False)
+    )
 
 
-def write(folder: Path, shards: Shards, disk: Disk) -> None:
-    model: Any = shards.model
-    world = shards.world
-    entries = {entry.name: entry for entry in entries_of(shards) if not entry.is_buffer}
-    own = [name for name in entries if not model.peft_config.keys().isdisjoint(name.split("."))]
-    values = {name: whole_on_rank_0(shards, it) if name in own else it.meta for name, it in entries.items()}
-    with world.roll_call("save_safetensors") as roll:
-        if world.rank == 0:
-            with _holding(shards, values):
-                roll.note = _also_needed(model)
-    values |= {name: whole_on_rank_0(shards, entries[name]) for name in roll.notes[0]}
-    with disk.working(), failing_safely(folder.parent):
-        if world.rank == 0:
-            with _holding(shards, values):
-                model.save_pretrained(str(folder))
+def adapted_modules(model: nn.Module) -> dict[str, Any]:
+    """Return the submodules that hold adapters, by the prefix of their tensors' names."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {_prefix(path): module for path, module in modules if getattr(module, "peft_config", None)}
 
 
-def _also_needed(model: Any) -> list[str]:
-    """The base model's parameters that PEFT would save, such as resized embeddings."""
-    select, state = sys.modules["peft"].get_peft_model_state_dict, model.state_dict(keep_vars=True)
-    # Saving gives the same warnings again.
-    with warnings.catch_warnings(action="ignore"):
-        saved = [it for name in model.peft_config for it in select(model, dict(state), name).values()]
-    needed = set(map(id, saved))
-    return [name for name, it in model.named_parameters() if it.is_meta and id(it) in needed]
+def base_model_prefixes(model: nn.Module) -> dict[str, str]:
+    """Map the prefix under which each `PeftModel` holds its base model to the prefix without that wrapper."""
+    prefixes = {}
+    for prefix, module in adapted_modules(model).items():
+        if _is_peft_model(module):
+            inner = next(path for path, child in module.named_modules() if child is module.get_base_model())
+            prefixes[f"{prefix}{inner}."] = prefix
+    return prefixes
 
 
-@contextlib.contextmanager
-def _holding(shards: Shards, values: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    try:
-        for name, value in values.items():
-            shards.members[name].set(nn.Parameter(value, shards.parameters[name].requires_grad))
-        yield
-    finally:
-        for name, parameter in shards.parameters.items():
-            shards.members[name].set(parameter)
+def adapter_names(model: nn.Module, entries: Sequence[Entry]) -> set[str]:
+    """Return the names of the entries that adapters added. PEFT keeps those in dicts, by adapter name."""
+    roots = {
+        f"{prefix}{_prefix(path)}{adapter}"
+        for prefix, adapted in adapted_modules(model).items()
+        for path, module in adapted.named_modules(remove_duplicate=False)
+        if hasattr(type(module), "keys")
+        for adapter in adapted.peft_config
+    }
+    return {entry.name for entry in entries if not roots.isdisjoint(_with_ancestors(entry.name))}
+
+
+def is_copy(name: str) -> bool:
+    """Return whether a tensor is in the trainable copy that `modules_to_save` makes of a base module."""
+    return ".modules_to_save." in name
+
+
+def is_adapter_file(file: Location, given: Location, model: nn.Module) -> bool:
+    """Return whether `file`, found at the path `given`, is an adapter. Raise if the model differs from it."""
+    adapted = [module for module in adapted_modules(model).values() if has_adapters(module)]
+    if not file.name.startswith(STEM):
+        if adapted and file != given and any(name.startswith(STEM) for name in given.names()):
+            raise RunError(
+                f"{given} has both a model and an adapter. Load each by the path of its file, such as {file}."
+            )
+        return False
+    if not adapted:
+        raise RunError(
+            f"{file} is a PEFT adapter, and the model has none. Before shardfx.compile, wrap the model with "
+            "peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))."
+        )
+    if (config_file := file.parent / "adapter_config.json").is_file():
+        saved, own = read_json(config_file), adapted[0].peft_config[_active_adapter(adapted[0])].to_dict()
+        differences = [
+            f"{key} is {saved[key]} there, and {own[key]} in the model"
+            for key in _SCALING_SETTINGS
+            if key in saved and key in own and saved[key] != own[key]
+        ]
+        if differences:
+            raise RunError(
+                f"{config_file} has other settings than the model's adapter, so nothing was loaded:"
+                f"{listed(differences)}\nBuild the adapter from peft.PeftConfig.from_pretrained(folder)."
+            )
+    return True
+
+
+def saved_names(model: nn.Module, entries: Sequence[Entry]) -> dict[str, str]:
+    """Map the active adapter's entries to their names in PEFT's file, under the adapted module's path."""
+    prefix, adapted = next(pair for pair in adapted_modules(model).items() if has_adapters(pair[1]))
+    adapter = _active_adapter(adapted)
+    if adapted.peft_config[adapter].is_prompt_learning:
+        own = f"{prefix}prompt_encoder.{adapter}."
+        names = {entry.name: entry.name for entry in entries if entry.name.startswith(own)}
+        names[f"{own}embedding.weight"] = f"{prefix}prompt_embeddings"
+        copies = [entry.name for entry in entries if is_copy(entry.name)]
+        return names | {name: name.replace(f".modules_to_save.{adapter}.", ".") for name in copies}
+    metas = {entry.name: entry.meta for entry in entries}
+    state = {
+        key.removeprefix(prefix): metas[it.name]
+        for it in entries
+        for key in it.keys
+        if key.startswith(prefix)
+    }
+    keys = {
+        id(meta): key for key, meta in select(adapted, state, adapter, save_embedding_layers=False).items()
+    }
+    return {name: prefix + keys[id(meta)] for name, meta in metas.items() if id(meta) in keys}
+
+
+def select(model: Any, state: Mapping[str, torch.Tensor], adapter: str, **options: Any) -> dict[str, Any]:
+    """Return the part of a state dict that PEFT saves for an adapter, under the names in its file."""
+    with warnings.catch_warnings(action="ignore"):  # they are about saving, which repeats them
+        return dict(sys.modules["peft"].get_peft_model_state_dict(model, dict(state), adapter, **options))
+
+
+def mark_restored(tensors: Iterable[torch.Tensor]) -> None:
+    _RESTORED.update(dict.fromkeys(tensors))
+
+
+def without_restored(entries: Sequence[Entry], model: nn.Module) -> list[Entry]:
+    """Keep a base model's weights from replacing a trained head or embeddings that were loaded first."""
+    is_base_model = adapted_modules(model) and all(map(is_copy, adapter_names(model, entries)))
+    return [entry for entry in entries if not (is_base_model and entry.tensor in _RESTORED)]
+
+
+def _is_peft_model(model: object) -> bool:
+    return isinstance(model, getattr(sys.modules.get("peft"), "PeftModel", ()))
+
+
+def _active_adapter(model: Any) -> str:
+    active = model.active_adapters
+    return str((active() if callable(active) else active)[0])
+
+
+def _prefix(path: str) -> str:
+    return f"{path}." if path else ""
+
+
+def _with_ancestors(name: str) -> list[str]:
+    return [name, *(name[:at] for at, letter in enumerate(name) if letter == ".")]

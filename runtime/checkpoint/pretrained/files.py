@@ -1,18 +1,22 @@
-"""The tensors of a safetensors file or a Hugging Face model folder, read only as far as they are needed."""
+"""Finds the tensors in a weights file or a Hugging Face model folder, and reads parts of them."""
 
 from __future__ import annotations
 
-import contextlib
+import fnmatch
+import functools
+import io
 import json
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 
 from shardfx.compiler.errors import RunError
 from shardfx.runtime.checkpoint.parts import Part, Region, blocks
+from shardfx.runtime.checkpoint.storage import LocalPath, Location
 
 DTYPES = {
     "BOOL": torch.bool,
@@ -24,97 +28,185 @@ DTYPES = {
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
 }
+# The key of config.json by which transformers takes its weights from a file with another name.
+WEIGHTS_KEY = "transformers_weights"
+
+_LFS_POINTER = b"version https://git-lfs"
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+# A folder may hold the same weights in several forms. The first pattern that matches is used.
+_MAIN_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "adapter_model.safetensors",
+    "*.safetensors.index*.json",
+    "*.safetensors",
+    "*model.bin.index*.json",
+    "*model*.bin",
+)
 
 
 class StoredTensor(Protocol):
     @property
     def meta(self) -> torch.Tensor:
-        """The whole tensor's shape and dtype."""
+        """A tensor on the meta device with the full tensor's shape and dtype."""
 
     def read(self, part: Part) -> Iterator[tuple[Region, torch.Tensor]]:
-        """The values of the part's region, block by block."""
+        """Yield the values of the part's region, block by block."""
 
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor as it lies in a file."""
+    """A tensor in a file."""
 
-    file: Path
+    file: Location
     key: str
     meta: torch.Tensor
+    rows: Callable[[slice], torch.Tensor]  # reads a range of dim 0, or all of a 0-d tensor
 
     def read(self, part: Part) -> Iterator[tuple[Region, torch.Tensor]]:
-        # The file is mapped anew for each block, since its pages count as this rank's memory until then.
         for block in blocks(part):
-            with _opened(self.file) as tensors:
-                yield block, tensors.get_slice(self.key)[block] if block else tensors.get_tensor(self.key)
+            yield block, self.rows(block[0])[(slice(None), *block[1:])] if block else self.whole()
 
     def whole(self) -> torch.Tensor:
-        with _opened(self.file) as tensors:
-            values: torch.Tensor = tensors.get_tensor(self.key)
-            return values
+        return self.rows(slice(0, len(self.meta) if self.meta.dim() else 1))
 
 
-def stored_in(path: Path) -> dict[str, Stored]:
-    found: dict[str, Stored] = {}
-    for file in _files(path):
-        with _opened(file) as tensors:
-            for key in tensors.keys():  # noqa: SIM118 (it is no dict)
-                if key in found:
-                    raise RunError(f"{key} is in both {found[key].file} and {file}. Pass one of the files.")
-                header = tensors.get_slice(key)
-                # What is packed in a type that torch lacks is bytes, which no floating-point tensor accepts.
-                dtype = DTYPES.get(header.get_dtype(), torch.uint8)
-                found[key] = Stored(file, key, torch.empty(header.get_shape(), dtype=dtype, device="meta"))
-    return found
-
-
-def _files(path: Path) -> list[Path]:
-    if not path.exists():
+def main_file(path: Location) -> Location:
+    """Return `path` if it is a file, and otherwise the weights file or index that the folder has."""
+    if path.is_file():
+        return path
+    # Hidden files include the ._NAME companions that macOS adds to archives and shared drives.
+    names = sorted(name for name in path.names() if not name.startswith("."))
+    if not names and path.name not in path.parent.names():
         raise RunError(
             f"There is no file or folder {path}. For a model on the Hugging Face Hub, pass the folder that "
-            "huggingface_hub.snapshot_download gives."
+            "huggingface_hub.snapshot_download returns."
         )
-    if path.is_dir():
-        path = _main_file(path)
-    if path.suffix != ".json":
-        return [path]
-    try:
-        names = json.loads(path.read_bytes())["weight_map"].values()
-        return [path.parent / name for name in sorted(set(names))]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-        raise RunError(f"{path} is no readable index with a weight_map: {error!r}. Copy it again.") from error
-
-
-def _main_file(folder: Path) -> Path:
-    # A folder may hold the same weights in several forms.
-    for pattern in (
-        "model.safetensors",
-        "model.safetensors.index.json",
-        "*.safetensors.index*.json",
-        "*.safetensors",
-    ):
-        match sorted(folder.glob(pattern)):
-            case [file]:
-                return file
-            case [_, *_] as files:
-                names = ", ".join(file.name for file in files)
-                raise RunError(f"{folder} has several sets of weights: {names}. Pass the path of one.")
+    if "config.json" in names and WEIGHTS_KEY.encode() in (path / "config.json").read():
+        return path / str(read_json(path / "config.json")[WEIGHTS_KEY])
+    for pattern in _MAIN_FILES:
+        matches = fnmatch.filter(names, pattern)
+        if any(re.search(r"-\d+-of-\d+\.", name) for name in matches):
+            raise RunError(
+                f"{path} has {matches[0]}, but not the .index.json file that goes with it. Copy that too."
+            )
+        if len(matches) > 1:
+            raise RunError(f"{path} has several sets of weights: {', '.join(matches)}. Pass the path of one.")
+        if matches:
+            return path / matches[0]
     raise RunError(
-        f"{folder} has no .safetensors file. Convert other weights with save_pretrained, and read a "
-        "checkpoint of shardfx.save with shardfx.load."
+        f"{path} has no .safetensors file and no pytorch_model.bin. For weights under another name, pass the "
+        "file's path. For a checkpoint of shardfx.save, call shardfx.load."
     )
 
 
-@contextlib.contextmanager
-def _opened(file: Path) -> Iterator[Any]:
+def stored_in(main: Location) -> dict[str, Stored]:
+    """Return the tensors of a weights file, or of all files that an index lists."""
+    tensors: dict[str, Stored] = {}
+    for file in _listed_files(main) if main.name.endswith(".json") else [main]:
+        try:
+            start = file.read(0, 64)
+            _refuse_lfs_pointer(file, start)
+            is_pickle = file.name.endswith(_PICKLE_SUFFIXES) and start[8:9] != b"{"
+            in_file = _in_pickle(file) if is_pickle else _in_safetensors(file, start)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise RunError(f"Cannot read {file}: {error}. Download or copy it again.") from error
+        for tensor in in_file:
+            if tensors.setdefault(tensor.key, tensor) is not tensor:
+                raise RunError(
+                    f"{tensor.key} is in both {tensors[tensor.key].file} and {file}. Pass one of them."
+                )
+    return tensors
+
+
+def read_json(file: Location) -> Any:
+    data = file.read()
+    _refuse_lfs_pointer(file, data)
     try:
-        import safetensors
-    except ImportError:
-        raise RunError("load_safetensors needs the safetensors package: pip install safetensors") from None
+        return json.loads(data)
+    except ValueError as error:
+        raise RunError(f"{file} is not valid JSON: {error}. Download or copy it again.") from error
+
+
+def _listed_files(index: Location) -> list[Location]:
     try:
-        opened = safetensors.safe_open(file, framework="pt")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise RunError(f"Cannot read {file} as safetensors: {error}. Download or copy it again.") from error
-    with opened as tensors:
-        yield tensors
+        return [index.parent / name for name in sorted(set(read_json(index)["weight_map"].values()))]
+    except (LookupError, TypeError, AttributeError) as error:
+        raise RunError(
+            f"{index} is not an index of weights: it has no weight_map. Pass its folder."
+        ) from error
+
+
+def _refuse_lfs_pointer(file: Location, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise RunError(
+            f"{file} is a Git LFS pointer, and not the file itself. Run `git lfs pull` in that repository, "
+            "or download the model with huggingface_hub.snapshot_download."
+        )
+
+
+def _in_safetensors(file: Location, start: bytes) -> list[Stored]:
+    """Parse the header. The safetensors package can neither read URLs nor open a file in constant time."""
+    header_bytes, file_bytes = int.from_bytes(start[:8], "little"), file.size() or 0
+    if start[8:9] != b"{" or 8 + header_bytes > file_bytes:
+        raise ValueError("it is truncated, or not a safetensors file")
+    header = json.loads(file.read(8, header_bytes))
+    header.pop("__metadata__", None)
+    tensors = []
+    for key, fields in header.items():
+        first, end = (8 + header_bytes + offset for offset in fields["data_offsets"])
+        # A packed type that torch lacks counts as bytes, which no floating-point parameter accepts.
+        dtype, shape = (
+            (DTYPES[fields["dtype"]], fields["shape"])
+            if fields["dtype"] in DTYPES
+            else (torch.uint8, [end - first])
+        )
+        meta = torch.empty(shape, dtype=dtype, device="meta")
+        if end > file_bytes or end - first != meta.nbytes:
+            raise ValueError(f"it is truncated or corrupted at {key}")
+        tensors.append(Stored(file, key, meta, _row_reader(file, first, meta)))
+    return tensors
+
+
+def _row_reader(file: Location, offset: int, meta: torch.Tensor) -> Callable[[slice], torch.Tensor]:
+    row_bytes = math.prod(meta.shape[1:]) * meta.itemsize
+
+    def read(rows: slice) -> torch.Tensor:
+        if not meta.numel():
+            return torch.empty_like(meta, device="cpu")
+        count = rows.stop - rows.start
+        data = bytearray(file.read(offset + rows.start * row_bytes, count * row_bytes))
+        return torch.frombuffer(data, dtype=meta.dtype).view((count, *meta.shape[1:]) if meta.dim() else ())
+
+    return read
+
+
+def _in_pickle(file: Location) -> list[Stored]:
+    """Read a state dict that `torch.save` wrote, without running any code from the file."""
+    # Only torch's zip format can be memory-mapped.
+    is_mapped = isinstance(file, LocalPath) and file.read(0, 2) == b"PK"
+    try:
+        source = file.text if is_mapped else io.BytesIO(file.read())
+        state = torch.load(source, map_location="cpu", weights_only=True, mmap=is_mapped)
+    except Exception as error:
+        raise RunError(
+            f"Cannot read {file}: it is damaged, or holds objects other than tensors "
+            f"({type(error).__name__}). Download it again, or load it with torch.load and save only the "
+            "state dict."
+        ) from error
+    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+        raise RunError(
+            f"{file} is not a state dict of tensors. Load it with torch.load, and save only the weights."
+        )
+    return [
+        Stored(file, key, value.to("meta"), functools.partial(_rows_of, value))
+        for key, value in state.items()
+    ]
+
+
+def _rows_of(tensor: torch.Tensor, rows: slice) -> torch.Tensor:
+    return tensor.detach()[rows] if tensor.dim() else tensor.detach()

@@ -1,6 +1,6 @@
-"""What `from_pretrained` of transformers and of diffusers expects in a folder.
+"""The conventions of `from_pretrained` and `save_pretrained` in transformers and diffusers.
 
-A model from neither is written as its state dict, and never leads to an import of them.
+Any other model is written as its state dict, and does not cause these libraries to be imported.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Conversion:
-    """Makes some tensors of the files from some of the model's, which must be whole at the same time."""
+    """Computes tensors for the files from the model's tensors `keys`, which must be gathered together."""
 
     keys: tuple[str, ...]
     made: Tensors  # on the meta device
@@ -43,8 +43,18 @@ def write_config(model: Any, folder: Path) -> None:
         model.save_config(folder)
 
 
+def ignored_on_load(model: torch.nn.Module) -> set[str]:
+    """Return patterns for the tensors in old files that the model's library declares it no longer needs."""
+    patterns: set[str] = set()
+    for module in model.modules():
+        if is_from_transformers(module) or _is_from_diffusers(module):
+            patterns.update(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
+            patterns.update((r"rotary_emb\.inv_freq$", r"position_ids$", r"\.masked_bias$"))
+    return patterns
+
+
 def keys_on_disk(entry: Entry, model: Any) -> list[str]:
-    """A tied tensor is written under each of its names, but for those that transformers ties again."""
+    """Return the names to write a tensor under: all its keys, except those that transformers ties again."""
     if not is_from_transformers(model):
         return list(entry.keys)
     ties, ignored = getattr(model, "all_tied_weights_keys", {}), model._keys_to_ignore_on_save or ()
@@ -52,22 +62,27 @@ def keys_on_disk(entry: Entry, model: Any) -> list[str]:
 
 
 def conversions(model: Any, metas: Mapping[str, torch.Tensor]) -> list[Conversion]:
-    """From the model's tensors to the names and layouts in which its family was published."""
+    """Plan the conversion of the model's tensors to the names and layouts of its published files."""
     loading = sys.modules.get("transformers.core_model_loading") if is_from_transformers(model) else None
     revert: Any = functools.partial(loading.revert_weight_conversion, model) if loading else dict
     planned = revert(dict(metas))
     new_names = {id(meta): name for name, meta in planned.items()}
-    found, by_block = [], dict[str, Tensors]()
+    planned_conversions = []
+    by_block: dict[str, Tensors] = {}
     for key, meta in metas.items():
         if name := new_names.get(id(meta)):
-            found.append(Conversion((key,), {name: meta}, functools.partial(_renamed, name)))
+            planned_conversions.append(Conversion((key,), {name: meta}, functools.partial(_renamed, name)))
         else:
-            # What is fused, such as q, k and v, lies in sibling modules.
+            # Tensors that are fused, such as q, k and v, are in sibling modules.
             by_block.setdefault(key.rsplit(".", 2)[0], {})[key] = meta
-    found += [Conversion(tuple(group), revert(dict(group)), revert) for group in by_block.values()]
-    shapes = {name: meta.shape for conversion in found for name, meta in conversion.made.items()}
+    planned_conversions += [
+        Conversion(tuple(group), revert(dict(group)), revert) for group in by_block.values()
+    ]
+    shapes = {
+        name: meta.shape for conversion in planned_conversions for name, meta in conversion.made.items()
+    }
     assert shapes == {name: meta.shape for name, meta in planned.items()}
-    return found
+    return planned_conversions
 
 
 def _renamed(name: str, tensors: Tensors) -> Tensors:

@@ -1,158 +1,171 @@
-"""Writes a sharded model as safetensors. Rank 0 gathers a tensor, writes it and drops it.
-
-All files are written in a hidden folder, and moved into place at the end, the one that readers open last.
-"""
+"""Exports a sharded model as a Hugging Face folder. Rank 0 gathers, writes and drops one tensor at a time."""
 
 from __future__ import annotations
 
 import contextlib
-import copy
-import json
 import os
-import re
-import shutil
-import uuid
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from shardfx.compiler.errors import RunError
 from shardfx.runtime.checkpoint.disk import Disk
-from shardfx.runtime.checkpoint.folder import durable, sync
-from shardfx.runtime.checkpoint.parts import entries_of, stateful_modules, whole_on_rank_0
+from shardfx.runtime.checkpoint.parts import Entry, entries_of, other_state, part_of
 from shardfx.runtime.checkpoint.pretrained import adapters, libraries
-from shardfx.runtime.checkpoint.pretrained.writer import Writer
-from shardfx.runtime.checkpoint.save import failing_safely
+from shardfx.runtime.checkpoint.pretrained.publish import Staging
+from shardfx.runtime.checkpoint.pretrained.writer import Writer, split_into_files
+from shardfx.runtime.checkpoint.storage import LocalPath, Location
 from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.model.gather import assemble
 from shardfx.runtime.model.members import parameters_of
 from shardfx.runtime.model.shards import Shards
 
-_STAGING = ".shardfx-partial-"
 
-
-def save_safetensors(path: Path, shards: Shards, module: str, max_file_bytes: int) -> None:
+def save_safetensors(path: Location, shards: Shards, module: str, max_file_bytes: int) -> None:
     world = shards.world
     with world.roll_call("save_safetensors") as roll:
         shards.check_before_saving(roll)
         if not isinstance(max_file_bytes, int) or max_file_bytes < 1:
             raise RunError(f"max_file_bytes must be a positive int, not {max_file_bytes!r}.")
+        modules = dict(shards.model.named_modules(remove_duplicate=False))
+        if module not in modules:
+            children = ", ".join(dict(shards.model.named_children()))
+            raise RunError(f"The model has no submodule {module}. It has {children}.")
+        advice = "Pass the same arguments on every rank."
         roll.facts.append(
-            Facts(
-                "would save different things", "Pass the same on all.", {"path": str(path), "module": module}
-            )
+            Facts("would save different things", advice, {"folder": path.name, "module": module})
         )
-        shards = _of_submodule(shards, module) if module else shards
-    disk, staging = Disk(world, "save_safetensors", path), path / f"{_STAGING}{uuid.uuid4().hex[:12]}"
-    is_new = False
-    try:
-        with disk.working(), failing_safely(path):
+    model, disk = modules[module], Disk(world, "save_safetensors", path)
+    with contextlib.ExitStack() as on_failure:
+        staging = None
+        with disk.working():
             if world.rank == 0:
-                is_new = not path.exists()
-                for leftover in path.glob(f"{_STAGING}*"):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                staging.mkdir(parents=True)
-        if adapters.has_adapters(shards.model):
-            stem = "adapter_model"
-            adapters.write(staging, shards, disk)
+                if isinstance(path, LocalPath) and not os.path.exists(path.text):
+                    on_failure.callback(_ignoring_os_errors, Path(path.text).rmdir)
+                stem = adapters.STEM if adapters.has_adapters(model) else libraries.file_stem(model)
+                staging = Staging(path, stem, disk.progress)
+                on_failure.callback(staging.clean_up)
+        if adapters.has_adapters(model):
+            _write_adapters(staging, model, shards, disk)
+            weight_map, total_bytes = dict[str, str](), 0
         else:
-            stem = libraries.file_stem(shards.model)
-            _write_model(staging, stem, shards, max_file_bytes, disk)
-        with disk.working(), failing_safely(path):
-            if world.rank == 0:
-                _publish(staging, path, stem, disk)
+            weight_map, total_bytes = _write_model(staging, model, shards, max_file_bytes, disk)
+        # From here on, the hidden files may be the only complete copy. The next export cleans up.
+        on_failure.pop_all()
+    with disk.working():
+        if staging:
+            staging.publish(
+                weight_map, total_bytes, libraries.is_from_transformers(model) and bool(weight_map)
+            )
+
+
+def gather_on_rank_0(shards: Shards, entry: Entry) -> torch.Tensor:
+    """Return the full tensor in host memory on rank 0, and a meta tensor elsewhere. All ranks must call."""
+    if entry.is_buffer:
+        return entry.meta if shards.world.rank else entry.tensor.detach().cpu()
+    with shards.world.guard(f"gathering {entry.name}"):
+        full = assemble(shards, entry.tensor.sharding.name, entry.part.local, 0)  # type: ignore[attr-defined]
+    return entry.meta if full is None else full
+
+
+def _write_model(
+    staging: Staging | None, model: nn.Module, shards: Shards, max_file_bytes: int, disk: Disk
+) -> tuple[dict[str, str], int]:
+    """Write the config and the weights. Return the file that holds each tensor, and their total size."""
+    with contextlib.ExitStack() as stack:
+        with disk.working():
+            own_entries = entries_of(model, shards.world)
+            others = {
+                key: value for key, value in other_state(model, own_entries).items() if value is not None
+            }
+            for key, value in others.items():
+                if not isinstance(value, torch.Tensor):
+                    raise RunError(
+                        f"{key} is not a tensor, so safetensors cannot store it. Use shardfx.save."
+                    )
+                own_entries.append(Entry(key, (key,), value, part_of(value, shards.world), True))
+            entries = {key: entry for entry in own_entries for key in libraries.keys_on_disk(entry, model)}
+            if not entries:
+                raise RunError("The module has no parameters or buffers to export.")
+            groups = libraries.conversions(model, {key: entry.meta for key, entry in entries.items()})
+            # The widest dtypes come first, so that every tensor is aligned in its file.
+            groups.sort(key=lambda group: -min((meta.itemsize for meta in group.made.values()), default=0))
+            metas = {name: meta for group in groups for name, meta in group.made.items()}
+            weight_map = split_into_files(metas, libraries.file_stem(model), max_file_bytes)
+            if staging:
+                _stage_output(staging, lambda folder: libraries.write_config(model, folder))
+                files: dict[Location, dict[str, torch.Tensor]] = {}
+                for name, meta in metas.items():
+                    files.setdefault(staging.file(weight_map[name]), {})[name] = meta
+                writer = Writer(files, disk.progress)
+                stack.callback(_ignoring_os_errors, writer.close)
+        for group in groups:
+            gathered = {key: gather_on_rank_0(shards, entries[key]) for key in group.keys}
+            with disk.working():
+                if staging:
+                    gathered = group.convert(gathered)
+                    for name in group.made:
+                        writer.write(name, gathered[name])
+            del gathered
+    return weight_map, sum(meta.nbytes for meta in metas.values())
+
+
+def _write_adapters(staging: Staging | None, model: Any, shards: Shards, disk: Disk) -> None:
+    """Have PEFT save the adapters, from a model in which only the tensors that it saves are gathered."""
+    entries = {entry.name: entry for entry in entries_of(model, shards.world) if not entry.is_buffer}
+    added = adapters.adapter_names(model, list(entries.values()))
+    values = {
+        name: gather_on_rank_0(shards, entry) if name in added else entry.meta
+        for name, entry in entries.items()
+    }
+    with shards.world.roll_call("save_safetensors") as roll:
+        if staging:
+            with _holding(model, values):
+                state = model.state_dict(keep_vars=True)
+                saved = [
+                    tensor
+                    for name in model.peft_config
+                    for tensor in adapters.select(model, state, name).values()
+                ]
+                saved_ids = set(map(id, saved))
+                # PEFT also saves some weights of the base model, such as resized embeddings.
+                roll.note = [
+                    name for name, own in model.named_parameters() if own.is_meta and id(own) in saved_ids
+                ]
+    values |= {name: gather_on_rank_0(shards, entries[name]) for name in roll.notes[0]}
+    with disk.working():
+        if staging:
+            with _holding(model, values):
+                _stage_output(staging, lambda folder: model.save_pretrained(str(folder)))
+
+
+def _stage_output(staging: Staging, write: Callable[[Path], object]) -> None:
+    """Let a library write to a local folder, and add the files to the export."""
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder))
+        for file in sorted(Path(folder).rglob("*")):
+            if file.is_file():
+                staging.add(file.relative_to(folder).as_posix(), file.read_bytes())
+
+
+@contextlib.contextmanager
+def _holding(model: nn.Module, values: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """Temporarily replace the model's sharded parameters with plain tensors."""
+    members = parameters_of(model)
+    originals = {name: member.get() for name, member in members.items()}
+    try:
+        for name, value in values.items():
+            members[name].set(nn.Parameter(value, originals[name].requires_grad))
+        yield
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        if is_new:
-            # Only an empty folder goes, so only after a failure.
-            with contextlib.suppress(OSError):
-                path.rmdir()
+        for name, parameter in originals.items():
+            members[name].set(parameter)
 
 
-def _of_submodule(shards: Shards, name: str) -> Shards:
-    """The same shards, under the submodule's own names."""
-    modules = dict(shards.model.named_modules(remove_duplicate=False))
-    if name not in modules:
-        raise RunError(
-            f"The model has no submodule {name}. It has {', '.join(dict(shards.model.named_children()))}."
-        )
-    part, firsts = copy.copy(shards), {id(it): first for first, it in shards.parameters.items()}
-    part.model, part.members = modules[name], parameters_of(modules[name])
-    before = {key: firsts[id(member.get())] for key, member in part.members.items()}
-    part.parameters = {key: shards.parameters[first] for key, first in before.items()}
-    part.storage = {key: shards.storage[first] for key, first in before.items()}
-    part.regions = {key: shards.regions[first] for key, first in before.items()}
-    return part
-
-
-def split_into_files(sizes: Mapping[str, int], limit_bytes: int) -> list[list[str]]:
-    files: list[list[str]] = [[]]
-    used = 0
-    for name, size in sizes.items():
-        if files[-1] and used + size > limit_bytes:
-            files.append([])
-            used = 0
-        files[-1].append(name)
-        used += size
-    return files
-
-
-def _write_model(staging: Path, stem: str, shards: Shards, max_file_bytes: int, disk: Disk) -> None:
-    model, writes = shards.model, shards.world.rank == 0
-    with disk.working(), failing_safely(staging.parent):
-        if stateful := [
-            key for key, it in stateful_modules(shards).items() if it.get_extra_state() is not None
-        ]:
-            raise RunError(f"safetensors has no place for {stateful[0]}. Save this model with shardfx.save.")
-        entries = {key: entry for entry in entries_of(shards) for key in libraries.keys_on_disk(entry, model)}
-        groups = libraries.conversions(model, {key: entry.meta for key, entry in entries.items()})
-        if writes:
-            libraries.write_config(model, staging)
-            planned = {name: meta for group in groups for name, meta in group.made.items()}
-            writers = _start_files(staging, stem, planned, max_file_bytes)
-    for group in groups:
-        wholes = {key: whole_on_rank_0(shards, entries[key]) for key in group.keys}
-        with disk.working(), failing_safely(staging.parent):
-            if writes:
-                for name in (made := group.convert(wholes)):
-                    writers[name].write(name, made[name], disk)
-                del made
-        del wholes
-
-
-def _start_files(
-    staging: Path, stem: str, planned: Mapping[str, torch.Tensor], max_file_bytes: int
-) -> dict[str, Writer]:
-    """The file that each tensor goes into."""
-    sizes = {name: meta.nbytes for name, meta in planned.items()}
-    files, writers = split_into_files(sizes, max_file_bytes), dict[str, Writer]()
-    for number, names in enumerate(files, 1):
-        part = f"-{number:05}-of-{len(files):05}" if len(files) > 1 else ""
-        writer = Writer(staging / f"{stem}{part}.safetensors", {name: planned[name] for name in names})
-        writers |= dict.fromkeys(names, writer)
-    if len(files) > 1:
-        places = {name: writer.file.name for name, writer in writers.items()}
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": places}
-        (staging / f"{stem}.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
-    return writers
-
-
-def _publish(staging: Path, path: Path, stem: str, disk: Disk) -> None:
-    """A reader finds the old weights, the new ones or, for a moment, none. It never finds a mixture."""
-    mains = {f"{stem}.safetensors", f"{stem}.safetensors.index.json"}
-    names = [file.relative_to(staging) for file in staging.rglob("*") if file.is_file()]
-    for name in names:
-        with durable(staging / name, "r+b"):
-            disk.progress()
-    parts = re.compile(rf"{stem}-\d{{5}}-of-\d{{5}}\.safetensors")
-    stale = [file for file in path.iterdir() if parts.fullmatch(file.name) and Path(file.name) not in names]
-    for main in mains:
-        # A single file is replaced in one step.
-        if main.endswith(".json") or Path(main) not in names:
-            (path / main).unlink(missing_ok=True)
-    for name in sorted(names, key=lambda name: name.name in mains):
-        (path / name).parent.mkdir(parents=True, exist_ok=True)
-        os.replace(staging / name, path / name)
-    sync(path)
-    for file in stale:
-        file.unlink()
+def _ignoring_os_errors(action: Callable[[], object]) -> None:
+    with contextlib.suppress(OSError):
+        action()

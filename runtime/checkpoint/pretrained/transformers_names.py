@@ -1,7 +1,7 @@
-"""Applies the table that transformers keeps between the tensors in its files and those in its models.
+"""Applies transformers' table of conversions from the tensors in published files to those in its models.
 
-Its files keep the layout that they were published in, while its modules get renamed and fused. A model that
-is not from transformers has no such table, and never leads to an import of it.
+Published files keep their original layout, while transformers renames and fuses modules. Other models have no
+such table, and do not cause transformers to be imported.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from shardfx.runtime.checkpoint.pretrained.libraries import is_from_transformers
 
 @dataclass(frozen=True)
 class _Recipe:
-    """Makes some of a model's tensors from some of a file's, as by stacking experts."""
+    """Computes model tensors from tensors in the files, for example by stacking experts."""
 
     converter: Any
     model: Any
@@ -51,8 +51,10 @@ class _Converted:
             yield from ((block, whole[block]) for block in wanted)
 
 
-def as_in_model(stored: Mapping[str, Stored], model: nn.Module) -> dict[str, StoredTensor]:
-    """The file's tensors under the names and in the shapes that the model's code has today."""
+def as_in_model(
+    stored: Mapping[str, Stored], model: nn.Module, unwrapped: Callable[[str], str]
+) -> dict[str, StoredTensor]:
+    """Return the stored tensors with the names and shapes that they have in the unwrapped model."""
     pretrained: Any = next(filter(is_from_transformers, model.modules()), None)
     # Before version 5 there is no table.
     loading = sys.modules.get("transformers.core_model_loading")
@@ -63,15 +65,19 @@ def as_in_model(stored: Mapping[str, Stored], model: nn.Module) -> dict[str, Sto
     )
     renamings = [row for row in table if isinstance(row, loading.WeightRenaming)]
     converters = [row for row in table if isinstance(row, loading.WeightConverter)]
-    state, prefix = pretrained.state_dict(keep_vars=True), pretrained.base_model_prefix
+    state = {unwrapped(key): value for key, value in pretrained.state_dict(keep_vars=True).items()}
+    prefix = pretrained.base_model_prefix
     sources: dict[str, StoredTensor] = {}
     recipes: dict[str, _Recipe] = {}
-    for key in sorted(stored, key=loading.dot_natural_key):
-        name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+    ordered = sorted(stored, key=loading.dot_natural_key)
+    renamed = {key: loading.rename_source_key(key, renamings, converters, prefix, state) for key in ordered}
+    unchanged = {key for key, (name, _) in renamed.items() if name == key}
+    for key, (name, pattern) in renamed.items():
         if name not in state:
             sources[key] = stored[key]
         elif pattern is None:
-            sources[name] = stored[key]
+            # If the files have a tensor under both an old and a new name, the old one is reported as unused.
+            sources[key if name in sources or name in unchanged else name] = stored[key]
         else:
             converter = next(row for row in converters if pattern in row.source_patterns)
             recipe = recipes.setdefault(name, _Recipe(converter, pretrained, name, []))

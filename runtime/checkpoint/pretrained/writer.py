@@ -1,47 +1,76 @@
-"""Fills a safetensors file a tensor at a time. The library's own writer needs all of them at once."""
+"""Writes safetensors files one tensor at a time. The safetensors package needs all tensors at once."""
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Mapping
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from shardfx.compiler.errors import RunError
-from shardfx.runtime.checkpoint.disk import Disk
 from shardfx.runtime.checkpoint.parts import BLOCK_BYTES
 from shardfx.runtime.checkpoint.pretrained.files import DTYPES
+from shardfx.runtime.checkpoint.storage import Location
 from shardfx.runtime.transport.base import as_bytes
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
+def split_into_files(metas: Mapping[str, torch.Tensor], stem: str, limit_bytes: int) -> dict[str, str]:
+    """Return the name of the file for each tensor, filling the files in order."""
+    numbers: dict[str, int] = {}
+    number, used = 1, 0
+    for name, meta in metas.items():
+        if numbers and used + meta.nbytes > limit_bytes:
+            number, used = number + 1, 0
+        numbers[name] = number
+        used += meta.nbytes
+    suffixes = {own: f"-{own:05}-of-{number:05}" if number > 1 else "" for own in numbers.values()}
+    return {name: f"{stem}{suffixes[own]}.safetensors" for name, own in numbers.items()}
+
+
 class Writer:
-    """The file is the length of a JSON header in 8 bytes, that header, and the tensors' bytes."""
+    """Writes the planned tensors in order. Each file is opened once, and closed after its last tensor."""
 
-    def __init__(self, file: Path, planned: Mapping[str, torch.Tensor]) -> None:
-        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-        end = 0
-        # The widest types first, so that every tensor is aligned.
-        for name, meta in sorted(planned.items(), key=lambda it: -it[1].itemsize):
-            if meta.dtype not in _NAMES:
-                raise RunError(f"safetensors has no {meta.dtype}, as {name} is. Use shardfx.save.")
-            start, end = end, end + meta.nbytes
-            header[name] = {"dtype": _NAMES[meta.dtype], "shape": meta.shape, "data_offsets": [start, end]}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        file.write_bytes(len(text).to_bytes(8, "little") + text)
-        self.file, self._header, self._data_start = file, header, 8 + len(text)
+    def __init__(
+        self, files: Mapping[Location, Mapping[str, torch.Tensor]], progress: Callable[[], None]
+    ) -> None:
+        self._headers = {file: _header(metas) for file, metas in files.items()}
+        self._plan = deque(
+            (file, name, meta) for file, metas in files.items() for name, meta in metas.items()
+        )
+        self._open_file, self._progress = contextlib.ExitStack(), progress
 
-    def write(self, name: str, tensor: torch.Tensor, disk: Disk) -> None:
-        place = self._header[name]
-        assert (_NAMES[tensor.dtype], tensor.shape) == (place["dtype"], place["shape"]), name
-        with self.file.open("r+b") as stream:
-            stream.seek(self._data_start + place["data_offsets"][0])
-            for block in as_bytes(tensor.contiguous()).split(BLOCK_BYTES) if tensor.numel() else ():
-                memory = bytearray(block.numel())
-                torch.frombuffer(memory, dtype=torch.uint8).copy_(block)
-                stream.write(memory)
-                disk.progress()
+    def write(self, name: str, tensor: torch.Tensor) -> None:
+        file, planned_name, meta = self._plan.popleft()
+        assert (name, tensor.dtype, tensor.shape) == (planned_name, meta.dtype, meta.shape), name
+        if file in self._headers:
+            self._stream = self._open_file.enter_context(file.create())
+            self._stream.write(self._headers.pop(file))
+        for block in as_bytes(tensor.contiguous()).split(BLOCK_BYTES) if tensor.numel() else ():
+            memory = bytearray(block.numel())
+            torch.frombuffer(memory, dtype=torch.uint8).copy_(block)
+            self._stream.write(memory)
+            self._progress()
+        if not self._plan or self._plan[0][0] != file:
+            self.close()
+
+    def close(self) -> None:
+        self._open_file.close()
+
+
+def _header(metas: Mapping[str, torch.Tensor]) -> bytes:
+    """Return the length of the JSON header in 8 bytes, and then that header."""
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, meta in metas.items():
+        if meta.dtype not in _NAMES:
+            raise RunError(f"{name} is {meta.dtype}, which safetensors cannot store. Use shardfx.save.")
+        start, end = end, end + meta.nbytes
+        header[name] = {"dtype": _NAMES[meta.dtype], "shape": meta.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text

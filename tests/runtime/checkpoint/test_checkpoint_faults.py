@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardfx
-from shardfx.runtime.checkpoint import index
-from shardfx.runtime.checkpoint import save as saving
+from shardfx.runtime.checkpoint import index, storage
+from shardfx.runtime.checkpoint import write as saving
 from tests.support import ranks
 from tests.support.models import Mlp
 from tests.support.training import FSDP, Run, adamw, assert_same, disk_full_after, refusal
@@ -56,7 +57,7 @@ def load_and_save_again(path):
         pytest.param(1, "_compact", 3, 1, id="within its data"),
         pytest.param(0, "_merge", 1, 1, id="after all data"),
         pytest.param(0, "replace", 1, 1, id="before the commit"),
-        pytest.param(0, "unlink", 2, 2, id="while deleting the old files"),
+        pytest.param(0, "unlink", 3, 2, id="while deleting the old files"),
     ],
 )
 def test_a_kill_during_a_save_leaves_a_whole_checkpoint(victim, name, call, survivor, tmp_path):
@@ -74,7 +75,7 @@ def save(path):
 
 
 def test_a_kill_during_the_first_save_leaves_no_folder_to_resume_from(tmp_path):
-    outcomes = ranks.launch(2, save_and_die, tmp_path / "first", 0, "replace", 2, earlier=False)
+    outcomes = ranks.launch(2, save_and_die, tmp_path / "first", 0, "replace", 3, earlier=False)
     assert outcomes[0].exit_code == -signal.SIGKILL and not (tmp_path / "first").exists()
     ranks.run(2, save, tmp_path / "first")
     assert [file.name for file in tmp_path.iterdir()] == ["first"]
@@ -113,19 +114,21 @@ def bad_saves(folder):
         "file is a file": refusal(run.save, folder / "file"),
         "no values yet": refusal(shardfx.save, folder / "new", shardfx.compile(empty, FSDP)),
         "what shardfx.compile returned": refusal(shardfx.save, folder / "new", run.model),
-        "mounted file system": refusal(run.save, "s3://bucket/run"),
+        "Protocol not known: nowhere": refusal(run.save, "nowhere://bucket/run"),
+        "has lost a slash": refusal(run.save, Path("s3://bucket/run")),
         "not one of this model's": refusal(shardfx.save, folder / "new", run.sharded, Run(FSDP).optimizer),
     }
-    with contextlib.chdir(folder / ("here", "there")[rank]):
-        messages["all hosts share"] = refusal(run.save, "relative")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(storage, "LOOKUP_CACHE_SECONDS", 0.1)
+        if rank == 1:  # on a host with a disk of its own
+            patch.setattr(storage.LocalPath, "size", lambda self: None)
+        messages["all hosts share"] = refusal(run.save, folder / "new")
     run.optimizer.state[run.model.head.weight]["step"] += rank
     return messages | {"disagree on optimizer.state.head.weight.step": refusal(run.save, folder / "new")}
 
 
 def test_a_save_that_could_not_be_loaded_is_refused_on_every_rank(tmp_path):
     (tmp_path / "file").write_text("mine")
-    (tmp_path / "here").mkdir()
-    (tmp_path / "there").mkdir()
     for messages in ranks.run(2, bad_saves, tmp_path):
         for expected, message in messages.items():
             assert expected in message

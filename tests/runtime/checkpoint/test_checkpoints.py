@@ -147,8 +147,10 @@ def without_the_frozen(folder):
         assert_same(made(PIPELINE).load(folder / "small").weights(), first.weights())
     other = made(FSDP, seed=1)
     base = {name: value for name, value in other.weights().items() if name.startswith("layers")}
-    with pytest.warns(shardfx.ShardfxWarning, match="had other values then:\n(.*\n)*  layers.0.up.weight"):
-        other.load(folder / "small")
+    untouched, message = other.weights(), refusal(other.load, folder / "small")
+    assert "had other values" in message and "\n  layers.0.up.weight" in message
+    assert_same(other.weights(), untouched)
+    shardfx.load(folder / "small", other.sharded, check_frozen=False)
     assert_same(other.weights(), first.weights() | base)
     assert "was frozen with shape" in refusal(shardfx.load, folder / "small", Run(FSDP, hidden=19).sharded)
 

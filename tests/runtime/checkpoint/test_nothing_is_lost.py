@@ -14,8 +14,10 @@ from torch import nn
 import shardfx
 from shardfx.compiler.torch_private import local_shard
 from shardfx.runtime.checkpoint import load as loading
-from shardfx.runtime.checkpoint import save as saving
-from shardfx.runtime.checkpoint.folder import Draft
+from shardfx.runtime.checkpoint import storage
+from shardfx.runtime.checkpoint import write as saving
+from shardfx.runtime.checkpoint.draft import Draft
+from shardfx.runtime.checkpoint.storage import locate
 from tests.support import ranks
 from tests.support.training import ALONE, FSDP, Run, assert_same, refusal
 
@@ -38,14 +40,18 @@ def before(patch, owner, name, action, call=1):
 def interleaved(folder):
     """At each point of a save another one runs, to its end or only through its beginning."""
     runs = [Run(ALONE, seed=seed) for seed in range(3)]
-    points = [(saving, "_write_data"), (saving, "_merge"), (os, "replace")]
+    points = [(saving, "_write_data"), (saving, "_merge"), (storage.LocalPath, "move_to")]
     for number, (owner, name) in enumerate(points):
         for earlier, finishes in ((False, True), (True, True), (True, False)):
             path = folder / f"{number}-{earlier}-{finishes}"
             if earlier:
                 runs[0].save(path, 0)
             with pytest.MonkeyPatch.context() as patch:
-                other = (lambda at=path: runs[2].save(at, 2)) if finishes else lambda at=path: Draft.begin(at)
+                other = (
+                    (lambda at=path: runs[2].save(at, 2))
+                    if finishes
+                    else lambda at=path: Draft.begin(locate(at))
+                )
                 before(patch, owner, name, other)
                 assert "other job" in refusal(runs[1].save, path, 1)
             loaded = Run(ALONE, seed=9).load(path)
@@ -65,14 +71,14 @@ def begun_as_another_commits(path):
 
         def then_another_begins(*args):
             replace(*args)
-            drafts.append(Draft.begin(path))
-            drafts[0].file(0, "distcp").write_text("under way")
+            drafts.append(Draft.begin(locate(path)))
+            drafts[0].file(0, "distcp").write(b"under way")
 
         patch.setattr(os, "replace", then_another_begins)
         run.save(path, 1)
-    assert drafts[0].file(0, "distcp").exists() and run.load(path).extra == 1
+    assert drafts[0].file(0, "distcp").is_file() and run.load(path).extra == 1
     with pytest.MonkeyPatch.context() as patch:
-        before(patch, loading, "_optimizer_state", lambda: run.save(path, 2))
+        before(patch, loading, "_read_optimizer", lambda: run.save(path, 2))
         return refusal(run.load, path)
 
 
@@ -154,7 +160,7 @@ def resume_from(path, copy):
     run = Run(ALONE)
     assert not shardfx.has_checkpoint(path / "absent") and not shardfx.has_checkpoint(path)
     assert "has_checkpoint" in refusal(run.load, path)
-    Draft.begin(path).file(0, "distcp").write_text("of a killed save")
+    Draft.begin(locate(path)).file(0, "distcp").write(b"of a killed save")
     assert not shardfx.has_checkpoint(path)
     assert run.save(path) and shardfx.has_checkpoint(path)
     shutil.copytree(path, copy, ignore=shutil.ignore_patterns(".*"))

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import nn
 
 import shardfx
-from shardfx.runtime.checkpoint.pretrained.load import match_prefix
+from shardfx.runtime.checkpoint.pretrained.matching import match_prefix
+from shardfx.runtime.checkpoint.storage import LocalPath
 from tests.support import ranks
 from tests.support.models import build
-from tests.support.training import FSDP, FSDP_TP, PIPELINE, Run, assert_same, refusal
+from tests.support.training import ALONE, FSDP, FSDP_TP, PIPELINE, assert_same, refusal
 
 
 def loaded(name, spec, path):
@@ -53,7 +53,7 @@ def test_a_missing_prefix_and_extra_buffers_do_not_matter(tmp_path):
 
 def test_nor_does_an_extra_prefix(tmp_path):
     state = build("mlp")[0].state_dict()
-    stored = {f"body.{name}": value for name, value in (state | {"layers.0.mask": torch.ones(4)}).items()}
+    stored = {f"body.{name}": value for name, value in state.items()}
     save_file(stored, tmp_path / "model.safetensors")
     assert_same(ranks.run(2, loaded, "mlp", FSDP, tmp_path)[1], state)
 
@@ -116,23 +116,9 @@ def test_bad_files_are_named(tmp_path):
     index.write_text('{"weight_map": {"x": "a.safetensors", "y": "gone.safetensors"}}')
     assert re.search("Cannot read .*gone.safetensors", message())
     index.write_text('{"weight_')
-    assert "no readable index" in message()
+    assert "not valid JSON" in message()
     (tmp_path / "a.safetensors").write_bytes((tmp_path / "a.safetensors").read_bytes()[:-1])
     assert re.search("Cannot read .*a.safetensors", message(tmp_path / "a.safetensors"))
-
-
-def without_the_library_on_rank_1(path):
-    with pytest.MonkeyPatch.context() as patch:
-        if dist.get_rank() == 1:
-            patch.setitem(sys.modules, "safetensors", None)
-        return refusal(shardfx.load_safetensors, path, Run(FSDP).sharded)
-
-
-def test_every_rank_is_told_to_install_the_library(tmp_path):
-    save_file(build("mlp")[0].state_dict(), tmp_path / "model.safetensors")
-    assert all(
-        "pip install safetensors" in it for it in ranks.run(2, without_the_library_on_rank_1, tmp_path)
-    )
 
 
 def with_a_new_head(path):
@@ -153,20 +139,87 @@ def test_without_strict_a_new_head_is_left_to_init_weights(tmp_path):
     assert_same({name: state[name] for name in body}, body)
 
 
-def with_leftovers(path):
-    with shardfx.empty_weights():
-        model = nn.Sequential(nn.Linear(2, 2, bias=False))
-        model.register_buffer("mask", torch.eye(2))
-    with pytest.warns(shardfx.ShardfxWarning) as caught:
-        shardfx.load_safetensors(path, shardfx.compile(model, FSDP))
-    return [str(warning.message) for warning in caught], model.mask
+class Wrapper(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
 
 
-def test_buffers_that_the_file_lacks_and_weights_that_the_model_lacks_get_a_warning(tmp_path):
-    save_file(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).state_dict(), tmp_path / "model.safetensors")
-    (kept, homeless), mask = ranks.run(2, with_leftovers, tmp_path)[1]
-    assert "\n  mask\n" in kept and torch.equal(mask, torch.eye(2))
-    assert "\n  0.bias\n  1.bias\n  1.weight\n" in homeless
+def with_leftovers(folder):
+    def load(state, model=None, **options):
+        save_file(state, file := folder / "model.safetensors")
+        model = model or nn.ModuleDict(
+            {"layers": nn.Sequential(nn.Linear(2, 2, bias=False), nn.LayerNorm(2))}
+        )
+        shardfx.load_safetensors(file, shardfx.compile(model, ALONE), **options)
+        return model
+
+    state = {
+        "layers.0.weight": torch.eye(2),
+        "layers.1.weight": torch.ones(2),
+        "layers.1.bias": torch.ones(2),
+    }
+    for name in ("layers.0.bias", "layers.0.weight_scale", "layers.0.lora_A.weight", "layers.2.weight"):
+        assert f"the model lacks:\n  {name}\n" in refusal(load, state | {name: torch.ones(2)})
+        with pytest.warns(shardfx.ShardfxWarning, match=f"were not loaded.*\n  {name}\n"):
+            load(state | {name: torch.ones(2)}, strict=False)
+    with pytest.warns(shardfx.ShardfxWarning, match="were not loaded.*\n  head.weight\n"):
+        load(state | {"head.weight": torch.ones(2)})
+    assert "It lacks:\n  running_mean" in refusal(
+        load, dict(nn.BatchNorm1d(2).named_parameters()), nn.BatchNorm1d(2)
+    )
+
+    def wrapped(wrap):
+        return nn.ModuleDict({"layers": nn.Sequential(wrap(nn.Linear(2, 2, bias=False)), nn.LayerNorm(2))})
+
+    assert "layers.0.weight may be layers.0.inner.weight" in refusal(
+        load, state, wrapped(Wrapper), strict=False
+    )
+    renamed = load(state, wrapped(Wrapper), rename=lambda name: name.replace("0.", "0.inner."))
+    from_compiled = load({name.replace("0.", "0._orig_mod."): value for name, value in state.items()})
+    assert (
+        renamed.layers[0].inner.weight.tolist() == from_compiled.layers[0].weight.tolist() == [[1, 0], [0, 1]]
+    )
+
+
+def test_no_tensor_stays_unused_or_unfilled_without_a_report(tmp_path):
+    ranks.run(1, with_leftovers, tmp_path)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_folder_with_only_pytorch_model_bin_and_macos_companions_loads(is_zip, tmp_path):
+    state = build("gpt2", seed=1)[0].state_dict()
+    torch.save(state, tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+    torch.save({}, tmp_path / "training_args.bin")
+    for name in ("._pytorch_model.bin", "._model.safetensors"):
+        (tmp_path / name).write_bytes(b"\0\5\26\7")
+    assert_same(ranks.run(2, loaded, "gpt2", FSDP, tmp_path)[1], state)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "model.safetensors.index.json"])
+def test_a_git_lfs_pointer_is_named(name, tmp_path):
+    (tmp_path / name).write_text(
+        "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 548105171\n"
+    )
+    assert f"{name} is a Git LFS pointer" in ranks.run(1, refused, tmp_path)[0]
+
+
+def bytes_read(folder, count):
+    sharded, read, lengths = (
+        shardfx.compile(nn.ParameterList(torch.ones(2) for _ in range(count)), ALONE),
+        LocalPath.read,
+        [],
+    )
+    shardfx.save_safetensors(folder, sharded)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LocalPath, "read", lambda *args: lengths.append(len(data := read(*args))) or data)
+        shardfx.load_safetensors(folder, sharded)
+    return sum(lengths)
+
+
+def test_a_files_header_is_read_once_however_many_tensors_it_has(tmp_path):
+    (total,) = ranks.run(1, bytes_read, tmp_path, 100)
+    assert 0.9 < total / (tmp_path / "model.safetensors").stat().st_size < 1.1
 
 
 def resident_bytes(field):

@@ -77,7 +77,7 @@ def test_mixed_dtypes_ties_and_empty_tensors_are_written(tmp_path):
 
 
 def most_held_at_once(path):
-    gather, alive, counts = exporting.whole_on_rank_0, weakref.WeakValueDictionary(), []
+    gather, alive, counts = exporting.gather_on_rank_0, weakref.WeakValueDictionary(), []
 
     def counting(shards, entry):
         alive[entry.name] = whole = gather(shards, entry)
@@ -85,7 +85,7 @@ def most_held_at_once(path):
         return whole
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exporting, "whole_on_rank_0", counting)
+        patch.setattr(exporting, "gather_on_rank_0", counting)
         shardfx.save_safetensors(path, Run(FSDP).sharded)
     return max(counts)
 
