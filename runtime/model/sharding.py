@@ -41,10 +41,11 @@ class Grid:
         sent = part.to(self.world.wire_device).contiguous()
         parts = sent.new_empty((len(group.ranks), *part.shape))
         if part.numel():
-            rows = list(as_bytes(parts).view(len(group.ranks), -1))
+            # Not `allgather`, which on NCCL in torch 2.16 is one broadcast for each rank.
+            method = group.backend.allgather_into_tensor_coalesced
             pending = PendingOps(group, activity)
             sent_bytes = len(group.others) * sent.nbytes
-            pending.collective(group.backend.allgather, [rows], [as_bytes(sent)], sent_bytes=sent_bytes)
+            pending.collective(method, [as_bytes(parts)], [as_bytes(sent)], sent_bytes=sent_bytes)
             pending.land()
         return parts.to(part.device)
 
