@@ -67,15 +67,14 @@ def test_what_belongs_in_host_memory_stays_there_when_the_default_device_is_the_
     assert ranks.run(2, under_a_default_device, tmp_path / "checkpoint") == [{"cpu"}] * 2
 
 
-@pytest.mark.parametrize(("layout", "warned"), [("(_, _)", 1), ("(tp, _)", 0)])
-def test_a_large_gradient_that_ranks_repeat_gets_a_warning(layout, warned):
+@pytest.mark.parametrize(("layout", "is_repeated"), [("(_, _)", True), ("(tp, _)", False)])
+def test_a_plan_lists_the_all_reduce_of_a_gradient_that_ranks_repeat(layout, is_repeated):
     with torch.device("meta"):
         model = nn.Sequential(nn.Embedding(2**17, 1024), nn.Linear(1024, 8))
-    with one_rank_of(2), warnings.catch_warnings(record=True, action="always") as caught:
-        spec, tokens = f"mesh tp=2\nparam 0.weight {layout}", torch.zeros(4, dtype=torch.long)
-        shardfx.compile(model, spec, loss=lambda model, x: model(x).sum(), example=(tokens,))
-    found = [it for it in caught if re.search(r"512 MiB of gradients.*0\.weight", str(it.message))]
-    assert len(found) == warned
+    spec, tokens = f"mesh tp=2\nparam 0.weight {layout}", torch.zeros(4, dtype=torch.long)
+    plan = shardfx.plan(model, spec, loss=lambda model, x: model(x).sum(), example=(tokens,))
+    sent_bytes = sum(collective.sent_bytes for collective in plan.collectives())
+    assert sent_bytes // 2**20 == (512 if is_repeated else 0)
 
 
 def test_a_large_tensor_that_each_call_must_upload_gets_a_warning():
