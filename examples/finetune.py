@@ -32,6 +32,8 @@ parser.add_argument("--lr", type=float, help="default: 1e-4, or 3e-3 from scratc
 parser.add_argument(
     "--device", choices=["cpu", "cuda"], help="default: a GPU for each rank, if there are any"
 )
+parser.add_argument("--backend", choices=["eager", "inductor"], default="eager")
+parser.add_argument("--checkpoint", type=Path, help="a folder to resume from, and to save to at the end")
 parser.add_argument("--dump", type=Path, help="a folder for the graph after each compiler pass")
 parser.add_argument("--export", type=Path, help="a folder for the result, which from_pretrained loads")
 args = parser.parse_args()
@@ -74,17 +76,23 @@ with shardfx.empty_weights():
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
 
 say(f"Compiling {type(model).__name__}, of {model.num_parameters():,} parameters...")
-sharded = shardfx.compile(model, args.spec, example=held_out, device=args.device, dump=args.dump)
+sharded = shardfx.compile(
+    model, args.spec, example=held_out, device=args.device, backend=args.backend, dump=args.dump
+)
 if args.model:
     shardfx.load_safetensors(args.model, sharded)
 else:
     sharded.init_weights(model._init_weights)
 optimizer = torch.optim.AdamW(sharded.parameters(), lr=args.lr or (1e-4 if args.model else 3e-3), fused=True)
+steps_done = 0
+if args.checkpoint and shardfx.has_checkpoint(args.checkpoint):
+    steps_done = shardfx.load(args.checkpoint, sharded, optimizer)["step"]
+    say(f"Resuming from {args.checkpoint} after step {steps_done}.")
 
 say(f"Training on {sum(map(len, rows)):,} tokens of {args.text or 'the Python language reference'}...")
 loss_before = sharded.eval().evaluate(**held_out)
 sharded.train()
-for step, batch in enumerate(itertools.islice(batches, args.steps), 1):
+for step, batch in enumerate(itertools.islice(batches, steps_done, args.steps), steps_done + 1):
     start = time.perf_counter()
     loss = sharded.forward_backward(**batch)
     sharded.clip_grad_norm_(1.0)
@@ -95,6 +103,9 @@ for step, batch in enumerate(itertools.islice(batches, args.steps), 1):
 loss_after = sharded.eval().evaluate(**held_out)
 say(f"Loss on held-out text: {loss_before:.3f} before, {loss_after:.3f} after.")
 
+if args.checkpoint and args.steps > steps_done:
+    shardfx.save(args.checkpoint, sharded, optimizer, extra={"step": args.steps})
+    say(f"Saved a checkpoint to {args.checkpoint}.")
 if args.export:
     shardfx.save_safetensors(args.export, sharded)
     if leader and args.model:

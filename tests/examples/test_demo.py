@@ -70,6 +70,15 @@ def test_every_strategy_gives_the_losses_of_one_rank(strategy, folder, alone):
 
 
 @pytest.mark.slow
+def test_a_resumed_run_goes_on_with_the_same_losses(folder, alone, tmp_path):
+    first, second = (
+        finetune(1, "ddp", folder, "--checkpoint", tmp_path, f"--steps={steps}") for steps in (2, 4)
+    )
+    assert (losses(first), losses(second)) == (losses(alone)[:2], losses(alone)[2:])
+    assert held_out(second) == [held_out(first)[1], held_out(alone)[1]]
+
+
+@pytest.mark.slow
 def test_from_pretrained_loads_the_exported_model(folder, tmp_path):
     import transformers
 
