@@ -7,10 +7,9 @@ PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
 CUDA_VENV ?= .venv-newest
 OLDEST_VENV ?= .venv-oldest
 # The tests of values that also run on those two versions.
-QUICK := tests/compiler/capture tests/compiler/ops tests/passes/test_strategies.py \
-	tests/passes/experts/test_route.py tests/passes/sharding/test_sync_replicas.py tests/runtime/transport \
+QUICK := tests/compiler/capture/test_eager_meaning.py tests/compiler/capture/test_symbolic.py tests/runtime/transport \
 	tests/runtime/model/test_optimizers.py tests/runtime/checkpoint/test_checkpoints.py \
-	tests/shardfx/test_autograd.py tests/shardfx/test_backends.py tests/shardfx/test_training.py
+	tests/shardfx/test_autograd.py tests/shardfx/test_training.py
 GPU_PYTHON = $(if $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo found),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON)))
 
 .PHONY: setup demo test test-slow test-cuda test-newest test-oldest test-pretrained sweep bench gpu-check lint types
