@@ -1,8 +1,6 @@
 """What scripts do with parameters and gradients between steps."""
 
 import math
-import re
-import warnings
 from unittest import mock
 
 import pytest
