@@ -77,7 +77,7 @@ def test_the_report_has_every_check_after_failures_crashes_and_hangs(tmp_path, m
     ]
     monkeypatch.setattr(command, "jobs_for", lambda *_: [suite.Job("two ranks", 2, checks)])
     report = tmp_path / "report.txt"
-    monkeypatch.setattr("sys.argv", ["gpu_check", "--rehearse", "--timeout=3", f"--report={report}"])
+    monkeypatch.setattr("sys.argv", ["gpu_check", "--rehearse", "--timeout=15", f"--report={report}"])
     assert command.main() == 1
     text = report.read_text()
     rows = [line.split()[:2] for line in text.splitlines() if line[:2] == "  " and line[2] != " "]

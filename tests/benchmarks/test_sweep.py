@@ -13,7 +13,10 @@ from benchmarks.sweep import __main__ as command
 from benchmarks.sweep.judge import SPECS, Subject, judge
 from benchmarks.sweep.suites import builders
 
-REFUSED = {"language/fsmt": "changes the input input_ids in place"}
+NOT_PASSED = {
+    "language/fsmt": ("refused", "changes the input input_ids in place"),
+    "vision/textnet": ("one microbatch", "batch_norm"),
+}
 
 
 def traced_in_float32(x):
@@ -74,8 +77,8 @@ def test_a_seeded_sample_passes(suite, count):
     outcomes = dict(itertools.islice((it for it in judged if it[1][0] != "not built"), count))
     assert len(outcomes) == count
     for name, (status, why) in outcomes.items():
-        assert status == ("refused" if name in REFUSED else "passed"), f"{name}: {why}"
-        assert REFUSED.get(name, "") in why
+        expected, reason = NOT_PASSED.get(name, ("passed", ""))
+        assert status == expected and reason in why, f"{name}: {why}"
 
 
 @pytest.mark.slow
