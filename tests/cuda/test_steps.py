@@ -77,14 +77,17 @@ def test_each_backend_runs_directly_and_from_a_graph(backend, cuda_graphs):
     ],
     ids=["dp", "hybrid", "dp and tp"],
 )
-def test_gradients_that_ranks_compute_alike_are_made_equal_in_one_launch(spec, unified):
+def test_gradients_that_ranks_compute_alike_are_made_equal_in_buckets(spec, unified):
     with one_rank_of(4):
         sharded, batch = compiled(mlp, spec)
         with sharded._world.recording() as log:
             sharded.forward_backward(**batch)
     found = [it.exchange.collective for it in log if it.exchange.collective.reduction == "first"]
     whole = {name for name, it in sharded.named_parameters() if it.placements[-1].is_replicate()}
-    assert [(it.axes, set(it.params)) for it in found] == [(("tp",), whole)] * unified
+    # The gradients of these biases are computed in pieces and gathered, which makes them equal already.
+    whole -= {"layers.0.up.bias", "layers.1.up.bias"}
+    assert [bucket.axes for bucket in found] == [("tp",)] * 3 * unified
+    assert sorted(name for bucket in found for name in bucket.params) == sorted(whole) * unified
 
 
 def test_inputs_reach_the_device_through_pinned_memory_that_the_script_cannot_change():
