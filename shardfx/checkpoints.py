@@ -129,7 +129,11 @@ def load(
 
 
 def save_safetensors(
-    path: PathLike, sharded: ShardedModel, *, module: str = "", max_file_bytes: int = 5 * 10**9
+    path: PathLike,
+    sharded: ShardedModel,
+    *,
+    module: str = "",
+    max_file_bytes: int = exporting.DEFAULT_FILE_BYTES,
 ) -> None:
     """Export the weights as a folder that `from_pretrained` loads. For a PEFT model, export the adapters.
 

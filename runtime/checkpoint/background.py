@@ -101,8 +101,8 @@ class BackgroundSave:
         self._error: BaseException | None = None
         self._is_reported = False
         _wait_at_exit()
-        BackgroundSave._latest = self
         threading.Thread(target=self._run, args=(snapshot, world), name="shardfx-save", daemon=True).start()
+        BackgroundSave._latest = self
 
     def done(self) -> bool:
         """Return whether the save has ended, in success or failure, so that `wait` would not block."""

@@ -92,6 +92,8 @@ class Draft:
         with contextlib.suppress(OSError):
             replace(self, in_place=True).ticket.delete()
         _sweep(self.target)
+        if isinstance(self.target, LocalPath):
+            _delete_partial_folder(self.target)
 
     def abandon(self) -> None:
         """Delete what a failed save has written, so that a full disk gets its space back."""
@@ -113,15 +115,9 @@ class Draft:
             self.check_not_cancelled()
             self.target.make_folder()
             replace(self, in_place=True).ticket.write(b"")
-            for name in [
-                *(name for name in _saves(self.folder)[self.id] if name.endswith("distcp")),
-                INDEX_FILE,
-            ]:
+            data_files = [name for name in _saves(self.folder)[self.id] if _is_data_file(name)]
+            for name in [*data_files, INDEX_FILE]:
                 (self.folder / name).move_to(self.target / name)
-            with contextlib.suppress(OSError):
-                self.ticket.delete()
-                _sweep(self.folder)
-                os.rmdir(self.folder.text)
 
 
 def has_checkpoint(folder: Location) -> bool:
@@ -162,6 +158,16 @@ def _make_partial_folder(target: Location) -> bool:
             os.rmdir(probe.text)
         return error.errno in (errno.ENOTEMPTY, errno.EEXIST)  # an earlier save has made it
     return True
+
+
+def _delete_partial_folder(target: Location) -> None:
+    """Delete what saves that began before `target` existed have left beside it, and so cancel them."""
+    folder = _partial_folder(target)
+    with contextlib.suppress(OSError):
+        for name in sorted(folder.names(), key=lambda name: not name.endswith(_TICKET)):
+            if name == INDEX_FILE or _OUR_FILES.fullmatch(name):
+                (folder / name).delete()
+        os.rmdir(folder.text)
 
 
 def _file(folder: Location, save_id: str, rank: int, suffix: str) -> Location:

@@ -28,6 +28,9 @@ from shardfx.integrations.accelerator import DataShardAccelerator
 from shardfx.integrations.base_weights import BaseWeights
 from shardfx.model import ShardedModel, compile
 from shardfx.runtime.checkpoint.background import wait_for_previous
+from shardfx.runtime.checkpoint.pretrained.adapters import adapted_modules
+from shardfx.runtime.checkpoint.pretrained.save import plan_export_from_checkpoint
+from shardfx.runtime.checkpoint.storage import locate
 from shardfx.shapes.padding import UsualPad
 
 # Inside a Trainer's checkpoint: the shards of the weights and of the optimizer's state.
@@ -42,8 +45,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     `per_device_train_batch_size` is the rows of a data shard, which tensor-parallel peers and the stages of
     a pipeline share. For a subclass of transformers' Trainer, write `class Mine(Trainer, Theirs)`.
 
-    With `background_saves=False`, training waits until a checkpoint's shards are written, and no host memory
-    is kept for a copy of them.
+    With `background_saves=False`, training waits until a checkpoint is written, and no host memory is kept
+    for a copy of the shards.
     """
 
     model: Any
@@ -55,6 +58,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self.spec = load_spec(spec)
         self._sharded: ShardedModel | None = None
         self._background_saves = background_saves
+        self._in_background = False  # true while a checkpoint that finishes in the background is started
         self._background_save: checkpoints.BackgroundSave | None = None
         self._last_checkpoint: Path | None = None
         super().__init__(*args, **kwargs)
@@ -206,51 +210,40 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     # Checkpoints
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        if state_dict is not None or not self._is_sharded():
-            super()._save(output_dir, state_dict)
-            return
-        folder = Path(output_dir or self.args.output_dir)
-        checkpoints.save_safetensors(folder, self.sharded)
-        if self.is_world_process_zero():
-            if (
-                processor := self.processing_class or getattr(self.data_collator, "tokenizer", None)
-            ) is not None:
-                processor.save_pretrained(folder)
-            torch.save(self.args, folder / TRAINING_ARGS_NAME)
-
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        resume_from_checkpoint = trainer_checkpoints.to_resume_from(
-            resume_from_checkpoint, self.args.output_dir
-        )
+        if resume_from_checkpoint:
+            self.accelerator.wait_for_everyone()  # rank 0 may still be finishing an earlier run's checkpoint
+        resume_from = trainer_checkpoints.to_resume_from(resume_from_checkpoint, self.args.output_dir)
         try:
-            return super().train(resume_from_checkpoint, *args, **kwargs)
+            return super().train(resume_from, *args, **kwargs)
         finally:
             wait_for_previous(report=False)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        wait_for_previous()
+        with self.sharded._world.roll_call("saving a checkpoint"):
+            wait_for_previous()
         return super()._finalize_training(*args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         world, limit = self.sharded._world, self.args.save_total_limit
-        with world.roll_call("saving a checkpoint"):
+        with world.roll_call("saving a checkpoint") as roll:
             wait_for_previous()
             # Trainer saves the last step of an epoch twice. By then, that folder may be the only checkpoint.
             if self.args.should_save and folder != self._last_checkpoint:
                 trainer_checkpoints.mark_incomplete(folder)
-        self._background_save = None
+            roll.note = self._background_saves and self._checkpoint_can_finish_later()
+        self._in_background, self._background_save = all(roll.notes), None
         # Trainer would delete older checkpoints before this one is complete.
         self.args.save_total_limit = None
         try:
             super()._save_checkpoint(model, trial)
         finally:
-            self.args.save_total_limit = limit
+            self.args.save_total_limit, self._in_background = limit, False
+        self._last_checkpoint = folder
         with world.roll_call("saving a checkpoint"):  # each rank has now written its generators' state
             if self.args.should_save:
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
-        self._last_checkpoint = folder
         if self.args.should_save:
             finish = functools.partial(
                 trainer_checkpoints.finish, folder, limit, self.state.best_model_checkpoint
@@ -260,26 +253,46 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             else:
                 finish()
 
+    def _checkpoint_can_finish_later(self) -> bool:
+        """The Hub's uploader and `on_save` callbacks read a checkpoint right away."""
+        handlers = {type(callback).on_save for callback in self.callback_handler.callbacks}
+        is_read = self.args.push_to_hub or not handlers <= {transformers.TrainerCallback.on_save}
+        return not (is_read or self.args.save_only_model)
+
+    def _exports_later(self) -> bool:
+        """Return whether the folder's safetensors will be made from the finished sharded checkpoint."""
+        return self._in_background and not adapted_modules(self.model)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if state_dict is not None or not self._is_sharded():
+            super()._save(output_dir, state_dict)
+            return
+        folder = Path(output_dir or self.args.output_dir)
+        if not self._exports_later():
+            checkpoints.save_safetensors(folder, self.sharded)
+        if self.is_world_process_zero():
+            processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
+            if processor is not None:
+                processor.save_pretrained(folder)
+            torch.save(self.args, folder / TRAINING_ARGS_NAME)
+
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         if self.args.should_save:
             Path(checkpoint_folder, trainer_checkpoints.INCOMPLETE).unlink(missing_ok=True)
         super()._push_from_checkpoint(checkpoint_folder)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        # The Hub's uploader and `on_save` callbacks read the checkpoint right away.
-        unchanged = transformers.TrainerCallback.on_save
-        is_read = self.args.push_to_hub or any(
-            type(callback).on_save is not unchanged for callback in self.callback_handler.callbacks
-        )
-        with self.sharded._world.roll_call("saving a checkpoint") as roll:
-            roll.note = is_read
+        shards = Path(output_dir, SHARDS_FOLDER)
         self._background_save = checkpoints.save(
-            Path(output_dir, SHARDS_FOLDER),
+            shards,
             self.sharded,
             self.optimizer.optimizer,
-            background=self._background_saves and not any(roll.notes),
+            background=self._in_background,
             frozen=self._base_weights.must_save,
         )
+        if self._background_save and self._exports_later() and self.is_world_process_zero():
+            export = plan_export_from_checkpoint(locate(output_dir), self.sharded._shards, locate(shards))
+            self._background_save.when_committed(export)
         if self.args.should_save:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 

@@ -66,7 +66,7 @@ def is_copy(name: str) -> bool:
 
 def is_adapter_file(file: Location, given: Location, model: nn.Module) -> bool:
     """Return whether `file`, found at the path `given`, is an adapter. Raise if the model differs from it."""
-    adapted = [module for module in adapted_modules(model).values() if has_adapters(module)]
+    adapted = list(adapted_modules(model).values())
     if not file.name.startswith(STEM):
         if adapted and file != given and any(name.startswith(STEM) for name in given.names()):
             raise RunError(
@@ -94,26 +94,28 @@ def is_adapter_file(file: Location, given: Location, model: nn.Module) -> bool:
 
 
 def saved_names(model: nn.Module, entries: Sequence[Entry]) -> dict[str, str]:
-    """Map the active adapter's entries to their names in PEFT's file, under the adapted module's path."""
-    prefix, adapted = next(pair for pair in adapted_modules(model).items() if has_adapters(pair[1]))
+    """Map the active adapters' entries to their names in PEFT's files, under the adapted modules' paths."""
+    adapted, names = adapted_modules(model), dict[str, str]()
+    for prefix, module in adapted.items():
+        if not any(prefix.startswith(outer) for outer in adapted.keys() - {prefix}):
+            own_entries = [entry for entry in entries if entry.name.startswith(prefix)]
+            names |= {name: prefix + key for name, key in _saved_names(module, prefix, own_entries).items()}
+    return names
+
+
+def _saved_names(adapted: Any, prefix: str, entries: Sequence[Entry]) -> dict[str, str]:
     adapter = _active_adapter(adapted)
     if adapted.peft_config[adapter].is_prompt_learning:
-        own = f"{prefix}prompt_encoder.{adapter}."
-        names = {entry.name: entry.name for entry in entries if entry.name.startswith(own)}
-        names[f"{own}embedding.weight"] = f"{prefix}prompt_embeddings"
-        copies = [entry.name for entry in entries if is_copy(entry.name)]
-        return names | {name: name.replace(f".modules_to_save.{adapter}.", ".") for name in copies}
+        # PEFT would run the prompt encoder to find what to save.
+        encoder = f"{prefix}prompt_encoder.{adapter}."
+        own = [entry.name for entry in entries if entry.name.startswith(encoder) or is_copy(entry.name)]
+        names = {name: name.removeprefix(prefix).replace(f".modules_to_save.{adapter}.", ".") for name in own}
+        return names | {f"{encoder}embedding.weight": "prompt_embeddings"}
     metas = {entry.name: entry.meta for entry in entries}
-    state = {
-        key.removeprefix(prefix): metas[it.name]
-        for it in entries
-        for key in it.keys
-        if key.startswith(prefix)
-    }
-    keys = {
-        id(meta): key for key, meta in select(adapted, state, adapter, save_embedding_layers=False).items()
-    }
-    return {name: prefix + keys[id(meta)] for name, meta in metas.items() if id(meta) in keys}
+    state = {key.removeprefix(prefix): metas[entry.name] for entry in entries for key in entry.keys}
+    saved = select(adapted, state, adapter, save_embedding_layers=False)
+    keys = {id(meta): key for key, meta in saved.items()}
+    return {name: keys[id(meta)] for name, meta in metas.items() if id(meta) in keys}
 
 
 def select(model: Any, state: Mapping[str, torch.Tensor], adapter: str, **options: Any) -> dict[str, Any]:
@@ -137,7 +139,7 @@ def _is_peft_model(model: object) -> bool:
 
 
 def _active_adapter(model: Any) -> str:
-    active = model.active_adapters
+    active = getattr(model, "active_adapters", list(model.peft_config))
     return str((active() if callable(active) else active)[0])
 
 

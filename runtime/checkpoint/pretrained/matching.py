@@ -49,7 +49,7 @@ def match_model(stored: Mapping[str, Stored], model: nn.Module, entries: Sequenc
     base = [entry for entry in entries if entry.name not in adapter_names or adapters.is_copy(entry.name)]
     names = {key: published(key) for entry in base for key in entry.keys}
     counts = Counter(map(unwrapped, tensors))
-    tensors = {unwrapped(key) if counts[unwrapped(key)] == 1 else key: it for key, it in tensors.items()}
+    tensors = {unwrapped(key) if counts[unwrapped(key)] == 1 else key: own for key, own in tensors.items()}
     inner_modules = {published(f"{path}.").rstrip("."): module for path, module in modules.items()}
     inner = _match(tensors, names, base, inner_modules)
     return min(inner, exact, key=lambda match: (len(match.unused), len(match.missing)))
@@ -61,7 +61,9 @@ def match_adapter(stored: Mapping[str, Stored], model: nn.Module, entries: Seque
     # The file may also have weights of the base model, such as resized embeddings.
     names = {key: saved_names.get(entry.name, key) for entry in entries for key in entry.keys}
     match = _match(stored, names, entries, {})
-    return Match(match.sources, [it for it in match.missing if it.name in saved_names], match.unused, {})
+    return Match(
+        match.sources, [entry for entry in match.missing if entry.name in saved_names], match.unused, {}
+    )
 
 
 def unwrapped(name: str) -> str:
@@ -82,7 +84,7 @@ def _match(
         for entry in entries
     }
     return Match(
-        {name: found for name, found in sources.items() if found},
+        {name: own for name, own in sources.items() if own},
         [entry for entry in entries if not sources[entry.name]],
         {name: tensor for name, tensor in renamed.items() if name not in wanted},
         modules,

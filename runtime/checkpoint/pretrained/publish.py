@@ -16,6 +16,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shardfx.runtime.checkpoint.pretrained.files import WEIGHTS_KEY
+from shardfx.runtime.checkpoint.pretrained.libraries import Tensors
+from shardfx.runtime.checkpoint.pretrained.writer import Writer
 from shardfx.runtime.checkpoint.storage import Location
 
 _HIDDEN = re.compile(r"\.shardfx-([0-9a-f]{12})-")
@@ -27,73 +29,55 @@ class Staging:
 
     def __init__(self, folder: Location, stem: str, progress: Callable[[], None]) -> None:
         self._folder, self._stem, self._progress = folder, stem, progress
+        self._single, self._index = f"{stem}.safetensors", f"{stem}.safetensors.index.json"
         self._id = uuid.uuid4().hex[:12]
         self._hidden: dict[str, Location] = {}  # by final name
         self._configs: dict[str, Any] = {}
+        self._weights: Mapping[str, Tensors] = {}
+        self._config_can_redirect = False
         folder.make_folder()
         self.clean_up()
 
-    def file(self, name: str) -> Location:
-        """Return where to write the file that will be called `name`."""
-        suffix = next(
-            (suffix for suffix in (".safetensors", ".safetensors.index.json") if name.endswith(suffix)),
-            ".tmp",
-        )
-        return self._hidden.setdefault(
-            name, self._folder / f".shardfx-{self._id}-{len(self._hidden)}{suffix}"
-        )
+    def add(self, files: Mapping[str, bytes]) -> None:
+        for name, data in files.items():
+            self._file(name).write(data)
+            if name in _CONFIGS:
+                self._configs[name] = json.loads(data)
 
-    def add(self, name: str, data: bytes) -> None:
-        self.file(name).write(data)
-        if name in _CONFIGS:
-            self._configs[name] = json.loads(data)
+    def add_weights(self, files: Mapping[str, Tensors], is_transformers: bool) -> Writer:
+        """Plan the weights files, given meta tensors for each, and return the writer for their values."""
+        self._weights, self._config_can_redirect = files, is_transformers
+        return Writer({self._file(name): metas for name, metas in files.items()}, self._progress)
 
-    def publish(self, weight_map: Mapping[str, str], total_bytes: int, is_transformers: bool) -> None:
-        """Give the files their final names. `weight_map` says which file holds each tensor."""
-        folder, single, index = (
-            self._folder,
-            f"{self._stem}.safetensors",
-            f"{self._stem}.safetensors.index.json",
-        )
-        existing = folder.names()
-        parts = sorted(set(weight_map.values()) - {single})
-        others = [name for name in self._hidden if name not in (single, *parts)]
-
-        def index_of(rename: Callable[[str], str]) -> dict[str, Any]:
-            files = {key: rename(name) for key, name in weight_map.items()}
-            return {"metadata": {"total_size": total_bytes}, "weight_map": files}
-
-        hidden_index = index_of(lambda name: self.file(name).name)
+    def publish(self) -> None:
+        """Give the files their final names."""
+        existing = self._folder.names()
         changed = [
-            name for name, config in self._configs.items() if name in existing and not self._has(name, config)
+            name for name, own in self._configs.items() if name in existing and not self._has(name, own)
         ]
-        if changed and is_transformers:
-            (switch := self.file("temporary.safetensors.index.json")).write(_json(hidden_index))
-            self._replace("config.json", self._configs["config.json"] | {WEIGHTS_KEY: switch.name})
+        for name in list(self._hidden):
+            if name not in (self._single, *self._weights, *changed):
+                self._move(name)
+        if is_redirected := bool(changed) and self._config_can_redirect:
+            (index := self._file(self._index)).write(_json(self._index_contents(hidden=True)))
+            self._replace("config.json", self._configs["config.json"] | {WEIGHTS_KEY: index.name})
         else:
             for name in changed:
-                (folder / name).delete()  # so that the new weights cannot load with the old config
-        for name in others:
-            if name not in changed:
-                self._move(name)
-        if parts:
-            self._replace(index, hidden_index)
-            (folder / single).delete()
-        elif changed and is_transformers:
-            self.file(single).copy_to(self.file("copy"))
-            self.file("copy").move_to(folder / single)
+                (self._folder / name).delete()  # so that the new weights cannot load with the old config
+        if len(self._weights) > 1:
+            self._replace(self._index, self._index_contents(hidden=True))
+            self._delete_old_weights(existing, self._single)
+            for name in self._weights:
+                self._file(name).copy_to(self._folder / name)
+                self._progress()
+            self._replace(self._index, self._index_contents(hidden=False))
         else:
-            self._move(single)
-        if not parts:
-            (folder / index).delete()
-        for name in existing:
-            if re.fullmatch(rf"{self._stem}-\d{{5}}-of-\d{{5}}\.safetensors", name):
-                (folder / name).delete()
-        for name in parts:
-            self.file(name).copy_to(folder / name)
-            self._progress()
-        if parts:
-            self._replace(index, index_of(str))
+            source = self._file(self._single)
+            if is_redirected:  # the config still refers to the hidden name
+                source = self._file("copy")
+                self._file(self._single).copy_to(source)
+            source.move_to(self._folder / self._single)
+            self._delete_old_weights(existing, self._index)
         for name in changed:
             self._move(name)
         self.clean_up()
@@ -116,6 +100,28 @@ class Staging:
                 if (match := _HIDDEN.match(name)) and match[1] not in needed:
                     (self._folder / name).delete()
 
+    def _file(self, name: str) -> Location:
+        """Return the hidden file that will be called `name`. Readers tell a file's format by its suffix."""
+        suffix = "".join(name.partition(".safetensors")[1:]) or ".tmp"
+        return self._hidden.setdefault(
+            name, self._folder / f".shardfx-{self._id}-{len(self._hidden)}{suffix}"
+        )
+
+    def _index_contents(self, hidden: bool) -> dict[str, Any]:
+        weight_map = {
+            key: self._file(name).name if hidden else name
+            for name, metas in self._weights.items()
+            for key in metas
+        }
+        total_bytes = sum(meta.nbytes for metas in self._weights.values() for meta in metas.values())
+        return {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+
+    def _delete_old_weights(self, existing: list[str], main_file: str) -> None:
+        (self._folder / main_file).delete()
+        for name in existing:
+            if re.fullmatch(rf"{self._stem}-\d{{5}}-of-\d{{5}}\.safetensors", name):
+                (self._folder / name).delete()
+
     def _has(self, name: str, config: Any) -> bool:
         try:
             return bool(_unordered(json.loads((self._folder / name).read())) == _unordered(config))
@@ -126,11 +132,11 @@ class Staging:
         target = self._folder / name
         if "/" in name:
             target.parent.make_folder()
-        self.file(name).move_to(target)
+        self._file(name).move_to(target)
         self._progress()
 
     def _replace(self, name: str, contents: Any) -> None:
-        (temporary := self.file("temporary")).write(_json(contents))
+        (temporary := self._file("temporary")).write(_json(contents))
         temporary.move_to(self._folder / name)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
@@ -13,16 +14,20 @@ import torch
 from torch import nn
 
 from shardfx.compiler.errors import RunError
-from shardfx.runtime.checkpoint.disk import Disk
+from shardfx.runtime.checkpoint.disk import Disk, explaining_os_errors
 from shardfx.runtime.checkpoint.parts import Entry, entries_of, other_state, part_of
 from shardfx.runtime.checkpoint.pretrained import adapters, libraries
 from shardfx.runtime.checkpoint.pretrained.publish import Staging
-from shardfx.runtime.checkpoint.pretrained.writer import Writer, split_into_files
+from shardfx.runtime.checkpoint.pretrained.writer import split_into_files
+from shardfx.runtime.checkpoint.reader import Reader
 from shardfx.runtime.checkpoint.storage import LocalPath, Location
 from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.gather import assemble
 from shardfx.runtime.model.members import parameters_of
 from shardfx.runtime.model.shards import Shards
+
+DEFAULT_FILE_BYTES = 5 * 10**9
 
 
 def save_safetensors(path: Location, shards: Shards, module: str, max_file_bytes: int) -> None:
@@ -43,24 +48,45 @@ def save_safetensors(path: Location, shards: Shards, module: str, max_file_bytes
     with contextlib.ExitStack() as on_failure:
         staging = None
         with disk.working():
+            export = None if adapters.has_adapters(model) else _ModelExport(model, world, max_file_bytes)
             if world.rank == 0:
                 if isinstance(path, LocalPath) and not os.path.exists(path.text):
                     on_failure.callback(_ignoring_os_errors, Path(path.text).rmdir)
-                stem = adapters.STEM if adapters.has_adapters(model) else libraries.file_stem(model)
-                staging = Staging(path, stem, disk.progress)
+                staging = Staging(path, export.stem if export else adapters.STEM, disk.progress)
                 on_failure.callback(staging.clean_up)
-        if adapters.has_adapters(model):
-            _write_adapters(staging, model, shards, disk)
-            weight_map, total_bytes = dict[str, str](), 0
+        if export:
+            export.write(staging, lambda entry: gather_on_rank_0(shards, entry), disk.working)
         else:
-            weight_map, total_bytes = _write_model(staging, model, shards, max_file_bytes, disk)
+            _write_adapters(staging, model, shards, disk)
         # From here on, the hidden files may be the only complete copy. The next export cleans up.
         on_failure.pop_all()
     with disk.working():
         if staging:
-            staging.publish(
-                weight_map, total_bytes, libraries.is_from_transformers(model) and bool(weight_map)
-            )
+            staging.publish()
+
+
+def plan_export_from_checkpoint(path: Location, shards: Shards, checkpoint: Location) -> Callable[[], None]:
+    """Return a function that exports the weights in `checkpoint`, which must have all of the model's.
+
+    That function needs no other rank, so rank 0 can call it from a thread while training goes on.
+    """
+    export = _ModelExport(shards.model, shards.world, DEFAULT_FILE_BYTES)
+
+    def read(reader: Reader, entry: Entry) -> torch.Tensor:
+        key = ("model", entry.keys[0])
+        if reader.items[key].dtype is None:
+            return torch.as_tensor(reader.value(*key))
+        full = torch.empty_like(entry.meta, device="cpu")
+        reader.fill(part_of(full, shards.world), key)
+        return full
+
+    def run() -> None:
+        with explaining_os_errors("save_safetensors", path):
+            reader, staging = Reader(checkpoint, lambda: None), Staging(path, export.stem, lambda: None)
+            export.write(staging, functools.partial(read, reader), contextlib.nullcontext)
+            staging.publish()
+
+    return run
 
 
 def gather_on_rank_0(shards: Shards, entry: Entry) -> torch.Tensor:
@@ -72,46 +98,48 @@ def gather_on_rank_0(shards: Shards, entry: Entry) -> torch.Tensor:
     return entry.meta if full is None else full
 
 
-def _write_model(
-    staging: Staging | None, model: nn.Module, shards: Shards, max_file_bytes: int, disk: Disk
-) -> tuple[dict[str, str], int]:
-    """Write the config and the weights. Return the file that holds each tensor, and their total size."""
-    with contextlib.ExitStack() as stack:
-        with disk.working():
-            own_entries = entries_of(model, shards.world)
-            others = {
-                key: value for key, value in other_state(model, own_entries).items() if value is not None
-            }
-            for key, value in others.items():
-                if not isinstance(value, torch.Tensor):
-                    raise RunError(
-                        f"{key} is not a tensor, so safetensors cannot store it. Use shardfx.save."
-                    )
-                own_entries.append(Entry(key, (key,), value, part_of(value, shards.world), True))
-            entries = {key: entry for entry in own_entries for key in libraries.keys_on_disk(entry, model)}
-            if not entries:
-                raise RunError("The module has no parameters or buffers to export.")
-            groups = libraries.conversions(model, {key: entry.meta for key, entry in entries.items()})
-            # The widest dtypes come first, so that every tensor is aligned in its file.
-            groups.sort(key=lambda group: -min((meta.itemsize for meta in group.made.values()), default=0))
-            metas = {name: meta for group in groups for name, meta in group.made.items()}
-            weight_map = split_into_files(metas, libraries.file_stem(model), max_file_bytes)
-            if staging:
-                _stage_output(staging, lambda folder: libraries.write_config(model, folder))
-                files: dict[Location, dict[str, torch.Tensor]] = {}
-                for name, meta in metas.items():
-                    files.setdefault(staging.file(weight_map[name]), {})[name] = meta
-                writer = Writer(files, disk.progress)
-                stack.callback(_ignoring_os_errors, writer.close)
-        for group in groups:
-            gathered = {key: gather_on_rank_0(shards, entries[key]) for key in group.keys}
-            with disk.working():
+class _ModelExport:
+    """The config files of a model without adapters, and the plan for its weights files."""
+
+    def __init__(self, model: nn.Module, world: World, max_file_bytes: int) -> None:
+        entries = entries_of(model, world)
+        for key, value in other_state(model, entries).items():
+            if isinstance(value, torch.Tensor):
+                entries.append(Entry(key, (key,), value, part_of(value, world), is_buffer=True))
+            elif value is not None:
+                raise RunError(f"{key} is not a tensor, so safetensors cannot store it. Use shardfx.save.")
+        self._entries = {key: entry for entry in entries for key in libraries.keys_on_disk(entry, model)}
+        if not self._entries:
+            raise RunError("The module has no parameters or buffers to export.")
+        self._groups = libraries.conversions(model, {key: entry.meta for key, entry in self._entries.items()})
+        # The widest dtypes come first, so that every tensor is aligned in its file.
+        self._groups.sort(key=lambda group: -min((meta.itemsize for meta in group.made.values()), default=0))
+        self.stem, self._is_transformers = libraries.file_stem(model), libraries.is_from_transformers(model)
+        metas = {name: meta for group in self._groups for name, meta in group.made.items()}
+        self._files = split_into_files(metas, self.stem, max_file_bytes)
+        self._configs = {} if world.rank else _output_of(functools.partial(libraries.write_config, model))
+
+    def write(
+        self,
+        staging: Staging | None,
+        full_tensor: Callable[[Entry], torch.Tensor],
+        working: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        """Write the files on the rank that has `staging`. File operations run inside `working()`."""
+        with contextlib.ExitStack() as stack:
+            with working():
                 if staging:
-                    gathered = group.convert(gathered)
-                    for name in group.made:
-                        writer.write(name, gathered[name])
-            del gathered
-    return weight_map, sum(meta.nbytes for meta in metas.values())
+                    staging.add(self._configs)
+                    writer = staging.add_weights(self._files, self._is_transformers)
+                    stack.callback(_ignoring_os_errors, writer.close)
+            for group in self._groups:
+                tensors = {key: full_tensor(self._entries[key]) for key in group.keys}
+                with working():
+                    if staging:
+                        tensors = group.convert(tensors)
+                        for name in group.made:
+                            writer.write(name, tensors[name])
+                del tensors
 
 
 def _write_adapters(staging: Staging | None, model: Any, shards: Shards, disk: Disk) -> None:
@@ -140,16 +168,15 @@ def _write_adapters(staging: Staging | None, model: Any, shards: Shards, disk: D
     with disk.working():
         if staging:
             with _holding(model, values):
-                _stage_output(staging, lambda folder: model.save_pretrained(str(folder)))
+                staging.add(_output_of(lambda folder: model.save_pretrained(str(folder))))
 
 
-def _stage_output(staging: Staging, write: Callable[[Path], object]) -> None:
-    """Let a library write to a local folder, and add the files to the export."""
+def _output_of(write: Callable[[Path], object]) -> dict[str, bytes]:
+    """Let a library write to a temporary local folder, and return the files by their relative paths."""
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder))
-        for file in sorted(Path(folder).rglob("*")):
-            if file.is_file():
-                staging.add(file.relative_to(folder).as_posix(), file.read_bytes())
+        files = sorted(file for file in Path(folder).rglob("*") if file.is_file())
+        return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
 @contextlib.contextmanager

@@ -13,31 +13,32 @@ import torch
 from shardfx.compiler.errors import RunError
 from shardfx.runtime.checkpoint.parts import BLOCK_BYTES
 from shardfx.runtime.checkpoint.pretrained.files import DTYPES
+from shardfx.runtime.checkpoint.pretrained.libraries import Tensors
 from shardfx.runtime.checkpoint.storage import Location
 from shardfx.runtime.transport.base import as_bytes
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 
-def split_into_files(metas: Mapping[str, torch.Tensor], stem: str, limit_bytes: int) -> dict[str, str]:
-    """Return the name of the file for each tensor, filling the files in order."""
-    numbers: dict[str, int] = {}
-    number, used = 1, 0
+def split_into_files(metas: Tensors, stem: str, limit_bytes: int) -> dict[str, Tensors]:
+    """Fill files with the tensors in order, and return each file's tensors by the file's name."""
+    files: list[Tensors] = [{}]
+    used = 0
     for name, meta in metas.items():
-        if numbers and used + meta.nbytes > limit_bytes:
-            number, used = number + 1, 0
-        numbers[name] = number
+        if files[-1] and used + meta.nbytes > limit_bytes:
+            files.append({})
+            used = 0
+        files[-1][name] = meta
         used += meta.nbytes
-    suffixes = {own: f"-{own:05}-of-{number:05}" if number > 1 else "" for own in numbers.values()}
-    return {name: f"{stem}{suffixes[own]}.safetensors" for name, own in numbers.items()}
+    if len(files) == 1:
+        return {f"{stem}.safetensors": files[0]}
+    return {f"{stem}-{number:05}-of-{len(files):05}.safetensors": own for number, own in enumerate(files, 1)}
 
 
 class Writer:
     """Writes the planned tensors in order. Each file is opened once, and closed after its last tensor."""
 
-    def __init__(
-        self, files: Mapping[Location, Mapping[str, torch.Tensor]], progress: Callable[[], None]
-    ) -> None:
+    def __init__(self, files: Mapping[Location, Tensors], progress: Callable[[], None]) -> None:
         self._headers = {file: _header(metas) for file, metas in files.items()}
         self._plan = deque(
             (file, name, meta) for file, metas in files.items() for name, meta in metas.items()
@@ -62,7 +63,7 @@ class Writer:
         self._open_file.close()
 
 
-def _header(metas: Mapping[str, torch.Tensor]) -> bytes:
+def _header(metas: Tensors) -> bytes:
     """Return the length of the JSON header in 8 bytes, and then that header."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0

@@ -171,7 +171,8 @@ def case(name, kind, has_old=True, quick=False):
         case("export of several files", Export(64, 64), quick=True),
         case("one file over several", Export(64, 999)),
         case("several files over one", Export(999, 64)),
-        case("export with another config", ExportWithAnotherConfig(10**6, 10**6)),
+        case("one file with another config", ExportWithAnotherConfig(10**6, 10**6)),
+        case("several files with another config", ExportWithAnotherConfig(30_000, 30_000)),
     ],
 )
 def test_a_kill_at_any_operation_in_a_folder(kind, has_old, tmp_path):

@@ -135,7 +135,7 @@ def test_a_lightning_callback_that_swaps_the_state_dict_resumes(tmp_path):
     ranks.run(2, lightning_with_averaging, tmp_path, timeout=280)
 
 
-def trainer_for(folder, **options):
+def trainer_for(folder, adapt=with_lora, **options):
     offline()
     import accelerate
     import transformers
@@ -154,7 +154,7 @@ def trainer_for(folder, **options):
         disable_tqdm=True,
         **options,
     )
-    return Trainer(with_lora(llama()), arguments, train_dataset=ROWS, spec=FSDP)
+    return Trainer(adapt(llama()), arguments, train_dataset=ROWS, spec=FSDP)
 
 
 def trainer_after_a_failed_save(folder):
@@ -178,13 +178,14 @@ def test_the_trainer_resumes_from_the_last_complete_checkpoint(tmp_path):
 def signalled_on_one_rank(folder):
     from shardfx.integrations.trainer_checkpoints import SaveOnSigterm, is_complete
 
-    trainer = trainer_for(folder, save_strategy="no", enable_jit_checkpoint=True)
+    trainer = trainer_for(folder, lambda model: model, save_strategy="no", enable_jit_checkpoint=True)
     (callback,) = (own for own in trainer.callback_handler.callbacks if isinstance(own, SaveOnSigterm))
     callback._original.jit_manager.is_checkpoint_requested = dist.get_rank() == 1
     step = trainer.train().global_step
-    dist.barrier()
+    exported = type(trainer.model).from_pretrained(folder / "checkpoint-1")
+    assert_same(exported.state_dict(), trainer.sharded.full_state_dict())
     return step, is_complete(folder / "checkpoint-1")
 
 
-def test_all_ranks_save_and_stop_when_one_gets_sigterm(tmp_path):
+def test_all_ranks_save_and_stop_when_one_gets_sigterm_and_the_folder_has_the_exported_weights(tmp_path):
     assert ranks.run(2, signalled_on_one_rank, tmp_path, timeout=280) == [(1, True)] * 2
