@@ -6,6 +6,7 @@ Any other model is written as its state dict, and does not cause these libraries
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -51,6 +52,13 @@ def ignored_on_load(model: torch.nn.Module) -> set[str]:
             patterns.update(getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ())
             patterns.update((r"rotary_emb\.inv_freq$", r"position_ids$", r"\.masked_bias$"))
     return patterns
+
+
+def is_optional(key: str, model: torch.nn.Module) -> bool:
+    """Return whether transformers declares that files may lack this tensor."""
+    owners = filter(is_from_transformers, model.modules())
+    patterns = getattr(next(owners, None), "_keys_to_ignore_on_load_missing", None) or ()
+    return any(re.search(pattern, key) for pattern in patterns)
 
 
 def keys_on_disk(entry: Entry, model: Any) -> list[str]:

@@ -66,12 +66,14 @@ def _check(
     ignored, unfilled = libraries.ignored_on_load(shards.model), set(shards.unfilled())
     unused = [name for name in match.unused if not matching.is_obsolete(name, match.modules, ignored)]
     # Old files lack buffers such as `num_batches_tracked`, which hold no learned values.
-    counters = [
+    optional = [
         entry.keys[0]
         for entry in match.missing
-        if entry.is_buffer and not entry.tensor.is_floating_point() and entry.name not in unfilled
+        if entry.is_buffer
+        and entry.name not in unfilled
+        and (not entry.tensor.is_floating_point() or libraries.is_optional(entry.keys[0], shards.model))
     ]
-    missing = [entry.keys[0] for entry in match.missing if entry.keys[0] not in counters]
+    missing = [entry.keys[0] for entry in match.missing if entry.keys[0] not in optional]
     mismatches = [text for entry in filled for text in _mismatches(entry, match.sources[entry.name])]
     dropped = [name for name in unused if not matching.is_other_head(name, match.modules)]
     if mismatches or not match.sources or (strict and (missing or dropped)):
@@ -95,8 +97,8 @@ def _check(
             f"These tensors of {path} were not loaded, because the model lacks them:{listed(unused)}\n"
             "To skip them without this warning, pass a `rename` function that returns None for them."
         )
-    if strict and counters:
-        warnings.append(f"{path} lacks these buffers, which keep their values:{listed(counters)}")
+    if strict and optional:
+        warnings.append(f"{path} lacks these buffers, which keep their values:{listed(optional)}")
     return "\n".join(warnings)
 
 

@@ -34,9 +34,12 @@ class Match:
 
 def match_model(stored: Mapping[str, Stored], model: nn.Module, entries: Sequence[Entry]) -> Match:
     """Match a model's weights, saved either with the wrappers that the model has now or without them."""
-    tensors = as_in_model(stored, model, unwrapped)
+    own_keys = {key: key for entry in entries for key in entry.keys}
+    # The state dict of a module around a transformers model is not in that model's published layout.
+    is_state_dict = stored.keys() == own_keys.keys() and not is_from_transformers(model)
+    tensors = stored if is_state_dict else as_in_model(stored, model, unwrapped)
     modules = dict(model.named_modules(remove_duplicate=False))
-    exact = _match(tensors, {key: key for entry in entries for key in entry.keys}, entries, modules)
+    exact = _match(tensors, own_keys, entries, modules)
     if not exact.missing:
         return exact
     prefixes, adapter_names = adapters.base_model_prefixes(model), adapters.adapter_names(model, entries)

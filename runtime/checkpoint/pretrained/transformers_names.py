@@ -74,7 +74,7 @@ def as_in_model(
     unchanged = {key for key, (name, _) in renamed.items() if name == key}
     for key, (name, pattern) in renamed.items():
         if name not in state:
-            sources[key] = stored[key]
+            sources[_with_models_prefix(key, pretrained)] = stored[key]
         elif pattern is None:
             # If the files have a tensor under both an old and a new name, the old one is reported as unused.
             sources[key if name in sources or name in unchanged else name] = stored[key]
@@ -93,3 +93,12 @@ def as_in_model(
             ) from error
         sources |= {name: _Converted(recipe, name, meta) for name, meta in made.items()}
     return sources
+
+
+def _with_models_prefix(key: str, pretrained: Any) -> str:
+    """Add or remove the base model's prefix of an unused tensor, as the table does for the others."""
+    prefix, (first, _, rest) = pretrained.base_model_prefix, key.partition(".")
+    base_children = dict(pretrained.base_model.named_children())
+    if pretrained.base_model is pretrained:
+        return rest if first == prefix and rest.partition(".")[0] in base_children else key
+    return f"{prefix}.{key}" if first in base_children and not hasattr(pretrained, first) else key

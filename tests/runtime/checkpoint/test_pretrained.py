@@ -51,6 +51,43 @@ def test_a_missing_prefix_and_extra_buffers_do_not_matter(tmp_path):
     assert_same(ranks.run(3, loaded, "gpt2", FSDP, tmp_path)[2], model.state_dict())
 
 
+def shallow_loads(folder):
+    deep, messages = build("gpt2", n_layer=3)[0], []
+    for saved, loading in ((deep.transformer, lambda model: model), (deep, lambda model: model.transformer)):
+        saved.save_pretrained(folder)
+        sharded = shardfx.compile(loading(build("gpt2", n_layer=1)[0]), ALONE)
+        messages.append(refusal(shardfx.load_safetensors, folder, sharded))
+    return messages
+
+
+def test_layers_beyond_the_models_are_refused_whichever_side_has_the_prefix(tmp_path):
+    for message in ranks.run(1, shallow_loads, tmp_path)[0]:
+        assert re.search(r"the model lacks:\n  (transformer\.)?h\.1\.", message)
+
+
+def wrapper_and_optional_buffer(folder):
+    import transformers
+
+    def wrapper(seed):
+        return shardfx.compile(
+            nn.ModuleDict({"lm": build("llama", seed=seed)[0], "norm": nn.LayerNorm(3)}), ALONE
+        )
+
+    shardfx.save_safetensors(folder / "wrapper", saved := wrapper(0))
+    shardfx.load_safetensors(folder / "wrapper", other := wrapper(1))
+    assert_same(other.full_state_dict(), saved.full_state_dict())
+    config = transformers.BartConfig(vocab_size=8, d_model=16, encoder_layers=0, decoder_layers=0)
+    transformers.BartModel(config).save_pretrained(folder / "bart")
+    with pytest.warns(shardfx.ShardfxWarning, match="keep their values:\n  final_logits_bias"):
+        shardfx.load_safetensors(
+            folder / "bart", shardfx.compile(transformers.BartForConditionalGeneration(config), ALONE)
+        )
+
+
+def test_a_wrappers_own_names_and_an_optional_buffer_load(tmp_path):
+    ranks.run(1, wrapper_and_optional_buffer, tmp_path)
+
+
 def test_nor_does_an_extra_prefix(tmp_path):
     state = build("mlp")[0].state_dict()
     stored = {f"body.{name}": value for name, value in state.items()}
