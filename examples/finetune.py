@@ -84,14 +84,14 @@ if args.model:
 else:
     sharded.init_weights(model._init_weights)
 optimizer = torch.optim.AdamW(sharded.parameters(), lr=args.lr or (1e-4 if args.model else 3e-3), fused=True)
-steps_done = 0
-if args.checkpoint and shardfx.has_checkpoint(args.checkpoint):
-    steps_done = shardfx.load(args.checkpoint, sharded, optimizer)["step"]
-    say(f"Resuming from {args.checkpoint} after step {steps_done}.")
 
 say(f"Training on {sum(map(len, rows)):,} tokens of {args.text or 'the Python language reference'}...")
 loss_before = sharded.eval().evaluate(**held_out)
 sharded.train()
+steps_done = 0
+if args.checkpoint and shardfx.has_checkpoint(args.checkpoint):
+    steps_done = shardfx.load(args.checkpoint, sharded, optimizer)["step"]
+    say(f"Resuming from {args.checkpoint} after step {steps_done}.")
 for step, batch in enumerate(itertools.islice(batches, steps_done, args.steps), steps_done + 1):
     start = time.perf_counter()
     loss = sharded.forward_backward(**batch)
@@ -100,12 +100,13 @@ for step, batch in enumerate(itertools.islice(batches, steps_done, args.steps), 
     optimizer.zero_grad()
     seconds, (count, length) = time.perf_counter() - start, batch["input_ids"].shape
     say(f"step {step:3}/{args.steps}  loss {loss:.3f}  {seconds:.1f} s  {count} x {length} tokens")
-loss_after = sharded.eval().evaluate(**held_out)
-say(f"Loss on held-out text: {loss_before:.3f} before, {loss_after:.3f} after.")
-
+# Before evaluating, which advances the random state, so that a resumed run draws the same dropout masks.
 if args.checkpoint and args.steps > steps_done:
     shardfx.save(args.checkpoint, sharded, optimizer, extra={"step": args.steps})
     say(f"Saved a checkpoint to {args.checkpoint}.")
+loss_after = sharded.eval().evaluate(**held_out)
+say(f"Loss on held-out text: {loss_before:.3f} before, {loss_after:.3f} after.")
+
 if args.export:
     shardfx.save_safetensors(args.export, sharded)
     if leader and args.model:

@@ -75,7 +75,7 @@ def test_a_resumed_run_goes_on_with_the_same_losses(folder, alone, tmp_path):
         finetune(1, "ddp", folder, "--checkpoint", tmp_path, f"--steps={steps}") for steps in (2, 4)
     )
     assert (losses(first), losses(second)) == (losses(alone)[:2], losses(alone)[2:])
-    assert held_out(second) == [held_out(first)[1], held_out(alone)[1]]
+    assert held_out(second) == held_out(alone)
 
 
 @pytest.mark.slow
