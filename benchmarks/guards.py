@@ -33,10 +33,15 @@ def _run(device: torch.device, size: Size, steps: int, annealed: bool) -> dict[s
 
     sharded = shardfx.compile(job.model(), SPECS["fsdp"], loss=loss, example=batch, device=device)
     optimizer = torch.optim.AdamW(sharded.parameters(), fused=True)
-    guarding = sharded._steps.guarding
-    for name, part in (("look", "guards"), ("admit", "guards"), ("_audit", "audits")):
-        setattr(guarding, name, timed(part, getattr(guarding, name)))
-    guarding._shards.check = timed("writes", guarding._shards.check)
+    steps_of = sharded._steps
+    for owner, name, part in (
+        (steps_of.guards, "snapshot", "guards"),
+        (steps_of.cache, "valid", "guards"),
+        (steps_of.guards, "adopt", "guards"),
+        (steps_of.audits["train"], "run", "audits"),
+        (steps_of.shards, "check", "writes"),
+    ):
+        setattr(owner, name, timed(part, getattr(owner, name)))
     lineage.record = timed("writes", lineage.record)
     start = time.thread_time()
     for step in range(steps):
@@ -44,7 +49,7 @@ def _run(device: torch.device, size: Size, steps: int, annealed: bool) -> dict[s
         sharded.forward_backward(*batch)
         optimizer.step()
         optimizer.zero_grad()
-    return {**spent, "all": time.thread_time() - start, "compiles": sharded._steps.programs.compiles.total()}
+    return {**spent, "all": time.thread_time() - start, "compiles": sharded._steps.cache.compiles.total()}
 
 
 def measure(title: str, size: Size, steps: int = 1000) -> None:

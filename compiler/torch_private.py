@@ -9,6 +9,7 @@ import logging
 import math
 import operator
 import os
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -66,6 +67,14 @@ def _compiling() -> Any:
     return _setting(torch.compiler, "_is_compiling_flag", True)  # torch 2.11
 
 
+def _differentiable_collectives() -> Any:
+    """A context in which `torch.distributed.nn`'s functions do not refuse to be traced."""
+    functions, refusal = sys.modules.get("torch.distributed.nn.functional"), "_not_supported_under_compile"
+    if hasattr(functions, refusal):
+        return _setting(functions, refusal, lambda *args, **kwargs: None)
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def tracing_settings() -> Iterator[None]:
     """Set torch's global switches so that models take the paths that can be traced."""
@@ -73,6 +82,7 @@ def tracing_settings() -> Iterator[None]:
         _SWITCHES,
         # Under these two, libraries skip the shortcuts and checks that read a tensor's values.
         _compiling(),
+        _differentiable_collectives(),
         _setting(torch.distributions.Distribution, "_validate_args", False),
         # It logs a page of its own frames before raising an error, which capture reports in the user's terms.
         _setting(logging.getLogger(FakeTensor.__module__), "disabled", True),
@@ -110,7 +120,7 @@ def is_profiling_hook(hook: Any) -> bool:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Suspend the caller's dispatch modes and torch's profiling hooks, which are meant for the real step."""
+    """Suspend the caller's dispatch modes, profiling hooks and saved-tensor hooks, which are for the step."""
     with _SWITCHES, _disable_current_modes():
         suspended = [
             (table, key, hook)
@@ -120,9 +130,16 @@ def unobserved() -> Iterator[None]:
         ]
         for table, key, _ in suspended:
             del table[key]
+        autograd: Any = torch._C._autograd
+        packers = []
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            packers.append(hooks)
+            autograd._pop_saved_tensors_default_hooks()
         try:
             yield
         finally:
+            for hooks in reversed(packers):
+                autograd._push_saved_tensors_default_hooks(*hooks)
             for table, key, hook in suspended:
                 table[key] = hook
 
@@ -568,3 +585,26 @@ def checkpoint_place_type() -> Any:
 def set_arguments(node: torch.fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Like assigning both, without filing the node anew in its graph's index."""
     node._update_args_kwargs(args, kwargs)
+
+
+def group_members(group: Any) -> tuple[tuple[int, ...], int]:
+    """The ranks of a process group as a c10d op gets it, and this process's index among them."""
+    dist = torch.distributed
+    if isinstance(group, str):
+        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type, attr-defined]
+    elif isinstance(group, torch.ScriptObject):
+        group = dist.ProcessGroup.unbox(group)
+    return tuple(dist.get_process_group_ranks(group)), group.rank()
+
+
+def reduce_op_name(op: Any) -> str:
+    """Like "sum", for a reduction as a c10d op gets it."""
+    return op if isinstance(op, str) else torch.distributed.ReduceOp.RedOpType(op.op()).name.lower()
+
+
+def finished_work() -> Any:
+    """What a c10d op returns for the caller to wait on."""
+    return torch._C._distributed_c10d.FakeWork().boxed()
+
+
+plain_batch_norm: Callable[[Any, torch.Tensor], torch.Tensor] = nn.modules.batchnorm._BatchNorm.forward

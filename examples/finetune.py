@@ -77,7 +77,7 @@ with shardfx.empty_weights():
 
 say(f"Compiling {type(model).__name__}, of {model.num_parameters():,} parameters...")
 sharded = shardfx.compile(
-    model, args.spec, example=held_out, device=args.device, backend=args.backend, dump=args.dump
+    model, args.spec, example=held_out, device=args.device, backend=args.backend, seed=0, dump=args.dump
 )
 if args.model:
     shardfx.load_safetensors(args.model, sharded)

@@ -7,15 +7,18 @@ only `localize` looks at a rank's neighbours, so the cost hardly grows with the 
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from torch import fx
 
+from shardfx.compiler.capture.guards.skeleton import lift_numbers
 from shardfx.compiler.ir.dtypes import DTYPES
+from shardfx.compiler.ir.edit import bind_sizes
 from shardfx.compiler.ir.graph import body
 from shardfx.compiler.ir.verify import Dialect, verify_graph
 from shardfx.compiler.ops import DECOMPOSITIONS
@@ -24,13 +27,17 @@ from shardfx.passes.communication.bucket import bucket
 from shardfx.passes.communication.overlap_weight_grads import overlap
 from shardfx.passes.communication.prefetch import prefetch
 from shardfx.passes.communication.reuse_gathers import reuse_gathers
+from shardfx.passes.experts.per_rank import only_experts_are_split, split_experts
 from shardfx.passes.experts.route import route_experts
 from shardfx.passes.experts.send_routes import send_routes
 from shardfx.passes.pipeline.assign_stages import assign_stages
 from shardfx.passes.pipeline.follow_schedule import follow_schedule
 from shardfx.passes.pipeline.hand_over_totals import hand_over_totals
+from shardfx.passes.prepare.cast_parameters import cast_parameters
 from shardfx.passes.prepare.decompose import decompose_unruled, expand
 from shardfx.passes.prepare.find_layers import find_layers
+from shardfx.passes.prepare.inexact_microbatches import join_microbatches
+from shardfx.passes.prepare.prune_backward import prune
 from shardfx.passes.prepare.recompute import recompute_modules, recompute_weight_views
 from shardfx.passes.prepare.simplify import simplify
 from shardfx.passes.prepare.structure_masks import structure_masks
@@ -47,16 +54,18 @@ from shardfx.passes.rank.reuse_memory import reuse_memory
 from shardfx.passes.rank.share_kv_heads import share_kv_heads
 from shardfx.passes.request import Context
 from shardfx.passes.sharding.annotate import add_emits, annotate, start_layouts
+from shardfx.passes.sharding.connect_data_shards import connect_data_shards
 from shardfx.passes.sharding.insert_reshards import insert_reshards
-from shardfx.passes.sharding.lower_reshards import lower
-from shardfx.passes.sharding.propagate import propagate
+from shardfx.passes.sharding.lower_reshards import Lowering, lower
+from shardfx.passes.sharding.propagate import Propagated, propagate
 from shardfx.passes.sharding.propagate.place_experts import Travel
 from shardfx.passes.sharding.split_results import split_results
 from shardfx.passes.sharding.sync_replicas import sync_replicas
 from shardfx.passes.sharding.unroll_rings import unroll_rings
 
-# Whose graph a pass rewrites: everyone's before the spec has a say, everyone's, a pipeline rank's, a rank's.
-Scope = Literal["model", "mesh", "stage", "rank"]
+# How often a pass runs: for each trace, before guards compare it; once for a step, before and after the mesh
+# has a say; for each rank of the pipeline; for each rank.
+Scope = Literal["trace", "model", "mesh", "stage", "rank"]
 # Called after each pass, with its name and the graph.
 Observer = Callable[[str, fx.Graph], None]
 
@@ -73,9 +82,30 @@ class Pass:
     needs_device: bool = False
 
 
+def _precision(graph: fx.Graph, it: Context) -> None:
+    request = it.request
+    dtypes = {name: stored.dtype for name, stored in request.storage.items()}
+    for trace in {id(trace): trace for trace in request.pieces or [request.trace]}.values():
+        cast_parameters(trace.graph, trace.outputs, dtypes)
+
+
+def _join(graph: fx.Graph, it: Context) -> fx.Graph | None:
+    pieces, batch = it.request.pieces, it.request.batch
+    return join_microbatches(pieces, batch.pieces, batch.batched) if pieces else None
+
+
+def _bind_sizes(graph: fx.Graph, it: Context) -> None:
+    if it.request.sizes:
+        bind_sizes(graph, it.request.sizes)
+
+
+def _prune(graph: fx.Graph, it: Context) -> None:
+    request, ports = it.request, it.request.trace.outputs
+    add_emits(graph, prune(graph, ports, request.used, request.device) if request.used else ports)
+
+
 def _simplify(graph: fx.Graph, it: Context) -> None:
     request = it.request
-    add_emits(graph, request.trace.outputs)
     # First, while every tensor still has the strides that it was traced with.
     expand(graph, [node for node in body(graph) if node.target in STRIDED_OPS], request.device)
     simplify(graph, request.device)
@@ -113,21 +143,33 @@ def _annotate(graph: fx.Graph, it: Context) -> None:
 
 
 def _propagate(graph: fx.Graph, it: Context) -> None:
-    request, mesh = it.request, it.request.mesh_in_time
-    it.propagated = propagate(
-        graph,
-        mesh,
-        lambda: start_layouts(graph, mesh, request.storage, request.batch, it.result_grads),
-        request.device,
-        request.spec.attention.method if request.spec.attention else None,
-        Travel.on(request.device, request.spec.experts, request.replayed),
-    )
+    request, mesh, batch = it.request, it.request.mesh_in_time, it.request.batch
+    travel = Travel.on(request.hardware, request.spec.experts, request.replayed, batch.manual_axes)
+    method = request.spec.attention.method if request.spec.attention else None
+
+    def run(experts: Collection[str]) -> Propagated:
+        starts = functools.partial(
+            start_layouts, graph, mesh, request.storage, batch, it.result_grads, experts
+        )
+        return propagate(graph, mesh, starts, request.device, request.hardware, method, travel)
+
+    experts = split_experts(graph, request.storage, batch.manual_axes)
+    it.propagated = run(experts)
+    if experts and not only_experts_are_split(graph, batch.manual_axes):
+        it.propagated = replace(run(()), gathered_experts=tuple(experts))
+
+
+def _per_rank(graph: fx.Graph, it: Context) -> None:
+    if it.request.batch.manual_axes:
+        connect_data_shards(graph, it.request.mesh_in_time, it.request.batch.manual_axes)
 
 
 def _lower(graph: fx.Graph, it: Context) -> None:
-    spec = it.request.spec
+    request, spec = it.request, it.request.spec
     reduce_dtype = DTYPES[spec.precision.reduce] if spec.precision and spec.precision.reduce else None
-    lower(graph, it.request.mesh_in_time, spec.fsdp_stage >= 2, reduce_dtype)
+    lower(
+        graph, Lowering(request.mesh_in_time, spec.fsdp_stage >= 2, reduce_dtype, request.batch.manual_axes)
+    )
 
 
 def _unroll(graph: fx.Graph, it: Context) -> fx.Graph:
@@ -140,13 +182,13 @@ def _bucket(graph: fx.Graph, it: Context) -> None:
 
 
 def _send_routes(graph: fx.Graph, it: Context) -> None:
-    if send_routes(graph, it.request.mesh_in_time):
-        _lower(graph, it)
+    send_routes(graph, it.request.mesh_in_time, it.request.batch.manual_axes)
 
 
 def _sync_replicas(graph: fx.Graph, it: Context) -> None:
     request, mesh = it.request, it.request.mesh
-    axes = tuple(axis for axis in mesh.axes if mesh.size(axis) > 1 and axis != request.pipeline_axis)
+    apart = (request.pipeline_axis, *request.batch.manual_axes)
+    axes = tuple(axis for axis in mesh.axes if mesh.size(axis) > 1 and axis not in apart)
     sync_replicas(graph, axes, gradients=not request.rounds_alike)
 
 
@@ -174,6 +216,11 @@ def _fuse(graph: fx.Graph, it: Context) -> fx.Graph | None:
 
 
 PASSES = (
+    Pass("precision", "trace", Dialect.CAPTURED, _precision),
+    Pass("join", "trace", Dialect.CAPTURED, _join),
+    Pass("lift", "model", Dialect.CAPTURED, lambda graph, it: lift_numbers(graph, it.request.lifted)),
+    Pass("bind_sizes", "model", Dialect.CAPTURED, _bind_sizes),
+    Pass("prune", "model", Dialect.CAPTURED, _prune),
     Pass("simplify", "model", Dialect.CANONICAL, _simplify),
     Pass("masks", "model", Dialect.CANONICAL, lambda graph, it: structure_masks(graph, it.request.device)),
     Pass("route", "model", Dialect.CANONICAL, lambda graph, it: route_experts(graph, it.request.device)),
@@ -187,6 +234,7 @@ PASSES = (
     Pass(
         "reshard", "mesh", Dialect.RESHARDED, lambda graph, it: insert_reshards(graph, it.request.regathers)
     ),
+    Pass("per_rank", "mesh", Dialect.RESHARDED, _per_rank),
     Pass("lower", "mesh", Dialect.LOWERED, _lower),
     Pass("send_routes", "mesh", Dialect.LOWERED, _send_routes),
     Pass("sync_replicas", "mesh", Dialect.LOWERED, _sync_replicas),

@@ -24,8 +24,6 @@ from shardfx.passes.request import Backend, CompileRequest, Context
 
 def prepare(request: CompileRequest, observe: Observer | None = None) -> fx.Graph:
     """A copy of the captured graph, after the passes that do not look at the spec."""
-    if observe:
-        observe("capture", request.trace.graph)
     return run_passes(copy_graph(request.trace.graph), ["model"], Context(request), observe)
 
 
@@ -40,10 +38,11 @@ class Partitioned:
         self._planned: dict[int, Program] = {}
         found = self._context.propagated
         assert found
-        self.fallbacks, self.unruled, self.unrouted = found.fallbacks, found.unruled, found.unrouted
+        self.propagated = found
+        self.outputs = _ports(outputs(self._graph))  # of all stages
         # A batch too short to split is not the spec's fault.
         wished = (axis for dims in request.batch.dims.values() for axes in dims for axis in axes)
-        busy = {request.pipeline_axis, *found.working_axes, *wished}
+        busy = {request.pipeline_axis, *found.working_axes, *wished, *request.batch.manual_axes}
         # Along these, all ranks compute the same.
         self.idle_axes = tuple(it for it in self.mesh.axes if self.mesh.size(it) > 1 and it not in busy)
         repeats = plan_repeats(self._graph, request.mesh_in_time, request.regathers)
@@ -76,7 +75,7 @@ class Partitioned:
 
     def graph_after(self, pass_name: str, rank: int) -> fx.Graph:
         """Passes rewrite in place, so this runs them again."""
-        found = {}
+        found = {pass_name: with_hints(self.request.trace.graph)}  # which the first passes have left
 
         def keep(name: str, graph: fx.Graph) -> None:
             if name == pass_name:

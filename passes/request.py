@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import fx
 
+from shardfx.compiler.capture.guards.skeleton import Site
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.layout import Layout
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.program import Storage
+from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import Trace
 from shardfx.compiler.spec import Spec
 from shardfx.passes.pipeline.assign_stages import Stages
@@ -30,11 +34,16 @@ class CompileRequest:
     storage: Mapping[str, Storage]
     batch: Batch
     device: torch.device
+    hardware: Hardware  # for every choice that passes make by cost
     stages: Stages | None = None
     recomputed: Mapping[str, bool] = field(default_factory=dict)  # by module: whether it keeps its matmuls
     verified: bool = False  # run the verifier after each pass
     replayed: bool = False  # from a CUDA graph, so a step cannot wait for the device
     like_ddp: bool = False  # a loss outside the graph takes the results, so each rank gets its own rows
+    used: frozenset[int] = frozenset()  # the results that such a loss takes gradients of
+    lifted: frozenset[Site] = frozenset()  # the Python numbers that change between calls
+    sizes: Bindings | None = None  # to compile for one call, where the trace has sizes that vary
+    pieces: Sequence[Trace] = ()  # under `exact=false`, the trace of each microbatch until they are joined
 
     @property
     def mesh_in_time(self) -> Mesh:
@@ -71,6 +80,12 @@ class Backend:
 
     fused: bool = False
     replayed: bool = False
+
+    @staticmethod
+    def named(name: object) -> Backend:
+        if name not in ("eager", "inductor"):
+            raise CompileError(f'There is no backend {name!r}. Pass "eager" or "inductor".')
+        return Backend(fused=name == "inductor")
 
 
 @dataclass

@@ -21,11 +21,15 @@ if TYPE_CHECKING:
     from shardfx.compiler.cost.hardware import Hardware
     from shardfx.compiler.rules import register_rule
     from shardfx.compiler.spec import Spec, parse
-    from shardfx.model import ShardedModel, compile
-    from shardfx.planning import Plan, plan
+    from shardfx.compiling import compile
+    from shardfx.model import ShardedModel
+    from shardfx.planning import plan
+    from shardfx.plans import Plan
     from shardfx.searching import search
     from shardfx.searching.machines import measure_hardware
     from shardfx.verification import verify
+
+__version__ = "0.2.0"
 
 __all__ = [
     "BackgroundSave",
@@ -58,10 +62,10 @@ __all__ = [
 _HOMES = {
     "BackgroundSave": "shardfx.checkpoints",
     "Hardware": "shardfx.compiler.cost.hardware",
-    "Plan": "shardfx.planning",
+    "Plan": "shardfx.plans",
     "ShardedModel": "shardfx.model",
     "Spec": "shardfx.compiler.spec",
-    "compile": "shardfx.model",
+    "compile": "shardfx.compiling",
     "constrain": "shardfx.compiler.capture",
     "empty_weights": "shardfx.checkpoints",
     "has_checkpoint": "shardfx.checkpoints",

@@ -25,7 +25,7 @@ from shardfx.runtime.checkpoint.pretrained import save as exporting
 from shardfx.runtime.checkpoint.storage import locate
 from shardfx.runtime.model.init_weights import empty_weights as empty_weights
 from shardfx.runtime.model.shards import Shards
-from shardfx.step_cache import StepCache
+from shardfx.steps.calls import Steps
 
 PathLike = str | os.PathLike[str]
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -198,7 +198,7 @@ def save_job(
     )
 
 
-def job_of(call: str, sharded: Any, optimizer: Any) -> tuple[Job, dict[str, StepCache]]:
+def job_of(call: str, sharded: Any, optimizer: Any) -> tuple[Job, dict[str, Steps]]:
     """Return the job, and the compiled steps of its models by the checkpoint's key for their random ops."""
     models = list(sharded) if isinstance(sharded, list | tuple) else [sharded]
     steps = {

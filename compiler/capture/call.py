@@ -28,6 +28,7 @@ class Call:
     keywords: tuple[tuple[str, Tree], ...]
     # Shapes with sizes that vary, to trace with in place of the tensors' own, which have their hints.
     varying: Mapping[str, Shape] = field(default_factory=dict)
+    per_rank: bool = False  # whether these are one data shard's arguments, and not the global batch
 
     @property
     def shapes(self) -> dict[str, Shape]:

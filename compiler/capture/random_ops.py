@@ -24,7 +24,6 @@ from shardfx.compiler.torch_private import (
 _SITE_SEED = (
     0x5AFE5EED  # the generator uses the low half of a seed, and this in the high half marks it as ours
 )
-_UNIT_BITS = 24  # what a float32 in [0, 1) can hold
 
 
 @dataclass(frozen=True)
@@ -48,18 +47,24 @@ class Sampler:
         bits: Tensor = RANDOM_BITS(SITE_KEY(self.key, site), indices, list(self.shape))
         return bits.to(self.device)
 
-    def unit(self, precision: int = _UNIT_BITS) -> Tensor:
-        """Uniform over the multiples of `2**-precision` in [0, 1)."""
-        digits = (self.bits() >> 32 - precision) & (1 << precision) - 1
-        return digits.to(torch.promote_types(self.dtype, torch.float32)) * 2.0**-precision
+    def unit(self, precision: int | None = None) -> Tensor:
+        """Uniform over the multiples of `2**-precision` in [0, 1), by default all that can be held."""
+        precision, dtype = precision or self._precision, torch.promote_types(self.dtype, torch.float32)
+        if precision > 32:
+            return (self.wide() >> 63 - precision).to(dtype) * 2.0**-precision
+        return ((self.bits() >> 32 - precision) & (1 << precision) - 1).to(dtype) * 2.0**-precision
+
+    @property
+    def _precision(self) -> int:
+        return 53 if self.dtype == torch.float64 else 24
 
     def open_unit(self) -> Tensor:
         """Uniform in (0, 1), for logarithms."""
-        return self.unit(_UNIT_BITS - 1) + 2.0**-_UNIT_BITS
+        return self.unit(self._precision - 1) + 2.0**-self._precision
 
     def uniform(self, low: float = 0.0, high: float = 1.0) -> Tensor:
         # No more bits than the dtype holds, or rounding would reach 1.
-        unit = self.unit(min(_UNIT_BITS, 1 - round(math.log2(torch.finfo(self.dtype).eps))))
+        unit = self.unit(min(self._precision, 1 - round(math.log2(torch.finfo(self.dtype).eps))))
         return unit if (low, high) == (0, 1) else unit * (high - low) + low
 
     def normal(self, mean: float | Tensor = 0.0, std: float | Tensor = 1.0) -> Tensor:
@@ -129,9 +134,9 @@ def _source(key: Tensor, family: str, a: Arguments) -> Sampler:
 def _draw(key: Tensor, op: OpOverload, a: Arguments) -> Any:
     name = op.__name__.split(".")[0]
     if a.get("generator") is not None:
-        raise CompileError(f"{name} is given its own generator. Leave it out, and pass seed= to compile.")
+        raise CompileError(f"{name} is given its own generator. Leave it out, and seed torch's instead.")
     if torch.default_generator.initial_seed() >> 32 != _SITE_SEED:
-        raise CompileError("the model seeds torch's generator. Remove that, and pass seed= to compile.")
+        raise CompileError("the model seeds torch's generator. Seed it before the call instead.")
     if name == "native_dropout":
         x, keep = a["input"], 1 - a["p"]
         mask = Sampler(key, x.shape, x.dtype, x.device).bernoulli(keep)

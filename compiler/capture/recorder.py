@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, fx
 
 from shardfx.compiler.capture.constant_values import ConstantValues
+from shardfx.compiler.capture.distributed import Collectives
 from shardfx.compiler.capture.fake_results import FakeResults
 from shardfx.compiler.capture.random_ops import drawing
 from shardfx.compiler.capture.subclasses import check_storage
@@ -97,6 +98,7 @@ class Recorder(TorchDispatchMode):
         usable = device.type == "cuda" and torch.cuda.is_available()
         self.fake_device = device if usable else torch.device("cpu")
         self.key: Tensor | None = None  # that random ops draw from, if they are to be replaced
+        self.collectives: Collectives | None = None
         self.constants: dict[str, Tensor] = {}
         self.known = ConstantValues(symbols)
         self.writes: list[tuple[int, fx.Node]] = []  # the storage that each mutating node changes
@@ -182,11 +184,9 @@ class Recorder(TorchDispatchMode):
         if self.key is not None and (draw := drawing(self.key, func, args, kwargs)):
             with self:
                 return draw()
-        if "c10d" in func.namespace:
-            raise CompileError(
-                "this communicates between ranks itself. Remove it: the model and the loss are written for "
-                "the whole batch in one process, and shardfx adds the communication."
-            )
+        if self.collectives and "c10d" in func.namespace:
+            with self:
+                return self.collectives.trace(func, args, kwargs)
         if func.namespace in ("prim", "profiler"):
             return func(*args, **kwargs)
         # Autograd takes these apart, but another mode's ops do not pass through autograd.

@@ -15,15 +15,16 @@ from torch.overrides import TorchFunctionMode
 from shardfx.compiler.capture.attention_backends import AttentionBackends
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.constraints import ACTIVE, Constraints
+from shardfx.compiler.capture.distributed import Collectives
 from shardfx.compiler.capture.errors import refusal
 from shardfx.compiler.capture.gradients import Gradients
 from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import Replacements
 from shardfx.compiler.capture.precision import parameter_dtype, precision
+from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.random_ops import numbered_sites
 from shardfx.compiler.capture.recorder import UNREGISTERED, Recorder
-from shardfx.compiler.capture.result_grads import seed_results
 from shardfx.compiler.capture.subclasses import check_storage, dress
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.capture.value_reads import ValueReads
@@ -92,11 +93,26 @@ def run_model(model: nn.Module, loss: Loss | None, call: Call) -> tuple[Any, Ten
     return result, scalar
 
 
+def _seed_results(result: Any, recorder: Recorder) -> dict[Tensor, Tensor]:
+    """A new input of the graph for the gradient of each of `result`'s tensors that has one."""
+    leaves: dict[str, object] = {}
+    flatten(result, "result", leaves)
+    tensors = dict.fromkeys(leaf for leaf in leaves.values() if isinstance(leaf, Tensor))
+    return {
+        tensor: recorder.placeholder(
+            TensorType(tuple(tensor.shape), tensor.dtype), Port("result_grad", str(at))
+        )
+        for at, tensor in enumerate(tensors)
+        if tensor.requires_grad
+    }
+
+
 @dataclass(frozen=True)
 class RunResult:
     result: Any
     grads: dict[Port, Tensor]
     buffers: list[fx.Node]  # the changed ones before backward, which may change them again
+    exchanged: list[Tensor]  # what forward's collectives gave
 
 
 class ModelRun:
@@ -118,6 +134,9 @@ class ModelRun:
         self.origins = Origins(model, entry=ModelRun.run.__code__)
         self.constraints = Constraints(model, spec, mesh)
         self.recorder = Recorder(self.origins.here, device, Symbols() if call.varying else None)
+        self.collectives = self.recorder.collectives = Collectives(
+            mesh, spec.data_axes if call.per_rank else None
+        )
         self.originals: dict[Port, Tensor] = {Port("param", name): p for name, p in model.named_parameters()}
         self.originals |= {Port("buffer", name): b for name, b in model.named_buffers()}
         self._refuse_hooks(self.originals)
@@ -132,6 +151,7 @@ class ModelRun:
         ]
         self.stand_ins: dict[Port, Tensor] = {}
         self.grads_read: dict[str, None] = {}
+        self.collectives.replace_sync_batch_norms(model)
         for module in model.modules() if spec.outputs else ():
             module.register_forward_hook(self.constraints.on_output)
 
@@ -249,6 +269,7 @@ class ModelRun:
         """`watch` sees the calls of the forward pass."""
         inputs = {port.name: fake for port, fake in self.stand_ins.items() if port.kind == "input"}
         self.origins.phase = "forward"
+        self.collectives.results.clear()
         leaves = {Port("grad", port.name): it for port, it in self.stand_ins.items() if port.kind == "param"}
         if self.call.mode == "autograd":
             leaves |= {Port("input_grad", name): fake for name, fake in inputs.items()}
@@ -261,13 +282,14 @@ class ModelRun:
             self._refuse_hooks(self.stand_ins)
             checked = reads.with_checks(result)
             buffers = [self.recorder.node(value) for value in self.changed_buffers().values()]
+            exchanged = list(self.collectives.results)
             if not backward:
-                return RunResult(checked, {}, buffers)
+                return RunResult(checked, {}, buffers, exchanged)
             if loss is not None and not loss.requires_grad:
                 raise CompileError(
                     "the loss depends on no trainable parameter. Unfreeze one, or call evaluate."
                 )
-            roots = seed_results(result, self.recorder) if loss is None else {loss: None}
+            roots = _seed_results(result, self.recorder) if loss is None else {loss: None}
             # A gradient penalty may have the input itself require one, to take it with `autograd.grad`.
             marked = [it for name, it in inputs.items() if not self.call.tensors[name].requires_grad]
             self._check_leaves(roots, [*leaves.values(), *marked])
@@ -276,7 +298,7 @@ class ModelRun:
             self.origins.phase = "backward"
             with torch.autocast(self.recorder.fake_device.type, enabled=False):
                 torch.autograd.backward(list(roots), list(roots.values()))
-        return RunResult(checked, grads.collected(), buffers)
+        return RunResult(checked, grads.collected(), buffers, exchanged)
 
     def _check_leaves(self, roots: Iterable[Tensor], leaves: Iterable[Tensor]) -> None:
         """Every trainable tensor that `roots` depend on must be one of `leaves`."""

@@ -19,7 +19,6 @@ from shardfx.compiler.capture.guards.effects import Snapshot
 from shardfx.compiler.capture.guards.python_state import State
 from shardfx.compiler.capture.guards.repeatable import activations, check_repeatable
 from shardfx.compiler.capture.guards.same_path import SamePath
-from shardfx.compiler.capture.precision import cast_parameters
 from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
 from shardfx.compiler.capture.run_model import ModelRun
 from shardfx.compiler.capture.value_reads.assertions import Checked
@@ -81,6 +80,8 @@ def _trace(step: ModelRun, state: State, twice: bool, path: SamePath | None) -> 
     snapshot, draws = Snapshot(before), before.draws(twice)
     outcome = step.run(step.call.mode in WITH_BACKWARD, path)
     results, rebuild = _take_apart(outcome.result)
+    # As outputs, collectives run even on a rank that ignores their results. The others wait for it.
+    results += outcome.exchanged
     outputs = {Port("result", str(at)): tensor for at, tensor in enumerate(results)}
     outputs |= outcome.grads
     outputs |= {Port("buffer", name): value for name, value in step.changed_buffers().items()}
@@ -91,7 +92,6 @@ def _trace(step: ModelRun, state: State, twice: bool, path: SamePath | None) -> 
     )
     check_repeatable(step, before, draws, outcome, nodes, lambda result: _take_apart(result)[0], twice)
     graph = finish(recorder, list(nodes.values()))
-    cast_parameters(graph, list(nodes), {port.name: it.dtype for port, it in step.originals.items()})
     if recorder.symbols:
         rebuild = replace(rebuild, others=recorder.symbols.read_leaves(rebuild.others))
     constants = {}

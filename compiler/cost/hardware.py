@@ -63,6 +63,11 @@ class Hardware:
         return Hardware.named(given) if isinstance(given, str) else given or Hardware()
 
     @staticmethod
+    def usual(device_type: str) -> Hardware:
+        """The figures to compile with where none are given."""
+        return NAMED["cpu"] if device_type == "cpu" else Hardware()
+
+    @staticmethod
     def named(name: str) -> Hardware:
         """The figures of a100, h100, h200 or b200, in hosts of eight, or of a cpu core."""
         if name.lower() not in NAMED:

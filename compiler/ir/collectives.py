@@ -57,6 +57,8 @@ class Collective:
     ragged: bool = False  # its rows are counted at run time: see `ragged.py`
     # For an all-to-all that is a step of a ring: each member sends all it has to the one this far after it.
     shift: int = 0
+    divisor: int = 1  # of a sum's result: gradients are averaged over data shards in the per-rank view
+    unreduced: Axes = ()  # the axes over which a reduction's result is still a partial sum
 
 
 @dataclass(frozen=True)

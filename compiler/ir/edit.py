@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterable
 from torch import fx
 
 from shardfx.compiler.ir.graph import Info, body, call, info, placeholders, remove_dead, set_info, update
-from shardfx.compiler.ir.sizes import at_hints, varies
+from shardfx.compiler.ir.sizes import Bindings, at_hints, bound, varies
 from shardfx.compiler.torch_private import set_arguments
 
 
@@ -121,3 +121,10 @@ def with_hints(graph: fx.Graph) -> fx.Graph:
         node.args, node.kwargs = at_hints((node.args, dict(node.kwargs)))
         set_info(node, at_hints(info(node)))
     return copy
+
+
+def bind_sizes(graph: fx.Graph, sizes: Bindings) -> None:
+    """Put one call's ints in place of the sizes that vary."""
+    for node in placeholders(graph) + body(graph):
+        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), lambda it: bound(it, sizes))
+        update(node, type=bound(info(node).type, sizes))

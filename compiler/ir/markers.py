@@ -28,6 +28,11 @@ def shard(value: torch.Tensor) -> torch.Tensor:
     return value
 
 
+def contribute(value: torch.Tensor) -> torch.Tensor:
+    """Take a data shard's own value as its term of the node's partial sum, or as its slice of the node."""
+    return value
+
+
 def collect(value: torch.Tensor, earlier: torch.Tensor | None = None) -> torch.Tensor:
     """Sum or join over the microbatches that it runs for, after those that gave `earlier`."""
     return value

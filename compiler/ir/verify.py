@@ -25,6 +25,7 @@ aten = torch.ops.aten
 class Dialect(enum.IntEnum):
     """How far a graph has come."""
 
+    CAPTURED = enum.auto()  # ATen ops as they were traced
     CANONICAL = enum.auto()  # functional; only `reshape` and `permute` rearrange; an `emit` for each output
     STAGED = enum.auto()  # forward flows up the stages
     ASSIGNED = enum.auto()  # each op has an assignment, and each value that assignment's layout
@@ -43,6 +44,7 @@ class InvalidGraph(AssertionError):
 # The first and the last dialect that may have each of these calls.
 _LIFETIMES: dict[Any, tuple[Dialect, Dialect]] = {
     markers.reshard: (Dialect.RESHARDED, Dialect.RESHARDED),
+    markers.contribute: (Dialect.RESHARDED, Dialect.ASYNC),
     markers.communicate: (Dialect.LOWERED, Dialect.SCHEDULED),
     markers.shard: (Dialect.LOWERED, Dialect.ASYNC),
     markers.collect: (Dialect.LOWERED, Dialect.ASYNC),

@@ -1,7 +1,7 @@
 """Random bits as a hash of a key and each element's global coordinates.
 
-A rank computes only its shard, and gets the values that one process would. There is no generator state:
-`call_key` gives each call its key, and `site_key` derives one from it for each random op of the model.
+A rank computes only its shard, and gets the values that one process would. Each call has one key, from
+`draw_key` or `call_key`, and `site_key` derives one from it for each random op of the model.
 """
 
 from __future__ import annotations
@@ -33,10 +33,29 @@ def _mix64(x: Tensor) -> Tensor:
     return _folded(_folded(x, 27) * _signed(0x94D049BB133111EB, 64), 31)
 
 
-def call_key(seed: int, step: int) -> Tensor:
-    """The key of the `step`th call."""
-    digest = hashlib.blake2b(f"{seed} {step}".encode(), digest_size=8).digest()
-    return torch.tensor(int.from_bytes(digest, "little", signed=True), dtype=torch.int64, device="cpu")
+def key_tensor(key: int | None) -> Tensor:
+    return torch.tensor(key or 0, dtype=torch.int64, device="cpu")
+
+
+def _hashed(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little", signed=True)
+
+
+def call_key(seed: int, step: int, data_shard: int = 0) -> Tensor:
+    """The key of the `step`th call under an explicit seed."""
+    return key_tensor(_hashed(f"{seed} {step}" + (f" {data_shard}" if data_shard else "")))
+
+
+def draw_key(device: torch.device, advance: bool = True) -> int:
+    """Take a call's key from torch's generator for `device`, without waiting for the device."""
+    if device.type == "cpu":
+        generator = torch.default_generator if advance else torch.default_generator.clone_state()
+        return int(torch.randint(2**63 - 1, (), generator=generator, device="cpu"))
+    generator = torch.cuda.default_generators[device.index]
+    offset = generator.get_offset()
+    if advance:
+        generator.set_offset(offset + 4)  # the least that Philox allows
+    return _hashed(f"{generator.initial_seed()} {offset}")
 
 
 def site_key(key: Tensor, site: int) -> Tensor:

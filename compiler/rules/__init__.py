@@ -11,6 +11,7 @@ from torch import fx
 from shardfx.compiler.ir.graph import info, result_types, shape
 from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the table)
     attention,
+    collectives,
     convolutions,
     ctc,
     experts,

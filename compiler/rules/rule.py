@@ -167,6 +167,14 @@ class Assignment:
     carried: tuple[tuple[str, tuple[int, ...]], ...] = ()  # (axis, the operands pending over it)
     has_rule: bool = True  # if not, `rule` only says that everything is whole
 
+    @staticmethod
+    def elementwise(sizes: Shape, layout: Layout) -> Assignment:
+        """For a linear op of one tensor that keeps its shape and its layout."""
+        places = {f"d{dim}": Place(dim) for dim in range(len(sizes))}
+        rule = Rule(dict(zip(places, sizes, strict=True)), (places,), (places,))
+        factor_splits = tuple(FactorSplit(f"d{dim}", split) for dim, split in layout.splits)
+        return Assignment(rule, factor_splits, tuple((axis, (0,)) for axis in layout.pending))
+
     @property
     def axes(self) -> Axes:
         claimed = tuple(axis for factor_split in self.factor_splits for axis in factor_split.split.axes)

@@ -219,6 +219,18 @@ class Spec:
         )
 
     @property
+    def data_axes(self) -> Axes:
+        """The axes that split the batch, major first.
+
+        They are those of dim 0 in the last `input` statement that splits it. If none does, the batch may be
+        another dim, which only the usual names of data axes tell from a split sequence.
+        """
+        layouts = [annotation.layout.entries for annotation in reversed(self.inputs)]
+        firsts = (entries[0] for entries in layouts if entries)
+        others = (axes for entries in layouts for axes in entries if axes and "dp" in axes)
+        return next(filter(None, (*firsts, *others)), ())
+
+    @property
     def fsdp_stage(self) -> int:
         """The stage that is written or else its default, and 0 without `fsdp`."""
         if self.fsdp is None:

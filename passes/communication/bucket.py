@@ -95,7 +95,14 @@ def channel(node: fx.Node, any_dtype: bool = False) -> Hashable:
     if collective.ragged:
         return node
     dtype = None if any_dtype else tensor_type(node.all_input_nodes[0]).dtype
-    return collective.kind, collective.axes, collective.reduction, collective.shift, dtype
+    return (
+        collective.kind,
+        collective.axes,
+        collective.reduction,
+        collective.shift,
+        collective.unreduced,
+        dtype,
+    )
 
 
 def _bytes(node: fx.Node) -> int:

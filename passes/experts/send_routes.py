@@ -42,6 +42,7 @@ from shardfx.compiler.rules.builders import aten
 from shardfx.compiler.rules.experts import EXPERT, ROW
 from shardfx.compiler.rules.rule import Assignment, Local, Rule
 from shardfx.passes.experts.regions import Region, find_regions
+from shardfx.passes.sharding.lower_reshards import Lowering, lower_reshard
 
 # Their second argument is the shape of their result.
 _SIZED = (
@@ -70,17 +71,14 @@ class _Stated(Assignment):
         return self.outs[index]
 
 
-def send_routes(graph: fx.Graph, mesh: Mesh) -> bool:
-    """Says whether any are sent. The graph then has reshards to lower."""
-    changed = False
+def send_routes(graph: fx.Graph, mesh: Mesh, manual_axes: Axes = ()) -> None:
+    """Along `manual_axes`, each rank has tokens of its own, though no layout says so."""
     for region in find_regions(graph):
         splits = _assignment(region.calls(SORT_ROUTES)[0]).factor_splits
         tokens, experts = ([it.split for it in splits if it.factor == name] for name in (ROW, EXPERT))
-        if set(_axes(tokens)) & set(_axes(experts)):
+        if {*_axes(tokens), *manual_axes} & set(_axes(experts)):
             _Sender(region, mesh, tokens, experts).run()
-            changed = True
     remove_dead(graph)
-    return changed
 
 
 @effects.declare("view")
@@ -120,11 +118,12 @@ def _state(node: fx.Node, outs: Sequence[Layout], local: Callable[[Local], fx.No
 class _Sender:
     def __init__(self, region: Region, mesh: Mesh, tokens: list[Split], experts: list[Split]) -> None:
         self._region, self._mesh, self._tokens, self._experts = region, mesh, tokens, experts
-        self._token_axes, self._expert_axes = mesh.ordered(_axes(tokens)), mesh.ordered(_axes(experts))
+        self._expert_axes = mesh.ordered(_axes(experts))
+        self._token_axes = mesh.ordered([*_axes(tokens), *self._expert_axes])
         self._shards = mesh.size(*self._token_axes)
         routes = shape(argument(region.calls(SORT_ROUTES)[0], "ids"))[0]
         # At least 2, so that no pass takes the rows for a dim that is empty or that broadcasts.
-        self._expected = max(2, -(-hint(routes) // self._shards))
+        self._expected = max(2, -(-hint(routes) // mesh.size(*_axes(tokens))))
         self._arrivals: dict[fx.Node, list[fx.Node]] = {}  # by sort: the results of `sort_arrivals`
 
     def run(self) -> None:
@@ -163,7 +162,9 @@ class _Sender:
         counts = _state(self._add(sort, table, COUNT_ROUTES, ends), [by_shard])
         kept = [entry for entry in by_shard.splits if entry[1].axes[0] not in self._expert_axes]
         by_expert = Layout.of([*kept, *((1, it) for it in self._experts)])
-        arriving = self._add(sort, table, markers.reshard, counts, layout=by_expert)
+        arriving = lower_reshard(
+            self._add(sort, table, markers.reshard, counts, layout=by_expert), Lowering(mesh)
+        )
         members = mesh.members(self._expert_axes, {})
         shares = [own.local_shape((experts,), mesh, member)[0] for member in members]
         rows = [self._ragged(kind, WHOLE) for kind in kinds[:3] if kind]

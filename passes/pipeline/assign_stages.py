@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.edit import copy_for_users
 from shardfx.compiler.ir.graph import Info, body, info, is_getitem, phase, placeholders, update
@@ -30,8 +31,14 @@ class Stages:
     params: Mapping[str, int]  # the stage that stores each parameter: the first to use it
 
 
-def plan_stages(graph: fx.Graph, pipeline: Pipeline, count: int, modules: Sequence[str]) -> Stages:
-    cuts = _named_cuts(graph, pipeline, count, modules) if pipeline.split else balanced_cuts(graph, count)
+def plan_stages(
+    graph: fx.Graph, pipeline: Pipeline, count: int, modules: Sequence[str], hardware: Hardware
+) -> Stages:
+    cuts = (
+        _named_cuts(graph, pipeline, count, modules)
+        if pipeline.split
+        else balanced_cuts(graph, count, hardware)
+    )
     if cuts is None:
         raise pipeline.span.error(
             f"the model does not call enough modules to make {count} stages",

@@ -8,22 +8,23 @@ from collections.abc import Sequence
 
 from torch import fx
 
+from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir.graph import body, info, result_types
 from shardfx.compiler.ir.queries import is_view
 
-# About what a processor computes in the time that it moves one byte. It gives embeddings and norms a cost.
-_FLOPS_PER_BYTE = 20
 # A cut inside a layer sends more, so it must shorten the slowest stage by this much to be worth it.
 _FINE_GAIN = 0.9
 
 
-def balanced_cuts(graph: fx.Graph, stages: int) -> tuple[str, ...] | None:
+def balanced_cuts(graph: fx.Graph, stages: int, hardware: Hardware) -> tuple[str, ...] | None:
     """The modules that begin each stage but the first, or None if the model has too few."""
     work: dict[int, int] = {}
+    # What a rank computes in the time that it moves one byte. It gives embeddings and norms a cost.
+    flops_per_byte = round(hardware.fp32_tflops * 1e3 / hardware.memory_gb_per_s)
     for node in body(graph):
         position = info(node).origin.position
-        work[position] = work.get(position, 0) + _time(node)
+        work[position] = work.get(position, 0) + _time(node, flops_per_byte)
     positions = sorted(work)
     totals = [0, *itertools.accumulate(work[position] for position in positions)]
 
@@ -41,10 +42,10 @@ def balanced_cuts(graph: fx.Graph, stages: int) -> tuple[str, ...] | None:
     return best and best[1]
 
 
-def _time(node: fx.Node) -> int:
+def _time(node: fx.Node, flops_per_byte: int) -> int:
     if is_view(node) or not hasattr(node.target, "_schema"):
         return 0
-    return flops(node) + _FLOPS_PER_BYTE * sum(kind.nbytes for kind in result_types(node) if kind)
+    return flops(node) + flops_per_byte * sum(kind.nbytes for kind in result_types(node) if kind)
 
 
 def _entries(graph: fx.Graph) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:

@@ -8,8 +8,7 @@ piece's rows are put back together.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Container, Sequence
 
 import torch
 from torch import fx
@@ -33,8 +32,14 @@ aten = torch.ops.aten
 _MOST_NODES = 1_000_000
 
 
-def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], whole: Mapping[str, TensorType]) -> Trace:
-    """`traces[i]` takes `rows[i]` rows of the inputs in `whole`."""
+def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], batched: Container[str]) -> fx.Graph:
+    """`traces[i]` takes `rows[i]` rows of the inputs `batched`."""
+    inputs = ((_port(node, 0), tensor_type(node)) for node in placeholders(traces[0].graph))
+    whole = {
+        port.name: TensorType((sum(rows), *kind.shape[1:]), kind.dtype)
+        for port, kind in inputs
+        if port.kind == "input" and port.name in batched
+    }
     if any(
         (trace.outputs, trace.constraints) != (traces[0].outputs, traces[0].constraints) for trace in traces
     ):
@@ -50,9 +55,6 @@ def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], whole: Mappi
         )
     graph = fx.Graph()
     entries: dict[Port, fx.Node] = {}
-    constants = {
-        f"{at}.{name}": value for at, trace in enumerate(traces) for name, value in trace.constants.items()
-    }
     # The gradients of the results that have rows, with their types for the whole batch.
     joined = {
         Port("result_grad", port.name): kind
@@ -90,7 +92,14 @@ def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], whole: Mappi
         for port, node in zip(trace.outputs, outputs(trace.graph), strict=True):
             leaving[port].append(values[node])
     graph.output(tuple(_combine(port, leaving[port], rows, whole) for port in traces[0].outputs))
-    return replace(traces[0], graph=graph, constants=constants)
+    return graph
+
+
+def joined_constants(traces: Sequence[Trace]) -> dict[str, torch.Tensor]:
+    """The values of the joined graph's constant ports."""
+    return {
+        f"{at}.{name}": value for at, trace in enumerate(traces) for name, value in trace.constants.items()
+    }
 
 
 def _port(node: fx.Node, piece: int) -> Port:

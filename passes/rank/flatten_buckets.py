@@ -40,7 +40,7 @@ def flatten_buckets(graph: fx.Graph, device: torch.device, same_ops: bool) -> No
 
 
 def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: bool) -> None:
-    graph, offsets = start.graph, _offsets(planned.parcels)
+    graph, offsets = start.graph, bucket_offsets(planned.parcels)
     kind = TensorType((sum(math.prod(parcel.shape) for parcel in planned.parcels),), planned.parcels[0].dtype)
     # Without `same_ops` nothing overwrites, so a slot would only be read.
     products = {
@@ -84,7 +84,7 @@ def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: 
         graph.erase_node(result)
 
 
-def _offsets(parcels: tuple[Parcel, ...]) -> list[int]:
+def bucket_offsets(parcels: tuple[Parcel, ...]) -> list[int]:
     """Odd sizes go last, so that the others are aligned for vector loads without any padding to send."""
     offsets, end = [0] * len(parcels), 0
     for index in sorted(range(len(parcels)), key=lambda at: -math.gcd(parcels[at].nbytes, _ALIGNMENT_BYTES)):

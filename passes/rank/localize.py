@@ -119,6 +119,9 @@ class _Localizer:
             )
         if node.target is markers.shard:
             return self._shard(node)
+        if node.target is markers.contribute:
+            value, kind = self.values[node.all_input_nodes[0]], self._own_type(node)
+            return value if len(shape(value)) == len(kind.shape) else self._reshape(value, kind)
         if node.target is markers.collect:
             return self._collect(node)
         if self.facts.assignment:

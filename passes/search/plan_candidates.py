@@ -35,6 +35,10 @@ class Candidate(NamedTuple):
         return self[:6]
 
     @property
+    def data_shards(self) -> int:
+        return self.rep * self.dp * self.ep
+
+    @property
     def sizes(self) -> dict[str, int]:
         return dict(zip(self._fields, self.mesh, strict=False))
 
@@ -62,7 +66,7 @@ def candidates(
             for cp in sizes("cp", model.tokens // 1024 or 1, world_size // tp // ep):
                 for pp in sizes("pp", model.layers or 1, world_size // tp // ep // cp):
                     data = world_size // tp // ep // cp // pp
-                    rows = math.ceil(model.rows / (data * ep))
+                    rows = model.rows_of(data * ep)
                     # Weights are sharded over all data ranks, or only over those of one host.
                     inside = math.gcd(data, max(1, host // (cp * ep * tp)))
                     for dp, stage, count, schedule, recomputed in itertools.product(

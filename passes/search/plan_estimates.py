@@ -32,7 +32,7 @@ class _BusiestRank:
         self._shards = it.dp * it.cp * it.ep if it.stage else 1
         self._layers = max(model.layers, 1) / it.pp
         # Of all tokens, those of this rank and those of one of its microbatches.
-        rows = math.ceil(model.rows * it.cp / self._data)
+        rows = model.rows_of(it.data_shards)
         self._share = rows / model.rows / it.cp
         self._piece = math.ceil(rows / it.microbatches) / model.rows / it.cp
         self._narrowed = 1 - model.tensor_share * (1 - 1 / it.tp)  # what is left of an op, on average

@@ -61,10 +61,15 @@ class Profile:
     seconds: Mapping[str, float]
     launches: Mapping[str, int]
     kept_bytes: Mapping[str, int]
+    per_shard: bool = False  # whether `rows` are one data shard's, and not the global batch's
 
     @property
     def layers(self) -> int:
         return len(self.layer_names)
+
+    def rows_of(self, data_shards: int) -> int:
+        """The most rows that one of so many data shards has."""
+        return self.rows if self.per_shard else -(-self.rows // data_shards)
 
     def dense_bytes(self, tp: int) -> tuple[float, float]:
         """What one of `tp` ranks has of the parameters that are no experts: of all, and of the largest."""

@@ -18,6 +18,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir.edit import ancestors, copy_graph
 from shardfx.compiler.ir.graph import (
@@ -44,8 +45,6 @@ _AXIS = "tp"
 _MOST_SUMS = 2
 # Of the FLOPs: so much may stay whole before products without a partner are split.
 _WHOLE_SHARE = 0.25
-# The FLOPs that a rank must save for each element that it sends, for a split to pay between a host's GPUs.
-_PAYING_FLOPS = 1500
 # An embedding with so many elements is split to save memory, even if it is no product's vocabulary.
 _LARGE_TABLE = 2**24
 
@@ -59,7 +58,7 @@ class TensorPlan:
 
 
 def plan_tensor(
-    prepared: fx.Graph, size: int, device: torch.device, fixed: Collection[str] = ()
+    prepared: fx.Graph, size: int, device: torch.device, hardware: Hardware, fixed: Collection[str] = ()
 ) -> TensorPlan:
     """For an axis of `size` ranks. The parameters `fixed` cannot be split over it."""
     graph = forward_graph(prepared, device)
@@ -67,7 +66,7 @@ def plan_tensor(
         node for node in placeholders(graph) if node.users and parameter_behind(node) not in (None, *fixed)
     ]
     params.sort(key=lambda node: min(node.users))
-    trials = _Trials(graph, size)
+    trials = _Trials(graph, size, hardware)
     for param in params:
         trials.pair(param)
     if trials.whole_share() > _WHOLE_SHARE:
@@ -88,7 +87,9 @@ def plan_tensor(
 
 
 class _Trials:
-    def __init__(self, graph: fx.Graph, size: int) -> None:
+    def __init__(self, graph: fx.Graph, size: int, hardware: Hardware) -> None:
+        # The FLOPs that a rank must save for each element that it sends, for a split to pay within a host.
+        self._paying_flops = hardware.tflops * 1e3 / hardware.link_gb_per_s
         self.state = PropagationState(graph, Mesh((_AXIS,), (size,)), Rules())
         self.dependencies = Dependencies.of(graph)
         self.sums: list[fx.Node] = []  # the values that forward must all-reduce
@@ -121,7 +122,7 @@ class _Trials:
 
     def split_alone(self, param: fx.Node) -> None:
         """The sum makes the result whole again, and backward gathers the gradient of the other operand."""
-        wanted = min(_PAYING_FLOPS, statistics.median(self._yields or [0]))
+        wanted = min(self._paying_flops, statistics.median(self._yields or [0]))
         for op, dim, split in self._offers(param, columns=False):
             spread = Spread(self.state, self.dependencies).to_users(param, dim, split).run()
             sums = [it for values in _sums(spread) for it in values]

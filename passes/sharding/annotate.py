@@ -7,7 +7,7 @@ split their rows; the layout that the spec asks for is a wish, from which propag
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import fx
@@ -58,7 +58,7 @@ def annotate(
     for node in filter(is_constraint, body(graph)):
         site = node.args[1]
         assert isinstance(site, int)
-        update(node, layout=Layout.chunked(mesh, constraints[site], shape(node)))
+        update(node, layout=Layout.chunked(mesh, batch.within_shard(constraints[site]), shape(node)))
 
 
 def start_layouts(
@@ -67,17 +67,20 @@ def start_layouts(
     storage: Mapping[str, Storage],
     batch: Batch,
     result_grads: Mapping[fx.Node, Layout],
+    experts: Collection[str] = (),
 ) -> StartLayouts:
+    """In the per-rank view, only `experts` stay split over data axes, and tokens are sent to them."""
     inputs = dict(result_grads)
     for node in placeholders(graph) + body(graph):
         port = info(node).port
         if port and port.kind == "input":
             sliced = node.op == "placeholder" and not batch.exact and port.name in batch.batched
             inputs[node] = WHOLE if sliced else batch.wished(port.name, shape(node), mesh)
-    return StartLayouts(inputs, {name: _compute_layout(stored, mesh) for name, stored in storage.items()})
-
-
-def _compute_layout(stored: Storage, mesh: Mesh) -> Layout:
-    """A parameter's layout as its `param` statement gives it. `fsdp` is only about storage."""
-    dims = [tuple(axis for axis in axes if axis not in stored.fsdp_axes) for axes in stored.dims]
-    return Layout.chunked(mesh, dims, stored.shape)
+    params = {}
+    for name, stored in storage.items():
+        # `fsdp` is only about storage.
+        dims = [tuple(axis for axis in axes if axis not in stored.fsdp_axes) for axes in stored.dims]
+        params[name] = Layout.chunked(
+            mesh, dims if name in experts else batch.within_shard(dims), stored.shape
+        )
+    return StartLayouts(inputs, params)

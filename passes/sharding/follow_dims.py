@@ -14,6 +14,7 @@ from torch import fx
 from shardfx.compiler.ir.graph import (
     Origin,
     argument,
+    argument_names,
     body,
     info,
     is_getitem,
@@ -21,15 +22,20 @@ from shardfx.compiler.ir.graph import (
     phase,
     result_types,
     shape,
+    tensor_type,
 )
 from shardfx.compiler.ir.layout import WHOLE, Layout, Split
-from shardfx.compiler.ir.queries import Dependencies
+from shardfx.compiler.ir.queries import Dependencies, is_cast, is_view
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.rules import rule_for
 from shardfx.compiler.rules.rule import Rule
+from shardfx.compiler.torch_private import OpOverload
 
 aten = torch.ops.aten
-_CUTS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int, aten.reshape.default)
+_POSITIONAL = (
+    *(aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int, aten.reshape.default),
+    *(aten.flip.default, aten.roll.default),
+)
 
 # A dim of a value, and the factor of it that has the positions of an input's dim.
 Place = tuple[int, Split]
@@ -42,7 +48,7 @@ def follow_rows(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> dict[fx.Nod
     If none did, a result has rows if its dim 0 is as long as an input's.
     """
     found = {node: layout for node, layout in seeds.items() if layout.splits}
-    by_size = {shape(node)[0]: layout for node, layout in reversed(found.items())}
+    by_size = {shape(node)[0]: layout for node, layout in reversed(found.items()) if layout.of_dim(0)}
     lost: set[fx.Node] = set()
     for node, index, result in _results(graph) if found else ():
         values = operands(node)
@@ -60,15 +66,15 @@ def follow_rows(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> dict[fx.Nod
     return found
 
 
-def find_row_cut(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> Origin | None:
-    """The first op that cuts the batch by position, as `chunk(2)` does, across the ranks' shares of it."""
+def find_use_of_positions(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> Origin | None:
+    """The first op whose result depends on where in the batch a row is: it cuts, moves or indexes rows."""
     rows, activations = follow_rows(graph, seeds), Dependencies.of(graph).params
     for node in body(graph):
         value = next(iter(node.all_input_nodes), node)
         if phase(node) == "backward" or value not in rows:
             continue
         if (
-            node.target in _CUTS
+            node.target in _POSITIONAL
             # Every other row is the same row on a rank and in the whole batch.
             or (node.target is aten.slice.Tensor and argument(node, "step") == 1)
             # Models read what all rows have in common, such as positions, from the first.
@@ -77,7 +83,32 @@ def find_row_cut(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> Origin | N
             rule = rule_for(node)
             if rule and not all(rule.factor_split(rule.operands[0], *it) for it in rows[value].splits):
                 return info(node).origin
+        indices = _indices(node)
+        if any(dim in indices and _is_from_input(indices[dim]) for dim, _ in rows[value].splits):
+            return info(node).origin
     return None
+
+
+def _indices(node: fx.Node) -> Mapping[int, fx.Node]:
+    """The index tensors of an op that indexes its first operand, by dim."""
+    names = argument_names(node.target) if isinstance(node.target, OpOverload) else ()
+    if node.target is aten.embedding.default:
+        return {0: argument(node, "indices")}
+    if "indices" in names and isinstance(indices := argument(node, "indices"), list):
+        return {dim: index for dim, index in enumerate(indices) if index is not None}
+    if "dim" in names and "index" in names and isinstance(index := argument(node, "index"), fx.Node):
+        return {argument(node, "dim") % len(shape(node.all_input_nodes[0])): index}
+    return {}
+
+
+def _is_from_input(index: fx.Node) -> bool:
+    """Whether the index is an integer input, or parts of one, and not positions that the graph computed."""
+    while index.op != "placeholder" and (
+        is_view(index) or is_cast(index) or index.target is aten.cat.default
+    ):
+        index = index.all_input_nodes[0]
+    port = info(index).port
+    return port is not None and port.kind == "input" and tensor_type(index).dtype != torch.bool
 
 
 def follow_lengths(graph: fx.Graph, seeds: Mapping[fx.Node, list[Place]]) -> dict[fx.Node, list[Place]]:

@@ -31,7 +31,7 @@ from shardfx.compiler.ir.graph import (
 from shardfx.compiler.ir.layout import Layout
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.queries import is_cast, is_constraint, only_renames, parameter_behind
-from shardfx.compiler.rules.rule import Assignment, FactorSplit, Place, Rule
+from shardfx.compiler.rules.rule import Assignment
 
 
 def insert_reshards(graph: fx.Graph, regather: bool) -> None:
@@ -130,7 +130,4 @@ def _cast_before_gathering(graph: fx.Graph) -> None:
         param = node.all_input_nodes[0]
         if tensor_type(node).nbytes < tensor_type(param).nbytes:
             layout = info(param).layout
-            places = {f"d{dim}": Place(dim) for dim in range(len(shape(node)))}
-            rule = Rule(dict(zip(places, shape(node), strict=True)), (places,), (places,))
-            factor_splits = tuple(FactorSplit(f"d{dim}", split) for dim, split in layout.splits)
-            update(node, layout=layout, assignment=Assignment(rule, factor_splits))
+            update(node, layout=layout, assignment=Assignment.elementwise(shape(node), layout))

@@ -8,39 +8,55 @@ Leaves no `reshard` nodes, only single steps: `communicate`, `shard` and `collec
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import fx
 
 from shardfx.compiler.ir import markers
-from shardfx.compiler.ir.collectives import Collective
+from shardfx.compiler.ir.collectives import Collective, Role
 from shardfx.compiler.ir.graph import body, call, info, tensor_type
 from shardfx.compiler.ir.layout import Layout, Reduction
-from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Mesh
 from shardfx.compiler.ir.queries import REARRANGEMENTS, leads_out, parameter_behind
 from shardfx.compiler.ir.sort_keys import from_sort_key, key_dtype, to_sort_key
-from shardfx.passes.sharding.plan_route import plan_route
+from shardfx.passes.sharding.plan_route import RouteStep, plan_route
 
 aten = torch.ops.aten
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
 
 
-def lower(graph: fx.Graph, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.dtype | None) -> None:
+@dataclass(frozen=True)
+class Lowering:
+    mesh: Mesh
+    scatter_early: bool = False  # reduce-scatter each microbatch's gradients, so that only shards accumulate
+    reduce_dtype: torch.dtype | None = None
+    data_axes: Axes = ()  # in the per-rank view
+
+
+def lower(graph: fx.Graph, how: Lowering) -> None:
     for node in body(graph):
         if node.target is markers.reshard:
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(_steps(node, mesh, scatter_early, reduce_dtype))
-            graph.erase_node(node)
+            lower_reshard(node, how)
 
 
-def _steps(node: fx.Node, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.dtype | None) -> fx.Node:
+def lower_reshard(node: fx.Node, how: Lowering) -> fx.Node:
+    """Replace one reshard with its steps, and return the last."""
+    with node.graph.inserting_before(node):
+        last = _steps(node, how)
+    node.replace_all_uses_with(last)
+    node.graph.erase_node(node)
+    return last
+
+
+def _steps(node: fx.Node, how: Lowering) -> fx.Node:
     value, role, params = node.all_input_nodes[0], info(node).role, _params(node)
-    dtype = tensor_type(node).dtype
+    dtype, reduce_dtype = tensor_type(node).dtype, how.reduce_dtype
     if info(value).layout.reduction == "logsumexp":
-        value = _logsumexp(value, mesh, node)
+        value = _logsumexp(value, how.mesh, node)
     if role != "gradient":
         reduce_dtype = None if leads_out(node) else _dtype_of_terms(value)
     reduction = info(value).layout.reduction
@@ -48,19 +64,39 @@ def _steps(node: fx.Node, mesh: Mesh, scatter_early: bool, reduce_dtype: torch.d
     if as_keys:
         dtype = key_dtype(dtype)
         value = _convert(value, dtype, node, to_sort_key, reduction == "max")
-    for step in plan_route(mesh, info(value).layout, info(node).layout, scatter_early and role == "gradient"):
+    for step in _plan(info(value).layout, info(node).layout, role, how):
         narrow = reduce_dtype and step.kind in _REDUCTIONS and dtype.is_floating_point
         value = _cast(value, reduce_dtype if narrow and reduce_dtype else dtype, node)
         facts = info(node).but(type=tensor_type(value), layout=step.layout)
         if step.kind == "shard" or step.kind == "collect":
             value = call(node.graph, getattr(markers, step.kind), (value,), facts)
-        else:
-            collective = Collective(step.kind, step.axes, info(value).layout.reduction, role, params)
-            if step.kind not in _REDUCTIONS:
-                collective = replace(collective, reduction="sum")
-            value = call(node.graph, markers.communicate, (value,), facts.but(collective=collective))
+            continue
+        collective = Collective(step.kind, step.axes, role=role, params=params)
+        if step.kind in _REDUCTIONS:
+            collective = replace(collective, reduction=reduction if reduction != "logsumexp" else "sum")
+        if step.kind in _REDUCTIONS and role == "gradient" and how.data_axes:
+            divisor = how.mesh.size(*(axis for axis in step.axes if axis in how.data_axes))
+            unreduced = tuple(axis for axis in step.layout.pending if axis != MICROBATCH)
+            collective = replace(collective, divisor=divisor, unreduced=unreduced)
+        value = call(node.graph, markers.communicate, (value,), facts.but(collective=collective))
     dtype = tensor_type(node).dtype
     return _convert(value, dtype, node, from_sort_key, dtype) if as_keys else _cast(value, dtype, node)
+
+
+def _plan(source: Layout, target: Layout, role: Role, how: Lowering) -> list[RouteStep]:
+    """In the per-rank view, data shards exchange weights first and gradients last, in their stored layout.
+
+    A shard that does not use a parameter can then take part without knowing how the others compute with it.
+    """
+    stored, used = (source, target) if role == "weight" else (target, source)
+    only_stored = set(how.data_axes).intersection(stored.axes).difference(used.split_axes)
+    layouts = [source, target]
+    if (only_stored and role == "weight") or (how.data_axes and role == "gradient"):
+        dims = {dim for dim, split in stored.splits if not only_stored.isdisjoint(split.axes)}
+        gathered = Layout.of(entry for entry in stored.splits if entry[0] not in dims)
+        layouts.insert(1, Layout.of(gathered.splits, set(source.pending) - set(gathered.axes)))
+    early = how.scatter_early and role == "gradient"
+    return [step for ends in itertools.pairwise(layouts) for step in plan_route(how.mesh, *ends, early)]
 
 
 def _dtype_of_terms(value: fx.Node) -> torch.dtype:

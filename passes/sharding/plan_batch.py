@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from shardfx.compiler.ir.layout import WHOLE, Layout, Shape, chunk_shares, deal, even_shares
 from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Mesh
@@ -14,37 +14,54 @@ from shardfx.compiler.spec import Microbatches
 @dataclass(frozen=True)
 class Batch:
     dims: Mapping[str, tuple[Axes, ...]]  # by input name, for those that are split
-    rows: Mapping[str, tuple[int, ...]]  # with `local_inputs`: what each rank passes of these inputs
-    batched: tuple[str, ...] = ()  # the inputs whose dim 0 is cut into microbatches
+    # In the global view with `local_inputs`: how many samples each data shard passes of these inputs.
+    rows: Mapping[str, tuple[int, ...]]
+    batched: tuple[str, ...] = ()  # the inputs that are cut into microbatches
     microbatches: int = 1
     # With `exact=false`: the rows of each microbatch. The graph then has a copy of the model for each.
     pieces: tuple[int, ...] = ()
+    batch_dims: Mapping[str, int] = field(default_factory=dict)  # for inputs whose batch is not dim 0
+    # In the per-rank view: the data axes. The graph is one data shard's, so they split no activation.
+    manual_axes: Axes = ()
 
     @property
     def exact(self) -> bool:
         return not self.pieces
 
+    def dim(self, name: str) -> int:
+        return self.batch_dims.get(name, 0)
+
+    def within_shard(self, dims: Sequence[Axes]) -> tuple[Axes, ...]:
+        return tuple(tuple(axis for axis in axes if axis not in self.manual_axes) for axes in dims)
+
     def held(self, name: str, mesh: Mesh) -> Layout:
         """The layout in which the caller passes an input."""
-        splits = deal(mesh, self.dims[name][0], self.rows[name]) if name in self.rows else ()
-        return Layout.of((0, split) for split in splits)
+        splits = deal(mesh, self.dims[name][self.dim(name)], self.rows[name]) if name in self.rows else ()
+        return Layout.of((self.dim(name), split) for split in splits)
 
     def wished(self, name: str, shape: Shape, mesh: Mesh) -> Layout:
-        """The layout to compute with, in which each rank's rows are dealt out over the microbatches."""
+        """The layout to compute with, in which each rank's rows are divided among the microbatches."""
         if not shape:
             return WHOLE
-        dims = self.dims.get(name, ((),) * len(shape))
-        axes, shares = dims[0], self.row_shares(name, shape[0], mesh)
+        dims, dim = list(self.dims.get(name, ((),) * len(shape))), self.dim(name)
+        axes, shares, dims[dim] = dims[dim], self.row_shares(name, shape[dim], mesh), ()
         if self.exact and name in self.batched:
             axes = (*axes, MICROBATCH)
             shares = tuple(rows for share in shares for rows in even_shares(share, self.microbatches))
-        rows = [(0, split) for split in deal(mesh, axes, shares)]
-        return Layout.of([*rows, *Layout.chunked(mesh, [(), *dims[1:]], shape).splits])
+        rows = [(dim, split) for split in deal(mesh, axes, shares)]
+        return Layout.of([*rows, *Layout.chunked(mesh, dims, shape).splits])
 
     def row_shares(self, name: str, size: int, mesh: Mesh) -> tuple[int, ...]:
         if name in self.rows and sum(self.rows[name]) == size:
             return self.rows[name]
-        return chunk_shares(size, map(mesh.size, self.dims[name][0] if name in self.dims else ()))
+        return chunk_shares(
+            size, map(mesh.size, self.dims[name][self.dim(name)] if name in self.dims else ())
+        )
+
+
+def batch_dim(dims: Sequence[Axes], data_axes: Axes) -> int | None:
+    """The dim of an input that its statement splits over data axes, if there is one."""
+    return next((dim for dim, axes in enumerate(dims) if not set(data_axes).isdisjoint(axes)), None)
 
 
 def plan_batch(
@@ -54,32 +71,41 @@ def plan_batch(
     dims: Mapping[str, tuple[Axes, ...]],
     rows: Mapping[str, tuple[int, ...]],
     data_axes: Axes,
+    per_rank: bool = False,
 ) -> Batch:
-    """The batch is dim 0 of the first input that the spec splits there, and of all that are as long."""
-    dims = {name: entries for name, entries in dims.items() if entries}
+    """Microbatches are cut from the first input that the spec splits, and from all with as many samples."""
+    named = {name: dim for name in dims if (dim := batch_dim(dims[name], data_axes)) is not None}
+    # With `exact=false` the cut decides the numbers, so it must not depend on the other statements.
+    batch = Batch({}, {}, batch_dims=named if option.exact or rows else {})
+    if per_rank:
+        batch = replace(batch, manual_axes=tuple(axis for axis in data_axes if mesh.size(axis) > 1))
+    dims = {name: batch.within_shard(entries) for name, entries in dims.items() if entries}
     # Equal in value, and now in form too.
-    rows = {name: _adding_up(counts, shapes[name][0]) for name, counts in rows.items()}
+    rows = {name: _adding_up(counts, shapes[name][batch.dim(name)]) for name, counts in rows.items()}
     for name in rows:
-        rest = dims.get(name, ((),) * len(shapes[name]))[1:]
-        dims[name] = (data_axes, *(tuple(axis for axis in axes if axis not in data_axes) for axes in rest))
-    batch = Batch(dims, rows)
-    names = [name for name, shape in shapes.items() if shape]
-    if option.count == 1 or not names:
+        entries = enumerate(dims.get(name, ((),) * len(shapes[name])))
+        dims[name] = tuple(
+            data_axes if dim == batch.dim(name) else tuple(axis for axis in axes if axis not in data_axes)
+            for dim, axes in entries
+        )
+    batch = replace(batch, dims=dims, rows=rows)
+    sizes = {name: shape[batch.dim(name) if option.exact else 0] for name, shape in shapes.items() if shape}
+    if option.count == 1 or not sizes:
         return batch
-    lead = max(names, key=lambda name: (shapes[name][0] > 1, name in dims and bool(dims[name][0])))
-    size = shapes[lead][0]
+    lead = max(sizes, key=lambda name: (sizes[name] > 1, name in named or name in rows))
+    size = sizes[lead]
     shares = batch.row_shares(lead, size, mesh) if option.exact else (size,)
     count = max(option.count if share >= option.count else fixed(share) for share in shares)
     if count <= 1:
         return batch
     if option.exact:
-        batched = tuple(name for name in names if shapes[name][0] == size)
+        batched = tuple(name for name in sizes if sizes[name] == size)
         return replace(batch, batched=batched, microbatches=count)
     # The numbers depend on these pieces, so they are `torch.tensor_split`'s even if the rows vary.
     longer = fixed(size % count)
     pieces = tuple(size // count + (index < longer) for index in range(count))
     pieces = tuple(piece if piece > 1 else fixed(piece) for piece in pieces)
-    batched = tuple(name for name in names if same(shapes[name][0], size))
+    batched = tuple(name for name in sizes if same(sizes[name], size))
     return replace(batch, batched=batched, microbatches=count, pieces=pieces)
 
 

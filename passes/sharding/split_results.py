@@ -46,13 +46,17 @@ def split_results(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, La
     # Copies of these are made before backward, so they must not share a block with copies of gradients.
     for node in (*results.values(), *_by_name(outputs(graph), "buffer").values()):
         update(node, layer="(results)")
-    wishes = {node: batch.wished(name, shape(node), mesh) for name, node in inputs.items()}
-    wished = follow_rows(graph, {node: _rows_of(it) for node, it in wishes.items()} if gradients else {})
+    wishes = {
+        node: _rows_of(batch.wished(name, shape(node), mesh), batch.dim(name))
+        for name, node in inputs.items()
+    }
+    wished = follow_rows(graph, wishes if gradients else {})
     starts = {node: wished.get(results[name], WHOLE) for name, node in gradients.items()}
     if not batch.rows:
         return starts
 
-    axes = batch.dims[next(iter(batch.rows))][0]
+    first = next(iter(batch.rows))
+    axes = batch.dims[first][batch.dim(first)]
     count = mesh.size(*axes)
     for name, node in gradients.items():
         kind, users = tensor_type(node), sorted(node.users)
@@ -80,8 +84,8 @@ def held_rows(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, Layout
     return {inputs[name]: batch.held(name, mesh) for name in batch.rows}
 
 
-def _rows_of(layout: Layout) -> Layout:
-    return Layout.of((0, split) for split in layout.of_dim(0))
+def _rows_of(layout: Layout, dim: int) -> Layout:
+    return Layout.of((dim, split) for split in layout.of_dim(dim))
 
 
 def _by_name(nodes: Sequence[fx.Node], kind: str) -> dict[str, fx.Node]:

@@ -18,7 +18,7 @@ from shardfx.runtime.cluster.deferred import Deferred
 from shardfx.runtime.cluster.failures import FailureBreaker
 from shardfx.runtime.cluster.lone_calls import LoneCallDetector
 from shardfx.runtime.cluster.rendezvous import connecting_on_demand, start_default_group
-from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.cluster.roll_call import Facts, Pace
 from shardfx.runtime.cluster.watchdog import Watchdog
 
 # NCCL's watchdog ends the process, so it must come after our own message.
@@ -41,7 +41,7 @@ class Connections:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.breaker = FailureBreaker(self.rank, self.size, self.default.get_group_store())
         self._process = os.getpid()
-        self.models = 0
+        self.models, self.pace = 0, Pace()
         self._timeout = timeout
         self._groups: dict[tuple[Partition, str, torch.device | None], dist.ProcessGroup | None] = {}
         # One group for all roll calls, so that calls on different models meet and are found to differ.

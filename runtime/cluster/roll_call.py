@@ -1,8 +1,9 @@
-"""The roll call with which every call begins: are all ranks about to do the same thing?
+"""The consistency check with which every call begins: are all ranks about to do the same thing?
 
 Ranks that disagree would hang, or exchange wrong numbers without an error. So they add up one number, which
 is zero only if they agree, in log2(ranks) messages of 64 bytes over Gloo. Only otherwise do they gather what
-each has to say. If facts differ, every rank then raises, and they are still in step afterwards.
+each has to say. If facts differ, every rank then raises, and they are still in step afterwards. While the
+ranks keep having different payloads, they gather at once, so that a check still takes one round.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +26,7 @@ _SLOT_BYTES = 256
 _HEADER_BYTES = 8
 _SUM_BYTES = 32
 _SHOWN = 5
+_GATHERING_CHECKS, _LARGEST_SLOT_BYTES = 8, 16384
 # The sum holds the digests modulo this in its low bits, and above `_UNREADY` a count of ranks.
 _MODULUS, _UNREADY = 2**128, 2**192
 
@@ -52,61 +54,116 @@ class RollCall:
 
     facts: list[Facts]  # the most telling first: only the first that differ are reported
     note: Any = None  # JSON-like data for the other ranks, which may differ
+    # Values that are expected to be equal among some ranks, or among all. If they are, notes are not
+    # gathered. By default the note itself is expected to be equal on all.
+    expected: list[tuple[Any, Sequence[int]]] | None = None
     ahead_of: str = ""  # the communication that is to follow, for an error
     notes: list[Any] = field(default_factory=list)  # every rank's note
-    unanimous: bool = False  # whether those are all equal, so that a caller need not go through them
+    unanimous: bool = False  # whether all was as expected, so that a caller need not go through them
     afterwards: list[Callable[[], None]] = field(default_factory=list)  # called once all ranks have agreed
+
+
+@dataclass
+class Pace:
+    """How the next checks on a group begin. It changes alike on all its ranks."""
+
+    gathering: int = 0  # how many more gather at once, with no sum first
+    slot_bytes: int = _SLOT_BYTES
+
+
+class _Message(NamedTuple):
+    facts: int  # this rank's term of the sum that is zero if facts are equal
+    expected: int  # the same for expected values
+    is_waiting: bool
+    note: Any
+    error: list[str] | None = None
 
 
 @contextlib.contextmanager
 def roll_call(
-    group: Group, call: str, facts: Sequence[Facts] = (), deferred: Deferred | None = None
+    group: Group,
+    call: str,
+    facts: Sequence[Facts] = (),
+    deferred: Deferred | None = None,
+    pace: Pace | None = None,
 ) -> Iterator[RollCall]:
     """Around work that this rank does alone. Leaves normally only if all ranks got through it, and agree."""
-    roll = RollCall([Facts("made different calls", SAME_CALLS, {"call": call}), *facts])
+    roll, pace = RollCall([Facts("made different calls", SAME_CALLS, {"call": call}), *facts]), pace or Pace()
+    activity, rank = f"the roll call of {call}", group.ranks[group.member]
     try:
         yield roll
     except Exception as error:
         # The error at hand says more than one about a peer that is gone.
         with contextlib.suppress(RunError):
-            _sum(group, f"the roll call of {call}", int.from_bytes(_digest("failed")))
-            _gather(group, f"the roll call of {call}", [[], None, [call, summary(error)]])
+            failure = _Message(int.from_bytes(_digest("failed")), 0, False, None, [call, summary(error)])
+            _exchange(group, activity, failure, pace)
         raise
-    activity = f"the roll call of {call}" + (f", ahead of {roll.ahead_of}" if roll.ahead_of else "")
-    note = json.dumps(roll.note)
-    terms = [(facts.digest, facts.among or group.ranks) for facts in roll.facts] + [
-        (_digest(note), group.ranks)
-    ]
-    own = sum(_term(digest, among, group.member) for digest, among in terms) % _MODULUS
-    is_waiting = deferred is not None and not deferred.is_ready()
-    waiting_ranks, total = divmod(_sum(group, activity, own + is_waiting * _UNREADY), _UNREADY)
-    if total % _MODULUS:
-        _settle_difference(group, activity, roll)
+    activity += f", ahead of {roll.ahead_of}" if roll.ahead_of else ""
+    expected = [(roll.note, ())] if roll.expected is None else roll.expected
+    own = _Message(
+        sum(_term(facts.digest, facts.among or group.ranks, rank) for facts in roll.facts) % _MODULUS,
+        sum(
+            _term(_digest(json.dumps([at, among[:1], value])), among or group.ranks, rank)
+            for at, (value, among) in enumerate(expected)
+        )
+        % _MODULUS,
+        deferred is not None and not deferred.is_ready(),
+        roll.note,
+    )
+    messages, is_anyone_waiting = _exchange(group, activity, own, pace)
+    if messages:
+        _raise_if_failed(group, messages)
+        if sum(message.facts for message in messages) % _MODULUS:
+            _raise_if_different(group, activity, roll)
+        roll.notes = [message.note for message in messages]
+        roll.unanimous = not sum(message.expected for message in messages) % _MODULUS
     else:
-        roll.notes, roll.unanimous = [json.loads(note)] * len(group.ranks), True
-    if deferred is not None and not waiting_ranks:
+        roll.notes, roll.unanimous = [json.loads(json.dumps(roll.note))] * len(group.ranks), True
+    if deferred is not None and not is_anyone_waiting:
         deferred.run_batch()
     for action in roll.afterwards:
         action()
 
 
-def _settle_difference(group: Group, activity: str, roll: RollCall) -> None:
-    """Raise if a rank has failed or if facts differ. Otherwise gather the ranks' notes."""
-    own = [[facts.among[:1], facts.digest.hex()] for facts in roll.facts]
-    digests, notes, errors = zip(*_gather(group, activity, [own, roll.note, None]), strict=True)
-    if any(errors):
-        failed_call, text = first = next(error for error in errors if error)
-        failed = named(rank for rank, error in enumerate(errors) if error == first)
-        raise RunError(
-            f"{failed.capitalize()} failed in {failed_call}, so rank {group.member} stops too.\n{text}"
+def _exchange(group: Group, activity: str, own: _Message, pace: Pace) -> tuple[list[_Message], bool]:
+    """Return every rank's message, or none if all agree, and whether any rank is waiting for its GPU."""
+    if not pace.gathering:
+        term = (own.facts + own.expected) % _MODULUS + own.is_waiting * _UNREADY
+        waiting_ranks, total = divmod(_sum(group, activity, term), _UNREADY)
+        if not total % _MODULUS:
+            return [], bool(waiting_ranks)
+    texts = gather_bytes(group, activity, json.dumps(own, separators=(",", ":")).encode(), pace.slot_bytes)
+    parsed = {text: _Message(*json.loads(text)) for text in set(texts)}
+    messages = [parsed[text] for text in texts]
+    differ = sum(message.expected for message in messages) % _MODULUS
+    pace.gathering = _GATHERING_CHECKS if differ else max(0, pace.gathering - 1)
+    needed_bytes = _HEADER_BYTES + max(map(len, parsed))
+    if pace.slot_bytes < needed_bytes <= _LARGEST_SLOT_BYTES:
+        pace.slot_bytes = 1 << needed_bytes.bit_length()
+    elif not pace.gathering:
+        pace.slot_bytes = _SLOT_BYTES
+    return messages, any(message.is_waiting for message in messages)
+
+
+def _raise_if_failed(group: Group, messages: Sequence[_Message]) -> None:
+    if first := next((message.error for message in messages if message.error), None):
+        failed = named(
+            rank for rank, message in zip(group.ranks, messages, strict=True) if message.error == first
         )
+        rank, (call, text) = group.ranks[group.member], first
+        raise RunError(f"{failed.capitalize()} failed in {call}, so rank {rank} stops too.\n{text}")
+
+
+def _raise_if_different(group: Group, activity: str, roll: RollCall) -> None:
+    digests = _gather(group, activity, [[facts.among[:1], facts.digest.hex()] for facts in roll.facts])
     for differing, by_rank in zip(roll.facts, zip(*digests, strict=False), strict=True):
-        if (ranks := _disagreeing(by_rank)) and differing.investigate:
+        if (members := _disagreeing(by_rank)) and differing.investigate:
             differing.investigate()
-        elif ranks:
+        elif members:
             told = _gather(group, activity, [differing.complaint, {**differing.hints, **differing.values}])
-            require_equal(told[ranks[0]][0], differing.advice, {rank: told[rank][1] for rank in ranks})
-    roll.notes = list(notes)
+            require_equal(
+                told[members[0]][0], differing.advice, {group.ranks[at]: told[at][1] for at in members}
+            )
 
 
 def _digest(text: str) -> bytes:
@@ -140,14 +197,14 @@ def require_equal(complaint: str, advice: str, by_rank: Mapping[int, Mapping[str
         raise RunError("\n  ".join([f"The ranks {complaint}:", *first_few(lines, _SHOWN)]) + f"\n{advice}")
 
 
-def gather_bytes(group: Group, activity: str, payload: bytes) -> list[bytes]:
+def gather_bytes(group: Group, activity: str, payload: bytes, slot_bytes: int = _SLOT_BYTES) -> list[bytes]:
     """Every rank's payload. Short ones take one round, and a second carries the long ones."""
     with group.breaker.guard(activity):
         if len(group.ranks) == 1:
             return [payload]
-        slots = _gather_slots(group, activity, len(payload).to_bytes(_HEADER_BYTES) + payload, _SLOT_BYTES)
+        slots = _gather_slots(group, activity, len(payload).to_bytes(_HEADER_BYTES) + payload, slot_bytes)
         sizes = [int.from_bytes(slot[:_HEADER_BYTES]) for slot in slots]
-        if max(sizes) + _HEADER_BYTES <= _SLOT_BYTES:
+        if max(sizes) + _HEADER_BYTES <= slot_bytes:
             slots = [slot[_HEADER_BYTES:] for slot in slots]
         else:
             slots = _gather_slots(group, activity, payload, max(sizes))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -13,13 +13,14 @@ from shardfx.runtime.cluster.world import World
 from shardfx.runtime.transport.base import broadcast
 
 Batch = TypeVar("Batch")
+# Returns the batch dim of a batch's tensors by their ids: None if one has none, and by default 0.
+BatchDims = Callable[[Any], Mapping[int, int | None]]
 
 
-def join(world: World, batches: Iterable[Batch], whole: Callable[[Batch], list[Any]]) -> Iterator[Batch]:
+def join(world: World, batches: Iterable[Batch], batch_dims: BatchDims) -> Iterator[Batch]:
     """This rank's batches, and then empty ones for as long as any rank has more.
 
     An empty batch is a copy of a busy rank's with no rows, so that its other sizes are those of that step.
-    `whole` gives the tensors of a batch that are not split by rows.
     """
     iterator: Iterator[Batch] | None = None
     while True:
@@ -30,7 +31,7 @@ def join(world: World, batches: Iterable[Batch], whole: Callable[[Batch], list[A
         if roll.unanimous and not own:
             return
         if not roll.unanimous:
-            empty = _share_empty(world, roll.notes.index(True), own, whole)
+            empty = _share_empty(world, roll.notes.index(True), own, batch_dims)
             own = own or [pickle.loads(empty)]
         yield own.pop()
 
@@ -38,11 +39,9 @@ def join(world: World, batches: Iterable[Batch], whole: Callable[[Batch], list[A
 _END: Any = object()
 
 
-def _share_empty(
-    world: World, donor: int, own: list[Batch], whole: Callable[[Batch], list[Any]]
-) -> bytearray:
+def _share_empty(world: World, donor: int, own: list[Batch], batch_dims: BatchDims) -> bytearray:
     with world.roll_call("join") as roll:
-        text = bytearray(_Emptier(whole(own[0])).dumps(own[0]) if world.rank == donor else b"")
+        text = bytearray(_Emptier(batch_dims(own[0])).dumps(own[0]) if world.rank == donor else b"")
         roll.note = len(text)
     text = text or bytearray(roll.notes[donor])
     with world.guard("join"):
@@ -54,9 +53,9 @@ def _share_empty(
 class _Emptier(pickle.Pickler):
     """Pickles a batch of any class with the rows of its tensors left out."""
 
-    def __init__(self, whole: list[Any]) -> None:
+    def __init__(self, dims: Mapping[int, int | None]) -> None:
         self._file = io.BytesIO()
-        self._whole = {id(tensor) for tensor in whole}
+        self._dims = dims
         super().__init__(self._file)
 
     def dumps(self, batch: object) -> bytes:
@@ -66,7 +65,8 @@ class _Emptier(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return NotImplemented
-        kept = value if not value.dim() or id(value) in self._whole else value[:0]
+        dim = self._dims.get(id(value), 0) if value.dim() else None
+        kept = value if dim is None else value.narrow(dim, 0, 0)
         return _tensor, (kept.tolist(), tuple(kept.shape), kept.dtype, kept.device.type)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -14,10 +14,10 @@ import torch.distributed as dist
 from shardfx.compiler.errors import CompileError, RunError
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.mesh import Axes, Mesh
-from shardfx.compiler.ir.program import Program
 from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.cluster.connections import Connections, Partition
 from shardfx.runtime.cluster.devices import Requested, claim_gpu, parse_device
+from shardfx.runtime.cluster.failures import SAME_CALLS
 from shardfx.runtime.cluster.roll_call import Facts, RollCall, roll_call
 from shardfx.runtime.transport.pending import Group, PendingOps
 
@@ -40,6 +40,7 @@ class World:
         self.deferred = connections.deferred
         self.log: list[Sent] | None = None
         self._groups: dict[Axes | tuple[int, int], Group] = {}
+        self._links: set[tuple[int, int]] = set()
         self._identity = Facts(
             "called different sharded models",
             "Every rank must compile and call its models in the same order.",
@@ -61,7 +62,7 @@ class World:
             # NCCL refuses ranks that share a GPU. They talk over Gloo, through the host's memory.
             self.on_nccl = gpu_each and dist.is_nccl_available()
         # Counted only now, so that the ranks still agree after one of them tried to compile alone.
-        connections.models += 1
+        self.number = connections.models = connections.models + 1
         self.native = self.on_nccl or transport == "native"
         self.wire_device = self.device if self.on_nccl else torch.device("cpu")
 
@@ -78,7 +79,15 @@ class World:
         self._connections.shard_file = None
         self._connections.use_timeout(self.timeout)
         late, self._connections.late_facts = self._connections.late_facts, []
-        return roll_call(self.control, call, [self._identity, *late], self.deferred)
+        return roll_call(self.control, call, [self._identity, *late], self.deferred, self._connections.pace)
+
+    @contextlib.contextmanager
+    def later(self, call: str) -> Iterator[RollCall]:
+        """Like `roll_call`, but nothing is sent now. The next check compares the facts."""
+        yield (check := RollCall([Facts("made different calls", SAME_CALLS, {"an earlier call": call})]))
+        self._connections.late_facts += check.facts
+        for action in check.afterwards:
+            action()
 
     def compare_values(
         self,
@@ -182,13 +191,29 @@ class World:
                 pending.land()
         return self._groups[axes]
 
-    def prepare(self, program: Program) -> None:
-        """Make the groups that `program` needs on any rank. All ranks call this together."""
-        for axes in program.groups:
-            self.over(program.mesh, axes)
-        for link in program.links:
-            assert program.pipeline_axis is not None
-            self._link(program.mesh, program.pipeline_axis, link)
+    def host_group(self, partition: Partition) -> Group:
+        """This rank's group in `partition`, for consistency checks. All ranks must ask together."""
+        if len(partition) == 1:
+            return self.control
+        if len(partition) == self.size:  # which sends nothing
+            return self._wrap(self.control.backend, (self.rank,), on_gpu=False)
+        group = self._connect(partition, "checks", on_gpu=False)
+        assert group is not None
+        return group
+
+    def has_groups(self, groups: Iterable[Axes], links: Iterable[tuple[int, int]]) -> bool:
+        return all(map(self._groups.__contains__, groups)) and self._links.issuperset(links)
+
+    def connect(
+        self, mesh: Mesh, groups: Iterable[Axes], links: Iterable[tuple[int, int]], pipeline_axis: str | None
+    ) -> None:
+        """Make the groups over these axes, and between these stages. All ranks call this together."""
+        for axes in groups:
+            self.over(mesh, axes)
+        for link in links:
+            assert pipeline_axis is not None
+            self._link(mesh, pipeline_axis, link)
+            self._links.add(link)
 
     def group_for(self, mesh: Mesh, exchange: Exchange) -> Group:
         collective = exchange.collective

@@ -20,7 +20,7 @@ from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, bound, varies
 from shardfx.compiler.torch_private import below_autograd, profiling
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.execute.codegen import BlockFunction
-from shardfx.runtime.transport.channel import Channel, describe
+from shardfx.runtime.transport.channel import Channel
 
 _SHAPES_WITH_CHANNELS = 16
 
@@ -34,7 +34,6 @@ class Executor:
         self._functions = [BlockFunction(block) for block in program.blocks]
         # All microbatches of a run share their exchanges.
         exchanges = {id(it.exchange): it.exchange for it in program.code if isinstance(it, Start)}
-        self.first_communication = next(map(describe, exchanges.values()), "")
         self.channels_for = _channel_maker(exchanges, program, world)
         # Of the call that is running.
         self._channels: Mapping[int, Channel] = {}
@@ -46,9 +45,19 @@ class Executor:
         self.run(program.code, values, sizes)
         return [values[number] for number in program.results]
 
-    def run(self, code: Sequence[Instruction], values: list[Any], sizes: Bindings = NO_SIZES) -> None:
-        """Run a stretch of the program's code, on the values that the code before it has left."""
-        self._channels, self._sizes = self.channels_for(sizes), sizes
+    def run(
+        self,
+        code: Sequence[Instruction],
+        values: list[Any],
+        sizes: Bindings = NO_SIZES,
+        substitutes: Mapping[int, Any] | None = None,
+    ) -> None:
+        """Run a stretch of the program's code, on the values that the code before it has left.
+
+        `substitutes` stand in for some channels, by the id of their exchange.
+        """
+        channels = self.channels_for(sizes)
+        self._channels, self._sizes = {**channels, **substitutes} if substitutes else channels, sizes
         # Any casts that autocast makes are in the blocks already.
         with torch.no_grad(), torch.autocast(self._device_type, enabled=False), below_autograd():
             if profiling():

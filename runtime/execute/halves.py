@@ -14,12 +14,25 @@ from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.program import Call, Instruction, Program, Start
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Half:
     code: tuple[Instruction, ...]
     # Each with its number among the program's values.
     inputs: Mapping[Port, int]
     outputs: Mapping[Port, int]
+
+
+NOTHING = Half((), {}, {})
+
+
+def undivided(program: Program) -> tuple[Half, Half, frozenset[int]]:
+    """Like `halves`, for a program that needs no gradients from outside."""
+    inputs = {port: number for number, port in enumerate(program.inputs)}
+    return (
+        Half(program.code, inputs, dict(zip(program.outputs, program.results, strict=True))),
+        NOTHING,
+        frozenset(),
+    )
 
 
 def halves(program: Program) -> tuple[Half, Half, frozenset[int]]:

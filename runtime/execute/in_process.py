@@ -182,7 +182,8 @@ def _assemble(transfer: Exchange, parcel: Parcel, arrived: list[torch.Tensor]) -
     cut = parcel.receive
     if cut is None:
         total = functools.reduce(_COMBINE[transfer.collective.reduction], arrived)
-        return total.reshape(parcel.shape).contiguous()
+        divisor = transfer.collective.divisor
+        return (total / divisor if divisor > 1 else total).reshape(parcel.shape).contiguous()
     result = arrived[0].new_empty(cut.view)
     for member, piece in enumerate(arrived):
         indices = _indices(cut, member)

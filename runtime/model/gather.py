@@ -43,6 +43,7 @@ def full_grads(shards: Shards, rank: int | None) -> dict[str, torch.Tensor | Non
     with world.roll_call(f"full_grads(rank={rank})") as roll:
         check_rank(rank, world.size)
         own = {name: local_gradient(shards, name) for name in with_gradients(shards)}
+        roll.afterwards.append(lambda: shards.settle(False))
         roll.note = "".join(
             "-" if shards.regions[name] is None else "1" if name in own else "0" for name in shards.parameters
         )

@@ -8,14 +8,13 @@ from collections.abc import Mapping
 import torch
 
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
-from shardfx.compiler.torch_private import foreach_add_, foreach_mul_, foreach_norm, local_shard
-from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.compiler.torch_private import foreach_add_, foreach_mul_, local_shard
+from shardfx.runtime.cluster.roll_call import Facts, RollCall
 from shardfx.runtime.model.retired import mark_missing_gradients
 from shardfx.runtime.model.shards import Shards, with_strides_of
 from shardfx.runtime.model.tensor import ShardedTensor, as_dtensor, has_sharding, laid_out_like, wrap
+from shardfx.runtime.model.whole_ops import shard_norms
 from shardfx.runtime.model.writes import compare_lineages
-from shardfx.runtime.transport.channel import Channel
 
 
 def as_gradient(shards: Shards, name: str, shard: torch.Tensor | None) -> ShardedTensor:
@@ -77,52 +76,32 @@ def with_gradients(shards: Shards) -> list[str]:
     ]
 
 
-class Clipper:
-    def __init__(self, shards: Shards) -> None:
-        self._shards = shards
-        mesh, world = shards.mesh, shards.world
-        self._counted = {name for name, parameter in shards.parameters.items() if parameter.sharding.counted}
-        wide = any(storage.dtype.to_real() == torch.float64 for storage in shards.storage.values())
-        self._dtype = torch.float64 if wide else torch.float32
-        # Gathered, not reduced: that serves every kind of norm, and a NaN survives it.
-        cut = Cut((1, world.size, 1), tuple(((rank, rank + 1),) for rank in range(world.size)))
-        parcel = Parcel((world.size,), self._dtype, receive=cut)
-        ranks = tuple(range(world.size))
-        exchange = Exchange(
-            Collective("all_gather", mesh.axes), world.rank, ranks, (parcel,), "clip_grad_norm_"
+@torch.no_grad()
+def clip(shards: Shards, max_norm: float, norm_type: float) -> torch.Tensor:
+    """Scale the gradients to a norm of at most `max_norm`, and return the norm before."""
+    max_norm, norm_type = float(max_norm), float(norm_type)
+    if not (max_norm >= 0 and norm_type > 0):
+        raise RunError(
+            f"clip_grad_norm_ needs max_norm >= 0 and norm_type > 0, not {max_norm} and {norm_type}."
         )
-        self._channel = Channel(world, exchange, world.everyone())
+    shards.settle(False)
+    gradients = {name: local_gradient(shards, name) for name in with_gradients(shards)}
+    counted = [shard for name, shard in gradients.items() if shards.parameters[name].sharding.counted]
+    is_wide = any(storage.dtype.to_real() == torch.float64 for storage in shards.storage.values())
+    zero = torch.zeros(1, dtype=torch.float64 if is_wide else torch.float32, device=shards.world.device)
+    own = torch.linalg.vector_norm(shard_norms(counted or [zero], norm_type, zero.dtype), norm_type)
 
-    @torch.no_grad()
-    def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
-        shards, world = self._shards, self._shards.world
-        with world.roll_call("clip_grad_norm_") as roll:
-            max_norm, norm_type = float(max_norm), float(norm_type)
-            if not (max_norm >= 0 and norm_type > 0):
-                raise RunError(
-                    f"clip_grad_norm_ needs max_norm >= 0 and norm_type > 0, not {max_norm} and {norm_type}."
-                )
-            settings = {"max_norm": repr(max_norm), "norm_type": repr(norm_type)}
-            roll.facts.append(Facts("clip differently", "Pass the same values on every rank.", settings))
-            gradients = {name: local_gradient(shards, name) for name in with_gradients(shards)}
-            grads = ((f"{name}.grad", parameter.grad) for name, parameter in shards.parameters.items())
-            compare_lineages(
-                roll, shards.grid, {name: grad for name, grad in grads if isinstance(grad, ShardedTensor)}
-            )
-        with world.guard("clip_grad_norm_"):
-            counted = [shard for name, shard in gradients.items() if name in self._counted]
-            total = self._norm(counted, norm_type)
-            if world.size > 1:
-                (norms,) = self._channel.wait(self._channel.start(total))
-                total = torch.linalg.vector_norm(norms, norm_type)
-        if gradients and not math.isinf(max_norm):
-            foreach_mul_(list(gradients.values()), (max_norm / (total + 1e-6)).clamp(max=1.0))
-        return total
+    def compare(check: RollCall) -> None:
+        settings = {"max_norm": repr(max_norm), "norm_type": repr(norm_type)}
+        check.facts.append(Facts("clip differently", "Pass the same values on every rank.", settings))
+        grads = {f"{name}.grad": parameter.grad for name, parameter in shards.parameters.items()}
+        compare_lineages(
+            check, shards.grid, {name: it for name, it in grads.items() if isinstance(it, ShardedTensor)}
+        )
 
-    def _norm(self, tensors: list[torch.Tensor], norm_type: float) -> torch.Tensor:
-        if not tensors:
-            return torch.zeros((), dtype=self._dtype, device=self._shards.world.device)
-        real = [tensor.abs() if tensor.is_complex() else tensor for tensor in tensors]
-        norms = torch.stack(foreach_norm(real, norm_type, dtype=self._dtype))
-        total: torch.Tensor = torch.linalg.vector_norm(norms, norm_type)
-        return total
+    total: torch.Tensor = torch.linalg.vector_norm(
+        shards.grid.of_all_ranks("clip_grad_norm_", own, compare, waits=False), norm_type
+    )
+    if gradients and not math.isinf(max_norm):
+        foreach_mul_(list(gradients.values()), (max_norm / (total + 1e-6)).clamp(max=1.0))
+    return total

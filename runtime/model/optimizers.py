@@ -16,6 +16,8 @@ from shardfx.runtime.model.tensor import ShardedTensor, laid_out_like
 
 # Each optimizer's `state` and number of parameters when it was last looked at. Loading replaces the state.
 _SEEN: weakref.WeakKeyDictionary[Optimizer, tuple[object, int]] = weakref.WeakKeyDictionary()
+# Objects whose `settle()` must run before any optimizer steps, because gradients have not been averaged.
+BEFORE_NEXT_STEP: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def retire(parameters: Iterable[torch.Tensor]) -> None:
@@ -31,6 +33,8 @@ def _watch_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for key in sorted(BEFORE_NEXT_STEP):
+        BEFORE_NEXT_STEP.pop(key).settle()
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     seen_state, seen_count = _SEEN.get(optimizer, (None, 0))
     if seen_state is optimizer.state and seen_count == count:

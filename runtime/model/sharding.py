@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import zlib
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.tensor import Replicate, Shard
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.torch_private import dtensor_spec
+from shardfx.runtime.cluster.roll_call import RollCall
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.lineage import Lineage
 from shardfx.runtime.transport.base import as_bytes, broadcast, reducible, restored
@@ -48,6 +50,28 @@ class Grid:
             pending.collective(method, [as_bytes(parts)], [as_bytes(sent)], sent_bytes=sent_bytes)
             pending.land()
         return parts.to(part.device)
+
+    def of_all_ranks(
+        self,
+        call: str,
+        own: torch.Tensor,
+        compare: Callable[[RollCall], None] = lambda check: None,
+        waits: bool = True,
+    ) -> torch.Tensor:
+        """Stack a few numbers from every rank. Gathering serves any reduction, and a NaN survives it.
+
+        On the host they travel inside a consistency check, to which `compare` may add. On NCCL the check is
+        a round of its own, so unless the host `waits`, the next check makes the comparisons.
+        """
+        world = self.world
+        with world.roll_call(call) if waits or not world.on_nccl else world.later(call) as check:
+            compare(check)
+            check.note = None if world.on_nccl else bytes(as_bytes(own.cpu().contiguous()).tolist()).hex()
+        if world.on_nccl:
+            with world.guard(call):
+                return self.all_gather(self.mesh.axes, call, own)
+        numbers = torch.frombuffer(bytearray.fromhex("".join(check.notes)), dtype=own.dtype)
+        return numbers.view(world.size, *own.shape).to(own.device)
 
     def mean(self, activity: str, tensor: torch.Tensor) -> torch.Tensor:
         """Over all ranks."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -45,6 +45,8 @@ class Shards:
         self.regions = {name: storage[name].region(mesh, world.rank) for name in self.members}
         self.grid = Grid(mesh, world)
         self._copies, self._assigned = Copies(self.grid, {}, {}), AssignedData()
+        # In the per-rank view: averages the gradients of `no_sync`, and given true, broadcasts the buffers.
+        self.settle: Callable[[bool], None] = lambda buffers: None
         self.is_lent = False  # inside `unsharded`
         # What was on the meta device, with the version that it has for as long as nothing is written to it.
         self._blank: dict[str, tuple[torch.Tensor, int]] = {}
@@ -157,6 +159,7 @@ class Shards:
             name: tensor for name, tensor in tensors.items() if copies or not tensor.sharding.replicated
         }
         compare_lineages(roll, self.grid, tensors)
+        roll.afterwards.append(lambda: self.settle(True))
 
         def finish_comparing() -> None:
             self.world.deferred.run_all()

@@ -155,7 +155,7 @@ def unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
         return
     op([local_shard(it) if isinstance(it, DTensor) else it for it in gradients], found_inf, inverse_scale)
     ours = [it for it in gradients if isinstance(it, ShardedTensor)]
-    found_inf.copy_(_of_all_ranks(op, ours, found_inf).max())
+    found_inf.copy_(_of_all_ranks(op, ours, found_inf, waits=False).max())
 
 
 MAY_COMMUNICATE = (on_wholes, reduction, vector_norm, list_of_norms)
@@ -208,21 +208,21 @@ def _norms(
     wide = torch.float64 if torch.float64 in dtypes else torch.float32
     zero = shards[0].new_zeros(1, dtype=dtypes[0])
     counted = [shard if it.sharding.counted else zero for it, shard in zip(tensors, shards, strict=True)]
-    own = torch.stack(
-        foreach_norm([it.abs() if it.is_complex() else it for it in counted], order, dtype=wide)
-    )
-    totals = torch.linalg.vector_norm(_of_all_ranks(op, tensors, own), order, dim=0)
+    # Clipping takes all norms at once, at every step, so the host must not wait for other hosts there.
+    own, waits = shard_norms(counted, order, wide), op is not aten._foreach_norm.Scalar
+    totals = torch.linalg.vector_norm(_of_all_ranks(op, tensors, own, waits), order, dim=0)
     grid = tensors[0].sharding.grid
     return [replicated(grid, total.to(kind)) for total, kind in zip(totals, dtypes, strict=True)]
 
 
-def _of_all_ranks(op: OpOverload, tensors: list[ShardedTensor], own: Tensor) -> Tensor:
-    """Gathered, not reduced: that serves every kind of reduction, and a NaN survives it."""
-    grid, call = tensors[0].sharding.grid, _call(op, tensors)
-    with grid.world.roll_call(call):
-        pass
-    with grid.world.guard(call):
-        return grid.all_gather(grid.mesh.axes, call, own)
+def shard_norms(shards: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
+    return torch.stack(
+        foreach_norm([it.abs() if it.is_complex() else it for it in shards], order, dtype=dtype)
+    )
+
+
+def _of_all_ranks(op: OpOverload, tensors: list[ShardedTensor], own: Tensor, waits: bool = True) -> Tensor:
+    return tensors[0].sharding.grid.of_all_ranks(_call(op, tensors), own, waits=waits)
 
 
 def _from_rank_0(op: OpOverload, grid: Grid, drawn: Tensor) -> None:

@@ -6,6 +6,7 @@ import torch
 
 from shardfx.compiler.ir.collectives import Exchange, Kind, Parcel
 from shardfx.compiler.ir.ragged import with_real_rows
+from shardfx.compiler.torch_private import foreach_mul_
 from shardfx.runtime.cluster.world import Sent, World
 from shardfx.runtime.transport import native, pairwise
 from shardfx.runtime.transport.base import Finish, Transport
@@ -38,7 +39,7 @@ class Channel:
         self._transport = transport(exchange, group, world.wire_device)
         self._world = world
         self._through_host = world.wire_device != world.device
-        self.activity = describe(exchange)
+        self.exchange, self.activity = exchange, describe(exchange)
 
     def start(self, *operands: torch.Tensor) -> tuple[PendingOps, Finish]:
         transport = self._transport
@@ -59,6 +60,8 @@ class Channel:
         pending, finish = handle
         pending.land()
         results = finish()
+        if (divisor := self._transport.exchange.collective.divisor) > 1:
+            foreach_mul_(results, 1 / divisor)
         return [result.to(self._world.device) for result in results] if self._through_host else results
 
 

@@ -87,6 +87,9 @@ def _parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.")
         if name != "check":
             _add_model(sub)
+            sub.add_argument(
+                "--per-rank", action="store_true", help="the per-rank view: --batch is one data shard's"
+            )
         if name not in ("check", "verify"):
             sub.add_argument(
                 "--device",

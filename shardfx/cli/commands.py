@@ -17,8 +17,8 @@ from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.report.draw.dot import check_picture_path, write_picture
 from shardfx.compiler.spec import Spec, parse_pattern
-from shardfx.frontend import split_example
-from shardfx.planning import check_pass, check_rank
+from shardfx.frontend import Options, split_example
+from shardfx.plans import check_pass, check_rank
 from shardfx.searching import Search
 from shardfx.searching.subject import Subject
 
@@ -45,7 +45,12 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
         print(f"Running the ranks of mesh {mesh}, and eager PyTorch...")
         try:
             report = shardfx.verify(
-                it.model, spec, example=it.example, loss=it.loss, world_size=mesh.world_size
+                it.model,
+                spec,
+                example=it.example,
+                loss=it.loss,
+                world_size=mesh.world_size,
+                per_rank=options.per_rank,
             )
         except (MemoryError, RuntimeError) as error:  # torch's allocator raises the second
             if options.batch is None:
@@ -57,15 +62,23 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
 
     print("Tracing and partitioning...")
     if options.command == "search" or spec.mesh.auto:
-        subject = Subject(it.model, spec, split_example(it.example), it.loss, torch.device(options.device))
-        search = Search(subject, mesh.world_size, hardware, lambda step: print(f"{step}..."))
+        chosen = Options(it.loss, torch.device(options.device), hardware, per_rank=options.per_rank)
+        subject = Subject(it.model, spec, split_example(it.example), chosen)
+        search = Search(subject, mesh.world_size, lambda step: print(f"{step}..."))
         spec = search.best()[0].spec
         if options.command == "search":
             if options.output:
                 options.output.write_text(str(spec), "utf-8")
             return table(search.planned, hardware), 0
     plan = shardfx.plan(
-        it.model, spec, example=it.example, loss=it.loss, world_size=mesh.world_size, device=options.device
+        it.model,
+        spec,
+        example=it.example,
+        loss=it.loss,
+        world_size=mesh.world_size,
+        device=options.device,
+        per_rank=options.per_rank,
+        hardware=hardware if figures or "hardware" in options else None,
     )
     print("Building the ranks' programs...")
     if options.command == "plan":

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir.printing import bytes_text, seconds_text
-from shardfx.planning import Plan
+from shardfx.plans import Plan
 
 
 def table(planned: Sequence[Plan], hardware: Hardware) -> str:

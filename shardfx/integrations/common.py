@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.spec import Spec
-from shardfx.frontend import data_axes
 
 SpecLike = Spec | str | os.PathLike[str]
 
@@ -21,7 +20,7 @@ SpecLike = Spec | str | os.PathLike[str]
 def data_shards(spec: Spec, world_size: int) -> list[int]:
     """For each rank, the index that `data_shard` will have."""
     mesh = spec.build_mesh(world_size)
-    return [mesh.index(data_axes(spec), mesh.coordinates(rank)) for rank in range(world_size)]
+    return [mesh.index(spec.data_axes, mesh.coordinates(rank)) for rank in range(world_size)]
 
 
 def needs_example(spec: Spec) -> bool:

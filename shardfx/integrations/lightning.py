@@ -35,9 +35,11 @@ from shardfx.compiler.capture.on_host import OnHost
 from shardfx.compiler.errors import CompileError, RunError
 from shardfx.compiler.spec import load_spec
 from shardfx.compiler.torch_private import own_parameters, redirect_calls
+from shardfx.compiling import compile
 from shardfx.integrations import common, pickling
 from shardfx.integrations.base_weights import BaseWeights
-from shardfx.model import ShardedModel, compile
+from shardfx.integrations.batches import HostCopies, peek
+from shardfx.model import ShardedModel
 from shardfx.runtime.checkpoint import load as loading
 from shardfx.runtime.checkpoint.background import wait_for_previous
 from shardfx.runtime.checkpoint.storage import locate
@@ -98,6 +100,7 @@ class ShardfxStrategy(DDPStrategy):
         self._callees: dict[nn.Module, str] = {}
         self._background_saves = background_saves
         self._background_save: checkpoints.BackgroundSave | None = None
+        self._host_copies = HostCopies()
 
     @property
     def sharded(self) -> ShardedModel:
@@ -129,6 +132,11 @@ class ShardfxStrategy(DDPStrategy):
             )
         return super().reduce(tensor, group, reduce_op)
 
+    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
+        moved = super().batch_to_device(batch, device, dataloader_idx)
+        self._host_copies.remember(batch, moved)
+        return moved
+
     # The model
 
     def setup(self, trainer: pl.Trainer) -> None:
@@ -158,8 +166,8 @@ class ShardfxStrategy(DDPStrategy):
                 example=self._example(trainer, network) if common.needs_example(self.spec) else None,
                 backend=self._backend,
                 device=self.root_device,
-                local_inputs=True,
                 autograd=True,
+                per_rank=True,
                 timeout=self._timeout.total_seconds() if self._timeout else 600.0,
             )
 
@@ -169,9 +177,14 @@ class ShardfxStrategy(DDPStrategy):
         loop, step = _STEPS[trainer.state.fn]
         with isolate_rng():
             loaders = getattr(trainer, loop)._data_source.dataloader()
-            batch, _, _ = next(
-                iter(CombinedLoader(loaders, "min_size" if loop == "fit_loop" else "sequential"))
-            )
+        combined = CombinedLoader(loaders, "min_size" if loop == "fit_loop" else "sequential")
+
+        def first_batch() -> Any:
+            with isolate_rng():
+                return next(iter(combined))[0]
+
+        with isolate_rng():
+            batch = peek(first_batch, [getattr(loader, "dataset", None) for loader in combined.flattened])
             batch = self._module._apply_batch_transfer_handler(
                 self._module._on_before_batch_transfer(batch), torch.device("cpu")
             )
@@ -189,7 +202,9 @@ class ShardfxStrategy(DDPStrategy):
                 return callee(*args, **kwargs)
             network = self.sharded.module
             assert isinstance(network, _Network)
-            return self.sharded(**network.aim(self._callees[callee], args, kwargs))
+            return self.sharded(
+                **self._host_copies.substitute(network.aim(self._callees[callee], args, kwargs))
+            )
 
     def _compiling_calls(self) -> contextlib.AbstractContextManager[None]:
         return redirect_calls({it: functools.partial(self._call, it) for it in self._callees})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 import transformers
 from accelerate.utils import convert_to_fp32
 from torch import nn
+from torch.utils.data import IterableDataset
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_jit_checkpoint import JITCheckpointCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
@@ -22,21 +22,20 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from shardfx import checkpoints
 from shardfx.compiler.capture.call import positional_names
 from shardfx.compiler.errors import CompileError
-from shardfx.compiler.spec import Spec, load_spec, parse
+from shardfx.compiler.spec import load_spec
+from shardfx.compiling import compile
 from shardfx.integrations import common, trainer_checkpoints
 from shardfx.integrations.accelerator import DataShardAccelerator
 from shardfx.integrations.base_weights import BaseWeights
-from shardfx.model import ShardedModel, compile
+from shardfx.integrations.batches import HostCopies, peek
+from shardfx.model import ShardedModel
 from shardfx.runtime.checkpoint.background import wait_for_previous
 from shardfx.runtime.checkpoint.pretrained.adapters import adapted_modules
 from shardfx.runtime.checkpoint.pretrained.save import plan_export_from_checkpoint
 from shardfx.runtime.checkpoint.storage import locate
-from shardfx.shapes.padding import UsualPad
 
 # Inside a Trainer's checkpoint: the shards of the weights and of the optimizer's state.
 SHARDS_FOLDER = "shardfx"
-# Collators describe packed rows twice. These differ by rank, and only flash-attn's kernels read them.
-_PACKING = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 
 class Trainer(transformers.Trainer):  # type: ignore[misc]
@@ -61,6 +60,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         self._in_background = False  # true while a checkpoint that finishes in the background is started
         self._background_save: checkpoints.BackgroundSave | None = None
         self._last_checkpoint: Path | None = None
+        self._host_copies = HostCopies()
         super().__init__(*args, **kwargs)
         if stock_callback := self.pop_callback(JITCheckpointCallback):
             self.add_callback(trainer_checkpoints.SaveOnSigterm(stock_callback, lambda: self.sharded._world))
@@ -113,6 +113,23 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             super().floating_point_ops(inputs) * self.accelerator.num_processes // self.args.world_size
         )
 
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+        """Leave batches on the host until `_prepare_inputs`, unless rank 0 sends them to the others."""
+        accelerator, places = self.accelerator, self.accelerator.device_placement
+        dispatches = accelerator.dispatch_batches
+        accelerator.device_placement = places and (
+            isinstance(dataset, IterableDataset) if dispatches is None else dispatches
+        )
+        try:
+            return super()._get_dataloader(dataset, *args, **kwargs)
+        finally:
+            accelerator.device_placement = places
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        prepared: dict[str, Any] = super()._prepare_inputs(inputs)
+        self._host_copies.remember(inputs, prepared)
+        return prepared
+
     # The model
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
@@ -127,13 +144,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         with self.accelerator.autocast():
             sharded = compile(
                 self.model,
-                self._with_padding(),
+                self.spec,
                 example=example,
                 backend="inductor" if self.args.torch_compile else "eager",
                 device=self.args.device,
-                local_inputs=True,
                 autograd=True,
-                seed=self.args.seed,
+                per_rank=True,
                 timeout=self.args.ddp_timeout,
             )
         if self.optimizer is not None:
@@ -142,20 +158,10 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return sharded
 
     def _call(self, sharded: ShardedModel, /, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._host_copies.substitute((args, kwargs))
         with self.accelerator.autocast():
-            output = ShardedModel.forward(sharded, *args, **self._for_all_shards(kwargs))
+            output = ShardedModel.forward(sharded, *args, **kwargs)
         return convert_to_fp32(output) if self.accelerator.native_amp else output
-
-    def _for_all_shards(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The model's own loss is a sum over all data shards, where Trainer expects one shard's."""
-        kwargs = {name: value for name, value in kwargs.items() if name not in _PACKING}
-        if (items := kwargs.get("num_items_in_batch")) is not None:
-            items = torch.as_tensor(items, device=self.args.device)
-            is_common, count = self.args.average_tokens_across_devices, self.accelerator.num_processes
-            kwargs["num_items_in_batch"] = (
-                items * count if is_common else self.accelerator.gather(items).sum()
-            )
-        return kwargs
 
     def _first_batch(self) -> Any:
         if self.train_dataset is None and self.eval_dataset is None:
@@ -170,33 +176,13 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     def _example(self) -> dict[str, Any]:
         """What a training step passes to the model."""
-        batch = self._prepare_inputs(self._first_batch())
+        batch = self._prepare_inputs(peek(self._first_batch, [self.train_dataset, self.eval_dataset]))
         items = self._get_num_items_in_batch([batch], self.args.device)
         self.model.train(self.is_in_train)
         _, args, kwargs = common.first_call(
             lambda: self.compute_loss(self.model, batch, num_items_in_batch=items), [self.model]
         )
-        return dict(
-            zip(positional_names(self.model, None, len(args)), args, strict=True)
-        ) | self._for_all_shards(kwargs)
-
-    def _with_padding(self) -> Spec:
-        """Each rank's collator pads to its own longest row. More padding on the right changes no result."""
-        # With label smoothing or a loss of its own, Trainer keeps the labels from the model.
-        own = tuple(UsualPad(**vars(it)) if it.pattern.matches("labels") else it for it in self.spec.pads)
-        if self.accelerator.num_processes == 1 or not (
-            self._loss_shifts_labels or "attention_mask" in self._first_batch()
-        ):
-            return replace(self.spec, pads=own)
-        sources = (getattr(self.model, "config", None), self.processing_class)
-        token = next((it for source in sources if (it := getattr(source, "pad_token_id", None))), 0)
-        usual = parse(
-            "mesh dp=*\n"
-            f"pad {{input_ids,decoder_input_ids}} {token}\n"
-            "pad {attention_mask,decoder_attention_mask,token_type_ids,position_ids,seq_idx} 0\n"
-            "pad {labels,shift_labels} -100"
-        )
-        return replace(self.spec, pads=(*(UsualPad(**vars(it)) for it in usual.pads), *own))
+        return dict(zip(positional_names(self.model, None, len(args)), args, strict=True)) | kwargs
 
     def _clip_grad_norm(self, model: nn.Module) -> torch.Tensor:
         self.accelerator.unscale_gradients()

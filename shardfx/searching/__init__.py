@@ -16,19 +16,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.printing import bytes_text
-from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.spec import Pipeline, Spec, load_spec
 from shardfx.compiler.spec.values import AUTO_AXES
-from shardfx.frontend import Arguments, split_example
+from shardfx.frontend import Arguments, Options, split_example
 from shardfx.passes.search.plan_candidates import Candidate, candidates
 from shardfx.passes.search.plan_estimates import Estimate, estimate
 from shardfx.passes.search.plan_profile import profile
 from shardfx.passes.search.plan_rows import plan_rows
-from shardfx.planning import Plan, planned_device
+from shardfx.plans import Plan, planned_device
 from shardfx.searching import statements
 from shardfx.searching.shortlist import Shortlist
 from shardfx.searching.subject import Subject
@@ -47,29 +45,26 @@ def search(
     loss: Callable[..., Any] | None = None,
     hardware: Hardware | str | None = None,
     device: torch.device | str = "cuda",
+    per_rank: bool = False,
+    autograd: bool = False,
 ) -> list[Plan]:
-    """Plans that fit `hardware`, the fastest first. Each has its complete spec as `plan.spec`.
+    """Return plans that fit `hardware`, the fastest first. Each has its complete spec as `plan.spec`.
 
-    Whatever `spec` states is kept. `example` is a whole batch. It and the model may be on meta.
+    Whatever `spec` states is kept. `example` is the global batch. With `per_rank` it is one data shard's,
+    and plans are ranked by samples a second. The example and the model may be on the meta device.
     """
-    spec, hardware = load_spec(spec), Hardware.of(hardware)
-    ranks = spec.build_mesh(world_size).world_size
-    return Search(
-        Subject(model, spec, split_example(example), loss, planned_device(device)), ranks, hardware
-    ).best()
+    spec = load_spec(spec)
+    options = Options(
+        loss, planned_device(device), Hardware.of(hardware), autograd=autograd, per_rank=per_rank
+    )
+    world_size = spec.build_mesh(world_size).world_size
+    return Search(Subject(model, spec, split_example(example), options), world_size).best()
 
 
 def complete(
-    model: nn.Module,
-    spec: Spec,
-    example: Arguments | None,
-    loss: Loss | None,
-    world_size: int | None,
-    device: torch.device,
-    hardware: Hardware | None = None,
-    mode: Mode = "train",
+    model: nn.Module, spec: Spec, example: Arguments | None, options: Options, world_size: int | None
 ) -> Spec:
-    """`spec` with ordinary statements in place of `mesh auto` and `tensor`."""
+    """Return `spec` with ordinary statements in place of `mesh auto` and `tensor`."""
     if not (spec.mesh.auto or spec.tensor):
         return spec
     statement = spec.tensor if spec.tensor and not spec.mesh.auto else spec.mesh
@@ -78,36 +73,29 @@ def complete(
             f"`{statement}` needs an example, because it is worked out from the model's graph",
             "Pass one batch: shardfx.compile(model, spec, example=batch).",
         )
+    mesh, subject = spec.build_mesh(world_size), Subject(model, spec, example, options)
     if spec.tensor and not spec.mesh.auto:
-        size = spec.build_mesh(world_size).size(spec.tensor.axis)
-        return Subject(model, spec, example, loss, device, mode).with_tensor_layouts(size)
-    ranks = spec.build_mesh(world_size).world_size
-    if mode == "autograd":  # every microbatch's forward runs before any backward, so they save no memory
-        spec = replace(spec, microbatches=replace(spec.microbatches, stated=True))
-    subject = Subject(model, spec, example, loss, device, mode)
-    return Search(subject, ranks, Hardware.of(hardware)).best()[0].spec
+        return subject.with_tensor_layouts(mesh.size(spec.tensor.axis))
+    return Search(subject, mesh.world_size).best()[0].spec
 
 
 class Search:
-    def __init__(
-        self,
-        subject: Subject,
-        world_size: int,
-        hardware: Hardware,
-        progress: Callable[[str], object] = str,
-    ) -> None:
-        self._subject, self._world_size, self._hardware = subject, world_size, hardware
+    def __init__(self, subject: Subject, world_size: int, progress: Callable[[str], object] = str) -> None:
+        self._subject, self._world_size, self._hardware = subject, world_size, subject.hardware
         self._progress = progress
         self._inputs = {name: tuple(it.shape) for name, it in subject.call.tensors.items() if it.dim()}
         self._rows, tensor = plan_rows(subject.graph, self._inputs, subject.device), subject.tensor_plan(2)
         narrowed = {*tensor.dims, *(name for name, is_split in subject.stated.items() if is_split)}
-        self._profile = profile(subject.graph, self._rows.size, tensor, narrowed, hardware, subject.device)
+        self._profile = profile(
+            subject.graph, self._rows.size, tensor, narrowed, subject.hardware, subject.device
+        )
+        self._profile = replace(self._profile, per_shard=subject.call.per_rank)
         self._mixes_samples = False
         self.planned: list[Plan] = []  # whether they fit or not
         self._refusal: Exception | None = None
 
     def best(self) -> list[Plan]:
-        shortlist = Shortlist(self._estimates(self._world_size), self._hardware)
+        shortlist = Shortlist(self._estimates(self._world_size), self._hardware, self._profile.per_shard)
         wanted = max(_FEWEST_PLANS, min(_MOST_PLANS, _PLANNED_NODES // len(self._subject.graph.nodes)))
         for attempt in range(1, 2 * wanted + 1):
             # The second plan is of what most people would write, so that the result is never worse.
@@ -120,7 +108,13 @@ class Search:
                 shortlist.drop(functools.partial(self._shares_the_fault, chosen))
         if not shortlist.fitting:
             raise self._failure(shortlist)
-        return sorted(shortlist.fitting, key=lambda plan: plan.step_seconds(self._hardware))
+        return sorted(shortlist.fitting, key=self._seconds_a_batch)
+
+    def _seconds_a_batch(self, plan: Plan) -> float:
+        mesh = plan.spec.build_mesh(self._world_size)
+        return plan.step_seconds(self._hardware) / (
+            mesh.size(*plan.spec.data_axes) if self._profile.per_shard else 1
+        )
 
     def _is_usual(self, it: Candidate) -> bool:
         """Whether this is FSDP over all ranks."""
@@ -131,7 +125,8 @@ class Search:
         token_dim = 1 - self._rows.dim
         if (self._profile.tokens,) not in (it[token_dim : token_dim + 1] for it in self._inputs.values()):
             fixed.setdefault("cp", 1)  # the tokens are no dim of an input, as for an image's patches
-        if self._rows.dim or self._mixes_samples:  # microbatches are cut from dim 0
+        # Microbatches are cut from dim 0. They save no memory if all forwards run before any backward.
+        if self._rows.dim or self._mixes_samples or self._subject.call.mode == "autograd":
             fixed.setdefault("microbatches", 1)
         found = candidates(self._profile, world_size, self._hardware, fixed)
         return {it: estimate(it, self._profile, self._hardware) for it in found}

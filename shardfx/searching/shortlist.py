@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.passes.search.plan_candidates import Candidate
 from shardfx.passes.search.plan_estimates import Estimate
-from shardfx.planning import Plan
+from shardfx.plans import Plan
 
 # The formula for memory is hardly ever too high by more than this factor.
 _DOUBT = 1.3
@@ -23,8 +23,9 @@ _Errors = dict[tuple[object, ...], float]
 
 
 class Shortlist:
-    def __init__(self, estimates: Mapping[Candidate, Estimate], hardware: Hardware) -> None:
-        self._left, self._hardware = dict(estimates), hardware
+    def __init__(self, estimates: Mapping[Candidate, Estimate], hardware: Hardware, per_shard: bool) -> None:
+        """With `per_shard`, a step has one batch for each data shard."""
+        self._left, self._hardware, self._per_shard = dict(estimates), hardware, per_shard
         self.fitting: list[Plan] = []
         self._turns = Counter[tuple[int, ...]]()
         self._time_errors: dict[tuple[int, ...], float] = {}  # by mesh: its plan over its estimate
@@ -65,7 +66,12 @@ class Shortlist:
 
     def _seconds(self, it: Candidate) -> float:
         error = self._time_errors.get(it.mesh) or statistics.fmean(self._time_errors.values() or [1.0])
-        return self._left[it].seconds * error * (1 + _HANDICAP * self._turns[it.mesh])
+        return (
+            self._left[it].seconds
+            / (it.data_shards if self._per_shard else 1)
+            * error
+            * (1 + _HANDICAP * self._turns[it.mesh])
+        )
 
     def _likely(self, estimates: Mapping[Candidate, Estimate], errors: _Errors) -> list[Candidate]:
         """Those that promise to fit. A kind that has had no plan is trusted until two others have misled."""

@@ -8,24 +8,21 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 
-import torch
 from torch import fx, nn
 
-from shardfx.compiler.capture import bind, capture, signature
-from shardfx.compiler.capture.call import Loss
+from shardfx.compiler.capture import capture
 from shardfx.compiler.capture.pytrees import first_tensor, flatten
+from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import ShardfxWarning
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.trace import Mode, Trace
-from shardfx.compiler.spec import Pattern, Spec, match_layouts
-from shardfx.frontend import Arguments, Compiler
+from shardfx.compiler.ir.trace import Trace
+from shardfx.compiler.spec import MeshSpec, Microbatches, Pattern, Spec, match_layouts
+from shardfx.frontend import Arguments, Compiler, Options
 from shardfx.passes.partition import Partitioned, prepare
-from shardfx.passes.request import CompileRequest
+from shardfx.passes.request import Backend
 from shardfx.passes.search.plan_tensor import TensorPlan, plan_tensor
-from shardfx.passes.sharding.plan_batch import Batch
 from shardfx.searching.statements import layouts, param_dims
-from shardfx.shapes.padding import Padding
 
 # Sequence parallelism sends the same bytes in twice the collectives, and splits the norms and the residual
 # stream. The width decides whether that pays, because the next batch may have any number of tokens.
@@ -33,17 +30,14 @@ _SEQUENCE_WIDTH = 2048
 
 
 class Subject:
-    def __init__(
-        self,
-        model: nn.Module,
-        spec: Spec,
-        example: Arguments,
-        loss: Loss | None,
-        device: torch.device,
-        mode: Mode = "train",
-    ) -> None:
-        self.model, self.spec, self._example, self._loss, self.device = model, spec, example, loss, device
-        self.call = Padding(spec.pads).apply(bind(model, loss, mode, *example))
+    def __init__(self, model: nn.Module, spec: Spec, example: Arguments, options: Options) -> None:
+        self.model, self.spec, self.device = model, spec, options.device
+        self.hardware = options.hardware or Hardware()
+        self._options = replace(options, plans_only=True, strict=False, dump=None, backend=Backend())
+        self._compiler = Compiler(
+            model, replace(spec, mesh=_unit_mesh(spec), microbatches=Microbatches()), self._options
+        )
+        self.call = self._compiler.bind_example(example)
         with _first_outputs(model) as self._outputs:
             self.trace = self._capture(spec)
         self._constrained: dict[tuple[Pattern, ...], Trace] = {}
@@ -53,8 +47,7 @@ class Subject:
 
     @functools.cached_property
     def graph(self) -> fx.Graph:
-        mesh = _unit_mesh(self.spec)
-        return prepare(CompileRequest(self.trace, self.spec, mesh, {}, Batch({}, {}), self.device))
+        return prepare(self._compiler.trace(self.call, captured=self.trace))
 
     @functools.cached_property
     def stated(self) -> dict[str, bool]:
@@ -94,17 +87,15 @@ class Subject:
         return replace(spec, outputs=layouts(layers, self.module_names))
 
     def partition(self, spec: Spec) -> Partitioned:
-        traced = signature(self.call), self._trace_under(spec)
-        compiler = Compiler(
-            self.model, spec, loss=self._loss, world_size=None, device=self.device, runs=False, traced=traced
-        )
         with warnings.catch_warnings(action="ignore", category=ShardfxWarning):
-            return compiler.compile(self.call.mode, *self._example).partition
+            return Compiler(self.model, spec, self._options).partition(
+                self.call, captured=self._trace_under(spec)
+            )
 
     def _capture(self, spec: Spec) -> Trace:
-        mesh = _unit_mesh(spec)
+        mesh, loss = Mesh(spec.mesh.axes, (1,) * len(spec.mesh.axes)), self._options.loss
         return capture(
-            self.model, self.call, loss=self._loss, spec=spec, mesh=mesh, device=self.device, twice=False
+            self.model, self.call, loss=loss, spec=spec, mesh=mesh, device=self.device, twice=False
         )
 
     def _trace_under(self, spec: Spec) -> Trace:
@@ -120,7 +111,7 @@ class Subject:
     def _tensor_plan(self, size: int) -> TensorPlan:
         """A weight that the user has split still gets its partners, but no second statement."""
         whole = {name for name, is_split in self.stated.items() if not is_split}
-        found = plan_tensor(self.graph, size, self.device, whole)
+        found = plan_tensor(self.graph, size, self.device, self.hardware, whole)
         return replace(found, dims={name: dim for name, dim in found.dims.items() if name not in self.stated})
 
 
@@ -141,6 +132,6 @@ def _first_outputs(model: nn.Module) -> Iterator[dict[str, set[Shape]]]:
         yield found
 
 
-def _unit_mesh(spec: Spec) -> Mesh:
+def _unit_mesh(spec: Spec) -> MeshSpec:
     """A trace depends on the axes' names, and not on their sizes."""
-    return Mesh(spec.mesh.axes, (1,) * len(spec.mesh.axes))
+    return MeshSpec(spec.mesh.axes, (1,) * len(spec.mesh.axes), span=spec.mesh.span)

@@ -11,9 +11,6 @@ from shardfx.compiler.capture import Call
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.sizes import Bindings, Formula, Guards, decide, hint, same, symbols
 
-# For each input of which a rank passes only its own rows: how many each split of the batch has.
-Rows = Mapping[str, tuple[int, ...]]
-
 
 class Dim(NamedTuple):
     input: str
@@ -27,9 +24,9 @@ class Dim(NamedTuple):
 Lengths = Mapping[Dim, int | tuple[int, ...]]
 
 
-def lengths_of(call: Call, rows: Rows) -> Lengths:
+def lengths_of(call: Call, samples: Mapping[Dim, tuple[int, ...]]) -> Lengths:
     return {
-        Dim(name, dim): rows[name] if name in rows and not dim else size
+        Dim(name, dim): samples.get(Dim(name, dim), size)
         for name, tensor in sorted(call.tensors.items())
         for dim, size in enumerate(tensor.shape)
     }

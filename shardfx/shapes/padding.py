@@ -12,15 +12,11 @@ from shardfx.compiler.spec import Pad
 from shardfx.shapes.domain import Dim
 
 
-class UsualPad(Pad):
-    """A trainer's statement, for inputs that a call need not have."""
-
-
 class Padding:
-    def __init__(self, statements: Sequence[Pad]) -> None:
+    def __init__(self, statements: Sequence[Pad], must_match: bool = True) -> None:
         self._statements = statements
         self._matched: dict[tuple[tuple[str, int, torch.dtype], ...], dict[Dim, Pad]] = {}
-        self._checked = False
+        self._checked = not must_match
 
     def of(self, call: Call) -> Mapping[Dim, Pad]:
         """The dims that may be padded, each with the last statement that names it."""
@@ -52,17 +48,17 @@ class Padding:
 
 
 def _dims(statement: Pad, call: Call, required: bool) -> list[Dim]:
-    pattern, found, is_users = statement.pattern, [], not isinstance(statement, UsualPad)
+    pattern, found = statement.pattern, []
     counts = {name: tensor.dim() for name, tensor in call.tensors.items()}
     for name in filter(pattern.matches, counts):
         if -counts[name] <= statement.dim < counts[name]:
             found.append(Dim(name, statement.dim % counts[name]))
-        elif pattern.spells(name) and is_users:  # wildcards pass over what lacks the dim
+        elif pattern.spells(name):  # wildcards pass over what lacks the dim
             raise pattern.span.error(
                 f"{name} has no dim {statement.dim}: its shape is {list(call.tensors[name].shape)}",
                 "Name the dim to pad with dim=N, or remove the statement.",
             )
-    if required and not found and is_users:
+    if required and not found:
         fitting = [name for name, count in counts.items() if -count <= statement.dim < count]
         raise pattern.span.error(
             "no input matches this pattern",

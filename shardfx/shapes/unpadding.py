@@ -10,7 +10,6 @@ from shardfx.compiler.capture import Call
 from shardfx.compiler.ir.graph import info, outputs, placeholders, shape
 from shardfx.compiler.ir.layout import Split
 from shardfx.compiler.ir.sizes import Bindings, bound
-from shardfx.compiler.spec import Pad
 from shardfx.passes.partition import prepare
 from shardfx.passes.request import CompileRequest
 from shardfx.passes.sharding.follow_dims import follow_lengths, follow_rows
@@ -24,25 +23,25 @@ _Cut = tuple[Dim, int, int, int]
 class Unpadding:
     def __init__(self, request: CompileRequest, rank: int) -> None:
         self._request, self._rank = request, rank
-        self._cuts: dict[int, list[_Cut]] | None = None  # by result, once a call has been padded
+        self._cuts: dict[tuple[Dim, ...], dict[int, list[_Cut]]] = {}  # by the padded dims, and by result
 
     def apply(
-        self, results: Sequence[Tensor], given: Call, padded: Call, pads: Mapping[Dim, Pad], sizes: Bindings
+        self, results: Sequence[Tensor], given: Call, padded: Call, sides: Mapping[Dim, str], sizes: Bindings
     ) -> Sequence[Tensor]:
         margins = {
             dim: padded.tensors[dim.input].shape[dim.number] - given.tensors[dim.input].shape[dim.number]
-            for dim in pads
+            for dim in sides
         }
         if not any(margins.values()):
             return results
-        if self._cuts is None:
-            self._cuts = self._find(list(pads))
+        if (dims := tuple(sides)) not in self._cuts:
+            self._cuts[dims] = self._find(dims)
         results = list(results)
-        for at, cuts in self._cuts.items():
+        for at, cuts in self._cuts[dims].items():
             # Major first, so that the strides of the others stay right.
             for source, dim, size, stride in sorted(bound(cuts, sizes), key=lambda cut: -cut[3]):
                 if (margin := min(margins[source], size)) and results[at].numel():
-                    start = margin if pads[source].side == "left" else 0
+                    start = margin if sides[source] == "left" else 0
                     factors = results[at].unflatten(dim, (-1, size, stride))
                     results[at] = (
                         factors.narrow(dim + 1, start, size - margin).flatten(dim, dim + 2).contiguous()

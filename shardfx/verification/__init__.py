@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 from collections import Counter
@@ -14,22 +13,20 @@ import torch
 from torch import Tensor, fx, nn
 from torch.distributed.tensor import DTensor
 
-from shardfx.compiler.capture import bind
 from shardfx.compiler.capture.subclasses import plain
 from shardfx.compiler.errors import RunError, ShardfxError, first_few
 from shardfx.compiler.ir.graph import Port, result_types
-from shardfx.compiler.ir.program import Program
+from shardfx.compiler.ops.collectives import ALL_GATHER, ALL_REDUCE
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import Spec, load_spec
-from shardfx.frontend import Compiled, Compiler, split_example
-from shardfx.passes.request import Backend
-from shardfx.planning import Plan
-from shardfx.runtime.execute.in_process import simulate
+from shardfx.frontend import Arguments, Compiler, Options, split_example
+from shardfx.plans import Plan
 from shardfx.runtime.model.members import check_shardable
 from shardfx.searching import complete
-from shardfx.shapes.padding import Padding
-from shardfx.verification.reference import named_results, run_eagerly
+from shardfx.verification.ranks import Shard, mean_gradients, run_ranks
+from shardfx.verification.reference import run_eagerly
 
+Example = tuple[Any, ...] | Mapping[str, Any]
 Values = Mapping[Port, Tensor]
 
 # A tensor may differ by this fraction of its largest value, by the coarsest dtype that the step uses.
@@ -59,43 +56,65 @@ def verify(
     model: nn.Module,
     spec: Spec | str | os.PathLike[str],
     *,
-    example: tuple[Any, ...] | Mapping[str, Any],
+    example: Example | list[Example],
     loss: Callable[..., Any] | None = None,
     world_size: int | None = None,
+    per_rank: bool = False,
+    autograd: bool = False,
 ) -> Report:
-    """Compare the loss, gradients and buffers of one `forward_backward` under `spec` with eager PyTorch's.
+    """Compare the loss, gradients and buffers of one training step under `spec` with eager PyTorch's.
 
-    Both run on the CPU in this process, and draw the same random values. `example` is a whole batch: a
-    tuple of positional inputs, or a dict of keyword ones. The model is left unchanged.
+    Both run on the CPU in this process, and draw the same random values. The model is left unchanged.
+
+    Args:
+        example: A tuple of positional inputs, or a dict of keyword ones. It is the global batch. With
+            `per_rank` it is every data shard's batch, or a list with one batch for each.
+        per_rank: Compare with DDP's numbers, which are the mean of eager PyTorch's gradients on the batches.
+        autograd: Compare the model's outputs, and the gradients for a made-up gradient of its first one.
     """
-    spec, (args, kwargs) = load_spec(spec), split_example(example)
-    call = Padding(spec.pads).apply(bind(model, loss, "train", args, kwargs))
-    values = _values(model, call.tensors)
+    is_list = (
+        per_rank
+        and isinstance(example, list)
+        and all(isinstance(it, tuple | list | Mapping) for it in example)
+    )
+    examples = [split_example(batch) for batch in (example if is_list else [example])]
+    state, options = _state(model), Options(loss, autograd=autograd, per_rank=per_rank, verified=True)
     check_shardable(model)
-    spec = complete(model, spec, (args, kwargs), loss, world_size, torch.device("cpu"))
     compiler = Compiler(
-        model, spec, loss=loss, world_size=world_size, device=torch.device("cpu"), verified=True
+        model, complete(model, load_spec(spec), examples[0], options, world_size), options, world_size
     )
-    compiled = compiler.compile("train", args, kwargs)
-    values |= {Port("constant", name): _real(name, x) for name, x in compiled.trace.constants.items()}
-    call = call.with_tensors({name: values[Port("input", name)] for name in call.tensors})
-    eager = functools.partial(
-        run_eagerly, model, loss, call, spec, compiled.partition.request.batch, compiled.trace.skips
-    )
+    mesh, data_axes = compiler.mesh, compiler.spec.data_axes
+    if len(examples) not in (1, count := mesh.size(*data_axes)):
+        raise ShardfxError(f"mesh {mesh} has {count} data shards, but example has {len(examples)} batches.")
+    labels = [f" on data shard {index}" * (len(examples) > 1) for index in range(len(examples))]
+    shards = [_compile(compiler, *pair) for pair in zip(examples, labels, strict=True)]
+    by_rank = [
+        shards[mesh.index(data_axes, mesh.coordinates(rank)) % len(shards)] for rank in range(mesh.world_size)
+    ]
+
+    def eager(state: Values) -> Values:
+        runs = []
+        for shard in shards:
+            request, values = shard.partition.request, {**state, **shard.values}
+            run = run_eagerly(
+                model, loss, shard.call, compiler.spec, request.batch, request.trace.skips, values
+            )
+            runs.append(shard.labelled(run))
+        return {port: tensor for run in runs for port, tensor in run.items()} | mean_gradients(runs)
+
     try:
-        expected = eager(values)
+        expected = eager(state)
     except Exception as error:
         raise ShardfxError(f"The example fails in eager PyTorch. {type(error).__name__}: {error}") from error
-    subject, plan = f"mesh {compiler.mesh}", Plan(compiled.partition)
+    subject, partition = f"mesh {mesh}", shards[0].partition
     try:
-        programs = [compiled.partition.program(rank, Backend()) for rank in range(compiler.mesh.world_size)]
-        ranks = _run_ranks(compiled, programs, values)
+        ranks = run_ranks(by_rank, state)
     except (AssertionError, RuntimeError, IndexError, RunError) as error:
         text = f"FAILED: {subject} does not run, though one process does. {error}\n{_ADVICE}"
-        return Report(False, text, plan)
+        return Report(False, text, Plan(partition))
 
-    gaps = {port: _largest_gap(port, expected, ranks, compiled) for port in _ports(expected, ranks)}
-    dtype = _coarsest_dtype(compiled.trace.graph, programs[0].graph)
+    gaps = {port: _largest_gap(port, expected, ranks, by_rank) for port in _ports(expected, ranks)}
+    dtype = _coarsest_dtype(partition.request.trace.graph, shards[0].programs[0].graph)
     allowed = {port: _TOLERANCES[dtype] * _scale(tensor) for port, tensor in expected.items()}
     # Nor is a gradient held to less than one float32 rounding of the largest gradient.
     grads = [port for port in expected if port.kind == "grad"]
@@ -103,10 +122,24 @@ def verify(
     allowed |= {port: max(allowed[port], floor) for port in grads}
     if any(allowed.get(port, 0) < gap.size < math.inf for port, gap in gaps.items()):
         for run in range(_NOISE_RUNS):
-            for port, tensor in eager(_rounded_differently(values, dtype, run)).items():
+            for port, tensor in eager(_rounded_differently(state, dtype, run)).items():
                 noise = _differences(tensor, expected[port]).nan_to_num(posinf=0)
                 allowed[port] = max(allowed[port], _NOISE_FACTOR * _scale(noise))
-    return Report(*_verdict(subject, gaps, allowed, expected), plan)
+    reference = "DDP" if per_rank else "one process"
+    return Report(*_verdict(subject, reference, gaps, allowed, expected), Plan(partition))
+
+
+def _compile(compiler: Compiler, example: Arguments, label: str) -> Shard:
+    call = compiler.bind_example(example)
+    values = {Port("input", name): _real(name, tensor.contiguous()) for name, tensor in call.tensors.items()}
+    partition = compiler.partition(call)
+    trace = partition.request.trace
+    if any(node.target in (ALL_REDUCE, ALL_GATHER) for node in trace.graph.nodes):
+        raise ShardfxError("The model communicates between data shards, which it cannot do in one process.")
+    call = call.with_tensors({port.name: tensor for port, tensor in values.items()})
+    values |= {Port("constant", name): _real(name, tensor) for name, tensor in trace.constants.items()}
+    programs = [compiler.program(partition, rank) for rank in range(compiler.mesh.world_size)]
+    return Shard(call, partition, programs, values, label)
 
 
 def _real(name: str, tensor: Tensor) -> Tensor:
@@ -117,30 +150,10 @@ def _real(name: str, tensor: Tensor) -> Tensor:
     return plain(tensor).cpu()
 
 
-def _values(model: nn.Module, inputs: Mapping[str, Tensor]) -> dict[Port, Tensor]:
-    found: dict[Port, Tensor] = {Port("param", name): x for name, x in model.named_parameters()}
-    found |= {Port("buffer", name): x for name, x in model.named_buffers()}
-    found |= {Port("input", name): x.contiguous() for name, x in inputs.items()}
-    return {port: _real(port.name, x) for port, x in found.items()} | {Port("key", "key"): call_key(0, 0)}
-
-
-def _run_ranks(compiled: Compiled, programs: Sequence[Program], values: Values) -> list[dict[Port, Tensor]]:
-    """What each rank has after the step, under the ports that `run_eagerly` uses."""
-    partition, trace = compiled.partition, compiled.trace
-
-    def given(port: Port, rank: int) -> Tensor:
-        region = partition.storage[port.name].region(partition.mesh, rank) if port.kind == "param" else ()
-        return values[port][region].contiguous() if region else values[port]
-
-    ranks, untouched = [], trace.skips.untouched(values[Port("key", "key")]) if trace.skips else ()
-    for left in simulate(programs, [{port: given(port, it.rank) for port in it.given} for it in programs]):
-        results = named_results(
-            trace.rebuild([left[port] for port in trace.outputs if port.kind == "result"])
-        )
-        buffers = {port: tensor for port, tensor in values.items() if port.kind == "buffer"}
-        changed = {port: x for port, x in left.items() if port.kind != "result" and port not in untouched}
-        ranks.append(results | buffers | changed)
-    return ranks
+def _state(model: nn.Module) -> dict[Port, Tensor]:
+    state: dict[Port, Tensor] = {Port("param", name): x for name, x in model.named_parameters()}
+    state |= {Port("buffer", name): x for name, x in model.named_buffers()}
+    return {port: _real(port.name, x) for port, x in state.items()} | {Port("key", "key"): call_key(0, 0)}
 
 
 def _ports(expected: Values, ranks: list[dict[Port, Tensor]]) -> list[Port]:
@@ -169,14 +182,16 @@ def _scale(tensor: Tensor) -> float:
     return float(_wide(tensor).abs().nan_to_num(0, 0).max())
 
 
-def _largest_gap(port: Port, expected: Values, ranks: list[dict[Port, Tensor]], compiled: Compiled) -> _Gap:
+def _largest_gap(
+    port: Port, expected: Values, ranks: list[dict[Port, Tensor]], by_rank: Sequence[Shard]
+) -> _Gap:
     """Over every rank's own copy or shard, so that replicas that drift apart are caught."""
     if port not in expected:
         return _Gap(math.inf, "it is None in one process, but not on the ranks")
-    largest, partition = _Gap(0), compiled.partition
+    largest, partition = _Gap(0), by_rank[0].partition
     for rank, found in enumerate(ranks):
         region = partition.storage[port.name].region(partition.mesh, rank) if port.kind == "grad" else ()
-        if region is None:
+        if region is None or not (port.kind == "grad" or port.name.endswith(by_rank[rank].label)):
             continue
         wanted = expected[port][region]
         if port not in found:
@@ -223,17 +238,21 @@ _ADVICE = (
 
 
 def _name(port: Port) -> str:
-    nouns = {"grad": "the gradient of ", "buffer": "the buffer ", "result": "the " * (port.name == "loss")}
+    nouns = {
+        "grad": "the gradient of ",
+        "buffer": "the buffer ",
+        "result": "the " * port.name.startswith("loss"),
+    }
     return nouns[port.kind] + port.name
 
 
 def _verdict(
-    subject: str, gaps: Mapping[Port, _Gap], allowed: Mapping[Port, float], expected: Values
+    subject: str, reference: str, gaps: Mapping[Port, _Gap], allowed: Mapping[Port, float], expected: Values
 ) -> tuple[bool, str]:
     wrong = [port for port, gap in gaps.items() if gap.size > allowed.get(port, 0)]
     if wrong:
         head, lines = (
-            f"FAILED: {subject} differs from one process in {len(wrong)} of {len(gaps)} tensors.",
+            f"FAILED: {subject} differs from {reference} in {len(wrong)} of {len(gaps)} tensors.",
             [],
         )
         for port in wrong:
@@ -241,11 +260,16 @@ def _verdict(
             lines.append(f"{_name(port)}: {gaps[port].text}{limit}")
         return False, "\n".join(["\n  ".join([head, *first_few(lines, _LISTED)]), _ADVICE])
     counts = Counter(port.kind for port in gaps)
-    loss = expected[Port("result", "loss")].item()
+    losses = [
+        it.item() for port, it in expected.items() if port.kind == "result" and port.name.startswith("loss")
+    ]
+    results = f"the loss ({', '.join(f'{loss:.7g}' for loss in losses)})" if losses else "the outputs"
     closest = max((gap.size / allowed[port] for port, gap in gaps.items() if gap.size), default=0)
     text = (
-        f"OK: {subject} equals one process in the loss ({loss:.7g}), gradients ({counts['grad']}) and "
+        f"OK: {subject} equals {reference} in {results}, gradients ({counts['grad']}) and "
         f"buffers ({counts['buffer']}). The largest difference is {closest:.0%} of its tolerance."
     )
-    caveat = "" if math.isfinite(loss) else " The loss is not finite in either, so this shows little."
+    caveat = (
+        "" if all(map(math.isfinite, losses)) else " The loss is not finite in either, so this shows little."
+    )
     return True, text + caveat

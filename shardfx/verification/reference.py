@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -21,18 +22,41 @@ from shardfx.compiler.capture.subclasses import dress, plain
 from shardfx.compiler.capture.value_reads.layerdrop import drawing_as_traced
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.skips import Skips
+from shardfx.compiler.ir.trace import WITH_LOSS, Mode
 from shardfx.compiler.ops.random import site_key
 from shardfx.compiler.spec import Spec
 from shardfx.passes.sharding.plan_batch import Batch
 from shardfx.runtime.model.members import buffers_of, parameters_of
 
 
-def named_results(result: object) -> dict[Port, Tensor]:
-    """The tensors of `loss` or `(loss, aux)`."""
+def named_results(result: object, mode: Mode) -> dict[Port, Tensor]:
+    """The tensors of `loss` or `(loss, aux)`, or of the model's output."""
     leaves: dict[str, object] = {}
-    for name, value in zip(("loss", "aux"), result if isinstance(result, tuple) else (result,), strict=False):
+    parts = zip(("loss", "aux"), result if isinstance(result, tuple) else (result,), strict=False)
+    for name, value in parts if mode in WITH_LOSS else [("output", result)]:
         flatten(value, name, leaves)
-    return {Port("result", name): leaf.detach() for name, leaf in leaves.items() if isinstance(leaf, Tensor)}
+    return {Port("result", name): leaf for name, leaf in leaves.items() if isinstance(leaf, Tensor)}
+
+
+def output_gradient(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Stands for the gradient that a loss outside the trace gives the model's first output."""
+    return (
+        torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device="cpu")
+        .sin()
+        .view(tuple(shape))
+        .to(dtype)
+    )
+
+
+def _backward(results: Mapping[Port, Tensor], rows: Sequence[int], piece: int) -> None:
+    first = next((result for result in results.values() if result.requires_grad), None)
+    if first is None:
+        return
+    if rows and first.shape[:1] == (rows[piece],):
+        gradient = output_gradient((sum(rows), *first.shape[1:]), first.dtype).split(list(rows))[piece]
+    else:
+        gradient = output_gradient(first.shape, first.dtype) / max(1, len(rows))
+    first.backward(gradient)
 
 
 def run_eagerly(
@@ -62,13 +86,16 @@ def run_eagerly(
                 member.set(copied)
             results = []
             pieces = _pieces(call, batch, values[Port("key", "key")])
-            for piece, key in pieces:
+            for number, (piece, key) in enumerate(pieces):
                 with drawing_as_traced(model, skips), drawing_from(key), GroupedMatmuls(spec), OnHost():
                     with precision(spec, torch.device("cpu")):
                         result, scalar = run_model(model, loss, piece)
-                    assert scalar is not None
-                    (scalar / len(pieces)).backward()
-                results.append(named_results(result))
+                    named = named_results(result, call.mode)
+                    if scalar is None:
+                        _backward(named, batch.pieces, number)
+                    else:
+                        (scalar / len(pieces)).backward()
+                results.append({port: tensor.detach() for port, tensor in named.items()})
         found = {port: _join([result[port] for result in results], batch.pieces) for port in results[0]}
         grads = {name: member.get().grad for name, member in parameters.items()}
         found |= {

@@ -30,7 +30,7 @@ def _new_group(ranks=None, *, backend, gloo, real=dist.new_group, **options):
     return real(ranks, backend=gloo if backend == "gloo" else backend, **options)
 
 
-def _echo(group, activity, payload):
+def _echo(group, activity, payload, slot_bytes=0):
     """Every rank says what this one says, but about a GPU of its own."""
     return [_UUID.sub(b"GPU %d" % rank, payload) for rank in group.ranks]
 

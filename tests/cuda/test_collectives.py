@@ -65,7 +65,11 @@ def test_fsdp_makes_at_most_four_launches_a_layer(size):
 def test_a_layer_s_gather_of_two_dtypes_is_prefetched_in_forward_and_backward():
     with one_rank_of(8):
         batch = dict.fromkeys(("input_ids", "labels"), torch.zeros(8, 16, dtype=torch.int64))
-        code = shardfx.compile(llama(3, LLAMA_3_8B), FSDP, example=batch)._steps.latest["train"].program.code
+        code = (
+            shardfx.compile(llama(3, LLAMA_3_8B), FSDP, example=batch)
+            ._steps.cache.latest["train"]
+            .executable.program.code
+        )
     events = [it for it in code if not isinstance(it, Call) and it.exchange.collective.role == "weight"]
     layers = [at for at, it in enumerate(events) if isinstance(it, Start) and len(it.exchange.parcels) > 5]
     assert len(layers) == 6 and all(
@@ -100,7 +104,7 @@ def test_the_estimate_of_memory_is_near_the_allocator_s_peak(size, spec):
         before = torch.cuda.memory_allocated()
         sharded.forward_backward(input_ids=tokens, labels=tokens)
         measured = torch.cuda.max_memory_allocated() - before
-    planned = memory(sharded._steps.latest["train"].program, pairwise=False)
+    planned = memory(sharded._steps.cache.latest["train"].executable.program, pairwise=False)
     assert planned.peak_bytes - planned.parameter_bytes == pytest.approx(measured, rel=0.1)
 
 

@@ -36,7 +36,7 @@ def test_torch_s_clipping_and_adamw_take_one_collective_and_never_wait_for_the_d
 def test_inputs_buffers_and_scalars_on_the_device_are_compared_with_no_wait():
     with one_rank_of(4, rank=3):
         model, sharded = compiled(FSDP, nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1)))
-        sharded._steps.guarding._audits["train"].due = math.inf
+        sharded._steps.audits["train"].due = math.inf
         optimizer, batch = torch.optim.SGD(model.parameters()), (X.cuda(), Y.cuda())
         count = torch.ones((), device="cuda")
         for _ in range(4):

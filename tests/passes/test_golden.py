@@ -13,14 +13,14 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from shardfx.compiler.capture.guards.skeleton import Skeleton
 from shardfx.compiler.ir.graph import body, info
 from shardfx.compiler.ir.printing import listing
-from shardfx.compiler.spec import parse
-from shardfx.frontend import Compiler
 from shardfx.passes.driver import PASS_NAMES, PASSES
-from shardfx.passes.partition import Partitioned
 from shardfx.passes.rank import fuse
 from shardfx.passes.request import Backend
+from shardfx.shapes.domain import Dim, Domain, lengths_of
+from tests.support.simulated import compiler_for
 
 ONE, DP = "mesh dp=1", "mesh dp=2\ninput x (dp, ...)"
 TP = "mesh tp=2\nparam layers.0.weight (tp, _)\nparam layers.1.weight (_, tp)"
@@ -35,7 +35,7 @@ class Tiny(nn.Module):
 
     def forward(self, x):
         result = self.function(x, *self.layers)
-        return result if self.function is rows else result.sum()
+        return result if self.function in (rows, two_results) else result.sum()
 
 
 def chain(x, *layers):
@@ -44,6 +44,10 @@ def chain(x, *layers):
 
 def rows(x, layer):
     return layer(x)
+
+
+def two_results(x, layer):
+    return layer(x), layer(x).exp()
 
 
 def curved(x, *layers):
@@ -86,17 +90,23 @@ def case(spec, function=chain, depth=1, mode="evaluate", **options):
 
 
 CASES = {
+    "precision": case(f"{ONE}\nprecision compute=bf16 params=bf16"),
+    "join": case(f"{ONE}\nmicrobatches 2 exact=false"),
+    "lift": case(ONE, lambda x, layer: layer(x) * 0.5),
+    "bind_sizes": case(ONE),
+    "prune": case(ONE, two_results, mode="autograd", autograd=True),
     "simplify": case(ONE, lambda x, layer: layer(x.clone().t().t()).view(2, 16).view(32)),
     "masks": case(ONE, causal),
     "route": case(ONE, routed),
     "layers": case(ONE, depth=2),
-    "results": case(DP, rows, mode="autograd", like_ddp=True),
+    "results": case(DP, rows, mode="autograd", autograd=True, rows={"x": (2, 2)}),
     "long_context": case("mesh cp=2\ninput x (_, cp)", repeated_heads),
     "recompute": case(f"{FSDP}\nprecision compute=bf16", depth=2, mode="train"),
     "stages": case(PIPELINE, depth=2),
     "annotate": case(TP, depth=2),
     "propagate": case(TP, depth=2),
     "reshard": case(FSDP),
+    "per_rank": case(FSDP, mode="train", per_rank=True),
     "lower": case(FSDP, mode="train"),
     "send_routes": case(f"{DP}\nparam layers.0.weight (dp, _)", unsorted),
     "sync_replicas": case(TP, depth=3, mode="train", device="cuda"),
@@ -141,22 +151,24 @@ def text_of(graph):
     )
 
 
-def before_and_after(name, spec, function, depth, mode, device="cpu", fused=False, like_ddp=False):
-    compiler = Compiler(
-        Tiny(function, depth), parse(spec), loss=None, world_size=None, device=torch.device(device)
+def before_and_after(name, spec, function, depth, mode, device="cpu", fused=False, rows=None, **options):
+    compiler = compiler_for(
+        Tiny(function, depth), spec, device=torch.device(device), backend=Backend(fused), **options
     )
-    request = compiler.compile(
-        mode, (torch.ones(4, 8),), {}, {"x": (2, 2)} if like_ddp else None
-    ).partition.request
-    texts = []
+    call, texts = compiler.bind(mode, (torch.ones(4, 8),), {}), []
 
     def observe(finished, graph):
         texts.append(text_of(graph))
         if finished == name:
             raise Done
 
+    compiler._observe = observe
+    if name == "bind_sizes":
+        call = replace(call, varying=Domain(lengths_of(call, {}), {Dim("x", 0): Dim("x", 0)}).shapes)
     with pytest.raises(Done):
-        Partitioned(replace(request, like_ddp=like_ddp), observe).program(0, Backend(fused=fused), observe)
+        request = compiler.trace(call, rows)
+        changes = {"lift": {"lifted": Skeleton.of(request.trace).sites}, "bind_sizes": {"sizes": {"x[0]": 6}}}
+        compiler.program(compiler.compile(replace(request, **changes.get(name, {}))), 0)
     return texts[-2:]
 
 

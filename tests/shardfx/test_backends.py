@@ -14,8 +14,6 @@ from shardfx.compiler.cost.memory import memory
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir.graph import argument, body, info, op_name, placeholders, tensor_type
 from shardfx.compiler.ir.program import HOST_KEY
-from shardfx.compiler.spec import parse
-from shardfx.frontend import Compiler
 from shardfx.passes import driver
 from shardfx.passes.partition import Partitioned
 from shardfx.passes.rank import fuse
@@ -33,7 +31,7 @@ def test_folded_values_outlast_a_step(spec):
     model, example, loss = build("llama", use_cache=False, num_hidden_layers=1, dropout=0.1)
     programs = simulated.assert_parity(model, spec, example, loss).programs
     assert programs[0].constants
-    fresh = simulated.compile_call(model, spec, example, loss)[1].partition.program(0, EAGER)
+    fresh = simulated.compile_call(model, spec, example, loss)[1].program(0, EAGER)
     torch.testing.assert_close(programs[0].constants, fresh.constants, rtol=0, atol=0)
 
 
@@ -53,8 +51,8 @@ def test_for_inductor_cheap_activations_are_computed_again_and_not_kept(monkeypa
 def program_on_meta(backend, name, spec="mesh dp=1", **config):
     """Traced as for a GPU."""
     model, example, loss = build(name, **config)
-    compiler = Compiler(model, parse(spec), loss=loss, world_size=None, device=CUDA)
-    request = compiler.compile("train", (), example).partition.request
+    compiler = simulated.compiler_for(model, spec, loss=loss, device=CUDA)
+    request = compiler.partition(compiler.bind("train", (), example)).request
     for node in body(request.trace.graph):
         if "device" in node.kwargs:
             node.update_kwarg("device", META)

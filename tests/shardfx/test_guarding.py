@@ -38,17 +38,17 @@ class Pair:
         self.eager, self.loss, self.traces = copy.deepcopy(model), loss, 0
         self.model, self.sharded = model, shardfx.compile(model, spec, loss=loss, **options)
         compiler = self.sharded._steps.compiler
-        capture = compiler._capture
+        capture = compiler._trace
 
         def counting(*args, **kwargs):
             self.traces += 1
             return capture(*args, **kwargs)
 
-        compiler._capture = counting
+        compiler._trace = counting
 
     @property
     def compiles(self):
-        return self.sharded._steps.programs.compiles.total()
+        return self.sharded._steps.cache.compiles.total()
 
     def step(self, *args, clear=True):
         if clear:
@@ -61,7 +61,7 @@ class Pair:
 
 
 def without_audits(pair):
-    pair.sharded._steps.guarding._audits["train"].due = math.inf
+    pair.sharded._steps.audits["train"].due = math.inf
     return pair
 
 
@@ -274,7 +274,7 @@ def change_inside_large_values():
         pair.step()
     pair.traces, table[8], rows[10][key], long[0] = 0, 5.0, 5.0, 5.0
     pair.step()
-    watches = pair.sharded._steps.latest["train"].guard.variants[0].watches
+    watches = pair.sharded._steps.cache.latest["train"].guard.variants[0].watches
     return pair.traces, sum(contents.size for _, contents in watches) < 100_000
 
 

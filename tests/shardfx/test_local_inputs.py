@@ -128,7 +128,7 @@ def misuse():
     sharded, rank = shardfx.compile(model, FSDP_TP, local_inputs=True), dist.get_rank()
     messages = []
     for rows, columns in [
-        (slice(2), slice(7 - (rank == 3))),
+        (slice(2), slice(7 - rank % 2)),
         (slice(1 + rank), slice(7)),
         (slice(rank, rank + 1), slice(7)),
     ]:
@@ -140,7 +140,7 @@ def misuse():
 
 def test_only_dim_0_may_differ_and_only_between_splits():
     for lengths, rows, data in ranks.run(4, misuse):
-        assert "input labels: int64[rows, 7] on ranks 0, 1, 2; int64[rows, 6] on rank 3" in lengths
+        assert "input labels: int64[rows, 7] on ranks 0, 2; int64[rows, 6] on ranks 1, 3" in lengths
         assert lengths.endswith("\n    pad input_ids 0\n    pad labels -100")
-        assert "1 rows on rank 0; 3 rows on rank 2" in rows
-        assert "share split 0 of the batch passed different data" in data and "data_shard" in data
+        assert "int64[1, 7] on rank 0; int64[3, 7] on rank 2" in rows
+        assert "ranks of data shard 0 passed different data" in data and "data_shard" in data

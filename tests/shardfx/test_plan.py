@@ -85,7 +85,7 @@ def test_the_bubble_of_equal_stages_is_the_textbooks(microbatches):
     plan = shardfx.plan(
         model, spec, example=(torch.ones(6, 8),), loss=lambda model, x: model(x).square().sum()
     )
-    only_matmuls = shardfx.Hardware(fp32_tflops=1e-12, latency_us=0)
+    only_matmuls = shardfx.Hardware(fp32_tflops=1e-9, latency_us=0)
     middle = json.loads(plan.to_json(only_matmuls))["ranks"][1]
     assert middle["estimate"]["bubble"] == pytest.approx(2 / (microbatches + 2), abs=0.01)
 

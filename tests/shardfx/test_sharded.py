@@ -144,10 +144,11 @@ def dropout_losses(spec, **options):
     return torch.stack([pure, *(sharded.forward_backward(**example) for _ in range(2))])
 
 
-def test_random_ops_follow_rank_0_s_seed_and_advance_with_each_call_but_the_pure_one():
-    (alone,) = ranks.run(1, dropout_losses, DP, seed=5)
-    assert alone[0] == alone[1] != alone[2]
-    parity.assert_close(ranks.run(2, dropout_losses, FSDP), [alone, alone])
+def test_random_ops_follow_rank_0_s_generator_or_a_seed_and_advance_with_each_call_but_the_pure_one():
+    for options in ({}, {"seed": 5}):
+        (alone,) = ranks.run(1, dropout_losses, DP, **options)
+        assert alone[0] == alone[1] != alone[2]
+        parity.assert_close(ranks.run(2, dropout_losses, FSDP, **options), [alone, alone])
     assert ranks.run(1, dropout_losses, DP, seed=6)[0][0] != alone[0]
 
 

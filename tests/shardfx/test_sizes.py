@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import shardfx
-from shardfx.shapes import programs
+from shardfx.steps import cache as step_cache
 from tests.support import parity, ranks
 from tests.support.models import VOCABULARY, build, text
 
@@ -22,7 +22,7 @@ TP = "mesh tp=*\nparam **.up.weight (tp, _)\nparam **.down.weight (_, tp)\n"
 
 
 def compiles(sharded):
-    return sharded._steps.programs.compiles.total()
+    return sharded._steps.cache.compiles.total()
 
 
 def assert_step(sharded, reference, own, whole):
@@ -143,14 +143,14 @@ def test_an_argument_that_keeps_changing_is_named_once():
 
 def cached_steps(limit_steps):
     sharded = shardfx.compile(nn.Linear(3, 2), FSDP, loss=applies)
-    cache, counts = sharded._steps.programs, []
+    cache, counts = sharded._steps.cache, []
     sharded.evaluate(torch.ones(2, 1, 3), "sin")
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        patch.setattr(programs, "LIMIT_BYTES", limit_steps * cache.nbytes)
+        patch.setattr(step_cache, "LIMIT_BYTES", limit_steps * cache.nbytes)
         for name in ("cos", "exp", "sin", "abs", "sin", "exp", "cos"):
             sharded.evaluate(torch.ones(2, 1, 3), name)
-            assert cache.nbytes <= programs.LIMIT_BYTES
+            assert cache.nbytes <= step_cache.LIMIT_BYTES
             counts.append(compiles(sharded))
     return counts
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import shardfx
-from shardfx import verification
 from shardfx.compiler.ir.graph import Port
+from shardfx.verification import ranks as simulated_ranks
 from tests.support.models import build
 from tests.support.traces import custom
 
@@ -93,7 +93,7 @@ FAULTS = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_on_one_rank_is_named(name, monkeypatch):
     spec, port, damage, text = FAULTS[name]
-    simulate = verification.simulate
+    simulate = simulated_ranks.simulate
 
     def faulty(programs, inputs):
         outputs = simulate(programs, inputs)
@@ -107,7 +107,7 @@ def test_a_fault_on_one_rank_is_named(name, monkeypatch):
     def loss(model, x):
         return model(x), {"rows": (x[:, 0] < 100).sum()}
 
-    monkeypatch.setattr(verification, "simulate", faulty)
+    monkeypatch.setattr(simulated_ranks, "simulate", faulty)
     model, example = custom(forward)
     report = shardfx.verify(model, spec, example=example, loss=loss)
     assert not report.ok and "in 1 of" in str(report)

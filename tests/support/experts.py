@@ -4,7 +4,7 @@ from collections import Counter
 
 import torch
 
-from shardfx.planning import Plan
+from shardfx.plans import Plan
 from tests.support.models import build, decoder_sizes, pretrained_class, text
 from tests.support.simulated import compile_call
 
@@ -74,5 +74,5 @@ def activations_sent(run, rank=0):
 
 def share_of_flops(run, model, example):
     """The busiest rank's."""
-    alone = Plan(compile_call(model, "mesh dp=1", example)[1].partition).flops()
+    alone = Plan(compile_call(model, "mesh dp=1", example)[1]).flops()
     return max(map(run.plan.flops, range(run.partition.mesh.world_size))) / alone

@@ -29,7 +29,7 @@ _PRELOADED = [
     "torch.distributed.tensor",
     "transformers.models.gpt2.modeling_gpt2",
     "transformers.models.llama.modeling_llama",
-    "shardfx.model",
+    "shardfx.compiling",
 ]
 _context.set_forkserver_preload(_PRELOADED)
 

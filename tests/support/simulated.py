@@ -14,9 +14,9 @@ from shardfx.compiler.capture.run_model import run_model
 from shardfx.compiler.errors import ShardfxWarning
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import parse
-from shardfx.frontend import Compiler
+from shardfx.frontend import Compiler, Options
 from shardfx.passes.request import Backend
-from shardfx.planning import Plan
+from shardfx.plans import Plan
 from shardfx.runtime.execute.in_process import simulate
 
 CPU = torch.device("cpu")
@@ -34,22 +34,26 @@ class Run:
     programs: list
 
 
+def compiler_for(model, spec, world_size=None, **options):
+    return Compiler(model, parse(spec), Options(**options), world_size)
+
+
 def compile_call(model, spec, example, loss=None, mode="train", rows=None, **options):
-    compiler = Compiler(model, parse(spec), loss=loss, world_size=None, device=CPU, **options)
+    compiler = compiler_for(model, spec, loss=loss, **{"per_rank": False} | options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ShardfxWarning)
-        return compiler, compiler.compile(mode, (), example, rows)
+        return compiler, compiler.partition(compiler.padding.apply(compiler.bind(mode, (), example)), rows)
 
 
 def run(model, spec, example, loss=None, mode="train", rows=None, backend=EAGER, **options):
     """`example` is a dict of keyword inputs. With `rows`, each rank is given only its own."""
-    compiler, compiled = compile_call(model, spec, example, loss, mode, rows, **options)
-    programs = [compiler.program(compiled, rank, backend) for rank in range(compiler.mesh.world_size)]
-    return execute(compiler, compiled, programs, model, bind(model, loss, mode, (), example), rows, {})
+    compiler, partition = compile_call(model, spec, example, loss, mode, rows, backend=backend, **options)
+    programs = [compiler.program(partition, rank) for rank in range(compiler.mesh.world_size)]
+    return execute(partition, programs, model, bind(model, loss, mode, (), example), rows, {})
 
 
-def execute(compiler, compiled, programs, model, call, rows, sizes):
-    trace, partition, mesh = compiled.trace, compiled.partition, compiler.mesh
+def execute(partition, programs, model, call, rows, sizes):
+    trace, mesh, batch = partition.request.trace, partition.mesh, partition.request.batch
     given = {
         "param": dict(model.named_parameters()),
         "buffer": dict(model.named_buffers()),
@@ -63,7 +67,8 @@ def execute(compiler, compiled, programs, model, call, rows, sizes):
         if port.kind == "param":
             return whole[partition.storage[port.name].region(mesh, rank)].contiguous()
         if port.kind == "input" and port.name in (rows or {}):
-            return whole.split(rows[port.name])[mesh.index(compiler.data_axes, mesh.coordinates(rank))]
+            parts = whole.split(rows[port.name], batch.dim(port.name))
+            return parts[mesh.index(partition.spec.data_axes, mesh.coordinates(rank))].contiguous()
         return whole.contiguous()
 
     leaving = simulate(

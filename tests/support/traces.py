@@ -12,6 +12,7 @@ from shardfx.compiler.capture.run_model import run_model
 from shardfx.compiler.ir.graph import body, info, placeholders
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import parse
+from shardfx.passes.prepare.cast_parameters import cast_parameters
 
 CPU = torch.device("cpu")
 KEY = call_key(0, 0)
@@ -39,7 +40,9 @@ def custom(function):
 def trace(model, example, loss=None, mode="train", spec="mesh dp=2 tp=2", device=CPU):
     spec = parse(spec)
     call = bind(model, loss, mode, (), example)
-    return capture(model, call, loss=loss, spec=spec, mesh=spec.build_mesh(None), device=device)
+    traced = capture(model, call, loss=loss, spec=spec, mesh=spec.build_mesh(None), device=device)
+    cast_parameters(traced.graph, traced.outputs, {name: it.dtype for name, it in model.named_parameters()})
+    return traced
 
 
 def targets(traced):

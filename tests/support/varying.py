@@ -1,26 +1,26 @@
 """One model under one spec, called with shape after shape on simulated ranks. No fault is caught here."""
 
 import warnings
+from dataclasses import replace
 
 from shardfx.compiler.capture import bind
 from shardfx.compiler.errors import ShardfxWarning
-from shardfx.compiler.spec import parse
-from shardfx.frontend import Compiler
-from shardfx.shapes.domain import lengths_of
+from shardfx.compiler.ir.sizes import varies
+from shardfx.shapes.domain import Dim, lengths_of
 from shardfx.shapes.history import History
-from tests.support.simulated import CPU, EAGER, assert_matches, execute
+from tests.support.simulated import EAGER, assert_matches, compiler_for, execute
 
 
 class Varying:
     def __init__(self, model, spec, loss=None, mode="train", backend=EAGER, tolerance=1e-4):
         self.model, self.spec, self.loss, self.mode = model, spec, loss, mode
         self.backend, self.tolerance = backend, tolerance
-        self.compiler = Compiler(model, parse(spec), loss=loss, world_size=None, device=CPU)
+        self.compiler = compiler_for(model, spec, loss=loss, backend=backend, per_rank=False)
         self.history, self.steps, self.pinned = None, [], {}
 
     def seen(self, example, rows=None):
         """As if that call had been compiled, which tests of fixed shapes cover."""
-        lengths = lengths_of(bind(self.model, self.loss, self.mode, (), example), rows or {})
+        lengths = lengths_of(bind(self.model, self.loss, self.mode, (), example), _by_dim(rows))
         self.history = self.history or History(lengths)
         self.history.add(lengths)
         return self
@@ -28,20 +28,25 @@ class Varying:
     def check(self, example, rows=None):
         """Assert that the call gives one process's numbers, compiling only if no program serves it."""
         call = bind(self.model, self.loss, self.mode, (), example)
-        lengths = lengths_of(call, rows or {})
+        lengths = lengths_of(call, _by_dim(rows))
         if all(domain.bind(lengths) is None for domain, *_ in self.steps):
             self._compile(example, self.seen(example, rows).history.domain(lengths))
-        domain, compiled, programs = next(step for step in self.steps if step[0].bind(lengths) is not None)
+        domain, partition, programs = next(step for step in self.steps if step[0].bind(lengths) is not None)
         with domain.guards.sealed():
-            ours = execute(self.compiler, compiled, programs, self.model, call, rows, domain.bind(lengths))
+            ours = execute(partition, programs, self.model, call, rows, domain.bind(lengths))
         return assert_matches(ours, self.model, self.spec, example, self.loss, self.mode, self.tolerance)
 
     def _compile(self, example, domain):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", ShardfxWarning)
-            compiled = self.compiler.compile(self.mode, (), example, domain.rows, domain.shapes)
-        ranks = range(self.compiler.mesh.world_size)
-        programs = [self.compiler.program(compiled, rank, self.backend) for rank in ranks]
+            call = self.compiler.padding.apply(self.compiler.bind(self.mode, (), example))
+            varying = {name: sizes for name, sizes in domain.shapes.items() if varies(sizes)}
+            partition = self.compiler.partition(replace(call, varying=varying), domain.rows)
+        programs = [self.compiler.program(partition, rank) for rank in range(self.compiler.mesh.world_size)]
         domain.close()
         self.pinned |= domain.pinned()
-        self.steps.append((domain, compiled, programs))
+        self.steps.append((domain, partition, programs))
+
+
+def _by_dim(rows):
+    return {Dim(name, 0): counts for name, counts in (rows or {}).items()}

@@ -21,7 +21,13 @@ from shardfx.compiler.capture.guards.facts import is_cache, is_scalar
 from shardfx.compiler.capture.guards.numbers import Formula, Loan, Number, Uses, is_number
 from shardfx.compiler.capture.guards.python_state import State, differences, prefixes
 from shardfx.compiler.capture.guards.reads import never_read, watch_unopened
-from shardfx.compiler.capture.guards.skeleton import Site, Skeleton, first_difference, lift, same_number
+from shardfx.compiler.capture.guards.skeleton import (
+    Site,
+    Skeleton,
+    first_difference,
+    lifted_ports,
+    same_number,
+)
 from shardfx.compiler.capture.guards.walker import Place
 from shardfx.compiler.capture.tracing import Rebuild
 from shardfx.compiler.ir.graph import Origin, info, placeholders
@@ -119,7 +125,7 @@ def _settled(value: Any, state: State) -> Any:
 
 
 class Guard:
-    """`trace` is the one to compile, with constant ports at the sites `moving`.
+    """`trace` is the one to compile, with the numbers at the sites `lifted` as inputs.
 
     Its constants and its `rebuild` are those of the state that was last bound.
     """
@@ -128,8 +134,9 @@ class Guard:
         self.skeleton, self.retrace = Skeleton.of(trace), retrace
         self.variants = [Variant.of(trace, self.skeleton, state)]  # the latest to serve comes first
         self._constants: dict[str, Tensor] = {}
-        live = replace(trace, constants=self._constants, rebuild=self._rebuild, read=None, writes=())
-        self.trace, self._ports = lift(live, () if trace.skips else moving)  # the host draws those too
+        self.trace = replace(trace, constants=self._constants, rebuild=self._rebuild, read=None, writes=())
+        self.lifted = frozenset(() if trace.skips else moving)  # the host draws skips too, with fixed numbers
+        self._ports = lifted_ports(trace.graph, self.lifted)
         self.misses = 1  # the calls in a row that were traced
         self.seconds = 0.0  # that a trace takes
         self._idle: Counter[str] = Counter()

@@ -81,7 +81,7 @@ def check_repeatable(
 
     step.swap_in()
     again = step.run(backward=False)
-    repeated = [*map(recorder.node, tensors_of(again.result)), *again.buffers]
+    repeated = [*map(recorder.node, [*tensors_of(again.result), *again.exchanged]), *again.buffers]
     for path in after.now().changes(after):
         refuse(_CHANGING, path)
     varying = _varying(step, outputs)

@@ -15,7 +15,6 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.digest import by_node, node_key
-from shardfx.compiler.ir.edit import copy_graph
 from shardfx.compiler.ir.graph import (
     Info,
     Origin,
@@ -152,24 +151,36 @@ def _odd_origin(nodes: list[tuple[fx.Node, Any]], expected: Skeleton, found: Ske
     return info(odd).origin if odd else Origin()
 
 
-def lift(trace: Trace, moving: Collection[Site]) -> tuple[Trace, dict[int, tuple[str, torch.dtype]]]:
-    """The trace with constant ports at these sites, and the name and dtype of each by its number's index."""
-    if not moving:
-        return trace, {}
-    graph, ports, count = copy_graph(trace.graph), {}, 0
-    for node, sites in list(_sites(graph)):
+def _moving(graph: fx.Graph, moving: Collection[Site]) -> Iterator[tuple[fx.Node, dict[str, int]]]:
+    """The nodes with a number at one of these sites, each with the indices of its numbers by argument."""
+    count = 0
+    for node, sites in list(_sites(graph)) if moving else ():
         if any(site in moving for site, _ in sites.values()):
-            dtype, inputs = _working_dtype(node, _numbers(node)), {}
-            for at, name in enumerate(sites, count):
-                ports[at] = f"number {at}", dtype
-                facts = Info(TensorType((), dtype), Origin(), Port("constant", ports[at][0]))
-                with graph.inserting_before(next(iter(graph.nodes))):
-                    inputs[name] = set_info(graph.placeholder(f"number_{at}"), facts)
-            with graph.inserting_before(node):
-                node.replace_all_uses_with(_with_tensors(node, inputs, dtype))
+            yield node, {name: index for index, name in enumerate(sites, count)}
         count += len(sites)
-    remove_dead(graph)
-    return replace(trace, graph=graph), ports
+
+
+def lifted_ports(graph: fx.Graph, moving: Collection[Site]) -> dict[int, tuple[str, torch.dtype]]:
+    """The name and dtype of each constant port that `lift_numbers` adds, by the index of its number."""
+    return {
+        index: (f"number {index}", _working_dtype(node, _numbers(node)))
+        for node, indices in _moving(graph, moving)
+        for index in indices.values()
+    }
+
+
+def lift_numbers(graph: fx.Graph, moving: Collection[Site]) -> None:
+    """Make the Python numbers at these sites inputs of the graph."""
+    for node, indices in _moving(graph, moving):
+        dtype, inputs = _working_dtype(node, _numbers(node)), {}
+        for name, index in indices.items():
+            facts = Info(TensorType((), dtype), Origin(), Port("constant", f"number {index}"))
+            with graph.inserting_before(next(iter(graph.nodes))):
+                inputs[name] = set_info(graph.placeholder(f"number_{index}"), facts)
+        with graph.inserting_before(node):
+            node.replace_all_uses_with(_with_tensors(node, inputs, dtype))
+    if moving:
+        remove_dead(graph)
 
 
 def _with_tensors(node: fx.Node, numbers: Mapping[str, fx.Node], dtype: torch.dtype) -> fx.Node:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
+from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir.graph import Origin, info, outputs, update
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import Dependencies, is_cast, is_constraint, is_view, parameter_behind
@@ -35,6 +36,7 @@ class Propagated:
     unruled: tuple[Origin, ...]  # those, and any others without a rule that depend on the batch
     working_axes: frozenset[str]  # the axes that split some op
     unrouted: tuple[Origin, ...]  # grouped matmuls that run on the whole batch
+    gathered_experts: tuple[str, ...] = ()  # in the per-rank view: weights to which tokens cannot be sent
 
 
 def propagate(
@@ -42,6 +44,7 @@ def propagate(
     mesh: Mesh,
     start_layouts: Callable[[], StartLayouts],
     device: torch.device,
+    hardware: Hardware,
     attention: Method | None,
     travel: Travel,
 ) -> Propagated:
@@ -54,7 +57,7 @@ def propagate(
         tried |= stuck
         if not expand(graph, sorted(stuck), device):
             break
-    place_attention(state, dependencies, attention, device)
+    place_attention(state, dependencies, attention, hardware)
     place_experts(graph, state, dependencies, start_layouts().params, travel)
     working_axes = frozenset(
         axis for op in state.ops for factor_split in op.factor_splits for axis in factor_split.split.axes

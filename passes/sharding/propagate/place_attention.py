@@ -32,8 +32,6 @@ from shardfx.passes.sharding.propagate.defer_sums import defer_sums
 from shardfx.passes.sharding.propagate.spread import Spread
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
-# Round guesses for ranks that are CPU cores, which are far slower to compute than to send.
-_HOST = Hardware(tflops=0.05, fp32_tflops=0.05, link_gb_per_s=1.0, latency_us=200.0)
 _PARTS = 1024  # balanced runs begin at multiples of this fraction of the sequence
 
 
@@ -55,9 +53,9 @@ class Option:
 
 
 def place_attention(
-    state: PropagationState, dependencies: Dependencies, method: Method | None, device: torch.device
+    state: PropagationState, dependencies: Dependencies, method: Method | None, hardware: Hardware
 ) -> None:
-    hardware, spread = _HOST if device.type == "cpu" else Hardware(), Spread(state, dependencies)
+    spread = Spread(state, dependencies)
     for op in (it for it in state.ops if it.node.target in ATTENTION_OPS):
         if (site := _Site.of(op, state)) is None:
             continue

@@ -16,13 +16,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
 from torch import fx
 
+from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir.edit import descendants
 from shardfx.compiler.ir.graph import argument, info, shape, tensor_type
 from shardfx.compiler.ir.layout import Layout, Split, coarsenings, fuse
-from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Mesh
 from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_pointwise, parameter_behind
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.ops.grouped import GROUPED_MM, GROUPED_OUTER
@@ -37,6 +37,7 @@ from shardfx.passes.sharding.propagate.spread import Offer, Spread
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
 Splits = tuple[Split, ...]
+_HOST_SYNC_US = 90.0  # for the host to read the sizes and queue work again
 _CHEAP = (*REARRANGEMENTS, aten.expand.default, aten._to_copy.default, aten.sum.dim_IntList)
 
 
@@ -46,17 +47,17 @@ class Travel(NamedTuple):
     method: ExpertMethod | None  # as the spec asks
     # The memory traffic that takes as long as learning an all-to-all's sizes. Infinite if a step cannot wait.
     wait_bytes: float
+    manual_axes: Axes  # along which each rank has tokens of its own, in the per-rank view
 
     @staticmethod
-    def on(device: torch.device, asked: Experts | None, replayed: bool) -> Travel:
+    def on(hardware: Hardware, asked: Experts | None, replayed: bool, manual_axes: Axes) -> Travel:
         if asked and asked.method == "all_to_all" and replayed:
             raise asked.span.error(
                 "an all-to-all learns its sizes from the device, which cuda_graphs=True cannot replay",
                 "Write method=gather, or leave cuda_graphs out.",
             )
-        # 200 us at 10 GB/s, and 100 us at 2,500 GB/s.
-        wait_bytes = 2e6 if device.type == "cpu" else 2.5e8
-        return Travel(asked.method if asked else None, math.inf if replayed else wait_bytes)
+        wait_bytes = (_HOST_SYNC_US + hardware.latency_us) * 1e3 * hardware.memory_gb_per_s
+        return Travel(asked.method if asked else None, math.inf if replayed else wait_bytes, manual_axes)
 
 
 def place_experts(
@@ -70,9 +71,9 @@ def place_experts(
     if not regions:
         return
     ops = {op.node: op for op in state.ops}
-    layers = [_Layer(region, ops, state, params) for region in regions]
+    layers = [_Layer(region, ops, state, params, travel.manual_axes) for region in regions]
     for layer in layers:
-        layer.place(*travel)
+        layer.place(travel.method, travel.wait_bytes)
     # The gradients of experts are no longer partial sums over their axes, but split like the weights.
     defer_sums(state)
     spread = Spread(state, dependencies)
@@ -109,8 +110,14 @@ def _without(splits: Splits, axes: set[str], mesh: Mesh) -> Splits:
 
 class _Layer:
     def __init__(
-        self, region: Region, ops: Mapping[fx.Node, Op], state: PropagationState, params: Mapping[str, Layout]
+        self,
+        region: Region,
+        ops: Mapping[fx.Node, Op],
+        state: PropagationState,
+        params: Mapping[str, Layout],
+        manual_axes: Axes,
     ) -> None:
+        self._manual_axes = set(manual_axes)
         self.region, self._state = region, state
         self._ops = [ops[node] for node in region.ops]
         self._lead = max(region.calls(DISPATCH), key=lambda node: argument(node, "k"))
@@ -130,6 +137,9 @@ class _Layer:
 
     def place(self, method: ExpertMethod | None, wait_bytes: float) -> None:
         axes = _axes(self.experts)
+        if axes & self._manual_axes:  # other shards' tokens are not in this graph, and cannot be gathered
+            self._assign(self.tokens, self.experts if self._can_send() else ())
+            return
         gathered = _without(self.tokens, axes, self._state.mesh)
         # Microbatches whose sizes differ between ranks are no factor of the gathered tokens.
         can_gather = (MICROBATCH in _axes(self.tokens)) == (MICROBATCH in _axes(gathered))
@@ -153,7 +163,11 @@ class _Layer:
     def _can_send(self) -> bool:
         """Rows of unknown number may be summed over ranks, but not resharded or sent to another stage."""
         axes, makers = _axes(self.experts), self._state.makers
-        if not axes or not axes <= _axes(self.tokens) or len({info(op.node).stage for op in self._ops}) > 1:
+        if (
+            not axes
+            or not axes <= _axes(self.tokens) | self._manual_axes
+            or len({info(op.node).stage for op in self._ops}) > 1
+        ):
             return False
 
         def features(op: Op, places: Places) -> set[tuple[int, Split]]:
@@ -192,7 +206,8 @@ class _Layer:
             # Sorted rows are no terms of a sum over experts, and their ends none of a sum over tokens.
             inside = any(value in values for value in op.results.values())
             op.rule = replace(
-                op.rule, complete=frozenset(taken if inside else _axes(tokens) & _axes(experts))
+                op.rule,
+                complete=frozenset(taken if inside else (_axes(tokens) | self._manual_axes) & _axes(experts)),
             )
             op.placed, op.pins = True, {axis: set() for axis in self._state.mesh.axes}
 

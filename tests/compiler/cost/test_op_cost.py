@@ -56,7 +56,9 @@ def test_attention_counts_as_torchs_fused_kernels_do():
 
 def test_an_op_is_bound_by_flops_or_by_memory():
     matmul = next(node for node in nodes_of(Calls(torch.mm, (10, 20), (20, 30))) if op_name(node) == "mm")
-    assert op_cost.compute_seconds(matmul, Hardware(fp32_tflops=1e-12)) == pytest.approx(2 * 10 * 20 * 30)
+    assert op_cost.compute_seconds(matmul, Hardware(fp32_tflops=1e-9)) == pytest.approx(
+        2 * 10 * 20 * 30 / 1e3
+    )
     assert op_cost.compute_seconds(matmul, Hardware(memory_gb_per_s=1e-9)) == pytest.approx(4 * 1100)
 
 

@@ -16,9 +16,7 @@ from tests.support.specs import DP
 @pytest.fixture(scope="module")
 def partition():
     model, example, _ = build("mlp", batch=4)
-    return compile_call(model, f"mesh pp=2 dp=2\n{DP}fsdp dp\nmicrobatches 2\npipeline pp", example)[
-        1
-    ].partition
+    return compile_call(model, f"mesh pp=2 dp=2\n{DP}fsdp dp\nmicrobatches 2\npipeline pp", example)[1]
 
 
 def first(graph, name):

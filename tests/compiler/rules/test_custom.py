@@ -50,7 +50,7 @@ def request():
 
 
 def test_an_op_without_a_rule_runs_whole_and_is_reported():
-    assert "product" in {origin.op for origin in assert_parity(*request()).partition.fallbacks}
+    assert "product" in {origin.op for origin in assert_parity(*request()).partition.propagated.fallbacks}
 
 
 def test_strict_refuses_an_op_without_a_rule():

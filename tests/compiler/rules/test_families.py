@@ -22,7 +22,7 @@ def test_family_under_fsdp_and_tensor_parallel(family):
     model, example, loss = build(family)
     spec = f"mesh dp=2 tp=2\n{DATA}fsdp dp\n{TENSOR_PARALLEL[family]}"
     run = assert_parity(model.double() if family != "mixtral" else model, spec, doubled(example), loss)
-    assert not run.partition.fallbacks
+    assert not run.partition.propagated.fallbacks
     assert {it.axes for it in gathers(run)} <= ({("dp",)} if family in MIXES_ROWS else set())
 
 

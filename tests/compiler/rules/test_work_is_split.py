@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardfx.planning import Plan
+from shardfx.plans import Plan
 from tests.support.families import TENSOR_PARALLEL, build
 from tests.support.simulated import assert_parity, compile_call
 
@@ -20,7 +20,7 @@ def check(family, spec, **config):
     """The busiest rank's share of the FLOPs, and the collectives that carry no parameter or gradient."""
     model, example, loss = build(family, **config)
     run = assert_parity(model.double(), spec, example, loss, strict=True)
-    alone = Plan(compile_call(model, "mesh dp=1", example, loss)[1].partition).flops()
+    alone = Plan(compile_call(model, "mesh dp=1", example, loss)[1]).flops()
     share = max(map(run.plan.flops, range(run.partition.mesh.world_size))) / alone
     return share, [it for it in run.plan.collectives() if not it.params]
 

@@ -9,7 +9,7 @@ import transformers
 import shardfx
 from examples import families
 from shardfx.compiler.ir.graph import body, op_name, tensor_type
-from shardfx.planning import Plan
+from shardfx.plans import Plan
 from tests.support.experts import (
     EP,
     FAMILIES,
@@ -98,7 +98,7 @@ def test_the_all_to_all_sends_counts_once_and_each_route_out_and_back():
 )
 def test_the_method_is_chosen_by_cost(ranks, sizes, kind):
     model, example, _ = moe("mixtral", num_hidden_layers=1, **sizes)
-    partition = compile_call(model, EP.replace("ep=2", f"ep={ranks}"), example)[1].partition
+    partition = compile_call(model, EP.replace("ep=2", f"ep={ranks}"), example)[1]
     assert {it.kind for it in Plan(partition).collectives()} & {"all_gather", "all_to_all"} == {kind}
 
 
@@ -175,7 +175,7 @@ def test_a_checkpointed_block_follows_the_compute_dtype_when_it_runs_again():
 def test_a_plan_counts_the_experts_flops_in_any_dtype(dtype):
     def flops(width):
         model, example, _ = moe("mixtral", num_hidden_layers=1, intermediate_size=width)
-        return Plan(compile_call(model.to(dtype), "mesh dp=1", example)[1].partition).flops()
+        return Plan(compile_call(model.to(dtype), "mesh dp=1", example)[1]).flops()
 
     routes, matrices, passes = 4 * 7 * 2, 3, 3
     assert flops(48) - flops(40) == 2 * routes * 24 * 8 * matrices * passes

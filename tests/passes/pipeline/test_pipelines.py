@@ -137,9 +137,9 @@ def test_later_traces_keep_the_cuts():
     model, example, _ = build("mlp", batch=4, depth=4)
     compiler, first = compile_call(model, pipeline(), example)
     longer = build("mlp", batch=2, seq=30)[1]
-    later = compiler.compile("evaluate", (), longer)
-    assert later.partition.request.stages == first.partition.request.stages
-    assert later.partition.storage == first.partition.storage
+    later = compiler.partition(compiler.bind("evaluate", (), longer))
+    assert later.request.stages == first.request.stages
+    assert later.storage == first.storage
 
 
 def test_every_compile_is_checked_for_deadlock(monkeypatch):

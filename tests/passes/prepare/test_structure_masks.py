@@ -144,4 +144,4 @@ def test_moving_boundaries_and_lengths_compiles_nothing(name):
 def test_a_compile_at_128k_tokens_makes_no_mask():
     model, example, _ = build("llama", batch=1, seq=2**17, use_cache=False, num_hidden_layers=1)
     compiler, compiled = simulated.compile_call(model, "mesh dp=1", example)
-    assert structures(compiler.program(compiled, 0, simulated.EAGER)) == {CAUSAL}
+    assert structures(compiler.program(compiled, 0)) == {CAUSAL}

@@ -65,7 +65,7 @@ def compiles(monkeypatch):
 
 def program_of(spec, rank=0, backend=FUSED, **config):
     model, example, loss = build("mlp", **{"batch": 8, "dropout": 0.2} | config)
-    return simulated.compile_call(model, spec, example, loss)[1].partition.program(rank, backend)
+    return simulated.compile_call(model, spec, example, loss)[1].program(rank, backend)
 
 
 def communication(program):
@@ -221,7 +221,7 @@ def strides_and_order():
     assert sent == [(it.kind, tuple(it.params)) for it in sharded.plan.collectives(dist.get_rank())]
     return sum(
         isinstance(node.target, inductor.Kernel)
-        for block in sharded._steps.latest["train"].program.blocks
+        for block in sharded._steps.cache.latest["train"].executable.program.blocks
         for node in block.nodes
     )
 

@@ -104,7 +104,7 @@ def visible_pairs(program):
 def test_causal_work_is_balanced_and_never_done_twice(method):
     seq = 8192
     model, example = case("causal", seq, batch=1, shared=4)
-    partition = simulated.compile_call(model, split(4, method), example)[1].partition
+    partition = simulated.compile_call(model, split(4, method), example)[1]
     pairs = [visible_pairs(partition.program(rank)) for rank in range(4)]
     assert sum(pairs) == 4 * seq * (seq + 1) // 2
     assert max(pairs) < 1.01 * min(pairs)

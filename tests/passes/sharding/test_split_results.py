@@ -1,6 +1,7 @@
 """Programs whose loss is outside the graph, on simulated ranks."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,10 +9,10 @@ from torch import nn
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Port
-from shardfx.planning import Plan
+from shardfx.plans import Plan
 from shardfx.runtime.execute.in_process import simulate
 from tests.support.models import Block, build
-from tests.support.simulated import EAGER, KEY, compile_call
+from tests.support.simulated import KEY, compile_call
 from tests.support.specs import DP, TP
 
 FSDP = f"mesh dp=2\n{DP}fsdp dp"
@@ -48,9 +49,9 @@ def check(model, spec, example, row_dims, used, rows=None, results_of=tuple, ref
     """Each data shard's loss weighs the results `used` in its own way. Gives the plan."""
     by_input = rows and dict.fromkeys(example, rows)
     compiler, compiled = compile_call(model, spec, example, None, "autograd", by_input, autograd=True)
-    compiled = compiler.recompile(compiled.trace, compiled.partition.request, frozenset(used))
-    mesh, storage, shards = compiler.mesh, compiled.partition.storage, range(len(rows or [0]))
-    programs = [compiler.program(compiled, rank, EAGER) for rank in range(mesh.world_size)]
+    compiled = compiler.compile(replace(compiled.request, used=frozenset(used)))
+    mesh, storage, shards = compiler.mesh, compiled.storage, range(len(rows or [0]))
+    programs = [compiler.program(compiled, rank) for rank in range(mesh.world_size)]
 
     def own(tensor, dim, shard):
         if dim is None or not rows:
@@ -65,7 +66,7 @@ def check(model, spec, example, row_dims, used, rows=None, results_of=tuple, ref
     (sum(losses) / len(losses)).backward()
 
     def shard_of(rank):
-        return mesh.index(compiler.data_axes, mesh.coordinates(rank)) if rows else 0
+        return mesh.index(compiler.spec.data_axes, mesh.coordinates(rank)) if rows else 0
 
     def value(port, rank):
         if port.kind == "result_grad":
@@ -75,7 +76,7 @@ def check(model, spec, example, row_dims, used, rows=None, results_of=tuple, ref
             return model.get_parameter(port.name)[storage[port.name].region(mesh, rank)]
         if port.kind == "input":
             return own(example[port.name], 0, shard_of(rank))
-        return {"key": KEY, **dict(model.named_buffers()), **compiled.trace.constants}[port.name]
+        return {"key": KEY, **dict(model.named_buffers()), **compiled.request.trace.constants}[port.name]
 
     given = [{port: value(port, it.rank).detach().contiguous() for port in it.given} for it in programs]
     for rank, found in enumerate(simulate(programs, given)):
@@ -88,7 +89,7 @@ def check(model, spec, example, row_dims, used, rows=None, results_of=tuple, ref
                 wanted[Port("input_grad", name)] = own(tensor.grad, 0, shard_of(rank)) * len(shards)
         found = {port: it for port, it in found.items() if port.kind != "buffer"}
         torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-4)
-    return Plan(compiled.partition)
+    return Plan(compiled)
 
 
 def features(*shape):

@@ -87,7 +87,7 @@ def test_temporaries_on_one_rank_and_writes_that_a_collective_evens_out_pass():
 
 def steady():
     model, sharded = compiled(DDP, nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1)))
-    sharded._steps.guarding._audits["train"].due = math.inf
+    sharded._steps.audits["train"].due = math.inf
     sharded.forward_backward(X, Y)
     with (
         mock.patch.object(roll_call, "_shift", wraps=roll_call._shift) as rounds,

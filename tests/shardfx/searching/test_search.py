@@ -92,9 +92,13 @@ def test_no_axis_is_given_to_tokens_that_no_input_has():
 @pytest.mark.parametrize(("tp", "crosses"), [(3, True), (4, False)])
 def test_a_group_that_lies_on_two_hosts_pays_for_the_network_though_rank_0s_does_not(tp, crosses):
     model, example = large()
+    spec = f"mesh copies=* tp={tp}\ntensor tp"
     with pytest.warns(shardfx.ShardfxWarning, match="copies"):
-        plan = shardfx.plan(model, f"mesh copies=* tp={tp}\ntensor tp", example=example, world_size=24)
-    assert (plan.step_seconds(replace(H100, network_gb_per_s=1)) > plan.step_seconds(H100)) == crosses
+        plan = shardfx.plan(model, spec, example=example, world_size=24)
+    # Keeping the copies' gradients equal takes the network in either case.
+    between_copies = sum(it.sent_bytes for it in plan.collectives() if "copies" in it.axes) / 1e9
+    delay = plan.step_seconds(replace(H100, network_gb_per_s=1)) - plan.step_seconds(H100)
+    assert (delay > 2 * between_copies) == crosses
 
 
 @pytest.mark.parametrize(
@@ -122,7 +126,7 @@ def test_a_model_that_mixes_samples_gets_no_microbatches():
 def train_on_auto():
     model, example, _ = build("mlp", batch=8)
     expected = model(**example).item()
-    with pytest.raises(shardfx.SpecError, match="the whole batch would depend on the mesh"):
+    with pytest.raises(shardfx.SpecError, match="the global batch would depend on the mesh"):
         shardfx.compile(model, "mesh auto", example=example, local_inputs=True, device="cpu")
     sharded = shardfx.compile(model, "mesh auto", example=example, device="cpu")
     assert sharded.forward_backward(**example).item() == pytest.approx(expected)

@@ -49,7 +49,11 @@ def chain(*widths):
 def test_weights_pair_up_as_columns_and_rows_with_no_names_to_go_by():
     plan = shardfx.plan(spec=TENSOR, **chain(4, 8, 4, 8, 4))
     assert layouts(plan) == {"{0,4}.weight": "(tp, _)", "{0,4}.bias": "(tp)", "{2,6}.weight": "(_, tp)"}
-    assert [it.kind for it in plan.collectives()] == ["all_reduce"] * 3
+    # The last keeps the replicated biases' gradients equal on all ranks.
+    assert [(it.kind, it.params) for it in plan.collectives()] == [
+        *[("all_reduce", ())] * 3,
+        ("all_reduce", ("6.bias", "2.bias")),
+    ]
 
 
 @pytest.mark.slow

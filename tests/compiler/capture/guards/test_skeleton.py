@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from shardfx.compiler.capture.guards.skeleton import Skeleton, first_difference, lift
+from shardfx.compiler.capture.guards.skeleton import Skeleton, first_difference, lift_numbers, lifted_ports
 from tests.support.traces import custom, run, trace
 
 USES = {
@@ -35,7 +35,8 @@ def test_lifted_numbers_take_other_values(name, dtype):
     assert old.ops == new.ops and first_difference(old, second).file == __file__
     assert first_difference(new, second) is None
     moved = {site for site, a, b in zip(old.sites, old.numbers, new.numbers, strict=True) if a != b}
-    lifted, ports = lift(first, moved)
+    lifted, ports = first, lifted_ports(first.graph, moved)
+    lift_numbers(lifted.graph, moved)
     numbers = {port: torch.tensor(new.numbers[at], dtype=kind) for at, (port, kind) in ports.items()}
     lifted = dataclasses.replace(lifted, constants={**lifted.constants, **numbers})
     # The CPU's bf16 kernel rounds `alpha * other` before it adds, and the lifted form does not.

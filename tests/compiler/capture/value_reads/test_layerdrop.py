@@ -64,7 +64,7 @@ def skipped_by_step(spec):
     for _ in range(12):
         sharded.zero_grad()
         loss = sharded.forward_backward(**X)
-        programs.append(sharded._steps.latest["train"])
+        programs.append(sharded._steps.cache.latest["train"])
         steps.append((loss, [layer[0].weight.grad is None for layer in sharded.layers]))
     counts = [int(layer[2].num_batches_tracked) for layer in sharded.layers]
     return *zip(*steps, strict=True), counts, len(set(map(id, programs)))

@@ -1,23 +1,18 @@
-"""The backward pass of a call whose loss is outside the trace.
+"""Remove the part of backward that follows only from results which the loss does not use.
 
-Every result that has a gradient gets a `result_grad` port, and one backward is traced from them all. Which of
-them the loss uses is known only later, when the model may be in another state. So the graph is pruned, not
-traced again: backward is linear in these ports, and what follows only from unused ones is zero.
+Where the loss is outside the trace, one backward is traced from the gradients of all results. Which of them
+the loss uses is known only later, when the model may be in another state, so the graph is pruned and not
+traced again. Backward is linear in those gradients, so what follows only from unused ones is zero.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from shardfx.compiler.capture.errors import refusal
-from shardfx.compiler.capture.pytrees import flatten
-from shardfx.compiler.capture.recorder import Recorder
-from shardfx.compiler.ir.edit import copy_graph
 from shardfx.compiler.ir.graph import (
     Port,
     TensorType,
@@ -30,26 +25,10 @@ from shardfx.compiler.ir.graph import (
     remove_dead,
     shape,
     tensor_type,
-    update,
 )
-from shardfx.compiler.ir.sizes import Bindings, bound
 from shardfx.compiler.ir.trace import Trace
 
 aten = torch.ops.aten
-
-
-def seed_results(result: Any, recorder: Recorder) -> dict[Tensor, Tensor]:
-    """A new input of the graph for the gradient of each of `result`'s tensors that has one."""
-    leaves: dict[str, object] = {}
-    flatten(result, "result", leaves)
-    tensors = dict.fromkeys(leaf for leaf in leaves.values() if isinstance(leaf, Tensor))
-    return {
-        tensor: recorder.placeholder(
-            TensorType(tuple(tensor.shape), tensor.dtype), Port("result_grad", str(at))
-        )
-        for at, tensor in enumerate(tensors)
-        if tensor.requires_grad
-    }
 
 
 def differentiable(trace: Trace) -> dict[int, TensorType]:
@@ -63,9 +42,8 @@ def likely_used(trace: Trace, last_used: Collection[int] = ()) -> frozenset[int]
     return frozenset(known.keys() & last_used or sorted(known)[:1])
 
 
-def prune(trace: Trace, used: Collection[int], device: torch.device) -> Trace:
-    """The trace for a loss that uses only the results `used`."""
-    graph = copy_graph(trace.graph)
+def prune(graph: fx.Graph, ports: Sequence[Port], used: Collection[int], device: torch.device) -> list[Port]:
+    """Keep the backward of the results `used`, and return the ports of the outputs that remain."""
     seeds = _seeds(graph)
     zero = {node for node, number in seeds.items() if number not in used}
     live = seeds.keys() - zero
@@ -87,7 +65,7 @@ def prune(trace: Trace, used: Collection[int], device: torch.device) -> Trace:
                 with graph.inserting_before(node):
                     zeros = call(graph, aten.full.default, arguments, info(node).but(type=kind), options)
                 node.replace_input_with(value, zeros)
-    kept = {port: node for port, node in zip(trace.outputs, outputs(graph), strict=True) if node not in zero}
+    kept = {port: node for port, node in zip(ports, outputs(graph), strict=True) if node not in zero}
     for port, node in kept.items():
         if port.kind in ("result", "buffer") and phase(node) == "backward":
             raise refusal(
@@ -100,16 +78,7 @@ def prune(trace: Trace, used: Collection[int], device: torch.device) -> Trace:
     for node in seeds:
         if node in zero:
             graph.erase_node(node)
-    return replace(trace, graph=graph, outputs=tuple(kept))
-
-
-def with_sizes(trace: Trace, sizes: Bindings) -> Trace:
-    """The trace for one call, with ints in place of the sizes that vary."""
-    graph = copy_graph(trace.graph)
-    for node in placeholders(graph) + body(graph):
-        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), lambda it: bound(it, sizes))
-        update(node, type=bound(info(node).type, sizes))
-    return replace(trace, graph=graph)
+    return list(kept)
 
 
 def _seeds(graph: fx.Graph) -> dict[fx.Node, int]:

@@ -1,0 +1,196 @@
+"""`compile`: check that the ranks agree, complete the spec, and shard the model."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from shardfx.compiler.capture.call import Loss
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.errors import CompileError, warn
+from shardfx.compiler.spec import Spec, load_spec, parse
+from shardfx.frontend import Arguments, Compiler, Options, split_example
+from shardfx.model import ShardedModel
+from shardfx.passes.pipeline.assign_stages import Stages
+from shardfx.passes.request import Backend
+from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.cluster.world import World
+from shardfx.runtime.model.members import check_shardable, describe_members
+from shardfx.runtime.model.shards import Shards
+from shardfx.searching import complete
+from shardfx.searching.machines import hardware_at_hand
+from shardfx.steps.calls import Steps
+
+Example = tuple[Any, ...] | Mapping[str, Any]
+
+
+def compile(
+    model: nn.Module,
+    spec: Spec | str | os.PathLike[str],
+    *,
+    loss: Loss | None = None,
+    example: Example | None = None,
+    backend: Literal["eager", "inductor"] = "eager",
+    device: torch.device | str | int | None = None,
+    local_inputs: bool = False,
+    autograd: bool = False,
+    per_rank: bool | None = None,
+    strict: bool = False,
+    cuda_graphs: bool = False,
+    seed: int | None = None,
+    timeout: float = 600.0,
+    dump: str | os.PathLike[str] | None = None,
+) -> ShardedModel:
+    """Shard `model` as `spec` says, starting from rank 0's values. Every rank must call it.
+
+    The model's parameters are replaced by DTensors, so make the optimizer afterwards. If this raises, the
+    model is left as it was.
+
+    Args:
+        model: An unmodified module.
+        spec: A `Spec`, the path of a `.shard` file, or a spec's text.
+        loss: `loss(model, *args, **kwargs)` gives a scalar or `(scalar, aux)`. By default the loss is the
+            model's output if that is a scalar, and else its `loss` field.
+        example: A tuple or dict of inputs, to compile now instead of at the first call. A pipeline needs it.
+        backend: "eager" runs each op as it is, and "inductor" fuses them.
+        device: By default this rank's own GPU, or the CPU if the process sees none.
+        local_inputs: Each rank passes only its own samples, as with `DistributedSampler`.
+        autograd: What the sharded model returns has a backward, so the loss may be any Python, as under DDP.
+        per_rank: Trace the model on this data shard's own arguments, and give DDP's numbers. It implies
+            `local_inputs`, and is the default if both `local_inputs` and `autograd` are set. Otherwise the
+            model sees the global batch, and the numbers are one process's.
+        strict: Refuse an op that has no sharding rule, instead of running it on full tensors.
+        cuda_graphs: On CUDA, replay the step from a CUDA graph.
+        seed: Gives random ops a stream of their own. By default they follow torch's generator.
+        timeout: The seconds that a rank waits for its peers before it raises `RunError`.
+        dump: A folder that gets the graph after each pass.
+    """
+    if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
+        raise CompileError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
+    world = World(device, float(timeout))
+    per_rank = True if per_rank is None and local_inputs and autograd else per_rank
+    local_inputs = local_inputs or bool(per_rank)
+    with world.roll_call("compile") as check:
+        _check_arguments(model, loss, seed)
+        if cuda_graphs and (autograd or per_rank):
+            option = "autograd" if autograd else "per_rank"
+            raise CompileError(
+                f"A CUDA graph replays one fixed step, which {option}=True is not. Leave one out."
+            )
+        chosen = _choose_backend(backend, cuda_graphs, world)
+        check_shardable(model)
+        arguments, spec = None if example is None else split_example(example), load_spec(spec)
+        given = {"backend": backend, "local_inputs": local_inputs, "autograd": autograd, "per_rank": per_rank}
+        given |= {"strict": strict, "cuda_graphs": cuda_graphs}
+        given |= {"has an example": example is not None, "has a loss": loss is not None}
+        check.facts += _setup_facts(model, spec, given)
+        _check_spec(spec, local_inputs, arguments)
+        # Rank 0's seed and figures serve all, so that all compile the same.
+        check.note = [seed, asdict(replace(hardware_at_hand(world.device), fusion=float(chosen.fused)))]
+    seed, figures = check.notes[0]
+    hardware = Hardware(**figures) if spec.mesh.auto or world.device.type != "cpu" else None
+    options = Options(loss, world.device, hardware, chosen, autograd, per_rank, strict, dump)
+    compiler = _plan_storage(model, spec, options, arguments, world)
+    shard = functools.partial(_shard, model, compiler.spec, options, arguments, world, local_inputs)
+    return ShardedModel(_install(compiler, arguments, world, local_inputs, seed), shard)
+
+
+def _shard(
+    model: nn.Module,
+    spec: Spec,
+    options: Options,
+    example: Arguments | None,
+    world: World,
+    local_inputs: bool,
+    seed: int | None,
+) -> Steps:
+    """Shard a model again, after its structure has changed."""
+    with world.roll_call("compile") as check:
+        check_shardable(model)
+        check.facts += _setup_facts(model, spec, {})
+    return _install(_plan_storage(model, spec, options, example, world), example, world, local_inputs, seed)
+
+
+def _plan_storage(
+    model: nn.Module, spec: Spec, options: Options, example: Arguments | None, world: World
+) -> Compiler:
+    """Decide where parameters are stored. Ranks may have different examples, so rank 0's decides."""
+    if spec.mesh.auto or spec.tensor:
+        with world.roll_call("compile") as check:
+            spec = complete(model, spec, example, options, world.size)
+            check.note = str(spec)
+        spec = spec if check.notes[0] == str(spec) else parse(check.notes[0])
+    with world.roll_call("compiling") as check:
+        compiler = Compiler(model, spec, options, world.size)
+        if example is not None:
+            compiler.decide_stages(compiler.bind_example(example))
+        check.note = compiler.stages and [compiler.stages.cuts, compiler.stages.params]
+    if compiler.stages:
+        cuts, stages = check.notes[0]
+        compiler.stages = Stages(tuple(cuts), stages)
+    return compiler
+
+
+def _install(
+    compiler: Compiler, example: Arguments | None, world: World, local_inputs: bool, seed: int | None
+) -> Steps:
+    shards = Shards(compiler.model, compiler.storage, compiler.mesh, world)
+    steps = Steps(compiler, shards, local_inputs, seed)
+    with shards.installing():
+        if example is not None:
+            steps.compile_example(example)
+    return steps
+
+
+def _choose_backend(name: object, cuda_graphs: bool, world: World) -> Backend:
+    backend, on_cuda = Backend.named(name), world.device.type == "cuda"
+    if cuda_graphs and not on_cuda:
+        warn(f"cuda_graphs has no effect on the device {world.device}.")
+    if cuda_graphs and on_cuda and not world.on_nccl and world.size > 1:
+        raise CompileError(
+            "These ranks talk over Gloo, through the host, which a CUDA graph cannot replay. Give each "
+            "rank a GPU of its own and a torch with NCCL, or leave cuda_graphs out."
+        )
+    return replace(backend, replayed=cuda_graphs and on_cuda)
+
+
+def _check_spec(spec: Spec, local_inputs: bool, example: Arguments | None) -> None:
+    if spec.mesh.auto and local_inputs:
+        raise spec.mesh.span.error(
+            "with local_inputs, the global batch would depend on the mesh that the search chooses",
+            "Write a spec with `shardfx search`, and pass that.",
+        )
+    if spec.pipeline and example is None:
+        raise CompileError(
+            "A pipeline needs an example, because the trace decides which rank stores which parameter. "
+            "Pass one batch: shardfx.compile(model, spec, example=batch)."
+        )
+
+
+def _check_arguments(model: object, loss: object, seed: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise CompileError(f"shardfx.compile takes a torch.nn.Module first, not a {type(model).__name__}.")
+    if loss is not None and not callable(loss):
+        raise CompileError(f"loss must be a function loss(model, *inputs), not a {type(loss).__name__}.")
+    if seed is not None and not isinstance(seed, int):
+        raise CompileError(f"seed must be an int, not {seed!r}.")
+
+
+def _setup_facts(model: nn.Module, spec: Spec, options: Mapping[str, object]) -> list[Facts]:
+    statements = {f"statement {number}": f"`{line}`" for number, line in enumerate(str(spec).splitlines(), 1)}
+    return [
+        Facts("have different specs", "Give every rank the same spec.", statements),
+        Facts("have different models", "Build the same model on every rank.", describe_members(model)),
+        Facts(
+            "passed different options to shardfx.compile",
+            "Pass the same on every rank.",
+            {name: repr(value) for name, value in options.items()},
+        ),
+    ]

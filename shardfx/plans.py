@@ -1,0 +1,201 @@
+"""The communication, compute and memory of a compiled step, for any rank."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+
+import torch
+from torch import fx
+
+from shardfx.compiler.cost import op_cost
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.cost.memory import Memory, memory
+from shardfx.compiler.cost.representatives import representatives
+from shardfx.compiler.cost.step_time import Simulation, simulate
+from shardfx.compiler.cost.unknown_cost import of_unknown_cost
+from shardfx.compiler.ir.dtypes import dtype_text
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.program import Program
+from shardfx.compiler.report import summary
+from shardfx.compiler.report.draw import dot
+from shardfx.compiler.report.draw.detail import detail
+from shardfx.compiler.report.draw.overview import overview
+from shardfx.compiler.report.draw.timeline import timeline
+from shardfx.compiler.report.figures import Communication, Figures, RankFigures, communications
+from shardfx.compiler.spec import Spec, parse_pattern
+from shardfx.compiler.spec.source import suggestion
+from shardfx.passes.driver import PASS_NAMES
+from shardfx.passes.partition import Partitioned
+from shardfx.passes.request import Backend, CompileRequest
+
+
+class Plan:
+    """The communication, compute and memory of one `forward_backward`. `print` it for a summary."""
+
+    def __init__(self, source: Partitioned | CompileRequest) -> None:
+        """Given a request, it holds no graphs of ranks until it is asked for a figure."""
+        self._source = source
+        self._memories: dict[tuple[int, bool], Memory] = {}
+        self._simulations: dict[Hardware, Simulation] = {}
+
+    @functools.cached_property
+    def _partition(self) -> Partitioned:
+        return self._source if isinstance(self._source, Partitioned) else Partitioned(self._source)
+
+    @property
+    def spec(self) -> Spec:
+        """The spec, with ordinary statements in place of `mesh auto` and `tensor`."""
+        return self._source.spec
+
+    def step_seconds(self, hardware: Hardware | str | None = None) -> float:
+        """An estimate for the whole step, with a fused AdamW."""
+        return sum(self.seconds_by_cause(hardware).values())
+
+    def seconds_by_cause(self, hardware: Hardware | str | None = None) -> dict[str, float]:
+        """`step_seconds` as its busiest stage spends it."""
+        hardware = Hardware.of(hardware)
+        simulation = self._simulation(hardware)
+        track = max(simulation.tracks, key=lambda it: it.compute_seconds)
+        # AdamW reads a parameter, its gradient and two moments, and writes three of them.
+        updated_bytes = 7 * max(self._memory(it.rank).gradient_bytes for it in simulation.tracks)
+        return {
+            "compute": track.compute_seconds,
+            "collectives": track.exposed_seconds,
+            "the pipeline's bubble": simulation.bubble(track) * simulation.step_seconds,
+            "the optimizer": updated_bytes / (hardware.memory_gb_per_s * 1e9),
+        }
+
+    def needed_bytes(self, *, backend: str = "eager") -> int:
+        """The peak of the fullest rank, with AdamW's state."""
+        ranks = (it.rank for program in self._stage_programs() for it in representatives(program))
+        return max(it.peak_bytes + it.adamw_bytes for it in (self._memory(rank, backend) for rank in ranks))
+
+    def fits(self, hardware: Hardware | str | None = None) -> bool:
+        """Whether every rank has room for `needed_bytes`."""
+        return self.needed_bytes() <= Hardware.of(hardware).usable_bytes
+
+    def collectives(self, rank: int = 0) -> list[Communication]:
+        """Every communication of `rank`, in the order it starts them."""
+        return communications(self._program(rank))
+
+    def flops(self, rank: int = 0) -> int:
+        """The FLOPs of `rank` in matmuls, convolutions and attention."""
+        return op_cost.total(self._program(rank), op_cost.flops)
+
+    def peak_bytes(self, rank: int = 0, *, backend: str = "eager") -> int:
+        """The peak of live tensor bytes on `rank`, with parameters and gradients but no optimizer state."""
+        return self._memory(rank, backend).peak_bytes
+
+    def summary(self, hardware: Hardware | str | None = None) -> str:
+        """`str(plan)`, with times estimated for `hardware`."""
+        return summary.summary(self._figures(Hardware.of(hardware)))
+
+    def to_json(self, hardware: Hardware | str | None = None) -> str:
+        """The summary's figures, and every collective of its ranks, as a JSON document."""
+        return summary.as_json(self._figures(Hardware.of(hardware)))
+
+    def to_dot(self, rank: int = 0, *, after: str | None = None, module: str | None = None) -> str:
+        """Graphviz source for the graph of `rank`, as it runs or as the pass `after` left it.
+
+        It is an overview, unless `module` is a pattern: then it has those modules, op by op.
+        """
+        graph = self._graph(rank, after)
+        diagram = overview(graph) if module is None else detail(graph, parse_pattern(module))
+        title = f"rank {rank} of mesh {self._partition.mesh}" + (f", after {after}" if after else "")
+        return dot.to_dot(diagram, title)
+
+    def timeline(self, hardware: Hardware | str | None = None) -> str:
+        """Graphviz source for a chart of what each stage does when, estimated for `hardware`."""
+        pipeline = self._partition.spec.pipeline
+        title = f"mesh {self._partition.mesh}" + (f", schedule {pipeline.schedule}" if pipeline else "")
+        return timeline(self._simulation(Hardware.of(hardware)), title)
+
+    def __str__(self) -> str:
+        return self.summary()
+
+    def __repr__(self) -> str:
+        return f"<Plan for mesh {self._partition.mesh}>"
+
+    def _program(self, rank: int) -> Program:
+        check_rank(rank, self._partition.mesh)
+        return self._partition.program(rank)
+
+    def _graph(self, rank: int, after: str | None) -> fx.Graph:
+        if after is None:
+            return self._program(rank).graph
+        check_rank(rank, self._partition.mesh)
+        check_pass(after)
+        return self._partition.graph_after(after, rank)
+
+    def _memory(self, rank: int, backend: str = "eager") -> Memory:
+        key = rank, Backend.named(backend).fused
+        if key not in self._memories:
+            self._memories[key] = memory(
+                self._program(rank), self._partition.request.device.type != "cuda", key[1]
+            )
+        return self._memories[key]
+
+    def _simulation(self, hardware: Hardware) -> Simulation:
+        if hardware not in self._simulations:
+            self._simulations[hardware] = simulate(self._stage_programs(), hardware)
+        return self._simulations[hardware]
+
+    def _stage_programs(self) -> list[Program]:
+        mesh, pipeline = self._partition.mesh, self._partition.spec.pipeline
+        return [self._program(rank) for rank in mesh.group((pipeline.axis,) if pipeline else (), 0)]
+
+    def _figures(self, hardware: Hardware) -> Figures:
+        partition, programs = self._partition, self._stage_programs()
+        simulation = self._simulation(hardware)
+        ranks = []
+        for program, track in zip(programs, simulation.tracks, strict=True):
+            for it in representatives(program):
+                seconds = op_cost.total(
+                    self._program(it.rank), lambda node: op_cost.compute_seconds(node, hardware)
+                )
+                figures = RankFigures(
+                    rank=it.rank,
+                    stands_for=it.count,
+                    memory=self._memory(it.rank),
+                    flops=self.flops(it.rank),
+                    collectives=tuple(self.collectives(it.rank)),
+                    compute_seconds=seconds,
+                    # A rank with smaller shards spends what it saves in waiting for the others.
+                    exposed_seconds=max(0.0, track.compute_seconds - seconds + track.exposed_seconds),
+                    bubble=simulation.bubble(track),
+                )
+                ranks.append(figures)
+        counts: Counter[torch.dtype] = Counter()
+        for storage in partition.storage.values():
+            counts[storage.dtype] += math.prod(storage.shape)
+        return Figures(
+            partition.spec,
+            partition.mesh,
+            partition.request.device.type,
+            tuple(dtype_text(dtype) for dtype, _ in counts.most_common()),
+            counts.total(),
+            tuple(ranks),
+            partition.propagated.fallbacks,
+            hardware,
+            simulation.step_seconds,
+            tuple(origin for program in programs for origin in of_unknown_cost(program.graph)),
+        )
+
+
+def planned_device(device: str | torch.device) -> torch.device:
+    kind = str(device).lower().partition(":")[0]
+    if kind not in ("cuda", "cpu"):
+        raise ValueError(f'there is no plan for the device {device!r}. Pass "cuda" or "cpu".')
+    return torch.device(kind)
+
+
+def check_rank(rank: int, mesh: Mesh) -> None:
+    if rank not in range(mesh.world_size):
+        raise ValueError(f"there is no rank {rank!r}: mesh {mesh} has ranks 0 to {mesh.world_size - 1}")
+
+
+def check_pass(name: str) -> None:
+    if name not in PASS_NAMES:
+        raise ValueError(f"there is no pass called {name}. {suggestion(name, PASS_NAMES, 'passes')}")

@@ -1,0 +1,69 @@
+"""Calls whose results have a backward, so that the loss can be any Python outside the trace.
+
+A call is one node of torch's autograd graph. Its forward runs the first half of a program, and keeps the
+values that the second half needs. A program is made for the results that the loss uses. Only backward shows
+which they are, so forward assumes the same as last time. If that was wrong, or in a second backward, the
+first half runs again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardfx.compiler.ir.graph import Port
+from shardfx.runtime.model.gradients import as_gradient
+from shardfx.runtime.model.retired import mark_missing_gradients
+from shardfx.steps.calls import Steps
+from shardfx.steps.run import Run
+
+
+def differentiable_call(steps: Steps, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Return the model's output for this rank's samples, with a backward if gradients are enabled."""
+    run = steps.forward(
+        "the forward call", "autograd" if torch.is_grad_enabled() else "forward", args, kwargs
+    )
+    leaves: dict[Port, Tensor] = {
+        Port("grad", name): steps.shards.parameters[name] for name in run.agreement.gradients
+    }
+    leaves |= {
+        Port("input_grad", name): run.padded.call.tensors[name] for name in run.step.written["input_grad"]
+    }
+    if not leaves:
+        return run.rebuild(run.forward()[0])
+    return run.rebuild(_Node.apply(steps, run, leaves, *leaves.values()))  # type: ignore[no-untyped-call]
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, steps: Steps, run: Run, leaves: Mapping[Port, Tensor], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.steps, ctx.run, ctx.leaves, ctx.number = steps, run, leaves, steps.audits["autograd"].calls
+        results = tuple(result.detach() for result in run.forward()[0])
+        ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(
+            *(it for at, it in enumerate(results) if at not in run.step.differentiable)
+        )
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = {at: grad for at, grad in enumerate(grads) if grad is not None}
+        gradients = ctx.steps.backward(ctx.run, ctx.number, given)
+        mark_missing_gradients()
+
+        def gradient(port: Port, leaf: Tensor) -> Tensor | None:
+            if port not in gradients:
+                return None
+            value = gradients[port]
+            return (
+                as_gradient(ctx.steps.shards, port.name, value)
+                if port.kind == "grad"
+                else value.to(leaf.device)
+            )
+
+        return None, None, None, *map(gradient, ctx.leaves, ctx.leaves.values())

@@ -1,0 +1,223 @@
+"""The compiled steps of one model: find one that serves a call, or else trace and compile one."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import time
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from shardfx.compiler.capture import Call, Signature
+from shardfx.compiler.capture.guards.skeleton import Site
+from shardfx.compiler.errors import warn
+from shardfx.compiler.ir.sizes import Bindings, at_hints, bound, varies
+from shardfx.compiler.ir.trace import Mode
+from shardfx.compiler.rules.check_custom import check_user_rules
+from shardfx.frontend import Compiler
+from shardfx.passes.prepare.prune_backward import likely_used
+from shardfx.passes.request import CompileRequest
+from shardfx.runtime.cluster.failures import summary
+from shardfx.runtime.cluster.roll_call import Facts, RollCall, roll_call
+from shardfx.runtime.model.shards import Shards
+from shardfx.runtime.transport.pending import Group
+from shardfx.shapes.domain import Dim, Domain, Lengths
+from shardfx.shapes.history import History
+from shardfx.steps.guards import Miss, Snapshot, StateGuards, constant_facts
+from shardfx.steps.step import Executable, Step, warn_of_uploads
+
+LIMIT_BYTES = 256 * 2**20
+# A layer that is unfrozen once is no reason to warn. Nor are the few programs that a model needs for one row,
+# for fewer rows than ranks, or on either side of a window.
+_COMPILES_BEFORE_WARNING, _SHAPES_BEFORE_WARNING = 4, 16
+
+
+class Choice(NamedTuple):
+    step: Step
+    sizes: Bindings
+
+
+class StepCache:
+    """`peers` are the ranks that run the same step: all of them, or in the per-rank view one data shard's."""
+
+    def __init__(self, compiler: Compiler, shards: Shards, guards: StateGuards, peers: Group) -> None:
+        self._compiler, self._shards, self._guards, self._peers = compiler, shards, guards, peers
+        self._steps: dict[Signature, list[Step]] = {}
+        self._histories: dict[Hashable, History] = {}
+        self._clock = itertools.count(1)
+        self.latest: dict[Mode, Step] = {}  # the newest compile last
+        self.compiles: Counter[Mode] = Counter()
+        self._lasting: Counter[Mode] = Counter()  # compiles for a reason that may well come again
+        self._warned = False
+        self._lifted = frozenset[Site]()  # the Python numbers that have been seen to change
+        self._last_used = frozenset[int]()  # the results that a loss outside the trace last used
+
+    @property
+    def nbytes(self) -> int:
+        return sum(step.nbytes for steps in self._steps.values() for step in steps)
+
+    def valid(self, snapshot: Snapshot, lengths: Lengths | None) -> dict[str, Step]:
+        """Return the steps whose guards pass, oldest first, by a label that is equal on peers that agree."""
+        passing = [step for step in self._fitting(snapshot, lengths) if step.guard.find(snapshot.state)]
+        return self._labelled(passing, snapshot)
+
+    def choose(
+        self, valid: Mapping[str, Step], offers: Iterable[Iterable[str]], lengths: Lengths
+    ) -> Choice | None:
+        """Return the oldest step that all peers offer. Steps for fixed sizes come before their successors."""
+        for label in sorted(set(valid).intersection(*offers)):
+            if (sizes := valid[label].domain.bind(lengths)) is not None:
+                valid[label].last_use = next(self._clock)
+                return Choice(valid[label], sizes)
+        return None
+
+    def find_or_compile(self, snapshot: Snapshot, call: Call, lengths: Lengths) -> Choice:
+        """Return a step for a call that missed the cache. All peers must call this together."""
+        with self._check() as check:
+            valid, miss = self.valid(snapshot, lengths), Miss([], frozenset())
+            if not valid:
+                adopted, miss = self._guards.adopt(self._fitting(snapshot, lengths), snapshot.state, lengths)
+                valid = self._labelled(adopted, snapshot)
+            check.note = list(valid)
+        if choice := self.choose(valid, check.notes, lengths):
+            return choice
+        step = self._compile(snapshot, call, lengths, miss)
+        sizes = step.domain.bind(lengths)
+        assert sizes is not None
+        return Choice(step, sizes)
+
+    def executable_for(self, step: Step, used: frozenset[int], sizes: Bindings) -> Executable:
+        """Return the program for a loss that uses the results `used`. All peers must call this together."""
+        request, self._last_used = replace(step.request, used=used), used
+        with self._check() as check:
+            step.executables[used] = (
+                step.executables.pop(used) if used in step.executables else self._executable(request)
+            )
+            step.domain.close()
+            check.note = step.domain.holds(sizes)
+        if all(check.notes):
+            return step.executable
+        with self._check():  # this backward has assumed something of the sizes that this call does not meet
+            return self._executable(replace(request, sizes=sizes, batch=bound(request.batch, sizes)))
+
+    def _check(self) -> contextlib.AbstractContextManager[RollCall]:
+        return roll_call(self._peers, "compiling")
+
+    def _fitting(self, snapshot: Snapshot, lengths: Lengths | None) -> list[Step]:
+        steps = self._steps.get(snapshot.signature, [])
+        return [step for step in steps if lengths is None or step.domain.bind(lengths) is not None]
+
+    def _labelled(self, steps: Iterable[Step], snapshot: Snapshot) -> dict[str, Step]:
+        return {f"{step.serial:06} {self._guards.bind(step.guard, snapshot.state)}": step for step in steps}
+
+    def _compile(self, snapshot: Snapshot, call: Call, lengths: Lengths, miss: Miss) -> Step:
+        history = self._histories.get((call.mode, *lengths)) or History(lengths)
+        build = functools.partial(self._build, snapshot, call, self._lifted | miss.moved)
+        domain, step, refused = history.domain(lengths), None, dict[Dim, str]()
+        if domain.leaders:
+            with self._check() as check:
+                try:
+                    step = build(domain)
+                except Warning:  # the user has asked for these to be raised
+                    raise
+                except Exception as error:  # if symbols are not to blame, it comes again with fixed sizes
+                    refused = dict.fromkeys(
+                        domain.leaders, f"compiling it for any size failed. {summary(error)}"
+                    )
+                pinned = {dim: f"{place} needs its value." for dim, place in domain.pinned().items()}
+                check.note = [
+                    step is not None,
+                    [[*dim, reason] for dim, reason in (pinned or refused).items()],
+                ]
+            refused = {Dim(name, number): reason for _, dims in check.notes for name, number, reason in dims}
+            step = step if all(done for done, _ in check.notes) else None
+        with self._check() as check:
+            self._warn_if_repeated(snapshot, lengths, history, miss.causes)
+            step = step or build(Domain(lengths, {}))
+            check_user_rules(step.trace.graph, self._shards.world.device)
+            check.facts += [constant_facts(step.trace), _plan_facts(step, snapshot)]
+        if self._shards.world.device.type != "cpu":
+            warn_of_uploads(step.trace, step.executable.program)
+        step.domain.close()
+        self._lifted |= miss.moved
+        self._histories.setdefault((call.mode, *lengths), history).add(lengths, refused)
+        self._add(step)
+        return step
+
+    def _build(self, snapshot: Snapshot, call: Call, lifted: frozenset[Site], domain: Domain) -> Step:
+        """Trace, make the guards, and compile."""
+        self._shards.check_structure()
+        # The step keeps this call for later traces, so it must hold none of the caller's memory.
+        blanks = {
+            name: torch.empty(
+                at_hints(domain.shapes.get(name, ())), dtype=it.dtype, device="meta"
+            ).requires_grad_(it.requires_grad)
+            for name, it in call.tensors.items()
+        }
+        varying = {name: sizes for name, sizes in domain.shapes.items() if varies(sizes)}
+        call = replace(call.with_tensors(blanks), varying=varying)
+        began = time.perf_counter()
+        request = self._compiler.trace(call, domain.rows)
+        seconds = time.perf_counter() - began
+        retrace = functools.partial(self._compiler.retrace, replace(call, values={}), request.batch)
+        guard = self._guards.guard(request.trace, snapshot.state, retrace, lifted, seconds)
+        used = likely_used(guard.trace, self._last_used)
+        executable = self._executable(replace(request, trace=guard.trace, lifted=guard.lifted, used=used))
+        return Step(call.mode, snapshot.signature, guard, domain, {used: executable})
+
+    def _executable(self, request: CompileRequest) -> Executable:
+        partition, world = self._compiler.compile(request), self._shards.world
+        return Executable(partition, self._compiler.program(partition, world.rank), world)
+
+    def _add(self, step: Step) -> None:
+        """Keep a new step, and drop those that were used longest ago to make room for it."""
+        self.compiles[step.mode] += 1
+        step.serial, step.last_use = self.compiles.total(), next(self._clock)
+        self.latest.pop(step.mode, None)
+        self.latest[step.mode] = step
+        self._steps.setdefault(step.signature, []).append(step)
+        # A loop that takes turns to train and evaluate needs both, however large they are.
+        spare = [old for steps in self._steps.values() for old in steps if old not in self.latest.values()]
+        for old in sorted(spare, key=lambda old: old.last_use):
+            if self.nbytes > LIMIT_BYTES:
+                self._steps[old.signature].remove(old)
+                if not self._steps[old.signature]:
+                    del self._steps[old.signature]
+
+    def _warn_if_repeated(
+        self, snapshot: Snapshot, lengths: Lengths, history: History, changes: list[str]
+    ) -> None:
+        """Before a compile, say once what keeps causing them. `changes` are those to Python state."""
+        mode = snapshot.mode
+        if mode not in self.latest or self._warned:
+            return
+        before = self.latest[mode]
+        causes = snapshot.signature.changes(before.signature) + changes
+        lasting, advice = bool(causes), "Keep values that change at every step in tensors."
+        if not causes:
+            advice = "Pad the inputs to a few sizes, as with `pad PATTERN VALUE multiple=64` in the spec."
+            for dim in before.domain.misses(lengths):
+                causes.append(f"{dim} is {lengths[dim]}, after {before.domain.lengths[dim]}")
+                if not lasting and (refusal := history.refusal(dim)):
+                    lasting, advice = True, f"Each size of it needs a program, because {refusal}\n{advice}"
+        self._lasting[mode] += lasting
+        count = self.compiles[mode] + 1
+        if 1 + self._lasting[mode] >= _COMPILES_BEFORE_WARNING or count >= _SHAPES_BEFORE_WARNING:
+            self._warned = True
+            cause = "; ".join(causes[:5]) or "another rank needs it, or its program had been dropped"
+            message = f"shardfx is compiling this model's call again ({count} times so far), now because"
+            warn(f"{message} {cause}. {advice}")
+
+
+def _plan_facts(step: Step, snapshot: Snapshot) -> Facts:
+    advice = (
+        "They must run the same model and loss code, with the same versions of torch and shardfx. Pass each "
+        "rank its own `dump` folder to compare their graphs."
+    )
+    values = {"the plan's fingerprint": step.executable.program.fingerprint[:16]}
+    return Facts("compiled different plans", advice, values, snapshot.state.describe())

@@ -1,0 +1,276 @@
+"""The owner of a model's calls. It agrees on each call with the other ranks, finds its step, and runs it.
+
+A call that hits the cache takes one round of messages between the hosts:
+
+    bind the arguments, and snapshot the Python state
+    offer the steps whose guards pass         <- the consistency check
+    run the step that all peers offered
+
+After a miss on any rank, a second check encloses trace, guards and compile. In the per-rank view only the
+data shard that missed does those, and the others wait.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from shardfx.compiler.capture import Call
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.graph import Port
+from shardfx.compiler.ir.program import Program
+from shardfx.compiler.ir.trace import WITH_BACKWARD, Mode
+from shardfx.compiler.ops.random import call_key, draw_key
+from shardfx.frontend import Arguments, Compiler
+from shardfx.runtime.cluster.failures import SAME_CALLS
+from shardfx.runtime.cluster.roll_call import Facts, RollCall, roll_call
+from shardfx.runtime.execute.halves import NOTHING
+from shardfx.runtime.model.shards import Shards
+from shardfx.steps.agenda import Agenda
+from shardfx.steps.audits import Audits
+from shardfx.steps.cache import Choice, StepCache
+from shardfx.steps.data_shards import DataShards
+from shardfx.steps.guards import StateGuards
+from shardfx.steps.inputs import Inputs, Padded, require_values
+from shardfx.steps.run import Run
+from shardfx.steps.step import Executable
+
+
+class _Offer(NamedTuple):
+    """What a rank tells the others before it runs."""
+
+    steps: Sequence[Any]  # that it can run. Peers must find one in common
+    agenda: str = ""  # the digest of what the first of those exchanges with other data shards
+    key: int | None = None  # for random ops
+    sizes: Sequence[int] = ()  # of its inputs, if the others' steps depend on them
+    audit_wait: int = 0
+    used: Sequence[int] = ()  # in backward: the results that have gradients
+    skips: bool = False  # whether the key decides which layers run, and so the agenda
+
+
+class Steps:
+    """Random ops take their keys from `seed` and `counter`, or without a seed from torch's generator."""
+
+    def __init__(self, compiler: Compiler, shards: Shards, local_inputs: bool, seed: int | None) -> None:
+        self.compiler, self.shards, self._world = compiler, shards, shards.world
+        self.inputs = Inputs(compiler, local_inputs, shards.world)
+        self._peer_sets = self.inputs.shards if self.inputs.per_rank else (shards.world.control.ranks,)
+        self._peers = shards.world.host_group(self._peer_sets)
+        self.guards = StateGuards(shards, compiler.options.loss, self._peers.ranks)
+        self.cache = StepCache(compiler, shards, self.guards, self._peers)
+        self.data_shards = DataShards(shards, compiler.spec, self._peer_sets)
+        self.audits: defaultdict[Mode, Audits] = defaultdict(Audits)
+        self.seed, self.counter = seed, 0
+        self.syncs = True  # false inside `no_sync`
+
+    def compile_example(self, example: Arguments) -> None:
+        """Compile for a call now. Its values do not count, and need not agree between ranks."""
+        with self._world.roll_call("compile") as check:
+            given = self.compiler.bind(self.compiler.options.example_mode(self.shards.model), *example)
+            self.inputs.compare_shapes(check, given)
+            snapshot = self.guards.snapshot(given)
+            check.facts.append(snapshot.facts)
+            check.note = self.inputs.sizes(given)
+        padded = (
+            self.inputs.joined(given, check.notes) if self.inputs.are_joined else self.inputs.padded(given)
+        )
+        with self._world.roll_call("compiling") as check:
+            step, _ = self.cache.find_or_compile(snapshot, padded.call, padded.lengths)
+            check.note = _groups(step.executable.program)
+        self._connect(check.notes)
+
+    def forward(
+        self,
+        name: str,
+        mode: Mode,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        parameters: Mapping[str, torch.Tensor] | None = None,
+    ) -> Run:
+        """Return the call `name`, ready to run. With other values as `parameters`, it changes no state."""
+        audits, own_key = self.audits[mode], functools.cache(lambda: self._key(parameters is None))
+        syncs = self.syncs or parameters is not None  # whose gradients are returned, and not accumulated
+        with self._world.roll_call(name) as check:
+            given = self._bind(check, mode, args, kwargs)
+            parameters = None if parameters is None else self.shards.locals_of(parameters)
+            snapshot = self.guards.snapshot(given)
+            check.facts.append(snapshot.facts)
+            self.inputs.compare_values(check, given, wait=not audits.calls)
+            if audits.is_due:
+                self.guards.read_device_constants()
+            padded = None if self.inputs.are_joined else self.inputs.padded(given)
+            valid = self.cache.valid(snapshot, padded and padded.lengths)
+            valid = {label: step for label, step in valid.items() if step.executable.is_connected}
+            key = own_key() if any(step.is_random for step in valid.values()) else None
+            choice = padded and self.cache.choose(valid, (), padded.lengths)
+            agenda = (
+                self._agenda(choice, padded, key, syncs, parameters is None) if choice and padded else None
+            )
+            latest = max(valid.values(), key=lambda step: step.last_use, default=None)
+            wait = audits.run(latest.guard) if latest and audits.is_due else 0
+            sizes = self.inputs.sizes(given) if self.inputs.are_joined else ()
+            digest, skips = agenda.digest if agenda else "", bool(choice and choice.step.trace.skips)
+            self._offer(check, _Offer(list(valid), digest, key, sizes, wait, skips=skips))
+        offers = _offers(check)
+        padded = padded or self.inputs.joined(given, [offer.sizes for offer in offers])
+        key = offers[self._peers.ranks[0]].key
+        if not (choice and check.unanimous):
+            choice = self.cache.choose(
+                valid, (offers[rank].steps for rank in self._peers.ranks), padded.lengths
+            )
+            agenda = None
+        digests = None if check.unanimous else [offer.agenda for offer in offers]
+        if not choice or not self._is_settled(check, offers):
+            with self._world.roll_call("compiling") as check:
+                choice = choice or self.cache.find_or_compile(snapshot, padded.call, padded.lengths)
+                key = self._first_peers(own_key()) if choice.step.is_random else None
+                agenda = self._agenda(choice, padded, key, syncs, parameters is None)
+                check.note = [agenda.digest, _groups(choice.step.executable.program)]
+            self._connect([groups for _, groups in check.notes])
+            digests = [digest for digest, _ in check.notes]
+        agreement = self.data_shards.agree(
+            agenda or self._agenda(choice, padded, key, syncs, parameters is None), digests
+        )
+        if choice.step.is_random:
+            own_key()  # so that generators which were seeded alike stay alike
+        audits.count_call(max(offer.audit_wait for offer in offers))
+        choice.step.guard.finish()
+        if parameters is None:
+            self.counter += 1
+            self.data_shards.before_forward(agreement, mode in WITH_BACKWARD and self.syncs)
+        return Run(
+            name,
+            choice.step,
+            choice.sizes,
+            given,
+            padded,
+            key,
+            agreement,
+            syncs,
+            parameters,
+            self.shards,
+            self.data_shards,
+            self.guards.buffers,
+        )
+
+    def backward(
+        self, run: Run, number: int, grads: Mapping[int, torch.Tensor]
+    ) -> dict[Port, torch.Tensor | None]:
+        """Run the backward of the call `number`, given its results' gradients. Return the others by port."""
+        step, used = run.step, frozenset(grads)
+
+        def agenda_of(executable: Executable | None) -> Agenda:
+            half = run.backward_half(executable) if executable else NOTHING
+            gradients = run.touched(executable.gradients if executable and half.code else ())
+            return self.data_shards.agenda(half, run.sizes, run.syncs, gradients, reduces=True)
+
+        with self._world.roll_call("backward") as check:
+            if torch.is_grad_enabled():
+                raise RunError(
+                    "A sharded model's backward cannot be differentiated, as create_graph=True asks. Put "
+                    "the penalty in shardfx.compile(..., loss=function), and call forward_backward."
+                )
+            run.check_unchanged()
+            advice = "Every rank's loss must use the same forward calls, if only as `0 * output.sum()`."
+            check.facts.append(
+                Facts("ran backward through different calls", advice, {"call": f"number {number}"})
+            )
+            # GPU kernels may round differently on each rank.
+            named = {f"the gradient of result {at}": grad for at, grad in grads.items() if grad.is_cpu}
+            advice = "Give them the same labels and, if the loss draws random numbers, the same seed."
+            complaint = "that have the same samples computed different losses"
+            self._world.compare_values(check, complaint, advice, self.inputs.sharers, named)
+            executable = run.executable if used == run.executable.request.used else None
+            agenda = agenda_of(executable)
+            self._offer(check, _Offer([sorted(used)] if executable else [], agenda.digest, used=sorted(used)))
+        offers = _offers(check)
+        digests = None if check.unanimous else [offer.agenda for offer in offers]
+        if not all(offer.steps for offer in offers) or not self._is_settled(check, offers):
+            used = used.union(*(offers[rank].used for rank in self._peers.ranks))
+            with self._world.roll_call("compiling") as check:
+                executable = self.cache.executable_for(step, used, run.sizes) if used else None
+                agenda = agenda_of(executable)
+                check.note = [agenda.digest, _groups((executable or run.executable).program)]
+            self._connect([groups for _, groups in check.notes])
+            digests = [digest for digest, _ in check.notes]
+        return run.backward(executable, grads, self.data_shards.agree(agenda, digests))
+
+    def _bind(self, check: RollCall, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+        if latest := self.cache.latest.get(mode):
+            check.ahead_of = latest.executable.first_communication
+        settings = {"the mode": mode, "inside no_sync": str(not self.syncs)}
+        check.facts.append(Facts("made different calls", SAME_CALLS, settings))
+        call = self.compiler.bind(mode, args, kwargs)
+        self.shards.check(check)
+        require_values(call)
+        self.inputs.compare_shapes(check, call)
+        return call
+
+    def _offer(self, check: RollCall, offer: _Offer) -> None:
+        """If the ranks' offers are as expected, the check does not have to gather them."""
+        check.note = offer
+        check.expected = [
+            ((offer.steps, offer.key, offer.used), self._peers.ranks),
+            (offer.agenda, self.data_shards.counterparts),
+            ((bool(offer.steps), offer.sizes, offer.audit_wait), ()),
+        ]
+
+    def _is_settled(self, check: RollCall, offers: Sequence[_Offer]) -> bool:
+        """Whether every data shard runs the step that its agenda was for."""
+        if check.unanimous or len(self._peer_sets) == 1:
+            return True
+        assumed = [(offer.steps[:1], offer.key if offer.skips else None) for offer in offers]
+        return all(
+            offers[rank].steps and assumed[rank] == assumed[peers[0]]
+            for peers in self._peer_sets
+            for rank in peers
+        )
+
+    def _agenda(
+        self, choice: Choice, padded: Padded, key: int | None, syncs: bool, accumulates: bool
+    ) -> Agenda:
+        step, reduces = choice.step, accumulates and choice.step.mode == "train"
+        if padded.is_empty:
+            return self.data_shards.agenda(NOTHING, choice.sizes, syncs, (), reduces=reduces)
+        untouched = step.untouched(key)
+        gradients = (
+            tuple(name for name in step.written["grad"] if Port("grad", name) not in untouched)
+            if untouched
+            else step.written["grad"]
+        )
+        return self.data_shards.agenda(
+            step.executable.forward, choice.sizes, syncs, gradients, step.written["buffer"], reduces=reduces
+        )
+
+    def _key(self, advance: bool) -> int:
+        if self.seed is None:
+            return draw_key(self._world.device, advance)
+        return int(call_key(self.seed, self.counter, self.inputs.index if self.inputs.per_rank else 0))
+
+    def _first_peers(self, key: int) -> int:
+        with roll_call(self._peers, "compiling") as check:
+            check.note = key
+        return int(check.notes[0])
+
+    def _connect(self, by_rank: Sequence[Any]) -> None:
+        """Make the process groups that any rank's program needs."""
+        groups, links = ({tuple(each) for note in by_rank for each in note[part]} for part in (0, 1))
+        pipeline = self.compiler.spec.pipeline
+        with self._world.guard("preparing the compiled step"):
+            self._world.connect(
+                self.compiler.mesh, sorted(groups), sorted(links), pipeline.axis if pipeline else None
+            )
+
+
+def _groups(program: Program) -> list[Any]:
+    return [program.groups, program.links]
+
+
+def _offers(check: RollCall) -> list[_Offer]:
+    if check.unanimous:
+        return [check.note] * len(check.notes)
+    return [_Offer(*note) for note in check.notes]

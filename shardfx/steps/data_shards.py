@@ -1,0 +1,365 @@
+"""Run a data shard's program beside those of the others, with DDP's meaning.
+
+Where all have the same agenda, the program just runs. This adds what no program can know by itself: serving
+other shards' collectives, `no_sync`, and the broadcast of the first shard's buffers. In the global view there
+is one program for all ranks, and none of that applies.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardfx.compiler.ir.collectives import Collective, Exchange, Parcel
+from shardfx.compiler.ir.mesh import Axes
+from shardfx.compiler.ir.program import Start
+from shardfx.compiler.ir.sizes import Bindings, varies
+from shardfx.compiler.spec import Spec
+from shardfx.compiler.torch_private import foreach_add_
+from shardfx.runtime.execute.executor import Executor
+from shardfx.runtime.execute.halves import Half
+from shardfx.runtime.model.gradients import local_gradient
+from shardfx.runtime.model.members import buffers_of
+from shardfx.runtime.model.optimizers import BEFORE_NEXT_STEP
+from shardfx.runtime.model.shards import Shards, write_buffer
+from shardfx.runtime.transport.channel import Channel
+from shardfx.steps.agenda import Agenda, Agreement, Item, merge, take_turns, union
+from shardfx.steps.parameter_exchanges import ParameterExchanges
+
+_REMEMBERED_AGREEMENTS = 256
+
+
+class _Starts(NamedTuple):
+    """The collectives of some code that are between data shards."""
+
+    places: tuple[int, ...]  # in the code
+    items: tuple[Item, ...]
+    replicated: Mapping[int, Item]  # by the id of its exchange: each all-reduce that `no_sync` can skip
+
+
+class DataShards:
+    def __init__(self, shards: Shards, spec: Spec, peer_sets: Sequence[Sequence[int]]) -> None:
+        self._shards, self._mesh, self._world, self._peer_sets = shards, shards.mesh, shards.world, peer_sets
+        split = (axis for axis in spec.data_axes if self._mesh.size(axis) > 1)
+        self._axes = self._mesh.ordered(split) if len(peer_sets) > 1 else ()
+        self._pipeline = (
+            spec.pipeline.axis if spec.pipeline and self._mesh.size(spec.pipeline.axis) > 1 else None
+        )
+        self.counterparts = self._mesh.group(self._axes, self._world.rank)  # one rank of each data shard
+        self._exchanges = ParameterExchanges(shards, self._axes)
+        self._starts: weakref.WeakKeyDictionary[Half, _Starts] = weakref.WeakKeyDictionary()
+        self._agreements: dict[tuple[str, ...], Agreement] = {}
+        # These are the same on all counterparts.
+        self._unsynced: dict[str, None] = {}  # parameters whose `.grad` has terms of this shard alone
+        self._diverged: dict[str, None] = {}  # buffers written since they were last broadcast
+        self._broadcasts, self._has_skipped = True, False
+        shards.settle = self.settle
+        if self._axes and buffers_of(shards.model):
+            self._world.over(self._mesh, self._axes)
+
+    def agenda(
+        self,
+        half: Half,
+        sizes: Bindings,
+        syncs: bool,
+        gradients: tuple[str, ...],
+        buffers: tuple[str, ...] = (),
+        *,
+        reduces: bool,
+    ) -> Agenda:
+        """`reduces` says whether the half computes gradients that go to `.grad`."""
+        if not self._axes:
+            return Agenda((), gradients)
+        starts = self._starts_of(half, sizes)
+        if syncs:
+            return Agenda(starts.items, gradients, (), buffers, syncs, reduces)
+        items = tuple(item for _, item in self._kept(starts, syncs))
+        return Agenda(
+            items, gradients, union(it.params for it in starts.replicated.values()), buffers, syncs, reduces
+        )
+
+    def agree(self, agenda: Agenda, digests: Sequence[str] | None) -> Agreement:
+        """Collective. `digests` are of every rank's agenda, or None if they are known to agree."""
+        if not agenda.syncs and not self._has_skipped:
+            self._has_skipped = True
+            self._connect((name, self._replica_axes(name)) for name in self._shards.storage)
+        if not (self._axes and digests and self._differ(digests)):
+            return Agreement(agenda.gradients, agenda.unsynced, agenda.buffers, agenda.syncs, agenda.reduces)
+        if (key := tuple(digests)) not in self._agreements:
+            with self._world.roll_call("merging the data shards' collectives") as check:
+                check.note = agenda if digests.index(agenda.digest) == self._world.rank else None
+            agendas = [Agenda.from_json(check.notes[digests.index(digest)]) for digest in digests]
+            with self._world.roll_call("merging the data shards' collectives"):
+                agreement = self._merge(agendas, digests)
+            reductions = (item for each in agendas for item in each.items if item.kind != "all_gather")
+            self._connect((name, item.unreduced) for item in reductions for name in item.params)
+            if len(self._agreements) >= _REMEMBERED_AGREEMENTS:
+                self._agreements.clear()
+            self._agreements[key] = agreement
+        return self._agreements[key]
+
+    def before_forward(self, agreement: Agreement, is_synced_training: bool) -> None:
+        """As DDP does, take the first shard's buffers if the forward before this one was such a step's."""
+        if self._broadcasts:
+            self._broadcast_buffers()
+        self._broadcasts = is_synced_training
+        self._diverged |= dict.fromkeys(agreement.buffers)
+
+    def settle(self, buffers: bool = False) -> None:
+        """Average what `no_sync` has left in `.grad`. With `buffers`, take the first shard's of those too."""
+        if buffers:
+            self._broadcast_buffers()
+        if self._unsynced:
+            with self._world.guard("averaging the gradients of no_sync"):
+                partial: defaultdict[Axes, dict[str, Tensor | None]] = defaultdict(dict)
+                for name, gradient in self._unsynced_gradients(self._unsynced).items():
+                    partial[self._replica_axes(name)][name] = gradient
+                for name, mean in self._finish_sums(partial).items():
+                    local_gradient(self._shards, name).copy_(mean)
+
+    def run(
+        self, executor: Executor, half: Half, values: list[Any], sizes: Bindings, agreement: Agreement
+    ) -> dict[str, Tensor]:
+        """Run `half`, and return the terms of this rank's gradients that are not in its outputs."""
+        has_gradients = bool(self._unsynced) and agreement.syncs and agreement.reduces
+        if not (agreement.is_merged or agreement.unsynced or has_gradients):
+            executor.run(half.code, values, sizes)
+            return {}
+        starts, channels = self._starts_of(half, sizes), dict[int, Any]()
+        if not agreement.syncs:
+            channels = {key: _Skipped(executor.channels_for(sizes)[key]) for key in starts.replicated}
+            self._unsynced |= dict.fromkeys(agreement.unsynced)
+            BEFORE_NEXT_STEP[self._world.number] = self
+        elif has_gradients and not agreement.is_merged:
+            for key, item in starts.replicated.items():
+                add = functools.partial(self._add_unsynced, item)
+                channels[key] = _Topped(executor.channels_for(sizes)[key], add)
+        # By the axes that each still has to be summed over.
+        partial: defaultdict[Axes, dict[str, Tensor | None]] = defaultdict(dict)
+        for item in agreement.served_by_any:
+            partial[item.unreduced] |= dict.fromkeys(item.params)
+        lent = {name: self._borrow(name) for name in agreement.lent}
+        places, done = [place for place, _ in self._kept(starts, agreement.syncs)], 0
+        for index, items in sorted(agreement.served.items()):
+            # A stage that first waited for a transfer would hold up the shard whose turn it is.
+            place = (
+                len(half.code)
+                if index == len(places)
+                else places[index]
+                if index or not self._pipeline
+                else 0
+            )
+            executor.run(half.code[done:place], values, sizes, channels)
+            done = place
+            for item in items:
+                self._serve(item, lent, partial[item.unreduced])
+        executor.run(half.code[done:], values, sizes, channels)
+        if has_gradients:
+            self.settle()  # those that no all-reduce of this half has taken along
+        totals = self._finish_sums(partial)
+        for name in agreement.returned:
+            assert self._pipeline
+            item = Item("all_reduce", (self._pipeline,), (name,), (str(self._shards.storage[name].dtype),))
+            (total,) = self._exchanges.reduce(item, [totals.pop(name, None)])
+            totals |= {} if self._shards.regions[name] is None else {name: total}
+        return totals
+
+    def _starts_of(self, half: Half, sizes: Bindings) -> _Starts:
+        if half in self._starts:
+            return self._starts[half]
+        starts = {
+            place: start
+            for place, start in enumerate(half.code)
+            if isinstance(start, Start) and not set(self._axes).isdisjoint(start.exchange.collective.axes)
+        }
+        items = [self._exchanges.describe(start, sizes) for start in starts.values()]
+        replicated = {
+            id(start.exchange): item
+            for start, item in zip(starts.values(), items, strict=True)
+            if item.kind == "all_reduce"
+            and not item.unreduced
+            and all(self._shards.regions[name] is not None for name in item.params)
+            and {item.axes} == set(map(self._replica_axes, item.params))
+        }
+        described = _Starts(tuple(starts), tuple(items), replicated)
+        if not any(
+            varies(start.exchange.parcels)
+            for start in starts.values()
+            if not start.exchange.collective.ragged
+        ):
+            self._starts[half] = described
+        return described
+
+    def _kept(self, starts: _Starts, syncs: bool) -> list[tuple[int, Item]]:
+        skipped = () if syncs else set(starts.replicated.values())
+        return [
+            (place, item)
+            for place, item in zip(starts.places, starts.items, strict=True)
+            if item not in skipped
+        ]
+
+    def _replica_axes(self, name: str, among: Iterable[str] | None = None) -> Axes:
+        """The data axes, or those of `among`, along which ranks store the same part of a parameter."""
+        copied = self._shards.parameters[name].sharding.copied_over
+        return tuple(axis for axis in (self._axes if among is None else among) if axis in copied)
+
+    def _differ(self, digests: Sequence[str]) -> bool:
+        return len({tuple(digests[rank] for rank in peers) for peers in self._peer_sets}) > 1
+
+    def _merge(self, agendas: Sequence[Agenda], digests: Sequence[str]) -> Agreement:
+        # A shard's stages act as one, so two shards are alike only if all their ranks are.
+        kinds = {rank: tuple(digests[peer] for peer in peers) for peers in self._peer_sets for rank in peers}
+        by_kind = {kinds[rank]: agendas[rank] for rank in self.counterparts}
+        own, different = list(by_kind).index(kinds[self._world.rank]), list(by_kind.values())
+        merged = (take_turns if self._pipeline else merge)([agenda.items for agenda in different])
+        served: defaultdict[int, list[Item]] = defaultdict(list)
+        index = 0
+        for item, owners in merged:
+            if own in owners:
+                index += 1
+            else:
+                served[index].append(item)
+
+        def elsewhere(gathers: bool) -> tuple[str, ...]:
+            return union(
+                (name for name in item.params if self._shards.storage[name].region(self._mesh, rank) is None)
+                for rank, agenda in enumerate(agendas if self._pipeline else ())
+                for item in agenda.items
+                if (item.kind == "all_gather") == gathers
+            )
+
+        return Agreement(
+            union(agenda.gradients for agenda in different),
+            union(agenda.unsynced for agenda in different),
+            union(agenda.buffers for agenda in different),
+            different[0].syncs,
+            different[0].reduces,
+            True,
+            served,
+            tuple(
+                item for item, owners in merged if len(owners) < len(different) and item.kind != "all_gather"
+            ),
+            elsewhere(gathers=True),
+            elsewhere(gathers=False),
+        )
+
+    def _connect(self, sums: Iterable[tuple[str, Axes]]) -> None:
+        """Make the groups that `_finish_sums` needs for these gradients. All ranks call this together."""
+        with self._world.guard("connecting the data shards"):
+            for axes in sorted({self._sum_axes(name, unreduced) for name, unreduced in sums} - {()}):
+                self._world.over(self._mesh, axes)
+
+    def _borrow(self, name: str) -> Tensor:
+        """Return this rank's shard of a parameter, from the stage that stores it. All stages call this."""
+        stored, at = self._shards.storage[name], self._shards.grid.at
+        assert stored.owner
+        shard = self._shards.local(name)
+        if self._shards.regions[name] is None:
+            shard = shard.new_empty(stored.layout(self._mesh).local_shape(stored.shape, self._mesh, at))
+        self._shards.grid.broadcast(stored.owner[:1], f"lending {name}", shard, root=stored.owner[1])
+        return shard
+
+    def _serve(self, item: Item, lent: Mapping[str, Tensor], partial: dict[str, Tensor | None]) -> None:
+        if item.kind == "all_gather":
+            self._exchanges.gather(item, [lent.get(name, self._shards.local(name)) for name in item.params])
+            return
+        for name, term in zip(item.params, self._exchanges.reduce(item, ()), strict=True):
+            partial[name] = term if (before := partial[name]) is None else before.add_(term)
+
+    def _sum_axes(self, name: str, unreduced: Axes) -> Axes:
+        """Also those within a data shard that have replicas, which the first of them then speaks for."""
+        inner = (axis for axis in self._mesh.axes if axis not in self._axes and self._mesh.size(axis) > 1)
+        return self._mesh.ordered((*unreduced, *self._replica_axes(name, inner)))
+
+    def _finish_sums(self, partial: Mapping[Axes, Mapping[str, Tensor | None]]) -> dict[str, Tensor]:
+        """Reduce gradients over the axes that they are partial sums over."""
+        totals: dict[str, Tensor] = {}
+        buckets: defaultdict[tuple[Axes, Axes, str], dict[str, Tensor | None]] = defaultdict(dict)
+        for unreduced, terms in partial.items():
+            for name, term in terms.items():
+                dtype = str(self._shards.storage[name].dtype)
+                buckets[unreduced, self._sum_axes(name, unreduced), dtype][name] = term
+        for (unreduced, axes, dtype), own in buckets.items():
+            sums: Sequence[Tensor | None] = list(own.values())
+            if axes:
+                counts = not any(self._shards.grid.at[axis] for axis in axes if axis not in unreduced)
+                item = Item("all_reduce", axes, tuple(own), (dtype,) * len(own))
+                sums = self._exchanges.reduce(item, sums if counts else ())
+            for name, total in zip(own, sums, strict=True):
+                if total is not None:
+                    totals[name] = totals[name].add_(total) if name in totals else total
+        return totals
+
+    def _unsynced_gradients(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Return the shards of these `.grad`s that have not been averaged, and forget that they have not."""
+        names = [name for name in list(names) if self._unsynced.pop(name, True) is None]
+        parameters = self._shards.parameters
+        return {
+            name: local_gradient(self._shards, name) for name in names if parameters[name].grad is not None
+        }
+
+    def _add_unsynced(self, item: Item, operands: Sequence[Tensor]) -> None:
+        """Move what `no_sync` has left in `.grad` into the all-reduce that is about to start."""
+        if earlier := self._unsynced_gradients(item.params):
+            pieces = dict(zip(item.params, self._exchanges.pieces(item, operands), strict=True))
+            foreach_add_([pieces[name] for name in earlier], list(earlier.values()))
+            for gradient in earlier.values():
+                gradient.zero_()
+
+    def _broadcast_buffers(self) -> None:
+        if not self._diverged:
+            return
+        members, by_dtype = buffers_of(self._shards.model), defaultdict(list)
+        for buffer in (members[name].get() for name in self._diverged if name in members):
+            by_dtype[buffer.dtype].append(buffer)
+        self._diverged.clear()
+        collective, world = Collective("all_reduce", self._axes, "first"), self._world
+        with world.guard("the broadcast of the first data shard's buffers"), torch.no_grad():
+            for dtype, buffers in by_dtype.items():
+                flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
+                parcels = (Parcel(tuple(flat.shape), dtype, donated=True),)
+                exchange = Exchange(collective, world.rank, self.counterparts, parcels, "the model's buffers")
+                channel = Channel(world, exchange, world.over(self._mesh, self._axes))
+                (flat,) = channel.wait(channel.start(flat))
+                for buffer, values in zip(buffers, flat.split([it.numel() for it in buffers]), strict=True):
+                    write_buffer(buffer, values.view(buffer.shape))
+
+
+def _writable(channel: Channel, operands: Sequence[Tensor]) -> list[Tensor]:
+    pairs = zip(operands, channel.exchange.parcels, strict=True)
+    return [
+        operand
+        if parcel.donated and operand.is_contiguous()
+        else operand.clone(memory_format=torch.contiguous_format)
+        for operand, parcel in pairs
+    ]
+
+
+class _Skipped:
+    """Stands in for an all-reduce under `no_sync`, and leaves this shard's own gradients."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel, self.activity = channel, channel.activity
+
+    def start(self, *operands: Tensor) -> list[Tensor]:
+        return _writable(self._channel, operands)
+
+    def wait(self, handle: list[Tensor]) -> list[Tensor]:
+        return handle
+
+
+class _Topped:
+    """An all-reduce whose operands get more terms just before it starts."""
+
+    def __init__(self, channel: Channel, add: Callable[[Sequence[Tensor]], None]) -> None:
+        self._channel, self._add, self.activity, self.wait = channel, add, channel.activity, channel.wait
+
+    def start(self, *operands: Tensor) -> Any:
+        self._add(own := _writable(self._channel, operands))
+        return self._channel.start(*own)

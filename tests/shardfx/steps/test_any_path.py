@@ -1,0 +1,14 @@
+"""Drawn models, batches and specs in the per-rank view. `SHARDFX_DRAWS=1000` runs more."""
+
+import os
+
+import pytest
+
+from tests.support import per_rank, ranks
+
+DRAWS = int(os.environ.get("SHARDFX_DRAWS", 8))
+
+
+@pytest.mark.parametrize("seed", range(DRAWS))
+def test_a_drawn_model_trains_as_under_ddp(seed):
+    ranks.run(2 if seed % 2 else 4, per_rank.check, seed)

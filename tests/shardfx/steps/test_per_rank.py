@@ -1,0 +1,271 @@
+"""The per-rank view on real ranks, against DDP itself where DDP can run the case."""
+
+import copy
+import math
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.nn.functional as differentiable
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import shardfx
+from shardfx.runtime.cluster import roll_call
+from tests.support import parity, ranks
+from tests.support.models import build
+from tests.support.per_rank import Net, loss_of
+
+DP = "mesh dp=*\ninput ** (dp, ...)"
+FSDP = f"{DP}\nfsdp dp"
+
+
+def ported(model, spec=FSDP, **options):
+    return shardfx.compile(model, spec, local_inputs=True, autograd=True, timeout=20, **options)
+
+
+def own(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + 100 * dist.get_rank()))
+
+
+class Body(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.layer, self.body = nn.Linear(3, 4), body
+
+    def forward(self, x):
+        return self.body(self.layer(x))
+
+
+def counted(h):
+    dist.all_reduce(count := (h > 0).sum().float())
+    return h.relu().sum() / count
+
+
+def contrastive(h):
+    logits = h @ torch.cat(differentiable.all_gather(h)).T
+    return nn.functional.cross_entropy(logits, torch.arange(len(h)) + len(h) * dist.get_rank())
+
+
+def logged_on_one_rank(h):
+    dist.all_reduce(top := h.detach().amax(), dist.ReduceOp.MAX, async_op=True).wait()
+    return h.square().sum() * (top if dist.get_rank() else 1)
+
+
+def shuffled(h):
+    first, swapped, part = h.detach().clone(), torch.empty_like(h), torch.empty_like(h[:2])
+    dist.broadcast(first, 1)
+    dist.all_to_all_single(swapped, h.detach())
+    dist.reduce_scatter_tensor(part, h.detach())
+    return (h * first * swapped).sum() * part.sum()
+
+
+def against_ddp():
+    for body in (counted, contrastive, logged_on_one_rank, shuffled):
+        theirs = DistributedDataParallel(Body(body))
+        ours, x = ported(copy.deepcopy(theirs.module)), own(4, 3)
+        losses = [model(x) for model in (ours, theirs)]
+        for loss in losses:
+            loss.backward()
+        expected = [losses[1].detach(), parity.gradients(theirs.module)]
+        parity.assert_close([losses[0].detach(), ours.full_grads()], expected, body.__name__)
+
+
+def test_the_models_own_collectives_give_ddps_numbers():
+    ranks.run(2, against_ddp)
+
+
+def miscounted_and_mismatched():
+    with pytest.raises(shardfx.CompileError, match="among 2 ranks, but mesh tp=2 has 1 data shards"):
+        ported(Body(counted), "mesh tp=2\nparam layer.weight (tp, _)")(torch.ones(4, 3))
+    with pytest.raises(shardfx.RunError, match="would run different collectives"):
+        ported(Body(counted if dist.get_rank() else torch.sum))(own(4, 3))
+
+
+def test_collectives_that_would_miscount_or_hang_are_refused():
+    ranks.run(2, miscounted_and_mismatched)
+
+
+def synchronized(spec):
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 2))
+    sharded = ported(nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(model)), spec)
+    x, (index, _) = torch.randn(8, 3), sharded.data_shard
+    output = sharded(x.split([3, 5])[index])
+    output.tanh().sum().backward()
+    ((expected := model(x)).tanh().sum() / 2).backward()
+    parity.assert_close(
+        [output.detach(), sharded.full_grads(), dict(sharded.named_buffers())],
+        [expected.detach().split([3, 5])[index], parity.gradients(model), dict(model.named_buffers())],
+    )
+
+
+@pytest.mark.parametrize(
+    ("spec", "size"), [(FSDP, 2), ("mesh dp=2 tp=2\ninput ** (dp, ...)\nparam 0.weight (tp, _)", 4)]
+)
+def test_sync_batch_norm_sees_every_shards_samples_once(spec, size):
+    ranks.run(size, synchronized, spec)
+
+
+def experts():
+    model, example, _ = build("mixtral", batch=5)
+    reference, spec = copy.deepcopy(model), "mesh ep=2\ninput ** (ep, ...)\nparam **.experts.* (ep, ...)"
+    batches = [
+        {name: it[:2, :3] for name, it in example.items()},
+        {name: it[2:] for name, it in example.items()},
+    ]
+    sharded = ported(model, spec)
+    with sharded._world.recording() as log:
+        sharded(**batches[dist.get_rank()]).loss.backward()
+    (sum(reference(**batch).loss for batch in batches) / 2).backward()
+    parity.assert_close(sharded.full_grads(), parity.gradients(reference))
+    sent = [it.exchange.collective for it in log]
+    assert any(it.ragged for it in sent) and not any("experts" in name for it in sent for name in it.params)
+
+
+def test_tokens_go_to_their_experts_and_no_expert_travels():
+    ranks.run(2, experts)
+
+
+def net_and_batch(rows):
+    torch.manual_seed(0)
+    return Net(["none"] * 2, normed=False, tied=False), {"x": own(rows, 8), "index": torch.zeros(rows).long()}
+
+
+def accumulated():
+    model, batch = net_and_batch(4)
+    sharded, sent = ported(model, DP), []
+    for step in range(4):
+        with sharded._world.recording() as log, sharded.no_sync() if step < 3 else torch.enable_grad():
+            loss_of(sharded, **batch).backward()
+        sent.append(sum(it.sent_bytes for it in log))
+    trained = sum(math.prod(it.shape) * 4 for it in sharded.parameters() if it.grad is not None)
+    assert sent == [0, 0, 0, trained]
+
+    optimizer = torch.optim.SGD(sharded.parameters(), lr=0.1)
+    with sharded.no_sync():
+        loss_of(sharded, **batch).backward()
+    optimizer.step()
+    return sharded.embed.weight.to_local().detach()
+
+
+def test_no_sync_sends_nothing_and_a_step_without_a_sync_keeps_replicas_equal():
+    first, second = ranks.run(2, accumulated)
+    assert torch.equal(first, second)
+
+
+def compiles_and_rounds(options):
+    model, _ = net_and_batch(2)
+    sharded = shardfx.compile(model, FSDP, local_inputs=True, loss=loss_of, **options)
+    for audits in map(sharded._steps.audits.__getitem__, ("train", "autograd")):
+        audits.due = math.inf
+    rounds = []
+    for step in range(5):
+        batch = net_and_batch(4 if dist.get_rank() else 2 + step)[1]
+        with mock.patch.object(roll_call, "_shift", wraps=roll_call._shift) as messages:
+            if options.get("autograd"):
+                loss_of(sharded, **batch).backward()
+            else:
+                sharded.forward_backward(**batch)
+        rounds.append(messages.call_count)
+    return sharded._steps.cache.compiles.total(), rounds[-1]
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({"autograd": True}, [(2, 2), (1, 2)]), ({"per_rank": True}, [(2, 1), (1, 1)]), ({}, [(2, 1), (2, 1)])],
+)
+def test_a_shard_compiles_alone_and_a_steady_call_takes_one_round(options, expected):
+    assert ranks.run(2, compiles_and_rounds, options) == expected
+
+
+def joined():
+    model, batch = net_and_batch(3)
+    reference, sharded = copy.deepcopy(model), ported(model)
+    for given in sharded.join([batch] if dist.get_rank() == 0 else []):
+        (output := sharded(**given)).square().mean().backward()
+    (reference(**batch).square().mean() / 2).backward()
+    return output.shape, sharded.full_grads(), parity.gradients(reference)
+
+
+def test_a_shard_that_has_run_out_adds_zeros():
+    (shape, found, expected), (empty, *_) = ranks.run(2, joined)
+    assert (shape, empty) == ((3, 8), (0, 8))
+    parity.assert_close(found, expected)
+
+
+def dropping(**options):
+    return ported(nn.Sequential(nn.Linear(3, 64, bias=False), nn.Dropout(0.5)), **options)
+
+
+def random_streams(per_rank):
+    one, other, x = dropping(per_rank=per_rank), dropping(per_rank=per_rank), own(4, 3)
+    state = torch.get_rng_state()
+    first, second = one(x) == 0, other(x) == 0
+    torch.set_rng_state(state)
+    assert torch.equal(one(x) == 0, first) and not torch.equal(first, second)
+    output = checkpoint(lambda x: one(x) ** 2, x.requires_grad_(), use_reentrant=False)
+    output.sum().backward()
+    # The output is quadratic in x, so this holds only if backward saw forward's mask.
+    parity.assert_close((x * x.grad).sum().detach() / 2, output.sum().detach())
+    seeded = [dropping(per_rank=per_rank, seed=3)(x) == 0 for _ in range(2)]
+    assert torch.equal(*seeded)
+
+
+@pytest.mark.parametrize("per_rank", [True, False])
+def test_random_ops_follow_torchs_generator(per_rank):
+    ranks.run(2, random_streams, per_rank)
+
+
+def time_major():
+    model, x = nn.Linear(3, 2), torch.randn(4, 5, 3)
+    expected = model(x).square().mean().detach()
+    spec = "mesh dp=2\ninput x (_, dp, _)\nmicrobatches 2"
+    sharded = shardfx.compile(model, spec, local_inputs=True, loss=lambda model, x: model(x).square().mean())
+    parity.assert_close(sharded.forward_backward(x.split([2, 3], 1)[dist.get_rank()]), expected)
+
+
+def test_the_global_view_joins_along_the_dim_that_the_spec_names():
+    ranks.run(2, time_major)
+
+
+def saved(folder):
+    sharded = ported(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)))
+    sharded(own(4, 3)).sum().backward()
+    before = sharded.module[1].running_mean.clone()
+    shardfx.save(folder, sharded)
+    fresh = ported(nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4)))
+    shardfx.load(folder, fresh)
+    return before, fresh.module[1].running_mean
+
+
+def test_a_checkpoint_has_the_first_shards_buffers(tmp_path):
+    (first, loaded), (second, loaded_too) = ranks.run(2, saved, tmp_path / "saved")
+    assert not torch.equal(first, second) and torch.equal(loaded, first) and torch.equal(loaded_too, first)
+
+
+@pytest.mark.parametrize("autograd", [False, True])
+@pytest.mark.parametrize("images", [None, torch.ones(2, 3)])
+def test_verify_takes_a_batch_for_each_shard(autograd, images):
+    batches = [{"x": torch.randn(rows, 8), "index": torch.randint(rows, (rows,))} for rows in (3, 5)]
+    batches[1]["images"] = images
+    model, options = (
+        Net(["flip", "edges"], normed=True, tied=True),
+        {"autograd": True} if autograd else {"loss": loss_of},
+    )
+    spec = "mesh dp=2 tp=2\ninput ** (dp, ...)\nparam **.up.weight (tp, _)\nfsdp dp"
+    report = shardfx.verify(model, spec, example=batches, per_rank=True, **options)
+    assert report.ok and "equals DDP" in str(report), report
+
+
+def test_a_plan_and_a_search_are_for_one_shards_batch():
+    model, example, _ = build("mlp", batch=4)
+    alone = shardfx.plan(model, "mesh dp=1", example=example)
+    assert shardfx.plan(model, FSDP, example=example, world_size=4, per_rank=True).flops() == alone.flops()
+    plans = shardfx.search(model, example=example, world_size=2, per_rank=True)
+    seconds = [plan.step_seconds() / (2 if plan.spec.data_axes else 1) for plan in plans]
+    assert seconds == sorted(seconds)
+    assert {plan.flops() for plan in plans if plan.spec.data_axes and not plan.spec.recompute} == {
+        alone.flops()
+    }
