@@ -1,7 +1,7 @@
 """The cost model beside runs that others have published.
 
 A: pytorch/torchtitan's performance notes. B: docs/performance-summary.mdx of NVIDIA-NeMo/Automodel.
-C: table 5 of arXiv 2205.05198, from before flash attention. docs/validation.md says how they differ from ours.
+C: table 5 of arXiv 2205.05198, from before flash attention. docs/validation.md has the differences.
 """
 
 from __future__ import annotations

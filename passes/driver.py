@@ -16,7 +16,7 @@ from typing import Literal
 
 from torch import fx
 
-from shardfx.compiler.capture.guards.skeleton import lift_numbers
+from shardfx.compiler.guards.graph_hash import lift_numbers
 from shardfx.compiler.ir.dtypes import DTYPES
 from shardfx.compiler.ir.edit import bind_sizes
 from shardfx.compiler.ir.graph import body
@@ -58,7 +58,7 @@ from shardfx.passes.sharding.connect_data_shards import connect_data_shards
 from shardfx.passes.sharding.insert_reshards import insert_reshards
 from shardfx.passes.sharding.lower_reshards import Lowering, lower
 from shardfx.passes.sharding.propagate import Propagated, propagate
-from shardfx.passes.sharding.propagate.place_experts import Travel
+from shardfx.passes.sharding.propagate.place_experts import TokenDispatchPolicy
 from shardfx.passes.sharding.split_results import split_results
 from shardfx.passes.sharding.sync_replicas import sync_replicas
 from shardfx.passes.sharding.unroll_rings import unroll_rings
@@ -114,7 +114,7 @@ def _simplify(graph: fx.Graph, it: Context) -> None:
 
 def _results(graph: fx.Graph, it: Context) -> None:
     if it.request.like_ddp:
-        it.result_grads = split_results(graph, it.request.mesh_in_time, it.request.batch)
+        it.result_grads = split_results(graph, it.request.mesh_with_microbatches, it.request.batch)
 
 
 def _long_context(graph: fx.Graph, it: Context) -> None:
@@ -139,19 +139,21 @@ def _stages(graph: fx.Graph, it: Context) -> None:
 
 def _annotate(graph: fx.Graph, it: Context) -> None:
     request = it.request
-    annotate(graph, request.mesh_in_time, request.storage, request.trace.constraints, request.batch)
+    annotate(graph, request.mesh_with_microbatches, request.storage, request.trace.constraints, request.batch)
 
 
 def _propagate(graph: fx.Graph, it: Context) -> None:
-    request, mesh, batch = it.request, it.request.mesh_in_time, it.request.batch
-    travel = Travel.on(request.hardware, request.spec.experts, request.replayed, batch.manual_axes)
+    request, mesh, batch = it.request, it.request.mesh_with_microbatches, it.request.batch
+    dispatch_policy = TokenDispatchPolicy.on(
+        request.hardware, request.spec.experts, request.replayed, batch.manual_axes
+    )
     method = request.spec.attention.method if request.spec.attention else None
 
     def run(experts: Collection[str]) -> Propagated:
         starts = functools.partial(
             start_layouts, graph, mesh, request.storage, batch, it.result_grads, experts
         )
-        return propagate(graph, mesh, starts, request.device, request.hardware, method, travel)
+        return propagate(graph, mesh, starts, request.device, request.hardware, method, dispatch_policy)
 
     experts = split_experts(graph, request.storage, batch.manual_axes)
     it.propagated = run(experts)
@@ -161,20 +163,25 @@ def _propagate(graph: fx.Graph, it: Context) -> None:
 
 def _per_rank(graph: fx.Graph, it: Context) -> None:
     if it.request.batch.manual_axes:
-        connect_data_shards(graph, it.request.mesh_in_time, it.request.batch.manual_axes)
+        connect_data_shards(graph, it.request.mesh_with_microbatches, it.request.batch.manual_axes)
 
 
 def _lower(graph: fx.Graph, it: Context) -> None:
     request, spec = it.request, it.request.spec
     reduce_dtype = DTYPES[spec.precision.reduce] if spec.precision and spec.precision.reduce else None
     lower(
-        graph, Lowering(request.mesh_in_time, spec.fsdp_stage >= 2, reduce_dtype, request.batch.manual_axes)
+        graph,
+        Lowering(
+            request.mesh_with_microbatches, spec.fsdp_stage >= 2, reduce_dtype, request.batch.manual_axes
+        ),
     )
 
 
 def _unroll(graph: fx.Graph, it: Context) -> fx.Graph:
-    assert it.itinerary
-    return follow_schedule(it.itinerary, it.request.pipeline_rank(it.rank), it.request.pipeline_axis or "")
+    assert it.pipeline_plan
+    return follow_schedule(
+        it.pipeline_plan, it.request.pipeline_rank(it.rank), it.request.pipeline_axis or ""
+    )
 
 
 def _bucket(graph: fx.Graph, it: Context) -> None:
@@ -182,7 +189,7 @@ def _bucket(graph: fx.Graph, it: Context) -> None:
 
 
 def _send_routes(graph: fx.Graph, it: Context) -> None:
-    send_routes(graph, it.request.mesh_in_time, it.request.batch.manual_axes)
+    send_routes(graph, it.request.mesh_with_microbatches, it.request.batch.manual_axes)
 
 
 def _sync_replicas(graph: fx.Graph, it: Context) -> None:
@@ -194,7 +201,7 @@ def _sync_replicas(graph: fx.Graph, it: Context) -> None:
 
 def _localize(graph: fx.Graph, it: Context) -> fx.Graph:
     it.same_ops = not skips_ops(graph)
-    return localize(graph, it.request.mesh_in_time, it.rank, it.request.device)
+    return localize(graph, it.request.mesh_with_microbatches, it.rank, it.request.device)
 
 
 def _on_host(graph: fx.Graph, it: Context) -> None:

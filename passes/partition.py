@@ -17,8 +17,8 @@ from shardfx.compiler.spec import Spec
 from shardfx.passes.communication.check_deadlock import check_order, events_of
 from shardfx.passes.driver import Observer, run_passes
 from shardfx.passes.link import link
-from shardfx.passes.pipeline.plan_itinerary import Itinerary
-from shardfx.passes.pipeline.plan_repeats import plan_repeats
+from shardfx.passes.pipeline.plan_frequencies import plan_frequencies
+from shardfx.passes.pipeline.plan_pipeline import PipelinePlan
 from shardfx.passes.request import Backend, CompileRequest, Context
 
 
@@ -45,9 +45,11 @@ class Partitioned:
         busy = {request.pipeline_axis, *found.working_axes, *wished, *request.batch.manual_axes}
         # Along these, all ranks compute the same.
         self.idle_axes = tuple(it for it in self.mesh.axes if self.mesh.size(it) > 1 and it not in busy)
-        repeats = plan_repeats(self._graph, request.mesh_in_time, request.regathers)
-        self._itinerary = self._context.itinerary = Itinerary(self._graph, repeats, request.schedule())
-        check_order([events_of(self._itinerary, at) for at in range(len(self._itinerary.orders))])
+        frequencies = plan_frequencies(self._graph, request.mesh_with_microbatches, request.regathers)
+        self._pipeline_plan = self._context.pipeline_plan = PipelinePlan(
+            self._graph, frequencies, request.schedule()
+        )
+        check_order([events_of(self._pipeline_plan, at) for at in range(len(self._pipeline_plan.orders))])
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -94,12 +96,12 @@ class Partitioned:
         return Program(
             request.mesh,
             rank,
-            *link(graph, self._itinerary.orders[at]),
+            *link(graph, self._pipeline_plan.orders[at]),
             input_types=tuple(map(tensor_type, placeholders(graph))),
             inputs=_ports(placeholders(graph)),
             outputs=_ports(outputs(graph)),
             groups=tuple(sorted({it.axes for node in body(self._graph) if (it := info(node).collective)})),
-            links=tuple(sorted({(it.sender, it.reader) for it in self._itinerary.transfers})),
+            links=tuple(sorted({(it.sender, it.reader) for it in self._pipeline_plan.transfers})),
             pipeline_axis=request.pipeline_axis,
             fingerprint=self.fingerprint if backend else "",
             constants=context.constants,

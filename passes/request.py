@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import fx
 
-from shardfx.compiler.capture.guards.skeleton import Site
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.guards.graph_hash import Site
 from shardfx.compiler.ir.layout import Layout
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.program import Storage
@@ -18,7 +18,7 @@ from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import Trace
 from shardfx.compiler.spec import Spec
 from shardfx.passes.pipeline.assign_stages import Stages
-from shardfx.passes.pipeline.plan_itinerary import Itinerary
+from shardfx.passes.pipeline.plan_pipeline import PipelinePlan
 from shardfx.passes.pipeline.plan_schedule import Schedule, make_schedule
 from shardfx.passes.sharding.plan_batch import Batch
 from shardfx.passes.sharding.propagate import Propagated
@@ -46,7 +46,7 @@ class CompileRequest:
     pieces: Sequence[Trace] = ()  # under `exact=false`, the trace of each microbatch until they are joined
 
     @property
-    def mesh_in_time(self) -> Mesh:
+    def mesh_with_microbatches(self) -> Mesh:
         return self.mesh.with_axis(MICROBATCH, self.batch.microbatches)
 
     @property
@@ -99,6 +99,6 @@ class Context:
     # Left by passes, for later ones and for the program.
     propagated: Propagated | None = None
     result_grads: dict[fx.Node, Layout] = field(default_factory=dict)  # see `split_results`
-    itinerary: Itinerary | None = None
+    pipeline_plan: PipelinePlan | None = None
     same_ops: bool = True  # see `localize`
     constants: dict[str, torch.Tensor] = field(default_factory=dict)

@@ -20,7 +20,7 @@ from shardfx.frontend import Arguments, Compiler, Options, split_example
 from shardfx.model import ShardedModel
 from shardfx.passes.pipeline.assign_stages import Stages
 from shardfx.passes.request import Backend
-from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.members import check_shardable, describe_members
 from shardfx.runtime.model.shards import Shards
@@ -77,7 +77,7 @@ def compile(
     world = World(device, float(timeout))
     per_rank = True if per_rank is None and local_inputs and autograd else per_rank
     local_inputs = local_inputs or bool(per_rank)
-    with world.roll_call("compile") as check:
+    with world.consistency_check("compile") as check:
         _check_arguments(model, loss, seed)
         if cuda_graphs and (autograd or per_rank):
             option = "autograd" if autograd else "per_rank"
@@ -90,11 +90,11 @@ def compile(
         given = {"backend": backend, "local_inputs": local_inputs, "autograd": autograd, "per_rank": per_rank}
         given |= {"strict": strict, "cuda_graphs": cuda_graphs}
         given |= {"has an example": example is not None, "has a loss": loss is not None}
-        check.facts += _setup_facts(model, spec, given)
+        check.required += _expected_setup(model, spec, given)
         _check_spec(spec, local_inputs, arguments)
         # Rank 0's seed and figures serve all, so that all compile the same.
-        check.note = [seed, asdict(replace(hardware_at_hand(world.device), fusion=float(chosen.fused)))]
-    seed, figures = check.notes[0]
+        check.payload = [seed, asdict(replace(hardware_at_hand(world.device), fusion=float(chosen.fused)))]
+    seed, figures = check.payloads[0]
     hardware = Hardware(**figures) if spec.mesh.auto or world.device.type != "cpu" else None
     options = Options(loss, world.device, hardware, chosen, autograd, per_rank, strict, dump)
     compiler = _plan_storage(model, spec, options, arguments, world)
@@ -112,9 +112,9 @@ def _shard(
     seed: int | None,
 ) -> Steps:
     """Shard a model again, after its structure has changed."""
-    with world.roll_call("compile") as check:
+    with world.consistency_check("compile") as check:
         check_shardable(model)
-        check.facts += _setup_facts(model, spec, {})
+        check.required += _expected_setup(model, spec, {})
     return _install(_plan_storage(model, spec, options, example, world), example, world, local_inputs, seed)
 
 
@@ -123,17 +123,17 @@ def _plan_storage(
 ) -> Compiler:
     """Decide where parameters are stored. Ranks may have different examples, so rank 0's decides."""
     if spec.mesh.auto or spec.tensor:
-        with world.roll_call("compile") as check:
+        with world.consistency_check("compile") as check:
             spec = complete(model, spec, example, options, world.size)
-            check.note = str(spec)
-        spec = spec if check.notes[0] == str(spec) else parse(check.notes[0])
-    with world.roll_call("compiling") as check:
+            check.payload = str(spec)
+        spec = spec if check.payloads[0] == str(spec) else parse(check.payloads[0])
+    with world.consistency_check("compiling") as check:
         compiler = Compiler(model, spec, options, world.size)
         if example is not None:
             compiler.decide_stages(compiler.bind_example(example))
-        check.note = compiler.stages and [compiler.stages.cuts, compiler.stages.params]
+        check.payload = compiler.stages and [compiler.stages.cuts, compiler.stages.params]
     if compiler.stages:
-        cuts, stages = check.notes[0]
+        cuts, stages = check.payloads[0]
         compiler.stages = Stages(tuple(cuts), stages)
     return compiler
 
@@ -183,12 +183,14 @@ def _check_arguments(model: object, loss: object, seed: object) -> None:
         raise CompileError(f"seed must be an int, not {seed!r}.")
 
 
-def _setup_facts(model: nn.Module, spec: Spec, options: Mapping[str, object]) -> list[Facts]:
+def _expected_setup(model: nn.Module, spec: Spec, options: Mapping[str, object]) -> list[ExpectedValues]:
     statements = {f"statement {number}": f"`{line}`" for number, line in enumerate(str(spec).splitlines(), 1)}
     return [
-        Facts("have different specs", "Give every rank the same spec.", statements),
-        Facts("have different models", "Build the same model on every rank.", describe_members(model)),
-        Facts(
+        ExpectedValues("have different specs", "Give every rank the same spec.", statements),
+        ExpectedValues(
+            "have different models", "Build the same model on every rank.", describe_members(model)
+        ),
+        ExpectedValues(
             "passed different options to shardfx.compile",
             "Pass the same on every rank.",
             {name: repr(value) for name, value in options.items()},

@@ -12,8 +12,8 @@ import torch
 from torch import fx, nn
 
 from shardfx.compiler.capture import Call, bind, capture
+from shardfx.compiler.capture.aliases import check_aliases, trainable_memory
 from shardfx.compiler.capture.call import Loss
-from shardfx.compiler.capture.guards.aliases import check_aliases, trainable_memory
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError, warn
 from shardfx.compiler.ir.edit import copy_graph

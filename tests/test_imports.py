@@ -1,6 +1,9 @@
 """The folders depend on each other in one direction, and keep torch's own parallelism out of the step."""
 
 import ast
+import graphlib
+import itertools
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -49,3 +52,37 @@ def test_the_source_uses_no_peer_and_keeps_private_torch_names_in_one_file(folde
         assert not under(name, [*PEERS, "torch.nn.parallel"]), file
         private = name.startswith("torch.") and "._" in name
         assert not private or file == "torch_private.py", f"{file} imports {name}"
+
+
+def modules():
+    """Each source file, by the parts of its name. Those of a package's own file end in `__init__`."""
+    found = {}
+    for folder in [*ALLOWED, "shardfx"]:
+        for path in (ROOT / folder).rglob("*.py"):
+            parts = path.relative_to(ROOT).with_suffix("").parts
+            found[parts if folder == "shardfx" else ("shardfx", *parts)] = path
+    return found
+
+
+def imported_at_run_time(node):
+    if isinstance(node, ast.Import):
+        yield from (alias.name for alias in node.names)
+    elif isinstance(node, ast.ImportFrom):
+        yield from (f"{node.module}.{alias.name}" for alias in node.names)
+    elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        for child in ast.iter_child_nodes(node):
+            yield from imported_at_run_time(child)
+
+
+def test_no_files_or_folders_import_each_other():
+    known, needs = modules(), defaultdict(set)
+    for source, path in known.items():
+        for name in imported_at_run_time(ast.parse(path.read_text())):
+            parts = tuple(name.split("."))
+            choices = (parts, (*parts, "__init__"), parts[:-1], (*parts[:-1], "__init__"))
+            target = next((it for it in choices if it in known), source)
+            if target not in (source, ("shardfx", "__init__")):  # which imports on first use
+                depth = next(n for n in itertools.count(1) if source[:n] != target[:n])
+                needs[source[:depth]].add(target[:depth])
+    assert ("shardfx", "compiler", "ir") in needs["shardfx", "compiler", "capture"]
+    graphlib.TopologicalSorter(needs).prepare()  # raises with a cycle

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import fx
 
 from shardfx.compiler.ir import collectives
-from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
+from shardfx.compiler.ir.collectives import Collective, Exchange, SplitSizes, TensorSpec
 from shardfx.compiler.ir.graph import call, info, outputs, placeholders, tensor_type
 from shardfx.compiler.ir.verify import Dialect
 from shardfx.passes import driver
@@ -31,11 +31,13 @@ def _keep_collectives(graph: fx.Graph, context: Context) -> None:
 def _pass_through(value: fx.Node, kind: str, anchor: fx.Node) -> None:
     graph, typed, users = value.graph, tensor_type(value), [it for it in value.users if it >= anchor]
     numel = typed.nbytes // typed.dtype.itemsize
-    cut = Cut((1, numel, 1), (((0, numel),),))
+    cut = SplitSizes((1, numel, 1), (((0, numel),),))
     send = cut if kind in ("reduce_scatter", "all_to_all") else None
-    parcel = Parcel(typed.shape, typed.dtype, send, cut if kind in ("all_gather", "all_to_all") else None)
+    tensor_spec = TensorSpec(
+        typed.shape, typed.dtype, send, cut if kind in ("all_gather", "all_to_all") else None
+    )
     facts = info(value).but(port=None, overwrites=None)
-    planned = Exchange(Collective(kind, ("dp",)), 0, (0,), (parcel,), "gpu-check")
+    planned = Exchange(Collective(kind, ("dp",)), 0, (0,), (tensor_spec,), "gpu-check")
     with graph.inserting_before(anchor):
         start = call(graph, collectives.start, (value,), facts.but(type=None, exchange=planned))
         wait = call(graph, collectives.wait, (start,), facts.but(type=(typed,)))

@@ -61,7 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep")
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
     parser.add_argument("--models", nargs="+", default=[], metavar="SUITE/NAME", help="run only these, anew")
-    parser.add_argument("--specs", choices=SPECS, default="together", help="docs/validation.md describes them")
+    parser.add_argument(
+        "--specs", choices=SPECS, default="together", help="docs/validation.md describes them"
+    )
     parser.add_argument("--again", action="store_true", help="run once more those that did not pass")
     parser.add_argument(
         "--results", type=Path, metavar="FILE", help="by default in build/; delete it to start over"

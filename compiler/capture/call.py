@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
 from shardfx.compiler.capture.subclasses import check_input
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode
+from shardfx.compiler.pytrees import Tree, flatten, unflatten
 
 Loss = Callable[..., Any]
 

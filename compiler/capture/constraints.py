@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardfx.compiler.capture.pytrees import first_tensor, flatten, unflatten
 from shardfx.compiler.errors import CompileError, SpecError
+from shardfx.compiler.ir.constraint import Constrain
 from shardfx.compiler.ir.mesh import Axes, Mesh
-from shardfx.compiler.ops.constraint import Constrain
+from shardfx.compiler.pytrees import first_tensor, flatten, unflatten
 from shardfx.compiler.spec import Spec, match_layouts, parse_layout
 
 ACTIVE: ContextVar[Constraints | None] = ContextVar("constraints", default=None)

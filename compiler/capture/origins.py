@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from shardfx.compiler.capture.guards.code import is_users
 from shardfx.compiler.ir.graph import Origin, Phase
+from shardfx.compiler.state.code import is_users
 from shardfx.compiler.torch_private import MODULE_CALL, next_autograd_number, running_autograd_number
 
 
-class _Site(NamedTuple):
+class _CallSite(NamedTuple):
     modules: tuple[str, ...] = ()
     file: str = ""
     line: int = 0
@@ -36,7 +36,7 @@ class Origins:
         self.latest = Origin()
         self._entry = entry
         self._names = {id(module): name for name, module in model.named_modules()}
-        self._calls: dict[FrameType | None, _Site] = {}
+        self._calls: dict[FrameType | None, _CallSite] = {}
         self._by_line: dict[tuple[str, str, int], list[Origin]] = {}
         self._by_number: dict[int, Origin] = {}
         self._next_number = next_autograd_number()
@@ -45,15 +45,15 @@ class Origins:
         """A frame keeps its callers' variables alive, and so the user's batch and outputs."""
         self._calls.clear()
 
-    def _site(self, frame: FrameType | None) -> _Site:
+    def _site(self, frame: FrameType | None) -> _CallSite:
         """The stack is read only up to the innermost call of a module, beyond which it stands still."""
         inner = []
         while frame is not None and frame.f_code is not self._entry and frame not in self._calls:
             inner.append((frame, frame.f_lineno))
             frame = frame.f_back
-        return self._descend(self._calls.get(frame, _Site()), reversed(inner))
+        return self._descend(self._calls.get(frame, _CallSite()), reversed(inner))
 
-    def _descend(self, site: _Site, frames: Iterable[tuple[FrameType, int]]) -> _Site:
+    def _descend(self, site: _CallSite, frames: Iterable[tuple[FrameType, int]]) -> _CallSite:
         """The line is the innermost of the user's or, in a model of torch's modules alone, of a `forward`."""
         for frame, line in frames:
             code = frame.f_code
@@ -62,12 +62,12 @@ class Origins:
                     site = site._replace(modules=(*site.modules, name))
                 self._calls[frame] = site
             elif is_users(frame.f_globals.get("__name__")):
-                site = _Site(site.modules, code.co_filename, line, True)
+                site = _CallSite(site.modules, code.co_filename, line, True)
             elif not site.is_users and code.co_name == "forward" and "torch" in code.co_filename:
-                site = _Site(site.modules, code.co_filename, line)
+                site = _CallSite(site.modules, code.co_filename, line)
         return site
 
-    def _place(self, site: _Site, op: str = "") -> Origin:
+    def _place(self, site: _CallSite, op: str = "") -> Origin:
         return Origin("forward", site.modules, op, site.file, site.line, self.latest.position + 1)
 
     def of_caller(self) -> Origin:
@@ -112,5 +112,5 @@ class Origins:
         self._next_number = stop
 
     def of_error(self, error: BaseException) -> Origin:
-        place = self._place(self._descend(_Site(), traceback.walk_tb(error.__traceback__)))
+        place = self._place(self._descend(_CallSite(), traceback.walk_tb(error.__traceback__)))
         return self.latest if self.phase == "backward" and not place.file else place

@@ -20,9 +20,9 @@ from shardfx.compiler.capture.random_ops import drawing
 from shardfx.compiler.capture.subclasses import check_storage
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.constraint import CONSTRAIN
 from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, info, set_info
 from shardfx.compiler.ir.operands import map_tensors, tensors_in, written_by
-from shardfx.compiler.ops.constraint import CONSTRAIN
 from shardfx.compiler.torch_private import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -110,7 +110,7 @@ class Recorder(TorchDispatchMode):
         self._outdated: set[int] = set()
         # Tensors are kept so that their ids stay theirs.
         self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
-        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._fakes_of_real: dict[int, tuple[Tensor, Tensor]] = {}
         self._last_placeholder: fx.Node | None = None
 
     @contextlib.contextmanager
@@ -120,7 +120,7 @@ class Recorder(TorchDispatchMode):
 
     def forget_tensors(self) -> None:
         self._nodes.clear()
-        self._stand_ins.clear()
+        self._fakes_of_real.clear()
 
     def node(self, tensor: Tensor) -> fx.Node:
         return self._nodes[id(self._fake(tensor))][1]
@@ -145,7 +145,7 @@ class Recorder(TorchDispatchMode):
         node.target = node.name  # the name has been made an identifier
         self.track(fake, set_info(node, Info(TensorType.of(fake), Origin(), port)))
         if real is not None:
-            self._stand_ins[id(real)] = real, fake
+            self._fakes_of_real[id(real)] = real, fake
         return fake
 
     def _constant(self, real: Tensor) -> Tensor:
@@ -159,8 +159,8 @@ class Recorder(TorchDispatchMode):
     def _fake(self, tensor: Tensor) -> Tensor:
         if id(tensor) in self._nodes:
             return tensor
-        if id(tensor) in self._stand_ins:
-            return self._stand_ins[id(tensor)][1]
+        if id(tensor) in self._fakes_of_real:
+            return self._fakes_of_real[id(tensor)][1]
         if isinstance(tensor, FakeTensor):
             raise CompileError(
                 "this uses a tensor that an earlier trace left behind, or that no torch op made. "

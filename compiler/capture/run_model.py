@@ -22,10 +22,9 @@ from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import Replacements
 from shardfx.compiler.capture.precision import parameter_dtype, precision
-from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.random_ops import numbered_sites
 from shardfx.compiler.capture.recorder import UNREGISTERED, Recorder
-from shardfx.compiler.capture.subclasses import check_storage, dress
+from shardfx.compiler.capture.subclasses import check_storage, copy_attributes
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.capture.value_reads import ValueReads
 from shardfx.compiler.capture.value_reads.layerdrop import LayerDrop
@@ -34,6 +33,7 @@ from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Port, TensorType
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.trace import WITH_BACKWARD, WITH_LOSS
+from shardfx.compiler.pytrees import flatten
 from shardfx.compiler.spec import Spec
 from shardfx.compiler.torch_private import (
     FakeTensor,
@@ -149,7 +149,7 @@ class ModelRun:
             for key, tensor in table.items()
             if tensor is not None
         ]
-        self.stand_ins: dict[Port, Tensor] = {}
+        self.fakes_by_port: dict[Port, Tensor] = {}
         self.grads_read: dict[str, None] = {}
         self.collectives.replace_sync_batch_norms(model)
         for module in model.modules() if spec.outputs else ():
@@ -172,8 +172,8 @@ class ModelRun:
 
     def swap_in(self) -> None:
         """Give the model new stand-ins, as for a new call."""
-        recorder, previous = self.recorder, self.stand_ins
-        self.stand_ins = {}
+        recorder, previous = self.recorder, self.fakes_by_port
+        self.fakes_by_port = {}
         inputs = {Port("input", name): tensor for name, tensor in sorted(self.call.tensors.items())}
         for port, real in (self.originals | inputs).items():
             stride = real.stride() if port.kind == "param" else None
@@ -185,25 +185,25 @@ class ModelRun:
                 mark_as_parameter(fake)
             if port.kind in _READ_ONLY:
                 recorder.read_only[storage_id(fake)] = _READ_ONLY[port.kind].format(name=port.name)
-            self.stand_ins[port] = fake.requires_grad_(real.requires_grad)
+            self.fakes_by_port[port] = fake.requires_grad_(real.requires_grad)
             if port.kind != "input":
                 check_storage(port.name, real)
-                dress(fake, real)
-        self.stand_ins[KEY] = recorder.key = recorder.placeholder(TensorType((), torch.int64), KEY)
+                copy_attributes(fake, real)
+        self.fakes_by_port[KEY] = recorder.key = recorder.placeholder(TensorType((), torch.int64), KEY)
         for table, key, port in self.slots:
             if not previous or self._fits(table.get(key), port):
-                table[key] = self.stand_ins[port]
+                table[key] = self.fakes_by_port[port]
 
     def _fits(self, value: Any, port: Port) -> bool:
         """Whether `value` can be the next value of `port`. Otherwise it is Python state, like a cache."""
-        old = self.stand_ins[port]
+        old = self.fakes_by_port[port]
         return isinstance(value, Tensor) and (value.shape, value.dtype) == (old.shape, old.dtype)
 
     def changed_buffers(self) -> dict[str, Tensor]:
         written = {storage for storage, _ in self.recorder.writes}
         found = {}
         for table, key, port in self.slots:
-            value, old = table.get(key), self.stand_ins[port]
+            value, old = table.get(key), self.fakes_by_port[port]
             if port.kind == "buffer" and self._fits(value, port):
                 assert value is not None
                 if value is not old or storage_id(old) in written:
@@ -218,7 +218,7 @@ class ModelRun:
             for table in (own_parameters(module), own_buffers(module)):
                 for key, value in table.items():
                     port = slots.get((id(table), key))
-                    if value is None or (port and value is self.stand_ins[port]):
+                    if value is None or (port and value is self.fakes_by_port[port]):
                         continue
                     is_parameter = table is own_parameters(module)
                     if is_parameter or not (port and self._fits(value, port)):
@@ -267,10 +267,12 @@ class ModelRun:
 
     def run(self, backward: bool, watch: TorchFunctionMode | None = None) -> RunResult:
         """`watch` sees the calls of the forward pass."""
-        inputs = {port.name: fake for port, fake in self.stand_ins.items() if port.kind == "input"}
+        inputs = {port.name: fake for port, fake in self.fakes_by_port.items() if port.kind == "input"}
         self.origins.phase = "forward"
         self.collectives.results.clear()
-        leaves = {Port("grad", port.name): it for port, it in self.stand_ins.items() if port.kind == "param"}
+        leaves = {
+            Port("grad", port.name): it for port, it in self.fakes_by_port.items() if port.kind == "param"
+        }
         if self.call.mode == "autograd":
             leaves |= {Port("input_grad", name): fake for name, fake in inputs.items()}
         grads = Gradients(leaves, self.originals)
@@ -279,7 +281,7 @@ class ModelRun:
         with self._tracing(grads) as reads:
             with precision(self.spec, self.recorder.fake_device), watch or contextlib.nullcontext():
                 result, loss = run_model(self.model, self.loss, self.call.with_tensors(inputs))
-            self._refuse_hooks(self.stand_ins)
+            self._refuse_hooks(self.fakes_by_port)
             checked = reads.with_checks(result)
             buffers = [self.recorder.node(value) for value in self.changed_buffers().values()]
             exchanged = list(self.collectives.results)
@@ -303,7 +305,7 @@ class ModelRun:
     def _check_leaves(self, roots: Iterable[Tensor], leaves: Iterable[Tensor]) -> None:
         """Every trainable tensor that `roots` depend on must be one of `leaves`."""
         allowed = set(map(id, leaves))
-        ports = {id(fake): port for port, fake in self.stand_ins.items() if id(fake) not in allowed}
+        ports = {id(fake): port for port, fake in self.fakes_by_port.items() if id(fake) not in allowed}
         waiting: list[Any] = [root.grad_fn for root in roots if root.grad_fn]
         seen = set(waiting)
         while waiting:

@@ -33,16 +33,16 @@ def check_input(name: str, tensor: Tensor) -> None:
         )
 
 
-def dress(stand_in: Tensor, real: Tensor) -> None:
-    """Make `stand_in`, which is fake or a plain parameter, behave as `real` does."""
-    vars(stand_in).update(vars(real) | vars(stand_in))
+def copy_attributes(substitute: Tensor, real: Tensor) -> None:
+    """Make `substitute`, which is fake or a plain parameter, behave as `real` does."""
+    vars(substitute).update(vars(real) | vars(substitute))
     if kind := class_of(real):
-        if isinstance(stand_in, FakeTensor):
+        if isinstance(substitute, FakeTensor):
             # torch's default handler only gives results the class, which a fake tensor cannot be given.
             own = _overrides(kind, "__torch_function__")
             members = {} if own else {"__torch_function__": nn.Parameter.__torch_function__}
             kind = type(kind.__name__, (kind, FakeTensor), members)
-        stand_in.__class__ = kind
+        substitute.__class__ = kind
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler.capture.guards.code import is_users
-from shardfx.compiler.capture.pytrees import SYMBOLIC
 from shardfx.compiler.ir import sizes
 from shardfx.compiler.ir.graph import TensorType, info, update
 from shardfx.compiler.ir.sizes import Atom, Formula, Size, decide, fixed, hint, map_sizes
+from shardfx.compiler.pytrees import SYMBOLIC
+from shardfx.compiler.state.code import is_users
 from shardfx.compiler.torch_private import ShapeEnvironment
 
 # By the class of a sympy expression. These functions take Sizes, and record a guard for each choice.

@@ -15,12 +15,9 @@ from torch import Tensor, nn
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.errors import PlacedError, refusal
 from shardfx.compiler.capture.functionalize import finish
-from shardfx.compiler.capture.guards.effects import Snapshot
-from shardfx.compiler.capture.guards.python_state import State
-from shardfx.compiler.capture.guards.repeatable import activations, check_repeatable
-from shardfx.compiler.capture.guards.same_path import SamePath
-from shardfx.compiler.capture.pytrees import Tree, flatten, unflatten
+from shardfx.compiler.capture.repeatable import activations, check_repeatable
 from shardfx.compiler.capture.run_model import ModelRun
+from shardfx.compiler.capture.same_path import SamePath
 from shardfx.compiler.capture.value_reads.assertions import Checked
 from shardfx.compiler.capture.value_reads.layerdrop import LayerDrop, trace_with_skips
 from shardfx.compiler.capture.value_reads.one_sided import Assumption, trace_one_side
@@ -29,7 +26,10 @@ from shardfx.compiler.ir.graph import Port, info, placeholders
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, HostInt
 from shardfx.compiler.ir.trace import WITH_BACKWARD, WITH_LOSS, Trace
+from shardfx.compiler.pytrees import Tree, flatten, unflatten
 from shardfx.compiler.spec import Spec
+from shardfx.compiler.state.effects import Snapshot
+from shardfx.compiler.state.python_state import State
 from shardfx.compiler.torch_private import MODULE_CONVERSION, unobserved
 
 _CONVERTS = (
@@ -48,7 +48,7 @@ _LOSS_CALL = (
 
 
 @dataclass(frozen=True)
-class Rebuild:
+class OutputSpec:
     """Puts real tensors where the traced result had fake ones."""
 
     tree: Tree
@@ -63,14 +63,14 @@ class Rebuild:
         return result.passed() if isinstance(result, Checked) else result
 
 
-def _take_apart(result: Any) -> tuple[list[Tensor], Rebuild]:
+def _take_apart(result: Any) -> tuple[list[Tensor], OutputSpec]:
     leaves: dict[str, object] = {}
     tree = flatten(result, "result", leaves)
     tensors = {id(leaf): leaf for leaf in leaves.values() if isinstance(leaf, Tensor)}
     order = {key: at for at, key in enumerate(tensors)}
     numbers = {name: order[id(leaf)] for name, leaf in leaves.items() if id(leaf) in order}
     others = {name: leaf for name, leaf in leaves.items() if name not in numbers}
-    return list(tensors.values()), Rebuild(tree, others, numbers)
+    return list(tensors.values()), OutputSpec(tree, others, numbers)
 
 
 def _trace(step: ModelRun, state: State, twice: bool, path: SamePath | None) -> Trace:

@@ -66,7 +66,7 @@ class Tally:
 
 
 @dataclass(frozen=True)
-class Profile:
+class BlockMemory:
     # What its own buffers add, in stretches, each with the operand that it lets go of at its end.
     stretches: Sequence[tuple[Tally, int | None]]
     # Each result's type, with the operand whose buffer it shares, or a buffer that the call leaves alive.
@@ -82,7 +82,7 @@ class Profiler:
         self._fused = fused
         self._effects: dict[object, _Effect] = {}
 
-    def profile(self, block: fx.Graph, kinds: Sequence[TensorType], integers: Sequence[Any]) -> Profile:
+    def profile(self, block: fx.Graph, kinds: Sequence[TensorType], integers: Sequence[Any]) -> BlockMemory:
         given = [Value(kind, Buffer(0, False)) for kind in kinds]
         numbers = {value.buffer: at for at, value in enumerate(given)}
         arguments = [*([value] for value in given), *integers]
@@ -114,7 +114,7 @@ class Profiler:
         results = [
             (kind, numbers.get(buffer, buffer)) for ((kind, buffer),) in map(held.__getitem__, outputs(block))
         ]
-        return Profile([*stretches, (tally, None)], results)
+        return BlockMemory([*stretches, (tally, None)], results)
 
     def _run(self, node: fx.Node, held: dict[fx.Node, Any], unwritten: set[fx.Node]) -> list[Value | None]:
         if is_getitem(node):
@@ -177,6 +177,6 @@ def _effect(node: fx.Node, arguments: Any) -> _Effect:
             results = node.target(*args, **dict(kwargs))
     except (RuntimeError, NotImplementedError):
         # The op has no meta kernel, or reads a value. Its schema and its recorded types are all there is.
-        shares = 0 if only_renames(node) else None
-        return tuple((kind, shares) if kind else None for kind in result_types(node))
+        shard_sizes = 0 if only_renames(node) else None
+        return tuple((kind, shard_sizes) if kind else None for kind in result_types(node))
     return tuple(map(described, results if isinstance(results, list | tuple) else [results]))

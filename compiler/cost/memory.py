@@ -8,12 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from shardfx.compiler.cost.block_memory import Buffer, Profile, Profiler, Tally, Value
+from shardfx.compiler.cost.block_memory import BlockMemory, Buffer, Profiler, Tally, Value
 from shardfx.compiler.cost.staging import Staging, native_staging, pairwise_staging
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import TensorType
 from shardfx.compiler.ir.mesh import MICROBATCH
-from shardfx.compiler.ir.program import Call, Instruction, Program, Start, Wait
+from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, Wait
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class _Walk:
         self.held: dict[int, Sequence[Value]] = {}
         self._holders = Counter[Buffer]()
         self._profiler = Profiler(fused)
-        self._profiles: dict[object, Profile] = {}
+        self._profiles: dict[object, BlockMemory] = {}
         self._stagings: dict[int, Staging] = {}
         for number, kind in enumerate(program.input_types):
             self.held[number] = [_fresh(kind, False)]
@@ -62,7 +62,7 @@ class _Walk:
     def step(self, instruction: Instruction) -> None:
         operands = [value for number in instruction.operands for value in self.held[number]]
         dying = {number: self.held.pop(number) for number in instruction.frees}
-        if isinstance(instruction, Call):
+        if isinstance(instruction, CallBlock):
             results = self._call(instruction, operands, dying)
         elif isinstance(instruction, Start):
             results = [self._hold(self._start(instruction, operands))]
@@ -79,7 +79,7 @@ class _Walk:
             self._release(values)
 
     def _call(
-        self, call: Call, operands: list[Value], dying: dict[int, Sequence[Value]]
+        self, call: CallBlock, operands: list[Value], dying: dict[int, Sequence[Value]]
     ) -> list[Sequence[Value]]:
         kinds = [value.type for value in operands]
         key = call.block, tuple([kind.stride for kind in kinds])
@@ -112,11 +112,11 @@ class _Walk:
             start.phase == "forward" and what.collective.role == "activation",
         )
         results = []
-        for index, parcel in enumerate(what.parcels):
-            made = TensorType(parcel.shape, parcel.dtype)
+        for index, tensor_spec in enumerate(what.tensor_specs):
+            made = TensorType(tensor_spec.shape, tensor_spec.dtype)
             if index in staging.late:
                 results.append(Value(made, Buffer(0, is_activation)))
-            elif in_place and parcel.donated:
+            elif in_place and tensor_spec.donated:
                 results.append(Value(made, operands[index].buffer))
             else:
                 results.append(_fresh(made, is_activation))

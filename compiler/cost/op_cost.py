@@ -30,7 +30,7 @@ from shardfx.compiler.ir.graph import (
     tensor_type,
 )
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.program import Call, Program
+from shardfx.compiler.ir.program import CallBlock, Program
 from shardfx.compiler.ir.queries import only_renames
 from shardfx.compiler.ir.sizes import at_hints, hint
 from shardfx.compiler.ops import DECOMPOSITIONS, grouped, head
@@ -199,7 +199,7 @@ def exchange_seconds(what: Exchange, hardware: Hardware, mesh: Mesh | None = Non
 
 def packing_seconds(what: Exchange, hardware: Hardware) -> float:
     """What a CPU spends on copying the pieces of tensors that are cut, in about four calls for each."""
-    cuts = [(cut, it.dtype) for it in what.parcels if (cut := it.send or it.receive)]
+    cuts = [(cut, it.dtype) for it in what.tensor_specs if (cut := it.send or it.receive)]
     copied_bytes = sum(hint(math.prod(cut.view)) * dtype.itemsize for cut, dtype in cuts)
     seconds = 2 * copied_bytes / (hardware.memory_gb_per_s * 1e9) + 4 * len(cuts) * hardware.launch_us * 1e-6
     return hardware.packing * seconds
@@ -220,4 +220,4 @@ def by_block(program: Program, cost: Callable[[fx.Node], _Cost]) -> list[_Cost |
 
 def total(program: Program, cost: Callable[[fx.Node], _Cost]) -> _Cost | int:
     costs = by_block(program, cost)
-    return sum(costs[it.block] for it in program.code if isinstance(it, Call))
+    return sum(costs[it.block] for it in program.code if isinstance(it, CallBlock))

@@ -33,17 +33,18 @@ def representatives(program: Program) -> list[Representative]:
 
     def weight(at: dict[str, int]) -> float:
         return total_bytes + sum(
-            size * (split.share(mesh, at) / split.share(mesh, first) - 1) for split, size in uneven.items()
+            size * (split.shard_size(mesh, at) / split.shard_size(mesh, first) - 1)
+            for split, size in uneven.items()
         )
 
     weights = {mesh.rank(at): weight(at) for at in mesh.members(axes, first)}
     heaviest, lightest = max(weights.values()), min(weights.values())
     width = max(_TOLERANCE * heaviest, (heaviest - lightest) / _MOST_A_STAGE)
-    counts, leader = Counter[int](), None
+    counts, symbol_dim = Counter[int](), None
     for rank in sorted(weights, key=lambda rank: -weights[rank]):
-        if leader is None or weights[leader] - weights[rank] > width:
-            leader = rank
-        counts[leader] += ranks // len(weights)
+        if symbol_dim is None or weights[symbol_dim] - weights[rank] > width:
+            symbol_dim = rank
+        counts[symbol_dim] += ranks // len(weights)
     return [Representative(rank, count) for rank, count in sorted(counts.items())]
 
 
@@ -56,11 +57,11 @@ def _uneven_bytes(program: Program) -> tuple[Counter[Split], int]:
             size = kind.nbytes * len(section(node).microbatches)
             total_bytes += size
             for _, split in info(node).layout.splits:
-                if split.size != len(split.shares) or 0 in split.shares:
+                if split.size != len(split.shard_sizes) or 0 in split.shard_sizes:
                     uneven[split] += size
     merged = Counter[Split]()
     for split, size in uneven.items():
-        if (split := _over_all_microbatches(split, mesh)).share(mesh, at):
+        if (split := _over_all_microbatches(split, mesh)).shard_size(mesh, at):
             merged[split] += size
     return merged, total_bytes
 
@@ -70,6 +71,10 @@ def _over_all_microbatches(split: Split, mesh: Mesh) -> Split:
         return split
     place = split.axes.index(MICROBATCH)
     axes, minor = split.axes[:place] + split.axes[place + 1 :], mesh.size(*split.axes[place + 1 :])
-    run = len(split.shares) // mesh.size(*split.axes[:place])
-    starts = [(major + at, major + run) for major in range(0, len(split.shares), run) for at in range(minor)]
-    return Split(axes, tuple(sum(split.shares[start:stop:minor]) for start, stop in starts), split.stride)
+    run = len(split.shard_sizes) // mesh.size(*split.axes[:place])
+    starts = [
+        (major + at, major + run) for major in range(0, len(split.shard_sizes), run) for at in range(minor)
+    ]
+    return Split(
+        axes, tuple(sum(split.shard_sizes[start:stop:minor]) for start, stop in starts), split.stride
+    )

@@ -6,7 +6,7 @@ import math
 from collections.abc import Container
 from dataclasses import dataclass
 
-from shardfx.compiler.ir.collectives import PACK_BELOW_BYTES, Exchange, Parcel
+from shardfx.compiler.ir.collectives import PACK_BELOW_BYTES, Exchange, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -24,24 +24,24 @@ def native_staging(what: Exchange) -> Staging:
         return Staging(0)
     flat = set(what.flattened()) if kind != "all_to_all" else set()
     nbytes, copied, late, temporary_bytes = 0, set(flat), set(flat), 0
-    for index, parcel in enumerate(what.parcels):
-        cut, itemsize = parcel.send or parcel.receive, parcel.dtype.itemsize
+    for index, tensor_spec in enumerate(what.tensor_specs):
+        cut, itemsize = tensor_spec.send or tensor_spec.receive, tensor_spec.dtype.itemsize
         if cut is None:
-            nbytes += parcel.nbytes * (index in flat)
-        elif parcel.send and parcel.receive:
-            for side, staged in ((parcel.send, copied), (parcel.receive, late)):
-                if len(what.parcels) > 1 or not side.in_order:
+            nbytes += tensor_spec.nbytes * (index in flat)
+        elif tensor_spec.send and tensor_spec.receive:
+            for side, staged in ((tensor_spec.send, copied), (tensor_spec.receive, late)):
+                if len(what.tensor_specs) > 1 or not side.in_order:
                     nbytes += math.prod(side.view) * itemsize
                     staged.add(index)
         else:
-            rows_bytes, padded = count * cut.width * itemsize, bool(parcel.send and cut.view[1] % count)
+            rows_bytes, padded = count * cut.width * itemsize, bool(tensor_spec.send and cut.view[1] % count)
             rearranged = cut.view[0] > 1 or not cut.chunked or padded
             if index in flat:
                 nbytes += rows_bytes + cut.width * itemsize
                 temporary_bytes += rows_bytes * rearranged
             elif rearranged:
                 nbytes += rows_bytes
-                (copied if parcel.send else late).add(index)
+                (copied if tensor_spec.send else late).add(index)
     if kind == "reduce_scatter":
         return Staging(nbytes, copied, late, packing_bytes=temporary_bytes)
     return Staging(nbytes, copied, late, unpacking_bytes=temporary_bytes)
@@ -49,21 +49,21 @@ def native_staging(what: Exchange) -> Staging:
 
 def pairwise_staging(what: Exchange) -> Staging:
     # Small results that travel as one message are copied out of it, while it is still alive.
-    small = [parcel.nbytes for parcel in what.parcels if parcel.nbytes < PACK_BELOW_BYTES]
+    small = [tensor_spec.nbytes for tensor_spec in what.tensor_specs if tensor_spec.nbytes < PACK_BELOW_BYTES]
     unpacks = len(small) > 1 and what.collective.kind in ("all_reduce", "reduce_scatter")
-    nbytes = sum(_pairwise_bytes(parcel, len(what.group)) for parcel in what.parcels)
+    nbytes = sum(_pairwise_bytes(tensor_spec, len(what.group)) for tensor_spec in what.tensor_specs)
     return Staging(nbytes, unpacking_bytes=sum(small) * unpacks)
 
 
-def _pairwise_bytes(parcel: Parcel, count: int) -> int:
+def _pairwise_bytes(tensor_spec: TensorSpec, count: int) -> int:
     total = 0
-    for cut in filter(None, (parcel.send, parcel.receive)):
-        whole_bytes = math.prod(cut.view) * parcel.dtype.itemsize
-        small = whole_bytes < count * PACK_BELOW_BYTES
-        if small and parcel.send is None:  # a gather packs its own piece too
-            total += whole_bytes
+    for cut in filter(None, (tensor_spec.send, tensor_spec.receive)):
+        replicated_bytes = math.prod(cut.view) * tensor_spec.dtype.itemsize
+        small = replicated_bytes < count * PACK_BELOW_BYTES
+        if small and tensor_spec.send is None:  # a gather packs its own piece too
+            total += replicated_bytes
         elif small or cut.view[0] > 1:
-            total += whole_bytes * (count - 1) // count
-    if parcel.send and not parcel.receive:  # each peer's term arrives in a buffer of its own
-        total += max(0, count - 2) * parcel.nbytes
+            total += replicated_bytes * (count - 1) // count
+    if tensor_spec.send and not tensor_spec.receive:  # each peer's term arrives in a buffer of its own
+        total += max(0, count - 2) * tensor_spec.nbytes
     return total

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from shardfx.compiler.cost import op_cost
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.ir.program import Call, Program, Start
+from shardfx.compiler.ir.program import CallBlock, Program, Start
 from shardfx.compiler.ir.schedule import Action
 
 
@@ -101,7 +101,7 @@ def _run(
     }
     for place, instruction in enumerate(program.code):
         action = instruction.action
-        if isinstance(instruction, Call):
+        if isinstance(instruction, CallBlock):
             track.compute_seconds += block_seconds[instruction.block]
             track.spend(action, block_seconds[instruction.block])
         elif isinstance(instruction, Start):

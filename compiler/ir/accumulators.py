@@ -47,6 +47,6 @@ def place(whole: Tensor, piece: Tensor, view: Sequence[int], start: int, stop: i
 
 
 @declare("pure")
-def final(total: torch.Tensor) -> torch.Tensor:
+def final_total(total: torch.Tensor) -> torch.Tensor:
     """A value of the last forward that every backward may read. It is a copy, so that no pass moves it."""
     return total.clone()

@@ -62,7 +62,7 @@ class Collective:
 
 
 @dataclass(frozen=True)
-class Cut:
+class SplitSizes:
     """A tensor cut into one piece for each rank of a group.
 
     With the tensor viewed as `view`, (outer, middle, inner), the piece of member `i` is made of the
@@ -77,20 +77,20 @@ class Cut:
         return outer * inner * sum(stop - start for start, stop in self.runs[member])
 
     @functools.cached_property
-    def share(self) -> int:
+    def shard_size(self) -> int:
         """The most indices of the middle dim that a member has."""
         return max(sum(stop - start for start, stop in runs) for runs in self.runs)
 
     @property
     def width(self) -> int:
         """The elements of the largest piece."""
-        return self.view[0] * self.share * self.view[2]
+        return self.view[0] * self.shard_size * self.view[2]
 
     @functools.cached_property
     def chunked(self) -> bool:
         """Whether the middle dim is cut as by `torch.chunk`."""
-        starts = range(0, self.view[1], self.share or 1)
-        chunks = [[(start, min(start + self.share, self.view[1]))] for start in starts]
+        starts = range(0, self.view[1], self.shard_size or 1)
+        chunks = [[(start, min(start + self.shard_size, self.view[1]))] for start in starts]
         filled = [[run for run in runs if run[0] < run[1]] for runs in self.runs]
         return filled == chunks + [[]] * (len(filled) - len(chunks))
 
@@ -103,7 +103,7 @@ class Cut:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class TensorSpec:
     """One tensor's part in an exchange. The operand may have any strides, and may be empty.
 
     | kind           | member `i` is sent     | the result is                                          |
@@ -118,8 +118,8 @@ class Parcel:
 
     shape: Shape  # of the result; for a send, of the operand
     dtype: torch.dtype
-    send: Cut | None = None
-    receive: Cut | None = None
+    send: SplitSizes | None = None
+    receive: SplitSizes | None = None
     donated: bool = False  # nothing else reads the operand's memory, so the runtime may overwrite it
 
     @property
@@ -134,7 +134,7 @@ class Exchange:
     collective: Collective
     rank: int
     group: tuple[int, ...]  # ascending, with `rank` among them; two ranks for a send or a recv
-    parcels: tuple[Parcel, ...]  # of one dtype, except in a gather, a send or a recv
+    tensor_specs: tuple[TensorSpec, ...]  # of one dtype, except in a gather, a send or a recv
     cause: str  # the module, op and source line
 
     @functools.cached_property
@@ -149,9 +149,11 @@ class Exchange:
     def flattened(self) -> list[int]:
         """The parcels that share a flat buffer on NCCL, in a gather or a reduction."""
         small = []
-        for index, parcel in enumerate(self.parcels):
-            cut = parcel.send or parcel.receive
-            piece_bytes = cut.width * parcel.dtype.itemsize if cut else parcel.nbytes / len(self.group)
+        for index, tensor_spec in enumerate(self.tensor_specs):
+            cut = tensor_spec.send or tensor_spec.receive
+            piece_bytes = (
+                cut.width * tensor_spec.dtype.itemsize if cut else tensor_spec.nbytes / len(self.group)
+            )
             if 0 < piece_bytes < FLATTEN_BELOW_BYTES:
                 small.append(index)
         return small if len(small) > 1 else []
@@ -159,14 +161,19 @@ class Exchange:
     @functools.cached_property
     def sent_bytes(self) -> int:
         """What this rank sends under a ring algorithm."""
-        return sum(self._sent_bytes(parcel) for parcel in self.parcels)
+        return sum(self._sent_bytes(tensor_spec) for tensor_spec in self.tensor_specs)
 
-    def _sent_bytes(self, parcel: Parcel) -> int:
+    def _sent_bytes(self, tensor_spec: TensorSpec) -> int:
         count, kind = len(self.group), self.collective.kind
-        if parcel.send is not None:  # every piece but its own
-            return (math.prod(parcel.send.view) - parcel.send.numel(self.member)) * parcel.dtype.itemsize
-        if parcel.receive is not None:  # every piece but that of the next rank in the ring
-            return parcel.nbytes - parcel.receive.numel((self.member + 1) % count) * parcel.dtype.itemsize
+        if tensor_spec.send is not None:  # every piece but its own
+            return (
+                math.prod(tensor_spec.send.view) - tensor_spec.send.numel(self.member)
+            ) * tensor_spec.dtype.itemsize
+        if tensor_spec.receive is not None:  # every piece but that of the next rank in the ring
+            return (
+                tensor_spec.nbytes
+                - tensor_spec.receive.numel((self.member + 1) % count) * tensor_spec.dtype.itemsize
+            )
         if kind == "all_reduce":
-            return 2 * (count - 1) * parcel.nbytes // count
-        return parcel.nbytes if kind == "send" else 0
+            return 2 * (count - 1) * tensor_spec.nbytes // count
+        return tensor_spec.nbytes if kind == "send" else 0

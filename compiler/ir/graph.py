@@ -13,13 +13,13 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.effects import effect_of
-from shardfx.compiler.ir.layout import WHOLE, Layout, Shape
+from shardfx.compiler.ir.layout import REPLICATED, Layout, Shape
 from shardfx.compiler.ir.schedule import Section
 from shardfx.compiler.torch_private import set_arguments
 
 if TYPE_CHECKING:
     from shardfx.compiler.ir.collectives import Collective, Exchange, Role
-    from shardfx.compiler.rules.rule import Assignment
+    from shardfx.compiler.ir.rule import Assignment
 
 Phase = Literal["forward", "backward"]
 _KEY = "shardfx"
@@ -107,7 +107,7 @@ class Info(NamedTuple):
     # When the node runs, if not when its origin did: backward may compute a forward op again.
     moved_to: Phase | None = None
     layer: str = ""  # the repeated module that it belongs to, like `layers.3`
-    layout: Layout = WHOLE
+    layout: Layout = REPLICATED
     assignment: Assignment | None = None  # how an op is split
     stage: int = 0
     microbatch: int | None = None  # under `exact=false`, which copies the model for each

@@ -29,16 +29,16 @@ class Split:
     Index `i` of the dim has the digit `i // stride % size`. The first rank of the group holds the first
     `shares[0]` digits, the next one the following `shares[1]`, and so on. Shares may differ or be 0.
     One that varies from call to call is never 0.
-    Make splits with `deal`, whose results are equal exactly when they give each rank the same indices.
+    Make splits with `normalize_splits`: two results are equal exactly when each rank gets the same indices.
     """
 
     axes: Axes
-    shares: tuple[int, ...]
+    shard_sizes: tuple[int, ...]
     stride: int
     size: int = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "size", sum(self.shares))
+        object.__setattr__(self, "size", sum(self.shard_sizes))
 
     def __hash__(self) -> int:
         return self._hash
@@ -46,7 +46,7 @@ class Split:
     @functools.cached_property
     def _hash(self) -> int:
         """Kept, because there may be a share for each of a million ranks."""
-        return hash((self.axes, self.shares, self.stride))
+        return hash((self.axes, self.shard_sizes, self.stride))
 
     @functools.cached_property
     def extent(self) -> int:
@@ -60,8 +60,8 @@ class Split:
         """Whether both can be factors of one dim."""
         return self.stride % other.extent == 0 or other.stride % self.extent == 0
 
-    def share(self, mesh: Mesh, at: Coordinates) -> int:
-        return self.shares[mesh.index(self.axes, at)]
+    def shard_size(self, mesh: Mesh, at: Coordinates) -> int:
+        return self.shard_sizes[mesh.index(self.axes, at)]
 
     def span(self, mesh: Mesh, at: Coordinates) -> tuple[int, int]:
         """The digits held at `at`, as (start, stop)."""
@@ -70,43 +70,45 @@ class Split:
 
     @functools.cached_property
     def _starts(self) -> tuple[int, ...]:
-        return tuple(itertools.accumulate(self.shares, initial=0))
+        return tuple(itertools.accumulate(self.shard_sizes, initial=0))
 
-    def shares_at(self, mesh: Mesh, axis: str, index: int) -> list[tuple[int, ...]]:
+    def shard_sizes_at(self, mesh: Mesh, axis: str, index: int) -> list[tuple[int, ...]]:
         """The shares of all who are at `index` along one of `axes`."""
         minor = mesh.size(*self.axes[self.axes.index(axis) + 1 :])
-        starts = range(index * minor, len(self.shares), minor * mesh.size(axis))
-        return [self.shares[start : start + minor] for start in starts]
+        starts = range(index * minor, len(self.shard_sizes), minor * mesh.size(axis))
+        return [self.shard_sizes[start : start + minor] for start in starts]
 
     def without_minor_axis(self, mesh: Mesh) -> tuple[Split, ...]:
         """What is left after gathering over the last of `axes`."""
         count = mesh.size(self.axes[-1])
-        merged = [sum(self.shares[start : start + count]) for start in range(0, len(self.shares), count)]
-        return deal(mesh, self.axes[:-1], merged, self.stride)
+        merged = [
+            sum(self.shard_sizes[start : start + count]) for start in range(0, len(self.shard_sizes), count)
+        ]
+        return normalize_splits(mesh, self.axes[:-1], merged, self.stride)
 
 
 @functools.lru_cache(maxsize=1024)
 def _restrided(split: Split, stride: int) -> Split:
-    return Split(split.axes, split.shares, stride)
+    return Split(split.axes, split.shard_sizes, stride)
 
 
-def chunk_shares(size: int, counts: Iterable[int]) -> tuple[int, ...]:
+def chunk_sizes(size: int, counts: Iterable[int]) -> tuple[int, ...]:
     """The pieces of `size` under `torch.chunk`, applied once for each of `counts`."""
-    shares = [size]
+    shard_sizes = [size]
     for count in counts:
-        shares = [piece for share in shares for piece in _chunks(share, count)]
-    return tuple(shares)
+        shard_sizes = [piece for share in shard_sizes for piece in _chunks(share, count)]
+    return tuple(shard_sizes)
 
 
 def _chunks(size: int, count: int) -> Sequence[int]:
     if isinstance(size, Size):
         # Whether the last of `torch.chunk`'s pieces is empty would change back and forth as the size grows.
-        return even_shares(size, count)
+        return even_sizes(size, count)
     step = -(-size // count)
     return [max(0, min(step, size - index * step)) for index in range(count)]
 
 
-def even_shares(size: int, count: int) -> tuple[int, ...]:
+def even_sizes(size: int, count: int) -> tuple[int, ...]:
     """Pieces of `size` that differ by at most 1: those of `torch.tensor_split`, unless the size varies."""
     if isinstance(size, Size):
         if size >= count:
@@ -116,29 +118,33 @@ def even_shares(size: int, count: int) -> tuple[int, ...]:
     return tuple(size // count + (index < size % count) for index in range(count))
 
 
-def deal(mesh: Mesh, axes: Axes, shares: Sequence[int], stride: int = 1) -> tuple[Split, ...]:
-    """The canonical splits that deal out `shares`, major first.
+def normalize_splits(
+    mesh: Mesh, axes: Axes, shard_sizes: Sequence[int], stride: int = 1
+) -> tuple[Split, ...]:
+    """The canonical splits that deal out `shard_sizes`, major first.
 
     Axes of size 1 go, a divisor common to all shares moves into the stride, and axes that deal
     independently of each other become separate factors.
     """
     axes = tuple(axis for axis in axes if mesh.size(axis) > 1)
-    grain = gcd(*shares)
+    grain = gcd(*shard_sizes)
     if not axes or grain == 0:
         return ()
-    shares, stride = tuple(share // grain for share in shares), stride * grain
+    shard_sizes, stride = tuple(share // grain for share in shard_sizes), stride * grain
     for cut in range(1, len(axes)):
-        minor = shares[: mesh.size(*axes[cut:])]
-        if shares == minor * mesh.size(*axes[:cut]):
+        minor = shard_sizes[: mesh.size(*axes[cut:])]
+        if shard_sizes == minor * mesh.size(*axes[:cut]):
             even = (1,) * mesh.size(*axes[:cut])
-            return deal(mesh, axes[:cut], even, stride * sum(minor)) + deal(mesh, axes[cut:], minor, stride)
-    return (Split(axes, shares, stride),)
+            return normalize_splits(mesh, axes[:cut], even, stride * sum(minor)) + normalize_splits(
+                mesh, axes[cut:], minor, stride
+            )
+    return (Split(axes, shard_sizes, stride),)
 
 
 @functools.lru_cache(maxsize=1024)
 def chunk(mesh: Mesh, axes: Axes, size: int) -> tuple[Split, ...]:
     """The splits of a dim that `torch.chunk` cuts once for each axis."""
-    return deal(mesh, axes, chunk_shares(size, map(mesh.size, axes)))
+    return normalize_splits(mesh, axes, chunk_sizes(size, map(mesh.size, axes)))
 
 
 @dataclass(frozen=True)
@@ -146,15 +152,15 @@ class Layout:
     """The split factors of each dim, and the axes over which a reduction is still to be done."""
 
     splits: tuple[tuple[int, Split], ...] = ()  # (dim, split), by dim and then major first
-    pending: Axes = ()
+    partial_axes: Axes = ()
     reduction: Reduction = "sum"
 
     @staticmethod
     def of(
-        splits: Iterable[tuple[int, Split]], pending: Iterable[str] = (), reduction: Reduction = "sum"
+        splits: Iterable[tuple[int, Split]], partial_axes: Iterable[str] = (), reduction: Reduction = "sum"
     ) -> Layout:
         ordered = sorted(splits, key=lambda entry: (entry[0], -entry[1].extent, entry[1].size, entry[1].axes))
-        axes = tuple(sorted(pending))
+        axes = tuple(sorted(partial_axes))
         return Layout(tuple(ordered), axes, reduction if axes else "sum")
 
     @staticmethod
@@ -171,7 +177,7 @@ class Layout:
     @property
     def axes(self) -> Axes:
         """Every axis along which ranks hold different values."""
-        return self.split_axes + self.pending
+        return self.split_axes + self.partial_axes
 
     def of_dim(self, dim: int) -> tuple[Split, ...]:
         return tuple(split for at, split in self.splits if at == dim)
@@ -179,14 +185,14 @@ class Layout:
     def local_shape(self, shape: Shape, mesh: Mesh, at: Coordinates) -> Shape:
         sizes = list(shape)
         for dim, split in self.splits:
-            sizes[dim] = sizes[dim] // split.size * split.share(mesh, at)
+            sizes[dim] = sizes[dim] // split.size * split.shard_size(mesh, at)
         return tuple(sizes)
 
     def largest_numel(self, shape: Shape) -> int:
         """The element count of the largest shard, in the call being compiled."""
         numel: int = math.prod(map(hint, shape))
         for _, split in self.splits:
-            numel = numel // hint(split.size) * max(map(hint, split.shares))
+            numel = numel // hint(split.size) * max(map(hint, split.shard_sizes))
         return numel
 
     def ranges(self, dim: int, size: int, mesh: Mesh, at: Coordinates) -> list[tuple[int, int]]:
@@ -202,10 +208,12 @@ class Layout:
     def text(self, shape: Shape) -> str:
         """As in a spec where one could say it, like `(dp, _)`, else with factors: `(_, 3*12@tp*64)`."""
         dims = ", ".join(_dim_text(self.of_dim(dim), size) for dim, size in enumerate(shape))
-        return f"({dims})" + (f" {self.reduction} over {', '.join(self.pending)}" if self.pending else "")
+        return f"({dims})" + (
+            f" {self.reduction} over {', '.join(self.partial_axes)}" if self.partial_axes else ""
+        )
 
 
-WHOLE = Layout()
+REPLICATED = Layout()
 
 
 def _dim_text(splits: tuple[Split, ...], size: int) -> str:
@@ -219,8 +227,8 @@ def _dim_text(splits: tuple[Split, ...], size: int) -> str:
         if above != split.extent:
             factors.append(str(above // split.extent))
             plain = False
-        most = max(map(hint, split.shares)) * hint(split.stride)
-        plain &= most == -(-hint(above) // len(split.shares)) or len(split.axes) > 1
+        most = max(map(hint, split.shard_sizes)) * hint(split.stride)
+        plain &= most == -(-hint(above) // len(split.shard_sizes)) or len(split.axes) > 1
         factors.append(f"{split.size}@{names(split.axes)}")
         above = split.stride
     if plain:
@@ -241,7 +249,7 @@ def fuse(splits: Iterable[Split]) -> Split | None:
     """Neighbouring factors, major first, as one split over all their axes, if they make one."""
     *majors, fused = splits
     for major in reversed(majors):
-        if major.stride != fused.extent or set(major.shares) != {1}:
+        if major.stride != fused.extent or set(major.shard_sizes) != {1}:
             return None
-        fused = Split(major.axes + fused.axes, fused.shares * major.size, fused.stride)
+        fused = Split(major.axes + fused.axes, fused.shard_sizes * major.size, fused.stride)
     return fused

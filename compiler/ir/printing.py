@@ -13,7 +13,7 @@ from torch import fx
 from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.ir.graph import TensorType, body, info, op_name
-from shardfx.compiler.ir.layout import WHOLE, Layout, Shape, Split
+from shardfx.compiler.ir.layout import REPLICATED, Layout, Shape, Split
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.sizes import at_hints
 
@@ -45,7 +45,7 @@ def value_text(node: fx.Node, local: bool) -> str:
         return f"({', '.join(_type_text(kind) if kind else 'None' for kind in facts.type)})"
     if facts.type is None:
         return ""
-    if facts.layout == WHOLE:
+    if facts.layout == REPLICATED:
         return _type_text(facts.type)
     return f"{_type_text(facts.type)} {_layout_text(facts.layout, facts.type.shape, local)}"
 

@@ -58,7 +58,7 @@ class Instruction:
 
 
 @dataclass(frozen=True, slots=True)
-class Call(Instruction):
+class CallBlock(Instruction):
     block: int
     integers: tuple[HostInt, ...]  # bound with the action's microbatch and the call's sizes
     origins: tuple[Origin, ...]  # of the block's calls, in this layer
@@ -122,7 +122,7 @@ class Program:
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class FusedKernel:
     """A compiled region."""
 
     # Empties its list, so that an input which nothing else holds is freed at its last use in the region.

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import fx
 
-import shardfx.compiler.ops  # noqa: F401  (defines torch.ops.shardfx)
 from shardfx.compiler.ir import bucket_ops, collectives, markers
 from shardfx.compiler.ir.collectives import Collective
+from shardfx.compiler.ir.constraint import CONSTRAIN
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     info,
@@ -89,7 +89,7 @@ def collective_of(node: fx.Node) -> Collective:
 
 
 def is_constraint(node: fx.Node) -> bool:
-    return node.target is torch.ops.shardfx.constrain.default
+    return node.target is CONSTRAIN
 
 
 def only_renames(node: fx.Node) -> bool:
@@ -101,8 +101,8 @@ def memory_bases(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
     """For each node, the node that may have allocated its memory."""
     bases: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
-        shares = node.op == "call_function" and is_view(node)
-        bases[node] = bases[node.all_input_nodes[0]] if shares else node
+        shard_sizes = node.op == "call_function" and is_view(node)
+        bases[node] = bases[node.all_input_nodes[0]] if shard_sizes else node
     return bases
 
 

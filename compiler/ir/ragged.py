@@ -13,34 +13,42 @@ from dataclasses import replace
 
 import torch
 
-from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
+from shardfx.compiler.ir.collectives import Collective, Exchange, SplitSizes, TensorSpec
 from shardfx.compiler.ir.graph import TensorType
 from shardfx.compiler.ir.layout import Shape
 
 
-def expected_parcel(collective: Collective, operand: Shape, result: TensorType, members: int) -> Parcel:
+def expected_tensor_spec(
+    collective: Collective, operand: Shape, result: TensorType, members: int
+) -> TensorSpec:
     """What a plan counts: rows that are dealt out evenly."""
     if collective.kind != "all_to_all":
-        return Parcel(result.shape, result.dtype)
+        return TensorSpec(result.shape, result.dtype)
     sent, received = (
         [(at + 1) * rows // members - at * rows // members for at in range(members)]
         for rows in (operand[0], result.shape[0])
     )
-    return _with_counts(Parcel(result.shape, result.dtype), sent, received)
+    return _with_counts(TensorSpec(result.shape, result.dtype), sent, received)
 
 
 def with_real_rows(
     exchange: Exchange, operands: Sequence[torch.Tensor]
 ) -> tuple[Exchange, tuple[torch.Tensor]]:
     """The exchange of this one call, and its one operand."""
-    (rows, *counts), (parcel,) = operands, exchange.parcels
-    parcel = _with_counts(parcel, *counts[0].tolist()) if counts else replace(parcel, shape=tuple(rows.shape))
-    return replace(exchange, parcels=(parcel,)), (rows,)
+    (rows, *counts), (tensor_spec,) = operands, exchange.tensor_specs
+    tensor_spec = (
+        _with_counts(tensor_spec, *counts[0].tolist())
+        if counts
+        else replace(tensor_spec, shape=tuple(rows.shape))
+    )
+    return replace(exchange, tensor_specs=(tensor_spec,)), (rows,)
 
 
-def _with_counts(parcel: Parcel, sent: Sequence[int], received: Sequence[int]) -> Parcel:
-    def cut(counts: Sequence[int]) -> Cut:
+def _with_counts(tensor_spec: TensorSpec, sent: Sequence[int], received: Sequence[int]) -> TensorSpec:
+    def cut(counts: Sequence[int]) -> SplitSizes:
         runs = itertools.pairwise(itertools.accumulate(counts, initial=0))
-        return Cut((1, sum(counts), math.prod(parcel.shape[1:])), tuple((run,) for run in runs))
+        return SplitSizes((1, sum(counts), math.prod(tensor_spec.shape[1:])), tuple((run,) for run in runs))
 
-    return replace(parcel, shape=(sum(received), *parcel.shape[1:]), send=cut(sent), receive=cut(received))
+    return replace(
+        tensor_spec, shape=(sum(received), *tensor_spec.shape[1:]), send=cut(sent), receive=cut(received)
+    )

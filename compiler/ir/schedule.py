@@ -24,14 +24,14 @@ class Action(NamedTuple):
         return f"{self.kind}{self.stage}.{self.microbatch}" if self.kind in SCHEDULED else self.kind
 
 
-class Post(NamedTuple):
+class PostRecv(NamedTuple):
     """Between two actions: start a recv."""
 
     transfer: int
     microbatch: int
 
 
-class Release(NamedTuple):
+class WaitForSend(NamedTuple):
     """Between two actions: wait for a send, and so let go of its tensors."""
 
     transfer: int
@@ -39,7 +39,7 @@ class Release(NamedTuple):
 
 
 # All that one rank of a pipeline does, in order.
-Order = tuple[Action | Post | Release, ...]
+Order = tuple[Action | PostRecv | WaitForSend, ...]
 
 
 class Section(NamedTuple):

@@ -41,7 +41,7 @@ class HostInt:
 
 
 @dataclass(eq=False)
-class Guards:
+class SizeConstraints:
     """All that one compile has assumed of its symbols."""
 
     conditions: dict[Formula, bool] = field(default_factory=dict)  # each with its outcome
@@ -73,7 +73,7 @@ class Symbol(HostInt):
 
     name: str
     hint: int
-    guards: Guards
+    guards: SizeConstraints
 
     def value(self, bindings: Bindings) -> int:
         return bindings[self.name]
@@ -94,7 +94,7 @@ class Formula(HostInt):
         return self.function(*map(hint, self.args))
 
     @property
-    def guards(self) -> Guards:
+    def guards(self) -> SizeConstraints:
         return next(arg.guards for arg in self.args if isinstance(arg, Size | Formula))
 
     def value(self, bindings: Bindings) -> Any:
@@ -177,7 +177,7 @@ class Size(HostInt):
         self.hint: int = self.of_atoms(operator.attrgetter("hint"))
 
     @property
-    def guards(self) -> Guards:
+    def guards(self) -> SizeConstraints:
         return next(filter(None, self.terms))[0].guards
 
     def of_atoms(self, value: Callable[[Atom], Any]) -> Any:
@@ -343,7 +343,7 @@ def map_sizes(value: _Value, function: Callable[[Any], Any]) -> _Value:
     return found  # type: ignore[no-any-return]
 
 
-def guards_of(value: object) -> Guards | None:
+def guards_of(value: object) -> SizeConstraints | None:
     """Those of the compile that the sizes in `value` belong to, if it has any."""
     found: list[Size | Formula] = []
     map_sizes(value, lambda size: found.append(size) or size)  # type: ignore[func-returns-value]

@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
-from shardfx.compiler.ir.accumulators import final
+from shardfx.compiler.ir.accumulators import final_total
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import body, info, is_getitem, operands, outputs, phase, section
 from shardfx.compiler.ir.inplace import with_strides
@@ -142,7 +142,7 @@ def _sections(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]
             if value.op == "placeholder" or (made := section(value)) is own:
                 continue
             maker = value.all_input_nodes[0] if value.target is with_strides else value
-            later = made.microbatches[0] > own.microbatches[0] and maker.target is not final
+            later = made.microbatches[0] > own.microbatches[0] and maker.target is not final_total
             if made.task > own.task or later:
                 yield node, f"runs in {own}, before {value.name} in {made}"
             if len(own.microbatches) > 1 and made.shift > own.shift and made.task == own.task:
@@ -161,7 +161,9 @@ def _overwrites(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, st
         taken: list[Any] = [] if facts.overwrites is None else [node.args[facts.overwrites]]
         if facts.exchange:
             taken += [
-                it for it, parcel in zip(values, facts.exchange.parcels, strict=False) if parcel.donated
+                it
+                for it, tensor_spec in zip(values, facts.exchange.tensor_specs, strict=False)
+                if tensor_spec.donated
             ]
         for value in taken:
             if bases[value].op == "placeholder":

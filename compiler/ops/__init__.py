@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from shardfx.compiler.ops import attention, constraint, random, routing
+from shardfx.compiler.ops import attention, random, routing
 
 # For Inductor, which can fuse these ops once they are written in ATen's.
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
@@ -14,4 +14,4 @@ DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     routing.EXPERT_ROWS: routing.expert_rows,
 }
 
-__all__ = ["DECOMPOSITIONS", "attention", "constraint", "random"]
+__all__ = ["DECOMPOSITIONS", "attention", "random"]

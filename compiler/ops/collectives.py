@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from shardfx.compiler.errors import CompileError
-from shardfx.compiler.ops.library import define
+from shardfx.compiler.ir.library import define
 
 
 def _needs_ranks(*args: Any) -> NoReturn:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardfx.compiler.ops.library import define
+from shardfx.compiler.ir.library import define
 
 aten = torch.ops.aten
 

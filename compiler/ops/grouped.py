@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from shardfx.compiler.ir.accumulators import accumulate, mm_into
 from shardfx.compiler.ir.effects import declare
-from shardfx.compiler.ops.library import define
+from shardfx.compiler.ir.library import define
 
 _ALIGNMENT_BYTES = 16
 

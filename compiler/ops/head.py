@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardfx.compiler.ops.library import define
+from shardfx.compiler.ir.library import define
 
 # The rows and the classes of a tile. It fits a CPU's cache, or keeps a GPU's matmuls large.
 HOST_TILE, DEVICE_TILE = 1024, 8192

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from shardfx.compiler.errors import warn
-from shardfx.compiler.ops.library import define
+from shardfx.compiler.ir.library import define
 
 
 def _signed(value: int, bits: int) -> int:

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from shardfx.compiler.ops.library import define
+from shardfx.compiler.ir.library import define
 
 
 def _sort_routes(ids: Tensor, experts: int, own: Tensor | None) -> tuple[Tensor, ...]:
@@ -86,12 +86,12 @@ def count_routes(ends: Tensor) -> Tensor:
 
 
 def _sort_arrivals(
-    order: Tensor, ends: Tensor, arriving: Tensor, shares: Sequence[int], expected: int
+    order: Tensor, ends: Tensor, arriving: Tensor, shard_sizes: Sequence[int], expected: int
 ) -> tuple[Tensor, ...]:
     ranks, experts = arriving.shape
     counts = torch.cat([ends, arriving.sum(1, dtype=ends.dtype)]).tolist()  # the one wait for the device
     bounds, received = [0, *counts[: -ranks - 1], order.shape[0]], counts[-ranks:]
-    cuts = [bounds[at] for at in itertools.accumulate(shares, initial=0)]
+    cuts = [bounds[at] for at in itertools.accumulate(shard_sizes, initial=0)]
     sent = [stop - start for start, stop in itertools.pairwise(cuts)]
     ids = torch.arange(experts, device=ends.device).repeat(ranks)
     ids = ids.repeat_interleave(arriving.flatten(), output_size=sum(received))
@@ -100,15 +100,15 @@ def _sort_arrivals(
 
 
 def _arrivals_type(
-    order: Tensor, ends: Tensor, arriving: Tensor, shares: Sequence[int], expected: int
+    order: Tensor, ends: Tensor, arriving: Tensor, shard_sizes: Sequence[int], expected: int
 ) -> tuple[Tensor, ...]:
-    sizes = (torch.empty((2, len(shares)), dtype=torch.int64, device="cpu") for _ in range(2))
+    sizes = (torch.empty((2, len(shard_sizes)), dtype=torch.int64, device="cpu") for _ in range(2))
     return *_sorted_type(order.new_empty(expected), arriving.shape[1], None), *sizes
 
 
 COUNT_ROUTES = define("count_routes(Tensor ends) -> Tensor", count_routes, count_routes)
 # For an all-to-all. `order` and `ends` are of this rank's own routes, `arriving` has the number that each
-# rank sends to each of this one's experts, and `shares` the number of experts on each rank. Gives what
+# rank sends to each of this one's experts, and `shard_sizes` the number of experts on each rank. Gives what
 # `sort_routes` would for the rows that arrive, and on the host, how many rows go to and come from each rank,
 # on the way out and on the way back.
 SORT_ARRIVALS = define(

@@ -10,7 +10,7 @@ from shardfx.compiler.cost.memory import Memory
 from shardfx.compiler.ir.collectives import Kind
 from shardfx.compiler.ir.graph import Origin, Phase
 from shardfx.compiler.ir.mesh import Axes, Mesh
-from shardfx.compiler.ir.program import Call, Program, Start
+from shardfx.compiler.ir.program import CallBlock, Program, Start
 from shardfx.compiler.spec import Spec
 
 
@@ -25,7 +25,7 @@ class Communication:
     params: tuple[str, ...]  # those whose values or gradients it carries
     overlap_flops: int  # computed between its start and its wait
     cause: str  # the module, op and source line
-    cargo: str = field(default="activation", repr=False)  # or "weight", or "gradient"
+    role: str = field(default="activation", repr=False)  # or "weight", or "gradient"
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def communications(program: Program) -> list[Communication]:
     starts: dict[int | None, tuple[Start, int]] = {}
     waited_at: dict[int | None, int] = {}
     for it in program.code:
-        if isinstance(it, Call):
+        if isinstance(it, CallBlock):
             done += block_flops[it.block]
         elif isinstance(it, Start):
             starts[it.results[0]] = it, done

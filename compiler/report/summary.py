@@ -157,7 +157,7 @@ def _cause(collective: Communication) -> str:
     if not collective.params:
         return f"{collective.phase}: {_short(collective.cause)}"
     first, *others = collective.params
-    what = "gradient of " * (collective.cargo == "gradient") + numberless(first)
+    what = "gradient of " * (collective.role == "gradient") + numberless(first)
     return f"{collective.phase}: {what}" + (f" and {len(others)} more" if others else "")
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import info, result_types, shape
+from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the table)
     attention,
     collectives,
@@ -29,7 +30,6 @@ from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the t
 )
 from shardfx.compiler.rules.custom import register_rule
 from shardfx.compiler.rules.pointwise import is_tagged_pointwise, pointwise
-from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.strided import STRIDED_OPS
 from shardfx.compiler.rules.table import EXPANSIONS, RULES, RuleMaker
 from shardfx.compiler.rules.torch_decompositions import decomposed, is_known

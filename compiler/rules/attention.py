@@ -11,11 +11,11 @@ from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.graph import TensorType, argument, shape, tensor_type
 from shardfx.compiler.ir.layout import Split
 from shardfx.compiler.ir.mesh import Axes
+from shardfx.compiler.ir.rule import Local, Name, Rule
 from shardfx.compiler.ir.sizes import Size
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from shardfx.compiler.ops.attention.problem import hide
 from shardfx.compiler.rules.builders import aten, product, relate, shape_of
-from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import rule
 
 
@@ -88,21 +88,21 @@ def ring_rule(node: fx.Node, axes: Axes) -> Rule:
 
 def ring_steps(node: fx.Node, queries: Split, keys: Split) -> int:
     """How many ranks' keys a rank needs. A window reaches only a few ranks back."""
-    count, behind, ahead = len(keys.shares), argument(node, "behind"), argument(node, "ahead")
+    count, behind, ahead = len(keys.shard_sizes), argument(node, "behind"), argument(node, "ahead")
     if behind is None or ahead is None or ahead > 0 or queries != keys:
         return count
     for steps in range(1, count):
-        if all(behind <= (steps - 1) * share * keys.stride for share in keys.shares):
+        if all(behind <= (steps - 1) * share * keys.stride for share in keys.shard_sizes):
             return steps
     return count
 
 
 def ring_block(local: Local, queries: Split, keys: Split, step: int) -> fx.Node:
     """This rank's call for the keys of the rank `step` before it. Splits are runs or stripes."""
-    count, member = len(keys.shares), local.member(keys.axes)
+    count, member = len(keys.shard_sizes), local.member(keys.axes)
     source, gap = (member - step) % count, 1 if keys.extent == shape_of(local.node, "key")[2] else count
     first_query, first_key = (
-        sum(it.shares[:at]) * it.stride for it, at in ((queries, member), (keys, source))
+        sum(it.shard_sizes[:at]) * it.stride for it, at in ((queries, member), (keys, source))
     )
     behind, ahead, held = local.arg("behind"), local.arg("ahead"), shape(local.arg("key"))[2]
     changed = {

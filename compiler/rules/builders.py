@@ -10,7 +10,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import TensorType, argument, argument_names, result_types, shape, tensor_type
 from shardfx.compiler.ir.layout import Shape
-from shardfx.compiler.rules.rule import Factor, Local, Name, Names, Rule
+from shardfx.compiler.ir.rule import Factor, Local, Name, Names, Rule
 
 aten: Any = torch.ops.aten
 

@@ -12,8 +12,8 @@ from torch import Tensor, fx
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.edit import with_hints
 from shardfx.compiler.ir.graph import body, info, operands, tensor_type
+from shardfx.compiler.ir.rule import Places, Rule
 from shardfx.compiler.rules.custom import UserRule
-from shardfx.compiler.rules.rule import Places, Rule
 from shardfx.compiler.rules.table import RULES
 
 _TOLERANCE = 0.02  # of a result's norm
@@ -64,7 +64,7 @@ def _false_factor(node: fx.Node, rule: Rule, device: torch.device) -> str | None
         if not all(map(_agree, _run(node, samples), expected)):
             return None  # the op is random
         for name, size in sizes.items():
-            halves = [
+            partition_forward_backward = [
                 _run(
                     node,
                     [
@@ -74,7 +74,9 @@ def _false_factor(node: fx.Node, rule: Rule, device: torch.device) -> str | None
                 )
                 for span in ((0, size // 2), (size // 2, size - size // 2))
             ]
-            for places, whole, *parts in zip(rule.results, expected, *halves, strict=True):
+            for places, whole, *parts in zip(
+                rule.results, expected, *partition_forward_backward, strict=True
+            ):
                 if isinstance(whole, Tensor):
                     joined = (
                         torch.cat(parts, places[name].dim)

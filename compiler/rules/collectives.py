@@ -5,9 +5,9 @@ from __future__ import annotations
 from torch import fx
 
 from shardfx.compiler.ir.graph import shape
+from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.ops.collectives import ALL_GATHER, ALL_REDUCE
 from shardfx.compiler.rules.builders import alike, dims
-from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.table import rule
 
 

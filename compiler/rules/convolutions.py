@@ -10,6 +10,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import argument, argument_names, shape
 from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.rule import Local, Name, Rule
 from shardfx.compiler.rules.builders import (
     alike,
     aten,
@@ -21,7 +22,6 @@ from shardfx.compiler.rules.builders import (
     result_type,
     shape_of,
 )
-from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch import fx
 
+from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.ops.ctc import CTC
-from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.table import rule
 
 

@@ -11,7 +11,7 @@ from torch import fx
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import argument, info, operands
-from shardfx.compiler.rules.rule import Rule
+from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.rules.table import RULES
 from shardfx.compiler.torch_private import overloads_of, tensor_arguments
 

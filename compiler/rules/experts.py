@@ -10,10 +10,10 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import argument, is_getitem, shape, tensor_type
+from shardfx.compiler.ir.rule import Local, Name, Rule
 from shardfx.compiler.ops.grouped import GROUPED_MM, GROUPED_OUTER
 from shardfx.compiler.ops.routing import COMBINE, DISPATCH, EXPERT_ROWS, EXPERT_SUMS, SORT_ROUTES
 from shardfx.compiler.rules.builders import dims, product, relate
-from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import rule
 
 ROW, EXPERT = "row", "expert"

@@ -9,8 +9,8 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import argument, shape, tensor_type
+from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.rules.builders import aten, by_name, dims, relate, resized
-from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 # What each op that borrows a tensor's shape or dtype fills its result with, unless an argument says.
@@ -50,7 +50,7 @@ def filled(node: fx.Node) -> Rule:
     aten.tril_indices.default,
     aten.triu_indices.default,
 )
-def computed_whole(node: fx.Node) -> Rule:
+def computed_replicated(node: fx.Node) -> Rule:
     return relate(node, {})
 
 

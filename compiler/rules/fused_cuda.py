@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from torch import fx
 
+from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.rules.builders import alike, aten, compacting
 from shardfx.compiler.rules.norms import layer_norm
-from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.table import expansion, rule
 from shardfx.compiler.torch_private import decomposition
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from torch import fx
 
 from shardfx.compiler.ir.graph import shape
+from shardfx.compiler.ir.rule import Local, Name, Rule
 from shardfx.compiler.ops.head import HEAD, HEAD_BACKWARD
 from shardfx.compiler.rules.builders import relate, shape_of
 from shardfx.compiler.rules.local_index import slots
-from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import rule
 
 _ROWS: list[Name] = ["row", None]

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import TensorType, shape
-from shardfx.compiler.rules.rule import Local
+from shardfx.compiler.ir.rule import Local
 
 
 def find_slots(

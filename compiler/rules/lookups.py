@@ -10,10 +10,10 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import argument, shape, tensor_type
 from shardfx.compiler.ir.layout import Reduction
+from shardfx.compiler.ir.rule import Local, Name, Rule
 from shardfx.compiler.rules.builders import aten, dim_of, dims, relate, shape_of
 from shardfx.compiler.rules.factories import is_count
 from shardfx.compiler.rules.local_index import slots
-from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import rule
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import argument, shape
+from shardfx.compiler.ir.rule import Local, Name, Rule
 from shardfx.compiler.rules.builders import alike, aten, by_name, contiguous, dims, relate, shape_of, widened
 from shardfx.compiler.rules.local_index import slots
-from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 _NONE, _MEAN, _SUM = range(3)

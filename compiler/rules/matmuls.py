@@ -10,8 +10,8 @@ from torch import fx
 
 from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.graph import argument, argument_names
+from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.rules.builders import aten, compacting, dims, relate, shape_of
-from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import argument, argument_names, result_types
+from shardfx.compiler.ir.rule import Local, Name, Rule
 from shardfx.compiler.rules.builders import (
     alike,
     aten,
@@ -21,7 +22,6 @@ from shardfx.compiler.rules.builders import (
     shape_of,
     widened,
 )
-from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
 from shardfx.compiler.torch_private import decomposition
 

@@ -9,9 +9,9 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import argument, result_types, tensor_type
+from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.rules.builders import alike, aten, dims, is_lossless, result_type
 from shardfx.compiler.rules.factories import is_zeros
-from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 _LINEAR: dict[Any, tuple[str, ...]] = {

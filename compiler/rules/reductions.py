@@ -12,6 +12,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import argument, argument_names, result_types, tensor_type
 from shardfx.compiler.ir.layout import Reduction
+from shardfx.compiler.ir.rule import Name, Rule
 from shardfx.compiler.rules.builders import (
     alike,
     aten,
@@ -22,7 +23,6 @@ from shardfx.compiler.rules.builders import (
     shape_of,
     widened,
 )
-from shardfx.compiler.rules.rule import Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 Dims = int | Sequence[int] | None
@@ -154,7 +154,7 @@ def _mean(
     return (total / _count(x, dim)).to(x.dtype)
 
 
-def _spread(
+def _propagate_all(
     x: torch.Tensor,
     dim: Dims = None,
     *,
@@ -175,10 +175,10 @@ def _spread(
     return (spread, mean.reshape(spread.shape).to(x.dtype)) if with_mean else spread
 
 
-expansion(aten.var.correction)(functools.partial(_spread, root=False, with_mean=False))
-expansion(aten.std.correction)(functools.partial(_spread, root=True, with_mean=False))
-expansion(aten.var_mean.correction)(functools.partial(_spread, root=False, with_mean=True))
-expansion(aten.std_mean.correction)(functools.partial(_spread, root=True, with_mean=True))
+expansion(aten.var.correction)(functools.partial(_propagate_all, root=False, with_mean=False))
+expansion(aten.std.correction)(functools.partial(_propagate_all, root=True, with_mean=False))
+expansion(aten.var_mean.correction)(functools.partial(_propagate_all, root=False, with_mean=True))
+expansion(aten.std_mean.correction)(functools.partial(_propagate_all, root=True, with_mean=True))
 
 
 @expansion(aten.linalg_vector_norm.default)

@@ -14,11 +14,11 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir.graph import argument, argument_names, shape, tensor_type
+from shardfx.compiler.ir.rule import Local, Name, Rule
 from shardfx.compiler.rules.builders import aten, dim_of, dims, relate, shape_of
 from shardfx.compiler.rules.factories import is_zeros
 from shardfx.compiler.rules.local_index import slots
 from shardfx.compiler.rules.lookups import Indexing
-from shardfx.compiler.rules.rule import Local, Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)

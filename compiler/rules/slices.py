@@ -14,9 +14,9 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import argument, operands, result_types, shape
 from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.rule import Factor, Local, Name, Rule
 from shardfx.compiler.ir.sizes import gcd, slice_bounds
 from shardfx.compiler.rules.builders import alike, aten, dim_of, dims, relate, resized, shape_of
-from shardfx.compiler.rules.rule import Factor, Local, Name, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 

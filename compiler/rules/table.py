@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import fx
 
-from shardfx.compiler.rules.rule import Rule
+from shardfx.compiler.ir.rule import Rule
 
 RuleMaker = Callable[[fx.Node], Rule | None]
 _Maker = TypeVar("_Maker", bound=RuleMaker)

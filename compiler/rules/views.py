@@ -10,6 +10,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import argument, shape
 from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.rule import Local, Place, Rule
 from shardfx.compiler.ir.sizes import gcd, lcm
 from shardfx.compiler.rules.builders import (
     alike,
@@ -22,7 +23,6 @@ from shardfx.compiler.rules.builders import (
     resized,
     shape_of,
 )
-from shardfx.compiler.rules.rule import Local, Place, Rule
 from shardfx.compiler.rules.table import expansion, rule
 
 

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import info
-from shardfx.compiler.ir.schedule import Action, Post
-from shardfx.passes.pipeline.plan_itinerary import Itinerary
+from shardfx.compiler.ir.schedule import Action, PostRecv
+from shardfx.passes.pipeline.plan_pipeline import PipelinePlan
 
 
 class Event(NamedTuple):
@@ -29,14 +29,14 @@ class Event(NamedTuple):
     text: str
 
 
-def events_of(itinerary: Itinerary, rank: int) -> list[Event]:
+def events_of(pipeline_plan: PipelinePlan, rank: int) -> list[Event]:
     """The events of one pipeline rank. All ranks at that coordinate do the same, so it speaks for them."""
     turns: Counter[Hashable] = Counter()
     events = []
-    for entry in itinerary.orders[rank]:
-        sends = itinerary.sends(entry) if isinstance(entry, Action) else []
-        for number in [entry.transfer] if isinstance(entry, Post) else sends:
-            transfer = itinerary.transfers[number]
+    for entry in pipeline_plan.orders[rank]:
+        sends = pipeline_plan.sends(entry) if isinstance(entry, Action) else []
+        for number in [entry.transfer] if isinstance(entry, PostRecv) else sends:
+            transfer = pipeline_plan.transfers[number]
             link = transfer.sender, transfer.reader
             text = f"send to rank {transfer.reader}" if sends else f"recv from rank {transfer.sender}"
             text += f" of {info(transfer.values[-1]).origin}"

@@ -24,7 +24,7 @@ class Read(NamedTuple):
     rows: fx.Node
 
 
-class Write(NamedTuple):
+class RowWrite(NamedTuple):
     """`base[rows] = values`, or `+=`"""
 
     base: fx.Node
@@ -82,7 +82,7 @@ def read_of(node: fx.Node) -> Read | None:
     return index and Read(source, uncast(index))
 
 
-def write_of(node: fx.Node) -> Write | None:
+def write_of(node: fx.Node) -> RowWrite | None:
     if node.target is aten.index_put.default:
         index, values, adds = _only_index(node), argument(node, "values"), argument(node, "accumulate")
     elif node.target in (aten.index_copy.default, aten.index_add.default) and _along_rows(node):
@@ -96,7 +96,7 @@ def write_of(node: fx.Node) -> Write | None:
         return None
     if index is None or shape(values) != (*shape(index), *shape(node)[1:]):
         return None
-    return Write(argument(node, "self"), uncast(index), values, adds)
+    return RowWrite(argument(node, "self"), uncast(index), values, adds)
 
 
 def divisor_of(node: fx.Node) -> int | None:

@@ -16,7 +16,7 @@ from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.ir.queries import parameter_under
 from shardfx.compiler.ops.grouped import GROUPED_MM
 from shardfx.compiler.ops.routing import EXPERT_ROWS
-from shardfx.passes.experts.regions import find_regions
+from shardfx.passes.sharding.expert_regions import find_regions
 
 
 def split_experts(graph: fx.Graph, storage: Mapping[str, Storage], data_axes: Axes) -> list[str]:

@@ -19,7 +19,7 @@ from shardfx.compiler.ops.grouped import GROUPED_MM, GROUPED_OUTER
 from shardfx.compiler.rules import rule_for
 from shardfx.compiler.rules.factories import is_count, is_zeros
 from shardfx.passes.experts import patterns
-from shardfx.passes.experts.patterns import Read, Write
+from shardfx.passes.experts.patterns import Read, RowWrite
 
 aten = torch.ops.aten
 # Another rule that adapts its call to a shard may do so by the rows' positions.
@@ -155,7 +155,7 @@ class _Proof:
             return False
         return True
 
-    def _take_write(self, node: fx.Node, write: Write) -> bool:
+    def _take_write(self, node: fx.Node, write: RowWrite) -> bool:
         base, index, values, adds = write
         k = self._orders.get(index, 0)
         replaces = is_zeros(base) if adds else True

@@ -32,16 +32,16 @@ from shardfx.compiler.ir.graph import (
     tensor_type,
     update,
 )
-from shardfx.compiler.ir.layout import WHOLE, Layout, Split, chunk
+from shardfx.compiler.ir.layout import REPLICATED, Layout, Split, chunk
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.queries import collective_of
+from shardfx.compiler.ir.rule import Assignment, Local, Rule
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.ops.grouped import GROUPED_MM, GROUPED_OUTER
 from shardfx.compiler.ops.routing import COMBINE, COUNT_ROUTES, DISPATCH, SORT_ARRIVALS, SORT_ROUTES
 from shardfx.compiler.rules.builders import aten
 from shardfx.compiler.rules.experts import EXPERT, ROW
-from shardfx.compiler.rules.rule import Assignment, Local, Rule
-from shardfx.passes.experts.regions import Region, find_regions
+from shardfx.passes.sharding.expert_regions import ExpertRegion, find_regions
 from shardfx.passes.sharding.lower_reshards import Lowering, lower_reshard
 
 # Their second argument is the shape of their result.
@@ -116,7 +116,7 @@ def _state(node: fx.Node, outs: Sequence[Layout], local: Callable[[Local], fx.No
 
 
 class _Sender:
-    def __init__(self, region: Region, mesh: Mesh, tokens: list[Split], experts: list[Split]) -> None:
+    def __init__(self, region: ExpertRegion, mesh: Mesh, tokens: list[Split], experts: list[Split]) -> None:
         self._region, self._mesh, self._tokens, self._experts = region, mesh, tokens, experts
         self._expert_axes = mesh.ordered(_axes(experts))
         self._token_axes = mesh.ordered([*_axes(tokens), *self._expert_axes])
@@ -145,7 +145,7 @@ class _Sender:
         rows = self._shards * self._expected
         splits = [(0, split) for split in chunk(self._mesh, self._token_axes, rows)]
         splits += [entry for entry in layout.splits if entry[0]]
-        return TensorType((rows, *kind.shape[1:]), kind.dtype), Layout.of(splits, layout.pending)
+        return TensorType((rows, *kind.shape[1:]), kind.dtype), Layout.of(splits, layout.partial_axes)
 
     def _add(self, near: fx.Node, kind: Any, target: Any, *args: Any, **facts: Any) -> fx.Node:
         return call(near.graph, target, args, info(near).beside(kind, **facts))
@@ -155,7 +155,7 @@ class _Sender:
         routes, own = Layout.of((0, it) for it in self._tokens), Layout.of((0, it) for it in self._experts)
         kinds = result_types(sort)
         order, ends = (self._add(sort, kinds[at], operator.getitem, sort, at) for at in (0, 3))
-        _state(sort, [routes] * 3 + [WHOLE])
+        _state(sort, [routes] * 3 + [REPLICATED])
         # Each shard of the tokens has a row of counts, so a reshard gives each rank its experts' columns.
         table = TensorType((self._shards, experts), torch.int32)
         by_shard = Layout.chunked(mesh, [self._token_axes], table.shape)
@@ -166,11 +166,11 @@ class _Sender:
             self._add(sort, table, markers.reshard, counts, layout=by_expert), Lowering(mesh)
         )
         members = mesh.members(self._expert_axes, {})
-        shares = [own.local_shape((experts,), mesh, member)[0] for member in members]
-        rows = [self._ragged(kind, WHOLE) for kind in kinds[:3] if kind]
-        sizes = TensorType((2, len(shares)), torch.int64), WHOLE
+        shard_sizes = [own.local_shape((experts,), mesh, member)[0] for member in members]
+        rows = [self._ragged(kind, REPLICATED) for kind in kinds[:3] if kind]
+        sizes = TensorType((2, len(shard_sizes)), torch.int64), REPLICATED
         kinds, layouts = zip(*rows, (kinds[3], own), sizes, sizes, strict=True)
-        args = order, ends, arriving, shares, self._expected
+        args = order, ends, arriving, shard_sizes, self._expected
         made = self._add(sort, kinds, SORT_ARRIVALS, *args, ragged=True)
         self._arrivals[sort] = [self._add(sort, None, operator.getitem, made, at) for at in range(len(kinds))]
         _state(made, layouts)

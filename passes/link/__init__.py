@@ -13,7 +13,7 @@ from typing import NamedTuple
 from torch import fx
 
 from shardfx.compiler.ir.graph import outputs, placeholders
-from shardfx.compiler.ir.program import Call, Instruction, Start, Wait
+from shardfx.compiler.ir.program import CallBlock, Instruction, Start, Wait
 from shardfx.compiler.ir.schedule import SCHEDULED, Action, Order
 from shardfx.passes.link.blocks import Cutter, Template
 
@@ -58,7 +58,9 @@ def link(graph: fx.Graph, order: Order) -> Linked:
         needed.update(frees)
         if template.exchange is None:
             own = Action(template.section.kind, template.section.stage, microbatch)
-            code.append(Call(own, operands, kept, frees, template.block, template.integers, template.origins))
+            code.append(
+                CallBlock(own, operands, kept, frees, template.block, template.integers, template.origins)
+            )
         elif template.waits:
             code.append(Wait(action, operands, kept, frees, template.exchange))
         else:

@@ -65,7 +65,7 @@ def _wait(node: fx.Node) -> Template:
     (start,) = node.all_input_nodes
     exchange, picks = info(start).exchange, {user.args[1]: user for user in node.users}
     assert exchange
-    results = tuple(map(picks.get, range(len(exchange.parcels) * (exchange.collective.kind != "send"))))
+    results = tuple(map(picks.get, range(len(exchange.tensor_specs) * (exchange.collective.kind != "send"))))
     return Template(section(node), (start,), results, exchange=exchange, waits=True)
 
 

@@ -19,16 +19,20 @@ from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.graph import call, info, section, set_info, tensor_type
 from shardfx.compiler.ir.queries import parameter_behind
 from shardfx.compiler.ir.schedule import SCHEDULED, Section
-from shardfx.passes.pipeline.plan_itinerary import Itinerary, Work
+from shardfx.passes.pipeline.plan_pipeline import PipelinePlan, StageAction
 
 
-def follow_schedule(itinerary: Itinerary, rank: int, axis: str) -> fx.Graph:
-    writer, tasks, runs = _Writer(itinerary, rank, axis), itinerary.tasks(rank), itinerary.repeats.runs
-    parts = [(tasks[0], itinerary.once("weights"))]
+def follow_schedule(pipeline_plan: PipelinePlan, rank: int, axis: str) -> fx.Graph:
+    writer, tasks, runs = (
+        _Writer(pipeline_plan, rank, axis),
+        pipeline_plan.tasks(rank),
+        pipeline_plan.frequencies.runs,
+    )
+    parts = [(tasks[0], pipeline_plan.once("weights"))]
     if len(tasks) > 1:
         parts += [(task, run) for run, task in itertools.product(runs, tasks[1:-1])]
-        parts += [(tasks[-1], itinerary.once("results"))]
-    if itinerary.repeats.hands_over:  # every run's forward must come before any backward
+        parts += [(tasks[-1], pipeline_plan.once("results"))]
+    if pipeline_plan.frequencies.hands_over:  # every run's forward must come before any backward
         parts.sort(key=lambda part: part[0][0][0] not in ("weights", "F"))
     for number, (task, run) in enumerate(parts):
         for work in task:
@@ -38,19 +42,19 @@ def follow_schedule(itinerary: Itinerary, rank: int, axis: str) -> fx.Graph:
 
 
 class _Writer:
-    def __init__(self, itinerary: Itinerary, rank: int, axis: str) -> None:
+    def __init__(self, pipeline_plan: PipelinePlan, rank: int, axis: str) -> None:
         self.graph = fx.Graph()
         self.emits: list[fx.Node] = []
-        self._itinerary, self._rank, self._axis = itinerary, rank, axis
+        self._pipeline_plan, self._rank, self._axis = pipeline_plan, rank, axis
         self._values: dict[fx.Node, fx.Node] = {}  # the latest copy of each node
         self._of_run: dict[range, dict[fx.Node, fx.Node]] = defaultdict(dict)  # its forward's copies
         self._sends: list[fx.Node] = []
 
-    def write(self, work: Work, when: Section) -> None:
+    def write(self, work: StageAction, when: Section) -> None:
         """Add the nodes of `work` for the run of microbatches that `when` has."""
-        itinerary, key = self._itinerary, (work, when.microbatches)
+        pipeline_plan, key = self._pipeline_plan, (work, when.microbatches)
         self._values.update(self._of_run[when.microbatches])
-        due = {value: it for it in itinerary.awaited[key] for value in itinerary.transfers[it].values}
+        due = {value: it for it in pipeline_plan.awaited[key] for value in pipeline_plan.transfers[it].values}
         if work[0] == "results":  # outputs come last, after all that they wait for
             self._receive(list(due), when, due)
             for send in self._sends:
@@ -58,15 +62,15 @@ class _Writer:
                     type=(), section=when._replace(microbatches=section(send).microbatches)
                 )
                 call(self.graph, collectives.wait, (send,), facts)
-        for node, microbatches in itinerary.nodes[key]:
+        for node, microbatches in pipeline_plan.nodes[key]:
             self._receive(node.all_input_nodes if due else [], when, due)
             self._values[node] = self._copy(node, when._replace(microbatches=microbatches))
         self._receive(list(due), when, due)  # for later runs
-        for number in itinerary.sent[key]:
-            values = [self._values[value] for value in itinerary.transfers[number].values]
+        for number in pipeline_plan.sent[key]:
+            values = [self._values[value] for value in pipeline_plan.transfers[number].values]
             self._sends.append(self._start(number, values, when))
-        if work[0] == "F" and itinerary.repeats.hands_over:
-            every = itinerary.repeats.every
+        if work[0] == "F" and pipeline_plan.frequencies.hands_over:
+            every = pipeline_plan.frequencies.every
             self._of_run[when.microbatches] = {node: it for node, it in self._values.items() if node in every}
 
     def _copy(self, node: fx.Node, when: Section) -> fx.Node:
@@ -82,7 +86,7 @@ class _Writer:
         return copy
 
     def _start(self, number: int, values: list[fx.Node], when: Section) -> fx.Node:
-        transfer = self._itinerary.transfers[number]
+        transfer = self._pipeline_plan.transfers[number]
         sends = transfer.sender == self._rank
         collective = Collective(
             "send" if sends else "recv",
@@ -98,7 +102,7 @@ class _Writer:
     def _receive(self, wanted: list[fx.Node], when: Section, due: dict[fx.Node, int]) -> None:
         """Wait for those of `wanted` that are due, and take all that comes with them out of `due`."""
         for number in dict.fromkeys(due[value] for value in wanted if value in due):
-            recv, values = self._start(number, [], when), self._itinerary.transfers[number].values
+            recv, values = self._start(number, [], when), self._pipeline_plan.transfers[number].values
             own = section(recv) if when.kind in SCHEDULED else when
             facts = info(recv).but(type=tuple(map(tensor_type, values)), section=own)
             wait = call(self.graph, collectives.wait, (recv,), facts)

@@ -1,7 +1,7 @@
 """Let each microbatch's backward read what forward has made of all microbatches, where the schedule allows.
 
 Needs a lowered graph. A balance loss needs this, since each token's gradient depends on the counts of all
-tokens. `plan_repeats` refuses any such read that is left.
+tokens. `plan_frequencies` refuses any such read that is left.
 
     backward(collect(counts))   =>   backward(final(collect(counts)))
 """
@@ -11,10 +11,10 @@ from __future__ import annotations
 from torch import fx
 
 from shardfx.compiler.ir import markers
-from shardfx.compiler.ir.accumulators import final
+from shardfx.compiler.ir.accumulators import final_total
 from shardfx.compiler.ir.edit import ancestors, descendants
 from shardfx.compiler.ir.graph import body, call, info, phase, tensor_type
-from shardfx.passes.pipeline.plan_repeats import is_in_time
+from shardfx.passes.pipeline.plan_frequencies import is_per_microbatch
 from shardfx.passes.pipeline.plan_schedule import Schedule
 
 
@@ -27,11 +27,13 @@ def hand_over_totals(graph: fx.Graph, schedule: Schedule) -> None:
 
     collects = graph.find_nodes(op="call_function", target=markers.collect)
     totals = descendants(collects, lambda node: node.op == "call_function" and not is_backward(node))
-    needed = ancestors(filter(is_in_time, body(graph)), is_backward)
+    needed = ancestors(filter(is_per_microbatch, body(graph)), is_backward)
     for total in sorted(totals):
         facts = info(total)
         if readers := [user for user in total.users if user in needed and info(user).stage == facts.stage]:
             with graph.inserting_after(total):
-                copy = call(graph, final, (total,), facts.beside(tensor_type(total), layout=facts.layout))
+                copy = call(
+                    graph, final_total, (total,), facts.beside(tensor_type(total), layout=facts.layout)
+                )
             for reader in readers:
                 reader.replace_input_with(total, copy)

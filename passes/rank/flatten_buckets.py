@@ -18,7 +18,7 @@ from torch import fx
 
 from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.accumulators import accumulate, mm_into
-from shardfx.compiler.ir.collectives import Exchange, Parcel
+from shardfx.compiler.ir.collectives import Exchange, TensorSpec
 from shardfx.compiler.ir.graph import TensorType, call, info, operands, section, shape, tensor_type, update
 from shardfx.compiler.ir.queries import is_cast
 from shardfx.compiler.ops.grouped import outer_into
@@ -35,13 +35,16 @@ def flatten_buckets(graph: fx.Graph, device: torch.device, same_ops: bool) -> No
         planned = info(start).exchange
         assert planned
         collective = planned.collective
-        if (collective.kind, collective.role) == ("all_reduce", "gradient") and len(planned.parcels) > 1:
+        if (collective.kind, collective.role) == ("all_reduce", "gradient") and len(planned.tensor_specs) > 1:
             _flatten(start, planned, device, same_ops)
 
 
 def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: bool) -> None:
-    graph, offsets = start.graph, bucket_offsets(planned.parcels)
-    kind = TensorType((sum(math.prod(parcel.shape) for parcel in planned.parcels),), planned.parcels[0].dtype)
+    graph, offsets = start.graph, bucket_offsets(planned.tensor_specs)
+    kind = TensorType(
+        (sum(math.prod(tensor_spec.shape) for tensor_spec in planned.tensor_specs),),
+        planned.tensor_specs[0].dtype,
+    )
     # Without `same_ops` nothing overwrites, so a slot would only be read.
     products = {
         product: offset
@@ -68,7 +71,7 @@ def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: 
             graph, bucket_ops.fill, (bucket, list(map(_uncast, values)), offsets), info(start).beside(kind)
         )
     start.args = (filled,)
-    update(start, exchange=replace(planned, parcels=(Parcel(kind.shape, kind.dtype),)))
+    update(start, exchange=replace(planned, tensor_specs=(TensorSpec(kind.shape, kind.dtype),)))
     for value in dict.fromkeys(values):
         if not value.users:
             graph.erase_node(value)
@@ -84,11 +87,13 @@ def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: 
         graph.erase_node(result)
 
 
-def bucket_offsets(parcels: tuple[Parcel, ...]) -> list[int]:
+def bucket_offsets(tensor_specs: tuple[TensorSpec, ...]) -> list[int]:
     """Odd sizes go last, so that the others are aligned for vector loads without any padding to send."""
-    offsets, end = [0] * len(parcels), 0
-    for index in sorted(range(len(parcels)), key=lambda at: -math.gcd(parcels[at].nbytes, _ALIGNMENT_BYTES)):
-        offsets[index], end = end, end + math.prod(parcels[index].shape)
+    offsets, end = [0] * len(tensor_specs), 0
+    for index in sorted(
+        range(len(tensor_specs)), key=lambda at: -math.gcd(tensor_specs[at].nbytes, _ALIGNMENT_BYTES)
+    ):
+        offsets[index], end = end, end + math.prod(tensor_specs[index].shape)
     return offsets
 
 

@@ -20,7 +20,7 @@ from torch import fx
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir import bucket_ops, collectives
-from shardfx.compiler.ir.accumulators import final
+from shardfx.compiler.ir.accumulators import final_total
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     TensorType,
@@ -37,7 +37,7 @@ from shardfx.compiler.ir.graph import (
     tensor_type,
 )
 from shardfx.compiler.ir.inplace import with_strides
-from shardfx.compiler.ir.program import HOST_KEY, Kernel
+from shardfx.compiler.ir.program import HOST_KEY, FusedKernel
 from shardfx.compiler.ir.queries import block_place, varies_by_microbatch
 from shardfx.compiler.ir.regions import Region
 from shardfx.compiler.ir.schedule import PerMicrobatch
@@ -65,7 +65,7 @@ class _Fuser:
         self._graph = fx.Graph()
         self._made: dict[fx.Node, fx.Node] = {}
         self._fakes: dict[fx.Node, Any] = {}
-        self._kernels: dict[Hashable, Kernel] = {}
+        self._kernels: dict[Hashable, FusedKernel] = {}
 
     def run(self, graph: fx.Graph) -> fx.Graph:
         for node in placeholders(graph):
@@ -155,7 +155,7 @@ class _Fuser:
             self._made[node] = call(self._graph, operator.getitem, (fused, index), facts)
             self._fakes[node] = self._empty(kind)
 
-    def _compile(self, region: Region, kinds: Sequence[TensorType], sizes: Sequence[int]) -> Kernel:
+    def _compile(self, region: Region, kinds: Sequence[TensorType], sizes: Sequence[int]) -> FusedKernel:
         """The kernel takes the tensors, and then the `sizes` that all others in the region are made of."""
 
         def run(*inputs: Any) -> list[torch.Tensor]:
@@ -178,7 +178,7 @@ class _Fuser:
                 f"Inductor could not compile the ops from {first} to {last}: {error}\n"
                 'It needs a C++ compiler for the CPU, and Triton for a GPU. backend="eager" needs neither.'
             ) from error
-        return Kernel(consume, tuple(map(self._type, results)))
+        return FusedKernel(consume, tuple(map(self._type, results)))
 
     def _fake(self, node: fx.Node) -> Any:
         if node.target is collectives.start:
@@ -216,7 +216,7 @@ def _accumulates(node: fx.Node) -> bool:
 
 def _stays_out(node: fx.Node) -> bool:
     takes_float = any(isinstance(it, Formula) for it in (*node.args, *node.kwargs.values()))
-    is_total = effect_of(node.target) == "mutates" or node.target is final
+    is_total = effect_of(node.target) == "mutates" or node.target is final_total
     return is_total or varies_by_microbatch(node) or takes_float
 
 

@@ -18,7 +18,7 @@ from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.accumulators import accumulate, place
-from shardfx.compiler.ir.collectives import Collective, Exchange, Parcel
+from shardfx.compiler.ir.collectives import Collective, Exchange, TensorSpec
 from shardfx.compiler.ir.graph import (
     Info,
     TensorType,
@@ -40,9 +40,9 @@ from shardfx.compiler.ir.inplace import with_strides
 from shardfx.compiler.ir.layout import Layout, Reduction, Shape
 from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Coordinates, Mesh
 from shardfx.compiler.ir.queries import collective_of
-from shardfx.compiler.ir.ragged import expected_parcel
+from shardfx.compiler.ir.ragged import expected_tensor_spec
+from shardfx.compiler.ir.rule import Assignment
 from shardfx.compiler.ir.schedule import PerMicrobatch
-from shardfx.compiler.rules.rule import Assignment
 from shardfx.passes.rank.plan_exchange import Division, GroupView
 
 aten = torch.ops.aten
@@ -61,7 +61,7 @@ def skips_ops(graph: fx.Graph) -> bool:
     """
     assignments = filter(None, (info(node).assignment for node in body(graph)))
     return any(
-        0 in factor_split.split.shares
+        0 in factor_split.split.shard_sizes
         for assignment in assignments
         for factor_split in assignment.factor_splits
     )
@@ -138,11 +138,12 @@ class _Localizer:
         )
         several = isinstance(self.facts.type, tuple)
         if any(
-            factor_split.split.share(self.mesh, self.at) == 0 for factor_split in assignment.factor_splits
+            factor_split.split.shard_size(self.mesh, self.at) == 0
+            for factor_split in assignment.factor_splits
         ):
             # Every result is empty, or is this rank's term of a reduction. Many kernels reject such calls.
             return None if several or not types[0] else self._nothing(types[0], assignment.rule.reduction)
-        site = _Site(self, node, assignment, types if several else types[0])
+        site = _LocalOp(self, node, assignment, types if several else types[0])
         if assignment.rule.local:
             return assignment.rule.local(site)
         return site.same() if assignment.has_rule else site.as_traced()
@@ -177,7 +178,7 @@ class _Localizer:
             whole = self.add(kind, aten.empty.memory_format, (list(kind.shape),), options)
             update(whole, section=section(node)._replace(microbatches=self.microbatches[:1]))
         before = info(piece).layout
-        if before.pending != self.facts.layout.pending:
+        if before.partial_axes != self.facts.layout.partial_axes:
             (started,) = self.varying(time, lambda at: [at[MICROBATCH] > 0])
             return self.add(kind, accumulate, (whole, self.values[piece], before.reduction, started))
         _, cut = GroupView(self.mesh, self.at, time).cuts(
@@ -200,24 +201,26 @@ class _Localizer:
             peer = self.mesh.rank({**self.at, MICROBATCH: 0, collective.axes[0]: collective.peer})
             group = tuple(sorted((self.rank, peer)))
             kinds = [self._own_type(value) for value in operands(node) or results]
-            parcels = [Parcel(kind.shape, kind.dtype) for kind in kinds]
+            tensor_specs = [TensorSpec(kind.shape, kind.dtype) for kind in kinds]
         elif collective.ragged:
             group, rows = self.mesh.group(collective.axes, self.rank), self._own_type(operands(node)[0])
-            parcels = [expected_parcel(collective, rows.shape, self._own_type(results[0]), len(group))]
+            tensor_specs = [
+                expected_tensor_spec(collective, rows.shape, self._own_type(results[0]), len(group))
+            ]
         else:
             group, group_view = (
                 self.mesh.group(collective.axes, self.rank),
                 GroupView(self.mesh, self.at, collective.axes),
             )
-            parcels = []
+            tensor_specs = []
             for value, result in zip(operands(node), results, strict=True):
                 cuts = group_view.cuts(collective, shape(value), info(value).layout, info(result).layout)
                 kind = self._own_type(result)
-                parcels.append(Parcel(kind.shape, kind.dtype, *cuts))
-        return Exchange(collective, self.rank, group, tuple(parcels), str(self.facts.origin))
+                tensor_specs.append(TensorSpec(kind.shape, kind.dtype, *cuts))
+        return Exchange(collective, self.rank, group, tuple(tensor_specs), str(self.facts.origin))
 
 
-class _Site:
+class _LocalOp:
     """What a rule's `local` function sees: the `Local` protocol."""
 
     def __init__(self, owner: _Localizer, node: fx.Node, assignment: Assignment, kind: Any) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shardfx.compiler.ir.collectives import Collective, Cut, Runs
+from shardfx.compiler.ir.collectives import Collective, Runs, SplitSizes
 from shardfx.compiler.ir.layout import Layout, Shape, Split, fuse
 from shardfx.compiler.ir.mesh import Axes, Coordinates, Mesh
 
@@ -43,15 +43,15 @@ class GroupView:
         outer, inner = size // split.extent, split.stride
         for other in beside:
             if other.stride >= split.extent:
-                outer = outer // other.size * other.share(self.mesh, self.at)
+                outer = outer // other.size * other.shard_size(self.mesh, self.at)
             else:
-                inner = inner // other.size * other.share(self.mesh, self.at)
+                inner = inner // other.size * other.shard_size(self.mesh, self.at)
         middle, runs = _runs(split, self.mesh, tuple(self.at.items()), self.axes)
         return Division(dim, outer, middle, inner, runs)
 
     def cuts(
         self, collective: Collective, shape: Shape, source: Layout, target: Layout
-    ) -> tuple[Cut | None, Cut | None]:
+    ) -> tuple[SplitSizes | None, SplitSizes | None]:
         """What to send and where to put what arrives, in a collective from `source` to `target`."""
         kind = collective.kind
         if collective.shift:
@@ -66,13 +66,15 @@ class GroupView:
             return self._trade(shape, source, target), self._trade(shape, target, source)
         return None, None
 
-    def _all_for(self, shift: int, shape: Shape, layout: Layout) -> Cut:
+    def _all_for(self, shift: int, shape: Shape, layout: Layout) -> SplitSizes:
         """This rank's whole shard, as the piece of the member `shift` after it."""
         count, numel = self.mesh.size(*self.axes), math.prod(layout.local_shape(shape, self.mesh, self.at))
         peer = (self.mesh.index(self.axes, self.at) + shift) % count
-        return Cut((1, numel, 1), tuple(((0, numel if member == peer else 0),) for member in range(count)))
+        return SplitSizes(
+            (1, numel, 1), tuple(((0, numel if member == peer else 0),) for member in range(count))
+        )
 
-    def _trade(self, shape: Shape, mine: Layout, theirs: Layout) -> Cut:
+    def _trade(self, shape: Shape, mine: Layout, theirs: Layout) -> SplitSizes:
         """This rank's shard under `mine`, cut by what each member holds under `theirs`."""
         ((dim, split),) = (entry for entry in theirs.splits if entry not in mine.splits)
         if all(split.fits_with(other) for other in mine.of_dim(dim)):
@@ -81,13 +83,13 @@ class GroupView:
         members = self.mesh.members(self.axes, self.at)
         runs = tuple(_overlap(held, theirs.ranges(dim, shape[dim], self.mesh, member)) for member in members)
         local = mine.local_shape(shape, self.mesh, self.at)
-        return Cut((math.prod(local[:dim]), local[dim], math.prod(local[dim + 1 :])), runs)
+        return SplitSizes((math.prod(local[:dim]), local[dim], math.prod(local[dim + 1 :])), runs)
 
-    def _cut(self, shape: Shape, layout: Layout, division: Division) -> Cut:
+    def _cut(self, shape: Shape, layout: Layout, division: Division) -> SplitSizes:
         local = layout.local_shape(shape, self.mesh, self.at)
         dim, outer, middle, inner, runs = division
         view = (math.prod(local[:dim]) * outer, middle, inner * math.prod(local[dim + 1 :]))
-        return Cut(view, tuple(zip(runs)))
+        return SplitSizes(view, tuple(zip(runs)))
 
 
 def _overlap(held: list[tuple[int, int]], wanted: list[tuple[int, int]]) -> Runs:

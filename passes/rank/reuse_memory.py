@@ -106,13 +106,15 @@ def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -
         transfer = info(start).exchange
         assert transfer
         if transfer.collective.peer is None:
-            parcels = tuple(
-                replace(parcel, donated=_is_last_reader(start, value, bases[value], readers[bases[value]]))
-                for parcel, value in zip(
-                    transfer.parcels, operands(start), strict=not transfer.collective.ragged
+            tensor_specs = tuple(
+                replace(
+                    tensor_spec, donated=_is_last_reader(start, value, bases[value], readers[bases[value]])
+                )
+                for tensor_spec, value in zip(
+                    transfer.tensor_specs, operands(start), strict=not transfer.collective.ragged
                 )
             )
-            update(start, exchange=replace(transfer, parcels=parcels))
+            update(start, exchange=replace(transfer, tensor_specs=tensor_specs))
 
 
 def _is_last_reader(reader: fx.Node, value: fx.Node, base: fx.Node, readers: list[fx.Node]) -> bool:

@@ -45,7 +45,7 @@ class Profile:
     expert_bytes: int
     # The size of each other parameter, by whether tensor parallelism splits it.
     split_bytes: tuple[int, ...]
-    whole_bytes: tuple[int, ...]
+    replicated_bytes: tuple[int, ...]
     trainable_share: float
     cast_share: float  # the size of a weight as it is computed with, over that as it is stored
     tensor_share: float  # of the time, that tensor parallelism splits
@@ -74,8 +74,8 @@ class Profile:
     def dense_bytes(self, tp: int) -> tuple[float, float]:
         """What one of `tp` ranks has of the parameters that are no experts: of all, and of the largest."""
         return (
-            sum(self.split_bytes) / tp + sum(self.whole_bytes),
-            max(max(self.split_bytes, default=0) / tp, max(self.whole_bytes, default=0)),
+            sum(self.split_bytes) / tp + sum(self.replicated_bytes),
+            max(max(self.split_bytes, default=0) / tp, max(self.replicated_bytes, default=0)),
         )
 
 
@@ -129,7 +129,7 @@ def profile(
         experts=min((shape(node)[0] for node in experts.values()), default=0),
         expert_bytes=expert_bytes,
         split_bytes=tuple(size for name, size in dense.items() if name in narrowed),
-        whole_bytes=tuple(size for name, size in dense.items() if name not in narrowed),
+        replicated_bytes=tuple(size for name, size in dense.items() if name not in narrowed),
         trainable_share=trained / all_bytes,
         cast_share=used / all_bytes,
         tensor_share=split / sum(seconds.values()),

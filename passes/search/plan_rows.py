@@ -15,8 +15,8 @@ from shardfx.compiler.ir.layout import Shape, chunk
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.queries import Dependencies
 from shardfx.passes.search.plan_tensor import forward_graph
-from shardfx.passes.sharding.propagate.spread import Spread
 from shardfx.passes.sharding.propagate.state import PropagationState, Rules
+from shardfx.passes.sharding.propagate.worklist import Worklist
 
 _MESH = Mesh(("dp",), (2,))
 
@@ -40,13 +40,13 @@ def plan_rows(prepared: fx.Graph, shapes: Mapping[str, Shape], device: torch.dev
     ]
 
     def reach(rows: Rows) -> tuple[int, bool]:
-        spread = Spread(state, dependencies)
+        worklist = Worklist(state, dependencies)
         for node, own in inputs:
             if own[rows.dim : rows.dim + 1] == (rows.size,):
-                spread.to_users(node, rows.dim, chunk(_MESH, _MESH.axes, rows.size)[0])
-        spread.run().undo()
+                worklist.to_users(node, rows.dim, chunk(_MESH, _MESH.axes, rows.size)[0])
+        worklist.run().undo()
         # Tokens get as far as rows, if attention's keys are gathered on the way.
-        gathers = any(flops(it.op.node) for it in spread.blocked)
-        return sum(flops(op.node) for op, _, _ in spread.taken), not gathers
+        gathers = any(flops(it.op.node) for it in worklist.blocked)
+        return sum(flops(op.node) for op, _, _ in worklist.taken), not gathers
 
     return max((Rows(dim, size) for dim in (0, 1) for size, _ in sizes[dim].most_common()), key=reach)

@@ -37,14 +37,14 @@ from shardfx.compiler.ir.queries import Dependencies, is_cast, is_view, paramete
 from shardfx.compiler.rules import expansion_for
 from shardfx.compiler.rules.experts import EXPERT
 from shardfx.passes.prepare.decompose import expand
-from shardfx.passes.sharding.propagate.spread import Spread, spread_best
 from shardfx.passes.sharding.propagate.state import Op, PropagationState, Rules
+from shardfx.passes.sharding.propagate.worklist import Worklist, propagate_best
 
 _AXIS = "tp"
 # A projection and its adapter. A split with sums at more weights than this has run into the residual stream.
 _MOST_SUMS = 2
 # Of the FLOPs: so much may stay whole before products without a partner are split.
-_WHOLE_SHARE = 0.25
+_REPLICATED_FRACTION = 0.25
 # An embedding with so many elements is split to save memory, even if it is no product's vocabulary.
 _LARGE_TABLE = 2**24
 
@@ -69,7 +69,7 @@ def plan_tensor(
     trials = _Trials(graph, size, hardware)
     for param in params:
         trials.pair(param)
-    if trials.whole_share() > _WHOLE_SHARE:
+    if trials.replicated_fraction() > _REPLICATED_FRACTION:
         for param in params:
             trials.split_alone(param)
     dims = {str(parameter_behind(it)): found for it in params if (found := trials.dim_of(it)) is not None}
@@ -105,35 +105,35 @@ class _Trials:
         self._yields: list[float] = []  # of each pair: FLOPs saved for an element sent
 
     def pair(self, param: fx.Node) -> None:
-        for op, dim, split in self._offers(param, columns=True):
-            spread = spread_best(self.state, self.dependencies, param, dim, split)
-            sums = _sums(spread)
+        for op, dim, split in self._proposals(param, columns=True):
+            worklist = propagate_best(self.state, self.dependencies, param, dim, split)
+            sums = _sums(worklist)
             if op.node not in self._before_a_product and self._flops[op.node] >= self._usual_flops:
                 self._vocabularies.add(shape(param)[dim])
-            elif not (0 < len(sums) <= _MOST_SUMS and _gets_through(spread, info(op.node).layer)):
-                spread.undo()
+            elif not (0 < len(sums) <= _MOST_SUMS and _gets_through(worklist, info(op.node).layer)):
+                worklist.undo()
             else:
                 largest = max(sums, key=lambda values: sum(map(_numel, values)))
                 self.sums += largest
-                self._yields.append(self._saved(spread) / (2 * sum(map(_numel, largest))))
+                self._yields.append(self._saved(worklist) / (2 * sum(map(_numel, largest))))
                 # A fused width is not stored as it is split, so each step would send the experts' weights.
                 if all(it.split != split for it in op.factor_splits) and shape(param)[0] % self._size == 0:
-                    self._by_expert.update(_expert_tables(spread))
+                    self._by_expert.update(_expert_tables(worklist))
 
     def split_alone(self, param: fx.Node) -> None:
         """The sum makes the result whole again, and backward gathers the gradient of the other operand."""
         wanted = min(self._paying_flops, statistics.median(self._yields or [0]))
-        for op, dim, split in self._offers(param, columns=False):
-            spread = Spread(self.state, self.dependencies).to_users(param, dim, split).run()
-            sums = [it for values in _sums(spread) for it in values]
+        for op, dim, split in self._proposals(param, columns=False):
+            worklist = Worklist(self.state, self.dependencies).to_users(param, dim, split).run()
+            sums = [it for values in _sums(worklist) for it in values]
             gathered = sum(map(_numel, filter(self.dependencies.is_activation, op.operands)))
             sent = sum(map(_numel, sums)) + len(sums) * gathered
-            if spread.blocked or not sums or self._saved(spread) < wanted * sent:
-                spread.undo()
+            if worklist.blocked or not sums or self._saved(worklist) < wanted * sent:
+                worklist.undo()
             else:
                 self.sums += sums
 
-    def whole_share(self) -> float:
+    def replicated_fraction(self) -> float:
         whole = sum(self._flops.get(op.node, 0) for op in self.state.ops if not op.uses(_AXIS))
         return whole / (sum(self._flops.values()) or 1)
 
@@ -152,7 +152,7 @@ class _Trials:
                 found.add(0)
         return found
 
-    def _offers(self, param: fx.Node, columns: bool) -> Iterator[tuple[Op, int, Split]]:
+    def _proposals(self, param: fx.Node, columns: bool) -> Iterator[tuple[Op, int, Split]]:
         """Each whole product with `param`, and the dim that only its result has, or else one that it sums."""
         sizes = shape(param)
         for op, index, dims in _products(self.state, param, {dim: dim for dim in range(len(sizes))}):
@@ -166,11 +166,11 @@ class _Trials:
                         yield op, dim, chunk(self.state.mesh, (_AXIS,), sizes[dim])[0]
                     break
 
-    def _saved(self, spread: Spread) -> float:
+    def _saved(self, worklist: Worklist) -> float:
         """The FLOPs that the busiest rank is spared."""
         return sum(
-            self._flops.get(op.node, 0) * (1 - max(it.split.shares) / it.split.size)
-            for op, it, _ in spread.taken
+            self._flops.get(op.node, 0) * (1 - max(it.split.shard_sizes) / it.split.size)
+            for op, it, _ in worklist.taken
         )
 
 
@@ -197,27 +197,27 @@ def _products(
             yield op, index, dims
 
 
-def _sums(spread: Spread) -> list[list[fx.Node]]:
+def _sums(worklist: Worklist) -> list[list[fx.Node]]:
     """The products whose contraction the split has reached. Those of one weight are listed together."""
     found = defaultdict(list)
-    for op, factor_split, _ in spread.taken:
+    for op, factor_split, _ in worklist.taken:
         for index, value in op.results.items():
             if flops(op.node) and factor_split.factor not in op.rule.results[index]:
                 found[next(filter(None, map(parameter_under, op.operands)), value)].append(value)
     return list(found.values())
 
 
-def _gets_through(spread: Spread, layer: str) -> bool:
+def _gets_through(worklist: Worklist, layer: str) -> bool:
     """A norm between the two weights of a pair only adds a sum of its statistics."""
-    norms = [offer.op.node for offer in spread.blocked]
-    reached = (op.node for op, _, _ in spread.taken if flops(op.node))
+    norms = [proposal.op.node for proposal in worklist.blocked]
+    reached = (op.node for op, _, _ in worklist.taken if flops(op.node))
     return not norms or (
         all(map(expansion_for, norms)) and all(info(it).layer == layer != "" for it in (*norms, *reached))
     )
 
 
-def _expert_tables(spread: Spread) -> Iterator[str | None]:
-    for op, _, _ in spread.taken:
+def _expert_tables(worklist: Worklist) -> Iterator[str | None]:
+    for op, _, _ in worklist.taken:
         for value, places in zip(op.operands, op.rule.operands, strict=True):
             if EXPERT in places:
                 yield parameter_under(value)

@@ -15,7 +15,7 @@ from torch import fx
 import shardfx.compiler.ops  # noqa: F401  (defines torch.ops.shardfx)
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.graph import Port, body, call, info, outputs, placeholders, shape, update
-from shardfx.compiler.ir.layout import WHOLE, Layout
+from shardfx.compiler.ir.layout import REPLICATED, Layout
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.ir.queries import is_constraint
@@ -75,7 +75,7 @@ def start_layouts(
         port = info(node).port
         if port and port.kind == "input":
             sliced = node.op == "placeholder" and not batch.exact and port.name in batch.batched
-            inputs[node] = WHOLE if sliced else batch.wished(port.name, shape(node), mesh)
+            inputs[node] = REPLICATED if sliced else batch.wished(port.name, shape(node), mesh)
     params = {}
     for name, stored in storage.items():
         # `fsdp` is only about storage.

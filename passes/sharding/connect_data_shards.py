@@ -17,8 +17,8 @@ from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.graph import argument, body, call, info, outputs, remove_dead, shape, tensor_type
 from shardfx.compiler.ir.layout import Layout
 from shardfx.compiler.ir.mesh import Axes, Mesh
+from shardfx.compiler.ir.rule import Assignment
 from shardfx.compiler.ops.collectives import ALL_GATHER, ALL_REDUCE
-from shardfx.compiler.rules.rule import Assignment
 
 
 def connect_data_shards(graph: fx.Graph, mesh: Mesh, data_axes: Axes) -> None:
@@ -50,12 +50,12 @@ def _average_gradient(emit: fx.Node, mesh: Mesh, data_axes: Axes) -> None:
     layout, near = info(value).layout, emit if value.op == "placeholder" else value
     # The gradient of experts that are split over a data axis has all of that axis's tokens already.
     summed = [axis for axis in data_axes if axis in layout.split_axes]
-    pending = [*layout.pending, *(axis for axis in data_axes if axis not in summed)]
+    partial_axes = [*layout.partial_axes, *(axis for axis in data_axes if axis not in summed)]
     with emit.graph.inserting_before(outputs(emit.graph)[0] if near is emit else value.next):
         if summed:
             scale, assignment = 1 / mesh.size(*summed), Assignment.elementwise(shape(value), layout)
             value = _add(near, torch.ops.aten.mul.Tensor, value, scale, layout=layout, assignment=assignment)
-        term = _add(near, markers.contribute, value, layout=Layout.of(layout.splits, pending))
+        term = _add(near, markers.contribute, value, layout=Layout.of(layout.splits, partial_axes))
         emit.args = (_add(near, markers.reshard, term, layout=info(emit).layout, role="gradient"),)
 
 

@@ -24,11 +24,11 @@ from shardfx.compiler.ir.graph import (
     shape,
     tensor_type,
 )
-from shardfx.compiler.ir.layout import WHOLE, Layout, Split
+from shardfx.compiler.ir.layout import REPLICATED, Layout, Split
 from shardfx.compiler.ir.queries import Dependencies, is_cast, is_view
+from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.rules import rule_for
-from shardfx.compiler.rules.rule import Rule
 from shardfx.compiler.torch_private import OpOverload
 
 aten = torch.ops.aten
@@ -141,7 +141,7 @@ def _through(node: fx.Node, rule: Rule | None, index: int, position: int, layout
     splits = [rule and rule.factor_split(rule.operands[position], *entry) for entry in layout.splits]
     if rule and all(splits):
         placed = [entry for split in splits if split and (entry := split.on(rule.results[index]))]
-        return Layout.of(placed) if len(placed) == len(splits) else WHOLE
+        return Layout.of(placed) if len(placed) == len(splits) else REPLICATED
     kind, before = result_types(node)[index], shape(operands(node)[position])
     alike = kind and len(kind.shape) == len(before)
     return layout if kind and alike and all(kind.shape[at] == before[at] for at, _ in layout.splits) else None
@@ -159,5 +159,5 @@ def _resized(node: fx.Node, position: int, dim: int, split: Split) -> Layout:
     else:
         follows = node.target is aten.constant_pad_nd.default
     if not follows or split.size != before:
-        return WHOLE
+        return REPLICATED
     return Layout(((dim, Split(split.axes, (shape(node)[dim],), 1)),))

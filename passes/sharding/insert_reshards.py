@@ -31,7 +31,7 @@ from shardfx.compiler.ir.graph import (
 from shardfx.compiler.ir.layout import Layout
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.queries import is_cast, is_constraint, only_renames, parameter_behind
-from shardfx.compiler.rules.rule import Assignment
+from shardfx.compiler.ir.rule import Assignment
 
 
 def insert_reshards(graph: fx.Graph, regather: bool) -> None:
@@ -96,8 +96,8 @@ def _finish_early(value: fx.Node, wanted: list[Layout]) -> fx.Node:
     if all(goal == layout for goal in wanted):
         return value
     to_output = all(user.target is markers.emit for user in value.users)
-    in_time = MICROBATCH in layout.axes and not any(MICROBATCH in goal.axes for goal in wanted)
-    if not (layout.pending or in_time or (to_output and value.op != "placeholder")):
+    per_microbatch = MICROBATCH in layout.axes and not any(MICROBATCH in goal.axes for goal in wanted)
+    if not (layout.partial_axes or per_microbatch or (to_output and value.op != "placeholder")):
         return value
     common = wanted[0]
     if any(goal != common for goal in wanted):

@@ -23,7 +23,7 @@ from shardfx.compiler.ir.layout import Layout, Reduction
 from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Mesh
 from shardfx.compiler.ir.queries import REARRANGEMENTS, leads_out, parameter_behind
 from shardfx.compiler.ir.sort_keys import from_sort_key, key_dtype, to_sort_key
-from shardfx.passes.sharding.plan_route import RouteStep, plan_route
+from shardfx.passes.sharding.plan_reshard import ReshardStep, plan_reshard
 
 aten = torch.ops.aten
 _REDUCTIONS = ("all_reduce", "reduce_scatter")
@@ -76,14 +76,14 @@ def _steps(node: fx.Node, how: Lowering) -> fx.Node:
             collective = replace(collective, reduction=reduction if reduction != "logsumexp" else "sum")
         if step.kind in _REDUCTIONS and role == "gradient" and how.data_axes:
             divisor = how.mesh.size(*(axis for axis in step.axes if axis in how.data_axes))
-            unreduced = tuple(axis for axis in step.layout.pending if axis != MICROBATCH)
+            unreduced = tuple(axis for axis in step.layout.partial_axes if axis != MICROBATCH)
             collective = replace(collective, divisor=divisor, unreduced=unreduced)
         value = call(node.graph, markers.communicate, (value,), facts.but(collective=collective))
     dtype = tensor_type(node).dtype
     return _convert(value, dtype, node, from_sort_key, dtype) if as_keys else _cast(value, dtype, node)
 
 
-def _plan(source: Layout, target: Layout, role: Role, how: Lowering) -> list[RouteStep]:
+def _plan(source: Layout, target: Layout, role: Role, how: Lowering) -> list[ReshardStep]:
     """In the per-rank view, data shards exchange weights first and gradients last, in their stored layout.
 
     A shard that does not use a parameter can then take part without knowing how the others compute with it.
@@ -94,9 +94,9 @@ def _plan(source: Layout, target: Layout, role: Role, how: Lowering) -> list[Rou
     if (only_stored and role == "weight") or (how.data_axes and role == "gradient"):
         dims = {dim for dim, split in stored.splits if not only_stored.isdisjoint(split.axes)}
         gathered = Layout.of(entry for entry in stored.splits if entry[0] not in dims)
-        layouts.insert(1, Layout.of(gathered.splits, set(source.pending) - set(gathered.axes)))
+        layouts.insert(1, Layout.of(gathered.splits, set(source.partial_axes) - set(gathered.axes)))
     early = how.scatter_early and role == "gradient"
-    return [step for ends in itertools.pairwise(layouts) for step in plan_route(how.mesh, *ends, early)]
+    return [step for ends in itertools.pairwise(layouts) for step in plan_reshard(how.mesh, *ends, early)]
 
 
 def _dtype_of_terms(value: fx.Node) -> torch.dtype:
@@ -111,18 +111,20 @@ def _dtype_of_terms(value: fx.Node) -> torch.dtype:
 
 def _logsumexp(parts: fx.Node, mesh: Mesh, near: fx.Node) -> fx.Node:
     """top + log(sum(exp(parts - top))), where `top` is the greatest part."""
-    pending, finished = info(parts).layout, Layout.of(info(parts).layout.splits)
+    partial_axes, finished = info(parts).layout, Layout.of(info(parts).layout.splits)
 
     def add(layout: Layout, target: Any, *args: Any, **facts: Any) -> fx.Node:
         return call(near.graph, target, args, info(near).beside(tensor_type(parts), layout=layout, **facts))
 
     def all_reduce(value: fx.Node, reduction: Reduction) -> fx.Node:
-        collective = Collective("all_reduce", mesh.ordered(pending.pending), reduction)
+        collective = Collective("all_reduce", mesh.ordered(partial_axes.partial_axes), reduction)
         return add(finished, markers.communicate, value, collective=collective)
 
     top = add(finished, aten.nan_to_num.default, all_reduce(parts, "max"), math.nan, 0.0, 0.0)
     terms = add(
-        replace(pending, reduction="sum"), aten.exp.default, add(pending, aten.sub.Tensor, parts, top)
+        replace(partial_axes, reduction="sum"),
+        aten.exp.default,
+        add(partial_axes, aten.sub.Tensor, parts, top),
     )
     return add(finished, aten.add.Tensor, add(finished, aten.log.default, all_reduce(terms, "sum")), top)
 

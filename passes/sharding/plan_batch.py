@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from shardfx.compiler.ir.layout import WHOLE, Layout, Shape, chunk_shares, deal, even_shares
+from shardfx.compiler.ir.layout import REPLICATED, Layout, Shape, chunk_sizes, even_sizes, normalize_splits
 from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Mesh
 from shardfx.compiler.ir.sizes import fixed, same
 from shardfx.compiler.spec import Microbatches
@@ -36,27 +36,31 @@ class Batch:
 
     def held(self, name: str, mesh: Mesh) -> Layout:
         """The layout in which the caller passes an input."""
-        splits = deal(mesh, self.dims[name][self.dim(name)], self.rows[name]) if name in self.rows else ()
+        splits = (
+            normalize_splits(mesh, self.dims[name][self.dim(name)], self.rows[name])
+            if name in self.rows
+            else ()
+        )
         return Layout.of((self.dim(name), split) for split in splits)
 
     def wished(self, name: str, shape: Shape, mesh: Mesh) -> Layout:
         """The layout to compute with, in which each rank's rows are divided among the microbatches."""
         if not shape:
-            return WHOLE
+            return REPLICATED
         dims, dim = list(self.dims.get(name, ((),) * len(shape))), self.dim(name)
-        axes, shares, dims[dim] = dims[dim], self.row_shares(name, shape[dim], mesh), ()
+        axes, shard_sizes, dims[dim] = dims[dim], self.row_counts(name, shape[dim], mesh), ()
         if self.exact and name in self.batched:
             axes = (*axes, MICROBATCH)
-            shares = tuple(rows for share in shares for rows in even_shares(share, self.microbatches))
-        rows = [(dim, split) for split in deal(mesh, axes, shares)]
+            shard_sizes = tuple(
+                rows for share in shard_sizes for rows in even_sizes(share, self.microbatches)
+            )
+        rows = [(dim, split) for split in normalize_splits(mesh, axes, shard_sizes)]
         return Layout.of([*rows, *Layout.chunked(mesh, dims, shape).splits])
 
-    def row_shares(self, name: str, size: int, mesh: Mesh) -> tuple[int, ...]:
+    def row_counts(self, name: str, size: int, mesh: Mesh) -> tuple[int, ...]:
         if name in self.rows and sum(self.rows[name]) == size:
             return self.rows[name]
-        return chunk_shares(
-            size, map(mesh.size, self.dims[name][self.dim(name)] if name in self.dims else ())
-        )
+        return chunk_sizes(size, map(mesh.size, self.dims[name][self.dim(name)] if name in self.dims else ()))
 
 
 def batch_dim(dims: Sequence[Axes], data_axes: Axes) -> int | None:
@@ -94,8 +98,8 @@ def plan_batch(
         return batch
     lead = max(sizes, key=lambda name: (sizes[name] > 1, name in named or name in rows))
     size = sizes[lead]
-    shares = batch.row_shares(lead, size, mesh) if option.exact else (size,)
-    count = max(option.count if share >= option.count else fixed(share) for share in shares)
+    shard_sizes = batch.row_counts(lead, size, mesh) if option.exact else (size,)
+    count = max(option.count if share >= option.count else fixed(share) for share in shard_sizes)
     if count <= 1:
         return batch
     if option.exact:

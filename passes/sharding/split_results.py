@@ -28,7 +28,7 @@ from shardfx.compiler.ir.graph import (
     tensor_type,
     update,
 )
-from shardfx.compiler.ir.layout import WHOLE, Layout, deal
+from shardfx.compiler.ir.layout import REPLICATED, Layout, normalize_splits
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.passes.sharding.follow_dims import follow_rows
 from shardfx.passes.sharding.plan_batch import Batch
@@ -42,7 +42,7 @@ def split_results(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, La
     results = _by_name(outputs(graph), "result")
     held = follow_rows(graph, held_rows(graph, mesh, batch))
     for node in results.values():
-        update(node, layout=held.get(node, WHOLE))
+        update(node, layout=held.get(node, REPLICATED))
     # Copies of these are made before backward, so they must not share a block with copies of gradients.
     for node in (*results.values(), *_by_name(outputs(graph), "buffer").values()):
         update(node, layer="(results)")
@@ -51,7 +51,7 @@ def split_results(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, La
         for name, node in inputs.items()
     }
     wished = follow_rows(graph, wishes if gradients else {})
-    starts = {node: wished.get(results[name], WHOLE) for name, node in gradients.items()}
+    starts = {node: wished.get(results[name], REPLICATED) for name, node in gradients.items()}
     if not batch.rows:
         return starts
 
@@ -60,9 +60,9 @@ def split_results(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, La
     count = mesh.size(*axes)
     for name, node in gradients.items():
         kind, users = tensor_type(node), sorted(node.users)
-        update(node, layout=held.get(results[name], WHOLE))
+        update(node, layout=held.get(results[name], REPLICATED))
         if results[name] not in held:
-            starts[node] = Layout.of((0, split) for split in deal(mesh, axes, (1,) * count))
+            starts[node] = Layout.of((0, split) for split in normalize_splits(mesh, axes, (1,) * count))
             update(node, type=TensorType((count, *kind.shape), kind.dtype), layout=starts[node])
         if users:
             total = (

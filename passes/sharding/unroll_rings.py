@@ -32,9 +32,9 @@ from shardfx.compiler.ir.graph import (
     tensor_type,
 )
 from shardfx.compiler.ir.layout import Layout, Split
+from shardfx.compiler.ir.rule import Assignment, FactorSplit
 from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_OPS
 from shardfx.compiler.rules.attention import ring_block, ring_steps
-from shardfx.compiler.rules.rule import Assignment, FactorSplit
 
 aten = torch.ops.aten
 
@@ -61,8 +61,8 @@ def unroll_rings(graph: fx.Graph) -> None:
 
 def _turned(split: Split, turns: int) -> Split:
     """The shares that ranks hold once each has passed its own on to the rank `turns` after it."""
-    cut = -turns % len(split.shares)
-    return Split(split.axes, split.shares[cut:] + split.shares[:cut], split.stride)
+    cut = -turns % len(split.shard_sizes)
+    return Split(split.axes, split.shard_sizes[cut:] + split.shard_sizes[:cut], split.stride)
 
 
 class _Ring:
@@ -123,7 +123,7 @@ class _Ring:
         layout = Layout.of(
             (dim, _turned(it, turns) if dim == 2 else it) for dim, it in info(value).layout.splits
         )
-        layout = replace(layout, pending=info(value).layout.pending)
+        layout = replace(layout, partial_axes=info(value).layout.partial_axes)
         collective = Collective("all_to_all", self.keys.axes, shift=turns)
         facts = info(self.node).beside(tensor_type(value), layout=layout, collective=collective)
         return call(value.graph, markers.communicate, (value,), facts)

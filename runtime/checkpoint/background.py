@@ -31,8 +31,8 @@ from shardfx.runtime.checkpoint.index import Key
 from shardfx.runtime.checkpoint.storage import Location
 from shardfx.runtime.checkpoint.values import map_tensors
 from shardfx.runtime.checkpoint.write import Contents, write
-from shardfx.runtime.cluster.failures import named, summary
 from shardfx.runtime.cluster.world import World
+from shardfx.runtime.transport.failures import named, summary
 
 _LONGEST_POLL_SECONDS = 0.2
 _FAREWELL_SECONDS = 10.0
@@ -40,7 +40,7 @@ _FAREWELL_SECONDS = 10.0
 _BUFFERS: weakref.WeakKeyDictionary[World, dict[Key, torch.Tensor]] = weakref.WeakKeyDictionary()
 
 
-class Snapshot:
+class HostCopy:
     """A copy of `Contents` in host memory.
 
     Copies from a GPU are queued on the current stream, so the host does not wait for them, and later kernels
@@ -93,7 +93,7 @@ class BackgroundSave:
 
     _latest: ClassVar[BackgroundSave | None] = None
 
-    def __init__(self, snapshot: Snapshot, path: Location, world: World, name: str) -> None:
+    def __init__(self, snapshot: HostCopy, path: Location, world: World, name: str) -> None:
         self._ranks = _StoreCoordinator(world, path, name)
         self._process, self._path = os.getpid(), path
         self._finished, self._lock = threading.Event(), threading.Lock()
@@ -136,7 +136,7 @@ class BackgroundSave:
                 self._error = error
                 self._finished.set()
 
-    def _run(self, snapshot: Snapshot, world: World) -> None:
+    def _run(self, snapshot: HostCopy, world: World) -> None:
         try:
             with contextlib.closing(self._ranks):
                 while not snapshot.is_ready():

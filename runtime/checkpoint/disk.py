@@ -16,8 +16,8 @@ from typing import Any
 
 from shardfx.compiler.errors import RunError
 from shardfx.runtime.checkpoint.storage import Location
-from shardfx.runtime.cluster.failures import named
 from shardfx.runtime.cluster.world import World
+from shardfx.runtime.transport.failures import named
 
 _PERIOD_SECONDS = 5.0
 
@@ -46,7 +46,7 @@ class Disk:
             done.set()
             thread.join()
         self.progress()
-        with self._world.roll_call(self._call):
+        with self._world.consistency_check(self._call):
             if own_error is not None:
                 raise own_error
 
@@ -54,9 +54,9 @@ class Disk:
         """Run `work` on every rank, and return rank 0's result, which must be JSON-like."""
         with self.working():
             result = work()
-        with self._world.roll_call(self._call) as roll:
-            roll.note = result if self._world.rank == 0 else None
-        return roll.notes[0]
+        with self._world.consistency_check(self._call) as check:
+            check.payload = result if self._world.rank == 0 else None
+        return check.payloads[0]
 
     def progress(self) -> None:
         """Record that a read or write has finished. Raises if the ranks have given up in the meantime."""
@@ -69,9 +69,9 @@ class Disk:
         try:
             while busy:
                 finished = done.wait(min(_PERIOD_SECONDS, world.timeout / 4))
-                with world.roll_call(self._call) as roll:
-                    roll.note = None if finished else time.monotonic() - self._last_progress
-                busy = {rank: seconds for rank, seconds in enumerate(roll.notes) if seconds is not None}
+                with world.consistency_check(self._call) as check:
+                    check.payload = None if finished else time.monotonic() - self._last_progress
+                busy = {rank: seconds for rank, seconds in enumerate(check.payloads) if seconds is not None}
                 if stalled := [rank for rank, seconds in busy.items() if seconds > world.timeout]:
                     raise stall_error(self._call, stalled, world.timeout, self._path)
         except Exception as error:

@@ -62,7 +62,7 @@ def shape_differences(job: Job, saved: Described) -> list[str]:
 
 def check_values(folder: Location, job: Job, saved: Described) -> None:
     """Raise on all ranks if a parameter that was left out now has other values than when it was saved."""
-    with job.world.roll_call("load") as roll:
+    with job.world.consistency_check("load") as check:
         unfilled = {id(shards.parameters.get(name)) for shards in job.shards for name in shards.unfilled()}
         entries = {
             qualified(*key): entry for key, entry in job.entries.items() if id(entry.tensor) not in unfilled
@@ -70,9 +70,9 @@ def check_values(folder: Location, job: Job, saved: Described) -> None:
         names = [name for name in saved if name in entries]
         converted = [name for name in names if saved[name]["dtype"] != str(entries[name].tensor.dtype)]
         names = [name for name in names if saved[name]["dtype"] == str(entries[name].tensor.dtype)]
-        roll.note = [int(bit_sum(entries[name].part)) for name in names]
+        check.payload = [int(bit_sum(entries[name].part)) for name in names]
     if changed := [
-        name for name, *terms in zip(names, *roll.notes, strict=True) if sum(terms) != saved[name]["sum"]
+        name for name, *terms in zip(names, *check.payloads, strict=True) if sum(terms) != saved[name]["sum"]
     ]:
         raise RunError(
             f"{folder} leaves out these frozen parameters, and they had other values when it was saved, so "

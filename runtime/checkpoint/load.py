@@ -21,7 +21,7 @@ from shardfx.runtime.checkpoint.reader import Reader
 from shardfx.runtime.checkpoint.storage import locate
 from shardfx.runtime.checkpoint.values import restored
 from shardfx.runtime.checkpoint.write import rank_key
-from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.tensor import ShardedTensor
 
 _SAME = "Pass the same arguments on every rank."
@@ -35,13 +35,15 @@ class Loaded(NamedTuple):
 def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: bool = True) -> Loaded:
     """Restore a job. Without `weights`, the models stay as they are and `extra` is not read."""
     world = job.world
-    with world.roll_call("load") as roll:
+    with world.consistency_check("load") as check:
         background.wait_for_previous()
         for shards in job.shards:
             shards.check_structure()
         folder = locate(path)
-        roll.facts.append(
-            Facts("would load different things", _SAME, job.describe() | {"check_frozen": str(check_frozen)})
+        check.required.append(
+            ExpectedValues(
+                "would load different things", _SAME, job.describe() | {"check_frozen": str(check_frozen)}
+            )
         )
     with (disk := Disk(world, "load", folder)).working():
         reader = Reader(folder, disk.progress)
@@ -56,8 +58,10 @@ def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: 
                 f"loaded:{listed(differences)}\nBuild the model and the optimizer as they were. To load "
                 "only the weights, leave the optimizer out."
             )
-    with world.roll_call("load") as roll:
-        roll.facts.append(Facts("would load different things", _SAME, {"checkpoint": reader.digest}))
+    with world.consistency_check("load") as check:
+        check.required.append(
+            ExpectedValues("would load different things", _SAME, {"checkpoint": reader.digest})
+        )
     if not weights:
         entries, other_keys = {}, []
     elif check_frozen:

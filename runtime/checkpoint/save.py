@@ -17,7 +17,7 @@ from shardfx.runtime.checkpoint.parts import Part, part_of
 from shardfx.runtime.checkpoint.storage import locate
 from shardfx.runtime.checkpoint.values import PLACEHOLDER, plain
 from shardfx.runtime.checkpoint.write import Contents, write
-from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.tensor import ShardedTensor
 
 
@@ -34,7 +34,7 @@ def save(
 ) -> background.BackgroundSave | None:
     """Save a job. `random` is the state of the models' compiled random ops, by its key in the checkpoint."""
     world = job.world
-    with world.roll_call("save") as roll:
+    with world.consistency_check("save") as check:
         background.wait_for_previous()
         parameters = list(job.parameters.values())
         state = [
@@ -43,21 +43,23 @@ def save(
         ]
         # The first model also checks the sharded tensors that belong to no compiled model.
         for shards, others in itertools.zip_longest(job.shards, [(state, extra, parameters)]):
-            shards.check_before_saving(roll, others, wait=False, copies=check_copies)
+            shards.check_before_saving(check, others, wait=False, copies=check_copies)
         location = locate(path)
         settings = {"path": path, "check_copies": str(check_copies), "background": str(in_background)}
-        roll.facts.append(_same_arguments(settings | job.describe() | _describe_groups(job)))
-        roll.facts.append(_same_arguments({"tensors": str(len(job.entries))}))
-        roll.note = "".join(
+        check.required.append(_same_arguments(settings | job.describe() | _describe_groups(job)))
+        check.required.append(_same_arguments({"tensors": str(len(job.entries))}))
+        check.payload = "".join(
             "01"[frozen.must_be_saved(job, entry, keep_frozen)] for entry in job.entries.values()
         )
-    left_out = {key for key, *verdicts in zip(job.entries, *roll.notes, strict=True) if "1" not in verdicts}
-    with world.roll_call("save") as roll:
+    left_out = {
+        key for key, *verdicts in zip(job.entries, *check.payloads, strict=True) if "1" not in verdicts
+    }
+    with world.consistency_check("save") as check:
         contents = Contents(check_copies)
         _add_models(contents, job, left_out)
         _add_optimizers(contents, job)
         placeholders = _add_extra(contents, job, extra, extra_per_rank)
-        roll.facts.append(_same_arguments({"the sharded tensors in extra": ascii(placeholders)}))
+        check.required.append(_same_arguments({"the sharded tensors in extra": ascii(placeholders)}))
         for name, generator in global_generators(world.device).items():
             contents.per_rank["generators", name] = plain(
                 generator.get_state(), f"The state of {name}'s generator"
@@ -71,17 +73,17 @@ def save(
             }
             contents.values.update({(key,): value for key, value in top_level.items()})
         if in_background:
-            snapshot = background.Snapshot(contents, world)
-        roll.note = uuid.uuid4().hex if in_background and world.rank == 0 else None
+            snapshot = background.HostCopy(contents, world)
+        check.payload = uuid.uuid4().hex if in_background and world.rank == 0 else None
     if in_background:
-        return background.BackgroundSave(snapshot, location, world, roll.notes[0])
+        return background.BackgroundSave(snapshot, location, world, check.payloads[0])
     write(contents, location, world, Disk(world, "save", location))
     return None
 
 
-def _same_arguments(values: Mapping[str, str]) -> Facts:
+def _same_arguments(values: Mapping[str, str]) -> ExpectedValues:
     advice = "Pass the same arguments on every rank, and optimizers over all stages' parameters."
-    return Facts("would save different things", advice, values)
+    return ExpectedValues("would save different things", advice, values)
 
 
 def _describe_groups(job: Job) -> dict[str, str]:

@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 
 from shardfx.compiler.torch_private import lazy_nccl_options, set_nccl_device
+from shardfx.runtime.cluster.consistency import ExpectedValues, Pace
 from shardfx.runtime.cluster.deferred import Deferred
-from shardfx.runtime.cluster.failures import FailureBreaker
 from shardfx.runtime.cluster.lone_calls import LoneCallDetector
 from shardfx.runtime.cluster.rendezvous import connecting_on_demand, start_default_group
-from shardfx.runtime.cluster.roll_call import Facts, Pace
-from shardfx.runtime.cluster.watchdog import Watchdog
+from shardfx.runtime.transport.failures import FailureBreaker
+from shardfx.runtime.transport.watchdog import Watchdog
 
 # NCCL's watchdog ends the process, so it must come after our own message.
 _WATCHDOG_DELAY_SECONDS = 10.0
@@ -44,7 +44,7 @@ class Connections:
         self.models, self.pace = 0, Pace()
         self._timeout = timeout
         self._groups: dict[tuple[Partition, str, torch.device | None], dist.ProcessGroup | None] = {}
-        # One group for all roll calls, so that calls on different models meet and are found to differ.
+        # All consistency checks share a group, so that calls on different models are found to differ.
         with connecting_on_demand(self.size) as on_demand:
             self.control = self._new_group(tuple(range(self.size)), "gloo", timeout)
         self.breaker.protect(self.control, connected=not on_demand)
@@ -52,7 +52,7 @@ class Connections:
         self.lone_calls = LoneCallDetector(self.default, self.breaker, lambda: self.watchdog.wait)
         self.shard_file: str | None = None  # where shards are being pickled, as agreed since the last call
         self.deferred = Deferred()
-        self.late_facts: list[Facts] = []  # about GPU tensors of earlier calls, for the next check
+        self.late_values: list[ExpectedValues] = []  # about GPU tensors of earlier calls, for the next check
         atexit.register(self.close)
 
     @classmethod

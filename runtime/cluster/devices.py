@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager
 import torch
 
 from shardfx.compiler.errors import CompileError
-from shardfx.runtime.cluster.failures import named
-from shardfx.runtime.cluster.roll_call import RollCall
+from shardfx.runtime.cluster.consistency import ConsistencyCheck
+from shardfx.runtime.transport.failures import named
 
 Requested = torch.device | str | int | None
 
@@ -41,20 +41,20 @@ def claim_gpu(
     device: torch.device,
     rank: int,
     may_share: bool,
-    roll_call: Callable[[], AbstractContextManager[RollCall]],
+    consistency_check: Callable[[], AbstractContextManager[ConsistencyCheck]],
 ) -> tuple[torch.device, bool]:
     """Make this rank's GPU the current one. Gives it, and whether every rank has a GPU to itself."""
     host = socket.gethostname()
-    with roll_call() as roll:
-        roll.note = [host, torch.cuda.current_device()]
-    neighbours = {other: current for other, (place, current) in enumerate(roll.notes) if place == host}
-    with roll_call() as roll:
+    with consistency_check() as check:
+        check.payload = [host, torch.cuda.current_device()]
+    neighbours = {other: current for other, (place, current) in enumerate(check.payloads) if place == host}
+    with consistency_check() as check:
         if device.index is None:
             device = torch.device("cuda", _local_rank(rank, neighbours) % torch.cuda.device_count())
         # By its identity, because each rank may see its own GPU as number 0.
-        roll.note = [host, str(torch.cuda.get_device_properties(device).uuid)]
+        check.payload = [host, str(torch.cuda.get_device_properties(device).uuid)]
     users: dict[tuple[str, str], list[int]] = {}
-    for other, (place, gpu) in enumerate(roll.notes):
+    for other, (place, gpu) in enumerate(check.payloads):
         users.setdefault((place, gpu), []).append(other)
     shared = [(place, ranks) for (place, _), ranks in users.items() if len(ranks) > 1]
     if shared and not may_share:

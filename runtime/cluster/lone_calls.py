@@ -2,8 +2,8 @@
 
 A call under `if rank == 0` is mostly followed by a barrier. Rank 0 then waits for the others in shardfx, and
 they wait for it in a collective of the script's own. So a rank that stays in one of those says so
-in the rendezvous store, each second. If it has not begun the roll call that another rank waits in, and that
-rank has not begun its collective, neither can end. A peer that is only slow says nothing.
+in the rendezvous store, each second. If it has not begun the consistency check that another rank waits in,
+and that rank has not begun its collective, neither can end. A peer that is only slow says nothing.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from types import FrameType
 import torch.distributed as dist
 
 from shardfx.compiler.torch_private import collectives_begun
-from shardfx.runtime.cluster.failures import SAME_CALLS, FailureBreaker
+from shardfx.runtime.transport.failures import SAME_CALLS, FailureBreaker
 
 _PERIOD_SECONDS = 1.0
 _KEY = "shardfx/blocked"
@@ -32,7 +32,7 @@ class LoneCallDetector:
     ) -> None:
         self._default, self._breaker, self._current_wait = default, breaker, current_wait
         self._store = default.get_group_store()
-        self.roll_calls = 0  # begun by this rank
+        self.checks_begun = 0  # begun by this rank
         self._caller, self._stopped = threading.get_ident(), threading.Event()
         # A thread of its own, because the store blocks when its server is frozen.
         self._thread = threading.Thread(target=self._run, name="shardfx-lone-calls", daemon=True)
@@ -56,7 +56,7 @@ class LoneCallDetector:
                 if not now or now != before:
                     before, heard = now, None
                 elif collective:
-                    self._store.set(_KEY, f"{self._breaker.rank} {collective} {self.roll_calls} {tick}")
+                    self._store.set(_KEY, f"{self._breaker.rank} {collective} {self.checks_begun} {tick}")
                 elif self._store.check([_KEY]):
                     # Only news that changes is of a rank that is still there.
                     earlier, heard = heard, self._store.get(_KEY).decode()
@@ -73,8 +73,8 @@ class LoneCallDetector:
         is_collective = on_default and "send" not in name and "recv" not in name
         return f"{name} {collectives_begun(self._default)}" if is_collective else ""
 
-    def _judge(self, rank: str, name: str, collectives: str, roll_calls: str) -> None:
-        if int(roll_calls) < self.roll_calls and int(collectives) > collectives_begun(self._default):
+    def _judge(self, rank: str, name: str, collectives: str, checks_begun: str) -> None:
+        if int(checks_begun) < self.checks_begun and int(collectives) > collectives_begun(self._default):
             self._breaker.give_up(
                 f"Rank {rank} is not coming: it waits for rank {self._breaker.rank} in the script's own "
                 f"torch.distributed.{name}. {SAME_CALLS}"

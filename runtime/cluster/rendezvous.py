@@ -17,10 +17,10 @@ from torch.distributed.rendezvous import rendezvous
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.torch_private import lazy_nccl_options
-from shardfx.runtime.cluster.failures import named
+from shardfx.runtime.transport.failures import named
 
 _ENVIRONMENT = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-# Gloo connects every pair of a group's ranks, which takes a socket each. A roll call needs 2 log2(ranks).
+# Gloo connects every pair of a group's ranks, with a socket each. A consistency check needs 2 log2(ranks).
 _FULL_MESH_RANKS = 64
 _LAZY = "TORCH_GLOO_LAZY_INIT"
 

@@ -24,14 +24,14 @@ def join(world: World, batches: Iterable[Batch], batch_dims: BatchDims) -> Itera
     """
     iterator: Iterator[Batch] | None = None
     while True:
-        with world.roll_call("join") as roll:
+        with world.consistency_check("join") as check:
             iterator = iter(batches) if iterator is None else iterator
             own = [batch] if (batch := next(iterator, _END)) is not _END else []
-            roll.note = bool(own)
-        if roll.unanimous and not own:
+            check.payload = bool(own)
+        if check.unanimous and not own:
             return
-        if not roll.unanimous:
-            empty = _share_empty(world, roll.notes.index(True), own, batch_dims)
+        if not check.unanimous:
+            empty = _share_empty(world, check.payloads.index(True), own, batch_dims)
             own = own or [pickle.loads(empty)]
         yield own.pop()
 
@@ -40,11 +40,11 @@ _END: Any = object()
 
 
 def _share_empty(world: World, donor: int, own: list[Batch], batch_dims: BatchDims) -> bytearray:
-    with world.roll_call("join") as roll:
+    with world.consistency_check("join") as check:
         text = bytearray(_Emptier(batch_dims(own[0])).dumps(own[0]) if world.rank == donor else b"")
-        roll.note = len(text)
-    text = text or bytearray(roll.notes[donor])
-    with world.guard("join"):
+        check.payload = len(text)
+    text = text or bytearray(check.payloads[donor])
+    with world.abort_on_error("join"):
         group = world.everyone(on_host=True)
         broadcast(group, "sharing an empty batch", torch.frombuffer(text, dtype=torch.uint8), donor)
     return text

@@ -16,9 +16,9 @@ from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.cluster.connections import Connections, Partition
+from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
 from shardfx.runtime.cluster.devices import Requested, claim_gpu, parse_device
-from shardfx.runtime.cluster.failures import SAME_CALLS
-from shardfx.runtime.cluster.roll_call import Facts, RollCall, roll_call
+from shardfx.runtime.transport.failures import SAME_CALLS
 from shardfx.runtime.transport.pending import Group, PendingOps
 
 
@@ -41,22 +41,24 @@ class World:
         self.log: list[Sent] | None = None
         self._groups: dict[Axes | tuple[int, int], Group] = {}
         self._links: set[tuple[int, int]] = set()
-        self._identity = Facts(
+        self._identity = ExpectedValues(
             "called different sharded models",
             "Every rank must compile and call its models in the same order.",
             {"model": f"number {connections.models + 1}"},
         )
-        with self.roll_call("compile") as roll:
+        with self.consistency_check("compile") as check:
             self.device = parse_device(device)
             transport = os.environ.get("SHARDFX_TRANSPORT", "")
             if transport not in ("", "native"):
                 raise RunError(f'SHARDFX_TRANSPORT is "{transport}". Set it to "native", or unset it.')
             settings = {"device": self.device.type, "timeout": f"{timeout:g}", "SHARDFX_TRANSPORT": transport}
-            roll.facts.append(Facts("have different settings", "Give all ranks the same.", settings))
+            check.required.append(
+                ExpectedValues("have different settings", "Give all ranks the same.", settings)
+            )
         self.on_nccl = False
         if self.device.type == "cuda":
             self.device, gpu_each = claim_gpu(
-                self.device, self.rank, device is not None, lambda: self.roll_call("compile")
+                self.device, self.rank, device is not None, lambda: self.consistency_check("compile")
             )
             connections.use_gpu(self.device)
             # NCCL refuses ranks that share a GPU. They talk over Gloo, through the host's memory.
@@ -66,7 +68,7 @@ class World:
         self.native = self.on_nccl or transport == "native"
         self.wire_device = self.device if self.on_nccl else torch.device("cpu")
 
-    def roll_call(self, call: str) -> contextlib.AbstractContextManager[RollCall]:
+    def consistency_check(self, call: str) -> contextlib.AbstractContextManager[ConsistencyCheck]:
         """Around work that this rank does alone: all ranks raise if any fails in it, or if they differ."""
         if self._connections.default is not dist.group.WORLD:
             raise RunError(f"{call} was called after the process group was destroyed. Destroy it last.")
@@ -75,24 +77,30 @@ class World:
                 "this calls a sharded model from inside a trace. Put both models in one nn.ModuleDict and "
                 "compile that, or compile each with autograd=True and chain them outside."
             )
-        self._connections.lone_calls.roll_calls += 1
+        self._connections.lone_calls.checks_begun += 1
         self._connections.shard_file = None
         self._connections.use_timeout(self.timeout)
-        late, self._connections.late_facts = self._connections.late_facts, []
-        return roll_call(self.control, call, [self._identity, *late], self.deferred, self._connections.pace)
+        late, self._connections.late_values = self._connections.late_values, []
+        return consistency_check(
+            self.control, call, [self._identity, *late], self.deferred, self._connections.pace
+        )
 
     @contextlib.contextmanager
-    def later(self, call: str) -> Iterator[RollCall]:
-        """Like `roll_call`, but nothing is sent now. The next check compares the facts."""
-        yield (check := RollCall([Facts("made different calls", SAME_CALLS, {"an earlier call": call})]))
-        self._connections.late_facts += check.facts
+    def later(self, call: str) -> Iterator[ConsistencyCheck]:
+        """Like `consistency_check`, but nothing is sent now. The next check compares the facts."""
+        yield (
+            check := ConsistencyCheck(
+                [ExpectedValues("made different calls", SAME_CALLS, {"an earlier call": call})]
+            )
+        )
+        self._connections.late_values += check.required
         for action in check.afterwards:
             action()
 
     def compare_values(
         self,
-        roll: RollCall,
-        complaint: str,
+        check: ConsistencyCheck,
+        message: str,
         advice: str,
         among: Sequence[int],
         tensors: Mapping[str, torch.Tensor],
@@ -101,9 +109,9 @@ class World:
     ) -> None:
         """Require `tensors` to be equal on the ranks of `among`, or on all if that is empty.
 
-        The check `roll` compares those in host memory. Unless the host may `wait`, a later check compares
+        The check `check` compares those in host memory. Unless the host may `wait`, a later check compares
         those on a GPU, as soon as their fingerprints have reached the host on every rank. `investigate` is
-        as in `Facts`, and must compare those too.
+        as in `ExpectedValues`, and must compare those too.
         """
         is_alone = len(among or self.control.ranks) == 1
         fingerprints = {} if is_alone else {name: Fingerprint(tensor) for name, tensor in tensors.items()}
@@ -119,35 +127,35 @@ class World:
             assert investigate
             investigate()
 
-        roll.facts.append(
-            Facts(complaint, advice, texts, among=among, investigate=investigate and look_closer)
+        check.required.append(
+            ExpectedValues(message, advice, texts, among=among, investigate=investigate and look_closer)
         )
 
         def report() -> None:
             sums = {name: str(fingerprint) for name, fingerprint in late.items()}
-            self._connections.late_facts.append(
-                Facts(f"{complaint} a few calls ago", advice, sums, among=among)
+            self._connections.late_values.append(
+                ExpectedValues(f"{message} a few calls ago", advice, sums, among=among)
             )
 
         # On every rank, also if this one has nothing on its GPU, so that all keep the same queue.
         if self.device.type == "cuda":
-            roll.afterwards.append(lambda: self.deferred.add(list(late.values()), report))
+            check.afterwards.append(lambda: self.deferred.add(list(late.values()), report))
 
     def begin_saving_shards(self, file: str, advice: str) -> None:
         """Raise unless every rank pickles its shards too, into a file of its own. `file` may be unknown."""
         if file == self._connections.shard_file:
             return
-        with self.roll_call("torch.save or pickle of a sharded tensor") as roll:
-            roll.note = file and f"{os.path.realpath(file)} on {socket.gethostname()}"
-        files = [note for note in roll.notes if note]
+        with self.consistency_check("torch.save or pickle of a sharded tensor") as check:
+            check.payload = file and f"{os.path.realpath(file)} on {socket.gethostname()}"
+        files = [payload for payload in check.payloads if payload]
         if len(set(files)) < len(files):
             shared = max(files, key=files.count)
             raise RunError(f"Several ranks would write their shards to {shared}, over each other. {advice}")
         self._connections.shard_file = file
 
-    def guard(self, activity: str) -> contextlib.AbstractContextManager[None]:
+    def abort_on_error(self, activity: str) -> contextlib.AbstractContextManager[None]:
         """Around work that communicates: an exception in it ends the other ranks' waits too."""
-        return self._connections.breaker.guard(activity)
+        return self._connections.breaker.abort_on_error(activity)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Sent]]:
@@ -188,7 +196,7 @@ class World:
                 pending.collective(
                     group.backend.allreduce, [torch.zeros(1, device=self.device)], sent_bytes=0
                 )
-                pending.land()
+                pending.wait()
         return self._groups[axes]
 
     def host_group(self, partition: Partition) -> Group:
@@ -233,7 +241,7 @@ class World:
             pending = PendingOps(group, f"connecting stage {link[0]} to stage {link[1]}")
             post = pending.send if mesh.coordinates(self.rank)[axis] == link[0] else pending.receive
             post(torch.zeros(1, device=self.wire_device), 1 - group.member)
-            pending.land()
+            pending.wait()
 
     def _connect(self, partition: Partition, use: str, on_gpu: bool) -> Group | None:
         backend = self._connections.group(partition, use, self.device if on_gpu else None)

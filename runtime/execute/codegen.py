@@ -18,7 +18,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import body, info, is_getitem, outputs, placeholders
 from shardfx.compiler.ir.inplace import OVERWRITING
-from shardfx.compiler.ir.program import Kernel
+from shardfx.compiler.ir.program import FusedKernel
 from shardfx.compiler.torch_private import bare_call
 
 aten = torch.ops.aten
@@ -59,7 +59,7 @@ class BlockFunction:
     def _statements(self, node: fx.Node, dying: list[fx.Node]) -> list[str]:
         name = self._names[node]
         free = [f"del {', '.join(self._names[dead] for dead in dying)}"] if dying else []
-        if isinstance(node.target, Kernel):
+        if isinstance(node.target, FusedKernel):
             # Let go of the inputs first, so that the kernel can free each at its last use.
             run = f"{name} = {self._bind(node.target.consume)}(held)"
             return [f"held = {self._text(list(node.args))}", *free, run]

@@ -37,7 +37,7 @@ class CudaGraphRunner:
 
     So the first call, in which libraries set themselves up, is not recorded. Nor is a call with other
     parameters, like `value_and_grad`. NCCL needs all ranks to record and replay together, and their
-    addresses may differ, so they decide in a roll call.
+    addresses may differ, so they decide in a consistency check.
     """
 
     def __init__(
@@ -53,12 +53,12 @@ class CudaGraphRunner:
     def __call__(self, inputs: Sequence[torch.Tensor], sizes: Bindings = NO_SIZES) -> list[torch.Tensor]:
         places = [(inputs[index].data_ptr(), inputs[index].stride()) for index in self._stored]
         shape, digest = tuple(sizes.values()), hash(tuple(places))
-        with self._world.roll_call("choosing a CUDA graph") as roll:
-            roll.note = [
+        with self._world.consistency_check("choosing a CUDA graph") as check:
+            check.payload = [
                 shape in self._recordings and self._recordings[shape].places == places,
                 digest == self._last_places.get(shape),
             ]
-        recorded, settled = roll.note if roll.unanimous else map(all, zip(*roll.notes, strict=True))
+        recorded, settled = check.payload if check.unanimous else map(all, zip(*check.payloads, strict=True))
         if len(self._last_places) >= _MOST_SHAPES:
             self._last_places.clear()
         self._last_places[shape] = digest

@@ -14,13 +14,13 @@ from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import body, phase
 from shardfx.compiler.ir.mesh import MICROBATCH
-from shardfx.compiler.ir.program import Call, Instruction, Program, Start, Wait
+from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, Wait
 from shardfx.compiler.ir.schedule import SCHEDULED, Action
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, bound, varies
 from shardfx.compiler.torch_private import below_autograd, profiling
 from shardfx.runtime.cluster.world import World
+from shardfx.runtime.execute.channel import Channel
 from shardfx.runtime.execute.codegen import BlockFunction
-from shardfx.runtime.transport.channel import Channel
 
 _SHAPES_WITH_CHANNELS = 16
 
@@ -70,7 +70,7 @@ class Executor:
         operands = [values[number] for number in instruction.operands]
         for number in instruction.frees:
             values[number] = None
-        if isinstance(instruction, Call):
+        if isinstance(instruction, CallBlock):
             results = self._call(instruction, operands)
         elif isinstance(instruction, Start):
             results = [self._channels[id(instruction.exchange)].start(*operands)]
@@ -81,7 +81,7 @@ class Executor:
             if kept is not None:
                 values[kept] = result
 
-    def _call(self, call: Call, operands: list[Any]) -> list[Any]:
+    def _call(self, call: CallBlock, operands: list[Any]) -> list[Any]:
         function, bindings = self._functions[call.block], {**self._sizes, MICROBATCH: call.action.microbatch}
         try:
             return function.run(operands, *[integer.value(bindings) for integer in call.integers])
@@ -97,7 +97,7 @@ class Executor:
         for action, instructions in itertools.groupby(code, lambda it: it.action):
             with torch.profiler.record_function(_label(action)):
                 for it in instructions:
-                    if isinstance(it, Call):
+                    if isinstance(it, CallBlock):
                         self._execute(it, values)
                         continue
                     assert isinstance(it, Start | Wait)
@@ -114,14 +114,17 @@ def _channel_maker(
     def channel(exchange: Exchange) -> Channel:
         return Channel(world, exchange, world.group_for(program.mesh, exchange))
 
-    fixed = {key: channel(it) for key, it in exchanges.items() if not varies(it.parcels)}
+    fixed = {key: channel(it) for key, it in exchanges.items() if not varies(it.tensor_specs)}
     varying = {key: it for key, it in exchanges.items() if key not in fixed}
 
     @functools.lru_cache(_SHAPES_WITH_CHANNELS)
     def channels(*sizes: tuple[str, int]) -> Mapping[int, Channel]:
         # Every layer has the same parcels.
-        parcels = functools.cache(functools.partial(bound, bindings=dict(sizes)))
-        return fixed | {key: channel(replace(it, parcels=parcels(it.parcels))) for key, it in varying.items()}
+        tensor_specs = functools.cache(functools.partial(bound, bindings=dict(sizes)))
+        return fixed | {
+            key: channel(replace(it, tensor_specs=tensor_specs(it.tensor_specs)))
+            for key, it in varying.items()
+        }
 
     return lambda sizes: channels(*sizes.items()) if varying else fixed
 

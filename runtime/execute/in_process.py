@@ -15,11 +15,11 @@ import torch
 from torch import fx
 
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.ir.collectives import Cut, Exchange, Parcel
+from shardfx.compiler.ir.collectives import Exchange, SplitSizes, TensorSpec
 from shardfx.compiler.ir.graph import Origin, Port, TensorType, body, info, outputs, placeholders
 from shardfx.compiler.ir.inplace import OVERWRITING
 from shardfx.compiler.ir.mesh import MICROBATCH
-from shardfx.compiler.ir.program import Call, Program, Start, Wait
+from shardfx.compiler.ir.program import CallBlock, Program, Start, Wait
 from shardfx.compiler.ir.ragged import with_real_rows
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, bound
 
@@ -74,7 +74,7 @@ def _run(
         assert not any(operand is None for operand in operands), f"{it} reads a value that is not there"
         for number in it.frees:
             values[number] = None
-        if isinstance(it, Call):
+        if isinstance(it, CallBlock):
             bindings = {**sizes, MICROBATCH: it.action.microbatch}
             made = _call(
                 program.blocks[it.block], [*operands, *(n.value(bindings) for n in it.integers)], it, sizes
@@ -92,7 +92,7 @@ def _run(
     results.update(zip(program.outputs, (values[number] for number in program.results), strict=True))
 
 
-def _call(block: fx.Graph, arguments: list[Any], call: Call, sizes: Bindings) -> list[Any]:
+def _call(block: fx.Graph, arguments: list[Any], call: CallBlock, sizes: Bindings) -> list[Any]:
     values = dict(zip(placeholders(block), arguments, strict=True))
     last_users = {value: node for node in block.nodes for value in node.all_input_nodes}
     for node, value in values.items():
@@ -138,9 +138,9 @@ def _start(
     meeting[transfer.rank] = transfer, [tensor.clone() for tensor in tensors]
     if len(meeting) == len(transfer.group):
         del meetings[key]
-    for parcel, tensor in zip(transfer.parcels, tensors, strict=False):
+    for tensor_spec, tensor in zip(transfer.tensor_specs, tensors, strict=False):
         # A real runtime may overwrite these, so anything that still reads one must go wrong here too.
-        if parcel.donated and tensor.is_contiguous():
+        if tensor_spec.donated and tensor.is_contiguous():
             _spoiled(tensor)
     return meeting
 
@@ -161,31 +161,34 @@ def _finish(meeting: _Meeting, rank: int) -> list[torch.Tensor]:
     return [
         _assemble(
             transfer,
-            parcel,
-            [_piece(tensors[at], theirs.parcels[at].send, transfer.member) for theirs, tensors in senders],
+            tensor_spec,
+            [
+                _piece(tensors[at], theirs.tensor_specs[at].send, transfer.member)
+                for theirs, tensors in senders
+            ],
         )
-        for at, parcel in enumerate(transfer.parcels)
+        for at, tensor_spec in enumerate(transfer.tensor_specs)
     ]
 
 
-def _indices(cut: Cut, member: int) -> torch.Tensor:
+def _indices(cut: SplitSizes, member: int) -> torch.Tensor:
     return torch.tensor(
         [at for start, stop in cut.runs[member] for at in range(start, stop)], dtype=torch.int64, device="cpu"
     )
 
 
-def _piece(tensor: torch.Tensor, cut: Cut | None, member: int) -> torch.Tensor:
+def _piece(tensor: torch.Tensor, cut: SplitSizes | None, member: int) -> torch.Tensor:
     return tensor if cut is None else tensor.reshape(cut.view)[:, _indices(cut, member)]
 
 
-def _assemble(transfer: Exchange, parcel: Parcel, arrived: list[torch.Tensor]) -> torch.Tensor:
-    cut = parcel.receive
+def _assemble(transfer: Exchange, tensor_spec: TensorSpec, arrived: list[torch.Tensor]) -> torch.Tensor:
+    cut = tensor_spec.receive
     if cut is None:
         total = functools.reduce(_COMBINE[transfer.collective.reduction], arrived)
         divisor = transfer.collective.divisor
-        return (total / divisor if divisor > 1 else total).reshape(parcel.shape).contiguous()
+        return (total / divisor if divisor > 1 else total).reshape(tensor_spec.shape).contiguous()
     result = arrived[0].new_empty(cut.view)
     for member, piece in enumerate(arrived):
         indices = _indices(cut, member)
         result[:, indices] = piece.reshape(cut.view[0], len(indices), cut.view[2])
-    return result.view(parcel.shape)
+    return result.view(tensor_spec.shape)

@@ -10,6 +10,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -29,7 +30,8 @@ from shardfx.compiler.torch_private import (
     overloads_of,
     schema,
 )
-from shardfx.runtime.model import lineage, whole_ops
+from shardfx.runtime.model import full_tensor_ops, lineage
+from shardfx.runtime.model.full_tensor_ops import Args, FullTensors, Kwargs, adopted, on_full_tensors
 from shardfx.runtime.model.sharding import Sharding
 from shardfx.runtime.model.tensor import (
     ShardedTensor,
@@ -40,7 +42,6 @@ from shardfx.runtime.model.tensor import (
     view_of,
     wrap,
 )
-from shardfx.runtime.model.whole_ops import Args, Kwargs, Wholes, adopted, on_wholes
 
 aten = torch.ops.aten
 Rule = Callable[[OpOverload, Args, Kwargs], Any]
@@ -52,6 +53,7 @@ _SHARDING = operator.attrgetter("sharding")
 _FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
 
 
+@functools.cache
 def rule_for(op: OpOverload) -> Rule:
     if "c10d" in op.namespace:
         return _communication
@@ -63,11 +65,14 @@ def rule_for(op: OpOverload) -> Rule:
     def rule(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         result = compute(op, args, kwargs)
         lineage.record(op, args, kwargs, result)
-        if compute in whole_ops.MAY_COMMUNICATE:
+        if compute in full_tensor_ops.MAY_COMMUNICATE:
             _mark_totals(args, result)
         return result
 
     return rule
+
+
+ShardedTensor.rule_for = staticmethod(rule_for)
 
 
 def _mark_totals(args: Args, result: Any) -> None:
@@ -88,7 +93,7 @@ def _computation_for(op: OpOverload) -> Rule:
     if op in _RULES:
         return _RULES[op]
     if torch.Tag.nondeterministic_seeded in op.tags:
-        return on_wholes
+        return on_full_tensors
     if torch.Tag.inplace_view in op.tags:
         return _view_in_place
     if op.is_view:
@@ -96,7 +101,7 @@ def _computation_for(op: OpOverload) -> Rule:
     if name in _FUSED or (name.startswith("_foreach_") and _is_elementwise(name.removeprefix("_foreach_"))):
         return _foreach
     gives_one_tensor = [str(it.type) for it in schema(op).returns] == ["Tensor"]
-    return _elementwise if gives_one_tensor and _is_elementwise(name) else on_wholes
+    return _elementwise if gives_one_tensor and _is_elementwise(name) else on_full_tensors
 
 
 def _is_elementwise(name: str) -> bool:
@@ -139,16 +144,16 @@ def _mixed_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if type(it) is ShardedTensor and it.shape == shape and not it.sharding.replicated
     ]
     if not leads:
-        result = on_wholes(op, args, kwargs)
+        result = on_full_tensors(op, args, kwargs)
         return given[0] if given else result
     lead = leads[0]
     others = {id(it): it for it in operands if not has_sharding(it, lead.sharding)}
-    wholes = Wholes(op, list(others.values()), [lead])
+    full_tensors = FullTensors(op, list(others.values()), [lead])
 
     def part(tensor: Tensor) -> Tensor:
         if id(tensor) not in others:
             return local_shard(tensor)
-        whole = wholes(tensor)
+        whole = full_tensors(tensor)
         return lead.sharding.cut(whole) if whole.dim() else whole
 
     result = op(*map_tensors(args, part), **map_tensors(kwargs, part))
@@ -168,7 +173,7 @@ def _foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
             for lead, sharding, result in zip(leads, shardings, results, strict=True)
         ]
     if len(leads) == 1 or any(isinstance(it, Tensor) and it.dim() for it in args):
-        return on_wholes(op, args, kwargs)
+        return on_full_tensors(op, args, kwargs)
     found = [
         op(*(it[at : at + 1] if isinstance(it, list) else it for it in args), **kwargs)
         for at in range(len(leads))
@@ -220,7 +225,7 @@ def _like(lead: ShardedTensor, shard: Tensor, kwargs: Kwargs) -> ShardedTensor:
 def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     source, *rest = args
     if not isinstance(source, ShardedTensor):
-        return on_wholes(op, args, kwargs)
+        return on_full_tensors(op, args, kwargs)
     # Autograd gives a view its base's version counter, which a tensor made in inference mode cannot take.
     with torch.inference_mode(source.is_inference()):
         if op is aten.detach.default and type(source) is ShardedTensor:
@@ -236,11 +241,11 @@ def _views(source: ShardedTensor, take: Callable[[Tensor], Any]) -> Any:
     else:
         base, before = wrap(sharding, local_shard(source), source.stride()), aten.alias.default
         base.lineage = source.lineage
-    stand_in = local_shard(base) if base.sharding.replicated else meta_of(base)
-    taken = take(before(stand_in))
+    substitute = local_shard(base) if base.sharding.replicated else meta_of(base)
+    taken = take(before(substitute))
 
     def one(view: Tensor, replay: Callable[[Tensor], Tensor]) -> Tensor:
-        if _geometry(view) == _geometry(stand_in):
+        if _geometry(view) == _geometry(substitute):
             return wrap(base.sharding, local_shard(base), base.stride())
         return replicated(sharding.grid, view) if base.sharding.replicated else view_of(base, replay, view)
 
@@ -266,9 +271,9 @@ def _geometry(tensor: Tensor) -> tuple[Any, ...]:
 def _view_in_place(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     source = args[0]
     if op.overloadpacket in (aten.resize_, aten.resize_as_) or not isinstance(source, ShardedTensor):
-        return on_wholes(op, args, kwargs)
+        return on_full_tensors(op, args, kwargs)
     if isinstance(source, nn.Parameter) or (op.overloadpacket is aten.set_ and source.dim()):
-        raise whole_ops.reshaped_in_place(op, source)
+        raise full_tensor_ops.reshaped_in_place(op, source)
     history = source.lineage
     dtensor_become(source, _view(op, args, kwargs))
     source.lineage = history
@@ -307,7 +312,9 @@ def _communication(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
                 f"{op} was given {tensor.sharding.name}, which is sharded. Parameters and gradients agree "
                 "between the ranks already, so remove the call. To send this rank's shard, pass to_local()."
             )
-    wholes = map_tensors((args, kwargs), lambda it: local_shard(it) if isinstance(it, ShardedTensor) else it)
+    full_tensors = map_tensors(
+        (args, kwargs), lambda it: local_shard(it) if isinstance(it, ShardedTensor) else it
+    )
     group: Any = arguments.get("process_group")
     for tensor in tensors:
         torch.autograd.graph.increment_version(
@@ -316,7 +323,7 @@ def _communication(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         makes_equal = op.overloadpacket.__name__ in ("allreduce_", "allreduce_coalesced_", "broadcast_")
         if makes_equal and dist.ProcessGroup.unbox(group).size() == tensor.sharding.grid.world.size:
             tensor.lineage.root.restart(tensor.sharding.new_lineage())
-    return op(*wholes[0], **wholes[1])
+    return op(*full_tensors[0], **full_tensors[1])
 
 
 def _is_sum(reduce_op: Any) -> bool:
@@ -327,10 +334,10 @@ def _is_sum(reduce_op: Any) -> bool:
 
 
 _RULES: dict[OpOverload, Rule] = {
-    **dict.fromkeys(whole_ops.REDUCTIONS, whole_ops.reduction),
-    aten.linalg_vector_norm.default: whole_ops.vector_norm,
-    aten._foreach_norm.Scalar: whole_ops.list_of_norms,
-    aten._amp_foreach_non_finite_check_and_unscale_.default: whole_ops.unscale,
+    **dict.fromkeys(full_tensor_ops.REDUCTIONS, full_tensor_ops.reduction),
+    aten.linalg_vector_norm.default: full_tensor_ops.vector_norm,
+    aten._foreach_norm.Scalar: full_tensor_ops.list_of_norms,
+    aten._amp_foreach_non_finite_check_and_unscale_.default: full_tensor_ops.unscale,
     **{
         getattr(aten, f"new_{it}").default: _new for it in ("empty", "empty_strided", "zeros", "ones", "full")
     },

@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
-from shardfx.runtime.cluster.roll_call import require_equal
+from shardfx.runtime.cluster.consistency import require_equal
 from shardfx.runtime.model.gradients import local_gradient, with_gradients
 from shardfx.runtime.model.shards import Shards
 from shardfx.runtime.transport.base import broadcast
@@ -18,46 +18,50 @@ from shardfx.runtime.transport.pending import PendingOps
 
 def full_state_dict(shards: Shards, rank: int | None) -> dict[str, Any]:
     world = shards.world
-    with world.roll_call(f"full_state_dict(rank={rank})") as roll:
+    with world.consistency_check(f"full_state_dict(rank={rank})") as check:
         check_rank(rank, world.size)
-        shards.check_before_saving(roll)
+        shards.check_before_saving(check)
         state = shards.model.state_dict(keep_vars=True)
     names = {id(parameter): name for name, parameter in shards.parameters.items()}
     wanted = rank in (None, world.rank)
-    wholes: dict[int, Any] = {}  # by identity, so that tied names keep sharing one tensor
-    with world.guard("full_state_dict"):
+    full_tensors: dict[int, Any] = {}  # by identity, so that tied names keep sharing one tensor
+    with world.abort_on_error("full_state_dict"):
         for value in state.values():
-            if id(value) in wholes:
+            if id(value) in full_tensors:
                 continue
             if name := names.get(id(value)):
-                wholes[id(value)] = assemble(shards, name, shards.local(name), rank)
+                full_tensors[id(value)] = assemble(shards, name, shards.local(name), rank)
             elif isinstance(value, torch.Tensor):
                 # A DTensor here is one that a state-dict hook has derived from a parameter.
                 whole = value.full_tensor() if isinstance(value, DTensor) else value
-                wholes[id(value)] = whole.detach().to("cpu", copy=True) if wanted else None
-    return {key: wholes.get(id(value), value) for key, value in state.items()} if wanted else {}
+                full_tensors[id(value)] = whole.detach().to("cpu", copy=True) if wanted else None
+    return {key: full_tensors.get(id(value), value) for key, value in state.items()} if wanted else {}
 
 
 def full_grads(shards: Shards, rank: int | None) -> dict[str, torch.Tensor | None]:
     world = shards.world
-    with world.roll_call(f"full_grads(rank={rank})") as roll:
+    with world.consistency_check(f"full_grads(rank={rank})") as check:
         check_rank(rank, world.size)
         own = {name: local_gradient(shards, name) for name in with_gradients(shards)}
-        roll.afterwards.append(lambda: shards.settle(False))
-        roll.note = "".join(
+        check.afterwards.append(lambda: shards.settle(False))
+        check.payload = "".join(
             "-" if shards.regions[name] is None else "1" if name in own else "0" for name in shards.parameters
         )
     present = {}
     for index, name in enumerate(shards.parameters):
-        flags = {holder: note[index] == "1" for holder, note in enumerate(roll.notes) if note[index] != "-"}
+        flags = {
+            holder: payload[index] == "1"
+            for holder, payload in enumerate(check.payloads)
+            if payload[index] != "-"
+        }
         states = {holder: {name: "a gradient" if flag else "None"} for holder, flag in flags.items()}
         require_equal("have different gradients", "Call zero_grad on every rank or on none.", states)
         present[name] = any(flags.values())
-    with world.guard("full_grads"):
-        wholes = {
+    with world.abort_on_error("full_grads"):
+        full_tensors = {
             name: assemble(shards, name, own.get(name), rank) if present[name] else None for name in present
         }
-    return wholes if rank in (None, world.rank) else {}
+    return full_tensors if rank in (None, world.rank) else {}
 
 
 def check_rank(rank: int | None, size: int) -> None:
@@ -89,7 +93,7 @@ def assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | 
             part = empty([run.stop - run.start for run in region])
             pending.receive(part, holder)
             arrivals.append((region, part))
-    pending.land()
+    pending.wait()
     if whole is not None:
         for region, part in arrivals:
             whole[region] = part

@@ -9,11 +9,11 @@ import torch
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.torch_private import foreach_add_, foreach_mul_, local_shard
-from shardfx.runtime.cluster.roll_call import Facts, RollCall
-from shardfx.runtime.model.retired import mark_missing_gradients
+from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
+from shardfx.runtime.model.full_tensor_ops import shard_norms
+from shardfx.runtime.model.replaced_parameters import mark_missing_gradients
 from shardfx.runtime.model.shards import Shards, with_strides_of
 from shardfx.runtime.model.tensor import ShardedTensor, as_dtensor, has_sharding, laid_out_like, wrap
-from shardfx.runtime.model.whole_ops import shard_norms
 from shardfx.runtime.model.writes import compare_lineages
 
 
@@ -91,9 +91,11 @@ def clip(shards: Shards, max_norm: float, norm_type: float) -> torch.Tensor:
     zero = torch.zeros(1, dtype=torch.float64 if is_wide else torch.float32, device=shards.world.device)
     own = torch.linalg.vector_norm(shard_norms(counted or [zero], norm_type, zero.dtype), norm_type)
 
-    def compare(check: RollCall) -> None:
+    def compare(check: ConsistencyCheck) -> None:
         settings = {"max_norm": repr(max_norm), "norm_type": repr(norm_type)}
-        check.facts.append(Facts("clip differently", "Pass the same values on every rank.", settings))
+        check.required.append(
+            ExpectedValues("clip differently", "Pass the same values on every rank.", settings)
+        )
         grads = {f"{name}.grad": parameter.grad for name, parameter in shards.parameters.items()}
         compare_lineages(
             check, shards.grid, {name: it for name, it in grads.items() if isinstance(it, ShardedTensor)}

@@ -49,32 +49,32 @@ def empty_weights() -> Iterator[None]:
 
 def init_weights(shards: Shards, function: Callable[[nn.Module], object], seed: int) -> None:
     """Every rank runs `model.apply(function)` on the CPU from one seed, and keeps its own shards."""
-    with shards.world.roll_call(f"init_weights(seed={seed})"):
+    with shards.world.consistency_check(f"init_weights(seed={seed})"):
         if not callable(function) or not isinstance(seed, int):
             raise RunError("init_weights takes a function of one module, and an int as its seed.")
         shards.check_structure()
-        stand_ins = _StandIns(shards)
+        substitutes = _Substitutes(shards)
 
     def initialize(module: nn.Module) -> None:
-        with stand_ins:
+        with substitutes:
             function(module)
-        stand_ins.put_all_back()
+        substitutes.put_all_back()
 
     try:
-        with stand_ins.installed(), torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+        with substitutes.installed(), torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             nn.Module.apply(shards.model, initialize)
     except Exception:
-        if stand_ins.in_roll_call:
+        if substitutes.in_consistency_check:
             raise
-        # This meets whichever roll call the other ranks come to next.
-        with shards.world.roll_call("init_weights"):
+        # This meets whichever consistency check the other ranks come to next.
+        with shards.world.consistency_check("init_weights"):
             raise
-    with shards.world.roll_call("the end of init_weights"):
+    with shards.world.consistency_check("the end of init_weights"):
         pass
 
 
-class _StandIns(TorchFunctionMode):
+class _Substitutes(TorchFunctionMode):
     """Plain tensors in place of all parameters and buffers, each of which has memory only while it is in use.
 
     A module's function may also write to its children's parameters, or scale what theirs have written. So
@@ -83,7 +83,7 @@ class _StandIns(TorchFunctionMode):
 
     def __init__(self, shards: Shards) -> None:
         super().__init__()
-        self.in_roll_call = False
+        self.in_consistency_check = False
         self._shards, self._members = shards, {**shards.members, **buffers_of(shards.model)}
         self._real = {name: member.get() for name, member in self._members.items()}
         self._tensors = {name: _like(real, _hollow(real)) for name, real in self._real.items()}
@@ -150,12 +150,12 @@ class _StandIns(TorchFunctionMode):
         if name in self._blank:
             blank = float("nan") if real.is_floating_point() else 0
             return torch.full(real.shape, blank, dtype=real.dtype, device="cpu")
-        self.in_roll_call = True
-        with world.roll_call(f"init_weights, reading {name}"):
+        self.in_consistency_check = True
+        with world.consistency_check(f"init_weights, reading {name}"):
             pass
-        with world.guard("init_weights"):
+        with world.abort_on_error("init_weights"):
             whole = assemble(self._shards, name, self._shards.local(name), None)
-        self.in_roll_call = False
+        self.in_consistency_check = False
         assert whole is not None
         # Gloo lets go of its tensors when it likes, and all ranks must find the same ones without views.
         return whole.clone()

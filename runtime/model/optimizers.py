@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardfx.compiler.errors import RunError
-from shardfx.runtime.model import retired
+from shardfx.runtime.model import replaced_parameters
 from shardfx.runtime.model.tensor import ShardedTensor, laid_out_like
 
 # Each optimizer's `state` and number of parameters when it was last looked at. Loading replaces the state.
@@ -20,10 +20,10 @@ _SEEN: weakref.WeakKeyDictionary[Optimizer, tuple[object, int]] = weakref.WeakKe
 BEFORE_NEXT_STEP: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def retire(parameters: Iterable[torch.Tensor]) -> None:
+def mark_replaced(parameters: Iterable[torch.Tensor]) -> None:
     """Shards have replaced these. An optimizer that still holds one would never see a gradient."""
     _watch_optimizers()
-    retired.add(parameters)
+    replaced_parameters.add(parameters)
     _SEEN.clear()
 
 
@@ -41,7 +41,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         return
     for group in optimizer.param_groups:
         for parameter in group["params"]:
-            if retired.is_retired(parameter):
+            if replaced_parameters.is_replaced(parameter):
                 raise RunError(
                     "This optimizer holds a parameter that shardfx has since replaced by its shard, so it "
                     "would train nothing. Make the optimizer afterwards, from sharded.parameters()."
@@ -54,6 +54,6 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 def _shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:
     """Whole tensors from a file would give the right weights, but at the cost of a gather for each."""
     for key, value in state.items():
-        is_whole = isinstance(value, torch.Tensor) and not isinstance(value, ShardedTensor)
-        if is_whole and value.dim() and value.shape == parameter.shape:
+        is_full = isinstance(value, torch.Tensor) and not isinstance(value, ShardedTensor)
+        if is_full and value.dim() and value.shape == parameter.shape:
             state[key] = laid_out_like(parameter, value, checked=False)

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Replicate, Shard
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.torch_private import dtensor_spec
-from shardfx.runtime.cluster.roll_call import RollCall
+from shardfx.runtime.cluster.consistency import ConsistencyCheck
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.lineage import Lineage
 from shardfx.runtime.transport.base import as_bytes, broadcast, reducible, restored
@@ -48,14 +48,14 @@ class Grid:
             pending = PendingOps(group, activity)
             sent_bytes = len(group.others) * sent.nbytes
             pending.collective(method, [as_bytes(parts)], [as_bytes(sent)], sent_bytes=sent_bytes)
-            pending.land()
+            pending.wait()
         return parts.to(part.device)
 
     def of_all_ranks(
         self,
         call: str,
         own: torch.Tensor,
-        compare: Callable[[RollCall], None] = lambda check: None,
+        compare: Callable[[ConsistencyCheck], None] = lambda check: None,
         waits: bool = True,
     ) -> torch.Tensor:
         """Stack a few numbers from every rank. Gathering serves any reduction, and a NaN survives it.
@@ -64,13 +64,13 @@ class Grid:
         a round of its own, so unless the host `waits`, the next check makes the comparisons.
         """
         world = self.world
-        with world.roll_call(call) if waits or not world.on_nccl else world.later(call) as check:
+        with world.consistency_check(call) if waits or not world.on_nccl else world.later(call) as check:
             compare(check)
-            check.note = None if world.on_nccl else bytes(as_bytes(own.cpu().contiguous()).tolist()).hex()
+            check.payload = None if world.on_nccl else bytes(as_bytes(own.cpu().contiguous()).tolist()).hex()
         if world.on_nccl:
-            with world.guard(call):
+            with world.abort_on_error(call):
                 return self.all_gather(self.mesh.axes, call, own)
-        numbers = torch.frombuffer(bytearray.fromhex("".join(check.notes)), dtype=own.dtype)
+        numbers = torch.frombuffer(bytearray.fromhex("".join(check.payloads)), dtype=own.dtype)
         return numbers.view(world.size, *own.shape).to(own.device)
 
     def mean(self, activity: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -79,7 +79,7 @@ class Grid:
         total = reducible(tensor.to(self.world.wire_device).contiguous() / self.world.size)
         pending = PendingOps(group, activity)
         pending.collective(group.backend.allreduce, [total], sent_bytes=2 * total.nbytes)
-        pending.land()
+        pending.wait()
         return restored(total, tensor.dtype).view(tensor.shape).to(tensor.device)
 
     def broadcast(self, axes: Axes, activity: str, tensor: torch.Tensor, root: int = 0) -> None:
@@ -158,10 +158,10 @@ class Sharding:
         return torch.empty_permuted(self.local_shape, order, dtype=dtype, device=device)
 
     def gather(self, shard: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
-        """The whole tensor on every rank. All of them must have come through a roll call for it."""
+        """The whole tensor on every rank. All of them must have come through a consistency check for it."""
         grid, owner, activity = self.grid, self._storage.owner, f"gathering {self.name}"
         whole = shard.new_empty_strided(self.shape, stride)
-        with grid.world.guard(activity):
+        with grid.world.abort_on_error(activity):
             grid.world.over(grid.mesh, self._axes)  # other stages help to make the group
             if self.region is not None:
                 sizes = [math.prod(_lengths(region)) for region in self._regions]

@@ -15,10 +15,10 @@ from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.torch_private import local_shard, version
-from shardfx.runtime.cluster.roll_call import RollCall
+from shardfx.runtime.cluster.consistency import ConsistencyCheck
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.members import buffers_of, check_no_hooks, parameters_of
-from shardfx.runtime.model.optimizers import retire
+from shardfx.runtime.model.optimizers import mark_replaced
 from shardfx.runtime.model.sharding import Grid, Sharding
 from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, laid_out_like, wrap
 from shardfx.runtime.model.writes import AssignedData, Copies, compare_lineages
@@ -47,7 +47,7 @@ class Shards:
         self._copies, self._assigned = Copies(self.grid, {}, {}), AssignedData()
         # In the per-rank view: averages the gradients of `no_sync`, and given true, broadcasts the buffers.
         self.settle: Callable[[bool], None] = lambda buffers: None
-        self.is_lent = False  # inside `unsharded`
+        self.is_unsharded = False  # inside `unsharded`
         # What was on the meta device, with the version that it has for as long as nothing is written to it.
         self._blank: dict[str, tuple[torch.Tensor, int]] = {}
 
@@ -75,7 +75,7 @@ class Shards:
         for name in kept:
             write_buffer(originals[name], made[name])
         self._copies = Copies(self.grid, self.parameters, buffers)
-        retire(originals[name] for name in self.members)
+        mark_replaced(originals[name] for name in self.members)
 
     def local(self, name: str) -> torch.Tensor:
         return local_shard(self.parameters[name])
@@ -85,7 +85,7 @@ class Shards:
         state = OrderedDict(state_dict)
         # Modules read the version of their format from an attribute of the dict.
         vars(state).update(getattr(state_dict, "__dict__", {}))
-        with self.world.roll_call("load_state_dict"):
+        with self.world.consistency_check("load_state_dict"):
             for first, own in self.parameters.items():
                 for name in self.members[first].names:
                     if isinstance(value := state.get(name), torch.Tensor) and value.shape == own.shape:
@@ -130,16 +130,16 @@ class Shards:
             if (parameter := self.parameters.get(name)) is not None:
                 parameter.lineage.root.restart(parameter.sharding.new_lineage())
 
-    def check(self, roll: RollCall) -> None:
-        """Fail the check `roll` unless the model holds these shards and all ranks wrote them alike."""
+    def check(self, check: ConsistencyCheck) -> None:
+        """Fail the check `check` unless the model holds these shards and all ranks wrote them alike."""
         self._check_in_place()
         self._assigned.check(self.parameters)
-        compare_lineages(roll, self.grid, self.parameters)
-        self._copies.compare(roll)
-        roll.afterwards.append(self.grid.count_call)
+        compare_lineages(check, self.grid, self.parameters)
+        self._copies.compare(check)
+        check.afterwards.append(self.grid.count_call)
 
     def check_before_saving(
-        self, roll: RollCall, state: object = None, *, wait: bool = True, copies: bool = True
+        self, check: ConsistencyCheck, state: object = None, *, wait: bool = True, copies: bool = True
     ) -> None:
         """Like `check`, and also for the structure and for the sharded tensors anywhere in `state`.
 
@@ -158,23 +158,23 @@ class Shards:
         tensors = {
             name: tensor for name, tensor in tensors.items() if copies or not tensor.sharding.replicated
         }
-        compare_lineages(roll, self.grid, tensors)
-        roll.afterwards.append(lambda: self.settle(True))
+        compare_lineages(check, self.grid, tensors)
+        check.afterwards.append(lambda: self.settle(True))
 
         def finish_comparing() -> None:
             self.world.deferred.run_all()
-            with self.world.roll_call("comparing writes") as again:
+            with self.world.consistency_check("comparing writes") as again:
                 compare_lineages(again, self.grid, tensors)
             if copies:
                 self._copies.require_equal(self.parameters)
 
         if copies and wait:
-            self._copies.compare(roll)
+            self._copies.compare(check)
         if wait:
-            roll.afterwards.append(finish_comparing)
+            check.afterwards.append(finish_comparing)
 
     def _check_in_place(self) -> None:
-        if self.is_lent:
+        if self.is_unsharded:
             raise RunError("Inside `with sharded.unsharded() as model:`, call `model`, and not `sharded`.")
         if unfilled := self.unfilled():
             raise RunError(
@@ -208,11 +208,11 @@ class Shards:
 
     def _distribute(self, originals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         world = self.world
-        with world.roll_call("compile") as roll:
-            roll.note = [name for name, tensor in originals.items() if tensor.is_meta and not world.rank]
-        blank = set(roll.notes[0])
+        with world.consistency_check("compile") as check:
+            check.payload = [name for name, tensor in originals.items() if tensor.is_meta and not world.rank]
+        blank = set(check.payloads[0])
         made: dict[str, Any] = {}
-        with world.guard("sharding the parameters"), torch.no_grad():
+        with world.abort_on_error("sharding the parameters"), torch.no_grad():
             everyone = world.everyone()
             for axis in self.mesh.axes:
                 world.over(self.mesh, (axis,))

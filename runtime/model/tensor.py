@@ -8,7 +8,7 @@ import operator
 import threading
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -51,6 +51,7 @@ class ShardedTensor(DTensor, HasLineage):
 
     # No `__slots__`: torch's asynchronous checkpoints copy only those that the class itself names.
     sharding: Sharding
+    rule_for: ClassVar[staticmethod[[OpOverload], Callable[..., Any]]]  # set by `dispatch.py`
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -58,7 +59,7 @@ class ShardedTensor(DTensor, HasLineage):
             for tensor in tensors_in(args):
                 if type(tensor) is ShardedTensor and tensor.requires_grad and tensor.is_leaf:
                     set_own_hook(tensor, functools.partial(_averaged, tensor.sharding, tensor.stride()))
-        return _rule(op)(op, args, kwargs or {})
+        return cls.rule_for(op)(op, args, kwargs or {})
 
     def __tensor_flatten__(self) -> Any:
         """For `torch.compile(optimizer.step)`."""
@@ -132,7 +133,7 @@ class ShardedTensor(DTensor, HasLineage):
         if self.numel() != 1:
             return self.item()  # which raises
         op = torch.ops.aten._local_scalar_dense.default
-        return _rule(op)(op, (self,), {})
+        return self.rule_for(op)(op, (self,), {})
 
     def numpy(self, *, force: bool = False) -> Any:
         if _is_local(self):
@@ -301,9 +302,9 @@ def _averaged(sharding: Sharding, stride: tuple[int, ...], gradient: torch.Tenso
         return gradient
     whole = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
     world, call = sharding.grid.world, f"averaging the gradient of {sharding.name}"
-    with world.roll_call(call):
+    with world.consistency_check(call):
         pass
-    with world.guard(call):
+    with world.abort_on_error(call):
         return sharded(sharding, sharding.grid.mean(call, whole), stride, whole.device)
 
 
@@ -313,10 +314,3 @@ def _is_local(tensor: torch.Tensor) -> bool:
 
 def _described(tensor: torch.Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} on {tensor.device}"
-
-
-@functools.cache
-def _rule(op: OpOverload) -> Callable[..., Any]:
-    from shardfx.runtime.model.dispatch import rule_for  # which builds on this module
-
-    return rule_for(op)

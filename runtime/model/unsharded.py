@@ -14,7 +14,7 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.torch_private import module_tables
 from shardfx.runtime.model.gather import check_rank
 from shardfx.runtime.model.members import buffers_of, parameters_of
-from shardfx.runtime.model.optimizers import retire
+from shardfx.runtime.model.optimizers import mark_replaced
 from shardfx.runtime.model.shards import Shards, write_buffer
 from shardfx.runtime.model.tensor import as_parameter
 
@@ -27,39 +27,39 @@ def unsharded(
 ) -> Iterator[Any]:
     """`compile_again` shards the model anew, once the block has changed its structure."""
     world, model = shards.world, shards.model
-    with world.roll_call(f"unsharded(rank={rank}, write_back={bool(write_back)})") as roll:
+    with world.consistency_check(f"unsharded(rank={rank}, write_back={bool(write_back)})") as check:
         check_rank(rank, world.size)
-        shards.check_before_saving(roll)
-    wanted, wholes = rank in (None, world.rank), {}
+        shards.check_before_saving(check)
+    wanted, full_tensors = rank in (None, world.rank), {}
     # Tensors made in inference mode could not be edited or trained outside it.
     with torch.inference_mode(False):
         for name, parameter in shards.parameters.items():
             whole = parameter.sharding.gather(shards.local(name), parameter.stride())
             if wanted:
-                wholes[name] = as_parameter(whole, parameter)
+                full_tensors[name] = as_parameter(whole, parameter)
     tables = [(table, dict(table)) for module in model.modules() for table in module_tables(vars(module))]
-    for name, whole in wholes.items():
+    for name, whole in full_tensors.items():
         shards.members[name].set(whole)
-    shards.is_lent = True
+    shards.is_unsharded = True
     try:
         if not write_back:
             # A copy, so that what the block does to modules and buffers does not outlast it either.
-            yield _copy(model, wholes) if wanted else None
+            yield _copy(model, full_tensors) if wanted else None
             return
         structure = _structure(model)
         try:
             yield model if wanted else None
         except Exception:
-            with world.roll_call(_END):
+            with world.consistency_check(_END):
                 raise
-        with world.roll_call(_END) as roll:
-            roll.note = _structure(model) != structure
-        if not any(roll.notes):
+        with world.consistency_check(_END) as check:
+            check.payload = _structure(model) != structure
+        if not any(check.payloads):
             _write_back(shards, rank or 0)
             tables.clear()
         elif rank is None:
             compile_again()
-            retire(shards.parameters.values())
+            mark_replaced(shards.parameters.values())
             tables.clear()
         else:
             raise RunError(
@@ -67,15 +67,15 @@ def unsharded(
                 "written back. Leave `rank` out, so that every rank makes the change."
             )
     finally:
-        shards.is_lent = False
+        shards.is_unsharded = False
         for table, entries in tables:
             table.clear()
             table.update(entries)
 
 
-def _copy(model: nn.Module, wholes: dict[str, nn.Parameter]) -> nn.Module:
+def _copy(model: nn.Module, full_tensors: dict[str, nn.Parameter]) -> nn.Module:
     try:
-        return copy.deepcopy(model, {id(whole): whole for whole in wholes.values()})
+        return copy.deepcopy(model, {id(whole): whole for whole in full_tensors.values()})
     except (TypeError, RuntimeError) as error:
         raise RunError(
             f"unsharded cannot copy the model: {error}. With write_back=True it gives the model itself."
@@ -94,11 +94,11 @@ def _structure(model: nn.Module) -> list[object]:
 def _write_back(shards: Shards, root: int) -> None:
     """From one rank, as in `compile`, since each may have drawn other values."""
     world, axes, buffers = shards.world, shards.mesh.axes, buffers_of(shards.model)
-    with world.roll_call(_END) as roll:
-        roll.note = [member.get().requires_grad for member in shards.members.values()]
-    for parameter, trainable in zip(shards.parameters.values(), roll.notes[root], strict=True):
+    with world.consistency_check(_END) as check:
+        check.payload = [member.get().requires_grad for member in shards.members.values()]
+    for parameter, trainable in zip(shards.parameters.values(), check.payloads[root], strict=True):
         parameter.requires_grad_(trainable)
-    with world.guard(_END):
+    with world.abort_on_error(_END):
         for name, member in (shards.members | buffers).items():
             own = member.get()
             whole = torch.empty(own.shape, dtype=own.dtype, device=world.device)

@@ -21,7 +21,7 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.torch_private import local_shard, version
 from shardfx.runtime.cluster.checksums import Fingerprint, checksum
-from shardfx.runtime.cluster.roll_call import Facts, RollCall
+from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
 from shardfx.runtime.model.lineage import DeviceValue, Lineage
 from shardfx.runtime.model.members import Member
 from shardfx.runtime.model.sharding import Grid
@@ -39,8 +39,8 @@ _SAME_COPIES = (
 )
 
 
-def compare_lineages(roll: RollCall, grid: Grid, tensors: Mapping[str, ShardedTensor]) -> None:
-    """Have the check `roll` fail unless all ranks have computed `tensors` in the same way."""
+def compare_lineages(check: ConsistencyCheck, grid: Grid, tensors: Mapping[str, ShardedTensor]) -> None:
+    """Have the check `check` fail unless all ranks have computed `tensors` in the same way."""
     among: tuple[int, ...] = ()
     if grid.independent_stages:
         among = grid.independent_stages
@@ -48,16 +48,18 @@ def compare_lineages(roll: RollCall, grid: Grid, tensors: Mapping[str, ShardedTe
     lineages = {name: tensor.lineage for name, tensor in tensors.items()}
 
     def explain() -> None:
-        with grid.world.roll_call("comparing writes") as again:
+        with grid.world.consistency_check("comparing writes") as again:
             histories = {name: str(lineage) for name, lineage in lineages.items()}
-            again.facts.append(Facts("changed tensors differently", _SAME_WRITES, histories, among=among))
+            again.required.append(
+                ExpectedValues("changed tensors differently", _SAME_WRITES, histories, among=among)
+            )
 
     digest = hash(tuple([lineage.digest for lineage in lineages.values()]))
-    roll.facts.append(Facts("", "", {"lineages": str(digest)}, among=among, investigate=explain))
+    check.required.append(ExpectedValues("", "", {"lineages": str(digest)}, among=among, investigate=explain))
     if waiting := [(it.root, it.device_values) for it in lineages.values() if it.device_values]:
-        roll.afterwards.append(functools.partial(_defer, grid, waiting))
+        check.afterwards.append(functools.partial(_defer, grid, waiting))
     elif grid.independent_stages:
-        roll.afterwards.append(functools.partial(_defer, grid, []))  # another stage may have some
+        check.afterwards.append(functools.partial(_defer, grid, []))  # another stage may have some
 
 
 def _defer(grid: Grid, waiting: list[tuple[Lineage, tuple[DeviceValue, ...]]]) -> None:
@@ -92,29 +94,29 @@ class Copies:
         self._all_axes = sorted({self._axes[name] for name in self._readers})
         self._agreed = self._stamps()
 
-    def compare(self, roll: RollCall) -> None:
-        """Have the check `roll` fail if a write has made copies differ."""
+    def compare(self, check: ConsistencyCheck) -> None:
+        """Have the check `check` fail if a write has made copies differ."""
         stamps = self._stamps()
         written = [] if stamps == self._agreed else [it for it in stamps if stamps[it] != self._agreed[it]]
 
         def investigate() -> None:
             # A write on one rank is harmless if it changed nothing, or if a broadcast followed.
-            with self._grid.world.roll_call("comparing writes") as again:
-                again.note = written
-            self.require_equal({name for names in again.notes for name in names})
+            with self._grid.world.consistency_check("comparing writes") as again:
+                again.payload = written
+            self.require_equal({name for names in again.payloads for name in names})
 
         for axes, tensors in self._by_axes(written).items():
-            self._grid.world.compare_values(roll, *self._topic(axes), tensors, investigate=investigate)
-        roll.afterwards.append(lambda: self._agreed.update(stamps))
+            self._grid.world.compare_values(check, *self._topic(axes), tensors, investigate=investigate)
+        check.afterwards.append(lambda: self._agreed.update(stamps))
 
     def require_equal(self, names: Iterable[str]) -> None:
         """Compare the copies of `names` by value. The host waits for the GPU."""
         chosen = set(names)
-        with self._grid.world.roll_call("comparing writes") as roll:
+        with self._grid.world.consistency_check("comparing writes") as check:
             for axes, tensors in self._by_axes(it for it in self._readers if it in chosen).items():
-                complaint, advice, among = self._topic(axes)
+                message, advice, among = self._topic(axes)
                 sums = {name: checksum(tensor) for name, tensor in tensors.items()}
-                roll.facts.append(Facts(complaint, advice, sums, among=among))
+                check.required.append(ExpectedValues(message, advice, sums, among=among))
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
         tensors = ((name, read()) for name, read in self._readers.items())

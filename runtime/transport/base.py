@@ -26,8 +26,8 @@ class Transport(ABC):
 
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
         self.exchange = exchange
-        self.parcels = exchange.parcels
-        self.dtypes = [parcel.dtype for parcel in exchange.parcels]
+        self.tensor_specs = exchange.tensor_specs
+        self.dtypes = [tensor_spec.dtype for tensor_spec in exchange.tensor_specs]
         self.group = group
         self.device = device
         self.count, self.member = len(exchange.group), exchange.member
@@ -37,7 +37,10 @@ class Transport(ABC):
         """Post the operations. The function that this gives makes the results once they have landed."""
 
     def empty_results(self) -> list[torch.Tensor]:
-        return [torch.empty(parcel.shape, dtype=parcel.dtype, device=self.device) for parcel in self.parcels]
+        return [
+            torch.empty(tensor_spec.shape, dtype=tensor_spec.dtype, device=self.device)
+            for tensor_spec in self.tensor_specs
+        ]
 
     def reduce_op(self) -> dist.ReduceOp.RedOpType:
         reduction = self.exchange.collective.reduction
@@ -72,4 +75,4 @@ def broadcast(group: Group, activity: str, tensor: torch.Tensor, root: int) -> N
             options.timeout = timedelta(seconds=group.timeout)
         pending = PendingOps(group, activity)
         pending.collective(group.backend.broadcast, [as_bytes(tensor)], options, sent_bytes=tensor.nbytes)
-        pending.land()
+        pending.wait()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from shardfx.compiler.ir.collectives import PACK_BELOW_BYTES, Cut
+from shardfx.compiler.ir.collectives import PACK_BELOW_BYTES, SplitSizes
 
 
 def shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
@@ -18,7 +18,7 @@ def shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 class Piece:
     """One member's piece of a cut tensor."""
 
-    def __init__(self, cut: Cut, member: int, device: torch.device) -> None:
+    def __init__(self, cut: SplitSizes, member: int, device: torch.device) -> None:
         runs = [(start, stop) for start, stop in cut.runs[member] if start < stop]
         outer, middle, inner = self._view = cut.view
         self._offset = runs[0][0] * inner if runs else 0
@@ -50,28 +50,28 @@ class Piece:
 class Message:
     """The parcels that travel as one tensor, by their index, with their element counts."""
 
-    parcels: tuple[int, ...]
+    tensor_specs: tuple[int, ...]
     numels: tuple[int, ...]
     dtype: torch.dtype
 
     @property
     def packed(self) -> bool:
-        return len(self.parcels) > 1
+        return len(self.tensor_specs) > 1
 
     def pack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         """The message's part of `tensors`, contiguous. It is the tensor itself where that is possible."""
         if self.packed:
             return torch.cat(
-                [shaped(tensors[at], (n,)) for at, n in zip(self.parcels, self.numels, strict=True)]
+                [shaped(tensors[at], (n,)) for at, n in zip(self.tensor_specs, self.numels, strict=True)]
             )
-        return tensors[self.parcels[0]].contiguous()
+        return tensors[self.tensor_specs[0]].contiguous()
 
     def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty(sum(self.numels), dtype=self.dtype, device=device)
 
     def unpack(self, buffer: torch.Tensor) -> list[tuple[int, torch.Tensor]]:
         parts = buffer.view(-1).split_with_sizes(self.numels) if self.packed else [buffer]
-        return list(zip(self.parcels, parts, strict=True))
+        return list(zip(self.tensor_specs, parts, strict=True))
 
 
 def plan_messages(numels: Sequence[int], dtypes: Sequence[torch.dtype]) -> list[Message]:

@@ -16,7 +16,7 @@ from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.torch_private import AllgatherOptions
 from shardfx.runtime.transport.base import Finish, Transport, as_bytes, reducible, restored
 from shardfx.runtime.transport.pending import Group, PendingOps
-from shardfx.runtime.transport.staging import Buffers, Dealt, Rows
+from shardfx.runtime.transport.staging import Buffers, PaddedRows, RaggedRows
 
 
 class _Collective(Transport):
@@ -37,14 +37,22 @@ class _Collective(Transport):
         return self.buffers.unpack([restored(buffer, self.dtype).view(rows, -1) for buffer in arrived], empty)
 
     def shaped(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [result.view(parcel.shape) for result, parcel in zip(results, self.parcels, strict=True)]
+        return [
+            result.view(tensor_spec.shape)
+            for result, tensor_spec in zip(results, self.tensor_specs, strict=True)
+        ]
 
 
 class AllReduce(_Collective):
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
-        super().__init__(exchange, group, device, [math.prod(parcel.shape) for parcel in exchange.parcels])
+        super().__init__(
+            exchange, group, device, [math.prod(tensor_spec.shape) for tensor_spec in exchange.tensor_specs]
+        )
         flattened = set(exchange.flattened())
-        self._spared = [not parcel.donated and at not in flattened for at, parcel in enumerate(self.parcels)]
+        self._spared = [
+            not tensor_spec.donated and at not in flattened
+            for at, tensor_spec in enumerate(self.tensor_specs)
+        ]
         self._options = dist.AllreduceCoalescedOptions()
         self._options.reduceOp = self.reduce_op()  # type: ignore[assignment]
 
@@ -68,15 +76,17 @@ class AllGather(_Collective):
     """It moves bytes, so its parcels may have any dtypes."""
 
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
-        self._rows = [Rows(parcel.receive, exchange.member, device) for parcel in exchange.parcels]
+        self._rows = [
+            PaddedRows(tensor_spec.receive, exchange.member, device) for tensor_spec in exchange.tensor_specs
+        ]
         widths = [
-            rows.width * it.dtype.itemsize for rows, it in zip(self._rows, exchange.parcels, strict=True)
+            rows.width * it.dtype.itemsize for rows, it in zip(self._rows, exchange.tensor_specs, strict=True)
         ]
         super().__init__(exchange, group, device, widths, torch.uint8)
         self._options = AllgatherOptions()
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
-        pieces = [as_bytes(piece)[None] for piece in map(Rows.of_piece, self._rows, operands)]
+        pieces = [as_bytes(piece)[None] for piece in map(PaddedRows.of_piece, self._rows, operands)]
         inputs = [own.view(-1) for own in self.buffers.pack(pieces)]
         outputs = [own.new_empty(self.count * own.numel()) for own in inputs]
         if inputs:
@@ -84,26 +94,28 @@ class AllGather(_Collective):
             sent_bytes = (self.count - 1) * sum(own.nbytes for own in inputs)
             pending.collective(method, outputs, inputs, self._options, sent_bytes=sent_bytes)
         return lambda: self.shaped(
-            list(map(Rows.to_whole, self._rows, self.unpack(outputs, self.count), self.dtypes))
+            list(map(PaddedRows.to_full, self._rows, self.unpack(outputs, self.count), self.dtypes))
         )
 
 
 class ReduceScatter(_Collective):
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
-        self._rows = [Rows(parcel.send, exchange.member, device) for parcel in exchange.parcels]
+        self._rows = [
+            PaddedRows(tensor_spec.send, exchange.member, device) for tensor_spec in exchange.tensor_specs
+        ]
         super().__init__(exchange, group, device, [rows.width for rows in self._rows])
         self._options = dist.ReduceScatterOptions()
         self._options.reduceOp = self.reduce_op()  # type: ignore[assignment]
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
-        packed = self.buffers.pack([rows.of_whole(it) for rows, it in zip(self._rows, operands, strict=True)])
+        packed = self.buffers.pack([rows.of_full(it) for rows, it in zip(self._rows, operands, strict=True)])
         inputs = [reducible(buffer).view(-1) for buffer in packed]
         outputs = [buffer.new_empty(buffer.numel() // self.count) for buffer in inputs]
         if inputs:
             method = self.group.backend.reduce_scatter_tensor_coalesced
             sent_bytes = (self.count - 1) * sum(output.nbytes for output in outputs)
             pending.collective(method, outputs, inputs, self._options, sent_bytes=sent_bytes)
-        return lambda: self.shaped(list(map(Rows.to_piece, self._rows, self.unpack(outputs, 1))))
+        return lambda: self.shaped(list(map(PaddedRows.to_piece, self._rows, self.unpack(outputs, 1))))
 
 
 class AllToAll(Transport):
@@ -111,8 +123,12 @@ class AllToAll(Transport):
 
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
         super().__init__(exchange, group, device)
-        self._outgoing = Dealt([parcel.send for parcel in self.parcels], self.count, device)
-        self._incoming = Dealt([parcel.receive for parcel in self.parcels], self.count, device)
+        self._outgoing = RaggedRows(
+            [tensor_spec.send for tensor_spec in self.tensor_specs], self.count, device
+        )
+        self._incoming = RaggedRows(
+            [tensor_spec.receive for tensor_spec in self.tensor_specs], self.count, device
+        )
         itemsize = self.dtypes[0].itemsize
         self._sent_bytes = [itemsize * numel for numel in self._outgoing.numels]
         self._received_bytes = [itemsize * numel for numel in self._incoming.numels]
@@ -133,7 +149,7 @@ class AllToAll(Transport):
 
         def finish() -> list[torch.Tensor]:
             if self._incoming.in_place:
-                return [incoming.view(self.parcels[0].shape)]
+                return [incoming.view(self.tensor_specs[0].shape)]
             results = self.empty_results()
             self._incoming.into(results, incoming)
             return results

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from shardfx.compiler.ir.accumulators import COMBINE
-from shardfx.compiler.ir.collectives import Cut, Exchange
+from shardfx.compiler.ir.collectives import Exchange, SplitSizes
 from shardfx.runtime.transport.base import Finish, Transport, as_bytes, reducible, restored
 from shardfx.runtime.transport.messages import Message, Piece, plan_messages, shaped
 from shardfx.runtime.transport.pending import Group, PendingOps
@@ -29,10 +29,10 @@ class _Pairwise(Transport):
         # Each rank begins with a different peer, so that none is everyone's first.
         self.peers = [(self.member + step) % self.count for step in range(1, self.count)]
         # By member, then by parcel.
-        self.sent = self._pieces([parcel.send for parcel in exchange.parcels])
-        self.received = self._pieces([parcel.receive for parcel in exchange.parcels])
+        self.sent = self._pieces([tensor_spec.send for tensor_spec in exchange.tensor_specs])
+        self.received = self._pieces([tensor_spec.receive for tensor_spec in exchange.tensor_specs])
         self.result_messages = plan_messages(
-            [math.prod(parcel.shape) for parcel in self.parcels], self.dtypes
+            [math.prod(tensor_spec.shape) for tensor_spec in self.tensor_specs], self.dtypes
         )
         self.combine = COMBINE[exchange.collective.reduction]
 
@@ -47,12 +47,12 @@ class _Pairwise(Transport):
                 # Copied, or the longest-lived of them would keep the whole buffer alive.
                 found.update((index, part.clone()) for index, part in message.unpack(buffer))
             else:
-                found[message.parcels[0]] = buffer
+                found[message.tensor_specs[0]] = buffer
         return [
-            found[index].view(parcel.shape)
+            found[index].view(tensor_spec.shape)
             if index in found
-            else torch.empty(parcel.shape, dtype=parcel.dtype, device=self.device)
-            for index, parcel in enumerate(self.parcels)
+            else torch.empty(tensor_spec.shape, dtype=tensor_spec.dtype, device=self.device)
+            for index, tensor_spec in enumerate(self.tensor_specs)
         ]
 
     def post_receives(self, pending: PendingOps, peer: int) -> list[torch.Tensor]:
@@ -61,7 +61,7 @@ class _Pairwise(Transport):
             pending.receive(buffer, peer)
         return buffers
 
-    def _pieces(self, cuts: Sequence[Cut | None]) -> list[list[Piece]]:
+    def _pieces(self, cuts: Sequence[SplitSizes | None]) -> list[list[Piece]]:
         return [[Piece(cut, member, self.device) for cut in cuts if cut] for member in range(self.count)]
 
 
@@ -110,8 +110,8 @@ class RingAllReduce(_Pairwise):
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
         buffers = []
         for message in self.result_messages:
-            buffer, first = message.pack(operands), message.parcels[0]
-            if buffer is operands[first] and not self.parcels[first].donated:
+            buffer, first = message.pack(operands), message.tensor_specs[0]
+            if buffer is operands[first] and not self.tensor_specs[first].donated:
                 buffer = buffer.clone()
             buffers.append(buffer := reducible(buffer.view(-1)))
             sent_bytes = 2 * (self.count - 1) * buffer.nbytes // self.count
@@ -128,12 +128,12 @@ class _Scattering(_Pairwise):
 
     def scatter(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Post the sends, and give this rank's own pieces."""
-        wholes = [operand.contiguous() for operand in operands]
+        full_tensors = [operand.contiguous() for operand in operands]
         for peer in self.peers:
-            parts = [piece.take(whole) for piece, whole in zip(self.sent[peer], wholes, strict=True)]
+            parts = [piece.take(whole) for piece, whole in zip(self.sent[peer], full_tensors, strict=True)]
             for message in self._outgoing[peer]:
                 pending.send(message.pack(parts), peer)
-        return [piece.take(whole) for piece, whole in zip(self.sent[self.member], wholes, strict=True)]
+        return [piece.take(whole) for piece, whole in zip(self.sent[self.member], full_tensors, strict=True)]
 
 
 class ReduceScatter(_Scattering):
@@ -151,8 +151,8 @@ class ReduceScatter(_Scattering):
                             totals[index], term, out=None if message.packed else term
                         )
             return [
-                total.view(parcel.shape) if parcel.nbytes else total.new_empty(parcel.shape)
-                for total, parcel in zip(totals, self.parcels, strict=True)
+                total.view(tensor_spec.shape) if tensor_spec.nbytes else total.new_empty(tensor_spec.shape)
+                for total, tensor_spec in zip(totals, self.tensor_specs, strict=True)
             ]
 
         return finish
@@ -168,7 +168,7 @@ class AllToAll(_Scattering):
         results, staged = self.empty_results(), []
         for peer in self.peers:
             for message in self.incoming[peer]:
-                first = message.parcels[0]
+                first = message.tensor_specs[0]
                 if not message.packed and self.received[peer][first].in_place:
                     pending.receive(self.received[peer][first].take(results[first]), peer)
                 else:

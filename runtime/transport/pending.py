@@ -15,8 +15,8 @@ import torch.distributed as dist
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.torch_private import nccl_has_failed
-from shardfx.runtime.cluster.failures import FailureBreaker
-from shardfx.runtime.cluster.watchdog import Queued, Watchdog
+from shardfx.runtime.transport.failures import FailureBreaker
+from shardfx.runtime.transport.watchdog import Queued, Watchdog
 
 
 @dataclass(frozen=True)
@@ -64,11 +64,11 @@ class PendingOps:
         self.sent_bytes += sent_bytes
         self._post(method, self._group.others, *arguments)
 
-    def land(self) -> None:
+    def wait(self) -> None:
         if self._group.on_gpu:
-            self._land_on_stream()
+            self._wait_on_stream()
         else:
-            self._land_on_host()
+            self._wait_on_host()
         self._operations.clear()
 
     def _transfer(self, method: Callable[..., dist.Work], tensor: torch.Tensor, member: int) -> None:
@@ -90,7 +90,7 @@ class PendingOps:
                 raise self._lost(peers, error) from error
             raise
 
-    def _land_on_host(self) -> None:
+    def _wait_on_host(self) -> None:
         group = self._group
         deadline = time.monotonic() + group.timeout
         try:
@@ -103,7 +103,7 @@ class PendingOps:
         finally:
             group.watchdog.wait = None
 
-    def _land_on_stream(self) -> None:
+    def _wait_on_stream(self) -> None:
         for work, peers, _ in self._operations:
             try:
                 work.wait()

@@ -7,23 +7,23 @@ from collections.abc import Sequence
 
 import torch
 
-from shardfx.compiler.ir.collectives import Cut, Exchange
+from shardfx.compiler.ir.collectives import Exchange, SplitSizes
 from shardfx.runtime.transport.messages import Piece
 
 # NCCL moves 16 bytes at a time only if every rank's row begins at a multiple of that.
 _ALIGNMENT_BYTES = 16
 
 
-class Rows:
+class PaddedRows:
     """Converts between a cut tensor and one row for each member's piece, padded to the largest.
 
     A tensor whose outermost dim is cut by `torch.chunk` lies like those rows already, up to their end.
     """
 
-    def __init__(self, cut: Cut | None, member: int, device: torch.device) -> None:
+    def __init__(self, cut: SplitSizes | None, member: int, device: torch.device) -> None:
         assert cut is not None
         self._outer, self._middle, self._inner = cut.view
-        self._count, self._share = len(cut.runs), cut.share
+        self._count, self._share = len(cut.runs), cut.shard_size
         self._own = sum(stop - start for start, stop in cut.runs[member])
         self.width = cut.width
         # Unless chunked: the index of the middle dim that each place in the rows has, and the reverse.
@@ -37,7 +37,7 @@ class Rows:
             self._sources = sources.view(-1).clamp(max=self._middle - 1).to(device, non_blocking=True)
             self._places = places.to(device, non_blocking=True)
 
-    def of_whole(self, whole: torch.Tensor) -> torch.Tensor:
+    def of_full(self, whole: torch.Tensor) -> torch.Tensor:
         if not self.width:
             return whole.new_empty(self._count, 0)
         whole = whole.reshape(self._outer, self._middle, self._inner)
@@ -46,7 +46,7 @@ class Rows:
         blocks = _padded(whole, self._count * self._share).reshape(self._outer, self._count, -1)
         return blocks.transpose(0, 1).contiguous().view(self._count, self.width)
 
-    def to_whole(self, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    def to_full(self, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if not self.width:
             return rows.new_empty(0, dtype=dtype)
         whole = (
@@ -92,37 +92,37 @@ class Buffers:
         return [rows.get(index, empty) for index in range(len(self._widths))]
 
 
-class Dealt:
+class RaggedRows:
     """Converts between cut tensors and a buffer that has all their pieces, member by member, with no padding.
 
     Members whose pieces are alike and lie side by side are copied together.
     """
 
-    def __init__(self, cuts: Sequence[Cut | None], count: int, device: torch.device) -> None:
+    def __init__(self, cuts: Sequence[SplitSizes | None], count: int, device: torch.device) -> None:
         self._cuts = [cut for cut in cuts if cut]
         self.numels = [sum(cut.numel(member) for cut in self._cuts) for member in range(count)]
         self.in_place = len(self._cuts) == 1 and self._cuts[0].in_order
         self._blocks: list[tuple[int, list[Piece]]] = []
         for _, alike in itertools.groupby(range(0 if self.in_place else count), self._likeness):
             members = list(alike)
-            joined = [Cut(cut.view, (_joined(cut, members),)) for cut in self._cuts]
+            joined = [SplitSizes(cut.view, (_joined(cut, members),)) for cut in self._cuts]
             self._blocks.append((len(members), [Piece(cut, 0, device) for cut in joined]))
 
-    def of(self, wholes: Sequence[torch.Tensor]) -> torch.Tensor:
-        wholes = [whole.contiguous() for whole in wholes]
+    def of(self, full_tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        full_tensors = [whole.contiguous() for whole in full_tensors]
         if self.in_place:
-            return wholes[0]
-        buffer = wholes[0].new_empty(sum(self.numels))
+            return full_tensors[0]
+        buffer = full_tensors[0].new_empty(sum(self.numels))
         for index, piece, place in self._places(buffer):
-            place.copy_(piece.take(wholes[index]).view(place.shape))
+            place.copy_(piece.take(full_tensors[index]).view(place.shape))
         return buffer
 
-    def into(self, wholes: Sequence[torch.Tensor], buffer: torch.Tensor) -> None:
+    def into(self, full_tensors: Sequence[torch.Tensor], buffer: torch.Tensor) -> None:
         for index, piece, place in self._places(buffer):
             if place.shape[1] == 1:
-                piece.put(wholes[index], place)
+                piece.put(full_tensors[index], place)
             else:
-                piece.take(wholes[index]).view(place.shape).copy_(place)
+                piece.take(full_tensors[index]).view(place.shape).copy_(place)
 
     def _likeness(self, member: int) -> object:
         runs = [cut.runs[member] or ((0, 0),) for cut in self._cuts]
@@ -146,7 +146,7 @@ class Dealt:
         return found
 
 
-def _joined(cut: Cut, members: Sequence[int]) -> tuple[tuple[int, int], ...]:
+def _joined(cut: SplitSizes, members: Sequence[int]) -> tuple[tuple[int, int], ...]:
     first, last = cut.runs[members[0]], cut.runs[members[-1]]
     return ((first[0][0], last[0][1]),) if len(members) > 1 and cut.numel(members[0]) else first
 

@@ -20,7 +20,7 @@ from shardfx.compiler.spec import Spec, parse_pattern
 from shardfx.frontend import Options, split_example
 from shardfx.plans import check_pass, check_rank
 from shardfx.searching import Search
-from shardfx.searching.subject import Subject
+from shardfx.searching.traced_model import TracedModel
 
 
 def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
@@ -63,8 +63,8 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
     print("Tracing and partitioning...")
     if options.command == "search" or spec.mesh.auto:
         chosen = Options(it.loss, torch.device(options.device), hardware, per_rank=options.per_rank)
-        subject = Subject(it.model, spec, split_example(it.example), chosen)
-        search = Search(subject, mesh.world_size, lambda step: print(f"{step}..."))
+        traced = TracedModel(it.model, spec, split_example(it.example), chosen)
+        search = Search(traced, mesh.world_size, lambda step: print(f"{step}..."))
         spec = search.best()[0].spec
         if options.command == "search":
             if options.output:

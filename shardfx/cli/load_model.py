@@ -27,13 +27,15 @@ _TOKENS_A_SAMPLE = 256  # what an image or a recording counts as
 
 
 @dataclass(frozen=True)
-class Subject:
+class LoadedModel:
     model: nn.Module
     example: tuple[Any, ...] | Mapping[str, Any]
     loss: Callable[..., Any] | None = None
 
 
-def load(name: str, batch: int | None, seq: int | None, dtype: str | None, *, with_values: bool) -> Subject:
+def load(
+    name: str, batch: int | None, seq: int | None, dtype: str | None, *, with_values: bool
+) -> LoadedModel:
     """An `hf:` model has random weights if `with_values`, and is otherwise on the meta device."""
     if name.startswith("hf:"):
         return _from_config(name.removeprefix("hf:"), batch, seq, dtype, with_values)
@@ -45,7 +47,7 @@ def load(name: str, batch: int | None, seq: int | None, dtype: str | None, *, wi
     return _from_file(Path(file), function)
 
 
-def _from_file(path: Path, function: str) -> Subject:
+def _from_file(path: Path, function: str) -> LoadedModel:
     if not path.is_file():
         raise ShardfxError(f"there is no file {path}. The working directory is {Path.cwd()}.")
     # As when Python runs the file: its neighbours can be imported. The module's name can clash with none.
@@ -64,7 +66,7 @@ def _from_file(path: Path, function: str) -> Subject:
     match result:
         case (nn.Module() as model, tuple() | list() | Mapping() as example, *rest):
             if not rest or (len(rest) == 1 and (rest[0] is None or callable(rest[0]))):
-                return Subject(model, example if isinstance(example, Mapping) else tuple(example), *rest)
+                return LoadedModel(model, example if isinstance(example, Mapping) else tuple(example), *rest)
     kinds = ", ".join(type(item).__name__ for item in (result if isinstance(result, tuple) else [result]))
     raise ShardfxError(
         f"{function}() returned ({kinds}). It must return (model, example) or (model, example, loss), where "
@@ -91,7 +93,7 @@ def _blaming(doing: str, path: Path | None = None) -> Iterator[None]:
 
 def _from_config(
     name: str, batch: int | None, seq: int | None, dtype: str | None, with_values: bool
-) -> Subject:
+) -> LoadedModel:
     if batch is None:
         raise ShardfxError("an hf: model needs --batch, the rows in the whole batch, and for text --seq too.")
     limit = _MOST_TOKENS_TO_VERIFY if with_values else _MOST_TOKENS_TO_PLAN
@@ -116,7 +118,7 @@ def _from_config(
         kind = _model_class(transformers, config)
         with _blaming(f"building {kind.__name__}"):
             model = kind._from_config(config, dtype=chosen).train()
-        return Subject(model, _example(model, transformers.utils.find_labels(kind), batch, seq))
+        return LoadedModel(model, _example(model, transformers.utils.find_labels(kind), batch, seq))
 
 
 def _model_class(transformers: Any, config: Any) -> Any:

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import IterableDataset
 
-from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.ir.operands import map_tensors
+from shardfx.compiler.pytrees import flatten
 from shardfx.compiler.torch_private import version
 
 Batch = TypeVar("Batch")

@@ -83,9 +83,9 @@ class SaveOnSigterm(transformers.TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         manager = self._original.jit_manager
-        with self._world().roll_call("checking for SIGTERM") as roll:
-            roll.note = manager.is_checkpoint_requested
-        if any(roll.notes):
+        with self._world().consistency_check("checking for SIGTERM") as check:
+            check.payload = manager.is_checkpoint_requested
+        if any(check.payloads):
             manager.is_checkpoint_requested = control.should_evaluate = False
             control.should_save = control.should_training_stop = True
 

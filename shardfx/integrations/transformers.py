@@ -206,20 +206,20 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             wait_for_previous(report=False)
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
-        with self.sharded._world.roll_call("saving a checkpoint"):
+        with self.sharded._world.consistency_check("saving a checkpoint"):
             wait_for_previous()
         return super()._finalize_training(*args, **kwargs)
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}")
         world, limit = self.sharded._world, self.args.save_total_limit
-        with world.roll_call("saving a checkpoint") as roll:
+        with world.consistency_check("saving a checkpoint") as check:
             wait_for_previous()
             # Trainer saves the last step of an epoch twice. By then, that folder may be the only checkpoint.
             if self.args.should_save and folder != self._last_checkpoint:
                 trainer_checkpoints.mark_incomplete(folder)
-            roll.note = self._background_saves and self._checkpoint_can_finish_later()
-        self._in_background, self._background_save = all(roll.notes), None
+            check.payload = self._background_saves and self._checkpoint_can_finish_later()
+        self._in_background, self._background_save = all(check.payloads), None
         # Trainer would delete older checkpoints before this one is complete.
         self.args.save_total_limit = None
         try:
@@ -227,7 +227,9 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         finally:
             self.args.save_total_limit, self._in_background = limit, False
         self._last_checkpoint = folder
-        with world.roll_call("saving a checkpoint"):  # each rank has now written its generators' state
+        with world.consistency_check(
+            "saving a checkpoint"
+        ):  # each rank has now written its generators' state
             if self.args.should_save:
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
         if self.args.should_save:

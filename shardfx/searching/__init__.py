@@ -28,8 +28,8 @@ from shardfx.passes.search.plan_profile import profile
 from shardfx.passes.search.plan_rows import plan_rows
 from shardfx.plans import Plan, planned_device
 from shardfx.searching import statements
-from shardfx.searching.shortlist import Shortlist
-from shardfx.searching.subject import Subject
+from shardfx.searching.candidate_queue import CandidateQueue
+from shardfx.searching.traced_model import TracedModel
 
 # Full plans are made of about so many nodes in all. Counting nodes and not seconds keeps the ranks agreed.
 _PLANNED_NODES = 50_000
@@ -58,7 +58,7 @@ def search(
         loss, planned_device(device), Hardware.of(hardware), autograd=autograd, per_rank=per_rank
     )
     world_size = spec.build_mesh(world_size).world_size
-    return Search(Subject(model, spec, split_example(example), options), world_size).best()
+    return Search(TracedModel(model, spec, split_example(example), options), world_size).best()
 
 
 def complete(
@@ -73,42 +73,42 @@ def complete(
             f"`{statement}` needs an example, because it is worked out from the model's graph",
             "Pass one batch: shardfx.compile(model, spec, example=batch).",
         )
-    mesh, subject = spec.build_mesh(world_size), Subject(model, spec, example, options)
+    mesh, traced = spec.build_mesh(world_size), TracedModel(model, spec, example, options)
     if spec.tensor and not spec.mesh.auto:
-        return subject.with_tensor_layouts(mesh.size(spec.tensor.axis))
-    return Search(subject, mesh.world_size).best()[0].spec
+        return traced.with_tensor_layouts(mesh.size(spec.tensor.axis))
+    return Search(traced, mesh.world_size).best()[0].spec
 
 
 class Search:
-    def __init__(self, subject: Subject, world_size: int, progress: Callable[[str], object] = str) -> None:
-        self._subject, self._world_size, self._hardware = subject, world_size, subject.hardware
+    def __init__(self, traced: TracedModel, world_size: int, progress: Callable[[str], object] = str) -> None:
+        self._traced, self._world_size, self._hardware = traced, world_size, traced.hardware
         self._progress = progress
-        self._inputs = {name: tuple(it.shape) for name, it in subject.call.tensors.items() if it.dim()}
-        self._rows, tensor = plan_rows(subject.graph, self._inputs, subject.device), subject.tensor_plan(2)
-        narrowed = {*tensor.dims, *(name for name, is_split in subject.stated.items() if is_split)}
+        self._inputs = {name: tuple(it.shape) for name, it in traced.call.tensors.items() if it.dim()}
+        self._rows, tensor = plan_rows(traced.graph, self._inputs, traced.device), traced.tensor_plan(2)
+        narrowed = {*tensor.dims, *(name for name, is_split in traced.stated.items() if is_split)}
         self._profile = profile(
-            subject.graph, self._rows.size, tensor, narrowed, subject.hardware, subject.device
+            traced.graph, self._rows.size, tensor, narrowed, traced.hardware, traced.device
         )
-        self._profile = replace(self._profile, per_shard=subject.call.per_rank)
+        self._profile = replace(self._profile, per_shard=traced.call.per_rank)
         self._mixes_samples = False
         self.planned: list[Plan] = []  # whether they fit or not
         self._refusal: Exception | None = None
 
     def best(self) -> list[Plan]:
-        shortlist = Shortlist(self._estimates(self._world_size), self._hardware, self._profile.per_shard)
-        wanted = max(_FEWEST_PLANS, min(_MOST_PLANS, _PLANNED_NODES // len(self._subject.graph.nodes)))
+        queue = CandidateQueue(self._estimates(self._world_size), self._hardware, self._profile.per_shard)
+        wanted = max(_FEWEST_PLANS, min(_MOST_PLANS, _PLANNED_NODES // len(self._traced.graph.nodes)))
         for attempt in range(1, 2 * wanted + 1):
             # The second plan is of what most people would write, so that the result is never worse.
-            chosen = shortlist.next(self._is_usual if attempt == 2 else None)
-            if chosen is None or (attempt > wanted and shortlist.fitting):
+            chosen = queue.next(self._is_usual if attempt == 2 else None)
+            if chosen is None or (attempt > wanted and queue.fitting):
                 break
             if plan := self._plan(chosen, attempt):
-                shortlist.learn(chosen, plan)
+                queue.learn(chosen, plan)
             else:
-                shortlist.drop(functools.partial(self._shares_the_fault, chosen))
-        if not shortlist.fitting:
-            raise self._failure(shortlist)
-        return sorted(shortlist.fitting, key=self._seconds_a_batch)
+                queue.drop(functools.partial(self._shares_the_fault, chosen))
+        if not queue.fitting:
+            raise self._failure(queue)
+        return sorted(queue.fitting, key=self._seconds_a_batch)
 
     def _seconds_a_batch(self, plan: Plan) -> float:
         mesh = plan.spec.build_mesh(self._world_size)
@@ -121,33 +121,33 @@ class Search:
         return it.dp * it.ep == self._world_size and it.stage == 3
 
     def _estimates(self, world_size: int) -> dict[Candidate, Estimate]:
-        fixed = _settled(self._subject.spec, world_size, self._subject.module_names)
+        fixed = _settled(self._traced.spec, world_size, self._traced.module_names)
         token_dim = 1 - self._rows.dim
         if (self._profile.tokens,) not in (it[token_dim : token_dim + 1] for it in self._inputs.values()):
             fixed.setdefault("cp", 1)  # the tokens are no dim of an input, as for an image's patches
         # Microbatches are cut from dim 0. They save no memory if all forwards run before any backward.
-        if self._rows.dim or self._mixes_samples or self._subject.call.mode == "autograd":
+        if self._rows.dim or self._mixes_samples or self._traced.call.mode == "autograd":
             fixed.setdefault("microbatches", 1)
         found = candidates(self._profile, world_size, self._hardware, fixed)
         return {it: estimate(it, self._profile, self._hardware) for it in found}
 
     def _plan(self, it: Candidate, attempt: int) -> Plan | None:
-        subject, model = self._subject, self._profile
-        experts = {name: 0 for name in model.expert_names if it.ep > 1 and name not in subject.stated}
-        by_axis = {"ep": experts, "tp": subject.tensor_plan(it.tp).dims if it.tp > 1 else {}}
+        traced, model = self._traced, self._profile
+        experts = {name: 0 for name in model.expert_names if it.ep > 1 and name not in traced.stated}
+        by_axis = {"ep": experts, "tp": traced.tensor_plan(it.tp).dims if it.tp > 1 else {}}
         inputs = statements.input_dims(it, self._inputs, self._rows, model.tokens)
-        layers = statements.patterns(dict.fromkeys(model.layer_names), subject.module_names)
+        layers = statements.patterns(dict.fromkeys(model.layer_names), traced.module_names)
         spec = statements.write(
             it,
-            subject.spec,
+            traced.spec,
             statements.layouts(inputs, self._inputs),
-            statements.layouts(statements.param_dims(subject.shapes, by_axis), subject.shapes),
+            statements.layouts(statements.param_dims(traced.shapes, by_axis), traced.shapes),
             [pattern for pattern, _ in layers],
         )
-        spec = subject.with_split_tokens(spec, "tp", it.tp)
+        spec = traced.with_split_tokens(spec, "tp", it.tp)
         self._progress(f"Planning candidate {attempt}: {spec.mesh}")
         try:
-            self.planned.append(Plan(subject.partition(spec)))
+            self.planned.append(Plan(traced.partition(spec)))
         except (CompileError, SpecError) as error:
             self._refusal = self._refusal or error
             self._mixes_samples |= isinstance(error, CompileError) and error.mixes_samples
@@ -160,17 +160,17 @@ class Search:
             return it.microbatches > 1
         return it.mesh == refused.mesh
 
-    def _failure(self, shortlist: Shortlist) -> Exception:
+    def _failure(self, queue: CandidateQueue) -> Exception:
         if not self.planned:
-            return self._refusal or self._subject.spec.mesh.span.error(
+            return self._refusal or self._traced.spec.mesh.span.error(
                 f"there is no way to split {self._profile.rows} rows over {self._world_size} ranks "
                 "with these statements",
                 "Use a larger batch, or another number of ranks.",
             )
-        usable, least = self._hardware.usable_bytes, shortlist.least_bytes
-        if not (spec := self._subject.spec).mesh.auto and None not in spec.mesh.sizes:
+        usable, least = self._hardware.usable_bytes, queue.least_bytes
+        if not (spec := self._traced.spec).mesh.auto and None not in spec.mesh.sizes:
             advice = "Write a larger mesh, or mesh auto"
-        elif size := self._fewest_ranks(shortlist):
+        elif size := self._fewest_ranks(queue):
             advice = f"By estimate {size} ranks would do"
         else:
             advice = "More ranks would not help this batch"
@@ -181,14 +181,14 @@ class Search:
             f"{'' if spec.precision else 'or `precision compute=bf16` '}need less."
         )
 
-    def _fewest_ranks(self, shortlist: Shortlist) -> int | None:
+    def _fewest_ranks(self, queue: CandidateQueue) -> int | None:
         """Within a host it tries every number, and beyond that eight for each doubling, in whole hosts."""
         size, host = self._world_size, self._hardware.ranks_per_host
         while size < 256 * self._world_size:
             step = 1 if size < host else host * max(1, (1 << (size // host).bit_length()) // 16)
             size += step - size % step
             with contextlib.suppress(SpecError):  # the mesh cannot have this size
-                if shortlist.would_fit(self._estimates(size)):
+                if queue.would_fit(self._estimates(size)):
                     return size
         return None
 

@@ -16,10 +16,10 @@ import torch
 
 from shardfx.compiler.cost.hardware import NAMED, Hardware
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
+from shardfx.compiler.ir.collectives import Collective, Exchange, SplitSizes, TensorSpec
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.transport.channel import Channel
+from shardfx.runtime.execute.channel import Channel
 
 Work = Callable[[], object]
 
@@ -49,20 +49,22 @@ def measure_hardware(device: torch.device | str | None = None) -> Hardware:
     What the job cannot show, such as the network from one host, keeps the figure for the device's name.
     """
     world = World(device, timeout=600.0)
-    with world.roll_call("measure_hardware") as roll:
-        roll.note = socket.gethostname()
-    hosts = len(set(roll.notes))
+    with world.consistency_check("measure_hardware") as check:
+        check.payload = socket.gethostname()
+    hosts = len(set(check.payloads))
     per_host = world.size // hosts
-    if roll.notes != [name for name in dict.fromkeys(roll.notes) for _ in range(per_host)]:
+    if check.payloads != [name for name in dict.fromkeys(check.payloads) for _ in range(per_host)]:
         raise RunError("To measure the links, give every host equally many ranks, with consecutive numbers.")
     mesh, timer = Mesh(("network", "link"), (hosts, per_host)), _Timer(world.device)
-    with world.guard("measuring the hardware"):
+    with world.abort_on_error("measuring the hardware"):
         found = _device_figures(timer)
         for axis in reversed([axis for axis in mesh.axes if mesh.size(axis) > 1]):
             found |= _link_figures(world, mesh, axis, timer)
-    with world.roll_call("measure_hardware") as roll:
-        roll.note = found | {"memory_gb": hardware_at_hand(world.device).memory_gb}
-    figures = {name: float(f"{statistics.median(it[name] for it in roll.notes):.3g}") for name in roll.note}
+    with world.consistency_check("measure_hardware") as check:
+        check.payload = found | {"memory_gb": hardware_at_hand(world.device).memory_gb}
+    figures = {
+        name: float(f"{statistics.median(it[name] for it in check.payloads):.3g}") for name in check.payload
+    }
     return replace(hardware_at_hand(world.device), ranks_per_host=per_host, **figures)
 
 
@@ -128,10 +130,10 @@ def _link_figures(world: World, mesh: Mesh, axis: str, timer: _Timer) -> dict[st
     group, count = world.over(mesh, (axis,)), mesh.size(axis)
 
     def gathering(numel: int, meanwhile: Work = list) -> float:
-        cut = Cut((1, count, numel), tuple(((at, at + 1),) for at in range(count)))
-        parcel = Parcel((count, numel), torch.float32, receive=cut)
+        cut = SplitSizes((1, count, numel), tuple(((at, at + 1),) for at in range(count)))
+        tensor_spec = TensorSpec((count, numel), torch.float32, receive=cut)
         exchange = Exchange(
-            Collective("all_gather", (axis,)), world.rank, group.ranks, (parcel,), "measuring"
+            Collective("all_gather", (axis,)), world.rank, group.ranks, (tensor_spec,), "measuring"
         )
         channel, shard = Channel(world, exchange, group), torch.zeros(1, numel, device=world.device)
 

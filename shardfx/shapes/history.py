@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
 
-from shardfx.shapes.domain import Dim, Domain, Lengths
+from shardfx.shapes.guards import Dim, Lengths, ShapeGuards
 
 # One short or odd length may be all that a model cannot take as a symbol.
 _TRIES = 2
@@ -20,28 +20,31 @@ class History:
         self._first = first
         self._varying: set[Dim] = set()
         # For each dim, the first of those that have always been as long, like `labels` and `input_ids`.
-        self._leaders: dict[Dim, Dim] = {}
+        self._shared_symbols: dict[Dim, Dim] = {}
         self._refusals: dict[Dim, dict[Hashable, str]] = {}  # the reason at each length
         self.add(first)
 
     def _with(self, lengths: Lengths) -> tuple[set[Dim], dict[Dim, Dim]]:
         groups: dict[Hashable, Dim] = {}
-        leaders = {
-            dim: groups.setdefault((self._leaders.get(dim), size), dim) for dim, size in lengths.items()
+        shared_symbols = {
+            dim: groups.setdefault((self._shared_symbols.get(dim), size), dim)
+            for dim, size in lengths.items()
         }
-        return self._varying | {dim for dim, size in lengths.items() if size != self._first[dim]}, leaders
+        return self._varying | {
+            dim for dim, size in lengths.items() if size != self._first[dim]
+        }, shared_symbols
 
-    def domain(self, lengths: Lengths) -> Domain:
+    def shape_guards(self, lengths: Lengths) -> ShapeGuards:
         """What to compile for, in a call with these lengths."""
-        varying, leaders = self._with(lengths)
-        refused = {leaders[dim] for dim, reasons in self._refusals.items() if len(reasons) >= _TRIES}
-        return Domain(
-            lengths, {dim: it for dim, it in leaders.items() if dim in varying and it not in refused}
+        varying, shared_symbols = self._with(lengths)
+        refused = {shared_symbols[dim] for dim, reasons in self._refusals.items() if len(reasons) >= _TRIES}
+        return ShapeGuards(
+            lengths, {dim: it for dim, it in shared_symbols.items() if dim in varying and it not in refused}
         )
 
     def add(self, lengths: Lengths, refused: Mapping[Dim, str] | None = None) -> None:
         """Note a compile, and why it could not let some dims vary."""
-        self._varying, self._leaders = self._with(lengths)
+        self._varying, self._shared_symbols = self._with(lengths)
         for dim, reason in (refused or {}).items():
             self._refusals.setdefault(dim, {})[lengths[dim]] = reason
 

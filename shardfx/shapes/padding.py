@@ -9,7 +9,7 @@ import torch
 
 from shardfx.compiler.capture import Call
 from shardfx.compiler.spec import Pad
-from shardfx.shapes.domain import Dim
+from shardfx.shapes.guards import Dim
 
 
 class Padding:

@@ -14,7 +14,7 @@ from shardfx.passes.partition import prepare
 from shardfx.passes.request import CompileRequest
 from shardfx.passes.sharding.follow_dims import follow_lengths, follow_rows
 from shardfx.passes.sharding.split_results import held_rows
-from shardfx.shapes.domain import Dim
+from shardfx.shapes.guards import Dim
 
 # Where the positions of an input's dim lie in this rank's result: its dim, and their count and stride there.
 _Cut = tuple[Dim, int, int, int]
@@ -73,7 +73,7 @@ class Unpadding:
                 stride = split.stride
                 for minor in rows[node].of_dim(dim) if node in rows else ():
                     if minor.extent <= split.stride:
-                        stride = stride // minor.size * minor.share(mesh, mesh.coordinates(self._rank))
+                        stride = stride // minor.size * minor.shard_size(mesh, mesh.coordinates(self._rank))
                 cuts.setdefault(int(port.name), []).append(
                     (dims[int(split.axes[0])], dim, split.size, stride)
                 )

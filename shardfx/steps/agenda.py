@@ -24,7 +24,7 @@ from shardfx.compiler.ir.collectives import Kind
 from shardfx.compiler.ir.mesh import Axes
 
 
-class Item(NamedTuple):
+class AgendaItem(NamedTuple):
     """A collective between data shards, in terms that are the same on all of them."""
 
     kind: Kind
@@ -41,7 +41,7 @@ class Item(NamedTuple):
 class Agenda(NamedTuple):
     """One rank's part in one half of a call."""
 
-    items: tuple[Item, ...]
+    items: tuple[AgendaItem, ...]
     gradients: tuple[str, ...]  # the parameters that get one
     unsynced: tuple[str, ...] = ()  # those of them whose all-reduce `no_sync` leaves out
     buffers: tuple[str, ...] = ()  # that it writes
@@ -55,7 +55,7 @@ class Agenda(NamedTuple):
     @staticmethod
     def from_json(value: Any) -> Agenda:
         items, *rest = _tuples(value)
-        return Agenda(tuple(Item(*item) for item in items), *rest)
+        return Agenda(tuple(AgendaItem(*item) for item in items), *rest)
 
 
 @functools.lru_cache(maxsize=64)
@@ -78,11 +78,11 @@ class Agreement:
     reduces: bool
     is_merged: bool = False
     # What this rank serves before each of its own items, and at the last index after them all.
-    served: Mapping[int, Sequence[Item]] = field(default_factory=dict)
-    served_by_any: tuple[Item, ...] = ()
+    served: Mapping[int, Sequence[AgendaItem]] = field(default_factory=dict)
+    served_by_any: tuple[AgendaItem, ...] = ()
     # Under a pipeline: the parameters that are gathered, and the gradients that are reduced, on another
     # stage than the one that stores them.
-    lent: tuple[str, ...] = ()
+    borrowed: tuple[str, ...] = ()
     returned: tuple[str, ...] = ()
 
 
@@ -91,10 +91,10 @@ def union(names: Iterable[Iterable[str]]) -> tuple[str, ...]:
 
 
 # An order of items, each with the numbers of the sequences that have it.
-Merged = list[tuple[Item, set[int]]]
+Merged = list[tuple[AgendaItem, set[int]]]
 
 
-def merge(sequences: Sequence[Sequence[Item]]) -> Merged:
+def merge(sequences: Sequence[Sequence[AgendaItem]]) -> Merged:
     """Return a short order that contains each of `sequences`. All must have what cannot be served."""
     anchors = [[item for item in sequence if not item.params] for sequence in sequences]
     _require_equal(anchors)
@@ -109,7 +109,7 @@ def merge(sequences: Sequence[Sequence[Item]]) -> Merged:
     return merged
 
 
-def take_turns(sequences: Sequence[Sequence[Item]]) -> Merged:
+def take_turns(sequences: Sequence[Sequence[AgendaItem]]) -> Merged:
     """Return one sequence after the other. Interleaving could deadlock with a pipeline's transfers."""
     if len(sequences) > 1 and (
         item := next((it for each in sequences for it in each if not it.params), None)
@@ -121,8 +121,8 @@ def take_turns(sequences: Sequence[Sequence[Item]]) -> Merged:
     return [(item, {number}) for number, sequence in enumerate(sequences) for item in sequence]
 
 
-def _between_anchors(sequence: Sequence[Item]) -> list[list[Item]]:
-    parts: list[list[Item]] = [[]]
+def _between_anchors(sequence: Sequence[AgendaItem]) -> list[list[AgendaItem]]:
+    parts: list[list[AgendaItem]] = [[]]
     for item in sequence:
         if item.params:
             parts[-1].append(item)
@@ -131,7 +131,7 @@ def _between_anchors(sequence: Sequence[Item]) -> list[list[Item]]:
     return parts
 
 
-def _interleave(order: Merged, sequence: Sequence[Item], number: int) -> Merged:
+def _interleave(order: Merged, sequence: Sequence[AgendaItem], number: int) -> Merged:
     matcher = difflib.SequenceMatcher(None, [item for item, _ in order], sequence, autojunk=False)
     merged: Merged = []
     for tag, start, stop, first, last in matcher.get_opcodes():
@@ -142,7 +142,7 @@ def _interleave(order: Merged, sequence: Sequence[Item], number: int) -> Merged:
     return merged
 
 
-def _require_equal(anchors: Sequence[Sequence[Item]]) -> None:
+def _require_equal(anchors: Sequence[Sequence[AgendaItem]]) -> None:
     for items in itertools.zip_longest(*anchors):
         if len(set(items)) > 1:
             sides = "\n  ".join(dict.fromkeys(str(item or "nothing") for item in items))

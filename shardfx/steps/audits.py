@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass, field
 
 from shardfx.compiler.capture.errors import refusal
-from shardfx.compiler.capture.guards.guard import Guard
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.guards.state_guard import StateGuard
 
 # Audits take this share of the time. They also come at calls 2, 4, 8 and so on, as far as a trace is so quick
 # that nobody will notice: for each of the first audits and for all later ones, it may take so many seconds.
@@ -35,7 +35,7 @@ class Audits:
     def is_due(self) -> bool:
         return self.calls + 1 >= self.due
 
-    def run(self, guard: Guard) -> int:
+    def run(self, guard: StateGuard) -> int:
         """Audit the coming call's step, and return how many calls this rank would wait for the next audit."""
         start, call = time.perf_counter(), self.calls + 1
         # A slow trace cannot come in a quick one's turn.

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from shardfx.compiler.ir.graph import Port
 from shardfx.runtime.model.gradients import as_gradient
-from shardfx.runtime.model.retired import mark_missing_gradients
+from shardfx.runtime.model.replaced_parameters import mark_missing_gradients
 from shardfx.steps.calls import Steps
 from shardfx.steps.run import Run
 

@@ -14,21 +14,21 @@ from typing import NamedTuple
 import torch
 
 from shardfx.compiler.capture import Call, Signature
-from shardfx.compiler.capture.guards.skeleton import Site
 from shardfx.compiler.errors import warn
+from shardfx.compiler.guards.graph_hash import Site
 from shardfx.compiler.ir.sizes import Bindings, at_hints, bound, varies
 from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.rules.check_custom import check_user_rules
 from shardfx.frontend import Compiler
 from shardfx.passes.prepare.prune_backward import likely_used
 from shardfx.passes.request import CompileRequest
-from shardfx.runtime.cluster.failures import summary
-from shardfx.runtime.cluster.roll_call import Facts, RollCall, roll_call
+from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
 from shardfx.runtime.model.shards import Shards
+from shardfx.runtime.transport.failures import summary
 from shardfx.runtime.transport.pending import Group
-from shardfx.shapes.domain import Dim, Domain, Lengths
+from shardfx.shapes.guards import Dim, Lengths, ShapeGuards
 from shardfx.shapes.history import History
-from shardfx.steps.guards import Miss, Snapshot, StateGuards, constant_facts
+from shardfx.steps.guards import CallState, GuardManager, Miss, expected_constants
 from shardfx.steps.step import Executable, Step, warn_of_uploads
 
 LIMIT_BYTES = 256 * 2**20
@@ -45,7 +45,7 @@ class Choice(NamedTuple):
 class StepCache:
     """`peers` are the ranks that run the same step: all of them, or in the per-rank view one data shard's."""
 
-    def __init__(self, compiler: Compiler, shards: Shards, guards: StateGuards, peers: Group) -> None:
+    def __init__(self, compiler: Compiler, shards: Shards, guards: GuardManager, peers: Group) -> None:
         self._compiler, self._shards, self._guards, self._peers = compiler, shards, guards, peers
         self._steps: dict[Signature, list[Step]] = {}
         self._histories: dict[Hashable, History] = {}
@@ -61,33 +61,35 @@ class StepCache:
     def nbytes(self) -> int:
         return sum(step.nbytes for steps in self._steps.values() for step in steps)
 
-    def valid(self, snapshot: Snapshot, lengths: Lengths | None) -> dict[str, Step]:
+    def valid(self, call_state: CallState, lengths: Lengths | None) -> dict[str, Step]:
         """Return the steps whose guards pass, oldest first, by a label that is equal on peers that agree."""
-        passing = [step for step in self._fitting(snapshot, lengths) if step.guard.find(snapshot.state)]
-        return self._labelled(passing, snapshot)
+        passing = [step for step in self._fitting(call_state, lengths) if step.guard.find(call_state.state)]
+        return self._labelled(passing, call_state)
 
     def choose(
         self, valid: Mapping[str, Step], offers: Iterable[Iterable[str]], lengths: Lengths
     ) -> Choice | None:
         """Return the oldest step that all peers offer. Steps for fixed sizes come before their successors."""
         for label in sorted(set(valid).intersection(*offers)):
-            if (sizes := valid[label].domain.bind(lengths)) is not None:
+            if (sizes := valid[label].shape_guards.bind(lengths)) is not None:
                 valid[label].last_use = next(self._clock)
                 return Choice(valid[label], sizes)
         return None
 
-    def find_or_compile(self, snapshot: Snapshot, call: Call, lengths: Lengths) -> Choice:
+    def find_or_compile(self, call_state: CallState, call: Call, lengths: Lengths) -> Choice:
         """Return a step for a call that missed the cache. All peers must call this together."""
         with self._check() as check:
-            valid, miss = self.valid(snapshot, lengths), Miss([], frozenset())
+            valid, miss = self.valid(call_state, lengths), Miss([], frozenset())
             if not valid:
-                adopted, miss = self._guards.adopt(self._fitting(snapshot, lengths), snapshot.state, lengths)
-                valid = self._labelled(adopted, snapshot)
-            check.note = list(valid)
-        if choice := self.choose(valid, check.notes, lengths):
+                adopted, miss = self._guards.adopt(
+                    self._fitting(call_state, lengths), call_state.state, lengths
+                )
+                valid = self._labelled(adopted, call_state)
+            check.payload = list(valid)
+        if choice := self.choose(valid, check.payloads, lengths):
             return choice
-        step = self._compile(snapshot, call, lengths, miss)
-        sizes = step.domain.bind(lengths)
+        step = self._compile(call_state, call, lengths, miss)
+        sizes = step.shape_guards.bind(lengths)
         assert sizes is not None
         return Choice(step, sizes)
 
@@ -98,77 +100,81 @@ class StepCache:
             step.executables[used] = (
                 step.executables.pop(used) if used in step.executables else self._executable(request)
             )
-            step.domain.close()
-            check.note = step.domain.holds(sizes)
-        if all(check.notes):
+            step.shape_guards.close()
+            check.payload = step.shape_guards.holds(sizes)
+        if all(check.payloads):
             return step.executable
         with self._check():  # this backward has assumed something of the sizes that this call does not meet
             return self._executable(replace(request, sizes=sizes, batch=bound(request.batch, sizes)))
 
-    def _check(self) -> contextlib.AbstractContextManager[RollCall]:
-        return roll_call(self._peers, "compiling")
+    def _check(self) -> contextlib.AbstractContextManager[ConsistencyCheck]:
+        return consistency_check(self._peers, "compiling")
 
-    def _fitting(self, snapshot: Snapshot, lengths: Lengths | None) -> list[Step]:
-        steps = self._steps.get(snapshot.signature, [])
-        return [step for step in steps if lengths is None or step.domain.bind(lengths) is not None]
+    def _fitting(self, call_state: CallState, lengths: Lengths | None) -> list[Step]:
+        steps = self._steps.get(call_state.signature, [])
+        return [step for step in steps if lengths is None or step.shape_guards.bind(lengths) is not None]
 
-    def _labelled(self, steps: Iterable[Step], snapshot: Snapshot) -> dict[str, Step]:
-        return {f"{step.serial:06} {self._guards.bind(step.guard, snapshot.state)}": step for step in steps}
+    def _labelled(self, steps: Iterable[Step], call_state: CallState) -> dict[str, Step]:
+        return {f"{step.serial:06} {self._guards.bind(step.guard, call_state.state)}": step for step in steps}
 
-    def _compile(self, snapshot: Snapshot, call: Call, lengths: Lengths, miss: Miss) -> Step:
+    def _compile(self, call_state: CallState, call: Call, lengths: Lengths, miss: Miss) -> Step:
         history = self._histories.get((call.mode, *lengths)) or History(lengths)
-        build = functools.partial(self._build, snapshot, call, self._lifted | miss.moved)
-        domain, step, refused = history.domain(lengths), None, dict[Dim, str]()
-        if domain.leaders:
+        build = functools.partial(self._build, call_state, call, self._lifted | miss.moved)
+        shape_guards, step, refused = history.shape_guards(lengths), None, dict[Dim, str]()
+        if shape_guards.shared_symbols:
             with self._check() as check:
                 try:
-                    step = build(domain)
+                    step = build(shape_guards)
                 except Warning:  # the user has asked for these to be raised
                     raise
                 except Exception as error:  # if symbols are not to blame, it comes again with fixed sizes
                     refused = dict.fromkeys(
-                        domain.leaders, f"compiling it for any size failed. {summary(error)}"
+                        shape_guards.shared_symbols, f"compiling it for any size failed. {summary(error)}"
                     )
-                pinned = {dim: f"{place} needs its value." for dim, place in domain.pinned().items()}
-                check.note = [
+                pinned = {dim: f"{place} needs its value." for dim, place in shape_guards.pinned().items()}
+                check.payload = [
                     step is not None,
                     [[*dim, reason] for dim, reason in (pinned or refused).items()],
                 ]
-            refused = {Dim(name, number): reason for _, dims in check.notes for name, number, reason in dims}
-            step = step if all(done for done, _ in check.notes) else None
+            refused = {
+                Dim(name, number): reason for _, dims in check.payloads for name, number, reason in dims
+            }
+            step = step if all(done for done, _ in check.payloads) else None
         with self._check() as check:
-            self._warn_if_repeated(snapshot, lengths, history, miss.causes)
-            step = step or build(Domain(lengths, {}))
+            self._warn_if_repeated(call_state, lengths, history, miss.causes)
+            step = step or build(ShapeGuards(lengths, {}))
             check_user_rules(step.trace.graph, self._shards.world.device)
-            check.facts += [constant_facts(step.trace), _plan_facts(step, snapshot)]
+            check.required += [expected_constants(step.trace), _expected_plan(step, call_state)]
         if self._shards.world.device.type != "cpu":
             warn_of_uploads(step.trace, step.executable.program)
-        step.domain.close()
+        step.shape_guards.close()
         self._lifted |= miss.moved
         self._histories.setdefault((call.mode, *lengths), history).add(lengths, refused)
         self._add(step)
         return step
 
-    def _build(self, snapshot: Snapshot, call: Call, lifted: frozenset[Site], domain: Domain) -> Step:
+    def _build(
+        self, call_state: CallState, call: Call, lifted: frozenset[Site], shape_guards: ShapeGuards
+    ) -> Step:
         """Trace, make the guards, and compile."""
         self._shards.check_structure()
         # The step keeps this call for later traces, so it must hold none of the caller's memory.
         blanks = {
             name: torch.empty(
-                at_hints(domain.shapes.get(name, ())), dtype=it.dtype, device="meta"
+                at_hints(shape_guards.shapes.get(name, ())), dtype=it.dtype, device="meta"
             ).requires_grad_(it.requires_grad)
             for name, it in call.tensors.items()
         }
-        varying = {name: sizes for name, sizes in domain.shapes.items() if varies(sizes)}
+        varying = {name: sizes for name, sizes in shape_guards.shapes.items() if varies(sizes)}
         call = replace(call.with_tensors(blanks), varying=varying)
         began = time.perf_counter()
-        request = self._compiler.trace(call, domain.rows)
+        request = self._compiler.trace(call, shape_guards.rows)
         seconds = time.perf_counter() - began
         retrace = functools.partial(self._compiler.retrace, replace(call, values={}), request.batch)
-        guard = self._guards.guard(request.trace, snapshot.state, retrace, lifted, seconds)
+        guard = self._guards.guard(request.trace, call_state.state, retrace, lifted, seconds)
         used = likely_used(guard.trace, self._last_used)
         executable = self._executable(replace(request, trace=guard.trace, lifted=guard.lifted, used=used))
-        return Step(call.mode, snapshot.signature, guard, domain, {used: executable})
+        return Step(call.mode, call_state.signature, guard, shape_guards, {used: executable})
 
     def _executable(self, request: CompileRequest) -> Executable:
         partition, world = self._compiler.compile(request), self._shards.world
@@ -190,19 +196,19 @@ class StepCache:
                     del self._steps[old.signature]
 
     def _warn_if_repeated(
-        self, snapshot: Snapshot, lengths: Lengths, history: History, changes: list[str]
+        self, call_state: CallState, lengths: Lengths, history: History, changes: list[str]
     ) -> None:
         """Before a compile, say once what keeps causing them. `changes` are those to Python state."""
-        mode = snapshot.mode
+        mode = call_state.mode
         if mode not in self.latest or self._warned:
             return
         before = self.latest[mode]
-        causes = snapshot.signature.changes(before.signature) + changes
+        causes = call_state.signature.changes(before.signature) + changes
         lasting, advice = bool(causes), "Keep values that change at every step in tensors."
         if not causes:
             advice = "Pad the inputs to a few sizes, as with `pad PATTERN VALUE multiple=64` in the spec."
-            for dim in before.domain.misses(lengths):
-                causes.append(f"{dim} is {lengths[dim]}, after {before.domain.lengths[dim]}")
+            for dim in before.shape_guards.misses(lengths):
+                causes.append(f"{dim} is {lengths[dim]}, after {before.shape_guards.lengths[dim]}")
                 if not lasting and (refusal := history.refusal(dim)):
                     lasting, advice = True, f"Each size of it needs a program, because {refusal}\n{advice}"
         self._lasting[mode] += lasting
@@ -214,10 +220,10 @@ class StepCache:
             warn(f"{message} {cause}. {advice}")
 
 
-def _plan_facts(step: Step, snapshot: Snapshot) -> Facts:
+def _expected_plan(step: Step, call_state: CallState) -> ExpectedValues:
     advice = (
         "They must run the same model and loss code, with the same versions of torch and shardfx. Pass each "
         "rank its own `dump` folder to compare their graphs."
     )
     values = {"the plan's fingerprint": step.executable.program.fingerprint[:16]}
-    return Facts("compiled different plans", advice, values, snapshot.state.describe())
+    return ExpectedValues("compiled different plans", advice, values, call_state.state.describe())

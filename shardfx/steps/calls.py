@@ -26,15 +26,15 @@ from shardfx.compiler.ir.program import Program
 from shardfx.compiler.ir.trace import WITH_BACKWARD, Mode
 from shardfx.compiler.ops.random import call_key, draw_key
 from shardfx.frontend import Arguments, Compiler
-from shardfx.runtime.cluster.failures import SAME_CALLS
-from shardfx.runtime.cluster.roll_call import Facts, RollCall, roll_call
-from shardfx.runtime.execute.halves import NOTHING
+from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
+from shardfx.runtime.execute.forward_backward import NOTHING
 from shardfx.runtime.model.shards import Shards
+from shardfx.runtime.transport.failures import SAME_CALLS
 from shardfx.steps.agenda import Agenda
 from shardfx.steps.audits import Audits
 from shardfx.steps.cache import Choice, StepCache
 from shardfx.steps.data_shards import DataShards
-from shardfx.steps.guards import StateGuards
+from shardfx.steps.guards import GuardManager
 from shardfx.steps.inputs import Inputs, Padded, require_values
 from shardfx.steps.run import Run
 from shardfx.steps.step import Executable
@@ -60,7 +60,7 @@ class Steps:
         self.inputs = Inputs(compiler, local_inputs, shards.world)
         self._peer_sets = self.inputs.shards if self.inputs.per_rank else (shards.world.control.ranks,)
         self._peers = shards.world.host_group(self._peer_sets)
-        self.guards = StateGuards(shards, compiler.options.loss, self._peers.ranks)
+        self.guards = GuardManager(shards, compiler.options.loss, self._peers.ranks)
         self.cache = StepCache(compiler, shards, self.guards, self._peers)
         self.data_shards = DataShards(shards, compiler.spec, self._peer_sets)
         self.audits: defaultdict[Mode, Audits] = defaultdict(Audits)
@@ -69,19 +69,19 @@ class Steps:
 
     def compile_example(self, example: Arguments) -> None:
         """Compile for a call now. Its values do not count, and need not agree between ranks."""
-        with self._world.roll_call("compile") as check:
+        with self._world.consistency_check("compile") as check:
             given = self.compiler.bind(self.compiler.options.example_mode(self.shards.model), *example)
             self.inputs.compare_shapes(check, given)
-            snapshot = self.guards.snapshot(given)
-            check.facts.append(snapshot.facts)
-            check.note = self.inputs.sizes(given)
+            call_state = self.guards.call_state(given)
+            check.required.append(call_state.facts)
+            check.payload = self.inputs.sizes(given)
         padded = (
-            self.inputs.joined(given, check.notes) if self.inputs.are_joined else self.inputs.padded(given)
+            self.inputs.joined(given, check.payloads) if self.inputs.are_joined else self.inputs.padded(given)
         )
-        with self._world.roll_call("compiling") as check:
-            step, _ = self.cache.find_or_compile(snapshot, padded.call, padded.lengths)
-            check.note = _groups(step.executable.program)
-        self._connect(check.notes)
+        with self._world.consistency_check("compiling") as check:
+            step, _ = self.cache.find_or_compile(call_state, padded.call, padded.lengths)
+            check.payload = _groups(step.executable.program)
+        self._connect(check.payloads)
 
     def forward(
         self,
@@ -94,16 +94,16 @@ class Steps:
         """Return the call `name`, ready to run. With other values as `parameters`, it changes no state."""
         audits, own_key = self.audits[mode], functools.cache(lambda: self._key(parameters is None))
         syncs = self.syncs or parameters is not None  # whose gradients are returned, and not accumulated
-        with self._world.roll_call(name) as check:
+        with self._world.consistency_check(name) as check:
             given = self._bind(check, mode, args, kwargs)
             parameters = None if parameters is None else self.shards.locals_of(parameters)
-            snapshot = self.guards.snapshot(given)
-            check.facts.append(snapshot.facts)
+            call_state = self.guards.call_state(given)
+            check.required.append(call_state.facts)
             self.inputs.compare_values(check, given, wait=not audits.calls)
             if audits.is_due:
                 self.guards.read_device_constants()
             padded = None if self.inputs.are_joined else self.inputs.padded(given)
-            valid = self.cache.valid(snapshot, padded and padded.lengths)
+            valid = self.cache.valid(call_state, padded and padded.lengths)
             valid = {label: step for label, step in valid.items() if step.executable.is_connected}
             key = own_key() if any(step.is_random for step in valid.values()) else None
             choice = padded and self.cache.choose(valid, (), padded.lengths)
@@ -125,13 +125,13 @@ class Steps:
             agenda = None
         digests = None if check.unanimous else [offer.agenda for offer in offers]
         if not choice or not self._is_settled(check, offers):
-            with self._world.roll_call("compiling") as check:
-                choice = choice or self.cache.find_or_compile(snapshot, padded.call, padded.lengths)
+            with self._world.consistency_check("compiling") as check:
+                choice = choice or self.cache.find_or_compile(call_state, padded.call, padded.lengths)
                 key = self._first_peers(own_key()) if choice.step.is_random else None
                 agenda = self._agenda(choice, padded, key, syncs, parameters is None)
-                check.note = [agenda.digest, _groups(choice.step.executable.program)]
-            self._connect([groups for _, groups in check.notes])
-            digests = [digest for digest, _ in check.notes]
+                check.payload = [agenda.digest, _groups(choice.step.executable.program)]
+            self._connect([groups for _, groups in check.payloads])
+            digests = [digest for digest, _ in check.payloads]
         agreement = self.data_shards.agree(
             agenda or self._agenda(choice, padded, key, syncs, parameters is None), digests
         )
@@ -168,7 +168,7 @@ class Steps:
             gradients = run.touched(executable.gradients if executable and half.code else ())
             return self.data_shards.agenda(half, run.sizes, run.syncs, gradients, reduces=True)
 
-        with self._world.roll_call("backward") as check:
+        with self._world.consistency_check("backward") as check:
             if torch.is_grad_enabled():
                 raise RunError(
                     "A sharded model's backward cannot be differentiated, as create_graph=True asks. Put "
@@ -176,14 +176,14 @@ class Steps:
                 )
             run.check_unchanged()
             advice = "Every rank's loss must use the same forward calls, if only as `0 * output.sum()`."
-            check.facts.append(
-                Facts("ran backward through different calls", advice, {"call": f"number {number}"})
+            check.required.append(
+                ExpectedValues("ran backward through different calls", advice, {"call": f"number {number}"})
             )
             # GPU kernels may round differently on each rank.
             named = {f"the gradient of result {at}": grad for at, grad in grads.items() if grad.is_cpu}
             advice = "Give them the same labels and, if the loss draws random numbers, the same seed."
-            complaint = "that have the same samples computed different losses"
-            self._world.compare_values(check, complaint, advice, self.inputs.sharers, named)
+            message = "that have the same samples computed different losses"
+            self._world.compare_values(check, message, advice, self.inputs.sharers, named)
             executable = run.executable if used == run.executable.request.used else None
             agenda = agenda_of(executable)
             self._offer(check, _Offer([sorted(used)] if executable else [], agenda.digest, used=sorted(used)))
@@ -191,35 +191,37 @@ class Steps:
         digests = None if check.unanimous else [offer.agenda for offer in offers]
         if not all(offer.steps for offer in offers) or not self._is_settled(check, offers):
             used = used.union(*(offers[rank].used for rank in self._peers.ranks))
-            with self._world.roll_call("compiling") as check:
+            with self._world.consistency_check("compiling") as check:
                 executable = self.cache.executable_for(step, used, run.sizes) if used else None
                 agenda = agenda_of(executable)
-                check.note = [agenda.digest, _groups((executable or run.executable).program)]
-            self._connect([groups for _, groups in check.notes])
-            digests = [digest for digest, _ in check.notes]
+                check.payload = [agenda.digest, _groups((executable or run.executable).program)]
+            self._connect([groups for _, groups in check.payloads])
+            digests = [digest for digest, _ in check.payloads]
         return run.backward(executable, grads, self.data_shards.agree(agenda, digests))
 
-    def _bind(self, check: RollCall, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    def _bind(
+        self, check: ConsistencyCheck, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Call:
         if latest := self.cache.latest.get(mode):
             check.ahead_of = latest.executable.first_communication
         settings = {"the mode": mode, "inside no_sync": str(not self.syncs)}
-        check.facts.append(Facts("made different calls", SAME_CALLS, settings))
+        check.required.append(ExpectedValues("made different calls", SAME_CALLS, settings))
         call = self.compiler.bind(mode, args, kwargs)
         self.shards.check(check)
         require_values(call)
         self.inputs.compare_shapes(check, call)
         return call
 
-    def _offer(self, check: RollCall, offer: _Offer) -> None:
+    def _offer(self, check: ConsistencyCheck, offer: _Offer) -> None:
         """If the ranks' offers are as expected, the check does not have to gather them."""
-        check.note = offer
+        check.payload = offer
         check.expected = [
             ((offer.steps, offer.key, offer.used), self._peers.ranks),
             (offer.agenda, self.data_shards.counterparts),
             ((bool(offer.steps), offer.sizes, offer.audit_wait), ()),
         ]
 
-    def _is_settled(self, check: RollCall, offers: Sequence[_Offer]) -> bool:
+    def _is_settled(self, check: ConsistencyCheck, offers: Sequence[_Offer]) -> bool:
         """Whether every data shard runs the step that its agenda was for."""
         if check.unanimous or len(self._peer_sets) == 1:
             return True
@@ -252,15 +254,15 @@ class Steps:
         return int(call_key(self.seed, self.counter, self.inputs.index if self.inputs.per_rank else 0))
 
     def _first_peers(self, key: int) -> int:
-        with roll_call(self._peers, "compiling") as check:
-            check.note = key
-        return int(check.notes[0])
+        with consistency_check(self._peers, "compiling") as check:
+            check.payload = key
+        return int(check.payloads[0])
 
     def _connect(self, by_rank: Sequence[Any]) -> None:
         """Make the process groups that any rank's program needs."""
-        groups, links = ({tuple(each) for note in by_rank for each in note[part]} for part in (0, 1))
+        groups, links = ({tuple(each) for payload in by_rank for each in payload[part]} for part in (0, 1))
         pipeline = self.compiler.spec.pipeline
-        with self._world.guard("preparing the compiled step"):
+        with self._world.abort_on_error("preparing the compiled step"):
             self._world.connect(
                 self.compiler.mesh, sorted(groups), sorted(links), pipeline.axis if pipeline else None
             )
@@ -270,7 +272,7 @@ def _groups(program: Program) -> list[Any]:
     return [program.groups, program.links]
 
 
-def _offers(check: RollCall) -> list[_Offer]:
+def _offers(check: ConsistencyCheck) -> list[_Offer]:
     if check.unanimous:
-        return [check.note] * len(check.notes)
-    return [_Offer(*note) for note in check.notes]
+        return [check.payload] * len(check.payloads)
+    return [_Offer(*payload) for payload in check.payloads]

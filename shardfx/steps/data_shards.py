@@ -16,20 +16,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shardfx.compiler.ir.collectives import Collective, Exchange, Parcel
+from shardfx.compiler.ir.collectives import Collective, Exchange, TensorSpec
 from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.ir.program import Start
 from shardfx.compiler.ir.sizes import Bindings, varies
 from shardfx.compiler.spec import Spec
 from shardfx.compiler.torch_private import foreach_add_
+from shardfx.runtime.execute.channel import Channel
 from shardfx.runtime.execute.executor import Executor
-from shardfx.runtime.execute.halves import Half
+from shardfx.runtime.execute.forward_backward import Half
 from shardfx.runtime.model.gradients import local_gradient
 from shardfx.runtime.model.members import buffers_of
 from shardfx.runtime.model.optimizers import BEFORE_NEXT_STEP
 from shardfx.runtime.model.shards import Shards, write_buffer
-from shardfx.runtime.transport.channel import Channel
-from shardfx.steps.agenda import Agenda, Agreement, Item, merge, take_turns, union
+from shardfx.steps.agenda import Agenda, AgendaItem, Agreement, merge, take_turns, union
 from shardfx.steps.parameter_exchanges import ParameterExchanges
 
 _REMEMBERED_AGREEMENTS = 256
@@ -39,8 +39,8 @@ class _Starts(NamedTuple):
     """The collectives of some code that are between data shards."""
 
     places: tuple[int, ...]  # in the code
-    items: tuple[Item, ...]
-    replicated: Mapping[int, Item]  # by the id of its exchange: each all-reduce that `no_sync` can skip
+    items: tuple[AgendaItem, ...]
+    replicated: Mapping[int, AgendaItem]  # by the id of its exchange: each all-reduce that `no_sync` can skip
 
 
 class DataShards:
@@ -92,10 +92,10 @@ class DataShards:
         if not (self._axes and digests and self._differ(digests)):
             return Agreement(agenda.gradients, agenda.unsynced, agenda.buffers, agenda.syncs, agenda.reduces)
         if (key := tuple(digests)) not in self._agreements:
-            with self._world.roll_call("merging the data shards' collectives") as check:
-                check.note = agenda if digests.index(agenda.digest) == self._world.rank else None
-            agendas = [Agenda.from_json(check.notes[digests.index(digest)]) for digest in digests]
-            with self._world.roll_call("merging the data shards' collectives"):
+            with self._world.consistency_check("merging the data shards' collectives") as check:
+                check.payload = agenda if digests.index(agenda.digest) == self._world.rank else None
+            agendas = [Agenda.from_json(check.payloads[digests.index(digest)]) for digest in digests]
+            with self._world.consistency_check("merging the data shards' collectives"):
                 agreement = self._merge(agendas, digests)
             reductions = (item for each in agendas for item in each.items if item.kind != "all_gather")
             self._connect((name, item.unreduced) for item in reductions for name in item.params)
@@ -116,7 +116,7 @@ class DataShards:
         if buffers:
             self._broadcast_buffers()
         if self._unsynced:
-            with self._world.guard("averaging the gradients of no_sync"):
+            with self._world.abort_on_error("averaging the gradients of no_sync"):
                 partial: defaultdict[Axes, dict[str, Tensor | None]] = defaultdict(dict)
                 for name, gradient in self._unsynced_gradients(self._unsynced).items():
                     partial[self._replica_axes(name)][name] = gradient
@@ -144,7 +144,7 @@ class DataShards:
         partial: defaultdict[Axes, dict[str, Tensor | None]] = defaultdict(dict)
         for item in agreement.served_by_any:
             partial[item.unreduced] |= dict.fromkeys(item.params)
-        lent = {name: self._borrow(name) for name in agreement.lent}
+        borrowed = {name: self._borrow(name) for name in agreement.borrowed}
         places, done = [place for place, _ in self._kept(starts, agreement.syncs)], 0
         for index, items in sorted(agreement.served.items()):
             # A stage that first waited for a transfer would hold up the shard whose turn it is.
@@ -158,14 +158,16 @@ class DataShards:
             executor.run(half.code[done:place], values, sizes, channels)
             done = place
             for item in items:
-                self._serve(item, lent, partial[item.unreduced])
+                self._serve(item, borrowed, partial[item.unreduced])
         executor.run(half.code[done:], values, sizes, channels)
         if has_gradients:
             self.settle()  # those that no all-reduce of this half has taken along
         totals = self._finish_sums(partial)
         for name in agreement.returned:
             assert self._pipeline
-            item = Item("all_reduce", (self._pipeline,), (name,), (str(self._shards.storage[name].dtype),))
+            item = AgendaItem(
+                "all_reduce", (self._pipeline,), (name,), (str(self._shards.storage[name].dtype),)
+            )
             (total,) = self._exchanges.reduce(item, [totals.pop(name, None)])
             totals |= {} if self._shards.regions[name] is None else {name: total}
         return totals
@@ -189,14 +191,14 @@ class DataShards:
         }
         described = _Starts(tuple(starts), tuple(items), replicated)
         if not any(
-            varies(start.exchange.parcels)
+            varies(start.exchange.tensor_specs)
             for start in starts.values()
             if not start.exchange.collective.ragged
         ):
             self._starts[half] = described
         return described
 
-    def _kept(self, starts: _Starts, syncs: bool) -> list[tuple[int, Item]]:
+    def _kept(self, starts: _Starts, syncs: bool) -> list[tuple[int, AgendaItem]]:
         skipped = () if syncs else set(starts.replicated.values())
         return [
             (place, item)
@@ -218,7 +220,7 @@ class DataShards:
         by_kind = {kinds[rank]: agendas[rank] for rank in self.counterparts}
         own, different = list(by_kind).index(kinds[self._world.rank]), list(by_kind.values())
         merged = (take_turns if self._pipeline else merge)([agenda.items for agenda in different])
-        served: defaultdict[int, list[Item]] = defaultdict(list)
+        served: defaultdict[int, list[AgendaItem]] = defaultdict(list)
         index = 0
         for item, owners in merged:
             if own in owners:
@@ -251,7 +253,7 @@ class DataShards:
 
     def _connect(self, sums: Iterable[tuple[str, Axes]]) -> None:
         """Make the groups that `_finish_sums` needs for these gradients. All ranks call this together."""
-        with self._world.guard("connecting the data shards"):
+        with self._world.abort_on_error("connecting the data shards"):
             for axes in sorted({self._sum_axes(name, unreduced) for name, unreduced in sums} - {()}):
                 self._world.over(self._mesh, axes)
 
@@ -265,9 +267,13 @@ class DataShards:
         self._shards.grid.broadcast(stored.owner[:1], f"lending {name}", shard, root=stored.owner[1])
         return shard
 
-    def _serve(self, item: Item, lent: Mapping[str, Tensor], partial: dict[str, Tensor | None]) -> None:
+    def _serve(
+        self, item: AgendaItem, borrowed: Mapping[str, Tensor], partial: dict[str, Tensor | None]
+    ) -> None:
         if item.kind == "all_gather":
-            self._exchanges.gather(item, [lent.get(name, self._shards.local(name)) for name in item.params])
+            self._exchanges.gather(
+                item, [borrowed.get(name, self._shards.local(name)) for name in item.params]
+            )
             return
         for name, term in zip(item.params, self._exchanges.reduce(item, ()), strict=True):
             partial[name] = term if (before := partial[name]) is None else before.add_(term)
@@ -289,7 +295,7 @@ class DataShards:
             sums: Sequence[Tensor | None] = list(own.values())
             if axes:
                 counts = not any(self._shards.grid.at[axis] for axis in axes if axis not in unreduced)
-                item = Item("all_reduce", axes, tuple(own), (dtype,) * len(own))
+                item = AgendaItem("all_reduce", axes, tuple(own), (dtype,) * len(own))
                 sums = self._exchanges.reduce(item, sums if counts else ())
             for name, total in zip(own, sums, strict=True):
                 if total is not None:
@@ -304,7 +310,7 @@ class DataShards:
             name: local_gradient(self._shards, name) for name in names if parameters[name].grad is not None
         }
 
-    def _add_unsynced(self, item: Item, operands: Sequence[Tensor]) -> None:
+    def _add_unsynced(self, item: AgendaItem, operands: Sequence[Tensor]) -> None:
         """Move what `no_sync` has left in `.grad` into the all-reduce that is about to start."""
         if earlier := self._unsynced_gradients(item.params):
             pieces = dict(zip(item.params, self._exchanges.pieces(item, operands), strict=True))
@@ -320,11 +326,13 @@ class DataShards:
             by_dtype[buffer.dtype].append(buffer)
         self._diverged.clear()
         collective, world = Collective("all_reduce", self._axes, "first"), self._world
-        with world.guard("the broadcast of the first data shard's buffers"), torch.no_grad():
+        with world.abort_on_error("the broadcast of the first data shard's buffers"), torch.no_grad():
             for dtype, buffers in by_dtype.items():
                 flat = torch.cat([buffer.reshape(-1) for buffer in buffers])
-                parcels = (Parcel(tuple(flat.shape), dtype, donated=True),)
-                exchange = Exchange(collective, world.rank, self.counterparts, parcels, "the model's buffers")
+                tensor_specs = (TensorSpec(tuple(flat.shape), dtype, donated=True),)
+                exchange = Exchange(
+                    collective, world.rank, self.counterparts, tensor_specs, "the model's buffers"
+                )
                 channel = Channel(world, exchange, world.over(self._mesh, self._axes))
                 (flat,) = channel.wait(channel.start(flat))
                 for buffer, values in zip(buffers, flat.split([it.numel() for it in buffers]), strict=True):
@@ -332,12 +340,12 @@ class DataShards:
 
 
 def _writable(channel: Channel, operands: Sequence[Tensor]) -> list[Tensor]:
-    pairs = zip(operands, channel.exchange.parcels, strict=True)
+    pairs = zip(operands, channel.exchange.tensor_specs, strict=True)
     return [
         operand
-        if parcel.donated and operand.is_contiguous()
+        if tensor_spec.donated and operand.is_contiguous()
         else operand.clone(memory_format=torch.contiguous_format)
-        for operand, parcel in pairs
+        for operand, tensor_spec in pairs
     ]
 
 

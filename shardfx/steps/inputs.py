@@ -15,9 +15,9 @@ from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.spec import match_layouts
 from shardfx.frontend import Compiler
 from shardfx.passes.sharding.plan_batch import batch_dim
-from shardfx.runtime.cluster.roll_call import Facts, RollCall, require_equal
+from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, require_equal
 from shardfx.runtime.cluster.world import World
-from shardfx.shapes.domain import Dim, Lengths, lengths_of
+from shardfx.shapes.guards import Dim, Lengths, lengths_of
 from shardfx.shapes.padding import suggested_statements
 
 # An empty batch is traced with this many samples, because most models cannot reshape an empty tensor.
@@ -67,7 +67,7 @@ class Inputs:
             self._batch_dims[key] = [Dim(name, dim) for name, dim in dims.items() if dim is not None]
         return self._batch_dims[key]
 
-    def compare_shapes(self, check: RollCall, call: Call) -> None:
+    def compare_shapes(self, check: ConsistencyCheck, call: Call) -> None:
         """Have `check` require equal shapes on the ranks that pass the same samples."""
         self._padding.of(call)  # which raises if a statement does not fit the call
         if len(self.sharers) > 1:
@@ -77,9 +77,9 @@ class Inputs:
             }
             advice = "Pass the same shapes on all. For each to pass its own, compile with local_inputs=True."
             topic = self._shard_topic() if self.local else ("disagree on the inputs", advice)
-            check.facts.append(Facts(*topic, shapes, among=self.sharers))
+            check.required.append(ExpectedValues(*topic, shapes, among=self.sharers))
 
-    def compare_values(self, check: RollCall, call: Call, wait: bool) -> None:
+    def compare_values(self, check: ConsistencyCheck, call: Call, wait: bool) -> None:
         """Have `check` require equal values on the ranks that pass the same part of an input."""
         own = set(call.tensors) if self.per_rank else {dim.input for dim in self.batch_dims(call)}
         if not self.per_rank:
@@ -153,12 +153,12 @@ def require_values(call: Call) -> None:
 def without_sizes(call: Call) -> Call:
     """The call with stand-ins for its inputs, which are the same whatever their sizes."""
     return call.with_tensors(
-        {name: _stand_in(it.dim(), it.dtype, it.requires_grad) for name, it in call.tensors.items()}
+        {name: _placeholder(it.dim(), it.dtype, it.requires_grad) for name, it in call.tensors.items()}
     )
 
 
 @functools.cache
-def _stand_in(dims: int, dtype: torch.dtype, requires_grad: bool) -> torch.Tensor:
+def _placeholder(dims: int, dtype: torch.dtype, requires_grad: bool) -> torch.Tensor:
     return torch.empty((0,) * dims, dtype=dtype, device="meta", requires_grad=requires_grad)
 
 

@@ -17,7 +17,7 @@ from shardfx.compiler.ir.program import HOST_KEY, Program
 from shardfx.compiler.ir.sizes import Bindings, bound
 from shardfx.compiler.ops.random import key_tensor
 from shardfx.compiler.torch_private import version
-from shardfx.runtime.execute.halves import NOTHING, Half
+from shardfx.runtime.execute.forward_backward import NOTHING, Half
 from shardfx.runtime.model.members import Member
 from shardfx.runtime.model.shards import Shards, write_buffer
 from shardfx.steps.agenda import Agreement
@@ -57,7 +57,7 @@ class Run:
         if executable.backward.code:
             reads = (port for port in self.step.read_ports if port.kind in ("param", "input"))
             self._versions = {port: self._version(port) for port in reads}
-        with self.shards.world.guard(self.name):
+        with self.shards.world.abort_on_error(self.name):
             values = self._inputs(executable.program, half)
             served = self._execute(executable, half, values, self.agreement)
             # The caller may write to what it is given.
@@ -102,7 +102,7 @@ class Run:
         half = self.backward_half(executable) if executable else NOTHING
         executable, values, self._values = executable or self.executable, self._values, None
         program, device = executable.program, self.shards.world.device
-        with self.shards.world.guard("backward"):
+        with self.shards.world.abort_on_error("backward"):
             if half is not executable.backward or values is None:
                 del values  # first, since forward runs again
                 values = self._inputs(program, half)
@@ -138,7 +138,7 @@ class Run:
     ) -> dict[str, Tensor]:
         """Run `half` on `values`. Return the gradients that other data shards have added to this rank's."""
         program = executable.program
-        with self.step.domain.guards.sealed():
+        with self.step.shape_guards.guards.sealed():
             if not executable.request.replayed:
                 return self.data_shards.run(executable.executor, half, values, self.sizes, agreement)
             results = executable.cuda_graph(values[: len(program.inputs)], self.sizes)

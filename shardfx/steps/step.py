@@ -10,8 +10,8 @@ import torch
 from torch import fx
 
 from shardfx.compiler.capture import Signature
-from shardfx.compiler.capture.guards.guard import Guard
 from shardfx.compiler.errors import warn
+from shardfx.compiler.guards.state_guard import StateGuard
 from shardfx.compiler.ir.graph import Port, info, placeholders
 from shardfx.compiler.ir.printing import bytes_text
 from shardfx.compiler.ir.program import Program, Start
@@ -23,11 +23,11 @@ from shardfx.passes.prepare.prune_backward import differentiable
 from shardfx.passes.request import CompileRequest
 from shardfx.plans import Plan
 from shardfx.runtime.cluster.world import World
+from shardfx.runtime.execute.channel import describe
 from shardfx.runtime.execute.cuda_graphs import CudaGraphRunner
 from shardfx.runtime.execute.executor import Executor
-from shardfx.runtime.execute.halves import Half, halves, undivided
-from shardfx.runtime.transport.channel import describe
-from shardfx.shapes.domain import Domain
+from shardfx.runtime.execute.forward_backward import Half, partition_forward_backward, undivided
+from shardfx.shapes.guards import ShapeGuards
 from shardfx.shapes.unpadding import Unpadding
 
 _BYTES_A_NODE = 12_000  # of Python objects, in all the graphs that a step keeps for each node of its trace
@@ -47,7 +47,9 @@ class Executable:
         self.gradients = tuple(
             port.name for port in partition.outputs if port.kind == "grad"
         )  # of all stages
-        self.forward, self.backward, self.saved = halves(program) if self.request.used else undivided(program)
+        self.forward, self.backward, self.saved = (
+            partition_forward_backward(program) if self.request.used else undivided(program)
+        )
         self._aliased: list[int] | None = None
 
     @property
@@ -88,12 +90,12 @@ class Executable:
 
 @dataclass(eq=False)
 class Step:
-    """Serves the calls with its signature whose state passes `guard` and whose sizes fit `domain`."""
+    """Serves the calls with its signature whose state passes `guard` and whose sizes fit `shape_guards`."""
 
     mode: Mode
     signature: Signature
-    guard: Guard
-    domain: Domain
+    guard: StateGuard
+    shape_guards: ShapeGuards
     # By the results that the loss takes gradients of. The last is what the next call is expected to need.
     executables: dict[frozenset[int], Executable]
     serial: int = 0  # equal on the ranks of a data shard, which compile together

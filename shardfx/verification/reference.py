@@ -11,20 +11,20 @@ from torch import Tensor, nn
 from shardfx.compiler.capture import Call
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
-from shardfx.compiler.capture.guards.effects import Snapshot
-from shardfx.compiler.capture.guards.python_state import State
 from shardfx.compiler.capture.on_host import OnHost
 from shardfx.compiler.capture.precision import parameter_dtype, precision
-from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.random_ops import drawing_from
 from shardfx.compiler.capture.run_model import run_model
-from shardfx.compiler.capture.subclasses import dress, plain
+from shardfx.compiler.capture.subclasses import copy_attributes, plain
 from shardfx.compiler.capture.value_reads.layerdrop import drawing_as_traced
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.skips import Skips
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode
 from shardfx.compiler.ops.random import site_key
+from shardfx.compiler.pytrees import flatten
 from shardfx.compiler.spec import Spec
+from shardfx.compiler.state.effects import Snapshot
+from shardfx.compiler.state.python_state import State
 from shardfx.passes.sharding.plan_batch import Batch
 from shardfx.runtime.model.members import buffers_of, parameters_of
 
@@ -75,14 +75,14 @@ def run_eagerly(
             parameters, buffers = parameters_of(model), buffers_of(model)
             for name, member in parameters.items():
                 stored = values[Port("param", name)]
-                stand_in = nn.Parameter(
+                substitute = nn.Parameter(
                     stored.to(parameter_dtype(spec, stored.dtype)), member.get().requires_grad
                 )
-                dress(stand_in, member.get())
-                member.set(stand_in)
+                copy_attributes(substitute, member.get())
+                member.set(substitute)
             for name, member in buffers.items():
                 copied = values[Port("buffer", name)].clone()
-                dress(copied, member.get())
+                copy_attributes(copied, member.get())
                 member.set(copied)
             results = []
             pieces = _pieces(call, batch, values[Port("key", "key")])

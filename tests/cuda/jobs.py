@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import debug
 from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the backend "fake")
 
-from shardfx.runtime.cluster import roll_call
+from shardfx.runtime.cluster import consistency
 from shardfx.runtime.cluster.connections import Connections
 from tests.cuda.calls import logged
 
@@ -45,8 +45,8 @@ def one_rank_of(size, rank=0, real_gloo=False):
             "new_group",
             functools.partial(_new_group, gloo="gloo" if real_gloo else "fake"),
         ),
-        mock.patch.object(roll_call, "gather_bytes", _echo),
-        mock.patch.object(roll_call, "_sum", lambda *arguments: 1),  # so that the ranks gather
+        mock.patch.object(consistency, "gather_bytes", _echo),
+        mock.patch.object(consistency, "_sum", lambda *arguments: 1),  # so that the ranks gather
     ):
         dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=size)
         try:

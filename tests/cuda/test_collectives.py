@@ -12,11 +12,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import shardfx
 from shardfx.compiler.cost.memory import memory
-from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
-from shardfx.compiler.ir.layout import chunk_shares
-from shardfx.compiler.ir.program import Call, Start
+from shardfx.compiler.ir.collectives import Collective, Exchange, SplitSizes, TensorSpec
+from shardfx.compiler.ir.layout import chunk_sizes
+from shardfx.compiler.ir.program import CallBlock, Start
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.transport.channel import Channel
+from shardfx.runtime.execute.channel import Channel
 from tests.cuda.calls import logged
 from tests.cuda.jobs import one_rank_of
 from tests.support.specs import TP
@@ -70,10 +70,12 @@ def test_a_layer_s_gather_of_two_dtypes_is_prefetched_in_forward_and_backward():
             ._steps.cache.latest["train"]
             .executable.program.code
         )
-    events = [it for it in code if not isinstance(it, Call) and it.exchange.collective.role == "weight"]
-    layers = [at for at, it in enumerate(events) if isinstance(it, Start) and len(it.exchange.parcels) > 5]
+    events = [it for it in code if not isinstance(it, CallBlock) and it.exchange.collective.role == "weight"]
+    layers = [
+        at for at, it in enumerate(events) if isinstance(it, Start) and len(it.exchange.tensor_specs) > 5
+    ]
     assert len(layers) == 6 and all(
-        len({it.dtype for it in events[at].exchange.parcels}) == 2 for at in layers
+        len({it.dtype for it in events[at].exchange.tensor_specs}) == 2 for at in layers
     )
     assert all(events[at + 1].exchange is not events[at].exchange for at in layers)
 
@@ -110,31 +112,31 @@ def test_the_estimate_of_memory_is_near_the_allocator_s_peak(size, spec):
 
 def exchange_calls(size, kind):
     """Of small parcels that are cut evenly and unevenly, along dim 0 and dim 1, and over two axes."""
-    parcels, operands = [], []
+    tensor_specs, operands = [], []
     for outer, middle, axes in itertools.product((1, 3), (4096, 11008), ([size], [size // 8, 8])):
-        stops = itertools.accumulate(chunk_shares(middle, axes), initial=0)
-        cut = Cut((outer, middle, 2), tuple((run,) for run in itertools.pairwise(stops)))
+        stops = itertools.accumulate(chunk_sizes(middle, axes), initial=0)
+        cut = SplitSizes((outer, middle, 2), tuple((run,) for run in itertools.pairwise(stops)))
         whole, piece = cut.view, (cut.numel(0),)
-        operand, parcel = {
-            "all_gather": (piece, Parcel(whole, torch.float32, receive=cut)),
-            "reduce_scatter": (whole, Parcel(piece, torch.float32, send=cut)),
-            "all_reduce": (whole, Parcel(whole, torch.float32)),
-            "all_to_all": (whole, Parcel(whole, torch.float32, cut, cut)),
+        operand, tensor_spec = {
+            "all_gather": (piece, TensorSpec(whole, torch.float32, receive=cut)),
+            "reduce_scatter": (whole, TensorSpec(piece, torch.float32, send=cut)),
+            "all_reduce": (whole, TensorSpec(whole, torch.float32)),
+            "all_to_all": (whole, TensorSpec(whole, torch.float32, cut, cut)),
         }[kind]
         if kind != "all_to_all" or len(axes) == 1:
-            parcels.append(parcel)
+            tensor_specs.append(tensor_spec)
             operands.append(torch.empty(operand, device="cuda:0"))
     with one_rank_of(size):
         world = World(None, 60)
-        planned = Exchange(Collective(kind, ("dp",)), 0, tuple(range(size)), tuple(parcels), "")
+        planned = Exchange(Collective(kind, ("dp",)), 0, tuple(range(size)), tuple(tensor_specs), "")
         channel = Channel(world, planned, world.everyone())
-        return second_call(lambda: channel.wait(channel.start(*operands))), len(parcels)
+        return second_call(lambda: channel.wait(channel.start(*operands))), len(tensor_specs)
 
 
 @pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter", "all_reduce", "all_to_all"])
 def test_an_exchange_is_one_launch_and_a_few_copies_a_parcel_however_many_ranks_there_are(kind):
-    calls, parcels = exchange_calls(512, kind)
+    calls, tensor_specs = exchange_calls(512, kind)
     assert len(calls.of("nccl launch")) == 1 and not calls.of("sync")
     assert kind == "all_to_all" or len(calls.of("nccl")) == 1
     # At most: the full pieces, the short one and the empty ones, going out and coming in.
-    assert len(calls.of("kernel") + calls.of("copy")) <= 6 * parcels
+    assert len(calls.of("kernel") + calls.of("copy")) <= 6 * tensor_specs

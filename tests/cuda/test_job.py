@@ -134,7 +134,7 @@ def end_with_graphs(folder, ending):
     for _ in range(3):
         sharded.forward_backward(**BATCH)
     if ending == "failure":
-        with pytest.raises(ZeroDivisionError), sharded._world.guard("a step"):
+        with pytest.raises(ZeroDivisionError), sharded._world.abort_on_error("a step"):
             raise ZeroDivisionError
     elif ending != "exit":
         dist.destroy_process_group()

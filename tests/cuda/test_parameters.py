@@ -57,8 +57,8 @@ def under_a_default_device(folder):
         optimizer.step()
         shardfx.save(folder, sharded, optimizer)
         shardfx.load(folder, sharded, optimizer)
-        wholes = [*sharded.full_state_dict().values(), *sharded.full_grads().values()]
-    return {it.device.type for it in wholes}
+        full_tensors = [*sharded.full_state_dict().values(), *sharded.full_grads().values()]
+    return {it.device.type for it in full_tensors}
 
 
 def test_what_belongs_in_host_memory_stays_there_when_the_default_device_is_the_gpu(tmp_path):

@@ -52,4 +52,4 @@ def test_a_drawn_sequence_of_shapes_matches_eager(seed):
     for size in later:
         ours.check(*batch(size))
     print(len(ours.steps), ours.pinned)
-    assert any(domain.leaders for domain, *_ in ours.steps)
+    assert any(domain.shared_symbols for domain, *_ in ours.steps)

@@ -13,13 +13,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardfx.compiler.capture.guards.skeleton import Skeleton
+from shardfx.compiler.guards.graph_hash import GraphHash
 from shardfx.compiler.ir.graph import body, info
 from shardfx.compiler.ir.printing import listing
 from shardfx.passes.driver import PASS_NAMES, PASSES
 from shardfx.passes.rank import fuse
 from shardfx.passes.request import Backend
-from shardfx.shapes.domain import Dim, Domain, lengths_of
+from shardfx.shapes.guards import Dim, ShapeGuards, lengths_of
 from tests.support.simulated import compiler_for
 
 ONE, DP = "mesh dp=1", "mesh dp=2\ninput x (dp, ...)"
@@ -164,10 +164,13 @@ def before_and_after(name, spec, function, depth, mode, device="cpu", fused=Fals
 
     compiler._observe = observe
     if name == "bind_sizes":
-        call = replace(call, varying=Domain(lengths_of(call, {}), {Dim("x", 0): Dim("x", 0)}).shapes)
+        call = replace(call, varying=ShapeGuards(lengths_of(call, {}), {Dim("x", 0): Dim("x", 0)}).shapes)
     with pytest.raises(Done):
         request = compiler.trace(call, rows)
-        changes = {"lift": {"lifted": Skeleton.of(request.trace).sites}, "bind_sizes": {"sizes": {"x[0]": 6}}}
+        changes = {
+            "lift": {"lifted": GraphHash.of(request.trace).sites},
+            "bind_sizes": {"sizes": {"x[0]": 6}},
+        }
         compiler.program(compiler.compile(replace(request, **changes.get(name, {}))), 0)
     return texts[-2:]
 

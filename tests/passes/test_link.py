@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import shardfx
-from shardfx.compiler.ir.program import Call
+from shardfx.compiler.ir.program import CallBlock
 from tests.support.models import build
 from tests.support.simulated import assert_parity
 from tests.support.specs import DP, SCHEDULES
@@ -27,7 +27,7 @@ def test_more_microbatches_make_more_calls_but_no_more_nodes(schedule):
     spec = f"mesh pp=2\npipeline pp schedule={schedule}\nmicrobatches "
     few, many = (program_of(f"{spec}{count}", batch=2 * count, depth=4) for count in (4, 16))
     assert (len(many.blocks), len(many.graph.nodes)) == (len(few.blocks), len(few.graph.nodes))
-    assert {it.action.microbatch for it in many.code if isinstance(it, Call)} == set(range(16))
+    assert {it.action.microbatch for it in many.code if isinstance(it, CallBlock)} == set(range(16))
 
 
 @pytest.mark.parametrize("mesh", ["mesh dp=2", "mesh pp=2 dp=2\npipeline pp schedule=gpipe"])

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardfx
-from shardfx.runtime.transport.channel import Channel
+from shardfx.runtime.execute.channel import Channel
 from tests.support import parity, ranks
 from tests.support.models import build
 

@@ -9,7 +9,7 @@ from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, info, placeholders, set_info
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Program
-from shardfx.compiler.ir.schedule import Action, Post, Release, Section
+from shardfx.compiler.ir.schedule import Action, PostRecv, Section, WaitForSend
 from shardfx.passes.link import link
 
 FORWARD, ONCE = Action("F", 0, 0), Section("F", 0, 0, range(1))
@@ -41,11 +41,11 @@ class Writer:
 
     def start(self, kind, *operands, shape, axis="pp", peer=None, donated=False):
         collective = collectives.Collective(kind, (axis,), peer=peer, transfer=None if peer is None else 0)
-        parcels = (collectives.Parcel(shape, torch.uint8, donated=donated),)
+        tensor_specs = (collectives.TensorSpec(shape, torch.uint8, donated=donated),)
         group = (0, 1, 2, 3) if peer is None else tuple(sorted((self.rank, peer)))
-        what = collectives.Exchange(collective, self.rank, group, parcels, "")
+        what = collectives.Exchange(collective, self.rank, group, tensor_specs, "")
         if peer is not None:
-            self.order.insert(kind == "send", (Release if kind == "send" else Post)(0, 0))
+            self.order.insert(kind == "send", (WaitForSend if kind == "send" else PostRecv)(0, 0))
         return call(self.graph, collectives.start, operands, self.facts(collective=collective, exchange=what))
 
     def wait(self, start, shape=None):

@@ -23,7 +23,7 @@ from shardfx.compiler.ir.graph import (
 )
 from shardfx.compiler.ir.layout import Split
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.rules.rule import Assignment, FactorSplit
+from shardfx.compiler.ir.rule import Assignment, FactorSplit
 
 _JOIN = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum, "logsumexp": torch.logaddexp}
 

@@ -14,10 +14,8 @@ from torch.nn import functional
 
 from shardfx.compiler.capture.constant_values import BRANCH
 from shardfx.compiler.capture.errors import PlacedError
-from shardfx.compiler.capture.guards.code import is_users
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import set_item
-from shardfx.compiler.capture.pytrees import flatten
 from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.capture.value_reads.assertions import Check, Checked, passing_answer
 from shardfx.compiler.capture.value_reads.ctc import Selected, ctc_loss
@@ -27,6 +25,8 @@ from shardfx.compiler.capture.value_reads.one_sided import OTHER_SIDE, Assumptio
 from shardfx.compiler.capture.value_reads.ragged_splits import replacing_split
 from shardfx.compiler.capture.value_reads.unread import Opaque, Unread
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.pytrees import flatten
+from shardfx.compiler.state.code import is_users
 from shardfx.compiler.torch_private import storage_id
 
 

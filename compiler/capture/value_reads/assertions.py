@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from shardfx.compiler.capture.guards.code import is_users
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.state.code import is_users
 
 
 class Check(NamedTuple):

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardfx.compiler.ir.library import define
 from shardfx.compiler.ops.attention import tiles
 from shardfx.compiler.ops.attention.double_backward import differentiable_backward
 from shardfx.compiler.ops.attention.problem import Problem, heads_inside, upload
-from shardfx.compiler.ops.library import define
 
 
 def _empty(like: Tensor, last: int) -> Tensor:

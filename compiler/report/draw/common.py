@@ -94,7 +94,7 @@ def add_transfer(diagram: Diagram, node: fx.Node, clusters: tuple[str, ...], loc
     if facts.exchange is None:
         size = f"{bytes_text(sum(kind.nbytes for kind in result_types(node) if kind))} in all"
     elif facts.collective.kind == "recv":
-        size = bytes_text(sum(parcel.nbytes for parcel in facts.exchange.parcels))
+        size = bytes_text(sum(tensor_spec.nbytes for tensor_spec in facts.exchange.tensor_specs))
     else:
         size = f"sends {bytes_text(facts.exchange.sent_bytes)}"
     look: Look = facts.collective.role

@@ -17,17 +17,22 @@ from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir.graph import Origin, info, outputs, update
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import Dependencies, is_cast, is_constraint, is_view, parameter_behind
-from shardfx.compiler.rules.rule import Assignment
+from shardfx.compiler.ir.rule import Assignment
 from shardfx.compiler.spec import Method
 from shardfx.passes.prepare.decompose import expand
 from shardfx.passes.sharding.annotate import StartLayouts
 from shardfx.passes.sharding.propagate.defer_sums import defer_sums
 from shardfx.passes.sharding.propagate.follow_users import follow_users
 from shardfx.passes.sharding.propagate.place_attention import place_attention
-from shardfx.passes.sharding.propagate.place_experts import Travel, place_experts, unrouted
+from shardfx.passes.sharding.propagate.place_experts import TokenDispatchPolicy, place_experts, unrouted
 from shardfx.passes.sharding.propagate.shifts import resume_after_shifts
-from shardfx.passes.sharding.propagate.spread import Offer, Spread, resume_after_fallbacks, spread_best
 from shardfx.passes.sharding.propagate.state import Op, PropagationState, Rules
+from shardfx.passes.sharding.propagate.worklist import (
+    Proposal,
+    Worklist,
+    propagate_best,
+    resume_after_fallbacks,
+)
 
 
 @dataclass(frozen=True)
@@ -46,19 +51,21 @@ def propagate(
     device: torch.device,
     hardware: Hardware,
     attention: Method | None,
-    travel: Travel,
+    dispatch_policy: TokenDispatchPolicy,
 ) -> Propagated:
     rules, tried = Rules(), set[fx.Node]()
     while True:
         state, dependencies = PropagationState(graph, mesh, rules), Dependencies.of(graph)
-        blocked = _spread(graph, state, dependencies, start_layouts())
+        blocked = _propagate_all(graph, state, dependencies, start_layouts())
         # A fused op stays unless a split that it has no use for runs into a dim that it needs whole.
-        stuck = {offer.op.node for offer in blocked if _needs_whole(offer, dependencies)} - tried
+        stuck = {
+            proposal.op.node for proposal in blocked if _needs_unsplit_dim(proposal, dependencies)
+        } - tried
         tried |= stuck
         if not expand(graph, sorted(stuck), device):
             break
     place_attention(state, dependencies, attention, hardware)
-    place_experts(graph, state, dependencies, start_layouts().params, travel)
+    place_experts(graph, state, dependencies, start_layouts().params, dispatch_policy)
     working_axes = frozenset(
         axis for op in state.ops for factor_split in op.factor_splits for axis in factor_split.split.axes
     )
@@ -70,7 +77,7 @@ def propagate(
         update(op.node, assignment=assignment)
         for index, value in op.results.items():
             update(value, layout=assignment.result_layout(index))
-    fallbacks = {offer.op.node for offer in blocked if not offer.op.has_rule}
+    fallbacks = {proposal.op.node for proposal in blocked if not proposal.op.has_rule}
     unruled = fallbacks | {op.node for op in state.ops if not op.has_rule and op.node in dependencies.inputs}
     return Propagated(
         _origins(fallbacks), _origins(unruled), working_axes, _origins(unrouted(graph, blocked))
@@ -81,60 +88,64 @@ def _origins(nodes: set[fx.Node]) -> tuple[Origin, ...]:
     return tuple(info(node).origin for node in sorted(nodes))
 
 
-def _needs_whole(offer: Offer, dependencies: Dependencies) -> bool:
-    unnamed = offer.op.rule.factor_split(offer.places, offer.dim, offer.split) is None
+def _needs_unsplit_dim(proposal: Proposal, dependencies: Dependencies) -> bool:
+    unnamed = proposal.op.rule.factor_split(proposal.places, proposal.dim, proposal.split) is None
     # A weight's split stands even if a constraint has since given the op another use for the axis.
-    return unnamed and (dependencies.is_weight(offer.value) or not all(map(offer.op.uses, offer.split.axes)))
+    return unnamed and (
+        dependencies.is_weight(proposal.value) or not all(map(proposal.op.uses, proposal.split.axes))
+    )
 
 
-def _spread(
+def _propagate_all(
     graph: fx.Graph, state: PropagationState, dependencies: Dependencies, starts: StartLayouts
-) -> list[Offer]:
-    blocked = _spread_inputs(state, dependencies, starts, microbatches=True)
+) -> list[Proposal]:
+    blocked = _propagate_inputs(state, dependencies, starts, microbatches=True)
     constraints = [op for op in state.ops if is_constraint(op.node)]
     for op in constraints:
         for dim, split in info(op.node).layout.splits:
             if factor_split := op.rule.factor_split(op.rule.results[0], dim, split):
                 state.admit(op, factor_split)
         op.pins = {axis: set() for axis in state.mesh.axes}
-    blocked += _spread_inputs(state, dependencies, starts, microbatches=False)
+    blocked += _propagate_inputs(state, dependencies, starts, microbatches=False)
     # An input's axis also goes on from where a constraint has stopped it and put it back.
     input_axes = {axis for layout in starts.inputs.values() for axis in layout.axes}
-    blocked += _spread_constraints(state, dependencies, constraints, input_axes)
+    blocked += _propagate_constraints(state, dependencies, constraints, input_axes)
     defer_sums(state)
-    blocked += _spread_params(graph, state, dependencies, starts)
+    blocked += _propagate_params(graph, state, dependencies, starts)
     defer_sums(state)
-    return blocked + _spread_constraints(state, dependencies, constraints, set(state.mesh.axes))
+    return blocked + _propagate_constraints(state, dependencies, constraints, set(state.mesh.axes))
 
 
-def _spread_inputs(
+def _propagate_inputs(
     state: PropagationState, dependencies: Dependencies, starts: StartLayouts, microbatches: bool
-) -> list[Offer]:
-    spread = Spread(state, dependencies, insistent=dependencies.params.__contains__ if microbatches else None)
+) -> list[Proposal]:
+    worklist = Worklist(
+        state, dependencies, forced=dependencies.params.__contains__ if microbatches else None
+    )
     for node, layout in starts.inputs.items():
         for dim, split in layout.splits:
             if (MICROBATCH in split.axes) == microbatches:
-                spread.to_users(node, dim, split)
-    resume_after_shifts(spread.run())
-    resume_after_fallbacks(spread)
-    return spread.blocked
+                worklist.to_users(node, dim, split)
+    resume_after_shifts(worklist.run())
+    resume_after_fallbacks(worklist)
+    return worklist.blocked
 
 
-def _spread_constraints(
+def _propagate_constraints(
     state: PropagationState, dependencies: Dependencies, constraints: list[Op], axes: set[str]
-) -> list[Offer]:
-    spread = Spread(state, dependencies, insistent=dependencies.is_activation)
+) -> list[Proposal]:
+    worklist = Worklist(state, dependencies, forced=dependencies.is_activation)
     for op in constraints:
         for dim, split in op.splits(op.rule.results[0]):
             if axes.issuperset(split.axes) and MICROBATCH not in split.axes:
-                spread.to_users(op.node, dim, split).to_maker(op.operands[0], dim, split)
-    resume_after_shifts(spread.run())
-    return spread.blocked
+                worklist.to_users(op.node, dim, split).to_maker(op.operands[0], dim, split)
+    resume_after_shifts(worklist.run())
+    return worklist.blocked
 
 
-def _spread_params(
+def _propagate_params(
     graph: fx.Graph, state: PropagationState, dependencies: Dependencies, starts: StartLayouts
-) -> list[Offer]:
+) -> list[Proposal]:
     params = [node for node in graph.find_nodes(op="placeholder") if parameter_behind(node)]
     params.sort(key=lambda node: min((op.index for op, _ in state.users[node]), default=0))
     splits = [
@@ -142,14 +153,14 @@ def _spread_params(
     ]
     for node, dim, split in splits:
         _pin(state, dependencies, node, dim, split.axes)
-    blocked = [offer for seed in splits for offer in spread_best(state, dependencies, *seed).blocked]
+    blocked = [proposal for seed in splits for proposal in propagate_best(state, dependencies, *seed).blocked]
     # Some gradients, like an embedding's, meet their parameter's split nowhere but at the very end.
-    spread = Spread(state, dependencies)
+    worklist = Worklist(state, dependencies)
     for node in outputs(graph):
         port = info(node).port
         for dim, split in starts.params[port.name].splits if port and port.kind == "grad" else ():
-            spread.to_maker(node.all_input_nodes[0], dim, split)
-    return blocked + spread.run().blocked
+            worklist.to_maker(node.all_input_nodes[0], dim, split)
+    return blocked + worklist.run().blocked
 
 
 def _pin(

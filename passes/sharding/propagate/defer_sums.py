@@ -1,4 +1,4 @@
-"""Let pending sums pass through linear ops, so that several share one reduction and it moves less.
+"""Let partial sums pass through linear ops, so that several share one reduction and it moves less.
 
 all_reduce(a) + all_reduce(b)   =>   all_reduce(a + b)
 """
@@ -21,17 +21,21 @@ def defer_sums(state: PropagationState) -> None:
     for op in state.ops:
         op.carried = ()
         for members in op.rule.linear:
-            if not all(state.may_be_pending(op.operands[index]) for index in members):
+            if not all(state.may_be_partial(op.operands[index]) for index in members):
                 continue
             layouts = [state.layout(op.operands[index]) for index in members]
-            if not all(layout and layout.pending and layout.reduction == "sum" for layout in layouts):
+            if not all(layout and layout.partial_axes and layout.reduction == "sum" for layout in layouts):
                 continue
             is_shared = any(len(op.operands[index].users) > 1 for index in members)
             if (is_shared and not op.shares_sums) or (_grows(op, members) and not _meets_a_term(op, state)):
                 continue
-            for axis in layouts[0].pending if layouts[0] else ():
-                shared = all(layout and axis in layout.pending for layout in layouts)
-                if shared and not op.uses(axis) and (axis != MICROBATCH or _carries_in_time(op, members)):
+            for axis in layouts[0].partial_axes if layouts[0] else ():
+                shared = all(layout and axis in layout.partial_axes for layout in layouts)
+                if (
+                    shared
+                    and not op.uses(axis)
+                    and (axis != MICROBATCH or _carries_over_microbatches(op, members))
+                ):
                     op.carried += ((axis, members),)
 
 
@@ -50,24 +54,24 @@ def _grows(op: Op, members: tuple[int, ...]) -> bool:
 def _meets_a_term(op: Op, state: PropagationState) -> bool:
     """Whether this widens a partial sum to add it to another, as autocast does with an input's gradients."""
 
-    def pending(value: fx.Node) -> set[str]:
+    def partial_axes(value: fx.Node) -> set[str]:
         if len(value.users) > 1:
             return set()
         if is_cast(value) or _is_add(value) or value.target in REARRANGEMENTS:
-            return set.intersection(*map(pending, value.all_input_nodes))
-        return set(layout.pending if (layout := state.layout(value)) else ())
+            return set.intersection(*map(partial_axes, value.all_input_nodes))
+        return set(layout.partial_axes if (layout := state.layout(value)) else ())
 
     users = list(op.node.users)
     if not (is_cast(op.node) and len(users) == 1 and _is_add(users[0])):
         return False
-    return bool(set.intersection(*map(pending, users[0].all_input_nodes)) - {MICROBATCH})
+    return bool(set.intersection(*map(partial_axes, users[0].all_input_nodes)) - {MICROBATCH})
 
 
 def _is_add(node: fx.Node) -> bool:
     return node.target is torch.ops.aten.add.Tensor and len(node.all_input_nodes) == 2
 
 
-def _carries_in_time(op: Op, members: tuple[int, ...]) -> bool:
+def _carries_over_microbatches(op: Op, members: tuple[int, ...]) -> bool:
     """Whether the op can run for each microbatch: it must not wait for a total, nor for another stage."""
     stage = info(op.node).stage
     return len(members) == len(op.operands) and all(info(value).stage == stage for value in op.operands)

@@ -14,7 +14,7 @@ from shardfx.compiler.ir.graph import info
 from shardfx.compiler.ir.layout import coarsenings
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_cast, is_constraint, is_view
-from shardfx.compiler.rules.rule import FactorSplit
+from shardfx.compiler.ir.rule import FactorSplit
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
 

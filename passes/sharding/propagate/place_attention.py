@@ -20,17 +20,17 @@ import torch
 
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir.graph import argument, shape, tensor_type
-from shardfx.compiler.ir.layout import Split, chunk, deal
+from shardfx.compiler.ir.layout import Split, chunk, normalize_splits
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import Dependencies
+from shardfx.compiler.ir.rule import FactorSplit
 from shardfx.compiler.ir.sizes import at_hints, hint
 from shardfx.compiler.ops.attention import ATTENTION_BACKWARD, ATTENTION_OPS
 from shardfx.compiler.rules.attention import ring_rule, ring_steps
-from shardfx.compiler.rules.rule import FactorSplit
 from shardfx.compiler.spec import Method
 from shardfx.passes.sharding.propagate.defer_sums import defer_sums
-from shardfx.passes.sharding.propagate.spread import Spread
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
+from shardfx.passes.sharding.propagate.worklist import Worklist
 
 _PARTS = 1024  # balanced runs begin at multiples of this fraction of the sequence
 
@@ -55,9 +55,9 @@ class Option:
 def place_attention(
     state: PropagationState, dependencies: Dependencies, method: Method | None, hardware: Hardware
 ) -> None:
-    spread = Spread(state, dependencies)
+    worklist = Worklist(state, dependencies)
     for op in (it for it in state.ops if it.node.target in ATTENTION_OPS):
-        if (site := _Site.of(op, state)) is None:
+        if (site := _SplitAttention.of(op, state)) is None:
             continue
         options = list(site.options())
         options = [it for it in options if it.method == method] or options
@@ -68,13 +68,13 @@ def place_attention(
         if best.method != "gather" and op.node.target is ATTENTION_BACKWARD:
             # These are no longer partial sums, and go back to the ranks that made the keys and values.
             for value in filter(None, map(op.results.get, (1, 2))):
-                spread.to_users(value, 2, site.keys)
+                worklist.to_users(value, 2, site.keys)
     defer_sums(state)
-    spread.run()
+    worklist.run()
 
 
 @dataclass(frozen=True)
-class _Site:
+class _SplitAttention:
     """An attention whose queries and keys are both cut into runs over one axis."""
 
     op: Op
@@ -83,7 +83,7 @@ class _Site:
     keys: Split
 
     @staticmethod
-    def of(op: Op, state: PropagationState) -> _Site | None:
+    def of(op: Op, state: PropagationState) -> _SplitAttention | None:
         query, key = (argument(op.node, name) for name in ("query", "key"))
         queries = [it.split for it in op.factor_splits if it.factor == "query"]
         keys = layout.of_dim(2) if (layout := state.layout(key)) else ()
@@ -91,14 +91,14 @@ class _Site:
             return None
         runs = [it for it in keys if it.axes == queries[0].axes and it.extent == shape(key)[2]]
         return (
-            _Site(op, state.mesh, queries[0], runs[0])
+            _SplitAttention(op, state.mesh, queries[0], runs[0])
             if runs and queries[0].extent == shape(query)[2]
             else None
         )
 
     @property
     def count(self) -> int:
-        return len(self.queries.shares)
+        return len(self.queries.shard_sizes)
 
     @property
     def is_triangle(self) -> bool:
@@ -112,7 +112,7 @@ class _Site:
         places = self.op.rule.operands[self.op.operands.index(value)]
         others = (split for dim, split in self.op.splits(places) if dim != 2)
         size: int = hint(tensor_type(value).nbytes)
-        return size / math.prod(len(split.shares) for split in others)
+        return size / math.prod(len(split.shard_sizes) for split in others)
 
     def equal_share_seconds(self, hardware: Hardware) -> float:
         """Seven matmuls, each of 2 x (the elements of the queries) x (the keys that a query sees)."""
@@ -139,9 +139,9 @@ class _Site:
         if self.is_triangle and hint(length) >= _PARTS and length >= 4 * count:
             # The queries before position p take p * p / 2 of the work.
             ends = [length * round(_PARTS * math.sqrt(at / count)) // _PARTS for at in range(count + 1)]
-            shares = [stop - start for start, stop in itertools.pairwise(ends)]
-            if all(share > 0 for share in shares):
-                runs = _of("query", deal(self.mesh, axes, shares))
+            shard_sizes = [stop - start for start, stop in itertools.pairwise(ends)]
+            if all(share > 0 for share in shard_sizes):
+                runs = _of("query", normalize_splits(self.mesh, axes, shard_sizes))
                 yield Option("gather", runs, 1.0, gathered + moved * math.sqrt(count) / 2, 8)
 
         for factor, key_traffic in (("head", swapped), ("group", gathered)):
@@ -156,12 +156,12 @@ class _Site:
         mask = argument(self.op.node, "mask")
         if (
             mask is None or tensor_type(mask).dtype == torch.bool
-        ) and 0 not in self.queries.shares + self.keys.shares:
+        ) and 0 not in self.queries.shard_sizes + self.keys.shard_sizes:
             hops = ring_steps(self.op.node, *at_hints((self.queries, self.keys))) - 1
             passed = 3 * key_bytes * hops / count
             yield Option("ring", (*as_it_is, FactorSplit("key", self.keys)), lopsided, 0, 6 * hops, passed)
             if self.is_triangle and length % count**2 == 0:
-                stripes = deal(self.mesh, axes, [1] * count)
+                stripes = normalize_splits(self.mesh, axes, [1] * count)
                 splits = _of("query", stripes) + _of("key", stripes)
                 yield Option("ring", splits, 1.0, moved + swapped, 8 + 6 * hops, passed)
 

@@ -24,24 +24,24 @@ from shardfx.compiler.ir.graph import argument, info, shape, tensor_type
 from shardfx.compiler.ir.layout import Layout, Split, coarsenings, fuse
 from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Mesh
 from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_pointwise, parameter_behind
+from shardfx.compiler.ir.rule import FactorSplit, Places
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.ops.grouped import GROUPED_MM, GROUPED_OUTER
 from shardfx.compiler.ops.routing import COMBINE, DISPATCH, EXPERT_SUMS, SORT_ROUTES
 from shardfx.compiler.rules.builders import aten
 from shardfx.compiler.rules.experts import EXPERT, is_routed
-from shardfx.compiler.rules.rule import FactorSplit, Places
 from shardfx.compiler.spec import ExpertMethod, Experts
-from shardfx.passes.experts.regions import Region, find_regions
+from shardfx.passes.sharding.expert_regions import ExpertRegion, find_regions
 from shardfx.passes.sharding.propagate.defer_sums import defer_sums
-from shardfx.passes.sharding.propagate.spread import Offer, Spread
 from shardfx.passes.sharding.propagate.state import Op, PropagationState
+from shardfx.passes.sharding.propagate.worklist import Proposal, Worklist
 
 Splits = tuple[Split, ...]
 _HOST_SYNC_US = 90.0  # for the host to read the sizes and queue work again
 _CHEAP = (*REARRANGEMENTS, aten.expand.default, aten._to_copy.default, aten.sum.dim_IntList)
 
 
-class Travel(NamedTuple):
+class TokenDispatchPolicy(NamedTuple):
     """What decides how tokens reach their experts."""
 
     method: ExpertMethod | None  # as the spec asks
@@ -50,14 +50,18 @@ class Travel(NamedTuple):
     manual_axes: Axes  # along which each rank has tokens of its own, in the per-rank view
 
     @staticmethod
-    def on(hardware: Hardware, asked: Experts | None, replayed: bool, manual_axes: Axes) -> Travel:
+    def on(
+        hardware: Hardware, asked: Experts | None, replayed: bool, manual_axes: Axes
+    ) -> TokenDispatchPolicy:
         if asked and asked.method == "all_to_all" and replayed:
             raise asked.span.error(
                 "an all-to-all learns its sizes from the device, which cuda_graphs=True cannot replay",
                 "Write method=gather, or leave cuda_graphs out.",
             )
         wait_bytes = (_HOST_SYNC_US + hardware.latency_us) * 1e3 * hardware.memory_gb_per_s
-        return Travel(asked.method if asked else None, math.inf if replayed else wait_bytes, manual_axes)
+        return TokenDispatchPolicy(
+            asked.method if asked else None, math.inf if replayed else wait_bytes, manual_axes
+        )
 
 
 def place_experts(
@@ -65,30 +69,30 @@ def place_experts(
     state: PropagationState,
     dependencies: Dependencies,
     params: Mapping[str, Layout],
-    travel: Travel,
+    dispatch_policy: TokenDispatchPolicy,
 ) -> None:
     regions = find_regions(graph)
     if not regions:
         return
     ops = {op.node: op for op in state.ops}
-    layers = [_Layer(region, ops, state, params, travel.manual_axes) for region in regions]
+    layers = [_Layer(region, ops, state, params, dispatch_policy.manual_axes) for region in regions]
     for layer in layers:
-        layer.place(travel.method, travel.wait_bytes)
+        layer.place(dispatch_policy.method, dispatch_policy.wait_bytes)
     # The gradients of experts are no longer partial sums over their axes, but split like the weights.
     defer_sums(state)
-    spread = Spread(state, dependencies)
+    worklist = Worklist(state, dependencies)
     for node in (it for region in regions for it in region.ops if it.target in (GROUPED_OUTER, EXPERT_SUMS)):
         for dim, split in ops[node].splits(ops[node].rule.results[0]):
-            spread.to_users(node, dim, split)
-    spread.run()
+            worklist.to_users(node, dim, split)
+    worklist.run()
 
 
-def unrouted(graph: fx.Graph, blocked: Iterable[Offer]) -> set[fx.Node]:
+def unrouted(graph: fx.Graph, blocked: Iterable[Proposal]) -> set[fx.Node]:
     """The grouped matmuls that a split could not reach, because their routing was not recognised."""
     products = {
         node for node in graph.find_nodes(op="call_function", target=GROUPED_MM) if not is_routed(node)
     }
-    stopped = (offer.op.node for offer in blocked if offer.dim == 0)
+    stopped = (proposal.op.node for proposal in blocked if proposal.dim == 0)
     return products and products & descendants(stopped, lambda node: True)
 
 
@@ -111,7 +115,7 @@ def _without(splits: Splits, axes: set[str], mesh: Mesh) -> Splits:
 class _Layer:
     def __init__(
         self,
-        region: Region,
+        region: ExpertRegion,
         ops: Mapping[fx.Node, Op],
         state: PropagationState,
         params: Mapping[str, Layout],

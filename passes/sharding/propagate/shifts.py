@@ -14,19 +14,21 @@ from dataclasses import replace
 from torch import fx
 
 from shardfx.compiler.ir.graph import argument, shape
-from shardfx.compiler.ir.layout import deal
+from shardfx.compiler.ir.layout import normalize_splits
 from shardfx.compiler.ir.mesh import MICROBATCH, Axes
+from shardfx.compiler.ir.rule import FactorSplit, Local, Place, Places
 from shardfx.compiler.ir.sizes import slice_bounds
 from shardfx.compiler.rules.builders import aten
-from shardfx.compiler.rules.rule import FactorSplit, Local, Place, Places
-from shardfx.passes.sharding.propagate.spread import Offer, Spread
+from shardfx.passes.sharding.propagate.worklist import Proposal, Worklist
 
 
-def resume_after_shifts(spread: Spread) -> None:
-    for offer in spread.blocked:  # grows while this runs
+def resume_after_shifts(worklist: Worklist) -> None:
+    for proposal in worklist.blocked:  # grows while this runs
         # What depends on no parameter is whole on every rank anyway.
-        if offer.op.node in spread.dependencies.params and not any(map(offer.op.uses, offer.split.axes)):
-            _resume(spread, offer)
+        if proposal.op.node in worklist.dependencies.params and not any(
+            map(proposal.op.uses, proposal.split.axes)
+        ):
+            _resume(worklist, proposal)
 
 
 def _margins(node: fx.Node, dim: int) -> tuple[int, int] | None:
@@ -48,25 +50,25 @@ def _margins(node: fx.Node, dim: int) -> tuple[int, int] | None:
     return sign * start, sign * (size - stop)
 
 
-def _resume(spread: Spread, offer: Offer) -> None:
-    op, dim, split = offer.op, offer.dim, offer.split
+def _resume(worklist: Worklist, proposal: Proposal) -> None:
+    op, dim, split = proposal.op, proposal.dim, proposal.split
     is_runs = (
-        len(split.axes) == 1 and MICROBATCH not in split.axes and split.extent == shape(offer.value)[dim]
+        len(split.axes) == 1 and MICROBATCH not in split.axes and split.extent == shape(proposal.value)[dim]
     )
     margins = _margins(op.node, dim) if is_runs else None
-    if margins is None or any(at == dim for at, _ in op.splits(offer.places)):
+    if margins is None or any(at == dim for at, _ in op.splits(proposal.places)):
         return
-    shares = [share * split.stride for share in split.shares]
+    shard_sizes = [share * split.stride for share in split.shard_sizes]
     # A cut that takes much of a rank's share is no shift, and would leave that rank idle.
     if not all(
-        type(it) is int and 2 * abs(it) <= shares[at] for it, at in zip(margins, (0, -1), strict=True)
+        type(it) is int and 2 * abs(it) <= shard_sizes[at] for it, at in zip(margins, (0, -1), strict=True)
     ):
         return
-    shares[0] += margins[0]
-    shares[-1] += margins[1]
-    if not all(share > 0 for share in (*shares, *split.shares)):
+    shard_sizes[0] += margins[0]
+    shard_sizes[-1] += margins[1]
+    if not all(share > 0 for share in (*shard_sizes, *split.shard_sizes)):
         return
-    (after,) = deal(spread.state.mesh, split.axes, shares)
+    (after,) = normalize_splits(worklist.state.mesh, split.axes, shard_sizes)
 
     def named(places: Places, name: str) -> tuple[Places]:
         return ({key: place for key, place in places.items() if place.dim != dim} | {name: Place(dim)},)
@@ -77,11 +79,11 @@ def _resume(spread: Spread, offer: Offer) -> None:
         operands=named(op.rule.operands[0], "before"),
         results=named(op.rule.results[0], "after"),
         complete=frozenset(split.axes),
-        local=functools.partial(_shard, dim=dim, margins=margins, axes=split.axes, last=len(shares) - 1),
+        local=functools.partial(_shard, dim=dim, margins=margins, axes=split.axes, last=len(shard_sizes) - 1),
     )
     op.factor_splits += (FactorSplit("before", split), FactorSplit("after", after))
     op.placed = True
-    spread.to_users(op.node, dim, after).run()
+    worklist.to_users(op.node, dim, after).run()
 
 
 def _shard(local: Local, dim: int, margins: tuple[int, int], axes: Axes, last: int) -> fx.Node:

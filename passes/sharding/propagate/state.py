@@ -12,8 +12,8 @@ from shardfx.compiler.ir.graph import body, is_getitem, operands, result_types, 
 from shardfx.compiler.ir.layout import Layout, Split, coarsenings
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.queries import is_constraint
+from shardfx.compiler.ir.rule import Assignment, FactorSplit, Places, Rule
 from shardfx.compiler.rules import rule_for, rule_key
-from shardfx.compiler.rules.rule import Assignment, FactorSplit, Places, Rule
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Op:
     # For an axis, the only factors that it may split here, because an annotation says so.
     pins: dict[str, set[str]] = field(default_factory=dict)
     placed: bool = False  # its splits are final, whatever its users want
-    shares_sums: bool = False  # it may carry a pending sum that other ops read too
+    shares_sums: bool = False  # it may carry a partial sum that other ops read too
 
     @property
     def assignment(self) -> Assignment:
@@ -112,7 +112,7 @@ class PropagationState:
             for coarse in splits
         ]
 
-    def may_be_pending(self, value: fx.Node) -> bool:
+    def may_be_partial(self, value: fx.Node) -> bool:
         """Much quicker than `layout`, and false for most values."""
         if value not in self.makers:
             return False

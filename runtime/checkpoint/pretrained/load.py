@@ -12,7 +12,7 @@ from shardfx.runtime.checkpoint.parts import Entry, entries_of, listed
 from shardfx.runtime.checkpoint.pretrained import adapters, libraries, matching
 from shardfx.runtime.checkpoint.pretrained.files import Stored, StoredTensor, main_file, stored_in
 from shardfx.runtime.checkpoint.storage import Location
-from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.shards import Shards
 
 Rename = Callable[[str], str | None]
@@ -21,7 +21,7 @@ Rename = Callable[[str], str | None]
 def load_safetensors(path: Location, shards: Shards, strict: bool, rename: Rename | None) -> list[str]:
     """Load the weights at `path`, and return the keys of the model's tensors that they did not fill."""
     world, model = shards.world, shards.model
-    with world.roll_call("load_safetensors"):
+    with world.consistency_check("load_safetensors"):
         shards.check_structure()
     with (disk := Disk(world, "load_safetensors", path)).working():
         entries, file = entries_of(model, world), main_file(path)
@@ -32,9 +32,11 @@ def load_safetensors(path: Location, shards: Shards, strict: bool, rename: Renam
         if not is_adapter:
             filled = adapters.without_restored(filled, model)
         warning = _check(path, match, filled, shards, strict)
-    with world.roll_call("load_safetensors") as roll:
+    with world.consistency_check("load_safetensors") as check:
         shapes = {key: f"{tensor.meta.dtype}{list(tensor.meta.shape)}" for key, tensor in stored.items()}
-        roll.facts.append(Facts("read different files", "Give every rank the same weights.", shapes))
+        check.required.append(
+            ExpectedValues("read different files", "Give every rank the same weights.", shapes)
+        )
     if warning:
         warn(warning)
     with disk.working():

@@ -21,7 +21,7 @@ from shardfx.runtime.checkpoint.pretrained.publish import Staging
 from shardfx.runtime.checkpoint.pretrained.writer import split_into_files
 from shardfx.runtime.checkpoint.reader import Reader
 from shardfx.runtime.checkpoint.storage import LocalPath, Location
-from shardfx.runtime.cluster.roll_call import Facts
+from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.gather import assemble
 from shardfx.runtime.model.members import parameters_of
@@ -32,8 +32,8 @@ DEFAULT_FILE_BYTES = 5 * 10**9
 
 def save_safetensors(path: Location, shards: Shards, module: str, max_file_bytes: int) -> None:
     world = shards.world
-    with world.roll_call("save_safetensors") as roll:
-        shards.check_before_saving(roll)
+    with world.consistency_check("save_safetensors") as check:
+        shards.check_before_saving(check)
         if not isinstance(max_file_bytes, int) or max_file_bytes < 1:
             raise RunError(f"max_file_bytes must be a positive int, not {max_file_bytes!r}.")
         modules = dict(shards.model.named_modules(remove_duplicate=False))
@@ -41,8 +41,8 @@ def save_safetensors(path: Location, shards: Shards, module: str, max_file_bytes
             children = ", ".join(dict(shards.model.named_children()))
             raise RunError(f"The model has no submodule {module}. It has {children}.")
         advice = "Pass the same arguments on every rank."
-        roll.facts.append(
-            Facts("would save different things", advice, {"folder": path.name, "module": module})
+        check.required.append(
+            ExpectedValues("would save different things", advice, {"folder": path.name, "module": module})
         )
     model, disk = modules[module], Disk(world, "save_safetensors", path)
     with contextlib.ExitStack() as on_failure:
@@ -93,7 +93,7 @@ def gather_on_rank_0(shards: Shards, entry: Entry) -> torch.Tensor:
     """Return the full tensor in host memory on rank 0, and a meta tensor elsewhere. All ranks must call."""
     if entry.is_buffer:
         return entry.meta if shards.world.rank else entry.tensor.detach().cpu()
-    with shards.world.guard(f"gathering {entry.name}"):
+    with shards.world.abort_on_error(f"gathering {entry.name}"):
         full = assemble(shards, entry.tensor.sharding.name, entry.part.local, 0)  # type: ignore[attr-defined]
     return entry.meta if full is None else full
 
@@ -150,7 +150,7 @@ def _write_adapters(staging: Staging | None, model: Any, shards: Shards, disk: D
         name: gather_on_rank_0(shards, entry) if name in added else entry.meta
         for name, entry in entries.items()
     }
-    with shards.world.roll_call("save_safetensors") as roll:
+    with shards.world.consistency_check("save_safetensors") as check:
         if staging:
             with _holding(model, values):
                 state = model.state_dict(keep_vars=True)
@@ -161,10 +161,10 @@ def _write_adapters(staging: Staging | None, model: Any, shards: Shards, disk: D
                 ]
                 saved_ids = set(map(id, saved))
                 # PEFT also saves some weights of the base model, such as resized embeddings.
-                roll.note = [
+                check.payload = [
                     name for name, own in model.named_parameters() if own.is_meta and id(own) in saved_ids
                 ]
-    values |= {name: gather_on_rank_0(shards, entries[name]) for name in roll.notes[0]}
+    values |= {name: gather_on_rank_0(shards, entries[name]) for name in check.payloads[0]}
     with disk.working():
         if staging:
             with _holding(model, values):

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from shardfx.compiler.capture import bind, signature
-from shardfx.compiler.capture.guards.facts import describe_change
-from shardfx.compiler.capture.guards.python_state import State, differences
+from shardfx.compiler.state.facts import describe_change
+from shardfx.compiler.state.python_state import State, differences
 
 Pair = namedtuple("Pair", "left right")
 
@@ -115,7 +115,7 @@ def test_a_change_to_what_the_loss_reads_is_seen_and_any_other_is_marked(wrap, m
     trainer.step += 1
     monkeypatch.setitem(WEIGHTS, "unread", 1)
     unread = differences(before.facts, before.now().facts)
-    assert len(unread) == 2 and all(map(before.unspelled_root, unread))
+    assert len(unread) == 2 and all(map(before.unnamed_root, unread))
     for change in (
         lambda: setattr(trainer, "beta", 0.5),
         lambda: setattr(trainer.criterion, "label_smoothing", 0.5),
@@ -125,7 +125,7 @@ def test_a_change_to_what_the_loss_reads_is_seen_and_any_other_is_marked(wrap, m
         before = before.now()
         change()
         (text,) = changes(before)
-        assert text.endswith("to 0.5") and not before.unspelled_root(text.partition(" changed")[0])
+        assert text.endswith("to 0.5") and not before.unnamed_root(text.partition(" changed")[0])
 
 
 def test_a_change_to_the_call_is_seen_and_named():

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from shardfx.compiler.capture import constrain, expand
+from shardfx.compiler.ir.constraint import CONSTRAIN
 from shardfx.compiler.ir.graph import body, info, op_name, outputs, placeholders, shape
-from shardfx.compiler.ops.constraint import CONSTRAIN
 from tests.support.models import build
 from tests.support.traces import assert_matches_eager, custom, trace
 

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from shardfx import CompileError
-from shardfx.shapes.domain import Dim
+from shardfx.shapes.guards import Dim
 from tests.support.varying import Varying
 
 SEQ = Dim("x", 1)

@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, 
 
 from shardfx.compiler.cost import op_cost
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.ir.collectives import Collective, Exchange, Parcel
+from shardfx.compiler.ir.collectives import Collective, Exchange, TensorSpec
 from shardfx.compiler.ir.graph import body, op_name
 from tests.support.traces import trace
 
@@ -66,9 +66,9 @@ def test_a_group_that_spans_hosts_uses_the_network():
     hardware = Hardware(link_gb_per_s=10, network_gb_per_s=1, latency_us=0, ranks_per_host=4)
 
     def seconds(*group):
-        parcels = (Parcel((10**9,), torch.uint8),)
+        tensor_specs = (TensorSpec((10**9,), torch.uint8),)
         return op_cost.exchange_seconds(
-            Exchange(Collective("all_reduce", ("dp",)), 0, group, parcels, ""), hardware
+            Exchange(Collective("all_reduce", ("dp",)), 0, group, tensor_specs, ""), hardware
         )
 
     assert (seconds(0, 3), seconds(0, 4)) == pytest.approx((0.1, 1.0))

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 
-from shardfx.compiler.ir.layout import Layout, Split, chunk, deal
+from shardfx.compiler.ir.layout import Layout, Split, chunk, normalize_splits
 from shardfx.compiler.ir.mesh import Mesh
 
 MESH = Mesh(("dp", "tp"), (2, 3))
@@ -26,8 +26,12 @@ def test_a_dim_is_split_by_torch_chunk_once_an_axis(axes):
 
 
 def test_splits_that_give_ranks_the_same_indices_are_equal():
-    assert deal(MESH, ("dp",), (2, 2), stride=12) == chunk(MESH, ("dp",), 48) == (Split(("dp",), (1, 1), 24),)
-    assert deal(MESH, ("dp",), (5, 4), stride=64) != chunk(MESH, ("dp",), 576)
+    assert (
+        normalize_splits(MESH, ("dp",), (2, 2), stride=12)
+        == chunk(MESH, ("dp",), 48)
+        == (Split(("dp",), (1, 1), 24),)
+    )
+    assert normalize_splits(MESH, ("dp",), (5, 4), stride=64) != chunk(MESH, ("dp",), 576)
 
 
 def test_axes_that_divide_become_factors_of_their_own():

@@ -4,14 +4,14 @@ import random
 
 import pytest
 
-from shardfx.compiler.ir.layout import chunk, chunk_shares
+from shardfx.compiler.ir.layout import chunk, chunk_sizes
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.sizes import Guards, bound, gcd, hint, same, slice_bounds, varies
+from shardfx.compiler.ir.sizes import SizeConstraints, bound, gcd, hint, same, slice_bounds, varies
 
 
 @pytest.fixture
 def guards():
-    return Guards()
+    return SizeConstraints()
 
 
 def serves(guards, **bindings):
@@ -66,13 +66,13 @@ def test_a_size_that_was_not_bound_cannot_pass_for_its_hint_in_a_running_program
 
 def test_one_division_serves_every_size_that_leaves_no_rank_empty(guards):
     seq = guards.symbol("seq", 12)
-    shares = chunk_shares(seq, [4])
-    assert sum(shares) == seq and not serves(guards, seq=3)
+    shard_sizes = chunk_sizes(seq, [4])
+    assert sum(shard_sizes) == seq and not serves(guards, seq=3)
     for length in range(4, 30):
-        found = bound(shares, {"seq": length})
+        found = bound(shard_sizes, {"seq": length})
         assert serves(guards, seq=length) and min(found) >= max(1, max(found) - 1)
     (split,) = chunk(Mesh(("cp",), (4,)), ("cp",), 8 * seq)
-    assert (split.shares, split.stride) == ((1, 1, 1, 1), 2 * seq)
+    assert (split.shard_sizes, split.stride) == ((1, 1, 1, 1), 2 * seq)
 
 
 @pytest.mark.parametrize(("start", "stop"), [(None, -1), (1, 2**63 - 1), (-3, None), (-20, 6), (2, 4)])

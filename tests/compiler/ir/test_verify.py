@@ -5,7 +5,7 @@ import torch
 
 from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.graph import body, op_name, section, update
-from shardfx.compiler.ir.layout import WHOLE
+from shardfx.compiler.ir.layout import REPLICATED
 from shardfx.compiler.ir.verify import InvalidGraph, verify_graph
 from shardfx.passes.driver import PASSES
 from tests.support.models import build
@@ -57,7 +57,7 @@ FAULTS = {
     "has no assignment": ("propagate", lambda graph: update(first(graph, "gelu"), assignment=None)),
     "another layout than its op gives": (
         "propagate",
-        lambda graph: update(first(graph, "gelu"), layout=WHOLE),
+        lambda graph: update(first(graph, "gelu"), layout=REPLICATED),
     ),
     "in another layout": ("reshard", drop_a_reshard),
     "exactly one wait": ("localize", wait_twice),

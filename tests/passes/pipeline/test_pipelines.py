@@ -6,8 +6,8 @@ import shardfx
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.graph import body, info
-from shardfx.compiler.ir.schedule import Post
-from shardfx.passes.pipeline.plan_itinerary import Itinerary
+from shardfx.compiler.ir.schedule import PostRecv
+from shardfx.passes.pipeline.plan_pipeline import PipelinePlan
 from tests.support.models import build
 from tests.support.simulated import assert_parity, compile_call, run
 from tests.support.specs import DP, SCHEDULES, TP
@@ -144,10 +144,10 @@ def test_later_traces_keep_the_cuts():
 
 def test_every_compile_is_checked_for_deadlock(monkeypatch):
     def receive_before_sending(self, rank):
-        return sorted(order(self, rank), key=lambda entry: not isinstance(entry, Post))
+        return sorted(order(self, rank), key=lambda entry: not isinstance(entry, PostRecv))
 
-    order = Itinerary._order
-    monkeypatch.setattr(Itinerary, "_order", receive_before_sending)
+    order = PipelinePlan._order
+    monkeypatch.setattr(PipelinePlan, "_order", receive_before_sending)
     model, example, _ = build("mlp", batch=4)
     with pytest.raises(CompileError, match="deadlock, in the cycle of pipeline ranks 0 -> 1 -> 0"):
         shardfx.plan(model, pipeline(), example=example)

@@ -34,8 +34,8 @@ def test_products_are_computed_in_the_bucket_which_is_reduced_in_place(copied, l
     model, example, _ = build("mlp", batch=6)
     nodes = body(assert_parity(model, ONE_BUCKET + line, example).partition.program(0).graph)
     (reduction,) = (it for node in nodes if (it := info(node).exchange) and it.collective.params)
-    (parcel,) = reduction.parcels
-    assert parcel.donated and parcel.nbytes == sum(it.nbytes for it in model.parameters())
+    (tensor_spec,) = reduction.tensor_specs
+    assert tensor_spec.donated and tensor_spec.nbytes == sum(it.nbytes for it in model.parameters())
     assert "clone" not in map(op_name, nodes)
     # The head's weight has the embedding's shape. A sum over microbatches is kept in its slot.
     assert {size for size, _ in copied if len(size) == 2} == (set() if line else {model.embed.weight.shape})

@@ -82,7 +82,7 @@ def test_microbatches_add_their_products_into_one_gradient():
 def test_a_gradient_is_reduced_where_it_was_summed():
     nodes = checked(torch.tanh, f"{DP}\nmicrobatches 2")
     (start,) = (it for it in nodes if it.target is collectives.start and info(it).collective.params)
-    assert op_name(start.args[0]) == "mm_into" and info(start).exchange.parcels[0].donated
+    assert op_name(start.args[0]) == "mm_into" and info(start).exchange.tensor_specs[0].donated
 
 
 def test_a_dead_operand_is_overwritten_and_a_live_one_is_not():

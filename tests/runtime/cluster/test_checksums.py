@@ -38,8 +38,8 @@ def comparing_late():
             return arrived
 
     def call(value):
-        with world.roll_call("call") as roll:
-            world.compare_values(roll, "passed different data", "", (), {"x": torch.tensor(value)})
+        with world.consistency_check("call") as check:
+            world.compare_values(check, "passed different data", "", (), {"x": torch.tensor(value)})
 
     with mock.patch("shardfx.runtime.cluster.world.Fingerprint", InTransit):
         for value in (dist.get_rank(), 1, 2, 3):

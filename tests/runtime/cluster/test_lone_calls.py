@@ -46,7 +46,7 @@ def slow_in_turns():
     time.sleep(5 * (rank == 2))
     if rank != 1:
         (pending.send if rank else pending.receive)(torch.zeros(1), 2 - rank)
-    pending.land()
+    pending.wait()
     dist.barrier()
     time.sleep(5 * (rank == 1))
     return model[0].weight.norm().item()

@@ -37,13 +37,13 @@ def connect_and_lose_rank_5(full_mesh_ranks):
         world = World("cpu", 100.0)
     sockets, total = count_sockets() - before, torch.ones(1)
     dist.all_reduce(total)  # the script's own group works too
-    with world.roll_call("step"):
+    with world.consistency_check("step"):
         pass
     if world.rank == 5:
         os.kill(os.getpid(), signal.SIGKILL)
     try:
         for _ in range(2):
-            with world.roll_call("step"):
+            with world.consistency_check("step"):
                 pass
     except shardfx.RunError as error:
         return sockets, float(total), str(error)
@@ -53,5 +53,5 @@ def test_a_large_job_connects_only_the_peers_of_the_roll_call_and_still_hears_of
     outcomes = ranks.launch(8, connect_and_lose_rank_5, 4, timeout=60)
     for outcome in outcomes[:5] + outcomes[6:]:
         sockets, total, message = outcome.value
-        # Two full meshes would take 14, beside 5 others. The roll call has 5 peers.
+        # Two full meshes would take 14, beside 5 others. The consistency check has 5 peers.
         assert sockets < 14 and total == 8 and "No answer from rank 5" in message

@@ -32,7 +32,7 @@ class Device:
 
     @contextlib.contextmanager
     def _record(self, graph, pool, capture_error_mode):
-        self._recording, graph.shares = graph, pool
+        self._recording, graph.shard_sizes = graph, pool
         self.graphs.append(graph)
         yield
         self._recording = None
@@ -87,7 +87,7 @@ def test_each_of_the_first_shapes_that_come_twice_gets_a_graph_in_one_pool(devic
     for length in (3, 4, 9, 3, 4, 5, 5, 5, 3, 4):
         inputs = [w, torch.randn(length), torch.tensor(length)]
         torch.testing.assert_close(replay(inputs, {"x[0]": length}), step(*inputs)[:1])
-    assert device.runs == 6 and [graph.shares for graph in device.graphs] == [None, device.graphs[0]]
+    assert device.runs == 6 and [graph.shard_sizes for graph in device.graphs] == [None, device.graphs[0]]
 
 
 def move_on_one_rank():

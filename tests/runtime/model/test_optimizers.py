@@ -74,7 +74,7 @@ def communicating(spec):
     sharded.forward_backward(X, Y)
     outside = nn.Parameter(torch.ones(3))
     outside.grad = torch.ones(3)
-    with mock.patch.object(PendingOps, "land", side_effect=AssertionError("it communicates")):
+    with mock.patch.object(PendingOps, "wait", side_effect=AssertionError("it communicates")):
         for kind, options in ELEMENTWISE:
             kind([*model.parameters(), outside], **options).step()
     with mock.patch.object(Sharding, "gather", side_effect=AssertionError("it gathers")):
@@ -82,9 +82,9 @@ def communicating(spec):
             PendingOps, "collective", autospec=True, side_effect=PendingOps.collective
         ) as sent:
             watch = model[0].weight.sharding.grid.world._connections.lone_calls
-            before = watch.roll_calls
+            before = watch.checks_begun
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            checks = watch.roll_calls - before
+            checks = watch.checks_begun - before
         model[0].weight.grad.isnan().any()
     return sent.call_count + checks
 

@@ -332,9 +332,9 @@ def test_one_rank_alone_may_read_what_is_replicated():
 
 def saving_in_the_background(spec, folder):
     model, sharded = compiled(spec)
-    pending = dcp.async_save(sharded.state_dict(), checkpoint_id=folder)
+    partial_axes = dcp.async_save(sharded.state_dict(), checkpoint_id=folder)
     model[0].weight.data.zero_()
-    pending.result()
+    partial_axes.result()
     dcp.load(sharded.state_dict(), checkpoint_id=folder)
     torch.testing.assert_close(sharded.full_state_dict(), dict(network().state_dict()))
 

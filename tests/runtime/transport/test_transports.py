@@ -1,4 +1,4 @@
-"""Both transports against the table in `Parcel`'s docstring, on exchanges built by hand."""
+"""Both transports against the table in `TensorSpec`'s docstring, on exchanges built by hand."""
 
 import functools
 import itertools
@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from shardfx.compiler.ir import collectives
-from shardfx.compiler.ir.collectives import Collective, Cut, Exchange, Parcel
-from shardfx.compiler.ir.layout import chunk_shares
+from shardfx.compiler.ir.collectives import Collective, Exchange, SplitSizes, TensorSpec
+from shardfx.compiler.ir.layout import chunk_sizes
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.transport.channel import Channel
+from shardfx.runtime.execute.channel import Channel
 from tests.support import ranks
 
 TRANSPORTS = ["", "native"]
@@ -40,13 +40,13 @@ def views(dtype):
 
 
 def chunk_cut(view, count, backwards=False):
-    stops = list(itertools.accumulate(chunk_shares(view[1], [count]), initial=0))
+    stops = list(itertools.accumulate(chunk_sizes(view[1], [count]), initial=0))
     runs = [(run,) for run in itertools.pairwise(stops)]
-    return Cut(view, tuple(runs[::-1] if backwards else runs))
+    return SplitSizes(view, tuple(runs[::-1] if backwards else runs))
 
 
 def dealt_cut(view, count):
-    return Cut(
+    return SplitSizes(
         view, tuple(tuple((at, at + 1) for at in range(member, view[1], count)) for member in range(count))
     )
 
@@ -55,16 +55,16 @@ def piece(tensor, cut, member):
     return torch.cat([tensor[:, :0], *(tensor[:, start:stop] for start, stop in cut.runs[member])], dim=1)
 
 
-def exchange(world, kind, parcels, operands, reduction="sum"):
+def exchange(world, kind, tensor_specs, operands, reduction="sum"):
     planned = Exchange(
-        Collective(kind, ("dp",), reduction), world.rank, tuple(range(world.size)), tuple(parcels), ""
+        Collective(kind, ("dp",), reduction), world.rank, tuple(range(world.size)), tuple(tensor_specs), ""
     )
     channel = Channel(world, planned, world.everyone())
     before = [operand.clone() for operand in operands]
     with world.recording() as log:
         results = channel.wait(channel.start(*operands))
-    for operand, copy, parcel in zip(operands, before, parcels, strict=True):
-        assert parcel.donated or torch.equal(operand, copy)
+    for operand, copy, tensor_spec in zip(operands, before, tensor_specs, strict=True):
+        assert tensor_spec.donated or torch.equal(operand, copy)
     assert all(result.is_contiguous() and not result.storage_offset() for result in results)
     return results, torch.tensor([log[0].sent_bytes, planned.sent_bytes])
 
@@ -72,11 +72,13 @@ def exchange(world, kind, parcels, operands, reduction="sum"):
 def check_all_gather(world, dtype):
     """Every third parcel has another dtype."""
     cuts = [chunk_cut(view, world.size, backwards) for view in views(dtype) for backwards in (False, True)]
-    wholes = [values(0, cut.view, dtype if at % 3 else torch.float16) for at, cut in enumerate(cuts)]
-    parcels = [Parcel(cut.view, whole.dtype, receive=cut) for cut, whole in zip(cuts, wholes, strict=True)]
-    operands = [piece(whole, cut, world.rank) for whole, cut in zip(wholes, cuts, strict=True)]
-    results, sent = exchange(world, "all_gather", parcels, operands)
-    torch.testing.assert_close(results, wholes, rtol=0, atol=0)
+    full_tensors = [values(0, cut.view, dtype if at % 3 else torch.float16) for at, cut in enumerate(cuts)]
+    tensor_specs = [
+        TensorSpec(cut.view, whole.dtype, receive=cut) for cut, whole in zip(cuts, full_tensors, strict=True)
+    ]
+    operands = [piece(whole, cut, world.rank) for whole, cut in zip(full_tensors, cuts, strict=True)]
+    results, sent = exchange(world, "all_gather", tensor_specs, operands)
+    torch.testing.assert_close(results, full_tensors, rtol=0, atol=0)
     return sent
 
 
@@ -84,18 +86,20 @@ def check_reduce_scatter(world, dtype, reduction):
     cuts = [chunk_cut(view, world.size, backwards) for view in views(dtype) for backwards in (False, True)]
     totals = [reduced(world, cut.view, dtype, reduction) for cut in cuts]
     expected = [piece(total, cut, world.rank) for total, cut in zip(totals, cuts, strict=True)]
-    parcels = [Parcel(tuple(own.shape), dtype, send=cut) for own, cut in zip(expected, cuts, strict=True)]
+    tensor_specs = [
+        TensorSpec(tuple(own.shape), dtype, send=cut) for own, cut in zip(expected, cuts, strict=True)
+    ]
     operands = [values(world.rank, cut.view, dtype) for cut in cuts]
-    results, sent = exchange(world, "reduce_scatter", parcels, operands, reduction)
+    results, sent = exchange(world, "reduce_scatter", tensor_specs, operands, reduction)
     torch.testing.assert_close(results, expected, rtol=0, atol=0)
     return sent
 
 
 def check_all_reduce(world, dtype, reduction):
     cases = [(shape, donated) for shape in [*views(dtype), (70000,), ()] for donated in (False, True)]
-    parcels = [Parcel(shape, dtype, donated=donated) for shape, donated in cases]
+    tensor_specs = [TensorSpec(shape, dtype, donated=donated) for shape, donated in cases]
     operands = [values(world.rank, shape, dtype) for shape, _ in cases]
-    results, sent = exchange(world, "all_reduce", parcels, operands, reduction)
+    results, sent = exchange(world, "all_reduce", tensor_specs, operands, reduction)
     torch.testing.assert_close(
         results, [reduced(world, shape, dtype, reduction) for shape, _ in cases], rtol=0, atol=0
     )
@@ -104,7 +108,7 @@ def check_all_reduce(world, dtype, reduction):
 
 def check_all_to_all(world, dtype):
     """From consecutive rows to columns that are dealt out one by one, or in chunks; together, and alone."""
-    parcels, operands, expected = [], [], []
+    tensor_specs, operands, expected = [], [], []
     for cut, (rows, columns, inner) in itertools.product(
         (dealt_cut, chunk_cut), [(5, 7, 2), (12, 12, 8000), (1, 2, 1), (4, 12, 3)]
     ):
@@ -114,10 +118,10 @@ def check_all_to_all(world, dtype):
         operands.append(whole[start:stop])
         send = cut((stop - start, columns, inner), world.size)
         expected.append(piece(whole, send, world.rank))
-        receive = Cut((1, rows, expected[-1][0].numel()), by_rows.runs)
-        parcels.append(Parcel(tuple(expected[-1].shape), dtype, send, receive))
+        receive = SplitSizes((1, rows, expected[-1][0].numel()), by_rows.runs)
+        tensor_specs.append(TensorSpec(tuple(expected[-1].shape), dtype, send, receive))
     for chosen in (slice(4, 5), slice(7, 8), slice(4, 8), slice(None)):
-        results, sent = exchange(world, "all_to_all", parcels[chosen], operands[chosen])
+        results, sent = exchange(world, "all_to_all", tensor_specs[chosen], operands[chosen])
         torch.testing.assert_close(results, expected[chosen], rtol=0, atol=0)
     return sent
 
@@ -152,8 +156,8 @@ def reduce_noise(transport):
     world = make_world(transport)
     torch.manual_seed(world.rank)
     operands = [torch.randn(30011) * 1e3**world.rank, torch.randn(7), torch.randn(5)]
-    parcels = [Parcel(tuple(operand.shape), torch.float32) for operand in operands]
-    return exchange(world, "all_reduce", parcels, operands)[0]
+    tensor_specs = [TensorSpec(tuple(operand.shape), torch.float32) for operand in operands]
+    return exchange(world, "all_reduce", tensor_specs, operands)[0]
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
@@ -168,9 +172,9 @@ def transfer():
     world = make_world("")
     kinds = [((3, 2), torch.float32), ((4,), torch.bool), ((), torch.int64), ((700, 200), torch.bfloat16)]
     kinds += [((0, 2), torch.float32), ((5,), torch.float32)]
-    parcels = tuple(Parcel(shape, dtype) for shape, dtype in kinds)
+    tensor_specs = tuple(TensorSpec(shape, dtype) for shape, dtype in kinds)
     collective = Collective("recv" if world.rank else "send", ("pp",), peer=1 - world.rank)
-    channel = Channel(world, Exchange(collective, world.rank, (0, 1), parcels, ""), world.everyone())
+    channel = Channel(world, Exchange(collective, world.rank, (0, 1), tensor_specs, ""), world.everyone())
     batches = [[values(turn, shape, dtype) for shape, dtype in kinds] for turn in range(3)]
     handles = [channel.start(*([] if world.rank else batch)) for batch in batches]
     return [channel.wait(handle) for handle in handles[::-1]][::-1], batches

@@ -227,7 +227,7 @@ def test_wide_layers_get_sequence_parallelism_which_sends_no_more_and_holds_less
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "t5", "vit", "mixtral"])
 def test_sequence_parallelism_keeps_the_numbers(name, monkeypatch):
-    monkeypatch.setattr("shardfx.searching.subject._SEQUENCE_WIDTH", 1)
+    monkeypatch.setattr("shardfx.searching.traced_model._SEQUENCE_WIDTH", 1)
     model, example, loss = build(name)
     spec = shardfx.plan(model, TENSOR, example=example, loss=loss).spec
     report = shardfx.verify(model, spec, example=example, loss=loss)

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 import shardfx
-from shardfx.runtime.cluster import roll_call
+from shardfx.runtime.cluster import consistency
 from tests.support import parity, ranks
 from tests.support.models import build
 from tests.support.per_rank import Net, loss_of
@@ -163,7 +163,7 @@ def compiles_and_rounds(options):
     rounds = []
     for step in range(5):
         batch = net_and_batch(4 if dist.get_rank() else 2 + step)[1]
-        with mock.patch.object(roll_call, "_shift", wraps=roll_call._shift) as messages:
+        with mock.patch.object(consistency, "_shift", wraps=consistency._shift) as messages:
             if options.get("autograd"):
                 loss_of(sharded, **batch).backward()
             else:

@@ -1,0 +1,235 @@
+"""What a step's Python code does to Python state: undone after tracing, and done again after each step."""
+
+from __future__ import annotations
+
+import gc
+import operator
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.pytrees import flatten, unflatten
+from shardfx.compiler.state.facts import ABSENT, Substitute, is_array, is_cache
+from shardfx.compiler.state.python_state import State, differences
+from shardfx.compiler.state.walker import Location
+from shardfx.compiler.torch_private import FakeTensor, module_tables, without_torch_function
+
+_LARGEST_COPY_BYTES = 1 << 20
+
+
+class DroppedActivation(Tensor):
+    """Lies where the model stored an activation. It has that one's shape, and refuses to give values."""
+
+    path: str
+
+    @staticmethod
+    def like(fake: Tensor, path: str) -> DroppedActivation:
+        shape = [size if isinstance(size, int) else size.node.hint for size in fake.shape]
+        made = torch.zeros((), dtype=fake.dtype, device="cpu").expand(shape).as_subclass(DroppedActivation)
+        made.path = path
+        return made
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves: dict[str, object] = {}
+        flatten((args, kwargs), "", leaves)
+        dropped = next(leaf for leaf in leaves.values() if isinstance(leaf, DroppedActivation))
+        if func is Tensor.__repr__:
+            return f"<{dropped.path}, which the compiled step does not keep>"
+        if func is Tensor.__deepcopy__:
+            return dropped
+        with without_torch_function():
+            if func.__name__ in ("__get__", "size", "dim", "numel", "__len__", "__hash__", "__reduce_ex__"):
+                found = func(*args, **kwargs or {})
+                if not isinstance(found, Tensor):
+                    return found
+        raise RunError(
+            f"{dropped.path} holds an activation, which a compiled step does not keep. To read it after a "
+            "step, return it from the loss function: `return loss, {'name': tensor}`."
+        )
+
+
+@dataclass(frozen=True)
+class _Trainable:
+    flag: bool
+
+
+@dataclass(frozen=True)
+class Write:
+    """One change that a step makes."""
+
+    holder: Any  # a container, or the `Location` of a variable
+    key: Any  # ABSENT for the whole of a list or set
+    value: Any
+
+    def apply(self, value: Any) -> None:
+        if isinstance(self.holder, Location):
+            _rebind(self.holder, value)
+        elif isinstance(value, _Trainable):
+            self.holder[self.key].requires_grad_(value.flag)
+        elif self.key is ABSENT:
+            _refill(self.holder, value)
+        elif value is ABSENT:
+            self.holder.pop(self.key, None)
+        else:
+            self.holder[self.key] = value
+
+
+class Snapshot:
+    """The contents of a state's containers, to see what a run of the user's code changes, and undo that."""
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._contents = [
+            (container, path, scope, _contents(container))
+            for container, path, scope in state.walk.containers
+            if not is_array(container) or container.nbytes <= _LARGEST_COPY_BYTES
+        ]
+
+    def writes(
+        self, is_activation: Callable[[Tensor], bool], value_of: Callable[[Tensor], Tensor | None]
+    ) -> tuple[Write, ...]:
+        """What the run changed, of that which `restore` undoes.
+
+        A module that it gave a tensor other than an activation has a cache, which the graph computes for
+        itself. That module stays as it was, with whatever it notes about the cache. Outside modules such a
+        tensor gets its values, since other code may need it: a gradient scaler makes its scale in this way.
+        """
+        modules = self.state.model.modules()
+        members = {id(table) for module in modules for table in module_tables(vars(module))[:2]}
+        stored: list[Write] = []
+        notes: list[tuple[Write, str | None]] = []  # with their module, or None outside modules
+        caching: set[str | None] = set()
+        taken_back = False
+        for write, path, scope in self._changes():
+            leaves: dict[str, Any] = {}
+            tree, home = flatten(write.value, path, leaves), scope.module if scope.owned else None
+            fakes = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, FakeTensor)}
+            real = {
+                name: DroppedActivation.like(it, name)
+                if is_activation(it)
+                else None
+                if scope.owned
+                else value_of(it)
+                for name, it in fakes.items()
+            }
+            taken_back |= bool(fakes) and not scope.owned
+            if any(it is None for it in real.values()):
+                caching.add(home)
+            elif id(write.holder) not in members:
+                made = replace(write, value=unflatten(tree, leaves | real)) if fakes else write
+                if fakes and all(isinstance(it, DroppedActivation) for it in real.values()):
+                    stored.append(made)
+                else:
+                    notes.append((made, home))
+        if not taken_back:
+            caching.add(None)
+        for path, tensor in self.state.tensors.items():
+            place, facts = self.state.walk.places[path], self.state.facts[path]
+            if id(place.table) in members and tensor.requires_grad != facts.requires_grad and tensor.is_leaf:  # type: ignore[attr-defined]
+                stored.append(Write(place.table, place.key, _Trainable(tensor.requires_grad)))
+        return *stored, *(write for write, module in notes if module not in caching)
+
+    def _changes(self) -> list[tuple[Write, str, Any]]:
+        found = []
+        for container, path, scope, contents in self._contents:
+            if not _differs(container, contents):
+                continue
+            if not isinstance(container, dict):
+                found.append((Write(container, ABSENT, _contents(container)), path, scope))
+                continue
+            now = _contents(container)
+            for key in contents | now:
+                if (value := now.get(key, ABSENT)) is not contents.get(key, ABSENT):
+                    found.append((Write(container, key, value), f"{path}.{key}".lstrip("."), scope))
+        after = self.state.now()
+        for path, place in self._rebound(after).items():
+            found.append((Write(place, place.key, after.values[path]), path, place.scope))
+        return found
+
+    def _rebound(self, after: State) -> dict[str, Location]:
+        """The variables, and attributes of classes, functions and Python modules, that have a new value."""
+        return {
+            path: place
+            for path, place in after.walk.places.items()
+            if after.values[path] is not self.state.values.get(path, ABSENT)
+            and isinstance(place.owner, type | types.FunctionType | types.ModuleType)
+            and place.table is not None
+        }
+
+    def restore(self) -> None:
+        """Modules and inputs are put back. The rest stays as the code left it, unless stand-ins are in it."""
+        for container, _, scope, contents in self._contents:
+            if scope.owned:
+                _refill(container, contents)
+        before, after = self.state, self.state.now()
+        for path in differences(before.facts, after.facts):
+            if is_cache(cache := after.values.get(path)) and _caches_substitutes(cache):
+                cache.cache_clear()  # type: ignore[union-attr]
+        new = (value for path, value in after.values.items() if value is not before.values.get(path))
+        if any(map(_is_substitute, new)):
+            for container, _, _, contents in self._contents:
+                _refill(container, contents)
+            for path, place in self._rebound(after).items():
+                if path in before.values or holds_substitute(after.values[path]):
+                    _rebind(place, before.values.get(path, ABSENT))
+
+
+def _is_substitute(value: object) -> bool:
+    return issubclass(type(value), FakeTensor | Substitute)
+
+
+def holds_substitute(value: object) -> bool:
+    leaves: dict[str, object] = {}
+    flatten(value, "", leaves)
+    return any(map(_is_substitute, leaves.values()))
+
+
+def _caches_substitutes(cache: object) -> bool:
+    # The only way into a functools cache, of which single entries cannot be removed.
+    return holds_substitute([it for it in gc.get_referents(cache) if not callable(it)])
+
+
+def _contents(container: Any) -> Any:
+    if isinstance(container, dict):
+        return dict(container.items())
+    return container.copy() if is_array(container) else list(container)
+
+
+def _differs(container: Any, contents: Any) -> bool:
+    if is_array(container):
+        return bool(container.tobytes() != contents.tobytes())
+    if len(container) != len(contents) or any(map(operator.is_not, container, contents)):
+        return True
+    return isinstance(contents, Mapping) and any(map(operator.is_not, container.values(), contents.values()))
+
+
+def _refill(container: Any, contents: Any) -> None:
+    if not _differs(container, contents):
+        return
+    if is_array(container):
+        container[...] = contents
+    else:
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+def _rebind(place: Location, value: object) -> None:
+    put: Callable[..., None]
+    remove: Callable[..., Any]
+    if isinstance(place.table, types.CellType):
+        put, remove, key = setattr, delattr, "cell_contents"
+    elif isinstance(place.owner, type):
+        put, remove, key = setattr, delattr, place.key
+    else:
+        put, remove, key = operator.setitem, operator.delitem, place.key
+    holder: Any = place.owner if isinstance(place.owner, type) else place.table
+    if value is not ABSENT:
+        put(holder, key, value)
+    elif place.read() is not ABSENT:
+        remove(holder, key)

@@ -1,0 +1,174 @@
+"""The Python state that a step can read, at one moment."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import operator
+import pickle
+import random
+import sys
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from shardfx.compiler.ir.graph import Origin
+from shardfx.compiler.state.code import is_users, likeliest_line, names_in
+from shardfx.compiler.state.facts import TensorFacts, is_cache, is_scalar, tensor_facts
+from shardfx.compiler.state.walker import Walk
+from shardfx.compiler.torch_private import without_torch_function
+
+
+class State:
+    """The values at the places of a walk. Reading them again is far quicker than walking."""
+
+    def __init__(self, model: nn.Module, loss: Any, inputs: dict[str, object]) -> None:
+        self.model, self.loss, self.inputs = model, loss, inputs
+        with without_torch_function():
+            walk = self.walk = Walk(model, loss, inputs)
+        self.values, self.facts = walk.values, walk.facts
+        self._reads = [place.read for place in walk.places.values()]
+        self._structures = list(map(operator.call, walk.structure_guards))
+        self._tensors = [path for path, fact in self.facts.items() if isinstance(fact, TensorFacts)]
+
+    def now(self) -> State:
+        """This very object if nothing has changed."""
+        walk = self.walk
+        if list(map(operator.call, walk.structure_guards)) != self._structures:
+            return State(self.model, self.loss, self.inputs)
+        rebound = map(operator.is_not, map(operator.call, self._reads), self.values.values())
+        values = {path: walk.places[path].read() for path in itertools.compress(walk.places, rebound)}
+        facts: dict[str, Hashable] = {path: read() for path, read in walk.value_guards.items()}
+        for path, value in values.items():
+            old = self.values[path]
+            if is_scalar(old) and is_scalar(value):
+                facts[path] = repr(value)
+            elif not self._is_lone_tensor(path, value, values):
+                return State(self.model, self.loss, self.inputs)
+        with without_torch_function():
+            tensors = (values[path] if path in values else self.values[path] for path in self._tensors)
+            if any(map(operator.ne, map(tensor_facts, tensors), map(self.facts.get, self._tensors))):
+                return State(self.model, self.loss, self.inputs)
+        facts = {path: fact for path, fact in facts.items() if fact != self.facts[path]}
+        if not values and not facts:
+            return self
+        state = copy.copy(self)
+        state.values, state.facts = self.values | values, self.facts | facts if facts else self.facts
+        return state
+
+    def _is_lone_tensor(self, path: str, value: object, new: Mapping[str, object]) -> bool:
+        """Whether one tensor has replaced another, and neither is at a second place."""
+        if not isinstance(value, Tensor) or not isinstance(self.values[path], Tensor):
+            return False
+        others = (new.get(other, self.values[other]) for other in self._tensors if other != path)
+        return path not in self.walk.entangled and id(value) not in map(id, others)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {path: self.values[path] for path in self._tensors}
+
+    def tensor(self, path: str) -> Any:
+        """Gradients come and go at every step, so they have paths but no places."""
+        if path in self.values or not path.endswith(".grad"):
+            return self.values.get(path)
+        return getattr(self.values.get(path.removesuffix(".grad")), "grad", None)
+
+    @functools.cached_property
+    def container_ids(self) -> set[int]:
+        return {id(container) for container, _, _ in self.walk.containers}
+
+    @functools.cached_property
+    def _flag_paths(self) -> list[str]:
+        return [it for it in self.facts if it.startswith("input ") or it.rpartition(".")[2] == "training"]
+
+    def flags(self) -> dict[str, str]:
+        """The modes, what is frozen, and the arguments, as text that is equal across processes that agree."""
+        tensors: Any = ((path, self.facts[path]) for path in self._tensors)
+        frozen = {
+            f"{path}.requires_grad": str(it.requires_grad) for path, it in tensors if self._is_own(path)
+        }
+        shown = (it for it in self._flag_paths if it.startswith("input ") or self._is_own(it))
+        return frozen | {path: str(self.facts[path]) for path in shown if "._" not in path}
+
+    def _is_own(self, path: str) -> bool:
+        """Whether it is a parameter, a buffer or the mode of one of the model's modules."""
+        place = self.walk.places.get(path)
+        if place is None or id(place.owner) not in self.walk.modules:
+            return False
+        return place.key == "training" or place.table is not vars(place.owner)
+
+    def describe(self) -> dict[str, str]:
+        """The public numbers and flags, to show when ranks turn out to differ."""
+        return {
+            path: str(self.facts[path])
+            for path, value in self.values.items()
+            if isinstance(value, int | float) and not path.rpartition(".")[2].startswith("_")
+        }
+
+    def unnamed_root(self, path: str) -> str | None:
+        """The innermost attribute or key on the way to `path` that no code spells."""
+        return next(filter(self.walk.unnamed.__contains__, prefixes(path)), None)
+
+    def changes(self, before: State) -> list[str]:
+        """What a run of the step has changed since `before`, other than by replacing a tensor."""
+        return [
+            path
+            for path in differences(before.facts, self.facts)
+            if not (isinstance(before.values.get(path), Tensor) and isinstance(self.values.get(path), Tensor))
+            and not is_cache(self.values.get(path))
+            and not self._is_another_threads(path)
+        ]
+
+    def _is_another_threads(self, path: str) -> bool:
+        """Code that the walk has read cannot well have set an attribute whose name it does not spell."""
+        places = (self.walk.places[it] for it in prefixes(path) if it in self.walk.unnamed)
+        return any(
+            not place.scope.owned
+            and place.table is not place.owner
+            and is_users(type(place.owner).__module__)
+            for place in places
+        )
+
+    def replaced(self, before: State) -> list[str]:
+        return [
+            path
+            for path, value in self.values.items()
+            if isinstance(value, Tensor) and before.values.get(path) is not value
+        ]
+
+    def draws(self, unnamed: bool) -> dict[str, bytes]:
+        """The states of the random generators. Other threads draw from the global ones too."""
+        reads: dict[str, Any] = {}
+        if unnamed or any("random" in names_in(code) for code in self.walk.codes):
+            reads["Python's random"] = random.getstate
+            if "numpy.random" in sys.modules:
+                reads["numpy's random"] = sys.modules["numpy.random"].get_state
+        own = {
+            path: read for path, read in self.walk.generators.items() if not self._is_another_threads(path)
+        }
+        return {path: pickle.dumps(read()) for path, read in (reads | own).items()}
+
+    def origin(self, path: str) -> Origin:
+        """The line that most likely changes `path`, by the names in the code."""
+        codes = self.walk.codes
+        for part in prefixes(path):
+            place = self.walk.places.get(part)
+            word = str(place.key) if place else part.rpartition(" ")[2].rpartition(".")[2]
+            if found := likeliest_line(codes, word):
+                module = place.scope.module if place else codes[found[0]]
+                return Origin(modules=(module,) if module else (), file=found[0].co_filename, line=found[1])
+        return Origin()
+
+
+def differences(old: Mapping[str, Hashable], new: Mapping[str, Hashable]) -> list[str]:
+    if old is new:
+        return []
+    changed = list(itertools.compress(new, map(operator.ne, map(old.get, new), new.values())))
+    return changed + list(itertools.filterfalse(new.__contains__, old))
+
+
+def prefixes(path: str) -> list[str]:
+    """`path` and those that lead to it, the longest first."""
+    return list(itertools.accumulate(path.split("."), lambda head, key: f"{head}.{key}"))[::-1]

@@ -1,0 +1,256 @@
+"""Ops that need more of a `ShardedTensor` than this rank's shard. Every rank must run them together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.operands import map_tensors, tensors_in, written_by
+from shardfx.compiler.torch_private import OpOverload, dtensor_become, foreach_norm, local_shard
+from shardfx.runtime.cluster.checksums import checksum
+from shardfx.runtime.cluster.consistency import ExpectedValues
+from shardfx.runtime.model.sharding import Grid
+from shardfx.runtime.model.tensor import ShardedTensor, ShardedView, has_sharding, replicated, sharded, wrap
+from shardfx.runtime.model.writes import compare_lineages
+
+aten = torch.ops.aten
+Args = Sequence[Any]
+Kwargs = dict[str, Any]
+
+# Of all elements: how to reduce a shard and then the shards' results, and the value that changes nothing.
+REDUCTIONS: dict[OpOverload, tuple[Callable[..., Tensor], float]] = {
+    aten.sum.default: (torch.sum, 0),
+    aten.mean.default: (torch.sum, 0),
+    aten.max.default: (torch.amax, -math.inf),
+    aten.min.default: (torch.amin, math.inf),
+    aten.any.default: (torch.any, 0),
+    aten.all.default: (torch.all, 1),
+}
+
+
+class FullTensors:
+    """The whole values of an op's operands. Views of one tensor are views of one gathered copy."""
+
+    def __init__(
+        self, op: OpOverload, read: list[Tensor], written: list[Tensor], draws: bool = False
+    ) -> None:
+        """Those of `written` are not gathered, unless they are in `read` too."""
+        self._gathered: dict[int, Tensor] = {}
+        targets = [_base(it) for it in written if isinstance(it, ShardedTensor)]
+        sources = [_base(it) for it in read if isinstance(it, ShardedTensor)]
+        outside = [it for it in read if is_outside(it)] if targets else []
+        self.grid = (targets + sources)[0].sharding.grid
+        if not (draws or outside or any(not it.sharding.replicated for it in sources)):
+            return
+        with self.grid.world.consistency_check(_call(op, targets + sources)) as check:
+            compare_lineages(
+                check, self.grid, {it.sharding.name: it for it in sources if not it.sharding.replicated}
+            )
+            if outside:
+                sharding = targets[0].sharding
+                compared = [] if sharding.region is None else outside
+                check.required.append(
+                    ExpectedValues(
+                        f"would write different values to {sharding.name}",
+                        "A plain tensor stands for the whole, so it must be equal on all ranks. Seed them "
+                        "alike, or broadcast it first. To write this rank's shard alone, use to_local().",
+                        {f"operand {at}": checksum(it) for at, it in enumerate(compared, 1)},
+                        among=sharding.stage,
+                    )
+                )
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, ShardedView):
+            return tensor.replay(self(tensor.base))
+        if not isinstance(tensor, ShardedTensor):
+            return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        shard = local_shard(tensor)
+        if tensor.sharding.replicated:
+            return shard
+        if id(shard) not in self._gathered:
+            self._gathered[id(shard)] = tensor.sharding.gather(shard, tensor.stride())
+        return self._gathered[id(shard)]
+
+
+def on_full_tensors(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Run any op on whole values, and write this rank's part of what it changed back to the shards."""
+    args, kwargs = adopted(args, kwargs)
+    operands, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
+    if any(isinstance(it, DTensor) and not isinstance(it, ShardedTensor) for it in written):
+        raise RunError(
+            f"{op} writes to a DTensor that is sharded unlike its operands. Pass their full_tensor()."
+        )
+    targets = [it for it in written if isinstance(it, ShardedTensor)]
+    gives_plain = any(is_outside(it) or _is_traced_scalar(it) for it in operands)
+    # Every rank draws, so that their generators stay in step, but rank 0's values count.
+    draws = torch.Tag.nondeterministic_seeded in op.tags and bool(targets or not gives_plain)
+    full_tensors = FullTensors(op, operands, written, draws)
+    given = {id(it): full_tensors(it) for it in operands}
+    originals = {id(given[id(it)]): it for it in written}
+    new_args, new_kwargs = map_tensors((args, kwargs), lambda it: given[id(it)])
+    results = op(*new_args, **new_kwargs)
+    for target in targets:
+        _write_back(op, target, given[id(target)], full_tensors, draws)
+
+    def finish(result: Tensor) -> Tensor:
+        if id(result) in originals or gives_plain or result.layout != torch.strided:
+            return originals.get(id(result), result)
+        if draws:
+            _from_rank_0(op, full_tensors.grid, result)
+            if type(like := args[0]) is ShardedTensor and like.shape == result.shape:
+                return sharded(like.sharding, result, result.stride(), result.device)
+        return replicated(full_tensors.grid, result)
+
+    return map_tensors(results, finish)
+
+
+def reduction(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """Reduce all elements from each rank's partial result, with no gather."""
+    (tensor,), (reduce, neutral) = args, REDUCTIONS[op]
+    needs_float = op is aten.mean.default or math.isinf(neutral)
+    if not _is_divided(tensor) or kwargs.get("dtype") or (needs_float and not tensor.is_floating_point()):
+        return on_full_tensors(op, args, kwargs)
+    shard = local_shard(tensor)
+    dtype = reduce(shard.new_empty(1)).dtype
+    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+    own = reduce(shard.to(wide)) if tensor.sharding.counted else shard.new_full((), neutral, dtype=wide)
+    total = reduce(_of_all_ranks(op, [tensor], own))
+    return replicated(
+        tensor.sharding.grid, (total / tensor.numel() if op is aten.mean.default else total).to(dtype)
+    )
+
+
+def vector_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    tensor, order, dims, keepdim = _with_defaults(args, 2, None, False)
+    if dims is None and not keepdim and order > 0 and _is_divided(tensor):
+        return _norms(op, [tensor], order, kwargs.get("dtype"))[0]
+    return on_full_tensors(op, args, kwargs)
+
+
+def list_of_norms(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+    """One exchange for all of the gradients that `clip_grad_norm_` passes."""
+    tensors, order, dtype = _with_defaults(args, 2, kwargs.get("dtype"))
+    divided = [it for it in tensors if _is_divided(it) and order > 0]
+    norms = dict(zip(map(id, divided), _norms(op, divided, order, dtype) if divided else (), strict=True))
+    if whole := [it for it in tensors if type(it) is ShardedTensor and it.sharding.replicated]:
+        found = op([local_shard(it) for it in whole], order, dtype)
+        norms |= {id(it): replicated(it.sharding.grid, norm) for it, norm in zip(whole, found, strict=True)}
+    return [
+        norms[id(it)] if id(it) in norms else aten.linalg_vector_norm(it, order, dtype=dtype)
+        for it in tensors
+    ]
+
+
+def unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
+    """`GradScaler` must skip the step on all ranks if any has found an overflow."""
+    gradients, found_inf, inverse_scale = args
+    if any(isinstance(it, ShardedView) for it in gradients):
+        on_full_tensors(op, args, kwargs)
+        return
+    op([local_shard(it) if isinstance(it, DTensor) else it for it in gradients], found_inf, inverse_scale)
+    ours = [it for it in gradients if isinstance(it, ShardedTensor)]
+    found_inf.copy_(_of_all_ranks(op, ours, found_inf, waits=False).max())
+
+
+MAY_COMMUNICATE = (on_full_tensors, reduction, vector_norm, list_of_norms)
+
+
+def is_outside(tensor: Tensor) -> bool:
+    """Whether it is a plain tensor, other than a scalar. Nothing vouches that all ranks have the same one."""
+    return not isinstance(tensor, DTensor) and tensor.dim() > 0
+
+
+def adopted(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """The arguments, with torch's own DTensors as `ShardedTensor`s if they are laid out like one there."""
+    shardings = [it.sharding for it in tensors_in((args, kwargs)) if type(it) is ShardedTensor]
+
+    def adopt(tensor: Tensor) -> Tensor:
+        for sharding in shardings if type(tensor) is DTensor else ():
+            if has_sharding(tensor, sharding):
+                return wrap(sharding, local_shard(tensor), tensor.stride())
+        return tensor
+
+    return map_tensors(args, adopt), map_tensors(kwargs, adopt)
+
+
+def _write_back(
+    op: OpOverload, target: ShardedTensor, changed: Tensor, full_tensors: FullTensors, drew: bool
+) -> None:
+    base = _base(target)
+    whole = full_tensors(base)
+    if drew:
+        _from_rank_0(op, full_tensors.grid, whole)
+    resized = changed.shape != target.shape
+    if resized and (not base.sharding.replicated or isinstance(target, torch.nn.Parameter)):
+        raise reshaped_in_place(op, base)
+    if resized:
+        dtensor_become(target, replicated(full_tensors.grid, changed))
+    elif not base.sharding.replicated:
+        local_shard(base).copy_(base.sharding.cut(whole))
+
+
+def reshaped_in_place(op: OpOverload, tensor: ShardedTensor) -> RunError:
+    return RunError(
+        f"{op} would change the shape or the memory of {tensor.sharding.name}. Do that before "
+        "shardfx.compile, or inside `with sharded.unsharded(write_back=True) as model:`."
+    )
+
+
+def _norms(
+    op: OpOverload, tensors: list[ShardedTensor], order: float, dtype: torch.dtype | None
+) -> list[Tensor]:
+    shards = [local_shard(it) for it in tensors]
+    dtypes = [(dtype or it.dtype).to_real() for it in shards]
+    wide = torch.float64 if torch.float64 in dtypes else torch.float32
+    zero = shards[0].new_zeros(1, dtype=dtypes[0])
+    counted = [shard if it.sharding.counted else zero for it, shard in zip(tensors, shards, strict=True)]
+    # Clipping takes all norms at once, at every step, so the host must not wait for other hosts there.
+    own, waits = shard_norms(counted, order, wide), op is not aten._foreach_norm.Scalar
+    totals = torch.linalg.vector_norm(_of_all_ranks(op, tensors, own, waits), order, dim=0)
+    grid = tensors[0].sharding.grid
+    return [replicated(grid, total.to(kind)) for total, kind in zip(totals, dtypes, strict=True)]
+
+
+def shard_norms(shards: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
+    return torch.stack(
+        foreach_norm([it.abs() if it.is_complex() else it for it in shards], order, dtype=dtype)
+    )
+
+
+def _of_all_ranks(op: OpOverload, tensors: list[ShardedTensor], own: Tensor, waits: bool = True) -> Tensor:
+    return tensors[0].sharding.grid.of_all_ranks(_call(op, tensors), own, waits=waits)
+
+
+def _from_rank_0(op: OpOverload, grid: Grid, drawn: Tensor) -> None:
+    with grid.world.abort_on_error(str(op)):
+        grid.broadcast(grid.mesh.axes, f"the broadcast of rank 0's {op}", drawn)
+
+
+def _call(op: OpOverload, tensors: list[ShardedTensor]) -> str:
+    names = list(dict.fromkeys(it.sharding.name for it in tensors))
+    return f"{op.overloadpacket.__name__} with the whole of {names[0]}" + (
+        f" and {len(names) - 1} more" if names[1:] else ""
+    )
+
+
+def _with_defaults(args: Args, *of_all_but_the_first: Any) -> Args:
+    return (*args, *of_all_but_the_first[len(args) - 1 :])
+
+
+def _base(tensor: ShardedTensor) -> ShardedTensor:
+    return tensor.base if isinstance(tensor, ShardedView) else tensor
+
+
+def _is_divided(tensor: Tensor) -> bool:
+    return type(tensor) is ShardedTensor and not tensor.sharding.replicated and tensor.numel() > 0
+
+
+def _is_traced_scalar(tensor: Tensor) -> bool:
+    """Such as a loss, which may be this rank's own."""
+    return not isinstance(tensor, DTensor) and tensor.requires_grad

@@ -1,0 +1,202 @@
+"""Turns one rank's failure into an error on every living rank that names the cause.
+
+A rank that cannot go on leaves a report in the rendezvous store and closes its connections. That fails the
+ranks that wait for it, which do the same, so the news spreads at once instead of after a timeout each. Every
+rank then follows the reports from whom it waited for to whom they waited for. The trail ends at a rank that
+raised an exception, or at one that left no report. None of this costs anything until something fails.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed import Store  # type: ignore[attr-defined]
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.torch_private import before_groups_end
+
+_INQUIRY_SECONDS = 1.5
+_UNUSED_TAG = 1 << 20
+
+SAME_CALLS = (
+    "Every rank must make the same calls in the same order, so none may stand under `if rank == 0`. For work "
+    "that one rank does with whole weights, such as save_pretrained, enter "
+    "`with sharded.unsharded(rank=0) as model:` on every rank, or call full_state_dict(rank=0) on all."
+)
+
+
+@dataclass(frozen=True)
+class FailureReport:
+    """Why a rank stopped: it waited for `peers` in `activity`, or it raised `error`."""
+
+    activity: str
+    peers: tuple[int, ...] = ()
+    error: str = ""
+
+
+class FailureBreaker:
+    """The connections of this process, which are cut all together and for good at the first failure."""
+
+    def __init__(self, rank: int, size: int, store: Store) -> None:
+        self.rank = rank
+        self.size = size
+        self._store = store
+        # The store may have outlived an earlier attempt at this job.
+        store.delete_key(_key(rank))
+        self.links: dict[dist.ProcessGroup, set[int]] = {}  # the members that each group has connected to
+        self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
+        self._failure: str | None = None
+        self._hopeless = ""  # why the wait under way could never have ended
+
+    def protect(self, group: dist.ProcessGroup, connected: bool = True) -> None:
+        self.links[group] = set(range(group.size())) - {group.rank()} if connected else set()
+
+    def release_in_time(self, graph: torch.cuda.CUDAGraph) -> None:
+        """NCCL neither closes nor aborts a communicator while a CUDA graph that uses it exists."""
+        self._graphs.add(graph)
+        before_groups_end(self.release_graphs)
+
+    def release_graphs(self) -> None:
+        while self._graphs:
+            self._graphs.pop().reset()
+
+    @property
+    def tripped(self) -> bool:
+        return self._failure is not None
+
+    @contextlib.contextmanager
+    def abort_on_error(self, activity: str) -> Iterator[None]:
+        """Around code that communicates: if it stops halfway, the other ranks must not wait for the rest."""
+        if self._failure is not None:
+            raise RunError(
+                "The ranks are out of step after an earlier failure. Start the job again, from a checkpoint "
+                f"if there is one. The failure was:\n{self._failure}"
+            )
+        try:
+            yield
+        except BaseException as error:
+            if self._failure is None and self.size > 1:
+                self._failure = f"Rank {self.rank} raised {summary(error)}"
+                self._trip(FailureReport(activity, error=summary(error)))
+            raise
+
+    def lost(self, activity: str, peers: tuple[int, ...], timeout: float, cause: Exception) -> RunError:
+        """The error for a wait that torch ended with `cause`, because it ran out or a link was closed."""
+        ran_out = isinstance(cause, dist.DistStoreError) or "timed out" in str(cause).lower()
+        if self._hopeless:
+            self._failure = f"Rank {self.rank} is alone in {activity}.\n{self._hopeless}"
+            self._trip(FailureReport(activity, error=f"RunError: {self._failure}"))
+            return RunError(self._failure)
+        trouble = f"waited {timeout:g} s for" if ran_out else "lost contact with"
+        self._failure = f"Rank {self.rank} {trouble} {named(peers)} in {activity}."
+        reports = self._trip(FailureReport(activity, peers))
+        self._failure += "\n" + _verdict(reports, self.rank)
+        return RunError(self._failure)
+
+    def give_up(self, reason: str) -> None:
+        """From another thread, end the wait under way with an error that gives `reason`."""
+        self._hopeless = reason
+        self.cut()
+
+    def cut(self) -> None:
+        """Fail every wait on this process's connections, at both ends. Any thread may call it."""
+        on_gpu = [group for group in self.links if dist.get_backend(group) == dist.Backend.NCCL]
+        for group, members in self.links.items():
+            # Gloo has no abort, but it closes all of a group's sockets when one receive times out.
+            for member in () if group in on_gpu else sorted(members):
+                with contextlib.suppress(RuntimeError):
+                    work = group.recv([torch.empty(1, device="cpu")], member, _UNUSED_TAG)
+                    work.wait(timedelta(milliseconds=1))
+        if on_gpu:
+            self.release_graphs()
+            # All at once, because an abort waits for the device, where the next group's kernel may be stuck.
+            with ThreadPoolExecutor(len(on_gpu), "shardfx-abort") as threads:
+                list(threads.map(dist.ProcessGroup.abort, on_gpu))
+
+    def _trip(self, report: FailureReport) -> dict[int, FailureReport] | None:
+        """Publish `report` and cut. Gives the reports on its trail, or None if the store does not answer."""
+        found: list[dict[int, FailureReport]] = []
+
+        def inquire() -> None:
+            with contextlib.suppress(RuntimeError):
+                self._store.set(_key(self.rank), json.dumps(asdict(report)))
+                found.append(_follow(self._store, {self.rank: report}))
+
+        # In a thread, because the store blocks when its server is the rank that froze.
+        inquiry = threading.Thread(target=inquire, name="shardfx-inquiry", daemon=True)
+        inquiry.start()
+        self.cut()
+        inquiry.join(_INQUIRY_SECONDS + 0.5)
+        return found[0] if found else None
+
+
+def named(ranks: Iterable[int]) -> str:
+    """Like `rank 2`, or `ranks 0, 1, 4-7`."""
+    runs: list[list[int]] = []
+    for rank in sorted(ranks):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    text = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 3 else ", ".join(map(str, run)) for run in runs)
+    return f"rank {text}" if text.isdigit() else f"ranks {text}"
+
+
+def summary(error: BaseException) -> str:
+    return "\n".join([f"{type(error).__name__}: {error}".rstrip(": "), *getattr(error, "__notes__", ())])
+
+
+def _key(rank: int) -> str:
+    return f"shardfx/failure/{rank}"
+
+
+def _silent(reports: dict[int, FailureReport]) -> list[int]:
+    return sorted({peer for report in reports.values() for peer in report.peers} - reports.keys())
+
+
+def _follow(store: Store, reports: dict[int, FailureReport]) -> dict[int, FailureReport]:
+    deadline = time.monotonic() + _INQUIRY_SECONDS
+    while _silent(reports) and time.monotonic() < deadline:
+        time.sleep(0.02)
+        for rank in _silent(reports):
+            if store.check([_key(rank)]):
+                fields = json.loads(store.get(_key(rank)))
+                reports[rank] = FailureReport(fields["activity"], tuple(fields["peers"]), fields["error"])
+    return reports
+
+
+def _verdict(reports: dict[int, FailureReport] | None, rank: int) -> str:
+    if reports is None:
+        return (
+            "The rendezvous store does not answer either, so the process that serves it (rank 0, or torchrun "
+            "on the first host) has probably died or frozen. See its log."
+        )
+    for culprit, report in sorted(reports.items()):
+        if report.error:
+            return f"The cause is on rank {culprit}, which in {report.activity} raised {report.error}"
+    silent = _silent(reports)
+    if not silent:
+        waits = [
+            f"  rank {at} for {named(own.peers)} in {own.activity}" for at, own in sorted(reports.items())
+        ]
+        heading = "These ranks are alive and waited for each other, so check the network between them:"
+        return "\n".join([heading, *waits])
+    witness = min(
+        (at for at, own in reports.items() if set(own.peers) & set(silent)), key=lambda at: (at != rank, at)
+    )
+    trail = f", awaited by rank {witness} in {reports[witness].activity}" if witness != rank else ""
+    return (
+        f"No answer from {named(silent)}{trail}. Such a rank has died, frozen or ended its script, or is "
+        "busy outside shardfx. See its log. If it is only slow, pass a larger `timeout` to shardfx.compile; "
+        "if it has fewer batches, loop over sharded.join(batches). " + SAME_CALLS
+    )
