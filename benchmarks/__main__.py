@@ -20,6 +20,7 @@ from benchmarks import (
     loops,
     memory,
     planning,
+    porting,
     published,
     ranking,
     saving,
@@ -64,6 +65,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "slow-link": _slow_link,  # the two above, again
     "lengths": _lengths,
     "loops": lambda it: loops.measure("small Llama, own loop", SMALL, it.rounds or ROUNDS),
+    "porting": lambda it: porting.measure("small Llama, one-line port", SMALL, it.rounds or ROUNDS),
     "guards": lambda it: guards.measure("small Llama, fsdp", SMALL, it.rounds or 1000),
     "experts": lambda it: experts.measure(it.rounds or 10),
     "long-context": lambda it: long_context.measure(),

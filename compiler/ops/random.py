@@ -46,15 +46,13 @@ def call_key(seed: int, step: int, data_shard: int = 0) -> Tensor:
     return key_tensor(_hashed(f"{seed} {step}" + (f" {data_shard}" if data_shard else "")))
 
 
-def draw_key(device: torch.device, advance: bool = True) -> int:
+def draw_key(device: torch.device) -> int:
     """Take a call's key from torch's generator for `device`, without waiting for the device."""
     if device.type == "cpu":
-        generator = torch.default_generator if advance else torch.default_generator.clone_state()
-        return int(torch.randint(2**63 - 1, (), generator=generator, device="cpu"))
+        return int(torch.randint(2**63 - 1, (), device="cpu"))
     generator = torch.cuda.default_generators[device.index]
     offset = generator.get_offset()
-    if advance:
-        generator.set_offset(offset + 4)  # the least that Philox allows
+    generator.set_offset(offset + 4)  # the least that Philox allows
     return _hashed(f"{generator.initial_seed()} {offset}")
 
 

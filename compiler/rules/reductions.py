@@ -154,7 +154,7 @@ def _mean(
     return (total / _count(x, dim)).to(x.dtype)
 
 
-def _propagate_all(
+def _spread(
     x: torch.Tensor,
     dim: Dims = None,
     *,
@@ -175,10 +175,10 @@ def _propagate_all(
     return (spread, mean.reshape(spread.shape).to(x.dtype)) if with_mean else spread
 
 
-expansion(aten.var.correction)(functools.partial(_propagate_all, root=False, with_mean=False))
-expansion(aten.std.correction)(functools.partial(_propagate_all, root=True, with_mean=False))
-expansion(aten.var_mean.correction)(functools.partial(_propagate_all, root=False, with_mean=True))
-expansion(aten.std_mean.correction)(functools.partial(_propagate_all, root=True, with_mean=True))
+expansion(aten.var.correction)(functools.partial(_spread, root=False, with_mean=False))
+expansion(aten.std.correction)(functools.partial(_spread, root=True, with_mean=False))
+expansion(aten.var_mean.correction)(functools.partial(_spread, root=False, with_mean=True))
+expansion(aten.std_mean.correction)(functools.partial(_spread, root=True, with_mean=True))
 
 
 @expansion(aten.linalg_vector_norm.default)

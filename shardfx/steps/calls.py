@@ -92,7 +92,7 @@ class Steps:
         parameters: Mapping[str, torch.Tensor] | None = None,
     ) -> Run:
         """Return the call `name`, ready to run. With other values as `parameters`, it changes no state."""
-        audits, own_key = self.audits[mode], functools.cache(lambda: self._key(parameters is None))
+        audits, own_key = self.audits[mode], functools.cache(self._key)
         syncs = self.syncs or parameters is not None  # whose gradients are returned, and not accumulated
         with self._world.consistency_check(name) as check:
             given = self._bind(check, mode, args, kwargs)
@@ -248,9 +248,9 @@ class Steps:
             step.executable.forward, choice.sizes, syncs, gradients, step.written["buffer"], reduces=reduces
         )
 
-    def _key(self, advance: bool) -> int:
+    def _key(self) -> int:
         if self.seed is None:
-            return draw_key(self._world.device, advance)
+            return draw_key(self._world.device)
         return int(call_key(self.seed, self.counter, self.inputs.index if self.inputs.per_rank else 0))
 
     def _first_peers(self, key: int) -> int:

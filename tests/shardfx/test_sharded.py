@@ -144,10 +144,10 @@ def dropout_losses(spec, **options):
     return torch.stack([pure, *(sharded.forward_backward(**example) for _ in range(2))])
 
 
-def test_random_ops_follow_rank_0_s_generator_or_a_seed_and_advance_with_each_call_but_the_pure_one():
+def test_random_ops_follow_rank_0_s_generator_or_a_seed_whose_counter_the_pure_call_leaves():
     for options in ({}, {"seed": 5}):
         (alone,) = ranks.run(1, dropout_losses, DP, **options)
-        assert alone[0] == alone[1] != alone[2]
+        assert alone[1] != alone[2] and (alone[0] == alone[1]) == bool(options)
         parity.assert_close(ranks.run(2, dropout_losses, FSDP, **options), [alone, alone])
     assert ranks.run(1, dropout_losses, DP, seed=6)[0][0] != alone[0]
 

@@ -1,0 +1,87 @@
+"""The one-line port beside the wrapper that it replaces, in the same loop and on each rank's own batches."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import random
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import shardfx
+from benchmarks import steps
+from benchmarks.contestants import SPECS, Batch, Job, Size, Step, fsdp2, stepping, training
+from benchmarks.launch import launch
+
+ACCUMULATION_STEPS = 4
+
+
+class NaturalLengths(Job):
+    """Rows have log-normal lengths, as text does, and each rank pads to its own longest."""
+
+    def batches(self, own: bool = True) -> Iterator[Batch]:
+        size, rank = self.size, dist.get_rank()
+        lengths, tokens = random.Random(rank), torch.Generator().manual_seed(rank)
+        for _ in itertools.count():
+            rows = range(size.batch // dist.get_world_size())
+            used = torch.tensor([max(4, round(lengths.lognormvariate(0, 0.5) * size.seq / 2)) for _ in rows])
+            mask = torch.arange(int(used.max())) < used[:, None]
+            ids = torch.randint(size.vocabulary, mask.shape, generator=tokens)
+            batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.where(mask, -100)}
+            yield {name: tensor.to(self.device) for name, tensor in batch.items()}
+
+
+def _ported(spec: str, job: Job) -> nn.Module:
+    return shardfx.compile(job.model(), SPECS[spec], device=job.device, local_inputs=True, autograd=True)
+
+
+def _ddp(job: Job) -> nn.Module:
+    return nn.parallel.DistributedDataParallel(
+        job.model(), gradient_as_bucket_view=True, broadcast_buffers=False
+    )
+
+
+def _ported_fsdp(job: Job) -> Step:
+    model = _ported("fsdp", job)
+    return training(model, model, job.batches())
+
+
+def _accumulating(wrap: Callable[[Job], nn.Module], job: Job) -> Step:
+    model, batches = wrap(job), job.batches(own=True)
+
+    def forward_backward() -> torch.Tensor:
+        for remaining in reversed(range(ACCUMULATION_STEPS)):
+            with model.no_sync() if remaining else contextlib.nullcontext():
+                loss = model(**next(batches)).loss
+                (loss / ACCUMULATION_STEPS).backward()
+        return loss
+
+    return stepping(model, forward_backward)
+
+
+HEATS = {
+    "lengths": (NaturalLengths, {"FSDP2, own lengths": fsdp2, "shardfx fsdp, own lengths": _ported_fsdp}),
+    "accumulation": (
+        Job,
+        {
+            "DDP, accumulating": functools.partial(_accumulating, _ddp),
+            "shardfx dp, accumulating": functools.partial(_accumulating, functools.partial(_ported, "dp")),
+        },
+    ),
+}
+
+
+def heat(device: torch.device, name: str, size: Size, rounds: int) -> dict:
+    job, contestants = HEATS[name]
+    makers = {label: functools.partial(make, job(size, device)) for label, make in contestants.items()}
+    return steps.take_turns(makers, device, rounds)
+
+
+def measure(title: str, size: Size, rounds: int) -> None:
+    steps.heading(title)
+    for name, (_, contestants) in HEATS.items():
+        steps.report(launch(2, "cpu", heat, name, size, rounds), list(contestants)[1:])
