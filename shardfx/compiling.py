@@ -62,14 +62,14 @@ def compile(
         backend: "eager" runs each op as it is, and "inductor" fuses them.
         device: By default this rank's own GPU, or the CPU if the process sees none.
         local_inputs: Each rank passes only its own samples, as with `DistributedSampler`.
-        autograd: What the sharded model returns has a backward, so the loss may be any Python, as under DDP.
+        autograd: Make the outputs differentiable, so that any code can compute the loss, as under DDP.
         per_rank: Trace the model on this data shard's own arguments, and give DDP's numbers. It implies
             `local_inputs`, and is the default if both `local_inputs` and `autograd` are set. Otherwise the
             model sees the global batch, and the numbers are one process's.
         strict: Refuse an op that has no sharding rule, instead of running it on full tensors.
         cuda_graphs: On CUDA, replay the step from a CUDA graph.
         seed: Gives random ops a stream of their own. By default they follow torch's generator.
-        timeout: The seconds that a rank waits for its peers before it raises `RunError`.
+        timeout: How many seconds a rank waits for its peers before it raises `RunError`.
         dump: A folder that gets the graph after each pass.
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:

@@ -299,8 +299,8 @@ def _plan_storage(model: nn.Module, spec: Spec, mesh: Mesh) -> dict[str, Storage
 
 def _microbatch(call: Call, batch: Batch, rows: int) -> Call:
     shapes = call.shapes | {name: (rows, *call.shapes[name][1:]) for name in batch.batched}
-    cut = call.with_tensors({name: call.tensors[name][: hint(rows)] for name in batch.batched})
-    return replace(cut, varying={name: sizes for name, sizes in shapes.items() if varies(sizes)})
+    microbatch = call.with_tensors({name: call.tensors[name][: hint(rows)] for name in batch.batched})
+    return replace(microbatch, varying={name: sizes for name, sizes in shapes.items() if varies(sizes)})
 
 
 def _refuse(use_of_positions: Origin | None) -> None:

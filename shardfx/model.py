@@ -87,25 +87,26 @@ class ShardedModel(nn.Module):
         }
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """Scale the gradients so that their norm over all ranks is at most `max_norm`. Return the old one."""
+        """Clip the gradients' norm over all ranks to `max_norm`, and return the norm before clipping."""
         return gradients.clip(self._shards, max_norm, norm_type)
 
     def full_state_dict(self, rank: int | None = None) -> dict[str, Any]:
-        """The state dict as whole CPU tensors. With `rank`, the other ranks get an empty dict."""
+        """Return the state dict with full tensors on the CPU. With `rank`, other ranks get an empty dict."""
         return gather.full_state_dict(self._shards, rank)
 
     def full_grads(self, rank: int | None = None) -> dict[str, torch.Tensor | None]:
-        """Each parameter's whole gradient on the CPU, or None. With `rank`, the others get an empty dict."""
+        """Return each parameter's full gradient on the CPU, or None. `rank` is as in `full_state_dict`."""
         return gather.full_grads(self._shards, rank)
 
     def unsharded(
         self, rank: int | None = None, write_back: bool = False
     ) -> contextlib.AbstractContextManager[Any]:
-        """A context that gives the model with whole, plain parameters. Every rank must enter it.
+        """Return a context that yields the model with full, plain parameters. Every rank must enter it.
 
         Args:
-            rank: Only this rank gets the model, and the others None.
-            write_back: Keep the block's edits. If they change the structure, make the optimizer anew.
+            rank: Only this rank gets the model, and the others get None.
+            write_back: Keep changes made inside the context. After a change of structure, make a new
+                optimizer.
         """
         return unsharded.unsharded(self._shards, rank, write_back, self._shard_anew)
 
@@ -118,11 +119,11 @@ class ShardedModel(nn.Module):
         return copy.deepcopy(self._shards.model, memo)
 
     def init_weights(self, fn: Callable[[nn.Module], object], seed: int = 0) -> None:
-        """Give the values of `torch.manual_seed(seed); model.apply(fn)`, with few whole tensors at once."""
+        """Initialize as `torch.manual_seed(seed); model.apply(fn)` does, with few full tensors in memory."""
         init_weights.init_weights(self._shards, fn, seed)
 
     def join(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """With `local_inputs`: this rank's batches, and then empty ones until every rank has run out."""
+        """Yield this rank's batches, then empty ones until all ranks have run out. Needs `local_inputs`."""
         if not self._steps.inputs.local:
             raise RunError("join is for ranks that load their own batches. Compile with local_inputs=True.")
         return uneven_batches.join(self._world, batches, self._batch_dims)
@@ -164,7 +165,7 @@ class ShardedModel(nn.Module):
 
     @property
     def data_shard(self) -> tuple[int, int]:
-        """This rank's index among the splits of dim 0 of the inputs, and their count, for a sampler."""
+        """This rank's data shard and the number of data shards: a sampler's `rank` and `num_replicas`."""
         return self._steps.inputs.index, self._steps.inputs.count
 
     @property
@@ -198,7 +199,7 @@ class ShardedModel(nn.Module):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
-        """Copy in shards, as `state_dict` gives them, or whole tensors, of which each rank takes its part."""
+        """Load shards, as `state_dict` returns them, or full tensors, of which each rank keeps its shard."""
         if assign:
             raise RunError(
                 "assign=True would replace the sharded parameters. Leave it out, to copy the values."

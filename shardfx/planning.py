@@ -38,7 +38,7 @@ def plan(
         world_size: Needed only by a mesh with a `*`.
         device: What the plan is for, "cuda" or "cpu". The two differ in autocast, kernels and buckets.
         autograd: Plan the model's forward, and the backward of its first output, as `compile` would.
-        hardware: What the compiler's choices by cost assume.
+        hardware: The machine that cost estimates assume: a `Hardware`, or a name such as "h100".
     """
     figures, arguments = None if hardware is None else Hardware.of(hardware), split_example(example)
     options = Options(

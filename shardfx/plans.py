@@ -50,11 +50,11 @@ class Plan:
         return self._source.spec
 
     def step_seconds(self, hardware: Hardware | str | None = None) -> float:
-        """An estimate for the whole step, with a fused AdamW."""
+        """The estimated time of one training step, including a fused AdamW update."""
         return sum(self.seconds_by_cause(hardware).values())
 
     def seconds_by_cause(self, hardware: Hardware | str | None = None) -> dict[str, float]:
-        """`step_seconds` as its busiest stage spends it."""
+        """`step_seconds` broken down by cause, for the busiest pipeline stage."""
         hardware = Hardware.of(hardware)
         simulation = self._simulation(hardware)
         track = max(simulation.tracks, key=lambda it: it.compute_seconds)
@@ -68,7 +68,7 @@ class Plan:
         }
 
     def needed_bytes(self, *, backend: str = "eager") -> int:
-        """The peak of the fullest rank, with AdamW's state."""
+        """The largest peak memory of any rank, including AdamW's state."""
         ranks = (it.rank for program in self._stage_programs() for it in representatives(program))
         return max(it.peak_bytes + it.adamw_bytes for it in (self._memory(rank, backend) for rank in ranks))
 
@@ -99,7 +99,7 @@ class Plan:
     def to_dot(self, rank: int = 0, *, after: str | None = None, module: str | None = None) -> str:
         """Graphviz source for the graph of `rank`, as it runs or as the pass `after` left it.
 
-        It is an overview, unless `module` is a pattern: then it has those modules, op by op.
+        By default it is an overview. With a pattern as `module`, it shows every op of the matching modules.
         """
         graph = self._graph(rank, after)
         diagram = overview(graph) if module is None else detail(graph, parse_pattern(module))

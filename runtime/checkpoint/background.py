@@ -41,7 +41,7 @@ _BUFFERS: weakref.WeakKeyDictionary[World, dict[Key, torch.Tensor]] = weakref.We
 
 
 class HostCopy:
-    """A copy of `Contents` in host memory.
+    """A copy of a checkpoint's contents in host memory.
 
     Copies from a GPU are queued on the current stream, so the host does not wait for them, and later kernels
     cannot overtake them.

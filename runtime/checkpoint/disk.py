@@ -95,6 +95,6 @@ def explaining_os_errors(call: str, path: Location) -> Iterator[None]:
         if not call.startswith("save"):
             raise RunError(f"Cannot read {path}: {error}") from error
         raise RunError(
-            f"Cannot save to {path}: {error}. What was saved there before is still whole. Check the free "
+            f"Cannot save to {path}: {error}. What was saved there before is not damaged. Check the free "
             "space and the permissions, or choose another path, and save again."
         ) from error

@@ -79,7 +79,7 @@ class Draft:
         if not self.ticket.is_file():
             raise RunError(
                 f"Another job began to save to {self.target} during this save, so this one was dropped. A "
-                "checkpoint that is there is whole. End one of the jobs, or give each its own path."
+                "checkpoint at that path is intact. End one of the jobs, or give each its own path."
             )
 
     def commit(self, encoded_index: bytes) -> None:

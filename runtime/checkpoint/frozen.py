@@ -53,10 +53,10 @@ def check_nothing_is_lost(folder: Location, left_out: Mapping[Key, object]) -> N
 def shape_differences(job: Job, saved: Described) -> list[str]:
     shapes = {qualified(*key): entry.part.shape for key, entry in job.entries.items()}
     return [
-        f"{name} was frozen with shape {list(facts['shape'])}, and the model "
+        f"{name} was frozen with shape {list(record['shape'])}, and the model "
         + (f"has {list(shapes[name])}" if name in shapes else "lacks it")
-        for name, facts in saved.items()
-        if shapes.get(name) != facts["shape"] and (name.rpartition("/")[0] or "model") in job.modules
+        for name, record in saved.items()
+        if shapes.get(name) != record["shape"] and (name.rpartition("/")[0] or "model") in job.modules
     ]
 
 

@@ -25,7 +25,7 @@ def checksum(tensor: torch.Tensor) -> str:
 class Fingerprint:
     """A digest of all of a tensor's present values, cheap enough for every step.
 
-    Making one never waits for a GPU: the data travel to the host behind the work that is already queued.
+    Making one never waits for a GPU: the data are copied to the host behind the work that is already queued.
     """
 
     def __init__(self, tensor: torch.Tensor) -> None:

@@ -1,9 +1,9 @@
 """The consistency check with which every call begins: are all ranks about to do the same thing?
 
 Ranks that disagree would hang, or exchange wrong numbers without an error. So they add up one number, which
-is zero only if they agree, in log2(ranks) messages of 64 bytes over Gloo. Only otherwise do they gather what
-each has to say. If facts differ, every rank then raises, and they are still in step afterwards. While the
-ranks keep having different payloads, they gather at once, so that a check still takes one round.
+is zero only if they agree, in log2(ranks) messages of 64 bytes over Gloo. Only otherwise do they gather every
+rank's values. If required values differ, all ranks raise, and their collectives still match afterwards. While
+the ranks keep having different payloads, they gather at once, so that a check still takes one round.
 """
 
 from __future__ import annotations
@@ -50,15 +50,15 @@ class ExpectedValues:
 
 @dataclass
 class ConsistencyCheck:
-    """What this rank brings to a consistency check, and afterwards what the others brought."""
+    """This rank's values for a consistency check. After the check it also holds all ranks' payloads."""
 
     required: list[ExpectedValues]  # the most telling first: only the first that differ are reported
     payload: Any = None  # JSON-like data for the other ranks, which may differ
-    # Values that are expected to be equal among some ranks, or among all. If they are, notes are not
-    # gathered. By default the note itself is expected to be equal on all.
+    # Values that are expected to be equal among some ranks, or among all. If they are, payloads are not
+    # gathered. By default the payload itself is expected to be equal on all.
     expected: list[tuple[Any, Sequence[int]]] | None = None
     ahead_of: str = ""  # the communication that is to follow, for an error
-    payloads: list[Any] = field(default_factory=list)  # every rank's note
+    payloads: list[Any] = field(default_factory=list)  # every rank's payload
     unanimous: bool = False  # whether all was as expected, so that a caller need not go through them
     afterwards: list[Callable[[], None]] = field(default_factory=list)  # called once all ranks have agreed
 
@@ -72,7 +72,7 @@ class Pace:
 
 
 class _Message(NamedTuple):
-    required: int  # this rank's term of the sum that is zero if facts are equal
+    required: int  # this rank's term of the sum that is zero if the required values are equal
     expected: int  # the same for expected values
     is_waiting: bool
     payload: Any
@@ -87,7 +87,7 @@ def consistency_check(
     deferred: Deferred | None = None,
     pace: Pace | None = None,
 ) -> Iterator[ConsistencyCheck]:
-    """Around work that this rank does alone. Leaves normally only if all ranks got through it, and agree."""
+    """Enclose work that each rank does alone. Raise on all ranks if it fails on one, or if they disagree."""
     check, pace = (
         ConsistencyCheck([ExpectedValues("made different calls", SAME_CALLS, {"call": call}), *required]),
         pace or Pace(),
@@ -104,8 +104,7 @@ def consistency_check(
     activity += f", ahead of {check.ahead_of}" if check.ahead_of else ""
     expected = [(check.payload, ())] if check.expected is None else check.expected
     own = _Message(
-        sum(_term(required.digest, required.among or group.ranks, rank) for required in check.required)
-        % _MODULUS,
+        sum(_term(values.digest, values.among or group.ranks, rank) for values in check.required) % _MODULUS,
         sum(
             _term(_digest(json.dumps([at, among[:1], value])), among or group.ranks, rank)
             for at, (value, among) in enumerate(expected)
@@ -159,9 +158,7 @@ def _raise_if_failed(group: Group, messages: Sequence[_Message]) -> None:
 
 
 def _raise_if_different(group: Group, activity: str, check: ConsistencyCheck) -> None:
-    digests = _gather(
-        group, activity, [[required.among[:1], required.digest.hex()] for required in check.required]
-    )
+    digests = _gather(group, activity, [[values.among[:1], values.digest.hex()] for values in check.required])
     for differing, by_rank in zip(check.required, zip(*digests, strict=False), strict=True):
         if (members := _disagreeing(by_rank)) and differing.investigate:
             differing.investigate()

@@ -87,7 +87,7 @@ class World:
 
     @contextlib.contextmanager
     def later(self, call: str) -> Iterator[ConsistencyCheck]:
-        """Like `consistency_check`, but nothing is sent now. The next check compares the facts."""
+        """Like `consistency_check`, but nothing is sent now. The next check compares the values."""
         yield (
             check := ConsistencyCheck(
                 [ExpectedValues("made different calls", SAME_CALLS, {"an earlier call": call})]

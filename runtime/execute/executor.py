@@ -119,7 +119,7 @@ def _channel_maker(
 
     @functools.lru_cache(_SHAPES_WITH_CHANNELS)
     def channels(*sizes: tuple[str, int]) -> Mapping[int, Channel]:
-        # Every layer has the same parcels.
+        # Every layer has the same tensor specs.
         tensor_specs = functools.cache(functools.partial(bound, bindings=dict(sizes)))
         return fixed | {
             key: channel(replace(it, tensor_specs=tensor_specs(it.tensor_specs)))

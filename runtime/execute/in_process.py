@@ -171,24 +171,28 @@ def _finish(meeting: _Meeting, rank: int) -> list[torch.Tensor]:
     ]
 
 
-def _indices(cut: SplitSizes, member: int) -> torch.Tensor:
+def _indices(split_sizes: SplitSizes, member: int) -> torch.Tensor:
     return torch.tensor(
-        [at for start, stop in cut.runs[member] for at in range(start, stop)], dtype=torch.int64, device="cpu"
+        [at for start, stop in split_sizes.runs[member] for at in range(start, stop)],
+        dtype=torch.int64,
+        device="cpu",
     )
 
 
-def _piece(tensor: torch.Tensor, cut: SplitSizes | None, member: int) -> torch.Tensor:
-    return tensor if cut is None else tensor.reshape(cut.view)[:, _indices(cut, member)]
+def _piece(tensor: torch.Tensor, split_sizes: SplitSizes | None, member: int) -> torch.Tensor:
+    return (
+        tensor if split_sizes is None else tensor.reshape(split_sizes.view)[:, _indices(split_sizes, member)]
+    )
 
 
 def _assemble(transfer: Exchange, tensor_spec: TensorSpec, arrived: list[torch.Tensor]) -> torch.Tensor:
-    cut = tensor_spec.receive
-    if cut is None:
+    split_sizes = tensor_spec.receive
+    if split_sizes is None:
         total = functools.reduce(_COMBINE[transfer.collective.reduction], arrived)
         divisor = transfer.collective.divisor
         return (total / divisor if divisor > 1 else total).reshape(tensor_spec.shape).contiguous()
-    result = arrived[0].new_empty(cut.view)
+    result = arrived[0].new_empty(split_sizes.view)
     for member, piece in enumerate(arrived):
-        indices = _indices(cut, member)
-        result[:, indices] = piece.reshape(cut.view[0], len(indices), cut.view[2])
+        indices = _indices(split_sizes, member)
+        result[:, indices] = piece.reshape(split_sizes.view[0], len(indices), split_sizes.view[2])
     return result.view(tensor_spec.shape)

@@ -3,9 +3,9 @@
 | Op                                                | Runs                                            |
 |---------------------------------------------------|-------------------------------------------------|
 | Elementwise, `foreach` or fused, on like shards   | On the shards, with no communication            |
-| A view                                            | Later, on the whole, when the view is used      |
+| A view                                            | On the full tensor, once the view is used       |
 | A reduction of all elements                       | On the shards, and then on their results        |
-| Any other                                         | On whole values; what it wrote goes back        |
+| Any other                                         | On full tensors; writes go back to the shards   |
 """
 
 from __future__ import annotations
@@ -153,8 +153,8 @@ def _mixed_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     def part(tensor: Tensor) -> Tensor:
         if id(tensor) not in others:
             return local_shard(tensor)
-        whole = full_tensors(tensor)
-        return lead.sharding.cut(whole) if whole.dim() else whole
+        full = full_tensors(tensor)
+        return lead.sharding.cut(full) if full.dim() else full
 
     result = op(*map_tensors(args, part), **map_tensors(kwargs, part))
     return given[0] if given else _like(lead, result, kwargs)
@@ -231,7 +231,7 @@ def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if op is aten.detach.default and type(source) is ShardedTensor:
             return wrap(source.sharding, local_shard(source), source.stride())
         # Through an alias, because the op may be one that changes its operand's shape.
-        return _views(source, lambda whole: op(aten.alias.default(whole), *rest, **kwargs))
+        return _views(source, lambda full: op(aten.alias.default(full), *rest, **kwargs))
 
 
 def _views(source: ShardedTensor, take: Callable[[Tensor], Any]) -> Any:
@@ -250,10 +250,10 @@ def _views(source: ShardedTensor, take: Callable[[Tensor], Any]) -> Any:
         return replicated(sharding.grid, view) if base.sharding.replicated else view_of(base, replay, view)
 
     def replay_of(at: int) -> Callable[[Tensor], Tensor]:
-        return lambda whole: take(before(whole))[at]
+        return lambda full: take(before(full))[at]
 
     if isinstance(taken, Tensor):
-        return one(taken, lambda whole: take(before(whole)))
+        return one(taken, lambda full: take(before(full)))
     return [one(view, replay_of(at)) for at, view in enumerate(taken)]
 
 
@@ -303,7 +303,7 @@ def _communication(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     for tensor in tensors:
         if tensor.lineage.from_all_ranks and _is_sum(arguments.get("reduce_op")) and not _is_sharded(tensor):
             raise RunError(
-                f"{op} would add up a value that was computed from whole sharded tensors, such as a gradient "
+                f"{op} would add up a value that was computed from full sharded tensors, such as a gradient "
                 "norm. It covers all ranks already and is equal on them, so remove the call, and any "
                 "division by the number of ranks."
             )

@@ -35,7 +35,7 @@ REDUCTIONS: dict[OpOverload, tuple[Callable[..., Tensor], float]] = {
 
 
 class FullTensors:
-    """The whole values of an op's operands. Views of one tensor are views of one gathered copy."""
+    """The full tensors of an op's operands. Views of one tensor are views of one gathered copy."""
 
     def __init__(
         self, op: OpOverload, read: list[Tensor], written: list[Tensor], draws: bool = False
@@ -58,7 +58,7 @@ class FullTensors:
                 check.required.append(
                     ExpectedValues(
                         f"would write different values to {sharding.name}",
-                        "A plain tensor stands for the whole, so it must be equal on all ranks. Seed them "
+                        "A plain tensor counts as replicated, so it must be equal on all ranks. Seed them "
                         "alike, or broadcast it first. To write this rank's shard alone, use to_local().",
                         {f"operand {at}": checksum(it) for at, it in enumerate(compared, 1)},
                         among=sharding.stage,
@@ -79,7 +79,7 @@ class FullTensors:
 
 
 def on_full_tensors(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """Run any op on whole values, and write this rank's part of what it changed back to the shards."""
+    """Run any op on full tensors, and write this rank's part of what it changed back to the shards."""
     args, kwargs = adopted(args, kwargs)
     operands, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
     if any(isinstance(it, DTensor) and not isinstance(it, ShardedTensor) for it in written):
@@ -138,9 +138,9 @@ def list_of_norms(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     tensors, order, dtype = _with_defaults(args, 2, kwargs.get("dtype"))
     divided = [it for it in tensors if _is_divided(it) and order > 0]
     norms = dict(zip(map(id, divided), _norms(op, divided, order, dtype) if divided else (), strict=True))
-    if whole := [it for it in tensors if type(it) is ShardedTensor and it.sharding.replicated]:
-        found = op([local_shard(it) for it in whole], order, dtype)
-        norms |= {id(it): replicated(it.sharding.grid, norm) for it, norm in zip(whole, found, strict=True)}
+    if full := [it for it in tensors if type(it) is ShardedTensor and it.sharding.replicated]:
+        found = op([local_shard(it) for it in full], order, dtype)
+        norms |= {id(it): replicated(it.sharding.grid, norm) for it, norm in zip(full, found, strict=True)}
     return [
         norms[id(it)] if id(it) in norms else aten.linalg_vector_norm(it, order, dtype=dtype)
         for it in tensors
@@ -183,16 +183,16 @@ def _write_back(
     op: OpOverload, target: ShardedTensor, changed: Tensor, full_tensors: FullTensors, drew: bool
 ) -> None:
     base = _base(target)
-    whole = full_tensors(base)
+    full = full_tensors(base)
     if drew:
-        _from_rank_0(op, full_tensors.grid, whole)
+        _from_rank_0(op, full_tensors.grid, full)
     resized = changed.shape != target.shape
     if resized and (not base.sharding.replicated or isinstance(target, torch.nn.Parameter)):
         raise reshaped_in_place(op, base)
     if resized:
         dtensor_become(target, replicated(full_tensors.grid, changed))
     elif not base.sharding.replicated:
-        local_shard(base).copy_(base.sharding.cut(whole))
+        local_shard(base).copy_(base.sharding.cut(full))
 
 
 def reshaped_in_place(op: OpOverload, tensor: ShardedTensor) -> RunError:
@@ -234,7 +234,7 @@ def _from_rank_0(op: OpOverload, grid: Grid, drawn: Tensor) -> None:
 
 def _call(op: OpOverload, tensors: list[ShardedTensor]) -> str:
     names = list(dict.fromkeys(it.sharding.name for it in tensors))
-    return f"{op.overloadpacket.__name__} with the whole of {names[0]}" + (
+    return f"{op.overloadpacket.__name__} on the sharded tensor {names[0]}" + (
         f" and {len(names) - 1} more" if names[1:] else ""
     )
 

@@ -33,8 +33,8 @@ def full_state_dict(shards: Shards, rank: int | None) -> dict[str, Any]:
                 full_tensors[id(value)] = assemble(shards, name, shards.local(name), rank)
             elif isinstance(value, torch.Tensor):
                 # A DTensor here is one that a state-dict hook has derived from a parameter.
-                whole = value.full_tensor() if isinstance(value, DTensor) else value
-                full_tensors[id(value)] = whole.detach().to("cpu", copy=True) if wanted else None
+                full = value.full_tensor() if isinstance(value, DTensor) else value
+                full_tensors[id(value)] = full.detach().to("cpu", copy=True) if wanted else None
     return {key: full_tensors.get(id(value), value) for key, value in state.items()} if wanted else {}
 
 
@@ -70,7 +70,7 @@ def check_rank(rank: int | None, size: int) -> None:
 
 
 def assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | None) -> torch.Tensor | None:
-    """The first holder of each part sends it to one rank, which passes the whole on if all want it."""
+    """Gather the shards on one rank, which broadcasts the full tensor if all ranks want it."""
     world, storage = shards.world, shards.storage[name]
     group, root, activity = world.everyone(on_host=True), rank or 0, f"gathering {name}"
     holders: dict[str, tuple[int, tuple[slice, ...]]] = {}
@@ -79,7 +79,7 @@ def assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | 
         if region is not None and all(part.start < part.stop for part in region):
             holders.setdefault(repr(region), (holder, region))
     empty = functools.partial(torch.empty, dtype=storage.dtype, device="cpu")
-    whole = empty(storage.shape) if rank in (None, world.rank) else None
+    full = empty(storage.shape) if rank in (None, world.rank) else None
     pending, arrivals = PendingOps(group, activity), []
     for holder, region in holders.values():
         if holder == world.rank:
@@ -94,9 +94,9 @@ def assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | 
             pending.receive(part, holder)
             arrivals.append((region, part))
     pending.wait()
-    if whole is not None:
+    if full is not None:
         for region, part in arrivals:
-            whole[region] = part
+            full[region] = part
         if rank is None:
-            broadcast(group, activity, whole, root)
-    return whole
+            broadcast(group, activity, full, root)
+    return full

@@ -58,7 +58,7 @@ def stage_gradients(shards: Shards, gradients: Mapping[str, torch.Tensor | None]
 
 
 def local_gradient(shards: Shards, name: str) -> torch.Tensor:
-    """The shard of a parameter's `.grad`, which the script may have set to a whole tensor."""
+    """The shard of a parameter's `.grad`, which the script may have set to a full tensor."""
     parameter = shards.parameters[name]
     gradient = parameter.grad
     assert gradient is not None

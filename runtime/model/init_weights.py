@@ -19,7 +19,7 @@ from shardfx.runtime.model.gather import assemble
 from shardfx.runtime.model.members import buffers_of
 from shardfx.runtime.model.shards import Shards, write_buffer
 
-# These read no values. Any other use of a stand-in makes it whole.
+# These read no values. Any other use of a placeholder allocates its full tensor.
 _DESCRIBING = {torch.Tensor.dim, torch.Tensor.size, torch.Tensor.numel, torch.Tensor.is_floating_point} | {
     getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
 }
@@ -89,7 +89,7 @@ class _Substitutes(TorchFunctionMode):
         self._tensors = {name: _like(real, _hollow(real)) for name, real in self._real.items()}
         self._names = {id(tensor): name for name, tensor in self._tensors.items()}
         self._blank = set(shards.unfilled())
-        self._whole: list[str] = []
+        self._materialized: list[str] = []
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -122,8 +122,8 @@ class _Substitutes(TorchFunctionMode):
                             "structure before shardfx.compile."
                         )
                     self._tensors[name].data, table[key] = assigned.detach().cpu(), self._tensors[name]
-                    self._whole += [name] * (name not in self._whole)
-        for name in list(self._whole):
+                    self._materialized += [name] * (name not in self._materialized)
+        for name in list(self._materialized):
             self._put_back(name)
 
     def _among(self, values: Iterable[Any]) -> Iterator[str]:
@@ -135,12 +135,14 @@ class _Substitutes(TorchFunctionMode):
 
     def _bring(self, names: list[str]) -> None:
         for name in names:
-            if name in self._whole:
+            if name in self._materialized:
                 continue
-            for idle in [it for it in self._whole if it not in names and not has_views(self._tensors[it])]:
+            for idle in [
+                it for it in self._materialized if it not in names and not has_views(self._tensors[it])
+            ]:
                 self._put_back(idle)
             self._tensors[name].data = self._values(name)
-            self._whole.append(name)
+            self._materialized.append(name)
 
     def _values(self, name: str) -> torch.Tensor:
         real, world = self._real[name], self._shards.world
@@ -154,29 +156,29 @@ class _Substitutes(TorchFunctionMode):
         with world.consistency_check(f"init_weights, reading {name}"):
             pass
         with world.abort_on_error("init_weights"):
-            whole = assemble(self._shards, name, self._shards.local(name), None)
+            full = assemble(self._shards, name, self._shards.local(name), None)
         self.in_consistency_check = False
-        assert whole is not None
+        assert full is not None
         # Gloo lets go of its tensors when it likes, and all ranks must find the same ones without views.
-        return whole.clone()
+        return full.clone()
 
     def _put_back(self, name: str) -> None:
-        shards, real, whole = self._shards, self._real[name], self._tensors[name]
-        if whole.shape != real.shape:
+        shards, real, full = self._shards, self._real[name], self._tensors[name]
+        if full.shape != real.shape:
             raise RunError(
                 f"The function given to init_weights changed the shape of {name} from {list(real.shape)} to "
-                f"{list(whole.shape)}. Change the model's structure before shardfx.compile."
+                f"{list(full.shape)}. Change the model's structure before shardfx.compile."
             )
         if name not in shards.parameters:
-            write_buffer(real, whole)
+            write_buffer(real, full)
         elif (region := shards.regions[name]) is not None:
-            shards.local(name).copy_(whole[region])
+            shards.local(name).copy_(full[region])
         # What was only read, or written in part, still has NaN in it and stays unfilled.
-        if not (whole.is_floating_point() and whole.numel() and whole.max().isnan()):
+        if not (full.is_floating_point() and full.numel() and full.max().isnan()):
             shards.mark_filled([name])
         self._blank.discard(name)
-        self._whole.remove(name)
-        whole.data = _hollow(real)
+        self._materialized.remove(name)
+        full.data = _hollow(real)
 
 
 def _hollow(tensor: torch.Tensor) -> torch.Tensor:

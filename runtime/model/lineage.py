@@ -88,7 +88,7 @@ class HasLineage:
 
 
 def inherit(made: HasLineage, source: Tensor) -> None:
-    """Record that `made` has the values of `source`, a whole tensor that the ranks have not compared."""
+    """Record that `made` has the values of `source`, a full tensor that the ranks have not compared."""
     if isinstance(source, HasLineage):
         call = _Call("copy", [source])
         call.write(made.lineage, call.digest, call.marked)

@@ -52,7 +52,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
 
 
 def _shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:
-    """Whole tensors from a file would give the right weights, but at the cost of a gather for each."""
+    """Full tensors from a file would give the right weights, but at the cost of a gather for each."""
     for key, value in state.items():
         is_full = isinstance(value, torch.Tensor) and not isinstance(value, ShardedTensor)
         if is_full and value.dim() and value.shape == parameter.shape:

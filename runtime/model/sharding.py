@@ -60,7 +60,7 @@ class Grid:
     ) -> torch.Tensor:
         """Stack a few numbers from every rank. Gathering serves any reduction, and a NaN survives it.
 
-        On the host they travel inside a consistency check, to which `compare` may add. On NCCL the check is
+        On the host they are sent inside a consistency check, to which `compare` may add. On NCCL the check is
         a round of its own, so unless the host `waits`, the next check makes the comparisons.
         """
         world = self.world
@@ -147,20 +147,20 @@ class Sharding:
         mesh, owner = self.grid.mesh, self._storage.owner or ()
         return mesh.group(tuple(axis for axis in mesh.axes if axis not in owner), self.grid.world.rank)
 
-    def cut(self, whole: torch.Tensor) -> torch.Tensor:
+    def cut(self, full: torch.Tensor) -> torch.Tensor:
         """A view of this rank's part of a tensor that broadcasts to the shape."""
-        expanded = whole.expand(self.shape)
+        expanded = full.expand(self.shape)
         return expanded.new_empty(0) if self.region is None else expanded[self.region]
 
     def empty(self, stride: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        """Memory for this rank's part, with its dims in the order that `stride` gives the whole's."""
+        """Allocate this rank's shard, with its dims in the memory order of the full tensor's `stride`."""
         order = [0] if self.region is None else sorted(range(len(stride)), key=lambda dim: -stride[dim])
         return torch.empty_permuted(self.local_shape, order, dtype=dtype, device=device)
 
     def gather(self, shard: torch.Tensor, stride: tuple[int, ...]) -> torch.Tensor:
-        """The whole tensor on every rank. All of them must have come through a consistency check for it."""
+        """Return the full tensor on every rank. All ranks must have passed a consistency check first."""
         grid, owner, activity = self.grid, self._storage.owner, f"gathering {self.name}"
-        whole = shard.new_empty_strided(self.shape, stride)
+        full = shard.new_empty_strided(self.shape, stride)
         with grid.world.abort_on_error(activity):
             grid.world.over(grid.mesh, self._axes)  # other stages help to make the group
             if self.region is not None:
@@ -169,10 +169,10 @@ class Sharding:
                 padded[: shard.numel()].view(shard.shape).copy_(shard)
                 parts = grid.all_gather(self._axes, activity, padded)
                 for region, size, part in zip(self._regions, sizes, parts, strict=True):
-                    whole[region] = part[:size].view(_lengths(region))
+                    full[region] = part[:size].view(_lengths(region))
             if owner is not None:
-                grid.broadcast(owner[:1], activity, whole, root=owner[1])
-        return whole
+                grid.broadcast(owner[:1], activity, full, root=owner[1])
+        return full
 
     @functools.cached_property
     def _regions(self) -> list[tuple[slice, ...]]:

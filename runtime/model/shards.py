@@ -35,7 +35,7 @@ class Shards:
     """A model's parameters and buffers on one rank, each under its first name.
 
     A parameter is a `ShardedTensor` over the whole mesh or, under a pipeline, over its stage's ranks, and
-    then it is empty on the others. Buffers are plain tensors, whole on every rank.
+    then it is empty on the others. Buffers are plain tensors, replicated on every rank.
     """
 
     def __init__(self, model: nn.Module, storage: Mapping[str, Storage], mesh: Mesh, world: World) -> None:
@@ -81,7 +81,7 @@ class Shards:
         return local_shard(self.parameters[name])
 
     def cut_state(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
-        """A state dict with this rank's shards in place of the parameters' whole values."""
+        """A state dict with this rank's shards in place of the parameters' full tensors."""
         state = OrderedDict(state_dict)
         # Modules read the version of their format from an attribute of the dict.
         vars(state).update(getattr(state_dict, "__dict__", {}))
@@ -93,7 +93,7 @@ class Shards:
         return state
 
     def locals_of(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """This rank's shards of other values for all parameters, given sharded like them or whole."""
+        """Return this rank's shards of a value for each parameter, given as a shard or a full tensor."""
         if odd := values.keys() ^ self.parameters.keys():
             name = min(odd)
             raise RunError(
@@ -146,7 +146,7 @@ class Shards:
         Args:
             wait: Let the host wait for the GPU, to leave nothing for later and compare replicas by value.
                 Without it, the caller compares the replicas, once their values are on the host.
-            copies: Without it, tensors that every rank has whole may differ, since one rank's is saved.
+            copies: Without it, replicated tensors may differ, since one rank's is saved.
         """
         self._check_in_place()
         self.check_structure()
@@ -216,23 +216,23 @@ class Shards:
             everyone = world.everyone()
             for axis in self.mesh.axes:
                 world.over(self.mesh, (axis,))
-            # One whole tensor at a time, so that a rank whose model is on meta never holds more.
+            # One full tensor at a time, so that a rank whose model is on meta never holds more.
             for name, original in originals.items():
-                whole = None if name in blank else _from_rank_0(everyone, world.wire_device, name, original)
+                full = None if name in blank else _from_rank_0(everyone, world.wire_device, name, original)
                 if name in self.members:
-                    made[name] = self.parameters[name] = self._parameter(name, original, whole)
+                    made[name] = self.parameters[name] = self._parameter(name, original, full)
                 else:
-                    made[name] = _filled(torch.empty_like(original, device=world.device), whole)
+                    made[name] = _filled(torch.empty_like(original, device=world.device), full)
                     made[name].requires_grad_(original.requires_grad)
-                if whole is None:
+                if full is None:
                     self._blank[name] = (made[name], version(made[name]))
         return made
 
-    def _parameter(self, name: str, original: torch.Tensor, whole: torch.Tensor | None) -> ShardedTensor:
+    def _parameter(self, name: str, original: torch.Tensor, full: torch.Tensor | None) -> ShardedTensor:
         sharding = Sharding(self.grid, name, self.storage[name])
         stride = torch.empty_like(original, device="meta").stride()
         shard = sharding.empty(stride, original.dtype, self.world.device)
-        _filled(shard, None if whole is None else sharding.cut(whole))
+        _filled(shard, None if full is None else sharding.cut(full))
         parameter: ShardedTensor = as_parameter(wrap(sharding, shard, stride), original)
         return parameter
 
@@ -251,11 +251,11 @@ def write_buffer(buffer: torch.Tensor, values: torch.Tensor) -> None:
 
 def _from_rank_0(group: Group, device: torch.device, name: str, own: torch.Tensor) -> torch.Tensor:
     if group.member == 0:
-        whole = own.detach().to(device).contiguous()
+        full = own.detach().to(device).contiguous()
     else:
-        whole = torch.empty(own.shape, dtype=own.dtype, device=device)
-    broadcast(group, f"the broadcast of rank 0's {name}", whole, root=0)
-    return whole
+        full = torch.empty(own.shape, dtype=own.dtype, device=device)
+    broadcast(group, f"the broadcast of rank 0's {name}", full, root=0)
+    return full
 
 
 def _filled(tensor: torch.Tensor, values: torch.Tensor | None) -> torch.Tensor:

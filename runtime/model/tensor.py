@@ -1,4 +1,4 @@
-"""Parameters, gradients and what is computed from them: a shard that acts as the whole tensor."""
+"""Parameters, gradients and what is computed from them: a shard that acts as the full tensor."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class _Placements(tuple[Any, ...]):
 
 
 class ShardedTensor(DTensor, HasLineage):
-    """A DTensor on which every op gives what it would on the whole tensor. `dispatch.py` has the rules.
+    """A DTensor on which every op gives what it would on the full tensor. `dispatch.py` has the rules.
 
     The methods here are those that never reach torch's dispatcher.
     """
@@ -76,11 +76,11 @@ class ShardedTensor(DTensor, HasLineage):
         return wrap(flatten_spec[0].sharding, local_shard(made), made.stride())
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
-        """The whole tensor as a plain one. Unless it is replicated, every rank must call this."""
-        whole: torch.Tensor = torch.empty_strided(
+        """Return the full value as a plain tensor. Unless it is replicated, every rank must call this."""
+        full: torch.Tensor = torch.empty_strided(
             self.shape, torch.empty_like(meta_of(self)).stride(), dtype=self.dtype, device=self.device
         )
-        return whole.copy_(self)
+        return full.copy_(self)
 
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
         """Replicating reaches the other stages too, since that is how torch's own tools gather a tensor."""
@@ -201,14 +201,14 @@ adopt_dtensor_subclass(ShardedView)
 
 
 def wrap(sharding: Sharding, shard: torch.Tensor, stride: tuple[int, ...]) -> ShardedTensor:
-    """`stride` is the whole tensor's."""
+    """`stride` is the full tensor's."""
     made: ShardedTensor = dtensor_of(ShardedTensor, shard, sharding.spec(stride, shard.dtype))
     made.sharding, made.lineage = sharding, sharding.new_lineage()
     return made
 
 
-def replicated(grid: Grid, whole: torch.Tensor) -> ShardedTensor:
-    return wrap(grid.replicated(whole.shape), whole, whole.stride())
+def replicated(grid: Grid, full: torch.Tensor) -> ShardedTensor:
+    return wrap(grid.replicated(full.shape), full, full.stride())
 
 
 def view_of(base: ShardedTensor, replay: Callable[[torch.Tensor], torch.Tensor], meta: torch.Tensor) -> Any:
@@ -231,7 +231,8 @@ def as_dtensor(tensor: ShardedTensor) -> torch.Tensor:
 def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = True) -> ShardedTensor:
     """`value` with the sharding and strides of `model`, on its own memory if it has those already.
 
-    Otherwise all ranks must call, unless `value` is whole and need not be `checked` to be equal on them.
+    Otherwise all ranks must call, unless `value` is a full tensor and need not be `checked` to be equal on
+    them.
     """
     sharding, stride = model.sharding, model.stride()
     if has_sharding(value, sharding):
@@ -243,8 +244,8 @@ def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = Tru
                 alias.lineage = value.lineage
             return alias
     elif not checked and (not isinstance(value, DTensor) or _is_local(value)):
-        whole = local_shard(value) if isinstance(value, DTensor) else value
-        made = sharded(sharding, whole.detach(), stride, model.device)
+        full = local_shard(value) if isinstance(value, DTensor) else value
+        made = sharded(sharding, full.detach(), stride, model.device)
         inherit(made, value)
         return made
     made = wrap(sharding, sharding.empty(stride, value.dtype, model.device), stride)
@@ -253,10 +254,10 @@ def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = Tru
 
 
 def sharded(
-    sharding: Sharding, whole: torch.Tensor, stride: tuple[int, ...], device: torch.device
+    sharding: Sharding, full: torch.Tensor, stride: tuple[int, ...], device: torch.device
 ) -> ShardedTensor:
     """A copy of this rank's part of a plain tensor."""
-    return wrap(sharding, sharding.empty(stride, whole.dtype, device).copy_(sharding.cut(whole)), stride)
+    return wrap(sharding, sharding.empty(stride, full.dtype, device).copy_(sharding.cut(full)), stride)
 
 
 def has_sharding(value: torch.Tensor, sharding: Sharding) -> bool:
@@ -297,15 +298,15 @@ def meta_of(tensor: ShardedTensor) -> torch.Tensor:
 
 
 def _averaged(sharding: Sharding, stride: tuple[int, ...], gradient: torch.Tensor) -> torch.Tensor:
-    """Eager code gives each rank the whole gradient of its own loss. As under DDP, their mean counts."""
+    """Eager code gives each rank the full gradient of its own loss. As under DDP, their mean counts."""
     if has_sharding(gradient, sharding) or gradient.requires_grad:
         return gradient
-    whole = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
+    full = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()
     world, call = sharding.grid.world, f"averaging the gradient of {sharding.name}"
     with world.consistency_check(call):
         pass
     with world.abort_on_error(call):
-        return sharded(sharding, sharding.grid.mean(call, whole), stride, whole.device)
+        return sharded(sharding, sharding.grid.mean(call, full), stride, full.device)
 
 
 def _is_local(tensor: torch.Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""Lends a model out with whole, plain parameters."""
+"""Give temporary access to a sharded model with full, plain tensors as its parameters."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ def unsharded(
     # Tensors made in inference mode could not be edited or trained outside it.
     with torch.inference_mode(False):
         for name, parameter in shards.parameters.items():
-            whole = parameter.sharding.gather(shards.local(name), parameter.stride())
+            full = parameter.sharding.gather(shards.local(name), parameter.stride())
             if wanted:
-                full_tensors[name] = as_parameter(whole, parameter)
+                full_tensors[name] = as_parameter(full, parameter)
     tables = [(table, dict(table)) for module in model.modules() for table in module_tables(vars(module))]
-    for name, whole in full_tensors.items():
-        shards.members[name].set(whole)
+    for name, full in full_tensors.items():
+        shards.members[name].set(full)
     shards.is_unsharded = True
     try:
         if not write_back:
@@ -75,7 +75,7 @@ def unsharded(
 
 def _copy(model: nn.Module, full_tensors: dict[str, nn.Parameter]) -> nn.Module:
     try:
-        return copy.deepcopy(model, {id(whole): whole for whole in full_tensors.values()})
+        return copy.deepcopy(model, {id(full): full for full in full_tensors.values()})
     except (TypeError, RuntimeError) as error:
         raise RunError(
             f"unsharded cannot copy the model: {error}. With write_back=True it gives the model itself."
@@ -101,16 +101,16 @@ def _write_back(shards: Shards, root: int) -> None:
     with world.abort_on_error(_END):
         for name, member in (shards.members | buffers).items():
             own = member.get()
-            whole = torch.empty(own.shape, dtype=own.dtype, device=world.device)
+            full = torch.empty(own.shape, dtype=own.dtype, device=world.device)
             if world.rank == root:
-                whole.copy_(own)
-            shards.grid.broadcast(axes, f"writing back {name}", whole, root)
+                full.copy_(own)
+            shards.grid.broadcast(axes, f"writing back {name}", full, root)
             if name in buffers:
                 if own.device != world.device:  # the block has moved the model
                     member.set(own := own.to(world.device))
-                write_buffer(own, whole)
+                write_buffer(own, full)
             else:
-                shards.local(name).copy_(shards.parameters[name].sharding.cut(whole))
+                shards.local(name).copy_(shards.parameters[name].sharding.cut(full))
                 torch.autograd.graph.increment_version(shards.parameters[name])
                 shards.mark_filled([name])
                 member.set(shards.parameters[name])

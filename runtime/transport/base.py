@@ -14,7 +14,7 @@ from shardfx.runtime.transport.pending import Group, PendingOps
 
 Finish = Callable[[], list[torch.Tensor]]
 
-# Not every backend reduces these dtypes, so they travel as others.
+# Not every backend reduces these dtypes, so they are sent as other dtypes.
 _REDUCED_AS = {torch.bool: torch.uint8, torch.int16: torch.int32}
 
 
@@ -34,7 +34,7 @@ class Transport(ABC):
 
     @abstractmethod
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
-        """Post the operations. The function that this gives makes the results once they have landed."""
+        """Post the operations. Return a function that builds the results, to call after waiting for them."""
 
     def empty_results(self) -> list[torch.Tensor]:
         return [

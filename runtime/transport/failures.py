@@ -29,8 +29,8 @@ _INQUIRY_SECONDS = 1.5
 _UNUSED_TAG = 1 << 20
 
 SAME_CALLS = (
-    "Every rank must make the same calls in the same order, so none may stand under `if rank == 0`. For work "
-    "that one rank does with whole weights, such as save_pretrained, enter "
+    "Every rank must make the same calls in the same order, so none may be under `if rank == 0`. For work "
+    "that one rank does with full weights, such as save_pretrained, enter "
     "`with sharded.unsharded(rank=0) as model:` on every rank, or call full_state_dict(rank=0) on all."
 )
 
@@ -124,7 +124,7 @@ class FailureBreaker:
                 list(threads.map(dist.ProcessGroup.abort, on_gpu))
 
     def _trip(self, report: FailureReport) -> dict[int, FailureReport] | None:
-        """Publish `report` and cut. Gives the reports on its trail, or None if the store does not answer."""
+        """Publish `report` and disconnect. Return the reports behind it, or None if the store is down."""
         found: list[dict[int, FailureReport]] = []
 
         def inquire() -> None:

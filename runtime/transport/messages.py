@@ -1,4 +1,4 @@
-"""Reads and writes the parts of a tensor that travel, and packs small ones into one message."""
+"""Reads and writes the parts of a tensor that are sent, and packs small ones into one message."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ def shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 class Piece:
     """One member's piece of a cut tensor."""
 
-    def __init__(self, cut: SplitSizes, member: int, device: torch.device) -> None:
-        runs = [(start, stop) for start, stop in cut.runs[member] if start < stop]
-        outer, middle, inner = self._view = cut.view
+    def __init__(self, split_sizes: SplitSizes, member: int, device: torch.device) -> None:
+        runs = [(start, stop) for start, stop in split_sizes.runs[member] if start < stop]
+        outer, middle, inner = self._view = split_sizes.view
         self._offset = runs[0][0] * inner if runs else 0
         length = sum(stop - start for start, stop in runs)
         self._indices = (
@@ -33,22 +33,22 @@ class Piece:
         self._shape = (self.numel,) if self.in_place else (outer, length, inner)
         self._stride = (1,) if self.in_place else (middle * inner, inner, 1)
 
-    def take(self, whole: torch.Tensor) -> torch.Tensor:
+    def take(self, full: torch.Tensor) -> torch.Tensor:
         """The piece of a contiguous tensor. It is a view unless it has several runs."""
         if self._indices is not None:
-            return whole.view(self._view).index_select(1, self._indices)
-        return whole.as_strided(self._shape, self._stride, whole.storage_offset() + self._offset)
+            return full.view(self._view).index_select(1, self._indices)
+        return full.as_strided(self._shape, self._stride, full.storage_offset() + self._offset)
 
-    def put(self, whole: torch.Tensor, values: torch.Tensor) -> None:
+    def put(self, full: torch.Tensor, values: torch.Tensor) -> None:
         if self._indices is not None:
-            whole.view(self._view).index_copy_(1, self._indices, shaped(values, self._shape))
+            full.view(self._view).index_copy_(1, self._indices, shaped(values, self._shape))
         else:
-            self.take(whole).copy_(shaped(values, self._shape))
+            self.take(full).copy_(shaped(values, self._shape))
 
 
 @dataclass(frozen=True)
 class Message:
-    """The parcels that travel as one tensor, by their index, with their element counts."""
+    """The tensors that are packed into one message, by their index, with their element counts."""
 
     tensor_specs: tuple[int, ...]
     numels: tuple[int, ...]

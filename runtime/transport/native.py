@@ -1,6 +1,6 @@
 """Exchanges as the backend's own collectives, which is the way on NCCL.
 
-An exchange is one launch. Each tensor in it is a trip round the ring of its own, so small parcels share one
+An exchange is one launch. Each tensor in it is a trip round the ring of its own, so small tensors share one
 flat buffer. Large ones are read and written where they lie, if their cut allows.
 """
 
@@ -73,7 +73,7 @@ class AllReduce(_Collective):
 
 
 class AllGather(_Collective):
-    """It moves bytes, so its parcels may have any dtypes."""
+    """It moves bytes, so its tensors may have any dtypes."""
 
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
         self._rows = [

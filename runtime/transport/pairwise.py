@@ -28,7 +28,7 @@ class _Pairwise(Transport):
         super().__init__(exchange, group, device)
         # Each rank begins with a different peer, so that none is everyone's first.
         self.peers = [(self.member + step) % self.count for step in range(1, self.count)]
-        # By member, then by parcel.
+        # By member, then by tensor.
         self.sent = self._pieces([tensor_spec.send for tensor_spec in exchange.tensor_specs])
         self.received = self._pieces([tensor_spec.receive for tensor_spec in exchange.tensor_specs])
         self.result_messages = plan_messages(
@@ -61,8 +61,11 @@ class _Pairwise(Transport):
             pending.receive(buffer, peer)
         return buffers
 
-    def _pieces(self, cuts: Sequence[SplitSizes | None]) -> list[list[Piece]]:
-        return [[Piece(cut, member, self.device) for cut in cuts if cut] for member in range(self.count)]
+    def _pieces(self, splits: Sequence[SplitSizes | None]) -> list[list[Piece]]:
+        return [
+            [Piece(split_sizes, member, self.device) for split_sizes in splits if split_sizes]
+            for member in range(self.count)
+        ]
 
 
 class Send(_Pairwise):
@@ -130,10 +133,10 @@ class _Scattering(_Pairwise):
         """Post the sends, and give this rank's own pieces."""
         full_tensors = [operand.contiguous() for operand in operands]
         for peer in self.peers:
-            parts = [piece.take(whole) for piece, whole in zip(self.sent[peer], full_tensors, strict=True)]
+            parts = [piece.take(full) for piece, full in zip(self.sent[peer], full_tensors, strict=True)]
             for message in self._outgoing[peer]:
                 pending.send(message.pack(parts), peer)
-        return [piece.take(whole) for piece, whole in zip(self.sent[self.member], full_tensors, strict=True)]
+        return [piece.take(full) for piece, full in zip(self.sent[self.member], full_tensors, strict=True)]
 
 
 class ReduceScatter(_Scattering):

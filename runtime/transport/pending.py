@@ -39,9 +39,9 @@ class Group:
 class PendingOps:
     """Operations on one group that are under way for one purpose.
 
-    It holds their tensors until they land. On a GPU the current stream has waited for NCCL's by then, so the
-    allocator may reuse a collective's memory at once. Before 2.16, torch marks that of a send or a receive
-    with `record_stream`, so it comes free only when the GPU has got that far.
+    It holds their tensors until they complete. On a GPU the current stream has waited for NCCL's by then, so
+    the allocator may reuse a collective's memory at once. Before 2.16, torch marks that of a send or a
+    receive with `record_stream`, so it comes free only when the GPU has got that far.
     """
 
     __slots__ = ("_activity", "_group", "_operations", "sent_bytes")

@@ -20,54 +20,54 @@ class PaddedRows:
     A tensor whose outermost dim is cut by `torch.chunk` lies like those rows already, up to their end.
     """
 
-    def __init__(self, cut: SplitSizes | None, member: int, device: torch.device) -> None:
-        assert cut is not None
-        self._outer, self._middle, self._inner = cut.view
-        self._count, self._share = len(cut.runs), cut.shard_size
-        self._own = sum(stop - start for start, stop in cut.runs[member])
-        self.width = cut.width
+    def __init__(self, split_sizes: SplitSizes | None, member: int, device: torch.device) -> None:
+        assert split_sizes is not None
+        self._outer, self._middle, self._inner = split_sizes.view
+        self._count, self._shard_size = len(split_sizes.runs), split_sizes.shard_size
+        self._own = sum(stop - start for start, stop in split_sizes.runs[member])
+        self.width = split_sizes.width
         # Unless chunked: the index of the middle dim that each place in the rows has, and the reverse.
         self._sources = self._places = None
-        if self.width and not cut.chunked:
-            bounds = torch.tensor([runs[0] if runs else (0, 0) for runs in cut.runs], device="cpu")
+        if self.width and not split_sizes.chunked:
+            bounds = torch.tensor([runs[0] if runs else (0, 0) for runs in split_sizes.runs], device="cpu")
             starts, stops = bounds.unsqueeze(2).unbind(1)
-            sources = starts + torch.arange(self._share, device="cpu")
+            sources = starts + torch.arange(self._shard_size, device="cpu")
             filled = (sources < stops).view(-1).nonzero().view(-1)
             places = filled.new_zeros(self._middle).index_put((sources.view(-1)[filled],), filled)
             self._sources = sources.view(-1).clamp(max=self._middle - 1).to(device, non_blocking=True)
             self._places = places.to(device, non_blocking=True)
 
-    def of_full(self, whole: torch.Tensor) -> torch.Tensor:
+    def of_full(self, full: torch.Tensor) -> torch.Tensor:
         if not self.width:
-            return whole.new_empty(self._count, 0)
-        whole = whole.reshape(self._outer, self._middle, self._inner)
+            return full.new_empty(self._count, 0)
+        full = full.reshape(self._outer, self._middle, self._inner)
         if self._sources is not None:
-            whole = whole.index_select(1, self._sources)
-        blocks = _padded(whole, self._count * self._share).reshape(self._outer, self._count, -1)
+            full = full.index_select(1, self._sources)
+        blocks = _padded(full, self._count * self._shard_size).reshape(self._outer, self._count, -1)
         return blocks.transpose(0, 1).contiguous().view(self._count, self.width)
 
     def to_full(self, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if not self.width:
             return rows.new_empty(0, dtype=dtype)
-        whole = (
+        full = (
             rows.view(dtype)
             .view(self._count, self._outer, -1)
             .transpose(0, 1)
             .reshape(self._outer, -1, self._inner)
         )
-        chosen = whole[:, : self._middle] if self._places is None else whole.index_select(1, self._places)
+        chosen = full[:, : self._middle] if self._places is None else full.index_select(1, self._places)
         return chosen.contiguous()
 
     def of_piece(self, piece: torch.Tensor) -> torch.Tensor:
         piece = piece.reshape(self._outer, self._own, self._inner)
-        return _padded(piece, self._share).contiguous().view(1, self.width)
+        return _padded(piece, self._shard_size).contiguous().view(1, self.width)
 
     def to_piece(self, row: torch.Tensor) -> torch.Tensor:
-        return row.view(self._outer, self._share, self._inner)[:, : self._own].contiguous()
+        return row.view(self._outer, self._shard_size, self._inner)[:, : self._own].contiguous()
 
 
 class Buffers:
-    """The tensors that travel in an exchange, given rows for each parcel. Small parcels share a flat one."""
+    """The buffers that an exchange sends, given each tensor's rows. Small tensors share a flat buffer."""
 
     def __init__(self, exchange: Exchange, widths: Sequence[int], itemsize: int) -> None:
         self._widths, self._flat = widths, exchange.flattened()
@@ -98,18 +98,22 @@ class RaggedRows:
     Members whose pieces are alike and lie side by side are copied together.
     """
 
-    def __init__(self, cuts: Sequence[SplitSizes | None], count: int, device: torch.device) -> None:
-        self._cuts = [cut for cut in cuts if cut]
-        self.numels = [sum(cut.numel(member) for cut in self._cuts) for member in range(count)]
-        self.in_place = len(self._cuts) == 1 and self._cuts[0].in_order
+    def __init__(self, splits: Sequence[SplitSizes | None], count: int, device: torch.device) -> None:
+        self._splits = [split_sizes for split_sizes in splits if split_sizes]
+        self.numels = [
+            sum(split_sizes.numel(member) for split_sizes in self._splits) for member in range(count)
+        ]
+        self.in_place = len(self._splits) == 1 and self._splits[0].in_order
         self._blocks: list[tuple[int, list[Piece]]] = []
         for _, alike in itertools.groupby(range(0 if self.in_place else count), self._likeness):
             members = list(alike)
-            joined = [SplitSizes(cut.view, (_joined(cut, members),)) for cut in self._cuts]
-            self._blocks.append((len(members), [Piece(cut, 0, device) for cut in joined]))
+            joined = [
+                SplitSizes(split_sizes.view, (_joined(split_sizes, members),)) for split_sizes in self._splits
+            ]
+            self._blocks.append((len(members), [Piece(split_sizes, 0, device) for split_sizes in joined]))
 
     def of(self, full_tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        full_tensors = [whole.contiguous() for whole in full_tensors]
+        full_tensors = [full.contiguous() for full in full_tensors]
         if self.in_place:
             return full_tensors[0]
         buffer = full_tensors[0].new_empty(sum(self.numels))
@@ -125,7 +129,7 @@ class RaggedRows:
                 piece.take(full_tensors[index]).view(place.shape).copy_(place)
 
     def _likeness(self, member: int) -> object:
-        runs = [cut.runs[member] or ((0, 0),) for cut in self._cuts]
+        runs = [split_sizes.runs[member] or ((0, 0),) for split_sizes in self._splits]
         if any(len(own) > 1 for own in runs):
             return member
         return [
@@ -134,21 +138,25 @@ class RaggedRows:
         ]
 
     def _places(self, buffer: torch.Tensor) -> list[tuple[int, Piece, torch.Tensor]]:
-        """For each parcel of each block, its part of `buffer` as (outer, member, the rest)."""
+        """For each tensor of each block, its part of `buffer` as (outer, member, the rest)."""
         sizes = [sum(piece.numel for piece in pieces) for _, pieces in self._blocks]
         found = []
         for (members, pieces), block in zip(self._blocks, buffer.split_with_sizes(sizes), strict=True):
             widths = [piece.numel // members for piece in pieces]
             columns = block.view(members, sum(widths)).split_with_sizes(widths, dim=1)
-            for index, (cut, piece, column) in enumerate(zip(self._cuts, pieces, columns, strict=True)):
+            for index, (split_sizes, piece, column) in enumerate(
+                zip(self._splits, pieces, columns, strict=True)
+            ):
                 if piece.numel:
-                    found.append((index, piece, column.view(members, cut.view[0], -1).transpose(0, 1)))
+                    found.append(
+                        (index, piece, column.view(members, split_sizes.view[0], -1).transpose(0, 1))
+                    )
         return found
 
 
-def _joined(cut: SplitSizes, members: Sequence[int]) -> tuple[tuple[int, int], ...]:
-    first, last = cut.runs[members[0]], cut.runs[members[-1]]
-    return ((first[0][0], last[0][1]),) if len(members) > 1 and cut.numel(members[0]) else first
+def _joined(split_sizes: SplitSizes, members: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    first, last = split_sizes.runs[members[0]], split_sizes.runs[members[-1]]
+    return ((first[0][0], last[0][1]),) if len(members) > 1 and split_sizes.numel(members[0]) else first
 
 
 def _padded(tensor: torch.Tensor, length: int) -> torch.Tensor:

@@ -136,7 +136,9 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
         "or hf:NAME_OR_FOLDER, which is built from its config without its weights",
     )
     group = parser.add_argument_group("hf: models")
-    group.add_argument("--batch", type=_positive, metavar="N", help="rows in the whole batch, over all ranks")
+    group.add_argument(
+        "--batch", type=_positive, metavar="N", help="samples in the global batch, on all ranks"
+    )
     group.add_argument("--seq", type=_positive, metavar="N", help="tokens in a row")
     group.add_argument(
         "--dtype",

@@ -95,7 +95,7 @@ def _from_config(
     name: str, batch: int | None, seq: int | None, dtype: str | None, with_values: bool
 ) -> LoadedModel:
     if batch is None:
-        raise ShardfxError("an hf: model needs --batch, the rows in the whole batch, and for text --seq too.")
+        raise ShardfxError("an hf: model needs --batch, the global batch size, and for text --seq too.")
     limit = _MOST_TOKENS_TO_VERIFY if with_values else _MOST_TOKENS_TO_PLAN
     if (tokens := batch * (seq or _TOKENS_A_SAMPLE)) > limit:
         raise ShardfxError(

@@ -1,4 +1,4 @@
-"""The `Accelerator` of a Trainer whose ranks may share their rows."""
+"""The `Accelerator` of a Trainer in which several ranks may get the same samples."""
 
 from __future__ import annotations
 

@@ -68,7 +68,7 @@ def follow_parameters(optimizer: Optimizer, before: Mapping[str, nn.Parameter], 
 
 @torch.no_grad()
 def shard_state(optimizer: Optimizer) -> None:
-    """Keep only this rank's part of state that is whole, as in a checkpoint from DDP."""
+    """Keep only this rank's shards of state that holds full tensors, as in a checkpoint from DDP."""
     for parameter, state in optimizer.state.items():
         for key, value in state.items() if isinstance(parameter, DTensor) else ():
             if type(value) is torch.Tensor and value.shape == parameter.shape and key != "step":

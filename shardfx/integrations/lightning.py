@@ -75,10 +75,10 @@ class _Network(nn.Module):
 
 
 class ShardfxStrategy(DDPStrategy):
-    """Shards a LightningModule by `spec`, whose patterns go by the LightningModule's names.
+    """Shards a LightningModule by `spec`, whose patterns match the LightningModule's own names.
 
-    A loader's batch is the rows of a data shard, which tensor-parallel peers and the stages of a pipeline
-    share. A checkpoint is a folder, which `ModelCheckpoint` writes while training goes on unless
+    The loader's batch size is per data shard: tensor-parallel ranks and the stages of a pipeline get the same
+    samples. A checkpoint is a folder, which `ModelCheckpoint` writes while training goes on unless
     `background_saves` is False. Other arguments, such as `timeout`, are `DDPStrategy`'s.
     """
 

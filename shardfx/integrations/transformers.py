@@ -41,8 +41,8 @@ SHARDS_FOLDER = "shardfx"
 class Trainer(transformers.Trainer):  # type: ignore[misc]
     """`transformers.Trainer` with one more argument, `spec`.
 
-    `per_device_train_batch_size` is the rows of a data shard, which tensor-parallel peers and the stages of
-    a pipeline share. For a subclass of transformers' Trainer, write `class Mine(Trainer, Theirs)`.
+    `per_device_train_batch_size` is per data shard: tensor-parallel ranks and the stages of a pipeline get
+    the same samples. For a subclass of transformers' Trainer, write `class Mine(Trainer, Theirs)`.
 
     With `background_saves=False`, training waits until a checkpoint is written, and no host memory is kept
     for a copy of the shards.

@@ -50,7 +50,7 @@ def search(
 ) -> list[Plan]:
     """Return plans that fit `hardware`, the fastest first. Each has its complete spec as `plan.spec`.
 
-    Whatever `spec` states is kept. `example` is the global batch. With `per_rank` it is one data shard's,
+    The statements in `spec` are kept. `example` is the global batch. With `per_rank` it is one data shard's,
     and plans are ranked by samples a second. The example and the model may be on the meta device.
     """
     spec = load_spec(spec)

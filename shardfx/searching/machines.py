@@ -33,7 +33,7 @@ _GATHERED_BYTES = {"cpu": 8 << 20, "cuda": 512 << 20}
 
 
 def hardware_at_hand(device: torch.device) -> Hardware:
-    """The named figures of this rank's device, with the memory that it really has."""
+    """Return the built-in figures for this rank's device, with its actual memory size."""
     if device.type == "cpu":
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
@@ -44,9 +44,10 @@ def hardware_at_hand(device: torch.device) -> Hardware:
 
 
 def measure_hardware(device: torch.device | str | None = None) -> Hardware:
-    """Time this job's devices and links, for some seconds. Every rank must call it, and gets the same.
+    """Measure this job's devices and links. Every rank must call it, and all get the same result.
 
-    What the job cannot show, such as the network from one host, keeps the figure for the device's name.
+    It takes some seconds. What cannot be measured, such as the network in a job on one host, keeps the
+    built-in figure for the device.
     """
     world = World(device, timeout=600.0)
     with world.consistency_check("measure_hardware") as check:
@@ -130,8 +131,8 @@ def _link_figures(world: World, mesh: Mesh, axis: str, timer: _Timer) -> dict[st
     group, count = world.over(mesh, (axis,)), mesh.size(axis)
 
     def gathering(numel: int, meanwhile: Work = list) -> float:
-        cut = SplitSizes((1, count, numel), tuple(((at, at + 1),) for at in range(count)))
-        tensor_spec = TensorSpec((count, numel), torch.float32, receive=cut)
+        split_sizes = SplitSizes((1, count, numel), tuple(((at, at + 1),) for at in range(count)))
+        tensor_spec = TensorSpec((count, numel), torch.float32, receive=split_sizes)
         exchange = Exchange(
             Collective("all_gather", (axis,)), world.rank, group.ranks, (tensor_spec,), "measuring"
         )

@@ -33,10 +33,10 @@ _Value = TypeVar("_Value", bound=Hashable)
 def patterns(values: Mapping[str, _Value], names: Collection[str]) -> Iterator[tuple[Pattern, _Value]]:
     """Patterns that match just the names in `values`, out of `names`, each for those with one value.
 
-    A name that no pattern can spell is left out.
+    A name that no pattern can match is left out.
     """
-    spelled = {name: value for name, value in values.items() if not re.search(r"[\s(){},=*#]", name)}
-    texts = dict(_families(spelled, names, max((numberless(name).count("*") for name in names), default=0)))
+    matchable = {name: value for name, value in values.items() if not re.search(r"[\s(){},=*#]", name)}
+    texts = dict(_families(matchable, names, max((numberless(name).count("*") for name in names), default=0)))
     # Siblings share a line, as in `layers.*.attention.{q,k,v}.weight`.
     lines = defaultdict(list)
     for text, value in texts.items():

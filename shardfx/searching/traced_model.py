@@ -110,8 +110,8 @@ class TracedModel:
 
     def _tensor_plan(self, size: int) -> TensorPlan:
         """A weight that the user has split still gets its partners, but no second statement."""
-        whole = {name for name, is_split in self.stated.items() if not is_split}
-        found = plan_tensor(self.graph, size, self.device, self.hardware, whole)
+        replicated = {name for name, is_split in self.stated.items() if not is_split}
+        found = plan_tensor(self.graph, size, self.device, self.hardware, replicated)
         return replace(found, dims={name: dim for name, dim in found.dims.items() if name not in self.stated})
 
 
@@ -120,7 +120,7 @@ def _first_outputs(model: nn.Module) -> Iterator[dict[str, set[Shape]]]:
     """By module, the shapes of the tensor that an `output` statement would be about."""
     found: dict[str, set[Shape]] = {}
 
-    def note(name: str, module: nn.Module, args: object, output: object) -> None:
+    def record(name: str, module: nn.Module, args: object, output: object) -> None:
         flatten(output, "output", leaves := dict[str, object]())
         first = first_tensor(leaves)
         found.setdefault(name, set()).add(() if first is None else tuple(first.shape))
@@ -128,7 +128,7 @@ def _first_outputs(model: nn.Module) -> Iterator[dict[str, set[Shape]]]:
     with contextlib.ExitStack() as hooks:
         for name, module in model.named_modules():
             if name and any(True for _ in module.children()):
-                hooks.enter_context(module.register_forward_hook(functools.partial(note, name)))
+                hooks.enter_context(module.register_forward_hook(functools.partial(record, name)))
         yield found
 
 

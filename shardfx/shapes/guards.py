@@ -36,7 +36,7 @@ class ShapeGuards:
     """Compile for `shapes` and `rows`, and then `close` it. The dims that do not vary keep their lengths."""
 
     def __init__(self, lengths: Lengths, shared_symbols: Mapping[Dim, Dim]) -> None:
-        """The dims in `shared_symbols` vary. Each is always as long as its leader, which names the symbol."""
+        """`shared_symbols` maps each dim that varies to the dim whose symbolic size it shares."""
         self.lengths, self.guards = lengths, SizeConstraints()
         # Dims of 0 and 1 have meanings of their own, as in broadcasting.
         self.shared_symbols = {

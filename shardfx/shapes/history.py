@@ -43,7 +43,7 @@ class History:
         )
 
     def add(self, lengths: Lengths, refused: Mapping[Dim, str] | None = None) -> None:
-        """Note a compile, and why it could not let some dims vary."""
+        """Record a compile, and why it could not let some dims vary."""
         self._varying, self._shared_symbols = self._with(lengths)
         for dim, reason in (refused or {}).items():
             self._refusals.setdefault(dim, {})[lengths[dim]] = reason

@@ -30,7 +30,7 @@ class AgendaItem(NamedTuple):
     kind: Kind
     axes: Axes
     params: tuple[str, ...] = ()  # empty if it cannot be served, because it carries activations
-    dtypes: tuple[str, ...] = ()  # in which each of `params` travels
+    dtypes: tuple[str, ...] = ()  # in which each of `params` is sent
     unreduced: Axes = ()  # over which the gradients are still partial sums afterwards
     details: str = ""  # what else must be equal
 

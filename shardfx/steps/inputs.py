@@ -151,7 +151,7 @@ def require_values(call: Call) -> None:
 
 
 def without_sizes(call: Call) -> Call:
-    """The call with stand-ins for its inputs, which are the same whatever their sizes."""
+    """The call with placeholders for its inputs, which are the same whatever their sizes."""
     return call.with_tensors(
         {name: _placeholder(it.dim(), it.dtype, it.requires_grad) for name, it in call.tensors.items()}
     )

@@ -39,7 +39,7 @@ _LISTED = 5
 
 @dataclass(frozen=True)
 class Report:
-    """What `verify` found. It is true when `ok` is."""
+    """The result of `verify`. `bool(report)` is `report.ok`."""
 
     ok: bool
     text: str
@@ -70,7 +70,7 @@ def verify(
         example: A tuple of positional inputs, or a dict of keyword ones. It is the global batch. With
             `per_rank` it is every data shard's batch, or a list with one batch for each.
         per_rank: Compare with DDP's numbers, which are the mean of eager PyTorch's gradients on the batches.
-        autograd: Compare the model's outputs, and the gradients for a made-up gradient of its first one.
+        autograd: Compare the model's outputs, and backpropagate a made-up gradient from the first output.
     """
     is_list = (
         per_rank
@@ -106,11 +106,11 @@ def verify(
         expected = eager(state)
     except Exception as error:
         raise ShardfxError(f"The example fails in eager PyTorch. {type(error).__name__}: {error}") from error
-    subject, partition = f"mesh {mesh}", shards[0].partition
+    mesh_text, partition = f"mesh {mesh}", shards[0].partition
     try:
         ranks = run_ranks(by_rank, state)
     except (AssertionError, RuntimeError, IndexError, RunError) as error:
-        text = f"FAILED: {subject} does not run, though one process does. {error}\n{_ADVICE}"
+        text = f"FAILED: {mesh_text} does not run, though one process does. {error}\n{_ADVICE}"
         return Report(False, text, Plan(partition))
 
     gaps = {port: _largest_gap(port, expected, ranks, by_rank) for port in _ports(expected, ranks)}
@@ -126,7 +126,7 @@ def verify(
                 noise = _differences(tensor, expected[port]).nan_to_num(posinf=0)
                 allowed[port] = max(allowed[port], _NOISE_FACTOR * _scale(noise))
     reference = "DDP" if per_rank else "one process"
-    return Report(*_verdict(subject, reference, gaps, allowed, expected), Plan(partition))
+    return Report(*_verdict(mesh_text, reference, gaps, allowed, expected), Plan(partition))
 
 
 def _compile(compiler: Compiler, example: Arguments, label: str) -> Shard:
@@ -247,12 +247,12 @@ def _name(port: Port) -> str:
 
 
 def _verdict(
-    subject: str, reference: str, gaps: Mapping[Port, _Gap], allowed: Mapping[Port, float], expected: Values
+    mesh_text: str, reference: str, gaps: Mapping[Port, _Gap], allowed: Mapping[Port, float], expected: Values
 ) -> tuple[bool, str]:
     wrong = [port for port, gap in gaps.items() if gap.size > allowed.get(port, 0)]
     if wrong:
         head, lines = (
-            f"FAILED: {subject} differs from {reference} in {len(wrong)} of {len(gaps)} tensors.",
+            f"FAILED: {mesh_text} differs from {reference} in {len(wrong)} of {len(gaps)} tensors.",
             [],
         )
         for port in wrong:
@@ -266,7 +266,7 @@ def _verdict(
     results = f"the loss ({', '.join(f'{loss:.7g}' for loss in losses)})" if losses else "the outputs"
     closest = max((gap.size / allowed[port] for port, gap in gaps.items() if gap.size), default=0)
     text = (
-        f"OK: {subject} equals {reference} in {results}, gradients ({counts['grad']}) and "
+        f"OK: {mesh_text} equals {reference} in {results}, gradients ({counts['grad']}) and "
         f"buffers ({counts['buffer']}). The largest difference is {closest:.0%} of its tolerance."
     )
     caveat = (

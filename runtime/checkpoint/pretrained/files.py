@@ -69,9 +69,9 @@ class Stored:
 
     def read(self, part: Part) -> Iterator[tuple[Region, torch.Tensor]]:
         for block in blocks(part):
-            yield block, self.rows(block[0])[(slice(None), *block[1:])] if block else self.whole()
+            yield block, self.rows(block[0])[(slice(None), *block[1:])] if block else self.full()
 
-    def whole(self) -> torch.Tensor:
+    def full(self) -> torch.Tensor:
         return self.rows(slice(0, len(self.meta) if self.meta.dim() else 1))
 
 

@@ -47,8 +47,8 @@ class _Converted:
 
     def read(self, part: Part) -> Iterator[tuple[Region, torch.Tensor]]:
         if wanted := list(blocks(part)):
-            whole = self.recipe.run(Stored.whole)[self.name]
-            yield from ((block, whole[block]) for block in wanted)
+            full = self.recipe.run(Stored.full)[self.name]
+            yield from ((block, full[block]) for block in wanted)
 
 
 def as_in_model(

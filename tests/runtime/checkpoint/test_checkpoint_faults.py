@@ -101,7 +101,7 @@ def save_on_a_full_disk(path, victim, in_index):
 @pytest.mark.parametrize(("victim", "in_index"), [(1, False), (0, True)])
 def test_a_full_disk_fails_on_every_rank_and_leaves_the_last_checkpoint(victim, in_index, tmp_path):
     for message, survivor in ranks.run(2, save_on_a_full_disk, tmp_path, victim, in_index):
-        assert "File too large" in message and "still whole" in message and survivor == 1
+        assert "File too large" in message and "not damaged" in message and survivor == 1
 
 
 def bad_saves(folder):

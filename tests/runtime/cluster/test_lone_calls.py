@@ -23,13 +23,15 @@ def alone_before_a_barrier():
 def test_a_rank_whose_peers_wait_in_a_barrier_raises_and_shows_the_right_form():
     error = ranks.launch(2, alone_before_a_barrier, frozen=[1], timeout=90)[0].error
     assert type(error) is shardfx.RunError
-    for part in ("whole of 0.weight", "Rank 1 is not coming", "barrier", "unsharded(rank=0)"):
+    for part in ("sharded tensor 0.weight", "Rank 1 is not coming", "barrier", "unsharded(rank=0)"):
         assert part in str(error)
 
 
 def alone_before_a_step():
     model, sharded = compiled(FSDP)
-    with pytest.raises(shardfx.RunError, match=r"(?s)whole of 0\.weight on rank 0.*unsharded\(rank=0\)"):
+    with pytest.raises(
+        shardfx.RunError, match=r"(?s)sharded tensor 0\.weight on rank 0.*unsharded\(rank=0\)"
+    ):
         if dist.get_rank() == 0:
             model[0].weight.norm()
         sharded.forward_backward(X, Y)
