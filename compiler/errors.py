@@ -22,13 +22,13 @@ class SpecError(ShardfxError):
 
 
 class CompileError(ShardfxError):
-    """A model that cannot be compiled to give one process's numbers."""
+    """The model cannot be compiled so that it gives the results of a single process."""
 
     mixes_samples = False  # whether it is refused only because it cannot run in microbatches
 
 
 class RunError(ShardfxError):
-    """Ranks that disagree, or that stopped answering."""
+    """A call failed at run time, for example because ranks disagree or one stopped answering."""
 
 
 class ShardfxWarning(UserWarning):

@@ -1,6 +1,6 @@
 """The list of passes, and the loop that runs, times, verifies and dumps them.
 
-The first passes work on one graph of whole tensors, and are the same on every rank. `unroll` makes the graph
+The first passes work on one graph of full tensors, and are the same on every rank. `unroll` makes the graph
 of one rank of the pipeline, and `localize` that of a single rank. Nothing here needs a process group, and
 only `localize` looks at a rank's neighbours, so the cost hardly grows with the mesh.
 """
@@ -82,43 +82,45 @@ class Pass:
     needs_device: bool = False
 
 
-def _precision(graph: fx.Graph, it: Context) -> None:
-    request = it.request
+def _precision(graph: fx.Graph, context: Context) -> None:
+    request = context.request
     dtypes = {name: stored.dtype for name, stored in request.storage.items()}
     for trace in {id(trace): trace for trace in request.pieces or [request.trace]}.values():
         cast_parameters(trace.graph, trace.outputs, dtypes)
 
 
-def _join(graph: fx.Graph, it: Context) -> fx.Graph | None:
-    pieces, batch = it.request.pieces, it.request.batch
+def _join(graph: fx.Graph, context: Context) -> fx.Graph | None:
+    pieces, batch = context.request.pieces, context.request.batch
     return join_microbatches(pieces, batch.pieces, batch.batched) if pieces else None
 
 
-def _bind_sizes(graph: fx.Graph, it: Context) -> None:
-    if it.request.sizes:
-        bind_sizes(graph, it.request.sizes)
+def _bind_sizes(graph: fx.Graph, context: Context) -> None:
+    if context.request.sizes:
+        bind_sizes(graph, context.request.sizes)
 
 
-def _prune(graph: fx.Graph, it: Context) -> None:
-    request, ports = it.request, it.request.trace.outputs
+def _prune(graph: fx.Graph, context: Context) -> None:
+    request, ports = context.request, context.request.trace.outputs
     add_emits(graph, prune(graph, ports, request.used, request.device) if request.used else ports)
 
 
-def _simplify(graph: fx.Graph, it: Context) -> None:
-    request = it.request
+def _simplify(graph: fx.Graph, context: Context) -> None:
+    request = context.request
     # First, while every tensor still has the strides that it was traced with.
     expand(graph, [node for node in body(graph) if node.target in STRIDED_OPS], request.device)
     simplify(graph, request.device)
     decompose_unruled(graph, request.device)
 
 
-def _results(graph: fx.Graph, it: Context) -> None:
-    if it.request.like_ddp:
-        it.result_grads = split_results(graph, it.request.mesh_with_microbatches, it.request.batch)
+def _results(graph: fx.Graph, context: Context) -> None:
+    if context.request.like_ddp:
+        context.result_grads = split_results(
+            graph, context.request.mesh_with_microbatches, context.request.batch
+        )
 
 
-def _long_context(graph: fx.Graph, it: Context) -> None:
-    request = it.request
+def _long_context(graph: fx.Graph, context: Context) -> None:
+    request = context.request
     axes = {axis for dims in request.batch.dims.values() for axes in dims for axis in axes}
     tile_head(graph, request.mesh.size(*axes) * request.batch.microbatches, request.device)
     # Elsewhere this waits for `localize`, since ranks can split repeated heads in more ways than shared ones.
@@ -126,24 +128,24 @@ def _long_context(graph: fx.Graph, it: Context) -> None:
         share_kv_heads(graph)
 
 
-def _recompute(graph: fx.Graph, it: Context) -> None:
-    recompute_modules(graph, it.request.recomputed)
-    if it.request.regathers:
+def _recompute(graph: fx.Graph, context: Context) -> None:
+    recompute_modules(graph, context.request.recomputed)
+    if context.request.regathers:
         recompute_weight_views(graph)
 
 
-def _stages(graph: fx.Graph, it: Context) -> None:
-    if it.request.stages:
-        assign_stages(graph, it.request.stages)
+def _stages(graph: fx.Graph, context: Context) -> None:
+    if context.request.stages:
+        assign_stages(graph, context.request.stages)
 
 
-def _annotate(graph: fx.Graph, it: Context) -> None:
-    request = it.request
+def _annotate(graph: fx.Graph, context: Context) -> None:
+    request = context.request
     annotate(graph, request.mesh_with_microbatches, request.storage, request.trace.constraints, request.batch)
 
 
-def _propagate(graph: fx.Graph, it: Context) -> None:
-    request, mesh, batch = it.request, it.request.mesh_with_microbatches, it.request.batch
+def _propagate(graph: fx.Graph, context: Context) -> None:
+    request, mesh, batch = context.request, context.request.mesh_with_microbatches, context.request.batch
     dispatch_policy = TokenDispatchPolicy.on(
         request.hardware, request.spec.experts, request.replayed, batch.manual_axes
     )
@@ -151,23 +153,23 @@ def _propagate(graph: fx.Graph, it: Context) -> None:
 
     def run(experts: Collection[str]) -> Propagated:
         starts = functools.partial(
-            start_layouts, graph, mesh, request.storage, batch, it.result_grads, experts
+            start_layouts, graph, mesh, request.storage, batch, context.result_grads, experts
         )
         return propagate(graph, mesh, starts, request.device, request.hardware, method, dispatch_policy)
 
     experts = split_experts(graph, request.storage, batch.manual_axes)
-    it.propagated = run(experts)
+    context.propagated = run(experts)
     if experts and not only_experts_are_split(graph, batch.manual_axes):
-        it.propagated = replace(run(()), gathered_experts=tuple(experts))
+        context.propagated = replace(run(()), gathered_experts=tuple(experts))
 
 
-def _per_rank(graph: fx.Graph, it: Context) -> None:
-    if it.request.batch.manual_axes:
-        connect_data_shards(graph, it.request.mesh_with_microbatches, it.request.batch.manual_axes)
+def _per_rank(graph: fx.Graph, context: Context) -> None:
+    if context.request.batch.manual_axes:
+        connect_data_shards(graph, context.request.mesh_with_microbatches, context.request.batch.manual_axes)
 
 
-def _lower(graph: fx.Graph, it: Context) -> None:
-    request, spec = it.request, it.request.spec
+def _lower(graph: fx.Graph, context: Context) -> None:
+    request, spec = context.request, context.request.spec
     reduce_dtype = DTYPES[spec.precision.reduce] if spec.precision and spec.precision.reduce else None
     lower(
         graph,
@@ -177,61 +179,79 @@ def _lower(graph: fx.Graph, it: Context) -> None:
     )
 
 
-def _unroll(graph: fx.Graph, it: Context) -> fx.Graph:
-    assert it.pipeline_plan
+def _unroll(graph: fx.Graph, context: Context) -> fx.Graph:
+    assert context.pipeline_plan
     return follow_schedule(
-        it.pipeline_plan, it.request.pipeline_rank(it.rank), it.request.pipeline_axis or ""
+        context.pipeline_plan,
+        context.request.pipeline_rank(context.rank),
+        context.request.pipeline_axis or "",
     )
 
 
-def _bucket(graph: fx.Graph, it: Context) -> None:
-    bucket(graph, it.request.spec.bucket, on_gpu=it.request.device.type == "cuda")
+def _bucket(graph: fx.Graph, context: Context) -> None:
+    bucket(graph, context.request.spec.bucket, on_gpu=context.request.device.type == "cuda")
 
 
-def _send_routes(graph: fx.Graph, it: Context) -> None:
-    send_routes(graph, it.request.mesh_with_microbatches, it.request.batch.manual_axes)
+def _send_routes(graph: fx.Graph, context: Context) -> None:
+    send_routes(graph, context.request.mesh_with_microbatches, context.request.batch.manual_axes)
 
 
-def _sync_replicas(graph: fx.Graph, it: Context) -> None:
-    request, mesh = it.request, it.request.mesh
+def _sync_replicas(graph: fx.Graph, context: Context) -> None:
+    request, mesh = context.request, context.request.mesh
     apart = (request.pipeline_axis, *request.batch.manual_axes)
     axes = tuple(axis for axis in mesh.axes if mesh.size(axis) > 1 and axis not in apart)
     sync_replicas(graph, axes, gradients=not request.rounds_alike)
 
 
-def _localize(graph: fx.Graph, it: Context) -> fx.Graph:
-    it.same_ops = not skips_ops(graph)
-    return localize(graph, it.request.mesh_with_microbatches, it.rank, it.request.device)
+def _localize(graph: fx.Graph, context: Context) -> fx.Graph:
+    context.same_ops = not skips_ops(graph)
+    return localize(graph, context.request.mesh_with_microbatches, context.rank, context.request.device)
 
 
-def _on_host(graph: fx.Graph, it: Context) -> None:
-    if it.backend and it.request.device.type != "cpu":
-        compute_on_host(graph, it.backend.replayed)
+def _on_host(graph: fx.Graph, context: Context) -> None:
+    if context.backend and context.request.device.type != "cpu":
+        compute_on_host(graph, context.backend.replayed)
 
 
-def _fold(graph: fx.Graph, it: Context) -> None:
-    it.constants = fold(graph, it.request.device)
+def _fold(graph: fx.Graph, context: Context) -> None:
+    context.constants = fold(graph, context.request.device)
 
 
-def _recompute_pointwise(graph: fx.Graph, it: Context) -> None:
-    if it.backend and it.backend.fused and it.same_ops:
+def _recompute_pointwise(graph: fx.Graph, context: Context) -> None:
+    if context.backend and context.backend.fused and context.same_ops:
         recompute_pointwise(graph)
 
 
-def _fuse(graph: fx.Graph, it: Context) -> fx.Graph | None:
-    return fuse(graph, it.request.device, DECOMPOSITIONS) if it.backend and it.backend.fused else None
+def _fuse(graph: fx.Graph, context: Context) -> fx.Graph | None:
+    return (
+        fuse(graph, context.request.device, DECOMPOSITIONS)
+        if context.backend and context.backend.fused
+        else None
+    )
 
 
 PASSES = (
     Pass("precision", "trace", Dialect.CAPTURED, _precision),
     Pass("join", "trace", Dialect.CAPTURED, _join),
-    Pass("lift", "model", Dialect.CAPTURED, lambda graph, it: lift_numbers(graph, it.request.lifted)),
+    Pass(
+        "lift", "model", Dialect.CAPTURED, lambda graph, context: lift_numbers(graph, context.request.lifted)
+    ),
     Pass("bind_sizes", "model", Dialect.CAPTURED, _bind_sizes),
     Pass("prune", "model", Dialect.CAPTURED, _prune),
     Pass("simplify", "model", Dialect.CANONICAL, _simplify),
-    Pass("masks", "model", Dialect.CANONICAL, lambda graph, it: structure_masks(graph, it.request.device)),
-    Pass("route", "model", Dialect.CANONICAL, lambda graph, it: route_experts(graph, it.request.device)),
-    Pass("layers", "model", Dialect.CANONICAL, lambda graph, it: find_layers(graph)),
+    Pass(
+        "masks",
+        "model",
+        Dialect.CANONICAL,
+        lambda graph, context: structure_masks(graph, context.request.device),
+    ),
+    Pass(
+        "route",
+        "model",
+        Dialect.CANONICAL,
+        lambda graph, context: route_experts(graph, context.request.device),
+    ),
+    Pass("layers", "model", Dialect.CANONICAL, lambda graph, context: find_layers(graph)),
     Pass("results", "mesh", Dialect.CANONICAL, _results),
     Pass("long_context", "mesh", Dialect.CANONICAL, _long_context),
     Pass("recompute", "mesh", Dialect.CANONICAL, _recompute),
@@ -239,33 +259,46 @@ PASSES = (
     Pass("annotate", "mesh", Dialect.STAGED, _annotate),
     Pass("propagate", "mesh", Dialect.ASSIGNED, _propagate),
     Pass(
-        "reshard", "mesh", Dialect.RESHARDED, lambda graph, it: insert_reshards(graph, it.request.regathers)
+        "reshard",
+        "mesh",
+        Dialect.RESHARDED,
+        lambda graph, context: insert_reshards(graph, context.request.regathers),
     ),
     Pass("per_rank", "mesh", Dialect.RESHARDED, _per_rank),
     Pass("lower", "mesh", Dialect.LOWERED, _lower),
     Pass("send_routes", "mesh", Dialect.LOWERED, _send_routes),
     Pass("sync_replicas", "mesh", Dialect.LOWERED, _sync_replicas),
-    Pass("totals", "mesh", Dialect.LOWERED, lambda graph, it: hand_over_totals(graph, it.request.schedule())),
-    Pass("rings", "mesh", Dialect.LOWERED, lambda graph, it: unroll_rings(graph)),
+    Pass(
+        "totals",
+        "mesh",
+        Dialect.LOWERED,
+        lambda graph, context: hand_over_totals(graph, context.request.schedule()),
+    ),
+    Pass("rings", "mesh", Dialect.LOWERED, lambda graph, context: unroll_rings(graph)),
     Pass("unroll", "stage", Dialect.SCHEDULED, _unroll),
-    Pass("reuse", "stage", Dialect.SCHEDULED, lambda graph, it: reuse_gathers(graph)),
-    Pass("overlap", "stage", Dialect.SCHEDULED, lambda graph, it: overlap(graph)),
+    Pass("reuse", "stage", Dialect.SCHEDULED, lambda graph, context: reuse_gathers(graph)),
+    Pass("overlap", "stage", Dialect.SCHEDULED, lambda graph, context: overlap(graph)),
     Pass("bucket", "stage", Dialect.ASYNC, _bucket),
-    Pass("prefetch", "stage", Dialect.ASYNC, lambda graph, it: prefetch(graph, it.request.spec.prefetch)),
+    Pass(
+        "prefetch",
+        "stage",
+        Dialect.ASYNC,
+        lambda graph, context: prefetch(graph, context.request.spec.prefetch),
+    ),
     Pass("localize", "rank", Dialect.LOCAL, _localize),
-    Pass("share_kv_heads", "rank", Dialect.LOCAL, lambda graph, it: share_kv_heads(graph)),
-    Pass("tidy", "rank", Dialect.LOCAL, lambda graph, it: peephole(graph, it.same_ops)),
+    Pass("share_kv_heads", "rank", Dialect.LOCAL, lambda graph, context: share_kv_heads(graph)),
+    Pass("tidy", "rank", Dialect.LOCAL, lambda graph, context: peephole(graph, context.same_ops)),
     Pass(
         "flatten",
         "rank",
         Dialect.LOCAL,
-        lambda graph, it: flatten_buckets(graph, it.request.device, it.same_ops),
+        lambda graph, context: flatten_buckets(graph, context.request.device, context.same_ops),
     ),
     Pass("on_host", "rank", Dialect.LOCAL, _on_host, needs_device=True),
     Pass("fold", "rank", Dialect.LOCAL, _fold, needs_device=True),
     Pass("recompute_pointwise", "rank", Dialect.LOCAL, _recompute_pointwise, needs_device=True),
-    Pass("group", "rank", Dialect.LOCAL, lambda graph, it: group_repeats(graph)),
-    Pass("reuse_memory", "rank", Dialect.OWNED, lambda graph, it: reuse_memory(graph, it.same_ops)),
+    Pass("group", "rank", Dialect.LOCAL, lambda graph, context: group_repeats(graph)),
+    Pass("reuse_memory", "rank", Dialect.OWNED, lambda graph, context: reuse_memory(graph, context.same_ops)),
     Pass("fuse", "rank", Dialect.OWNED, _fuse, needs_device=True),
 )
 # What a dump has, and what a plan can draw.

@@ -1,4 +1,4 @@
-"""Capture: from an unmodified model and one call of it to one functional graph on whole tensors."""
+"""Capture: from an unmodified model and one call of it to one functional graph on full tensors."""
 
 from shardfx.compiler.capture.call import Call, bind
 from shardfx.compiler.capture.constraints import constrain

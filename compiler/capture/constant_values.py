@@ -127,7 +127,7 @@ class ConstantValues:
                 self._values[node] = plain(self._values[node]).to("cpu", copy=True)
         self._waiting.clear()
 
-    def note_read(self, tensors: Iterable[Tensor]) -> None:
+    def record_read(self, tensors: Iterable[Tensor]) -> None:
         self.sources = (self.sources or {}) | {id(tensor): tensor for tensor in tensors}
 
     def _behind(
@@ -182,7 +182,7 @@ class ConstantValues:
         if self._are_fixed(operands):
             self._catch_up()
             nodes, unwritten = self._behind(operands, node_of)
-            self.note_read(it for node, it in self._constants.items() if not unwritten or node in nodes)
+            self.record_read(it for node, it in self._constants.items() if not unwritten or node in nodes)
             if self._symbols:
                 self._guard(self._symbols, op, operands, node_of, (args, kwargs))
             args, kwargs = fx.node.map_aggregate(

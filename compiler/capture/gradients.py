@@ -1,4 +1,4 @@
-"""The `.grad` of a trace's stand-ins: what backward adds to it, and what the user's code reads there."""
+"""The `.grad` of a trace's fake tensors: what backward adds to it, and what the user's code reads there."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Gradients:
     """Takes what `backward` would add to each `.grad`. Reentrant checkpointing refuses `autograd.grad`."""
 
     def __init__(self, leaves: Mapping[Port, Tensor], originals: Mapping[Port, Tensor]) -> None:
-        """`leaves` has each stand-in under the port of its gradient, and `originals` has the real ones."""
+        """`leaves` has each fake tensor under the port of its gradient, and `originals` has the real ones."""
         self._leaves, self._originals = leaves, originals
         self._ports = {id(fake): port for port, fake in leaves.items() if port.kind == "grad"}
         self._sums: dict[Port, Tensor] = {}

@@ -62,7 +62,7 @@ class _WidenedNorms(TorchFunctionMode):
 def as_cuda_autocasts(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call `function` in the dtypes of CUDA's autocast, where those of the CPU's would differ.
 
-    Autograd cannot run on stand-ins for CUDA tensors without a GPU, so a plan for one traces on the CPU's.
+    Autograd cannot run on fake CUDA tensors without a GPU, so a plan for one traces on fake CPU tensors.
     """
     x, name = args[0] if args else None, function.__name__.strip("_")
     narrow = (torch.bfloat16, torch.float16)

@@ -248,8 +248,8 @@ class Recorder(TorchDispatchMode):
             return
         for index, part in enumerate(result or ()):
             if isinstance(part, Tensor):
-                facts = info(node).but(type=TensorType.of(part))
-                self.track(part, call(self.graph, operator.getitem, (node, index), facts))
+                node_info = info(node).but(type=TensorType.of(part))
+                self.track(part, call(self.graph, operator.getitem, (node, index), node_info))
 
     def _follow_writes(
         self, node: fx.Node, operands: Sequence[Tensor], results: Sequence[Tensor], written: Sequence[Tensor]

@@ -1,4 +1,4 @@
-"""Run one call of a model on stand-ins for its tensors."""
+"""Run one call of a model with fake tensors in place of its own."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ class RunResult:
 
 
 class ModelRun:
-    """Traces calls of a model into one recorder. It leaves stand-ins in the model, for `Snapshot` to undo."""
+    """Traces calls of a model into one recorder. It leaves fake tensors in it, for `Snapshot` to undo."""
 
     def __init__(
         self,
@@ -171,7 +171,7 @@ class ModelRun:
                 )
 
     def swap_in(self) -> None:
-        """Give the model new stand-ins, as for a new call."""
+        """Give the model new fake tensors, as for a new call."""
         recorder, previous = self.recorder, self.fakes_by_port
         self.fakes_by_port = {}
         inputs = {Port("input", name): tensor for name, tensor in sorted(self.call.tensors.items())}
@@ -234,7 +234,7 @@ class ModelRun:
         """These methods read a real tensor's memory without an op."""
         if isinstance(tensor, FakeTensor):
             return method(tensor, *args, **kwargs)
-        self.recorder.known.note_read([tensor])
+        self.recorder.known.record_read([tensor])
         with real_tensors():
             return method(tensor, *args, **kwargs)
 

@@ -23,7 +23,7 @@ _OTHER_PATH = (
 
 
 class SamePath(TorchFunctionMode):
-    """Notes the calls that make tensors when it is first entered, and demands the same the second time."""
+    """Records the calls that make tensors when it is first entered, and demands the same the second time."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Give a stand-in the attributes and the class of its tensor, or refuse a class that it cannot have."""
+"""Give a fake tensor the attributes and class of the real one, or refuse a class that it cannot have."""
 
 from __future__ import annotations
 

@@ -28,10 +28,10 @@ class Hardware:
     ranks_per_host: int = field(default=8, metadata={"help": "consecutive ranks that share a host"})
     launch_us: float = field(default=0.0, metadata={"help": "microseconds that any kernel adds"})
     contention: float = field(
-        default=0.0, metadata={"help": "share of a collective's time that compute loses"}
+        default=0.0, metadata={"help": "fraction of a collective's time that compute loses"}
     )
-    slack: float = field(default=0.0, metadata={"help": "share of memory that tensors cannot use"})
-    attention: float = field(default=1.0, metadata={"help": "attention's rate, as a share of matmuls'"})
+    slack: float = field(default=0.0, metadata={"help": "fraction of memory that tensors cannot use"})
+    attention: float = field(default=1.0, metadata={"help": "attention's rate, relative to matmuls'"})
     fusion: float = field(default=0.0, metadata={"help": "1 for fused kernels, as Inductor's; 0 for eager"})
     packing: float = field(
         default=0.0, metadata={"help": "a CPU's copying of what it multiplies or sends, in passes"}
@@ -59,7 +59,7 @@ class Hardware:
 
     @staticmethod
     def of(given: Hardware | str | None) -> Hardware:
-        """What a `hardware` argument stands for."""
+        """Convert a `hardware` argument to a `Hardware`."""
         return Hardware.named(given) if isinstance(given, str) else given or Hardware()
 
     @staticmethod
@@ -76,7 +76,7 @@ class Hardware:
 
     @staticmethod
     def read(path: str | os.PathLike[str]) -> Hardware:
-        """From a JSON object of figures, as `shardfx measure` writes it."""
+        """Read a JSON object of figures, as `shardfx measure` writes it."""
         try:
             with Path(path).open("rb") as file:
                 text = file.read(_LARGEST_FILE_BYTES + 1)

@@ -55,11 +55,11 @@ def flops(node: fx.Node) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _count(op: Any, arguments: Any, result: Any) -> int:
-    def stand_in(value: Any) -> Any:
+    def placeholder(value: Any) -> Any:
         is_tensor = isinstance(value, TensorType)
         return torch.empty(value.shape, dtype=value.dtype, device="meta") if is_tensor else value
 
-    (args, kwargs), out = fx.node.map_aggregate((arguments, result), stand_in)
+    (args, kwargs), out = fx.node.map_aggregate((arguments, result), placeholder)
     return int((flop_registry.get(op) or _FORMULAS[op])(*args, **dict(kwargs), out_val=out))
 
 
@@ -123,7 +123,7 @@ def compute_seconds(node: fx.Node, hardware: Hardware) -> float:
         narrow = tensor_type(operands(node)[1]).dtype.itemsize < 4
         arithmetic = count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12)
         if node.target in (ATTENTION, ATTENTION_BACKWARD):
-            arithmetic *= _unmasked_share(node) / hardware.attention
+            arithmetic *= _unmasked_fraction(node) / hardware.attention
     traffic = moved_bytes / (hardware.memory_gb_per_s * 1e9)
     return (
         launches * hardware.launch_us * 1e-6
@@ -162,7 +162,7 @@ def _fused_read(value: fx.Node, reader: fx.Node) -> float:
     return min(_result_bytes(value), _result_bytes(source)) / max(sharing, 1)
 
 
-def _unmasked_share(node: fx.Node) -> float:
+def _unmasked_fraction(node: fx.Node) -> float:
     """Attention's kernels skip the keys that are behind a window or ahead of a causal query."""
     queries, keys = (hint(shape(argument(node, name))[2]) for name in ("query", "key"))
     behind, ahead = (

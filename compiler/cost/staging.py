@@ -12,7 +12,7 @@ from shardfx.compiler.ir.collectives import PACK_BELOW_BYTES, Exchange, TensorSp
 @dataclass(frozen=True)
 class Staging:
     nbytes: int  # from the start until the wait has made the results
-    copied: Container[int] = ()  # the parcels whose operands are not needed after the start
+    copied: Container[int] = ()  # the indices of the operands that are not needed after the start
     late: Container[int] = ()  # those whose results are made only at the wait
     packing_bytes: int = 0  # during the start
     unpacking_bytes: int = 0  # during the wait

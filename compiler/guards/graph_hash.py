@@ -174,9 +174,9 @@ def lift_numbers(graph: fx.Graph, moving: Collection[Site]) -> None:
     for node, indices in _moving(graph, moving):
         dtype, inputs = _working_dtype(node, _numbers(node)), {}
         for name, index in indices.items():
-            facts = Info(TensorType((), dtype), Origin(), Port("constant", f"number {index}"))
+            node_info = Info(TensorType((), dtype), Origin(), Port("constant", f"number {index}"))
             with graph.inserting_before(next(iter(graph.nodes))):
-                inputs[name] = set_info(graph.placeholder(f"number_{index}"), facts)
+                inputs[name] = set_info(graph.placeholder(f"number_{index}"), node_info)
         with graph.inserting_before(node):
             node.replace_all_uses_with(_with_tensors(node, inputs, dtype))
     if moving:

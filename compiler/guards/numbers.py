@@ -142,11 +142,11 @@ def _can_copy(owner: object) -> bool:
 
 
 class Substitution:
-    """Puts stand-ins, such as `Number`s, where a step reads them, and writes to no global for that.
+    """Puts substitutes, such as `Number`s, where a step reads them, and writes to no global for that.
 
     A module's attribute is set for the time of the trace. Of whatever else leads from there or from the loss
     to a value, the step gets a copy: of a function, with globals and cells of its own. A class cannot be
-    copied, so a value that is reached through one is not lent.
+    copied, so a value that is reached through one is not substituted.
     """
 
     def __init__(self, state: State, paths: Iterable[str], substitute: Callable[[str], Any]) -> None:
@@ -177,7 +177,7 @@ class Substitution:
 
     @contextlib.contextmanager
     def substituted(self) -> Iterator[Any]:
-        """Gives the loss to trace. The inputs of the state hold their stand-ins meanwhile."""
+        """Yield the loss to trace. Meanwhile the state's inputs hold their substitutes."""
         places = {path: self._state.walk.places[path] for path in self._affected}
         own = {path: place for path, place in places.items() if _is_changed_in_place(place)}
         try:

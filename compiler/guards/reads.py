@@ -1,6 +1,6 @@
 """Guard what a trace reads from the values that are too large for the walk to open.
 
-Small ones are watched whole. For the rest, one more trace runs with a recording stand-in in their place, and
+Small ones are watched in full. For the rest, one more trace runs with a recording proxy in their place, and
 only the items that it asked for are watched. So a data set that the loss can reach but never reads is free.
 """
 
@@ -25,7 +25,7 @@ from shardfx.compiler.state.python_state import State, prefixes
 # Above the second, tracing again is about as quick as comparing.
 _CHEAP, _TRACE_INSTEAD = 10_000, 5_000_000
 _ITEMS_A_WATCH = 100  # what a watch costs, apart from its items
-_ATTEMPTS = 4  # traces with stand-ins, after which all that are left count as read
+_ATTEMPTS = 4  # traces with proxies, after which all that are left count as read
 _LIBRARY_ITEMS = 512  # larger globals of installed code are registries and caches
 
 # Traces with this loss, and tells if the result equals that of the trace which is being guarded.
@@ -37,7 +37,7 @@ class _Log:
     """What a trace did with one value."""
 
     items: list[Callable[[], Any]] = field(default_factory=list)  # each repeats one read of an item
-    whole: bool = False  # it used the value in any other way
+    full: bool = False  # it used the value in any other way
 
 
 class _Recorder(Substitute):
@@ -58,12 +58,12 @@ class _Recorder(Substitute):
             return functools.partial(self._item, dict.get)
         if name in getattr(self._value, "__dict__", ()):
             return self._item(getattr, name)
-        self._log.whole = True
+        self._log.full = True
         return getattr(self._value, name)
 
     def _item(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        read, was_full = functools.partial(function, self._value, *arguments), self._log.whole
-        self._log.whole = True  # which stays if the read raises
+        read, was_full = functools.partial(function, self._value, *arguments), self._log.full
+        self._log.full = True  # which stays if the read raises
         item = read()
         # A class's own methods may read anything, and a slice of a list is a new list each time.
         is_plain = (
@@ -75,7 +75,7 @@ class _Recorder(Substitute):
             and is_same(read(), item)
         ):
             self._log.items.append(read)
-            self._log.whole = was_full
+            self._log.full = was_full
         return item
 
     def __getitem__(self, key: Any) -> Any:
@@ -87,32 +87,32 @@ class _Recorder(Substitute):
     def __len__(self) -> Any:
         return self._item(len)
 
-    def _whole(self) -> Any:
-        self._log.whole = True
+    def _read_in_full(self) -> Any:
+        self._log.full = True
         return self._value
 
     # Without these, Python would answer by itself, or read item by item. Any other use raises.
     def __iter__(self) -> Any:
-        return iter(self._whole())
+        return iter(self._read_in_full())
 
     def __bool__(self) -> bool:
-        return bool(self._whole())
+        return bool(self._read_in_full())
 
     def __eq__(self, other: object) -> Any:
-        return self._whole() == other
+        return self._read_in_full() == other
 
     def __ne__(self, other: object) -> Any:
-        return self._whole() != other
+        return self._read_in_full() != other
 
     def __hash__(self) -> int:
-        return hash(self._whole())
+        return hash(self._read_in_full())
 
     def __repr__(self) -> str:
-        return repr(self._whole())
+        return repr(self._read_in_full())
 
 
 def _record(state: State, paths: Iterable[str], same_trace: SameTrace, by_item: bool) -> dict[str, _Log]:
-    """Return what the trace does with the values at `paths`, for those that a stand-in can replace."""
+    """Return what the trace does with the values at `paths`, for those that a proxy can replace."""
     logs: dict[str, _Log] = {}
 
     def substitute(path: str) -> _Recorder:
@@ -127,18 +127,18 @@ def _record(state: State, paths: Iterable[str], same_trace: SameTrace, by_item: 
         if not (substituted := list((substitution := Substitution(state, paths, substitute)).substitutes)):
             break
         is_faithful = False
-        # Code that takes no stand-in may raise anything, though it works with the real values.
+        # Code that takes no proxy may raise anything, though it works with the real values.
         with contextlib.suppress(Exception), substitution.substituted() as loss:
             is_faithful = same_trace(loss)
-        used = [path for path in substituted if logs[path].whole or (logs[path].items and not by_item)]
+        used = [path for path in substituted if logs[path].full or (logs[path].items and not by_item)]
         # Without `by_item` one value may lie inside another, whose use hides what happens to it.
         if is_faithful and (by_item or not used):
             break
-        # C code refuses a stand-in without touching it. Then the values that the code names are suspect.
+        # C code refuses a proxy without touching it. Then the values that the code names are suspect.
         suspects = used or [path for path in substituted if state.unnamed_root(path) is None]
         for path in suspects if suspects and attempts_left else substituted:
-            logs[path].whole = True
-        paths = [path for path in substituted if not logs[path].whole]
+            logs[path].full = True
+        paths = [path for path in substituted if not logs[path].full]
     return logs
 
 
@@ -150,7 +150,7 @@ def _logs_of(state: State, logs: Mapping[str, _Log], paths: Collection[str]) -> 
             continue
         if path in logs:
             merged.items += logs[path].items
-            merged.whole |= logs[path].whole
+            merged.full |= logs[path].full
         else:
             del by_value[id(value)]
     scalars = {path: logs[path] for path in paths if path in logs and is_scalar(state.values[path])}
@@ -163,7 +163,7 @@ def never_read(state: State, paths: Collection[str], same_trace: SameTrace) -> s
     """Return those of `paths` that the trace was not seen to use."""
     present = [path for path in paths if path in state.walk.places]
     logs = _logs_of(state, _record(state, present, same_trace, by_item=False), present)
-    return {path for path in paths if path not in logs or not (logs[path].whole or logs[path].items)}
+    return {path for path in paths if path not in logs or not (logs[path].full or logs[path].items)}
 
 
 def watch_unopened(
@@ -175,7 +175,7 @@ def watch_unopened(
         if any(map(ignored.__contains__, prefixes(path))):
             continue
         try:
-            small[path] = _whole(state.values[path], _LIBRARY_ITEMS if is_library_global else _CHEAP)
+            small[path] = _snapshot(state.values[path], _LIBRARY_ITEMS if is_library_global else _CHEAP)
         except TooLarge:
             large += [path] * (not is_library_global)
     own = [path for path in small if not state.walk.unopened[path]]
@@ -185,12 +185,12 @@ def watch_unopened(
     watches = []
     try:
         for path in (*small, *large):
-            if (log := logs.get(path)) and not log.whole:
+            if (log := logs.get(path)) and not log.full:
                 watches += [(path, DeepSnapshot(read, _TRACE_INSTEAD)) for read in log.items]
             elif path in small:
                 watches.append((path, small[path]))
             elif log or not _is_behind_unnamed_attribute(state, path):
-                watches.append((path, _whole(state.values[path], _TRACE_INSTEAD)))
+                watches.append((path, _snapshot(state.values[path], _TRACE_INSTEAD)))
     except TooLarge:
         return None
     return watches
@@ -202,5 +202,5 @@ def _is_behind_unnamed_attribute(state: State, path: str) -> bool:
     return any(place.table is not place.owner for place in places)
 
 
-def _whole(value: Any, limit: int) -> DeepSnapshot:
+def _snapshot(value: Any, limit: int) -> DeepSnapshot:
     return DeepSnapshot(lambda: value, limit)

@@ -35,7 +35,7 @@ from shardfx.compiler.state.python_state import State, differences, prefixes
 from shardfx.compiler.state.walker import Location
 
 _VARIANTS = 8
-# What no code spells is ignored once it has changed so often to no effect, unless the trace uses it.
+# A value that no code names is ignored once it has changed so often to no effect, unless the trace uses it.
 _IDLE_CHANGES = 3
 
 
@@ -54,7 +54,7 @@ class Variant:
     """One state in which a trace was made, and those that are known to give the same."""
 
     facts: Mapping[str, Hashable]
-    numbers: Sequence[int | float]  # in the order of the skeleton
+    numbers: Sequence[int | float]  # in the order of `GraphHash.numbers`
     constants: Mapping[str, str | Tensor]  # the path of each, unless the trace made it or none leads to it
     read: Sequence[tuple[str | Tensor, Tensor]]  # the tensors whose values Python read, and those values
     rebuild: OutputSpec

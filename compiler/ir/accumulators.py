@@ -39,11 +39,11 @@ def mm_into(total: Tensor, left: Tensor, right: Tensor, started: bool) -> Tensor
 
 
 @declare("mutates")
-def place(whole: Tensor, piece: Tensor, view: Sequence[int], start: int, stop: int) -> Tensor:
-    """Copy `piece` into a run of the middle dim of `whole`, seen as (outer, middle, inner)."""
-    part = whole.view(view)[:, start:stop]
+def place(full: Tensor, piece: Tensor, view: Sequence[int], start: int, stop: int) -> Tensor:
+    """Copy `piece` into a run of the middle dim of `full`, seen as (outer, middle, inner)."""
+    part = full.view(view)[:, start:stop]
     part.copy_(piece.reshape(part.shape))
-    return whole
+    return full
 
 
 @declare("pure")

@@ -33,7 +33,7 @@ def start(*tensors: torch.Tensor) -> Any:
 
 @declare("communicates")
 def wait(handle: Any) -> list[torch.Tensor]:
-    """In a graph: finish a `start`, and give one contiguous tensor for each parcel (none for a send)."""
+    """In a graph: finish a `start`, and give one contiguous tensor for each spec (none for a send)."""
     raise AssertionError("an executor supplies this")
 
 
@@ -113,7 +113,7 @@ class TensorSpec:
     | reduce_scatter | piece `i` of `send`    | the reduction of what arrives                          |
     | all_to_all     | piece `i` of `send`    | what member `i` sent, in piece `i` of `receive`        |
 
-    Elements travel in row-major order.
+    Elements are sent in row-major order.
     """
 
     shape: Shape  # of the result; for a send, of the operand
@@ -129,7 +129,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Exchange:
-    """A communication as one rank does it. A recv has no operands; the others have one a parcel."""
+    """A communication as one rank does it. A recv has no operands; the others have one per spec."""
 
     collective: Collective
     rank: int
@@ -147,7 +147,7 @@ class Exchange:
         return len(self.group) == 2 and self.collective.role != "gradient"
 
     def flattened(self) -> list[int]:
-        """The parcels that share a flat buffer on NCCL, in a gather or a reduction."""
+        """The tensors that share a flat buffer on NCCL, in a gather or a reduction."""
         small = []
         for index, tensor_spec in enumerate(self.tensor_specs):
             cut = tensor_spec.send or tensor_spec.receive

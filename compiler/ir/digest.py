@@ -64,9 +64,11 @@ def graph_digest(graph: fx.Graph, context: str) -> str:
 
     digest = hashlib.sha256(context.encode())
     for node in placeholders(graph) + body(graph):
-        facts = info(node)
-        kind = (facts.type.shape, facts.type.dtype) if hasattr(facts.type, "shape") else None  # type: ignore[union-attr]
+        node_info = info(node)
+        kind = (node_info.type.shape, node_info.type.dtype) if hasattr(node_info.type, "shape") else None  # type: ignore[union-attr]
         op, arguments = node_key(node, rename)
         name = getattr(op, "__name__", "")
-        digest.update(repr((name, arguments, kind, facts.port, facts.layout, facts.stage)).encode())
+        digest.update(
+            repr((name, arguments, kind, node_info.port, node_info.layout, node_info.stage)).encode()
+        )
     return digest.hexdigest()

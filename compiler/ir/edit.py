@@ -70,7 +70,7 @@ def copy_for_users(
 ) -> None:
     """Compute `copyable` values again for users whose `home` is another, once for each home.
 
-    A copy goes just before its first user, and `adopt(facts, user)` gives its facts.
+    A copy goes just before its first user, and `adopt(info, user)` returns its `Info`.
     """
     copies: dict[tuple[fx.Node, Hashable], fx.Node] = {}
     # As they were at first: a copyable node may itself be given copies, which suit only its own home.

@@ -97,7 +97,7 @@ class Port:
 
 
 class Info(NamedTuple):
-    """Facts about a node. Capture fills in the first three; passes add the rest."""
+    """What is known of a node. Capture fills in the first three; passes add the rest."""
 
     # A tuple for an op with several results, which `operator.getitem` nodes take apart. Shapes are
     # global until the graph is localized, and one rank's afterwards.
@@ -124,8 +124,8 @@ class Info(NamedTuple):
     def phase(self) -> Phase:
         return self.moved_to or self.origin.phase
 
-    def beside(self, kind: TensorType | tuple[TensorType | None, ...] | None, **facts: Any) -> Info:
-        """The facts of a new node that runs in the same place and at the same time as this one."""
+    def beside(self, kind: TensorType | tuple[TensorType | None, ...] | None, **fields: Any) -> Info:
+        """Return the `Info` of a new node that runs in the same place and at the same time as this one."""
         place = Info(
             kind,
             self.origin,
@@ -136,7 +136,7 @@ class Info(NamedTuple):
             microbatch=self.microbatch,
             section=self.section,
         )
-        return place.but(**facts)
+        return place.but(**fields)
 
     def but(self, **changes: Any) -> Info:
         return self._replace(**changes)
@@ -147,8 +147,8 @@ def info(node: fx.Node) -> Info:
     return found
 
 
-def set_info(node: fx.Node, facts: Info) -> fx.Node:
-    node.meta[_KEY] = facts
+def set_info(node: fx.Node, node_info: Info) -> fx.Node:
+    node.meta[_KEY] = node_info
     return node
 
 
@@ -217,14 +217,14 @@ def call(
     graph: fx.Graph,
     target: Callable[..., Any],
     args: Sequence[Any],
-    facts: Info,
+    node_info: Info,
     kwargs: Mapping[str, Any] | None = None,
 ) -> fx.Node:
     """Add a call at the graph's insertion point."""
     node = graph.create_node("call_function", target, name=target.__name__.split(".")[0])
     # Set afterwards, because `create_node` spends most of its time searching them for symbolic sizes.
     set_arguments(node, tuple(args), dict(kwargs or {}))
-    return set_info(node, facts)
+    return set_info(node, node_info)
 
 
 def body(graph: fx.Graph) -> list[fx.Node]:

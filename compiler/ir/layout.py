@@ -1,8 +1,8 @@
-"""How a tensor is spread over a mesh.
+"""How a tensor is sharded over a mesh.
 
 A dim is a product of factors, and some factors are split over mesh axes. `[batch, seq]` viewed as
 `[batch * seq]` with both split is `(4 on dp) x (12 on cp)`, and a fused qkv dim is `3 x (12 on tp) x 64`.
-A layout lists only the split factors, each with its stride inside its dim; the rest are whole.
+A layout lists only the split factors, each with its stride inside its dim; the rest are replicated.
 """
 
 from __future__ import annotations
@@ -24,10 +24,10 @@ Reduction = Literal["sum", "max", "min", "logsumexp", "first"]
 
 @dataclass(frozen=True)
 class Split:
-    """One factor of a dim, dealt out in consecutive runs over `axes`.
+    """One factor of a dim, sharded in consecutive runs over `axes`.
 
     Index `i` of the dim has the digit `i // stride % size`. The first rank of the group holds the first
-    `shares[0]` digits, the next one the following `shares[1]`, and so on. Shares may differ or be 0.
+    `shard_sizes[0]` digits, the next one the following `shard_sizes[1]`, and so on. Sizes may differ or be 0.
     One that varies from call to call is never 0.
     Make splits with `normalize_splits`: two results are equal exactly when each rank gets the same indices.
     """
@@ -45,7 +45,7 @@ class Split:
 
     @functools.cached_property
     def _hash(self) -> int:
-        """Kept, because there may be a share for each of a million ranks."""
+        """Cached, because there may be a shard size for each of a million ranks."""
         return hash((self.axes, self.shard_sizes, self.stride))
 
     @functools.cached_property
@@ -73,7 +73,7 @@ class Split:
         return tuple(itertools.accumulate(self.shard_sizes, initial=0))
 
     def shard_sizes_at(self, mesh: Mesh, axis: str, index: int) -> list[tuple[int, ...]]:
-        """The shares of all who are at `index` along one of `axes`."""
+        """Return the shard sizes of the ranks at `index` along one of `axes`."""
         minor = mesh.size(*self.axes[self.axes.index(axis) + 1 :])
         starts = range(index * minor, len(self.shard_sizes), minor * mesh.size(axis))
         return [self.shard_sizes[start : start + minor] for start in starts]
@@ -96,7 +96,7 @@ def chunk_sizes(size: int, counts: Iterable[int]) -> tuple[int, ...]:
     """The pieces of `size` under `torch.chunk`, applied once for each of `counts`."""
     shard_sizes = [size]
     for count in counts:
-        shard_sizes = [piece for share in shard_sizes for piece in _chunks(share, count)]
+        shard_sizes = [piece for shard_size in shard_sizes for piece in _chunks(shard_size, count)]
     return tuple(shard_sizes)
 
 
@@ -121,16 +121,16 @@ def even_sizes(size: int, count: int) -> tuple[int, ...]:
 def normalize_splits(
     mesh: Mesh, axes: Axes, shard_sizes: Sequence[int], stride: int = 1
 ) -> tuple[Split, ...]:
-    """The canonical splits that deal out `shard_sizes`, major first.
+    """Normalize per-rank shard sizes into `Split`s, outermost first.
 
-    Axes of size 1 go, a divisor common to all shares moves into the stride, and axes that deal
+    Axes of size 1 are dropped, a divisor common to all sizes moves into the stride, and axes that split
     independently of each other become separate factors.
     """
     axes = tuple(axis for axis in axes if mesh.size(axis) > 1)
     grain = gcd(*shard_sizes)
     if not axes or grain == 0:
         return ()
-    shard_sizes, stride = tuple(share // grain for share in shard_sizes), stride * grain
+    shard_sizes, stride = tuple(shard_size // grain for shard_size in shard_sizes), stride * grain
     for cut in range(1, len(axes)):
         minor = shard_sizes[: mesh.size(*axes[cut:])]
         if shard_sizes == minor * mesh.size(*axes[:cut]):

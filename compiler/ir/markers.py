@@ -1,6 +1,6 @@
 """Calls that only passes understand. Localizing turns each into torch ops or communication.
 
-Each stands for its operand's whole value. What it does is the difference between the two layouts.
+Each stands for its operand's full value. What it does is the difference between the two layouts.
 """
 
 from __future__ import annotations

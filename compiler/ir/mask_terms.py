@@ -193,8 +193,8 @@ def _same(term: Flags) -> Same | None:
         return None
     query, key = sorted(_operands(term.view), key=lambda view: KEY in view.dims)
     apart = [{QUERY, KEY} & set(view.dims) for view in (query, key)] == [{QUERY}, {KEY}]
-    whole = tensor_type(query.node).dtype == tensor_type(key.node).dtype in (torch.int32, torch.int64)
-    return Same(query, key) if apart and whole else None
+    are_integers = tensor_type(query.node).dtype == tensor_type(key.node).dtype in (torch.int32, torch.int64)
+    return Same(query, key) if apart and are_integers else None
 
 
 def _positions(same: Same) -> tuple[View, ...]:

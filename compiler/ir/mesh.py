@@ -11,7 +11,7 @@ from dataclasses import dataclass
 Axes = tuple[str, ...]
 Coordinates = Mapping[str, int]
 
-# The microbatch index is one more axis, laid out in time. No spec can spell this name.
+# The microbatch index is one more mesh axis, whose members run one after another. No spec can use this name.
 MICROBATCH = "~microbatch"
 
 

@@ -34,20 +34,20 @@ def listing(graph: fx.Graph) -> str:
 
 
 def is_local(graph: fx.Graph) -> bool:
-    """Whether the graph's shapes are one rank's. Where no rank communicates, they are also the whole's."""
+    """Whether the graph's shapes are one rank's. Where no rank communicates, they are also global."""
     return any(info(node).exchange for node in body(graph))
 
 
 def value_text(node: fx.Node, local: bool) -> str:
-    """The node's dtype and shape, and its layout unless it is whole."""
-    facts = info(node)
-    if isinstance(facts.type, tuple):
-        return f"({', '.join(_type_text(kind) if kind else 'None' for kind in facts.type)})"
-    if facts.type is None:
+    """The node's dtype and shape, and its layout unless it is replicated."""
+    node_info = info(node)
+    if isinstance(node_info.type, tuple):
+        return f"({', '.join(_type_text(kind) if kind else 'None' for kind in node_info.type)})"
+    if node_info.type is None:
         return ""
-    if facts.layout == REPLICATED:
-        return _type_text(facts.type)
-    return f"{_type_text(facts.type)} {_layout_text(facts.layout, facts.type.shape, local)}"
+    if node_info.layout == REPLICATED:
+        return _type_text(node_info.type)
+    return f"{_type_text(node_info.type)} {_layout_text(node_info.layout, node_info.type.shape, local)}"
 
 
 def line_text(node: fx.Node) -> str:
@@ -102,7 +102,7 @@ def _type_text(kind: TensorType) -> str:
 
 def _layout_text(layout: Layout, shape: Shape, local: bool) -> str:
     if local:
-        # A shard's shape does not tell the whole factors of its dims, so only the axes are shown.
+        # A shard's shape does not tell the unsplit factors of its dims, so only the axes are shown.
         dims = [
             [axis for split in layout.of_dim(dim) for axis in split.axes if axis != MICROBATCH]
             for dim in range(len(shape))
@@ -113,23 +113,25 @@ def _layout_text(layout: Layout, shape: Shape, local: bool) -> str:
 
 
 def _section(node: fx.Node) -> str:
-    facts = info(node)
-    if facts.section:
-        return f"action {facts.section}"
-    return facts.phase + (f" of stage {facts.stage}" if facts.stage else "")
+    node_info = info(node)
+    if node_info.section:
+        return f"action {node_info.section}"
+    return node_info.phase + (f" of stage {node_info.stage}" if node_info.stage else "")
 
 
 def _expression(node: fx.Node) -> str:
-    facts = info(node)
-    port = f"{facts.port.kind} {facts.port.name}" if facts.port else ""
+    node_info = info(node)
+    port = f"{node_info.port.kind} {node_info.port.name}" if node_info.port else ""
     if node.op == "placeholder":
         return port
     arguments = [*map(_argument, node.args), *(f"{key}={_argument(it)}" for key, it in node.kwargs.items())]
     notes = [
         port and f"as {port}",
-        "" if facts.overwrites is None else f"into {node.args[facts.overwrites]}",
-        collective_text(facts.collective) if facts.collective else "",
-        f"sending {bytes_text(at_hints(facts.exchange).sent_bytes)}" if facts.exchange and node.args else "",
+        "" if node_info.overwrites is None else f"into {node.args[node_info.overwrites]}",
+        collective_text(node_info.collective) if node_info.collective else "",
+        f"sending {bytes_text(at_hints(node_info.exchange).sent_bytes)}"
+        if node_info.exchange and node.args
+        else "",
     ]
     return " ".join([f"{op_name(node)}({', '.join(arguments)})", *filter(None, notes)])
 

@@ -39,7 +39,7 @@ class Storage:
         return Layout.chunked(mesh, self.dims, self.shape)
 
     def region(self, mesh: Mesh, rank: int) -> tuple[slice, ...] | None:
-        """The part of the whole tensor that `rank` stores, or None on another stage."""
+        """The part of the full tensor that `rank` stores, or None on another stage."""
         at, layout = mesh.coordinates(rank), self.layout(mesh)
         if self.owner is not None and at[self.owner[0]] != self.owner[1]:
             return None
@@ -83,7 +83,7 @@ class Program:
 
     Its first values are one tensor for each of `inputs`: this rank's shard of a parameter, and anything else
     as the caller has it. It changes none of them. The values `results` are one tensor for each of `outputs`:
-    the shard of a gradient (only for parameters stored here), and results and buffers whole. No output
+    the shard of a gradient (only for parameters stored here), and full results and buffers. No output
     overlaps an input or another output, though gradients may be parts of one buffer.
 
     A block takes tensors, and then integers, whose placeholders have no type. It calls torch ops, plain

@@ -21,7 +21,7 @@ from shardfx.compiler.ir.layout import Shape
 def expected_tensor_spec(
     collective: Collective, operand: Shape, result: TensorType, members: int
 ) -> TensorSpec:
-    """What a plan counts: rows that are dealt out evenly."""
+    """What a plan counts: rows that are distributed evenly."""
     if collective.kind != "all_to_all":
         return TensorSpec(result.shape, result.dtype)
     sent, received = (

@@ -31,7 +31,7 @@ class Factor(NamedTuple):
 
 
 Places = Mapping[str, Place]
-# What a dim is called: one name, names for parts of it, or None if it must be whole.
+# What a dim is called: one name, names for parts of it, or None if it must not be split.
 Name = str | tuple[Factor, ...] | None
 Names = Sequence[Name]
 
@@ -41,7 +41,7 @@ class Local(Protocol):
 
     @property
     def node(self) -> fx.Node:
-        """The op on whole tensors."""
+        """The op on full tensors."""
 
     def arg(self, name: str) -> Any:
         """An argument by its name in the schema, with tensors as this rank's nodes."""
@@ -73,23 +73,24 @@ class Rule:
     """Named factors that an op's operands and results share.
 
     Splitting a factor splits it in every tensor that has it. A result that lacks it is left with a
-    `reduction` pending, and an operand that lacks it is needed whole. Whatever has no name stays whole.
-    A rank with an empty share of any factor does not run the op, so a rule need not care for that case.
+    `reduction` still to do (it is partial), and an operand that lacks it must be replicated. A dim with no
+    name is never split. A rank with an empty shard of any factor does not run the op, so a rule need not care
+    for that case.
     """
 
     sizes: Mapping[str, int]
     operands: tuple[Places, ...]
     results: tuple[Places, ...]
     reduction: Reduction = "sum"
-    # Sets of operands in which the op is jointly linear: a sum pending in all of one set may stay pending.
+    # Sets of operands in which the op is jointly linear: if all of one set are partial, so is the result.
     linear: tuple[tuple[int, ...], ...] = ()
     # Makes the call on shards. Without it, the op is called with its arguments as they are.
     local: Callable[[Local], fx.Node] | None = None
-    # Axes over which no result is left pending, whatever factor it lacks. Only passes give a rule any.
+    # Axes over which no result is left partial, whatever factor it lacks. Only passes give a rule any.
     complete: frozenset[str] = frozenset()
 
     @staticmethod
-    def of(node: fx.Node, ins: Sequence[Names], outs: Sequence[Names], **facts: Any) -> Rule:
+    def of(node: fx.Node, ins: Sequence[Names], outs: Sequence[Names], **fields: Any) -> Rule:
         """A rule from the names of dims. A dim of size 1 is never split, so it may broadcast."""
         sizes: dict[str, int] = {}
 
@@ -111,11 +112,11 @@ class Rule:
             places(names, kind.shape) if kind else {}
             for names, kind in zip(outs, result_types(node), strict=True)
         )
-        return Rule(sizes, in_places, out_places, **facts)
+        return Rule(sizes, in_places, out_places, **fields)
 
     @staticmethod
-    def parse(node: fx.Node, text: str, **facts: Any) -> Rule:
-        """A rule from text like `m k, k n -> m n`. `_` is a whole dim, and `...` any broadcast dims."""
+    def parse(node: fx.Node, text: str, **fields: Any) -> Rule:
+        """A rule from text like `m k, k n -> m n`. `_` is an unsplit dim, and `...` any broadcast dims."""
 
         def names(term: str, dims: Shape) -> Names:
             words: list[str | None] = [None if word == "_" else word for word in term.split()]
@@ -134,7 +135,7 @@ class Rule:
             node,
             [names(term, shape(at)) for term, at in zip(left, ins, strict=True)],
             [names(term, kind.shape) if kind else () for term, kind in zip(right, outs, strict=True)],
-            **facts,
+            **fields,
         )
 
     def factor_split(self, places: Places, dim: int, split: Split) -> FactorSplit | None:
@@ -164,8 +165,8 @@ class Assignment:
 
     rule: Rule
     factor_splits: tuple[FactorSplit, ...] = ()
-    carried: tuple[tuple[str, tuple[int, ...]], ...] = ()  # (axis, the operands pending over it)
-    has_rule: bool = True  # if not, `rule` only says that everything is whole
+    carried: tuple[tuple[str, tuple[int, ...]], ...] = ()  # (axis, the operands that are partial over it)
+    has_rule: bool = True  # if not, `rule` only says that nothing is split
 
     @staticmethod
     def elementwise(sizes: Shape, layout: Layout) -> Assignment:

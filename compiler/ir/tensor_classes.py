@@ -1,4 +1,4 @@
-"""A tensor's class and attributes, which outlive it when a shard or a stand-in takes its place."""
+"""A tensor's class and attributes, which outlive it when a shard or a fake tensor takes its place."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ WITH_BACKWARD = ("train", "autograd")
 
 @dataclass(frozen=True)
 class Trace:
-    """One call of a model as a functional graph on whole tensors.
+    """One call of a model as a functional graph on full tensors.
 
     The graph holds placeholders (each with a `port`), calls of torch ops and `operator.getitem`, and
     one flat tuple of outputs. Every node but the output has an `Info`. Forward nodes come first.

@@ -105,23 +105,25 @@ def _stages(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]]:
 
 def _result_layouts(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]]:
     for node in body(graph):
-        facts = info(node)
-        if facts.assignment is None:
+        node_info = info(node)
+        if node_info.assignment is None:
             if hasattr(node.target, "_schema") and dialect < Dialect.LOWERED:
                 yield node, "has no assignment"
             continue
-        several = isinstance(facts.type, tuple)
+        several = isinstance(node_info.type, tuple)
         for index, value in ((user.args[1], user) for user in node.users) if several else [(0, node)]:
-            if isinstance(index, int) and info(value).layout != facts.assignment.result_layout(index):
+            if isinstance(index, int) and info(value).layout != node_info.assignment.result_layout(index):
                 yield value, "has another layout than its op gives"
 
 
 def _operand_layouts(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]]:
     for node in body(graph):
-        facts = info(node)
-        if facts.assignment or node.target is markers.emit:
+        node_info = info(node)
+        if node_info.assignment or node.target is markers.emit:
             for index, value in enumerate(operands(node)):
-                needed = facts.assignment.operand_layout(index) if facts.assignment else facts.layout
+                needed = (
+                    node_info.assignment.operand_layout(index) if node_info.assignment else node_info.layout
+                )
                 if info(value).layout != needed:
                     yield node, f"needs {value.name} in another layout"
 
@@ -157,12 +159,12 @@ def _overwrites(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, st
             for value in node.all_input_nodes:
                 if bases[value] in gone:
                     yield node, f"reads {value.name}, which {gone[bases[value]].name} has overwritten"
-        facts, values = info(node), operands(node)
-        taken: list[Any] = [] if facts.overwrites is None else [node.args[facts.overwrites]]
-        if facts.exchange:
+        node_info, values = info(node), operands(node)
+        taken: list[Any] = [] if node_info.overwrites is None else [node.args[node_info.overwrites]]
+        if node_info.exchange:
             taken += [
                 it
-                for it, tensor_spec in zip(values, facts.exchange.tensor_specs, strict=False)
+                for it, tensor_spec in zip(values, node_info.exchange.tensor_specs, strict=False)
                 if tensor_spec.donated
             ]
         for value in taken:

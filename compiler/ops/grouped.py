@@ -1,8 +1,8 @@
 """Matrix products with a matrix for each group of rows. Group `g` ends before row `ends[g]`.
 
 torch's op takes no float64 and no row that starts off a multiple of 16 bytes, and traces only in bf16.
-Rows past the last group are left unwritten, as there. `load` is the share of the rows that an average group
-is expected to have. It serves only to count FLOPs.
+Rows past the last group are left unwritten, as there. `load` is the fraction of the rows that an average
+group is expected to have. It serves only to count FLOPs.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A linear head and the log-softmax of its logits, a tile at a time, so that the logits never exist whole.
+"""A linear head and the log-softmax of its logits, a tile at a time, so the full logits are never stored.
 
 The logits are `(x @ weight + bias) * scale`, or with a `cap` the tanh of that times `cap`. Backward computes
 each tile again, which is a fourth matmul where there were three.
@@ -98,9 +98,9 @@ def _backward(*args: Any) -> tuple[Tensor | None, ...]:
                 weight_sum = (tile.T @ x[rows]).to(head.wide).add_(weight_sum)
             if bias_grad is not None:
                 bias_sum = tile.sum(0, dtype=head.wide).add_(bias_sum)
-        for whole, part in ((weight_grad, weight_sum), (bias_grad, bias_sum)):
-            if whole is not None:
-                whole[classes] = part
+        for full, part in ((weight_grad, weight_sum), (bias_grad, bias_sum)):
+            if full is not None:
+                full[classes] = part
     return None if x_grad is None else x_grad.to(x.dtype), weight_grad, bias_grad
 
 

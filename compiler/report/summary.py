@@ -66,14 +66,14 @@ def as_json(figures: Figures) -> str:
 
 def _heading(figures: Figures) -> str:
     spec = figures.spec
-    facts = [
+    details = [
         f"mesh {figures.mesh}: {counted(figures.mesh.world_size, 'rank')}",
         counted(figures.parameter_count, "parameter"),
         f"fsdp stage {spec.fsdp_stage}" if spec.fsdp else "",
         f"{spec.pipeline.schedule} pipeline" if spec.pipeline else "",
         counted(spec.microbatches.count, "microbatch") if spec.microbatches.count > 1 else "",
     ]
-    return ", ".join(filter(None, facts))
+    return ", ".join(filter(None, details))
 
 
 def _dtypes(figures: Figures) -> str:
@@ -87,9 +87,9 @@ def _dtypes(figures: Figures) -> str:
         if precision
         else {}
     )
-    facts = [f"{use} {dtype_text(DTYPES[name])}" for use, name in uses.items() if name]
+    details = [f"{use} {dtype_text(DTYPES[name])}" for use, name in uses.items() if name]
     stored = " and ".join(figures.parameter_dtypes) or "no dtype"
-    return ", ".join([f"For {figures.device}: parameters in {stored}", *(facts or ["no autocast"])])
+    return ", ".join([f"For {figures.device}: parameters in {stored}", *(details or ["no autocast"])])
 
 
 def _memory(figures: Figures) -> list[str]:
@@ -163,9 +163,9 @@ def _cause(collective: Communication) -> str:
 
 def _fallbacks(figures: Figures) -> list[str]:
     if not figures.fallbacks:
-        return ["No op falls back to whole tensors."]
+        return ["No op falls back to full tensors."]
     return [
-        "Ops with no sharding rule, which fall back to whole tensors (see shardfx.register_rule)",
+        "Ops with no sharding rule, which fall back to full tensors (see shardfx.register_rule)",
         *_counted(figures.fallbacks),
     ]
 

@@ -41,7 +41,7 @@ _BY_SHAPES = (pointwise, views.reshape, views.permute, RULES[torch.ops.aten.mm.d
 
 
 def rule_for(node: fx.Node) -> Rule | None:
-    """How a call may be split, or None if nothing is known and it must run on whole tensors."""
+    """How a call may be split, or None if nothing is known and it must run on full tensors."""
     maker = _maker(node.target)
     return maker(node) if maker else None
 

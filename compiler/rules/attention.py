@@ -92,7 +92,7 @@ def ring_steps(node: fx.Node, queries: Split, keys: Split) -> int:
     if behind is None or ahead is None or ahead > 0 or queries != keys:
         return count
     for steps in range(1, count):
-        if all(behind <= (steps - 1) * share * keys.stride for share in keys.shard_sizes):
+        if all(behind <= (steps - 1) * shard_size * keys.stride for shard_size in keys.shard_sizes):
             return steps
     return count
 
@@ -110,10 +110,10 @@ def ring_block(local: Local, queries: Split, keys: Split, step: int) -> fx.Node:
         "ahead": None if ahead is None else (ahead + first_query - first_key) // gap,
     }
     for name in ("mask", "key_documents"):
-        if (whole := local.arg(name)) is not None and shape(whole)[3] != 1:
-            kind = replace(tensor_type(whole), shape=(*shape(whole)[:3], held))
+        if (full := local.arg(name)) is not None and shape(full)[3] != 1:
+            kind = replace(tensor_type(full), shape=(*shape(full)[:3], held))
             changed[name] = local.prepare(
-                kind, aten.slice.Tensor, whole, 3, first_key, first_key + held * gap, gap
+                kind, aten.slice.Tensor, full, 3, first_key, first_key + held * gap, gap
             )
     if (seeds := local.arg("seeds")) is not None:
         changed["seeds"] = local.prepare(tensor_type(seeds), aten.bitwise_xor.Scalar, seeds, step << 20)

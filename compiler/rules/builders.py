@@ -20,11 +20,11 @@ def relate(
     ins: Mapping[str, Names | Mapping[int, Names]],
     *outs: Names,
     linear: Iterable[str] = (),
-    **facts: Any,
+    **fields: Any,
 ) -> Rule:
     """A rule from the names of each argument's dims, and then of each result's.
 
-    Names line up with a tensor's last dims, as in broadcasting. Whatever is left out is whole, and an
+    Names line up with a tensor's last dims, as in broadcasting. Whatever is left out is not split, and an
     argument that is no tensor in this call is passed over. A list of tensors takes names by position.
     Each entry of `linear` names the arguments of one jointly linear set, like `"self other"`.
     """
@@ -43,13 +43,13 @@ def relate(
     results = [_aligned(names, kind.shape) if kind else () for names, kind in zip(padded, kinds, strict=True)]
     sets = [keys for entry in linear if numbers.keys() >= set(keys := entry.split())]
     jointly = tuple(tuple(number for key in keys for number in numbers[key]) for keys in sets)
-    return Rule.of(node, named, results, linear=jointly, **facts)
+    return Rule.of(node, named, results, linear=jointly, **fields)
 
 
-def alike(node: fx.Node, names: Names, **facts: Any) -> Rule:
+def alike(node: fx.Node, names: Names, **fields: Any) -> Rule:
     """A rule in which all operands and results have the same names."""
     ins = dict.fromkeys(argument_names(node.target), names)
-    return relate(node, ins, *[names] * len(result_types(node)), **facts)
+    return relate(node, ins, *[names] * len(result_types(node)), **fields)
 
 
 def _aligned(names: Names, sizes: Shape) -> Names:
@@ -57,9 +57,9 @@ def _aligned(names: Names, sizes: Shape) -> Names:
     return [*[None] * missing, *names] if missing > 0 else names[-missing:]
 
 
-def dims(count: int, whole: Iterable[int] = (), prefix: str = "d") -> list[Name]:
-    """A name for each of `count` dims but those in `whole`, which may count from the end."""
-    unnamed = {dim % max(count, 1) for dim in whole}
+def dims(count: int, unsplit: Iterable[int] = (), prefix: str = "d") -> list[Name]:
+    """A name for each of `count` dims but those in `unsplit`, which may count from the end."""
+    unnamed = {dim % max(count, 1) for dim in unsplit}
     return [None if dim in unnamed else f"{prefix}{dim}" for dim in range(count)]
 
 

@@ -74,16 +74,14 @@ def _false_factor(node: fx.Node, rule: Rule, device: torch.device) -> str | None
                 )
                 for span in ((0, size // 2), (size // 2, size - size // 2))
             ]
-            for places, whole, *parts in zip(
-                rule.results, expected, *partition_forward_backward, strict=True
-            ):
-                if isinstance(whole, Tensor):
+            for places, full, *parts in zip(rule.results, expected, *partition_forward_backward, strict=True):
+                if isinstance(full, Tensor):
                     joined = (
                         torch.cat(parts, places[name].dim)
                         if name in places
                         else functools.reduce(torch.add, parts)
                     )
-                    if not _agree(joined, whole):
+                    if not _agree(joined, full):
                         return name
     except Exception:
         return None  # the op refuses made-up operands, which says nothing about its rule

@@ -98,7 +98,7 @@ def _bias_gradient_apart(grad: torch.Tensor, *args: Any) -> tuple[Any, ...]:
 
 def _spatial(count: int, node: fx.Node) -> Rule:
     """An op that works on each channel of each image alone, in the last `count` dims."""
-    names = dims(len(result_type(node).shape), whole=range(-count, 0))
+    names = dims(len(result_type(node).shape), unsplit=range(-count, 0))
     if node.target is aten.adaptive_max_pool3d_backward.default:
         return alike(node, names, local=compacting("grad_output", "self", "indices"))
     sized = "input_size" in argument_names(node.target)

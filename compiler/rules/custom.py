@@ -30,12 +30,13 @@ class UserRule:
 
 
 def register_rule(op: Any, rule: str, *, summed: str | Iterable[str] = ()) -> None:
-    """Say how a custom op may be split, so that it need not run on whole tensors.
+    """Say how a custom op may be split, so that it need not run on full tensors.
 
     `rule` names the dims of each tensor argument and each result, like `"m k, k n -> m n"`. Dims with one
-    name are split alike, `_` is a dim that must be whole, and `...` stands for any batch dims. A name that
-    a result lacks must be in `summed`, which promises that the results of its shards add up to the whole.
-    The op is called on shards with its other arguments unchanged. Its backward op needs a rule of its own.
+    name are split alike, `_` is a dim that must not be split, and `...` stands for any batch dims. A name
+    that a result lacks must be in `summed`, which promises that the shards' results add up to the full
+    result. The op is called on shards with its other arguments unchanged. Its backward op needs a rule of its
+    own.
     """
     overloads = overloads_of(op)
     if not overloads:
@@ -60,7 +61,9 @@ def _check(rule: str, summed: set[str]) -> None:
             if word != "..." and not word.isidentifier():
                 raise ValueError(f"{word!r} is not a name, _ or ...; put spaces between names: {_EXAMPLE}")
             if word != "_" and term.count(word) > 1:
-                raise ValueError(f"{word} names two dims of one tensor; write _ for dims that must be whole")
+                raise ValueError(
+                    f"{word} names two dims of one tensor; write _ for dims that must stay unsplit"
+                )
     given = {word for term in ins for word in term} - {"_"}
     if new := sorted({word for term in outs for word in term} - given - {"_"}):
         raise ValueError(f"no argument has the dim {new[0]}, so a shard's size is unknown; write _ for it")
@@ -68,7 +71,7 @@ def _check(rule: str, summed: set[str]) -> None:
     if unsummed := sorted(missing - summed):
         raise ValueError(
             f'a result lacks {unsummed[0]}; pass summed="{" ".join(sorted(missing))}" if the results of '
-            "its shards add up to the whole, and otherwise write _ for it"
+            "its shards add up to the full result, and otherwise write _ for it"
         )
     if unused := sorted(summed - missing):
         raise ValueError(f"{unused[0]} is in summed, but it is not an argument's dim that a result lacks")
@@ -85,6 +88,6 @@ def _apply(text: str, node: fx.Node) -> Rule:
             raise ValueError(f"{grown[0]} is longer in a result than in every argument")
     except ValueError as error:
         raise CompileError(
-            f"The rule {text!r} does not fit {info(node).origin}: {error}. Mend its register_rule call."
+            f"The rule {text!r} does not fit {info(node).origin}: {error}. Correct its register_rule call."
         ) from None
     return found

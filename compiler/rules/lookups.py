@@ -53,7 +53,7 @@ def gather(node: fx.Node) -> Rule:
         return relate(node, {})
     dim = dim_of(node, len(sizes))
     # Along the other dims, the index may cover only the start of the tensor.
-    names = dims(len(sizes), whole=[at for at, size in enumerate(sizes) if size != picked[at]])
+    names = dims(len(sizes), unsplit=[at for at, size in enumerate(sizes) if size != picked[at]])
     source, result = ([*names[:dim], name, *names[dim + 1 :]] for name in ("row", "pick"))
 
     def shard(local: Local) -> fx.Node:

@@ -1,4 +1,4 @@
-"""Matrix products. A bias would be added once a rank, so a product with one keeps its contraction whole."""
+"""Matrix products. A bias would be added once a rank, so a product with one never splits its contraction."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ from shardfx.compiler.torch_private import decomposition
 
 def _rows(node: fx.Node) -> list[Name]:
     count, normalized = len(shape_of(node, "input")), len(argument(node, "normalized_shape"))
-    return dims(count, whole=range(count - normalized, count))
+    return dims(count, unsplit=range(count - normalized, count))
 
 
 @rule(aten.native_layer_norm.default)

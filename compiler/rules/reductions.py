@@ -45,13 +45,13 @@ def _listed(dim: Dims, count: int) -> list[int]:
 
 
 def _reduced_names(node: fx.Node) -> tuple[list[Name], list[Name]]:
-    """Names for the operand with its reduced dims whole, and for the result."""
+    """Names for the operand with its reduced dims unsplit, and for the result."""
     count = len(shape_of(node))
     kept = len(result_type(node).shape) == count
     dim = argument(node, "dim") if "dim" in argument_names(node.target) else None
     # Alone among reductions, these two take an empty list to mean no dims.
     nothing = node.target in (aten.any.dims, aten.all.dims) and dim is not None and not dim
-    names = dims(count, whole=() if nothing else _listed(dim, count))
+    names = dims(count, unsplit=() if nothing else _listed(dim, count))
     return names, [name for name in names if name or kept]
 
 
@@ -67,7 +67,7 @@ def _half_total(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 @rule(*_COMBINED_BY)
 def combining(node: fx.Node) -> Rule:
-    """A reduction that each rank can do on its shard, leaving the same reduction pending."""
+    """A reduction that each rank can do on its shard, which leaves a partial result."""
     source, dtype = tensor_type(argument(node, "self")), result_type(node).dtype
     reduction = _COMBINED_BY[node.target]
     if reduction == "sum" and dtype == torch.bool:
@@ -102,7 +102,7 @@ def combining(node: fx.Node) -> Rule:
     aten.var_mean.correction,
 )
 def reducing(node: fx.Node) -> Rule:
-    """A reduction that needs its dims whole. Most have an expansion into those that do not."""
+    """A reduction that needs its dims unsplit. Most have an expansion into those that do not."""
     names, result = _reduced_names(node)
     linear = ["self"] * (node.target in (aten.mean.default, aten.mean.dim))
     return relate(node, {"self": names}, *[result] * len(result_types(node)), linear=linear)
@@ -125,7 +125,7 @@ def reducing(node: fx.Node) -> Rule:
     aten.topk.default,
 )
 def along(node: fx.Node) -> Rule:
-    return alike(node, dims(len(result_type(node).shape), whole=[argument(node, "dim")]))
+    return alike(node, dims(len(result_type(node).shape), unsplit=[argument(node, "dim")]))
 
 
 def _count(x: torch.Tensor, dim: Dims) -> int:
@@ -137,12 +137,12 @@ def histogram(node: fx.Node) -> Rule:
     count = len(shape_of(node))
     # Equal bounds stand for the smallest and largest element.
     bounded = argument(node, "min") != argument(node, "max")
-    return relate(node, {"self": dims(count, whole=() if bounded else range(count))})
+    return relate(node, {"self": dims(count, unsplit=() if bounded else range(count))})
 
 
 @rule(aten._fft_c2c.default, aten._fft_c2r.default, aten._fft_r2c.default)
 def fourier(node: fx.Node) -> Rule:
-    return alike(node, dims(len(result_type(node).shape), whole=argument(node, "dim")))
+    return alike(node, dims(len(result_type(node).shape), unsplit=argument(node, "dim")))
 
 
 @expansion(aten.mean.default, aten.mean.dim)

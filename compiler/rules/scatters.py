@@ -83,7 +83,7 @@ def scatter(node: fx.Node) -> Rule:
     # The index may cover only the start of the other two tensors.
     ragged = [at for at, size in enumerate(sizes) if not size == picked[at] == given[at]]
     splittable = _adds_into_zeros(node) and picked[dim] == given[dim]
-    rows, picks = _rows_and_picks(node, dims(len(sizes), whole=ragged), splittable)
+    rows, picks = _rows_and_picks(node, dims(len(sizes), unsplit=ragged), splittable)
     ins = {"self": rows, "index": picks, "src": picks}
     return relate(node, ins, rows, linear=_linear(node, "src"), local=_write_along)
 
@@ -108,8 +108,8 @@ def index_put(node: fx.Node) -> Rule | None:
     names = Indexing.of(node)
     if names is None:
         return None
-    whole = [] if _adds_into_zeros(node) else [name for name in names.picks if name not in names.source]
-    picks, values = ([None if name in whole else name for name in at] for at in (names.picks, names.result))
+    unsplit = [] if _adds_into_zeros(node) else [name for name in names.picks if name not in names.source]
+    picks, values = ([None if name in unsplit else name for name in at] for at in (names.picks, names.result))
 
     def shard(local: Local) -> fx.Node:
         indices, partial = names.local_indices(local)
@@ -157,7 +157,7 @@ def embedding_backward(node: fx.Node) -> Rule:
     scale, padding = argument(node, "scale_grad_by_freq"), argument(node, "padding_idx")
     count = len(shape_of(node, "indices"))
     # Scaling divides by how often an index occurs in the whole batch.
-    picks = dims(count, whole=range(count) if scale else ())
+    picks = dims(count, unsplit=range(count) if scale else ())
 
     def shard(local: Local) -> fx.Node:
         if not local.is_split("row"):

@@ -50,7 +50,7 @@ def window(node: fx.Node) -> Rule:
     if step != 1 and bounds[0] < step and bounds[1] == sizes[dim] and sizes[dim] % step == 0:
         return _one_of_each_group(node, sizes, dim, bounds[0], step)
     is_run = bounds[0] < bounds[1] and step == 1
-    names = _cut(sizes, dim, bounds) if is_run else dims(len(sizes), whole=[dim])
+    names = _cut(sizes, dim, bounds) if is_run else dims(len(sizes), unsplit=[dim])
 
     def shard(local: Local) -> fx.Node:
         held = local.operand_shape(0) if reads else local.result_shape()
@@ -92,7 +92,7 @@ def split(node: fx.Node) -> Rule:
         held = _scaled(lengths, sizes[dim], local.operand_shape(0)[dim])
         return local.call(aten.split_with_sizes.default, local.arg("self"), held, dim)
 
-    names = _cut(sizes, dim, lengths) if all(lengths) else dims(len(sizes), whole=[dim])
+    names = _cut(sizes, dim, lengths) if all(lengths) else dims(len(sizes), unsplit=[dim])
     return alike(node, names, linear=["self"], local=shard)
 
 
@@ -127,8 +127,8 @@ def pad(node: fx.Node) -> Rule:
 
 
 def _around(node: fx.Node, count: int) -> tuple[list[Name], list[Name]]:
-    """Names for a tensor of `count` dims whose `dim` is whole, and for one without that dim."""
-    names = dims(count, whole=[argument(node, "dim")])
+    """Names for a tensor of `count` dims whose `dim` is unsplit, and for one without that dim."""
+    names = dims(count, unsplit=[argument(node, "dim")])
     return names, [name for name in names if name]
 
 

@@ -38,7 +38,7 @@ def expansion(
 ) -> Callable[[_Function], _Function]:
     """Register an op's meaning in smaller ops, as a function with the op's signature.
 
-    It replaces an op that has a rule only where a split reaches a dim that the rule needs whole, so fused
+    It replaces an op that has a rule only where a split reaches a dim that the rule cannot split, so fused
     kernels stay wherever they can. It covers the calls that `when` accepts, and may still return
     `NotImplemented`. Repeated expansion must end, so `when` refuses any call of the op that it makes itself.
     """

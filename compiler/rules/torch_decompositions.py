@@ -18,7 +18,7 @@ def is_known(op: Any) -> bool:
 
 
 class _Watch(TorchDispatchMode):
-    """Notes whether every op that makes a tensor is one that can be split."""
+    """Records whether every op that makes a tensor is one that can be split."""
 
     splittable = True
 
@@ -41,7 +41,7 @@ def decomposed(op: Any, kinds: tuple[TensorType | None, ...]) -> Callable[..., A
                 found = function(*args, **kwargs)
             except Exception:  # many cover fewer calls than the kernel does, and say so in any way
                 return NotImplemented
-        # Some give stand-ins for the results that only the op's own backward reads.
+        # Some give dummies for the results that only the op's own backward reads.
         pairs = zip(found if isinstance(found, tuple | list) else [found], kinds, strict=True)
         faithful = all(not kind or (x.shape, x.dtype) == (kind.shape, kind.dtype) for x, kind in pairs)
         return found if watch.splittable and faithful else NotImplemented

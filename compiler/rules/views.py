@@ -109,12 +109,12 @@ def repeat(node: fx.Node) -> Rule:
 @rule(aten.flip.default, aten.roll.default)
 def reorder(node: fx.Node) -> Rule:
     count = len(shape(node))
-    return alike(node, dims(count, whole=argument(node, "dims") or range(count)), linear=["self"])
+    return alike(node, dims(count, unsplit=argument(node, "dims") or range(count)), linear=["self"])
 
 
 @rule(aten.tril.default, aten.triu.default)
 def triangle(node: fx.Node) -> Rule:
-    return alike(node, dims(len(shape(node)), whole=(-2, -1)), linear=["self"])
+    return alike(node, dims(len(shape(node)), unsplit=(-2, -1)), linear=["self"])
 
 
 def _diagonal_numbers(x: torch.Tensor) -> torch.Tensor:
@@ -136,7 +136,7 @@ def _triu(x: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
 def diagonal(node: fx.Node) -> Rule:
     reads = node.target is aten.diagonal.default
     count = len(shape_of(node) if reads else shape(node))
-    matrices = dims(count, whole=(argument(node, "dim1"), argument(node, "dim2")))
+    matrices = dims(count, unsplit=(argument(node, "dim1"), argument(node, "dim2")))
     vectors = [*filter(None, matrices), None]
     if reads:
         return relate(node, {"self": matrices}, vectors, linear=["self"])
@@ -148,20 +148,20 @@ def diagonal(node: fx.Node) -> Rule:
 
 @rule(aten.diagonal_scatter.default)
 def diagonal_scatter(node: fx.Node) -> Rule:
-    matrices = dims(len(shape(node)), whole=(argument(node, "dim1"), argument(node, "dim2")))
+    matrices = dims(len(shape(node)), unsplit=(argument(node, "dim1"), argument(node, "dim2")))
     vectors = [*filter(None, matrices), None]
     return relate(node, {"self": matrices, "src": vectors}, matrices, linear=["self src"])
 
 
 @rule(aten.unfold.default)
 def unfold(node: fx.Node) -> Rule:
-    names = dims(len(shape_of(node)), whole=[argument(node, "dimension")])
+    names = dims(len(shape_of(node)), unsplit=[argument(node, "dimension")])
     return relate(node, {"self": names}, [*names, None], linear=["self"])
 
 
 @rule(aten.unfold_backward.default)
 def unfold_backward(node: fx.Node) -> Rule:
-    names = dims(len(shape(node)), whole=[argument(node, "dim")])
+    names = dims(len(shape(node)), unsplit=[argument(node, "dim")])
     return relate(node, {"grad_in": [*names, None]}, names, linear=["grad_in"], local=resized("input_sizes"))
 
 

@@ -13,7 +13,7 @@ from shardfx.compiler.errors import SpecError
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.spec import syntax
 from shardfx.compiler.spec.patterns import Pattern
-from shardfx.compiler.spec.reader import WHOLE_WORDS, Reader
+from shardfx.compiler.spec.reader import UNSPLIT_WORDS, Reader
 from shardfx.compiler.spec.source import MAX_TEXT_BYTES, Source, Span
 from shardfx.compiler.spec.syntax import Tree, subtrees, tokens
 from shardfx.compiler.spec.values import (
@@ -164,8 +164,10 @@ def _mesh(read: Reader, statement: Tree) -> MeshSpec:
     sizes: dict[str, int | None] = {}
     for option in subtrees(statement):
         axis, size = tokens(option)
-        if axis.lower() in WHOLE_WORDS:
-            raise read.span(axis).error(f"{axis} means a whole dim, so it cannot name an axis", "Rename it.")
+        if axis.lower() in UNSPLIT_WORDS:
+            raise read.span(axis).error(
+                f"{axis} means an unsplit dim, so it cannot name an axis", "Rename it."
+            )
         if axis in sizes:
             raise read.span(axis).error(f"axis {axis} is declared twice", "Rename or remove one of the two.")
         if len(sizes) == MAX_AXES:

@@ -15,7 +15,7 @@ from shardfx.compiler.spec.source import MAX_TEXT_BYTES, Source, Span, suggestio
 from shardfx.compiler.spec.syntax import Tree, subtrees, tokens
 from shardfx.compiler.spec.values import LayoutSpec
 
-WHOLE_WORDS = ("_", "none")
+UNSPLIT_WORDS = ("_", "none")
 MAX_EXPANDED_CHARACTERS = 2 * MAX_TEXT_BYTES
 
 _Word = TypeVar("_Word", bound=str)
@@ -92,7 +92,7 @@ class Reader:
                 if None in entries:
                     raise self.span(entry).error("a layout can have only one ...", "Write _ for each dim.")
                 entries.append(None)
-            elif len(entry.children) == 1 and tokens(entry)[0].lower() in WHOLE_WORDS:
+            elif len(entry.children) == 1 and tokens(entry)[0].lower() in UNSPLIT_WORDS:
                 entries.append(())
             else:
                 axes = self.axes(entry, used)

@@ -191,7 +191,7 @@ class Experts(_Written):
 
 @dataclass(frozen=True)
 class Spec:
-    """How to spread a model over ranks. `str(spec)` parses back to an equal spec."""
+    """How to shard a model over ranks. `str(spec)` parses back to an equal spec."""
 
     mesh: MeshSpec
     inputs: tuple[Annotation, ...] = ()

@@ -54,7 +54,7 @@ def _once(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def likeliest_line(codes: Iterable[CodeType], word: str) -> tuple[CodeType, int] | None:
-    """The first line that assigns to `word`, or else that spells it. A script's comes before a library's."""
+    """The first line that assigns to `word`, or else that names it. A script's comes before a library's."""
     found = [
         ((step.opname not in _STORES, is_installed(code.co_filename)), code, step.positions.lineno)
         for code in codes

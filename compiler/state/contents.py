@@ -53,7 +53,7 @@ class DeepSnapshot:
         self._state = State(nn.Module(), tuple(self._walked), {}) if self._walked else None
 
     def _add(self, value: Any) -> Iterator[Any]:
-        """Note a container, and return what is directly inside it."""
+        """Record a container, and return what is directly inside it."""
         if is_scalar(value) or isinstance(value, Tensor | logging.Logger):
             return iter(())
         if is_array(value) or has_buffer(value):

@@ -97,13 +97,13 @@ class Snapshot:
         """What the run changed, of that which `restore` undoes.
 
         A module that it gave a tensor other than an activation has a cache, which the graph computes for
-        itself. That module stays as it was, with whatever it notes about the cache. Outside modules such a
+        itself. That module stays as it was, with whatever it records about the cache. Outside modules such a
         tensor gets its values, since other code may need it: a gradient scaler makes its scale in this way.
         """
         modules = self.state.model.modules()
         members = {id(table) for module in modules for table in module_tables(vars(module))[:2]}
         stored: list[Write] = []
-        notes: list[tuple[Write, str | None]] = []  # with their module, or None outside modules
+        recorded: list[tuple[Write, str | None]] = []  # with their module, or None outside modules
         caching: set[str | None] = set()
         taken_back = False
         for write, path, scope in self._changes():
@@ -126,14 +126,14 @@ class Snapshot:
                 if fakes and all(isinstance(it, DroppedActivation) for it in real.values()):
                     stored.append(made)
                 else:
-                    notes.append((made, home))
+                    recorded.append((made, home))
         if not taken_back:
             caching.add(None)
         for path, tensor in self.state.tensors.items():
             place, facts = self.state.walk.places[path], self.state.facts[path]
             if id(place.table) in members and tensor.requires_grad != facts.requires_grad and tensor.is_leaf:  # type: ignore[attr-defined]
                 stored.append(Write(place.table, place.key, _Trainable(tensor.requires_grad)))
-        return *stored, *(write for write, module in notes if module not in caching)
+        return *stored, *(write for write, module in recorded if module not in caching)
 
     def _changes(self) -> list[tuple[Write, str, Any]]:
         found = []
@@ -163,7 +163,7 @@ class Snapshot:
         }
 
     def restore(self) -> None:
-        """Modules and inputs are put back. The rest stays as the code left it, unless stand-ins are in it."""
+        """Modules and inputs are put back. The rest stays as the code left it, unless it has substitutes."""
         for container, _, scope, contents in self._contents:
             if scope.owned:
                 _refill(container, contents)

@@ -108,7 +108,7 @@ class State:
         }
 
     def unnamed_root(self, path: str) -> str | None:
-        """The innermost attribute or key on the way to `path` that no code spells."""
+        """The innermost attribute or key on the way to `path` that no code names."""
         return next(filter(self.walk.unnamed.__contains__, prefixes(path)), None)
 
     def changes(self, before: State) -> list[str]:
@@ -122,7 +122,7 @@ class State:
         ]
 
     def _is_another_threads(self, path: str) -> bool:
-        """Code that the walk has read cannot well have set an attribute whose name it does not spell."""
+        """True if no visited bytecode names this attribute, so that the step cannot have set it."""
         places = (self.walk.places[it] for it in prefixes(path) if it in self.walk.unnamed)
         return any(
             not place.scope.owned

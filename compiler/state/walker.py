@@ -1,7 +1,7 @@
 """Find every place that a step's Python code can read: attributes, items, globals, closures and hooks.
 
-The walk reads tables and runs none of the user's code. It enters a class or a Python module by the words that
-the code met so far spells, and an object by all its attributes, but less far by those that are not spelled.
+The walk reads tables and runs none of the user's code. It enters a class or a Python module only by the names
+in the bytecode seen so far. It enters an object by all its attributes, but less deeply by unnamed ones.
 """
 
 from __future__ import annotations
@@ -52,12 +52,12 @@ from shardfx.compiler.torch_private import (
 
 LOSS = "the loss"  # its path
 # The items that are followed in the containers below one module or variable, in all. A container that has
-# more is left unopened, for `reads.py`. An attribute that no code spells divides what is left.
+# more is left unopened, for `reads.py`. An attribute that no code names divides what is left.
 _WIDTH, _UNNAMED = 4096, 16
 _LIBRARY_WIDTH = 8  # for the globals of installed code
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _WRAPPED = ("fn", "hook", "__wrapped__")  # the attributes in which wrappers keep their function
-# What Python and torch call without the user's code spelling it.
+# What Python and torch call without the user's code naming it.
 _IMPLICIT = (
     *("forward", "backward", "setup_context", "training", "__torch_function__", "__call__", "__getattr__"),
     *("__getattribute__", "__getitem__", "__iter__", "__len__", "__contains__", "__enter__", "__exit__"),
@@ -154,7 +154,7 @@ class Walk:
                 module, name and f"{name}.", Scope(name, True, _WIDTH)
             )
         self._drain()
-        # A library's models spell so many words that all of a trainer would seem to be read.
+        # A library's models use so many names that all of a trainer would seem to be read.
         # The script's own stay, because the loss may call the same functions, which are not walked again.
         own = (it for it in self.codes if not code.is_installed(it.co_filename))
         self._names &= {*_IMPLICIT, *itertools.chain.from_iterable(map(code.names_in, own))}
@@ -198,7 +198,7 @@ class Walk:
         scope: Scope,
         sure: bool = True,
     ) -> None:
-        """Unless it is `sure` to be read, a place waits for its key to be spelled."""
+        """Unless it is `sure` to be read, a place waits for its key to appear in some bytecode."""
         while path in self.places:
             path += "'"
         self.places[path], self.values[path] = Location(owner, table, key, read, scope), read()

@@ -23,8 +23,8 @@ from shardfx.compiler.ir.queries import collective_of, parameter_behind
 from shardfx.compiler.spec import Bucket
 
 DEFAULT_LIMIT_BYTES = 25 * 2**20
-# By default a bucket holds at most this share of the model, so that there is compute left to overlap it.
-_DEFAULT_SHARE = 4
+# By default a bucket holds at most 1 / this of the model, so that there is compute left to overlap it.
+_DEFAULT_DIVISOR = 4
 # The last buckets of gradients shrink to this, since there is little compute left to hide them.
 _LAST_BYTES = 2**20
 # Activation collectives are merged only while latency, not bandwidth, decides their time.
@@ -115,10 +115,12 @@ def _bytes(node: fx.Node) -> int:
 def _alike(nodes: Iterable[fx.Node], on_gpu: bool) -> list[list[fx.Node]]:
     runs = defaultdict(list)
     for node in sorted(nodes):
-        facts, when = info(node), section(node)
+        node_info, when = info(node), section(node)
         # A gather only moves bytes, so a layer's fp32 norms can share the launch of its bf16 weights.
         any_dtype = on_gpu and collective_of(node).kind == "all_gather"
-        runs[channel(node, any_dtype), facts.stage, when.task, when.microbatches, facts.phase].append(node)
+        runs[channel(node, any_dtype), node_info.stage, when.task, when.microbatches, node_info.phase].append(
+            node
+        )
     return list(runs.values())
 
 
@@ -129,7 +131,7 @@ def _fill(
     if option:
         limit_bytes, across_layers = option.limit_bytes or 0, True
     else:
-        limit_bytes = min(DEFAULT_LIMIT_BYTES, max(sum(sizes), stored_bytes) // _DEFAULT_SHARE)
+        limit_bytes = min(DEFAULT_LIMIT_BYTES, max(sum(sizes), stored_bytes) // _DEFAULT_DIVISOR)
         # A gathered weight or an unscattered gradient is extra memory for as long as its bucket lives.
         across_layers = collective.role == "gradient" and collective.kind != "reduce_scatter"
 
@@ -202,10 +204,10 @@ def _merge(members: list[fx.Node], at_first: bool) -> fx.Node:
         sink_past([user for member in members for user in member.users], anchor)
     params = tuple(dict.fromkeys(name for member in members for name in collective_of(member).params))
     near = info(anchor)
-    facts = near.beside(None, collective=replace(collective_of(anchor), params=params))
+    node_info = near.beside(None, collective=replace(collective_of(anchor), params=params))
     with graph.inserting_before(anchor):
-        start = call(graph, collectives.start, values, facts)
-        wait = call(graph, collectives.wait, (start,), facts.but(type=tuple(map(tensor_type, members))))
+        start = call(graph, collectives.start, values, node_info)
+        wait = call(graph, collectives.wait, (start,), node_info.but(type=tuple(map(tensor_type, members))))
         for index, member in enumerate(members):
             result = info(member).but(collective=None, section=near.section)
             member.replace_all_uses_with(call(graph, operator.getitem, (wait, index), result))

@@ -1,4 +1,4 @@
-"""Compute a layer's weight gradients while its activations' gradients travel.
+"""Compute a layer's weight gradients while its activations' gradients are communicated.
 
 Needs a scheduled graph. Autograd gives a layer's weight gradient before its input gradient, so backward would
 stand still in every collective of tensor parallelism. Products move only within their layer, so their

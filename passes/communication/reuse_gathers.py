@@ -16,8 +16,8 @@ from torch import fx
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.graph import body, info, remove_dead, section, tensor_type
 
-# Other weights of up to this share of its size may come in between, like a bias or a norm's.
-_SMALL_SHARE = 16
+# Other weights of up to 1 / this of its size may come in between, like a bias or a norm's.
+_SMALL_DIVISOR = 16
 
 
 def reuse_gathers(graph: fx.Graph) -> None:
@@ -26,19 +26,19 @@ def reuse_gathers(graph: fx.Graph) -> None:
     latest: dict[Hashable, tuple[fx.Node, int]] = {}
     dropped = False
     for node in body(graph):
-        facts = info(node)
+        node_info = info(node)
         if (
             node.target is not markers.communicate
-            or not facts.collective
-            or facts.collective.role != "weight"
+            or not node_info.collective
+            or node_info.collective.role != "weight"
         ):
             continue
-        params, kind, when = facts.collective.params, tensor_type(node), section(node)
+        params, kind, when = node_info.collective.params, tensor_type(node), section(node)
         key, others = (
-            (params, facts.layout, kind.dtype, when.task, when.microbatches),
+            (params, node_info.layout, kind.dtype, when.task, when.microbatches),
             total - gathered[params],
         )
-        if key in latest and (others - latest[key][1]) * _SMALL_SHARE <= kind.nbytes:
+        if key in latest and (others - latest[key][1]) * _SMALL_DIVISOR <= kind.nbytes:
             node.replace_all_uses_with(latest[key][0])
             dropped = True
         else:

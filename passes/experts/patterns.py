@@ -1,4 +1,4 @@
-"""The ways in which models spell the steps of routing."""
+"""The ways in which models write the steps of routing."""
 
 from __future__ import annotations
 
@@ -56,10 +56,10 @@ def _only_index(node: fx.Node) -> Any:
     return first if first is not None and not rest and len(shape(first)) == 1 else None
 
 
-def _column(node: fx.Node, whole: fx.Node) -> Any:
-    """The vector that `gather` or `scatter` has repeated for each column of `whole`."""
+def _column(node: fx.Node, full: fx.Node) -> Any:
+    """The vector that `gather` or `scatter` has repeated for each column of `full`."""
     index = argument(node, "index")
-    if not _along_rows(node) or shape(index)[1:] != shape(whole)[1:]:
+    if not _along_rows(node) or shape(index)[1:] != shape(full)[1:]:
         return None
     length = shape(index)[0]
     while index.target in (aten.expand.default, aten.reshape.default) and len(shape(index)) > 1:

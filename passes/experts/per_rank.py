@@ -42,8 +42,10 @@ def only_experts_are_split(graph: fx.Graph, data_axes: Axes) -> bool:
     inside = {node for region in find_regions(graph) for node in region.ops}
 
     def axes(node: fx.Node) -> set[str]:
-        facts = info(node)
-        return set(facts.assignment.axes if facts.assignment else facts.layout.axes).intersection(data_axes)
+        node_info = info(node)
+        return set(node_info.assignment.axes if node_info.assignment else node_info.layout.axes).intersection(
+            data_axes
+        )
 
     for node in body(graph):
         if node in inside or is_getitem(node) or node.target is markers.emit or parameter_under(node):

@@ -138,7 +138,7 @@ class _Rewriter:
 
 
 def _narrow(node: fx.Node) -> None:
-    """Cast before a dispatch and after a combine, so that rows travel in the narrower dtype."""
+    """Cast before a dispatch and after a combine, so that rows are sent in the narrower dtype."""
     source = node.all_input_nodes[0] if is_cast(node) or node.target is COMBINE else None
     if source is None or len(source.users) > 1:
         return

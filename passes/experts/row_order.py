@@ -84,12 +84,12 @@ class _Proof:
         self._orders: dict[fx.Node, int] = {}  # the route of each row, divided by k
         self._slots: set[fx.Node] = set()  # the row of each route
         self._sorted_ids: set[fx.Node] = set()
-        self._spellings: set[fx.Node] = set()  # of orders and slots, which only a read or write may use
+        self._index_nodes: set[fx.Node] = set()  # of orders and slots, which only a read or write may use
 
     def has_order(self, node: fx.Node) -> bool:
         found = self.found
         results = found.row_wise[node][1] if node in found.row_wise else {}
-        return bool(results) or any(node in it for it in (found.rows, self._orders, self._spellings))
+        return bool(results) or any(node in it for it in (found.rows, self._orders, self._index_nodes))
 
     def take(self, node: fx.Node) -> bool:
         """Find the part of a node that uses something in sorted order, or say that it has none."""
@@ -116,7 +116,7 @@ class _Proof:
 
     def _name_slots(self, node: fx.Node) -> bool:
         self._slots.add(node)
-        self._spellings.add(node)
+        self._index_nodes.add(node)
         return True
 
     def _take_result(self, node: fx.Node) -> bool:
@@ -125,7 +125,7 @@ class _Proof:
             self._orders[node] = 1
         elif source is self.found.sort:
             return self._enter(node, self._ids, 1)
-        elif source in self._spellings:  # the sort of the order, which inverts it
+        elif source in self._index_nodes:  # the sort of the order, which inverts it
             return bool(index == 1) and self._name_slots(node)
         elif index in (dims := self.found.row_wise[source][1]):
             self.found.rows[node] = dims[index]  # type: ignore[index]
@@ -173,13 +173,13 @@ class _Proof:
 
     def _take_index(self, node: fx.Node) -> bool:
         source = node.all_input_nodes[0]
-        if source not in self._orders and source not in self._spellings:
+        if source not in self._orders and source not in self._index_nodes:
             return False
         if (divisor := patterns.divisor_of(node)) and patterns.uncast(source) in self._orders:
             self._orders[node] = self._orders[patterns.uncast(source)] * divisor
             return True
         inverts = patterns.is_ascending_sort(node) and self._orders.get(source) == 1
-        self._spellings.add(node)
+        self._index_nodes.add(node)
         return inverts or is_cast(node) or node.target in (aten.reshape.default, aten.expand.default)
 
     def _take_row_wise(self, node: fx.Node) -> bool:

@@ -147,8 +147,8 @@ class _Sender:
         splits += [entry for entry in layout.splits if entry[0]]
         return TensorType((rows, *kind.shape[1:]), kind.dtype), Layout.of(splits, layout.partial_axes)
 
-    def _add(self, near: fx.Node, kind: Any, target: Any, *args: Any, **facts: Any) -> fx.Node:
-        return call(near.graph, target, args, info(near).beside(kind, **facts))
+    def _add(self, near: fx.Node, kind: Any, target: Any, *args: Any, **fields: Any) -> fx.Node:
+        return call(near.graph, target, args, info(near).beside(kind, **fields))
 
     def _sort_arrivals(self, sort: fx.Node) -> None:
         mesh, experts = self._mesh, argument(sort, "experts")
@@ -181,8 +181,8 @@ class _Sender:
     def _all_to_all(self, near: fx.Node, rows: fx.Node, sizes: fx.Node, *result: Any) -> fx.Node:
         kind, layout = result
         collective = Collective("all_to_all", self._expert_axes, ragged=True)
-        facts = {"layout": layout, "collective": collective, "ragged": True}
-        return self._add(near, kind, markers.communicate, rows, sizes, **facts)
+        fields = {"layout": layout, "collective": collective, "ragged": True}
+        return self._add(near, kind, markers.communicate, rows, sizes, **fields)
 
     def _permute(self, near: fx.Node, rows: fx.Node, index: fx.Node) -> fx.Node:
         permuted = self._add(near, tensor_type(rows), DISPATCH, rows, index, 1, ragged=True)
@@ -213,16 +213,18 @@ class _Sender:
         node.args = fx.map_arg(node.args, arrived)
         if node.target in (GROUPED_MM, GROUPED_OUTER):
             node.update_arg(3, argument(node, "load") * self._mesh.size(*self._expert_axes))
-        facts = info(node)
-        if facts.assignment is None:  # a sum over another axis, as under tensor parallelism
-            kind, layout = self._ragged(tensor_type(node), facts.layout)
+        node_info = info(node)
+        if node_info.assignment is None:  # a sum over another axis, as under tensor parallelism
+            kind, layout = self._ragged(tensor_type(node), node_info.layout)
             collective = replace(collective_of(node), ragged=True)
             update(node, type=kind, layout=layout, collective=collective, ragged=True)
             return
-        results = [(kind, facts.assignment.result_layout(at)) for at, kind in enumerate(result_types(node))]
+        results = [
+            (kind, node_info.assignment.result_layout(at)) for at, kind in enumerate(result_types(node))
+        ]
         if node in self._region.values:
             results = [self._ragged(kind, layout) if kind else (kind, layout) for kind, layout in results]
         kinds, layouts = zip(*results, strict=True)
-        update(node, type=kinds if isinstance(facts.type, tuple) else kinds[0], ragged=True)
-        local = facts.assignment.rule.local
+        update(node, type=kinds if isinstance(node_info.type, tuple) else kinds[0], ragged=True)
+        local = node_info.assignment.rule.local
         _state(node, layouts, _for_any_rows(local) if local and node.target in _SIZED else local)

@@ -1,4 +1,4 @@
-"""Turn a rank's graph into blocks and the list of instructions that calls them, in the itinerary's order.
+"""Turn a rank's graph into blocks and the list of instructions that calls them, in the schedule's order.
 
 Needs a graph that no pass will change again. This is the only place where work grows with the microbatches,
 by a few instructions for each layer.

@@ -45,15 +45,17 @@ class Cutter:
                 continue
             for node in nodes:
                 if node.target is collectives.start:
-                    facts, values = info(node), tuple(node.args)
-                    yield Template(section(node), values, (node,), exchange=facts.exchange, phase=facts.phase)  # type: ignore[arg-type]
+                    node_info, values = info(node), tuple(node.args)
+                    yield Template(
+                        section(node), values, (node,), exchange=node_info.exchange, phase=node_info.phase
+                    )  # type: ignore[arg-type]
                 elif node.target is collectives.wait:
                     yield _wait(node)
 
     def _call(self, region: Region, when: Section) -> Template:
         # Costs are worked out once a block, so all that they read counts.
-        facts = tuple((it.type, it.overwrites, it.phase, it.ragged) for it in map(info, region.nodes))
-        key = region.structure, facts, tuple(info(node).type for node in region.inputs)
+        infos = tuple((it.type, it.overwrites, it.phase, it.ragged) for it in map(info, region.nodes))
+        key = region.structure, infos, tuple(info(node).type for node in region.inputs)
         number = self._numbers.setdefault(key, len(self.blocks))
         if number == len(self.blocks):
             self.blocks.append(_block(region))
@@ -74,9 +76,13 @@ def _block(region: Region) -> fx.Graph:
     made: dict[Any, fx.Node] = {}
 
     def bare(node: fx.Node) -> Info:
-        facts = info(node)
+        node_info = info(node)
         return Info(
-            facts.type, facts.origin, moved_to=phase(node), overwrites=facts.overwrites, ragged=facts.ragged
+            node_info.type,
+            node_info.origin,
+            moved_to=phase(node),
+            overwrites=node_info.overwrites,
+            ragged=node_info.ragged,
         )
 
     def inside(value: Any) -> Any:

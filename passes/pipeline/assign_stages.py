@@ -140,8 +140,8 @@ def assign_stages(graph: fx.Graph, stages: Stages) -> None:
     )
 
 
-def _beside(facts: Info, user: fx.Node) -> Info:
-    return facts.but(stage=info(user).stage, moved_to=phase(user))
+def _beside(node_info: Info, user: fx.Node) -> Info:
+    return node_info.but(stage=info(user).stage, moved_to=phase(user))
 
 
 def _in_flow(node: fx.Node, stage: int, ties: list[fx.Node], stages: Stages) -> int:

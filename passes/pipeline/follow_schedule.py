@@ -3,7 +3,7 @@
 Needs stages and single communication steps. Leaves a section on every node. A node stands once for all the
 microbatches of a run, so only microbatches of another size make copies. A `collect` also takes what the runs
 before have collected. Each recv stands beside its wait, and each send's wait at the end, until `link` puts
-them where the itinerary says.
+them where the pipeline plan says.
 """
 
 from __future__ import annotations
@@ -58,10 +58,10 @@ class _Writer:
         if work[0] == "results":  # outputs come last, after all that they wait for
             self._receive(list(due), when, due)
             for send in self._sends:
-                facts = info(send).but(
+                node_info = info(send).but(
                     type=(), section=when._replace(microbatches=section(send).microbatches)
                 )
-                call(self.graph, collectives.wait, (send,), facts)
+                call(self.graph, collectives.wait, (send,), node_info)
         for node, microbatches in pipeline_plan.nodes[key]:
             self._receive(node.all_input_nodes if due else [], when, due)
             self._values[node] = self._copy(node, when._replace(microbatches=microbatches))
@@ -74,13 +74,13 @@ class _Writer:
             self._of_run[when.microbatches] = {node: it for node, it in self._values.items() if node in every}
 
     def _copy(self, node: fx.Node, when: Section) -> fx.Node:
-        facts = info(node).but(section=when)
+        node_info = info(node).but(section=when)
         if node.op == "placeholder":
-            return set_info(self.graph.placeholder(node.name), facts)
+            return set_info(self.graph.placeholder(node.name), node_info)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._values.__getitem__)
         if node.target is markers.collect and node in self._values:
             args = (*args, self._values[node])
-        copy = call(self.graph, node.target, args, facts, kwargs)  # type: ignore[arg-type]
+        copy = call(self.graph, node.target, args, node_info, kwargs)  # type: ignore[arg-type]
         if node.target is markers.emit:
             self.emits.append(copy)
         return copy
@@ -96,17 +96,17 @@ class _Writer:
             transfer=number,
         )
         when = when._replace(microbatches=transfer.microbatches)
-        facts = info(transfer.values[-1]).beside(None, collective=collective, section=when)
-        return call(self.graph, collectives.start, values, facts)
+        node_info = info(transfer.values[-1]).beside(None, collective=collective, section=when)
+        return call(self.graph, collectives.start, values, node_info)
 
     def _receive(self, wanted: list[fx.Node], when: Section, due: dict[fx.Node, int]) -> None:
         """Wait for those of `wanted` that are due, and take all that comes with them out of `due`."""
         for number in dict.fromkeys(due[value] for value in wanted if value in due):
             recv, values = self._start(number, [], when), self._pipeline_plan.transfers[number].values
             own = section(recv) if when.kind in SCHEDULED else when
-            facts = info(recv).but(type=tuple(map(tensor_type, values)), section=own)
-            wait = call(self.graph, collectives.wait, (recv,), facts)
+            node_info = info(recv).but(type=tuple(map(tensor_type, values)), section=own)
+            wait = call(self.graph, collectives.wait, (recv,), node_info)
             for index, value in enumerate(values):
-                facts = info(value).but(port=None, assignment=None, collective=None, section=own)
-                self._values[value] = call(self.graph, operator.getitem, (wait, index), facts)
+                node_info = info(value).but(port=None, assignment=None, collective=None, section=own)
+                self._values[value] = call(self.graph, operator.getitem, (wait, index), node_info)
                 del due[value]

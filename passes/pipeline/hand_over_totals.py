@@ -29,11 +29,16 @@ def hand_over_totals(graph: fx.Graph, schedule: Schedule) -> None:
     totals = descendants(collects, lambda node: node.op == "call_function" and not is_backward(node))
     needed = ancestors(filter(is_per_microbatch, body(graph)), is_backward)
     for total in sorted(totals):
-        facts = info(total)
-        if readers := [user for user in total.users if user in needed and info(user).stage == facts.stage]:
+        node_info = info(total)
+        if readers := [
+            user for user in total.users if user in needed and info(user).stage == node_info.stage
+        ]:
             with graph.inserting_after(total):
                 copy = call(
-                    graph, final_total, (total,), facts.beside(tensor_type(total), layout=facts.layout)
+                    graph,
+                    final_total,
+                    (total,),
+                    node_info.beside(tensor_type(total), layout=node_info.layout),
                 )
             for reader in readers:
                 reader.replace_input_with(total, copy)

@@ -77,14 +77,14 @@ def plan_frequencies(graph: fx.Graph, mesh: Mesh, regather: bool) -> RunFrequenc
 
 
 def is_per_microbatch(node: fx.Node) -> bool:
-    facts = info(node)
-    return MICROBATCH in (facts.assignment.axes if facts.assignment else facts.layout.axes)
+    node_info = info(node)
+    return MICROBATCH in (node_info.assignment.axes if node_info.assignment else node_info.layout.axes)
 
 
 def _runs(graph: fx.Graph, mesh: Mesh) -> tuple[range, ...]:
-    facts = list(map(info, body(graph)))
-    copied = any(it.microbatch for it in facts)
-    splits = {split for it in facts for _, split in it.layout.splits if MICROBATCH in split.axes}
+    infos = list(map(info, body(graph)))
+    copied = any(it.microbatch for it in infos)
+    splits = {split for it in infos for _, split in it.layout.splits if MICROBATCH in split.axes}
 
     def sizes(microbatch: int) -> object:
         return (

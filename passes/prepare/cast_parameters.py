@@ -19,8 +19,8 @@ def cast_parameters(graph: fx.Graph, ports: Sequence[Port], stored: Mapping[str,
     """Let a graph that was traced with cast parameters take the stored ones, and give gradients like them."""
 
     def cast(value: fx.Node, dtype: torch.dtype, near: fx.Node) -> fx.Node:
-        facts = info(near).beside(replace(tensor_type(value), dtype=dtype))
-        return call(graph, torch.ops.aten._to_copy.default, (value,), facts, {"dtype": dtype})
+        node_info = info(near).beside(replace(tensor_type(value), dtype=dtype))
+        return call(graph, torch.ops.aten._to_copy.default, (value,), node_info, {"dtype": dtype})
 
     results = outputs(graph)
     for at, (port, value) in enumerate(zip(ports, results, strict=True)):

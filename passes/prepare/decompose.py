@@ -57,15 +57,15 @@ def _inline(node: fx.Node, pieces: fx.Graph) -> None:
     with graph.inserting_before(node):
         for piece in body(pieces):
             args, kwargs = fx.map_arg((piece.args, piece.kwargs), values.__getitem__)
-            facts = info(node).but(type=info(piece).type)
-            values[piece] = call(graph, piece.target, args, facts, kwargs)  # type: ignore[arg-type]
+            node_info = info(node).but(type=info(piece).type)
+            values[piece] = call(graph, piece.target, args, node_info, kwargs)  # type: ignore[arg-type]
         results = outputs(pieces)
         # Which dtype a norm's statistics have depends on the device, which an expansion may not know.
         for piece, kind in zip(results, result_types(node), strict=True):
             if piece and kind and tensor_type(piece).dtype != kind.dtype:
-                facts = info(node).but(type=replace(tensor_type(piece), dtype=kind.dtype))
+                node_info = info(node).but(type=replace(tensor_type(piece), dtype=kind.dtype))
                 values[piece] = call(
-                    graph, torch.ops.aten._to_copy.default, (values[piece],), facts, {"dtype": kind.dtype}
+                    graph, torch.ops.aten._to_copy.default, (values[piece],), node_info, {"dtype": kind.dtype}
                 )
     if isinstance(info(node).type, tuple):
         for pick in filter(is_getitem, list(node.users)):

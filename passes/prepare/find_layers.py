@@ -17,8 +17,8 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import body, info, update
 
-# A module is a stack if layers inside it have this share of its nodes.
-_STACK_SHARE = 0.9
+# A module is a stack if layers inside it have this fraction of its nodes.
+_STACK_FRACTION = 0.9
 
 
 def find_layers(graph: fx.Graph) -> None:
@@ -64,4 +64,4 @@ class _Module:
     def is_stack_of(self, inner: list[_Module]) -> bool:
         kinds = [layer.structure for layer in inner if layer.children]
         held = sum(layer.node_count for layer in inner)
-        return len(set(kinds)) < len(kinds) and held >= _STACK_SHARE * self.node_count
+        return len(set(kinds)) < len(kinds) and held >= _STACK_FRACTION * self.node_count

@@ -35,7 +35,7 @@ _MOST_NODES = 1_000_000
 def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], batched: Container[str]) -> fx.Graph:
     """`traces[i]` takes `rows[i]` rows of the inputs `batched`."""
     inputs = ((_port(node, 0), tensor_type(node)) for node in placeholders(traces[0].graph))
-    whole = {
+    full_inputs = {
         port.name: TensorType((sum(rows), *kind.shape[1:]), kind.dtype)
         for port, kind in inputs
         if port.kind == "input" and port.name in batched
@@ -65,33 +65,35 @@ def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], batched: Con
         for node in placeholders(trace.graph):
             port = _port(node, piece)
             if port not in entries:
-                kind = whole.get(port.name) if port.kind == "input" else joined.get(port)
-                facts = info(node).but(port=port, type=kind or info(node).type)
-                entries[port] = set_info(graph.placeholder(node.name), facts)
+                kind = full_inputs.get(port.name) if port.kind == "input" else joined.get(port)
+                node_info = info(node).but(port=port, type=kind or info(node).type)
+                entries[port] = set_info(graph.placeholder(node.name), node_info)
 
     leaving: dict[Port, list[fx.Node]] = defaultdict(list)
     for piece, trace in enumerate(traces):
         values = {}
         for node in placeholders(trace.graph):
-            port, facts = _port(node, piece), info(node).but(microbatch=piece)
+            port, node_info = _port(node, piece), info(node).but(microbatch=piece)
             value = values[node] = leaving[port][-1] if port in leaving else entries[port]
-            if port.kind == "input" and port.name in whole:
+            if port.kind == "input" and port.name in full_inputs:
                 first = sum(rows[:piece])
-                values[node] = call(graph, aten.slice.Tensor, (value, 0, first, first + rows[piece]), facts)
+                values[node] = call(
+                    graph, aten.slice.Tensor, (value, 0, first, first + rows[piece]), node_info
+                )
             elif port in joined:
-                first, facts = sum(rows[:piece]), facts.but(port=None, moved_to="backward")
-                part = call(graph, aten.slice.Tensor, (value, 0, first, first + rows[piece]), facts)
+                first, node_info = sum(rows[:piece]), node_info.but(port=None, moved_to="backward")
+                part = call(graph, aten.slice.Tensor, (value, 0, first, first + rows[piece]), node_info)
                 # Gradients are averaged over the pieces, and the rows of a result are not.
-                values[node] = call(graph, aten.mul.Tensor, (part, len(rows)), facts)
+                values[node] = call(graph, aten.mul.Tensor, (part, len(rows)), node_info)
             elif port.kind == "key":
                 site_key = torch.ops.shardfx.site_key.default
-                values[node] = call(graph, site_key, (value, piece), facts.but(port=None))
+                values[node] = call(graph, site_key, (value, piece), node_info.but(port=None))
         for node in body(trace.graph):
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = call(graph, node.target, args, info(node).but(microbatch=piece), kwargs)  # type: ignore[arg-type]
         for port, node in zip(trace.outputs, outputs(trace.graph), strict=True):
             leaving[port].append(values[node])
-    graph.output(tuple(_combine(port, leaving[port], rows, whole) for port in traces[0].outputs))
+    graph.output(tuple(_combine(port, leaving[port], rows, full_inputs) for port in traces[0].outputs))
     return graph
 
 
@@ -114,25 +116,26 @@ def _joined_type(values: Sequence[fx.Node], rows: Sequence[int]) -> TensorType |
     return TensorType((sum(rows), *kinds[0].shape[1:]), kinds[0].dtype) if has_rows else None
 
 
-def _combine(port: Port, values: list[fx.Node], rows: Sequence[int], whole: Container[str]) -> fx.Node:
+def _combine(port: Port, values: list[fx.Node], rows: Sequence[int], full_inputs: Container[str]) -> fx.Node:
     graph, kinds = values[0].graph, [tensor_type(value) for value in values]
-    facts = info(values[-1]).but(port=None, microbatch=len(values) - 1)
+    node_info = info(values[-1]).but(port=None, microbatch=len(values) - 1)
     if port.kind == "buffer":
         return values[-1]
-    is_cut = port.kind == "input_grad" and port.name in whole
+    is_cut = port.kind == "input_grad" and port.name in full_inputs
     if (port.kind == "result" or is_cut) and (joined := _joined_type(values, rows)):
-        total = call(graph, aten.cat.default, (values,), facts.but(type=joined))
+        total = call(graph, aten.cat.default, (values,), node_info.but(type=joined))
         return call(graph, aten.div.Tensor, (total, len(values)), info(total)) if is_cut else total
     if any(kind.shape != kinds[0].shape for kind in kinds):
         raise CompileError(
-            f"The result of {facts.origin} has another shape for each microbatch, so it cannot be averaged. "
-            "Return it with its rows in dim 0, or choose a number of microbatches that divides the batch."
+            f"The result of {node_info.origin} has another shape for each microbatch, so it cannot be "
+            "averaged. Return it with its rows in dim 0, or choose a number of microbatches that divides "
+            "the batch."
         )
     total = values[0]
     for piece, value in enumerate(values[1:], 1):
         with graph.inserting_after(max(value, total)):
-            total = call(graph, aten.add.Tensor, (total, value), facts.but(microbatch=piece))
+            total = call(graph, aten.add.Tensor, (total, value), node_info.but(microbatch=piece))
     if not (kinds[0].dtype.is_floating_point or kinds[0].dtype.is_complex):
         return total
     with graph.inserting_after(total):
-        return call(graph, aten.div.Tensor, (total, len(values)), facts)
+        return call(graph, aten.div.Tensor, (total, len(values)), node_info)

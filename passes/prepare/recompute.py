@@ -49,5 +49,5 @@ def _is_forward(node: fx.Node) -> bool:
     return phase(node) == "forward"
 
 
-def _in_backward(facts: Info, user: fx.Node) -> Info:
-    return facts.but(moved_to="backward")
+def _in_backward(node_info: Info, user: fx.Node) -> Info:
+    return node_info.but(moved_to="backward")

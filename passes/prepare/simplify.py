@@ -182,11 +182,11 @@ def _is_product(node: fx.Node) -> bool:
 
 def _identity(node: fx.Node) -> Hashable:
     """Equal for nodes with equal values. Phases stay apart, or recomputation would be undone."""
-    facts = info(node)
-    if facts.port or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+    node_info = info(node)
+    if node_info.port or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return node
     arguments = _frozen([node.args, sorted(node.kwargs.items())])
-    return node.target, arguments, facts.phase, facts.microbatch, facts.stage
+    return node.target, arguments, node_info.phase, node_info.microbatch, node_info.stage
 
 
 def _frozen(value: Any) -> Hashable:

@@ -52,7 +52,7 @@ def structure_masks(graph: fx.Graph, device: torch.device) -> None:
 class _Builder:
     def __init__(self, mask: fx.Node, user: fx.Node, device: torch.device) -> None:
         self.mask, self.device = mask, device
-        self.facts = info(user if mask.op == "placeholder" else mask)
+        self.node_info = info(user if mask.op == "placeholder" else mask)
 
     def arguments(self) -> dict[str, Any]:
         """The op's arguments that take the mask's place."""
@@ -101,14 +101,14 @@ class _Builder:
 
     def _rearranged(self, op: Any, node: fx.Node, how: list[int], sizes: list[int]) -> fx.Node:
         kind = TensorType(tuple(sizes), tensor_type(node).dtype)
-        return call(node.graph, op, (node, how), self.facts.beside(kind))
+        return call(node.graph, op, (node, how), self.node_info.beside(kind))
 
     def _call(self, op: Any, dtype: torch.dtype, *args: Any) -> fx.Node:
         shapes = [shape(it) for it in args if isinstance(it, fx.Node) and shape(it)]
         sizes = tuple(next((size for size in dim if size != 1), 1) for dim in zip(*shapes, strict=True))
-        return call(self.mask.graph, op, args, self.facts.beside(TensorType(sizes, dtype)))
+        return call(self.mask.graph, op, args, self.node_info.beside(TensorType(sizes, dtype)))
 
     def _number(self, value: float) -> fx.Node:
         kind = TensorType((), tensor_type(self.mask).dtype)
         options = {"dtype": kind.dtype, "device": self.device}
-        return call(self.mask.graph, aten.full.default, ([], value), self.facts.beside(kind), options)
+        return call(self.mask.graph, aten.full.default, ([], value), self.node_info.beside(kind), options)

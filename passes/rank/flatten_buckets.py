@@ -54,10 +54,10 @@ def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: 
     first, times = min(products, default=start), min(section(it).microbatches[0] for it in (start, *products))
     with graph.inserting_before(first):
         options = {"dtype": kind.dtype, "device": device}
-        facts = info(first).beside(
+        node_info = info(first).beside(
             kind, section=section(first)._replace(microbatches=range(times, times + 1))
         )
-        bucket = call(graph, aten.empty.memory_format, (list(kind.shape),), facts, options)
+        bucket = call(graph, aten.empty.memory_format, (list(kind.shape),), node_info, options)
     for product, offset in products.items():
         with graph.inserting_before(product):
             written = _slot(bucket, offset, product)
@@ -120,5 +120,5 @@ def _uncast(value: fx.Node) -> fx.Node:
 def _slot(bucket: fx.Node, offset: int, like: fx.Node) -> fx.Node:
     sizes = shape(like)
     stride = tuple(math.prod(max(size, 1) for size in sizes[dim + 1 :]) for dim in range(len(sizes)))
-    facts = info(like).but(type=TensorType(sizes, tensor_type(bucket).dtype))
-    return call(bucket.graph, bucket_ops.slot, (bucket, sizes, stride, offset), facts)
+    node_info = info(like).but(type=TensorType(sizes, tensor_type(bucket).dtype))
+    return call(bucket.graph, bucket_ops.slot, (bucket, sizes, stride, offset), node_info)

@@ -44,8 +44,8 @@ def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
         port = Port("constant", f"folded {len(constants)}")
         constants[port.name] = value.clone(memory_format=torch.contiguous_format)
         with graph.inserting_before(next(iter(graph.nodes))):
-            facts = info(node).but(port=port)
-            node.replace_all_uses_with(set_info(graph.placeholder("folded"), facts))
+            node_info = info(node).but(port=port)
+            node.replace_all_uses_with(set_info(graph.placeholder("folded"), node_info))
     remove_dead(graph)
     return constants
 

@@ -122,22 +122,22 @@ class _Fuser:
     def _keep(self, node: fx.Node) -> None:
         """Run a call as it is."""
         assert callable(node.target)
-        facts = info(node) if _accumulates(node) else info(node).but(overwrites=None)
+        node_info = info(node) if _accumulates(node) else info(node).but(overwrites=None)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._made.__getitem__)
-        self._made[node] = call(self._graph, node.target, args, facts, kwargs)
+        self._made[node] = call(self._graph, node.target, args, node_info, kwargs)
         self._fakes[node] = self._fake(node)
         source = node.all_input_nodes[0] if is_getitem(node) else node
         # An op's fake implementation may be wrong about strides, which only matters to a kernel.
         certain = source.target in (collectives.wait, bucket_ops.slot) or _accumulates(node)
-        if not (certain or facts.port or effect_of(source.target) == "view"):
+        if not (certain or node_info.port or effect_of(source.target) == "view"):
             self._pin_strides(node)
 
     def _pin_strides(self, node: fx.Node) -> None:
         fake = self._fakes[node]
         if isinstance(fake, torch.Tensor) and fake.numel() > 1 and 0 not in fake.stride():
-            facts = info(node).but(port=None, overwrites=None)
+            node_info = info(node).but(port=None, overwrites=None)
             self._made[node] = call(
-                self._graph, with_strides, (self._made[node], self._type(fake).stride), facts
+                self._graph, with_strides, (self._made[node], self._type(fake).stride), node_info
             )
 
     def _fuse(self, region: Region) -> None:
@@ -148,11 +148,11 @@ class _Fuser:
         if key not in self._kernels:
             self._kernels[key] = self._compile(region, kinds, sizes)
         kernel = self._kernels[key]
-        facts = info(region.nodes[0]).but(type=kernel.results, overwrites=None)
-        fused = call(self._graph, kernel, [*(self._made[node] for node in region.inputs), *sizes], facts)
+        node_info = info(region.nodes[0]).but(type=kernel.results, overwrites=None)
+        fused = call(self._graph, kernel, [*(self._made[node] for node in region.inputs), *sizes], node_info)
         for index, (node, kind) in enumerate(zip(region.outputs, kernel.results, strict=True)):
-            facts = info(node).but(overwrites=None)
-            self._made[node] = call(self._graph, operator.getitem, (fused, index), facts)
+            node_info = info(node).but(overwrites=None)
+            self._made[node] = call(self._graph, operator.getitem, (fused, index), node_info)
             self._fakes[node] = self._empty(kind)
 
     def _compile(self, region: Region, kinds: Sequence[TensorType], sizes: Sequence[int]) -> FusedKernel:

@@ -54,7 +54,7 @@ def localize(graph: fx.Graph, mesh: Mesh, rank: int, device: torch.device) -> fx
 
 
 def skips_ops(graph: fx.Graph) -> bool:
-    """Whether some rank has an empty share of an op, and so leaves it out.
+    """Whether some rank has an empty shard of an op, and so leaves it out.
 
     Later passes are then not given `same_ops`. Their rewrites that go by a value's users would differ between
     ranks, which would round differently and let the copies of a parameter drift apart.
@@ -74,7 +74,7 @@ class _Localizer:
         self.values: dict[fx.Node, fx.Node] = {}
         self.at = mesh.coordinates(rank)
         # Of the node being localized. Its microbatches are alike, so the first stands for all but in offsets.
-        self.facts: Info
+        self.node_info: Info
         self.microbatches = range(1)
 
     def run(self, graph: fx.Graph) -> fx.Graph:
@@ -82,7 +82,7 @@ class _Localizer:
             if node.op == "output":
                 self.graph.output(self.local(node.args[0]))
                 break
-            self.facts = info(node)
+            self.node_info = info(node)
             self.microbatches = section(node).microbatches
             self.at[MICROBATCH] = self.microbatches[0]
             if made := self._make(node):
@@ -99,7 +99,7 @@ class _Localizer:
         return self.shard_type(tensor_type(node), info(node).layout)
 
     def add(self, kind: Any, target: Callable[..., Any], args: Any, kwargs: Any = None) -> fx.Node:
-        return call(self.graph, target, args, self.facts.but(type=kind), kwargs)
+        return call(self.graph, target, args, self.node_info.but(type=kind), kwargs)
 
     def varying(self, axes: Axes, function: Callable[[Coordinates], Sequence[int]]) -> list[Any]:
         """The numbers that `function` gives at this rank, for each microbatch of the node."""
@@ -109,9 +109,9 @@ class _Localizer:
 
     def _make(self, node: fx.Node) -> fx.Node | None:
         if node.op == "placeholder":
-            return set_info(self.graph.placeholder(node.name), self.facts.but(type=self._own_type(node)))
+            return set_info(self.graph.placeholder(node.name), self.node_info.but(type=self._own_type(node)))
         if node.target is collectives.start:
-            self.facts = self.facts.but(exchange=self._exchange(node))
+            self.node_info = self.node_info.but(exchange=self._exchange(node))
             return self.add(None, collectives.start, self.local(node.args))
         if node.target is collectives.wait:
             return self.add(
@@ -124,10 +124,10 @@ class _Localizer:
             return value if len(shape(value)) == len(kind.shape) else self._reshape(value, kind)
         if node.target is markers.collect:
             return self._collect(node)
-        if self.facts.assignment:
-            return self._split_op(node, self.facts.assignment)
+        if self.node_info.assignment:
+            return self._split_op(node, self.node_info.assignment)
         if is_getitem(node) and node.args[0] not in self.values:
-            return self._nothing(self._own_type(node), self.facts.layout.reduction)
+            return self._nothing(self._own_type(node), self.node_info.layout.reduction)
         assert callable(node.target)
         return self.add(self._own_type(node), node.target, *self.local((node.args, node.kwargs)))
 
@@ -136,7 +136,7 @@ class _Localizer:
             kind and self.shard_type(kind, assignment.result_layout(index))
             for index, kind in enumerate(result_types(node))
         )
-        several = isinstance(self.facts.type, tuple)
+        several = isinstance(self.node_info.type, tuple)
         if any(
             factor_split.split.shard_size(self.mesh, self.at) == 0
             for factor_split in assignment.factor_splits
@@ -155,7 +155,7 @@ class _Localizer:
         )
 
     def _shard(self, node: fx.Node) -> fx.Node:
-        source, layout = node.all_input_nodes[0], self.facts.layout
+        source, layout = node.all_input_nodes[0], self.node_info.layout
         axes = self.mesh.ordered(set(layout.axes) - set(info(source).layout.axes))
         division = GroupView(self.mesh, self.at, axes).divide(shape(node), info(source).layout, layout)
         dim, inner, kind = division.dim, division.inner, self._own_type(node)
@@ -172,21 +172,21 @@ class _Localizer:
     def _collect(self, node: fx.Node) -> fx.Node:
         (piece, *earlier), kind, time = operands(node), self._own_type(node), (MICROBATCH,)
         if earlier:
-            whole = self.values[earlier[0]]
+            full = self.values[earlier[0]]
         else:
             options = {"dtype": kind.dtype, "device": self.device}
-            whole = self.add(kind, aten.empty.memory_format, (list(kind.shape),), options)
-            update(whole, section=section(node)._replace(microbatches=self.microbatches[:1]))
+            full = self.add(kind, aten.empty.memory_format, (list(kind.shape),), options)
+            update(full, section=section(node)._replace(microbatches=self.microbatches[:1]))
         before = info(piece).layout
-        if before.partial_axes != self.facts.layout.partial_axes:
+        if before.partial_axes != self.node_info.layout.partial_axes:
             (started,) = self.varying(time, lambda at: [at[MICROBATCH] > 0])
-            return self.add(kind, accumulate, (whole, self.values[piece], before.reduction, started))
+            return self.add(kind, accumulate, (full, self.values[piece], before.reduction, started))
         _, cut = GroupView(self.mesh, self.at, time).cuts(
-            Collective("all_gather", time), shape(node), before, self.facts.layout
+            Collective("all_gather", time), shape(node), before, self.node_info.layout
         )
         assert cut
         ends = self.varying(time, lambda at: cut.runs[at[MICROBATCH]][0])
-        return self.add(kind, place, (whole, self.values[piece], list(cut.view), *ends))
+        return self.add(kind, place, (full, self.values[piece], list(cut.view), *ends))
 
     def _unflatten(self, value: fx.Node, division: Division, middle: int) -> fx.Node:
         kind = tensor_type(value)
@@ -217,7 +217,7 @@ class _Localizer:
                 cuts = group_view.cuts(collective, shape(value), info(value).layout, info(result).layout)
                 kind = self._own_type(result)
                 tensor_specs.append(TensorSpec(kind.shape, kind.dtype, *cuts))
-        return Exchange(collective, self.rank, group, tuple(tensor_specs), str(self.facts.origin))
+        return Exchange(collective, self.rank, group, tuple(tensor_specs), str(self.node_info.origin))
 
 
 class _LocalOp:

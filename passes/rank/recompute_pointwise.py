@@ -54,8 +54,8 @@ def _repeat(chain: set[fx.Node], reader: fx.Node) -> fx.Node:
     with reader.graph.inserting_before(reader):
         for node in sorted(chain):
             args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: copies.get(value, value))
-            facts = info(node).but(moved_to=near.phase, layer=near.layer, section=near.section)
-            copies[node] = call(reader.graph, node.target, args, facts, kwargs)  # type: ignore[arg-type]
+            node_info = info(node).but(moved_to=near.phase, layer=near.layer, section=near.section)
+            copies[node] = call(reader.graph, node.target, args, node_info, kwargs)  # type: ignore[arg-type]
     return copies[max(chain)]
 
 

@@ -68,11 +68,11 @@ def _like(value: fx.Node, old: fx.Node, sizes: Shape) -> fx.Node:
     if value.target is aten.reshape.default and shape(value.all_input_nodes[0]) == sizes:
         value = value.all_input_nodes[0]
     if shape(value) != sizes:
-        facts = info(old).but(type=TensorType(sizes, tensor_type(value).dtype))
-        value = call(old.graph, aten.reshape.default, (value, list(sizes)), facts)
+        node_info = info(old).but(type=TensorType(sizes, tensor_type(value).dtype))
+        value = call(old.graph, aten.reshape.default, (value, list(sizes)), node_info)
     if (dtype := tensor_type(old).dtype) != tensor_type(value).dtype:
-        facts = info(old).but(type=TensorType(sizes, dtype))
-        value = call(old.graph, aten._to_copy.default, (value,), facts, {"dtype": dtype})
+        node_info = info(old).but(type=TensorType(sizes, dtype))
+        value = call(old.graph, aten._to_copy.default, (value,), node_info, {"dtype": dtype})
     return value
 
 

@@ -61,7 +61,7 @@ def candidates(
         return [size for size in chosen if isinstance(size, int) and left % size == 0]
 
     host = hardware.ranks_per_host
-    for tp in sizes("tp", host if model.tensor_share or model.split_bytes else 1, world_size):
+    for tp in sizes("tp", host if model.tensor_fraction or model.split_bytes else 1, world_size):
         for ep in sizes("ep", model.experts or 1, world_size // tp):
             for cp in sizes("cp", model.tokens // 1024 or 1, world_size // tp // ep):
                 for pp in sizes("pp", model.layers or 1, world_size // tp // ep // cp):

@@ -33,9 +33,9 @@ class _BusiestRank:
         self._layers = max(model.layers, 1) / it.pp
         # Of all tokens, those of this rank and those of one of its microbatches.
         rows = model.rows_of(it.data_shards)
-        self._share = rows / model.rows / it.cp
+        self._fraction = rows / model.rows / it.cp
         self._piece = math.ceil(rows / it.microbatches) / model.rows / it.cp
-        self._narrowed = 1 - model.tensor_share * (1 - 1 / it.tp)  # what is left of an op, on average
+        self._narrowed = 1 - model.tensor_fraction * (1 - 1 / it.tp)  # what is left of an op, on average
         self._tiled = model.logit_bytes > model.untiled_bytes * self._data * it.microbatches
         dense_bytes, largest_bytes = model.dense_bytes(it.tp)
         self._dense_bytes, self._expert_bytes = dense_bytes / it.pp, model.expert_bytes / it.tp / it.pp
@@ -50,7 +50,7 @@ class _BusiestRank:
         hidden = _HIDDEN * min(weights, compute / (1 if it.stage == 3 else it.microbatches))
         busy = compute + self._activation_seconds() + weights * (1 + self._hardware.contention) - hidden
         shrunk = {"zero_bubble": 3, "zbv": 4, "interleaved": 2}.get(it.schedule, 1)
-        optimizer = self._memory_seconds(7 * self._stored_bytes * self._model.trainable_share)
+        optimizer = self._memory_seconds(7 * self._stored_bytes * self._model.trainable_fraction)
         return busy * (1 + (it.pp - 1) / it.microbatches / shrunk) + optimizer
 
     def peak_bytes(self) -> float:
@@ -60,8 +60,10 @@ class _BusiestRank:
         in_flight = min(it.microbatches, it.pp) * (1.5 if it.schedule == "interleaved" else 1)
         kept = model.kept_bytes["" if put_off else it.recomputed] * in_flight / it.pp
         passing = max(model.passing_bytes, 0 if self._tiled else 2 * model.logit_bytes)
-        gathered = (0, model.cast_share + model.trainable_share, model.cast_share, 3 / self._layers)[it.stage]
-        weights = self._stored_bytes * (1 + 3 * model.trainable_share) + gathered * self._used_bytes
+        gathered = (0, model.cast_fraction + model.trainable_fraction, model.cast_fraction, 3 / self._layers)[
+            it.stage
+        ]
+        weights = self._stored_bytes * (1 + 3 * model.trainable_fraction) + gathered * self._used_bytes
         return weights + model.input_bytes + (kept + passing) * self._narrowed * self._piece
 
     def _compute_seconds(self) -> float:
@@ -70,14 +72,14 @@ class _BusiestRank:
         launching = model.launches[it.recomputed] * self._hardware.launch_us * 1e-6
         work = model.seconds[it.recomputed] + self._tiled * model.head_seconds - launching
         again = self._memory_seconds(
-            (it.microbatches - 1) * self._used_bytes * (1 + 2 * model.trainable_share)
+            (it.microbatches - 1) * self._used_bytes * (1 + 2 * model.trainable_fraction)
         )
-        return (work * self._narrowed * self._share + it.microbatches * launching) / it.pp + again
+        return (work * self._narrowed * self._fraction + it.microbatches * launching) / it.pp + again
 
     def _activation_seconds(self) -> float:
         it, model = self._it, self._model
         passes = 3 if it.recomputed == "all" else 2
-        own, rings = passes * self._share / it.pp, passes * it.microbatches * self._layers
+        own, rings = passes * self._fraction / it.pp, passes * it.microbatches * self._layers
         return (
             self._traffic(2 * model.summed_bytes * own, it.tp, 1, 4 * rings)
             + self._traffic(2 * model.routed_bytes * own, it.ep, it.tp, 2 * rings)
@@ -87,9 +89,9 @@ class _BusiestRank:
     def _weight_seconds(self) -> float:
         it, model, count = self._it, self._model, self._it.microbatches
         gathers, scatters = ((1, 1), (1, 1), (1, count), (2 * count, count))[it.stage]
-        times = gathers * (model.cast_share if it.stage else 1) + scatters * model.trainable_share
+        times = gathers * (model.cast_fraction if it.stage else 1) + scatters * model.trainable_fraction
         over, rings = self._shards if it.stage else self._data, (gathers + scatters) * self._layers
-        replicated = 2 * self._used_bytes * model.trainable_share / self._shards
+        replicated = 2 * self._used_bytes * model.trainable_fraction / self._shards
         return (
             self._traffic(times * self._dense_bytes, over, it.tp, rings)
             + self._traffic(times * self._expert_bytes / it.ep, over // it.ep, it.tp * it.ep, rings)

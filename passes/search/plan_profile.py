@@ -46,9 +46,9 @@ class Profile:
     # The size of each other parameter, by whether tensor parallelism splits it.
     split_bytes: tuple[int, ...]
     replicated_bytes: tuple[int, ...]
-    trainable_share: float
-    cast_share: float  # the size of a weight as it is computed with, over that as it is stored
-    tensor_share: float  # of the time, that tensor parallelism splits
+    trainable_fraction: float
+    cast_fraction: float  # the size of a weight as it is computed with, over that as it is stored
+    tensor_fraction: float  # of the time, that tensor parallelism splits
     summed_bytes: int
     stream_bytes: int  # of what one layer hands to the next, over all layers
     routed_bytes: int  # of the rows that go to experts, over all layers
@@ -130,9 +130,9 @@ def profile(
         expert_bytes=expert_bytes,
         split_bytes=tuple(size for name, size in dense.items() if name in narrowed),
         replicated_bytes=tuple(size for name, size in dense.items() if name not in narrowed),
-        trainable_share=trained / all_bytes,
-        cast_share=used / all_bytes,
-        tensor_share=split / sum(seconds.values()),
+        trainable_fraction=trained / all_bytes,
+        cast_fraction=used / all_bytes,
+        tensor_fraction=split / sum(seconds.values()),
         summed_bytes=tensor.summed_bytes,
         stream_bytes=sum(map(_bytes, stream)),
         routed_bytes=sum(_bytes(node) for node in forward if node.target is DISPATCH),

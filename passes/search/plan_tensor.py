@@ -1,10 +1,10 @@
 """Find tensor parallelism's layouts from the graph, by trying splits with the rules that propagation uses.
 
-Each weight in turn, unless a split has reached it already, offers the dim that becomes its product's columns.
-The split is kept if it runs into no op that needs it whole, and soon ends in a sum at another weight, as in
-Megatron's pairs. Whatever it reaches on the way is split too: keys and values, a gate, biases, adapters.
-A split that ends in the loss is a vocabulary's. If much is still whole, products without a partner are split
-along their contraction.
+Each weight in turn, unless a split has reached it already, proposes the dim that becomes its product's
+columns. The split is kept if it runs into no op that needs it unsplit, and soon ends in a sum at another
+weight, as in Megatron's pairs. Whatever it reaches on the way is split too: keys and values, a gate, biases,
+adapters. A split that ends in the loss is a vocabulary's. If much is still replicated, products without a
+partner are split along their contraction.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ from shardfx.passes.sharding.propagate.worklist import Worklist, propagate_best
 _AXIS = "tp"
 # A projection and its adapter. A split with sums at more weights than this has run into the residual stream.
 _MOST_SUMS = 2
-# Of the FLOPs: so much may stay whole before products without a partner are split.
+# Of the FLOPs: so much may stay replicated before products without a partner are split.
 _REPLICATED_FRACTION = 0.25
 # An embedding with so many elements is split to save memory, even if it is no product's vocabulary.
 _LARGE_TABLE = 2**24
@@ -121,7 +121,7 @@ class _Trials:
                     self._by_expert.update(_expert_tables(worklist))
 
     def split_alone(self, param: fx.Node) -> None:
-        """The sum makes the result whole again, and backward gathers the gradient of the other operand."""
+        """The sum replicates the result again, and backward gathers the gradient of the other operand."""
         wanted = min(self._paying_flops, statistics.median(self._yields or [0]))
         for op, dim, split in self._proposals(param, columns=False):
             worklist = Worklist(self.state, self.dependencies).to_users(param, dim, split).run()
@@ -134,8 +134,8 @@ class _Trials:
                 self.sums += sums
 
     def replicated_fraction(self) -> float:
-        whole = sum(self._flops.get(op.node, 0) for op in self.state.ops if not op.uses(_AXIS))
-        return whole / (sum(self._flops.values()) or 1)
+        replicated = sum(self._flops.get(op.node, 0) for op in self.state.ops if not op.uses(_AXIS))
+        return replicated / (sum(self._flops.values()) or 1)
 
     def dim_of(self, param: fx.Node) -> int | None:
         found = {0} if parameter_behind(param) in self._by_expert else self._wanted(param)
@@ -153,7 +153,7 @@ class _Trials:
         return found
 
     def _proposals(self, param: fx.Node, columns: bool) -> Iterator[tuple[Op, int, Split]]:
-        """Each whole product with `param`, and the dim that only its result has, or else one that it sums."""
+        """Each unsplit product with `param`, and the dim that only its result has, or one that it sums."""
         sizes = shape(param)
         for op, index, dims in _products(self.state, param, {dim: dim for dim in range(len(sizes))}):
             others = {

@@ -1,7 +1,7 @@
 """Write the spec onto the graph.
 
 Leaves the stored layout on every parameter and constraint, and one `emit` node for each output with the
-layout that it must leave in. Inputs stay whole, as the caller passes them, unless `local_inputs` has
+layout that it must leave in. Inputs stay replicated, as the caller passes them, unless `local_inputs` has
 split their rows; the layout that the spec asks for is a wish, from which propagation starts.
 """
 
@@ -35,8 +35,8 @@ def add_emits(graph: fx.Graph, ports: Sequence[Port]) -> None:
     with graph.inserting_before(output):
         emits = []
         for port, value in zip(ports, outputs(graph), strict=True):
-            facts = info(value)
-            marker = facts.beside(facts.type, port=port)
+            node_info = info(value)
+            marker = node_info.beside(node_info.type, port=port)
             emits.append(call(graph, markers.emit, (value,), marker))
     output.args = (tuple(emits),)
 

@@ -59,5 +59,5 @@ def _average_gradient(emit: fx.Node, mesh: Mesh, data_axes: Axes) -> None:
         emit.args = (_add(near, markers.reshard, term, layout=info(emit).layout, role="gradient"),)
 
 
-def _add(near: fx.Node, target: Any, *args: Any, **facts: Any) -> fx.Node:
-    return call(near.graph, target, args, info(near).beside(tensor_type(near), **facts))
+def _add(near: fx.Node, target: Any, *args: Any, **fields: Any) -> fx.Node:
+    return call(near.graph, target, args, info(near).beside(tensor_type(near), **fields))

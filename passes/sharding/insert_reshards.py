@@ -47,15 +47,15 @@ def insert_reshards(graph: fx.Graph, regather: bool) -> None:
 
     def fetch(value: fx.Node, layout: Layout, user: fx.Node) -> fx.Node:
         value = finished[value]
-        facts = info(value if user.target is markers.emit and value.op != "placeholder" else user)
+        node_info = info(value if user.target is markers.emit and value.op != "placeholder" else user)
         if info(value).layout == layout:
             return value
         private = regather and parameter_behind(value) and user.target is not markers.emit
-        key = (value, layout, facts.stage, (facts.phase, facts.microbatch) if private else None)
+        key = (value, layout, node_info.stage, (node_info.phase, node_info.microbatch) if private else None)
         # With `exact=false`, one microbatch's backward comes before the next one's forward only in the graph.
-        if key not in made or (phase(made[key]), facts.phase) == ("backward", "forward"):
+        if key not in made or (phase(made[key]), node_info.phase) == ("backward", "forward"):
             with graph.inserting_before(user):
-                made[key] = _reshard(value, layout, facts)
+                made[key] = _reshard(value, layout, node_info)
         return made[key]
 
     for node, layouts in needs.items():
@@ -77,17 +77,19 @@ def _role(reshard: fx.Node) -> Role:
 
 
 def _needs(node: fx.Node) -> list[Layout]:
-    facts = info(node)
+    node_info = info(node)
     if node.target is markers.emit:
-        return [facts.layout]
-    if facts.assignment is None:
+        return [node_info.layout]
+    if node_info.assignment is None:
         return []
-    return [facts.assignment.operand_layout(index) for index in range(len(facts.assignment.rule.operands))]
+    return [
+        node_info.assignment.operand_layout(index) for index in range(len(node_info.assignment.rule.operands))
+    ]
 
 
 def _reshard(value: fx.Node, layout: Layout, near: Info) -> fx.Node:
-    facts = near.beside(tensor_type(value), layout=layout)
-    return call(value.graph, markers.reshard, (value,), facts)
+    node_info = near.beside(tensor_type(value), layout=layout)
+    return call(value.graph, markers.reshard, (value,), node_info)
 
 
 def _finish_early(value: fx.Node, wanted: list[Layout]) -> fx.Node:

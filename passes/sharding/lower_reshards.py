@@ -67,9 +67,9 @@ def _steps(node: fx.Node, how: Lowering) -> fx.Node:
     for step in _plan(info(value).layout, info(node).layout, role, how):
         narrow = reduce_dtype and step.kind in _REDUCTIONS and dtype.is_floating_point
         value = _cast(value, reduce_dtype if narrow and reduce_dtype else dtype, node)
-        facts = info(node).but(type=tensor_type(value), layout=step.layout)
+        node_info = info(node).but(type=tensor_type(value), layout=step.layout)
         if step.kind == "shard" or step.kind == "collect":
-            value = call(node.graph, getattr(markers, step.kind), (value,), facts)
+            value = call(node.graph, getattr(markers, step.kind), (value,), node_info)
             continue
         collective = Collective(step.kind, step.axes, role=role, params=params)
         if step.kind in _REDUCTIONS:
@@ -78,7 +78,7 @@ def _steps(node: fx.Node, how: Lowering) -> fx.Node:
             divisor = how.mesh.size(*(axis for axis in step.axes if axis in how.data_axes))
             unreduced = tuple(axis for axis in step.layout.partial_axes if axis != MICROBATCH)
             collective = replace(collective, divisor=divisor, unreduced=unreduced)
-        value = call(node.graph, markers.communicate, (value,), facts.but(collective=collective))
+        value = call(node.graph, markers.communicate, (value,), node_info.but(collective=collective))
     dtype = tensor_type(node).dtype
     return _convert(value, dtype, node, from_sort_key, dtype) if as_keys else _cast(value, dtype, node)
 
@@ -113,8 +113,8 @@ def _logsumexp(parts: fx.Node, mesh: Mesh, near: fx.Node) -> fx.Node:
     """top + log(sum(exp(parts - top))), where `top` is the greatest part."""
     partial_axes, finished = info(parts).layout, Layout.of(info(parts).layout.splits)
 
-    def add(layout: Layout, target: Any, *args: Any, **facts: Any) -> fx.Node:
-        return call(near.graph, target, args, info(near).beside(tensor_type(parts), layout=layout, **facts))
+    def add(layout: Layout, target: Any, *args: Any, **fields: Any) -> fx.Node:
+        return call(near.graph, target, args, info(near).beside(tensor_type(parts), layout=layout, **fields))
 
     def all_reduce(value: fx.Node, reduction: Reduction) -> fx.Node:
         collective = Collective("all_reduce", mesh.ordered(partial_axes.partial_axes), reduction)
@@ -139,8 +139,8 @@ def _convert(
     value: fx.Node, to: torch.dtype, near: fx.Node, op: Any, /, *args: Any, **kwargs: Any
 ) -> fx.Node:
     """Add an elementwise call that changes the dtype and keeps the layout."""
-    facts = info(near).but(type=replace(tensor_type(value), dtype=to), layout=info(value).layout)
-    return call(value.graph, op, (value, *args), facts, kwargs)
+    node_info = info(near).but(type=replace(tensor_type(value), dtype=to), layout=info(value).layout)
+    return call(value.graph, op, (value, *args), node_info, kwargs)
 
 
 def _params(reshard: fx.Node) -> tuple[str, ...]:

@@ -52,7 +52,7 @@ class Batch:
         if self.exact and name in self.batched:
             axes = (*axes, MICROBATCH)
             shard_sizes = tuple(
-                rows for share in shard_sizes for rows in even_sizes(share, self.microbatches)
+                rows for shard_size in shard_sizes for rows in even_sizes(shard_size, self.microbatches)
             )
         rows = [(dim, split) for split in normalize_splits(mesh, axes, shard_sizes)]
         return Layout.of([*rows, *Layout.chunked(mesh, dims, shape).splits])
@@ -99,7 +99,9 @@ def plan_batch(
     lead = max(sizes, key=lambda name: (sizes[name] > 1, name in named or name in rows))
     size = sizes[lead]
     shard_sizes = batch.row_counts(lead, size, mesh) if option.exact else (size,)
-    count = max(option.count if share >= option.count else fixed(share) for share in shard_sizes)
+    count = max(
+        option.count if shard_size >= option.count else fixed(shard_size) for shard_size in shard_sizes
+    )
     if count <= 1:
         return batch
     if option.exact:

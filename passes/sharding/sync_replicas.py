@@ -42,8 +42,8 @@ def sync_replicas(graph: fx.Graph, axes: Axes, gradients: bool) -> None:
 
 
 def _sync(value: fx.Node, users: list[fx.Node], axes: Axes, gradient_of: str | None = None) -> None:
-    facts = info(value)
-    unequal = tuple(axis for axis in axes if axis not in facts.layout.axes and _may_differ(value, axis))
+    node_info = info(value)
+    unequal = tuple(axis for axis in axes if axis not in node_info.layout.axes and _may_differ(value, axis))
     if not unequal:
         return
     collective = (
@@ -52,8 +52,8 @@ def _sync(value: fx.Node, users: list[fx.Node], axes: Axes, gradient_of: str | N
         else Collective("all_reduce", unequal, "first")
     )
     with value.graph.inserting_after(value):
-        facts = facts.beside(tensor_type(value), layout=facts.layout, collective=collective)
-        synced = call(value.graph, markers.communicate, (value,), facts)
+        node_info = node_info.beside(tensor_type(value), layout=node_info.layout, collective=collective)
+        synced = call(value.graph, markers.communicate, (value,), node_info)
     for user in users:
         user.replace_input_with(value, synced)
 
@@ -63,8 +63,8 @@ def _may_differ(value: fx.Node, axis: str) -> bool:
     seen, waiting = {value}, [value]
     while waiting:
         node = waiting.pop()
-        facts = info(node)
-        if facts.collective and axis in facts.collective.axes:
+        node_info = info(node)
+        if node_info.collective and axis in node_info.collective.axes:
             continue
         if not _is_reproducible(node):
             return True

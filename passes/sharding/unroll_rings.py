@@ -60,7 +60,7 @@ def unroll_rings(graph: fx.Graph) -> None:
 
 
 def _turned(split: Split, turns: int) -> Split:
-    """The shares that ranks hold once each has passed its own on to the rank `turns` after it."""
+    """The shard sizes that ranks hold once each has passed its own on to the rank `turns` after it."""
     cut = -turns % len(split.shard_sizes)
     return Split(split.axes, split.shard_sizes[cut:] + split.shard_sizes[:cut], split.stride)
 
@@ -110,10 +110,15 @@ class _Ring:
         )
         local = functools.partial(ring_block, queries=self.queries, keys=self.keys, step=step)
         assignment = Assignment(replace(self.assignment.rule, local=local), splits)
-        facts, graph = info(self.node), self.node.graph
-        made = call(graph, self.node.target, list(given.values()), facts.but(assignment=assignment))  # type: ignore[arg-type]
+        node_info, graph = info(self.node), self.node.graph
+        made = call(graph, self.node.target, list(given.values()), node_info.but(assignment=assignment))  # type: ignore[arg-type]
         return [
-            call(graph, operator.getitem, (made, at), facts.beside(kind, layout=assignment.result_layout(at)))
+            call(
+                graph,
+                operator.getitem,
+                (made, at),
+                node_info.beside(kind, layout=assignment.result_layout(at)),
+            )
             for at, kind in enumerate(result_types(self.node)[:3])
         ]
 
@@ -125,8 +130,8 @@ class _Ring:
         )
         layout = replace(layout, partial_axes=info(value).layout.partial_axes)
         collective = Collective("all_to_all", self.keys.axes, shift=turns)
-        facts = info(self.node).beside(tensor_type(value), layout=layout, collective=collective)
-        return call(value.graph, markers.communicate, (value,), facts)
+        node_info = info(self.node).beside(tensor_type(value), layout=layout, collective=collective)
+        return call(value.graph, markers.communicate, (value,), node_info)
 
     def _add(self, like: fx.Node, target: Any, *args: Any, dtype: torch.dtype | None = None) -> fx.Node:
         kind = TensorType(tensor_type(like).shape, dtype or tensor_type(like).dtype)

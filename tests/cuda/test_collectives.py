@@ -134,7 +134,7 @@ def exchange_calls(size, kind):
 
 
 @pytest.mark.parametrize("kind", ["all_gather", "reduce_scatter", "all_reduce", "all_to_all"])
-def test_an_exchange_is_one_launch_and_a_few_copies_a_parcel_however_many_ranks_there_are(kind):
+def test_an_exchange_is_one_launch_and_a_few_copies_a_tensor_however_many_ranks_there_are(kind):
     calls, tensor_specs = exchange_calls(512, kind)
     assert len(calls.of("nccl launch")) == 1 and not calls.of("sync")
     assert kind == "all_to_all" or len(calls.of("nccl")) == 1

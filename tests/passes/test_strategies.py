@@ -108,7 +108,7 @@ def test_unused_and_frozen_parameters_are_left_out_of_reductions():
     assert ("reduce_scatter", "layers.0.up.weight") not in moved
 
 
-def test_fsdp_takes_the_first_free_dim_that_gives_every_rank_a_share():
+def test_fsdp_takes_the_first_free_dim_that_gives_every_rank_a_shard():
     assert fsdp_dim((5, 8), [(), ()], 4) == 0
     assert fsdp_dim((1, 3, 8), [(), (), ()], 4) == 2
     assert fsdp_dim((8, 8), [("tp",), ()], 4) == 1

@@ -119,7 +119,7 @@ def join_tuples():
     parity.assert_close(sharded(x[own[0]]), logits[:3])
 
 
-def test_inputs_are_local_unless_the_spec_leaves_their_rows_whole():
+def test_inputs_are_local_unless_the_spec_replicates_their_rows():
     ranks.run(2, join_tuples)
 
 

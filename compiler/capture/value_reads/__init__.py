@@ -138,7 +138,7 @@ class ValueReads:
 
 
 def _may_come_from_unread(error: Exception) -> bool:
-    """Whether Python has refused an operand, in a function that holds the stand-in for an `item()`."""
+    """Whether Python has refused an operand, in a function that holds the proxy for an `item()`."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     own = [frame for frame in frames if is_users(frame.f_globals.get("__name__"))]
     variables = own[-1].f_locals.values() if own else ()

@@ -2,7 +2,7 @@
 
     cross_entropy(head(hidden[mask]), labels[mask])
 
-Their number is not known to a trace. So a stand-in keeps all rows, with zeros for those that were not picked,
+Their number is not known to a trace. So a proxy keeps all rows, with zeros for those that were not picked,
 and whatever ends it leaves these out.
 """
 

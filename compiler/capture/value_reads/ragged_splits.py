@@ -2,8 +2,8 @@
 
     torch.cat([expert(part) for expert, part in zip(experts, rows.split(counts.tolist()))])
 
-No part has a shape that a trace could know, but their join has. So the counts and the parts are stand-ins
-that only note what is done to them, and the join does it to all rows at once, by grouped matmuls.
+No part has a shape that a trace could know, but their join has. So the counts and the parts are proxies
+that only record what is done to them, and the join does it to all rows at once, by grouped matmuls.
 """
 
 from __future__ import annotations

@@ -32,7 +32,7 @@ def subject(node: fx.Node) -> fx.Node:
 
 
 def home(node: fx.Node) -> Info:
-    """The facts that say where to draw a node. A recv has its sender's, so it takes its first reader's."""
+    """The `Info` that says where to draw a node. A recv has its sender's, so it takes its first reader's."""
     node = subject(node)
     if (collective := info(node).collective) and collective.kind == "recv":
         readers = [reader for wait in node.users for result in wait.users for reader in result.users]
@@ -77,33 +77,35 @@ def sections(nodes: Sequence[fx.Node]) -> dict[fx.Node, str]:
     """The title of each node's outermost frame."""
     staged = any(info(node).stage for node in nodes)
 
-    def title(facts: Info) -> str:
-        if staged and facts.port and facts.port.kind != "grad":  # every rank gets these, whatever its stage
+    def title(node_info: Info) -> str:
+        if (
+            staged and node_info.port and node_info.port.kind != "grad"
+        ):  # every rank gets these, whatever its stage
             return "results"
-        return f"stage {facts.stage} " * staged + facts.phase
+        return f"stage {node_info.stage} " * staged + node_info.phase
 
     return {node: title(home(node)) for node in nodes}
 
 
 def add_transfer(diagram: Diagram, node: fx.Node, clusters: tuple[str, ...], local: bool) -> Box:
     """A box for a node that communicates, with its kind, axes, bytes and role."""
-    facts, operands = info(node), node.all_input_nodes
-    if facts.collective is None:
+    node_info, operands = info(node), node.all_input_nodes
+    if node_info.collective is None:
         lines = ["reshard", *(value_text(it, local) for it in operands[:1]), f"to {value_text(node, local)}"]
         return diagram.add("activation", clusters, lines)
-    if facts.exchange is None:
+    if node_info.exchange is None:
         size = f"{bytes_text(sum(kind.nbytes for kind in result_types(node) if kind))} in all"
-    elif facts.collective.kind == "recv":
-        size = bytes_text(sum(tensor_spec.nbytes for tensor_spec in facts.exchange.tensor_specs))
+    elif node_info.collective.kind == "recv":
+        size = bytes_text(sum(tensor_spec.nbytes for tensor_spec in node_info.exchange.tensor_specs))
     else:
-        size = f"sends {bytes_text(facts.exchange.sent_bytes)}"
-    look: Look = facts.collective.role
-    params = facts.collective.params
+        size = f"sends {bytes_text(node_info.exchange.sent_bytes)}"
+    look: Look = node_info.collective.role
+    params = node_info.collective.params
     if len(params) > 1:
         role = [f"{params[0]} and {len(params) - 1} more"]
     else:
         role = [*params] or [*(value_text(it, local) for it in operands[:1]), place_text(node)]
-    return diagram.add(look, clusters, [f"{collective_text(facts.collective)}: {size}", *role])
+    return diagram.add(look, clusters, [f"{collective_text(node_info.collective)}: {size}", *role])
 
 
 def overlaps(graph: fx.Graph) -> dict[fx.Node, int]:

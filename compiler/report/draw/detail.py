@@ -60,11 +60,11 @@ def detail(graph: fx.Graph, pattern: Pattern) -> Diagram:
 
 
 def _name(node: fx.Node) -> str:
-    facts, maker = info(node), common.subject(node)
-    if facts.port:
-        return f"{facts.port.kind} {facts.port.name}"
+    node_info, maker = info(node), common.subject(node)
+    if node_info.port:
+        return f"{node_info.port.kind} {node_info.port.name}"
     collective = info(maker).collective
-    return f"{collective.kind if collective else maker.name} in {facts.origin.module or 'the top module'}"
+    return f"{collective.kind if collective else maker.name} in {node_info.origin.module or 'the top module'}"
 
 
 def _lines(node: fx.Node, local: bool) -> list[str]:

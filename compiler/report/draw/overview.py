@@ -179,10 +179,10 @@ def _part(node: fx.Node) -> str:
 
 def _fold_lines(fold: _Fold, group: Sequence[fx.Node]) -> list[str]:
     counts, sent = Counter[str](), Counter[str]()
-    for facts in (info(node) for node in group if common.communicates(node)):
-        kind = collective_text(facts.collective) if facts.collective else "reshard"
+    for node_info in (info(node) for node in group if common.communicates(node)):
+        kind = collective_text(node_info.collective) if node_info.collective else "reshard"
         counts[kind] += 1
-        sent[kind] += facts.exchange.sent_bytes if facts.exchange else 0
+        sent[kind] += node_info.exchange.sent_bytes if node_info.exchange else 0
     first, last = fold.blocks[0], fold.blocks[-1]
     return [
         first if first == last else f"{first} to {last}",

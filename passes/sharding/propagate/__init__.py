@@ -1,7 +1,7 @@
 """Give every op an assignment and every tensor a layout, from the few that the spec states.
 
-Splits spread in order of priority: microbatches, the inputs' axes, the parameters' axes, and then the
-constraints'. An op takes at most one factor for an axis, and keeps the first that it is offered.
+Splits propagate in order of priority: microbatches, the inputs' axes, the parameters' axes, and then the
+constraints'. An op takes at most one factor for an axis, and keeps the first that is proposed to it.
 Neighbours that disagree are no error: the `reshard` pass puts communication between them.
 """
 
@@ -37,7 +37,7 @@ from shardfx.passes.sharding.propagate.worklist import (
 
 @dataclass(frozen=True)
 class Propagated:
-    fallbacks: tuple[Origin, ...]  # ops without a rule that a split ran into, and that run on whole tensors
+    fallbacks: tuple[Origin, ...]  # ops without a rule that a split ran into, and that run on full tensors
     unruled: tuple[Origin, ...]  # those, and any others without a rule that depend on the batch
     working_axes: frozenset[str]  # the axes that split some op
     unrouted: tuple[Origin, ...]  # grouped matmuls that run on the whole batch
@@ -57,7 +57,7 @@ def propagate(
     while True:
         state, dependencies = PropagationState(graph, mesh, rules), Dependencies.of(graph)
         blocked = _propagate_all(graph, state, dependencies, start_layouts())
-        # A fused op stays unless a split that it has no use for runs into a dim that it needs whole.
+        # A fused op stays unless a split that it has no use for runs into a dim that it cannot split.
         stuck = {
             proposal.op.node for proposal in blocked if _needs_unsplit_dim(proposal, dependencies)
         } - tried

@@ -1,4 +1,4 @@
-"""Choose how each attention runs when its sequence is split. Runs in propagation, once splits have spread.
+"""Choose how each attention runs when its sequence is split. Runs once the splits have propagated.
 
 | method     | each rank has                         | causal work is balanced by                   |
 |------------|---------------------------------------|----------------------------------------------|
@@ -140,7 +140,7 @@ class _SplitAttention:
             # The queries before position p take p * p / 2 of the work.
             ends = [length * round(_PARTS * math.sqrt(at / count)) // _PARTS for at in range(count + 1)]
             shard_sizes = [stop - start for start, stop in itertools.pairwise(ends)]
-            if all(share > 0 for share in shard_sizes):
+            if all(shard_size > 0 for shard_size in shard_sizes):
                 runs = _of("query", normalize_splits(self.mesh, axes, shard_sizes))
                 yield Option("gather", runs, 1.0, gathered + moved * math.sqrt(count) / 2, 8)
 

@@ -1,7 +1,7 @@
 """Give all ops on one layer's sorted rows the same split of tokens, and of experts.
 
-Runs inside propagation, once splits have spread. Experts are split as their weights are. Where one axis
-splits both tokens and experts, the tokens travel, by one of two methods:
+Runs inside propagation, once the splits have reached all ops. Experts are split as their weights are. Where
+one axis splits both tokens and experts, the tokens are sent, by one of two methods:
 
 | method     | each rank                                                | sorted rows                    |
 |------------|----------------------------------------------------------|--------------------------------|

@@ -1,9 +1,9 @@
 """Let a split pass an op that adds or drops a few positions at the ends of its dim, as a shift does.
 
-The first and the last rank's shares change, and nothing moves. Where two such tensors meet, the reshard
+The first and the last rank's shard sizes change, and nothing moves. Where two such tensors meet, the reshard
 between them sends only the positions by which they differ.
 
-    x[:, 1:], with x in shares of (4, 4)   =>   shares of (3, 4)
+    x[:, 1:], with x in shards of (4, 4)   =>   shards of (3, 4)
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from shardfx.passes.sharding.propagate.worklist import Proposal, Worklist
 
 def resume_after_shifts(worklist: Worklist) -> None:
     for proposal in worklist.blocked:  # grows while this runs
-        # What depends on no parameter is whole on every rank anyway.
+        # What depends on no parameter is replicated on every rank anyway.
         if proposal.op.node in worklist.dependencies.params and not any(
             map(proposal.op.uses, proposal.split.axes)
         ):
@@ -58,15 +58,15 @@ def _resume(worklist: Worklist, proposal: Proposal) -> None:
     margins = _margins(op.node, dim) if is_runs else None
     if margins is None or any(at == dim for at, _ in op.splits(proposal.places)):
         return
-    shard_sizes = [share * split.stride for share in split.shard_sizes]
-    # A cut that takes much of a rank's share is no shift, and would leave that rank idle.
+    shard_sizes = [shard_size * split.stride for shard_size in split.shard_sizes]
+    # A cut that takes much of a rank's shard is no shift, and would leave that rank idle.
     if not all(
         type(it) is int and 2 * abs(it) <= shard_sizes[at] for it, at in zip(margins, (0, -1), strict=True)
     ):
         return
     shard_sizes[0] += margins[0]
     shard_sizes[-1] += margins[1]
-    if not all(share > 0 for share in (*shard_sizes, *split.shard_sizes)):
+    if not all(shard_size > 0 for shard_size in (*shard_sizes, *split.shard_sizes)):
         return
     (after,) = normalize_splits(worklist.state.mesh, split.axes, shard_sizes)
 

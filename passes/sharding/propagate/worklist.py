@@ -1,4 +1,4 @@
-"""Spread a split through the graph along the factors that rules name.
+"""Propagate a split through the graph along the factors that rules name.
 
 A split flows from a value to every user that can take it. It flows back into the op that made a value
 only if that costs nothing: when all users want it, so that nobody has to gather it again.
@@ -33,12 +33,12 @@ class Proposal(NamedTuple):
     dim: int
     split: Split
     forward: bool
-    sender: tuple[Proposal, Places] | None  # the offer that the neighbouring op took, and the tensor there
+    sender: tuple[Proposal, Places] | None  # the proposal that the neighbour took, and its tensor
 
 
 @dataclass
 class Worklist:
-    """One spreading of splits, which can be scored and undone."""
+    """One propagation of splits, which can be scored and undone."""
 
     state: PropagationState
     dependencies: Dependencies
@@ -161,7 +161,7 @@ def _will_follow(user: Op, position: int, entry: tuple[int, Split]) -> bool:
 
 
 def _at_seed(proposal: Proposal, split: Split) -> Split | None:
-    """Carry `split`, of the offer's dim, back along the path that the offer came."""
+    """Carry `split`, of the proposal's dim, back along the path that the proposal took."""
     while proposal.sender:
         earlier, places = proposal.sender
         factor_split = earlier.op.rule.factor_split(places, proposal.dim, split)
@@ -175,7 +175,7 @@ def _at_seed(proposal: Proposal, split: Split) -> Split | None:
 def propagate_best(
     state: PropagationState, dependencies: Dependencies, param: fx.Node, dim: int, split: Split
 ) -> Worklist:
-    """Spread the split of a parameter's dim, or the refactoring of it that suits the model best.
+    """Propagate the split of a parameter's dim, or the refactoring of it that suits the model best.
 
     Halving a fused qkv dim would give one rank q and half of k. The op that cuts it in three proposes
     `3 x (width on tp)` instead, and the view into heads may then propose `3 x (heads on tp) x 64`.

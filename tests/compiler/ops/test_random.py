@@ -66,7 +66,7 @@ def test_neighbours_sites_steps_and_seeds_are_uncorrelated():
     assert torch.equal(x, draws(0, 0)[0])
 
 
-def test_a_shard_is_a_slice_of_the_whole():
+def test_a_shard_is_a_slice_of_the_full_tensor():
     def bits(rows, columns):
         return RANDOM_BITS(call_key(0, 0), [rows[:, None], columns[None]], [7, 9])
 

@@ -49,7 +49,7 @@ def request():
     return nn.Linear(7, 4, bias=False), SPEC, {"x": torch.randn(5, 3, 7)}, loss
 
 
-def test_an_op_without_a_rule_runs_whole_and_is_reported():
+def test_an_op_without_a_rule_runs_on_full_tensors_and_is_reported():
     assert "product" in {origin.op for origin in assert_parity(*request()).partition.propagated.fallbacks}
 
 

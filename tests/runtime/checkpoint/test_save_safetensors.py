@@ -90,7 +90,7 @@ def most_held_at_once(path):
     return max(counts)
 
 
-def test_rank_0_holds_one_whole_tensor_at_a_time_and_the_others_none(tmp_path):
+def test_rank_0_holds_one_full_tensor_at_a_time_and_the_others_none(tmp_path):
     assert ranks.run(2, most_held_at_once, tmp_path) == [1, 0]
 
 

@@ -49,7 +49,7 @@ def connect_and_lose_rank_5(full_mesh_ranks):
         return sockets, float(total), str(error)
 
 
-def test_a_large_job_connects_only_the_peers_of_the_roll_call_and_still_hears_of_a_death():
+def test_a_large_job_connects_only_the_peers_of_the_consistency_check_and_still_hears_of_a_death():
     outcomes = ranks.launch(8, connect_and_lose_rank_5, 4, timeout=60)
     for outcome in outcomes[:5] + outcomes[6:]:
         sockets, total, message = outcome.value

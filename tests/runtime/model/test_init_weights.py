@@ -122,7 +122,7 @@ def test_the_values_are_those_of_apply_in_one_process(name, size, spec):
     assert_same(ranks.run(size, initialized, name, spec)[-1], model.state_dict())
 
 
-def most_whole_at_once():
+def most_full_at_once():
     with shardfx.empty_weights():
         model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(6)))
     storages, counts = [], []
@@ -137,7 +137,7 @@ def most_whole_at_once():
 
 
 def test_a_function_that_walks_the_whole_model_holds_one_tensor_at_a_time():
-    assert ranks.run(2, most_whole_at_once) == [(24, 1)] * 2
+    assert ranks.run(2, most_full_at_once) == [(24, 1)] * 2
 
 
 def failing_on_rank_1():

@@ -113,7 +113,7 @@ def resuming_from_one_process():
     return tuple(optimizer.state[model[0].weight]["exp_avg"].to_local().shape)
 
 
-def test_a_whole_state_that_an_optimizer_loads_is_sharded():
+def test_a_full_state_that_an_optimizer_loads_is_sharded():
     assert ranks.run(2, resuming_from_one_process) == [(5, 6), (4, 6)]
 
 

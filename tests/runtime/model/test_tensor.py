@@ -107,7 +107,7 @@ def flattening(model, backward):
     vector_to_parameters(parameters_to_vector(model.parameters()).detach().flip(0), model.parameters())
 
 
-def loading_whole_tensors(model, backward):
+def loading_full_tensors(model, backward):
     model.load_state_dict({name: it + 1 for name, it in network().state_dict().items()})
 
 
@@ -187,7 +187,7 @@ HABITS = [
     assigning_data,
     gathering_with_torch_s_tools,
     flattening,
-    loading_whole_tensors,
+    loading_full_tensors,
     reducing,
     clipping,
     skipping_a_bad_step,

@@ -161,7 +161,7 @@ def test_keeping_matmuls_works_across_the_exchanges_of_experts(method):
     assert report.ok and report.plan.flops() == shardfx.plan(model, spec, example=example).flops(), report
 
 
-def test_experts_with_a_fused_width_are_dealt_out_whole_so_that_no_weight_travels():
+def test_experts_with_a_fused_width_are_split_by_expert_so_that_no_weight_is_sent():
     model, example, _ = build("mixtral", num_local_experts=4)
     plan = shardfx.plan(model, TENSOR, example=example)
     assert {layout for pattern, layout in layouts(plan).items() if "experts" in pattern} == {"(tp, _, _)"}
