@@ -210,8 +210,8 @@ class Compiler:
         pieces = [by_rows[rows] for rows in batch.pieces]
         if pieces and pieces[0].skips:
             raise CompileError(
-                f"{pieces[0].skips.modules[0]} is skipped at random, which exact=false cannot do for each "
-                "microbatch apart. Remove exact=false, or set layerdrop to 0."
+                f"{pieces[0].skips.modules[0]} is skipped at random, which exact=false cannot do separately "
+                "for each microbatch. Remove exact=false, or set layerdrop to 0."
             )
         trace = (
             pieces[0]

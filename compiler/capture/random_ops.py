@@ -147,7 +147,7 @@ def _draw(key: Tensor, op: OpOverload, a: Arguments) -> Any:
     family = name.removesuffix("_").removesuffix("_like")
     if family not in _DISTRIBUTIONS:
         raise CompileError(
-            f"the random op {name} has no form that is the same under every spec. "
+            f"the random op {name} cannot be made to give the same values under every spec. "
             "Build it from torch.rand or torch.randn, or draw it outside the model and pass it as an input."
         )
     source = _source(key, family, a)

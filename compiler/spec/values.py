@@ -54,7 +54,7 @@ class LayoutSpec(_Written):
         written = [entry for entry in self.entries if entry is not None]
         missing = len(shape) - len(written)
         if missing < 0 or (missing and None not in self.entries):
-            fix = "Write one entry a dim, or ... for the rest" if missing > 0 else "Write one entry a dim"
+            fix = "Write one entry per dim, or ... for the rest" if missing > 0 else "Write one entry per dim"
             raise self.span.error(
                 f"this layout is for {len(written)}-d tensors, but {name} is {len(shape)}-d, "
                 f"with shape {tuple(shape)}",

@@ -42,7 +42,7 @@ def plan_stages(
     if cuts is None:
         raise pipeline.span.error(
             f"the model does not call enough modules to make {count} stages",
-            f"Make the axis {pipeline.axis} smaller, or choose a schedule with fewer stages a rank.",
+            f"Make the axis {pipeline.axis} smaller, or choose a schedule with fewer stages per rank.",
         )
     starts, first_uses = _starts(graph, cuts), _first_uses(graph)
     params, stage = {}, 0

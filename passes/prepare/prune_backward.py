@@ -70,8 +70,9 @@ def prune(graph: fx.Graph, ports: Sequence[Port], used: Collection[int], device:
         if port.kind in ("result", "buffer") and phase(node) == "backward":
             raise refusal(
                 info(node).origin,
-                f"the backward pass changes the {port.kind} {port.name}, which autograd=True has handed over "
-                "by then. If checkpointing repeats this layer, use the spec's `recompute` statement instead.",
+                f"the backward pass changes the {port.kind} {port.name}, but with autograd=True forward has "
+                "already returned it. If checkpointing repeats this layer, use the spec's `recompute` "
+                "statement instead.",
             )
     graph.output_node().args = (tuple(kept.values()),)
     remove_dead(graph)

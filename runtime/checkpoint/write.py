@@ -189,7 +189,7 @@ def _merge(listings: Iterator[Any]) -> tuple[dict[Key, Item], list[int]]:
                 raise RunError(
                     f"The ranks disagree on {name}: the copies on ranks {holder} and {rank} differ, so "
                     "nothing was saved. Every rank must write the same values to a replicated tensor, and "
-                    "step its optimizer equally often. To save the lowest rank's copies all the same, pass "
+                    "step its optimizer equally often. To save the lowest rank's copies anyway, pass "
                     "check_copies=False."
                 )
         for path, dtype, shape, sharded, written in rows:

@@ -60,7 +60,7 @@ def claim_gpu(
     if shared and not may_share:
         raise CompileError(
             f"The host {shared[0][0]} has too few GPUs: {named(shared[0][1])} would share one. Start one "
-            'rank a GPU. Or pass shardfx.compile device="cuda" to share GPUs, which is slow, or device="cpu".'
+            'rank per GPU. Or compile with device="cuda" to share GPUs, which is slow, or with device="cpu".'
         )
     torch.cuda.set_device(device)
     return device, not shared

@@ -150,7 +150,9 @@ class ShardedTensor(DTensor, HasLineage):
 
     def storage(self) -> Any:
         if not _is_local(self):
-            raise RunError(f"{self.sharding.name} is sharded, so no rank has its memory. {SAVE_ADVICE}")
+            raise RunError(
+                f"{self.sharding.name} is sharded, so no rank holds all of its data. {SAVE_ADVICE}"
+            )
         return local_shard(self).storage()
 
     def __format__(self, format_spec: str) -> str:

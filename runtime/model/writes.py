@@ -34,7 +34,7 @@ _SAME_WRITES = (
     "checkpoint or overwrite these tensors on every rank."
 )
 _SAME_COPIES = (
-    "These ranks hold copies of the same values, so a write to a buffer or to to_local() must be made alike "
+    "These ranks hold copies of the same values, so a write to a buffer or to to_local() must be the same "
     "on all of them. Make it on every rank, or broadcast the tensor afterwards."
 )
 

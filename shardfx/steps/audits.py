@@ -14,7 +14,7 @@ from shardfx.compiler.guards.state_guard import StateGuard
 # that nobody will notice: for each of the first audits and for all later ones, it may take so many seconds.
 _AUDIT_SHARE, _FREE_SECONDS, _LATER_FREE_SECONDS = 0.0025, (2.0, 0.5), 0.1
 _STALE = (
-    "this computes something else than when it was traced, from a value that shardfx cannot watch. "
+    "this no longer computes what was traced, because of a value that shardfx cannot watch. "
     "Steps since call {call} may have used the old value. Keep it in an attribute, a dict or a tensor that "
     "the code reaches by name, or pass it as an argument."
 )

@@ -231,9 +231,9 @@ def _rounded_differently(values: Values, dtype: torch.dtype, seed: int) -> Value
 
 
 _ADVICE = (
-    "If the model has a custom op, check its register_rule. If few elements differ, rounding may have tipped "
-    "a ReLU or a topk: try model.double(). Otherwise the model computes something else when it is traced, or "
-    "shardfx has a bug."
+    "If the model has a custom op, check its register_rule. If few elements differ, rounding may have "
+    "changed the outcome of a ReLU or a topk: try model.double(). Otherwise the model computes something "
+    "else when it is traced, or shardfx has a bug."
 )
 
 

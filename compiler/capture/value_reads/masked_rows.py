@@ -25,7 +25,7 @@ from shardfx.compiler.torch_private import version
 
 USES = (
     "Rows that a mask picks can go through linear layers, norms, activations, +, - and *, into a loss, sum() "
-    "or mean(). These are put to another use. For their number, take mask.sum()."
+    "or mean(). This code uses them in another way. To count them, use mask.sum()."
 )
 # These treat each row alone, and have finite gradients at rows that were not picked.
 _POINTWISE = {functional.relu, functional.gelu, functional.silu, torch.tanh, torch.sigmoid, torch.abs}
