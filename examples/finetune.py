@@ -37,12 +37,12 @@ parser.add_argument("--checkpoint", type=Path, help="a folder to resume from, an
 parser.add_argument("--dump", type=Path, help="a folder for the graph after each compiler pass")
 parser.add_argument("--export", type=Path, help="a folder for the result, which from_pretrained loads")
 args = parser.parse_args()
-leader = os.environ.get("RANK", "0") == "0"
+is_main = os.environ.get("RANK", "0") == "0"
 transformers.logging.set_verbosity_error()
 
 
 def say(line):
-    if leader:
+    if is_main:
         print(line, flush=True)
 
 
@@ -109,6 +109,6 @@ say(f"Loss on held-out text: {loss_before:.3f} before, {loss_after:.3f} after.")
 
 if args.export:
     shardfx.save_safetensors(args.export, sharded)
-    if leader and args.model:
+    if is_main and args.model:
         tokenizer.save_pretrained(args.export)
     say(f"Exported to {args.export}.")

@@ -45,10 +45,8 @@ class Cutter:
                 continue
             for node in nodes:
                 if node.target is collectives.start:
-                    node_info, values = info(node), tuple(node.args)
-                    yield Template(
-                        section(node), values, (node,), exchange=node_info.exchange, phase=node_info.phase
-                    )  # type: ignore[arg-type]
+                    node_info, when, values = info(node), section(node), tuple(node.args)
+                    yield Template(when, values, (node,), exchange=node_info.exchange, phase=node_info.phase)  # type: ignore[arg-type]
                 elif node.target is collectives.wait:
                     yield _wait(node)
 

@@ -111,7 +111,7 @@ def test_the_estimate_of_memory_is_near_the_allocator_s_peak(size, spec):
 
 
 def exchange_calls(size, kind):
-    """Of small parcels that are cut evenly and unevenly, along dim 0 and dim 1, and over two axes."""
+    """Of small tensors that are cut evenly and unevenly, along dim 0 and dim 1, and over two axes."""
     tensor_specs, operands = [], []
     for outer, middle, axes in itertools.product((1, 3), (4096, 11008), ([size], [size // 8, 8])):
         stops = itertools.accumulate(chunk_sizes(middle, axes), initial=0)

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-UNSPELLED = "-".join("ab")
+UNNAMED = "-".join("ab")
 
 
 class Slotted:
@@ -74,11 +74,11 @@ HOLDERS = {
     ),
     "property": (Hidden, lambda holder: holder.item, Hidden.__init__),
     "getattr": (
-        lambda value: types.SimpleNamespace(**{UNSPELLED: value}),
-        lambda holder: getattr(holder, UNSPELLED),
-        lambda holder, value: setattr(holder, UNSPELLED, value),
+        lambda value: types.SimpleNamespace(**{UNNAMED: value}),
+        lambda holder: getattr(holder, UNNAMED),
+        lambda holder, value: setattr(holder, UNNAMED, value),
     ),
-    "dict": _item(lambda value: {"other": 0, UNSPELLED: value}, UNSPELLED),
+    "dict": _item(lambda value: {"other": 0, UNNAMED: value}, UNNAMED),
     "list": _item(lambda value: [0, value], 1),
     "deque": _item(lambda value: collections.deque([value]), 0),
     "tuple": (lambda value: (value,), lambda holder: holder[0], None),

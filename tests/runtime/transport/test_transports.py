@@ -45,7 +45,7 @@ def chunk_cut(view, count, backwards=False):
     return SplitSizes(view, tuple(runs[::-1] if backwards else runs))
 
 
-def dealt_cut(view, count):
+def round_robin_cut(view, count):
     return SplitSizes(
         view, tuple(tuple((at, at + 1) for at in range(member, view[1], count)) for member in range(count))
     )
@@ -70,7 +70,7 @@ def exchange(world, kind, tensor_specs, operands, reduction="sum"):
 
 
 def check_all_gather(world, dtype):
-    """Every third parcel has another dtype."""
+    """Every third tensor has another dtype."""
     cuts = [chunk_cut(view, world.size, backwards) for view in views(dtype) for backwards in (False, True)]
     full_tensors = [values(0, cut.view, dtype if at % 3 else torch.float16) for at, cut in enumerate(cuts)]
     tensor_specs = [
@@ -107,10 +107,10 @@ def check_all_reduce(world, dtype, reduction):
 
 
 def check_all_to_all(world, dtype):
-    """From consecutive rows to columns that are dealt out one by one, or in chunks; together, and alone."""
+    """From consecutive rows to columns that are split round-robin, or in chunks; together, and alone."""
     tensor_specs, operands, expected = [], [], []
     for cut, (rows, columns, inner) in itertools.product(
-        (dealt_cut, chunk_cut), [(5, 7, 2), (12, 12, 8000), (1, 2, 1), (4, 12, 3)]
+        (round_robin_cut, chunk_cut), [(5, 7, 2), (12, 12, 8000), (1, 2, 1), (4, 12, 3)]
     ):
         whole = values(0, (rows, columns, inner), dtype)
         by_rows = chunk_cut((1, rows, columns * inner), world.size)
@@ -146,7 +146,7 @@ def check_collectives(transport):
 @pytest.mark.parametrize("world_size", [1, 2, 3, 4])
 def test_collectives_move_and_reduce_any_cut(world_size, transport):
     really, planned = sum(ranks.run(world_size, check_collectives, transport)).unbind(1)
-    # Only the native collectives pad uneven pieces. Each parcel's figure for an all-reduce is rounded down.
+    # Only the native collectives pad uneven pieces. Each tensor's figure for an all-reduce is rounded down.
     assert (really >= planned).all()
     if not transport:
         assert (really - planned).max() <= 20 * world_size
