@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 import shardfx
-from shardfx.runtime.cluster import consistency_check, world
+from shardfx.runtime.cluster import consistency, world
 from tests.support import ranks
 from tests.support.habits import DDP, FSDP, PIPELINE, X, Y, compiled, network, values
 
@@ -90,7 +90,7 @@ def steady():
     sharded._steps.audits["train"].due = math.inf
     sharded.forward_backward(X, Y)
     with (
-        mock.patch.object(consistency_check, "_shift", wraps=consistency_check._shift) as rounds,
+        mock.patch.object(consistency, "_shift", wraps=consistency_check._shift) as rounds,
         mock.patch.object(world, "Fingerprint", wraps=world.Fingerprint) as fingerprints,
     ):
         for options in ({}, {"foreach": True}, {"fused": True}):
