@@ -177,6 +177,6 @@ def _effect(node: fx.Node, arguments: Any) -> _Effect:
             results = node.target(*args, **dict(kwargs))
     except (RuntimeError, NotImplementedError):
         # The op has no meta kernel, or reads a value. Its schema and its recorded types are all there is.
-        shard_sizes = 0 if only_renames(node) else None
-        return tuple((kind, shard_sizes) if kind else None for kind in result_types(node))
+        shared = 0 if only_renames(node) else None
+        return tuple((kind, shared) if kind else None for kind in result_types(node))
     return tuple(map(described, results if isinstance(results, list | tuple) else [results]))

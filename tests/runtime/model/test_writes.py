@@ -90,7 +90,7 @@ def steady():
     sharded._steps.audits["train"].due = math.inf
     sharded.forward_backward(X, Y)
     with (
-        mock.patch.object(consistency, "_shift", wraps=consistency_check._shift) as rounds,
+        mock.patch.object(consistency, "_shift", wraps=consistency._shift) as rounds,
         mock.patch.object(world, "Fingerprint", wraps=world.Fingerprint) as fingerprints,
     ):
         for options in ({}, {"foreach": True}, {"fused": True}):
