@@ -12,6 +12,7 @@ from torch import fx
 from shardfx.compiler.cost import op_cost
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.cost.memory import Memory, memory
+from shardfx.compiler.cost.memory_by_module import memory_by_module
 from shardfx.compiler.cost.representatives import representatives
 from shardfx.compiler.cost.step_time import Simulation, simulate
 from shardfx.compiler.cost.unknown_cost import of_unknown_cost
@@ -23,7 +24,7 @@ from shardfx.compiler.report.draw import dot
 from shardfx.compiler.report.draw.detail import detail
 from shardfx.compiler.report.draw.overview import overview
 from shardfx.compiler.report.draw.timeline import timeline
-from shardfx.compiler.report.figures import Communication, Figures, RankFigures, communications
+from shardfx.compiler.report.figures import Communication, Figures, RankFigures, communications, fullest
 from shardfx.compiler.spec import Spec, parse_pattern
 from shardfx.compiler.spec.source import suggestion
 from shardfx.passes.driver import PASS_NAMES
@@ -87,6 +88,14 @@ class Plan:
     def peak_bytes(self, rank: int = 0, *, backend: str = "eager") -> int:
         """The peak of live tensor bytes on `rank`, with parameters and gradients but no optimizer state."""
         return self._memory(rank, backend).peak_bytes
+
+    def memory_by_module(self, rank: int = 0, *, backend: str = "eager") -> dict[str, dict[str, int]]:
+        """The bytes that make up `peak_bytes`, by module and then by kind, with the largest first.
+
+        What belongs to no single module is listed under the name "", which is the model's own.
+        """
+        pairwise = self._partition.request.device.type != "cuda"
+        return memory_by_module(self._program(rank), pairwise, Backend.named(backend).fused)
 
     def summary(self, hardware: Hardware | str | None = None) -> str:
         """`str(plan)`, with times estimated for `hardware`."""
@@ -181,7 +190,18 @@ class Plan:
             hardware,
             simulation.step_seconds,
             tuple(origin for program in programs for origin in of_unknown_cost(program.graph)),
+            self.memory_by_module(fullest(ranks).rank),
+            self._rows_per_shard(),
         )
+
+    def _rows_per_shard(self) -> int:
+        program, batch = self._program(0), self._partition.request.batch
+        inputs = zip(program.inputs, program.input_types, strict=True)
+        rows = [
+            kind.shape[batch.dim(port.name)] for port, kind in inputs if port.kind == "input" and kind.shape
+        ]
+        shards = 1 if batch.manual_axes else program.mesh.size(*self.spec.data_axes)
+        return -(-max(rows, default=1) // shards)
 
 
 def planned_device(device: str | torch.device) -> torch.device:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -35,6 +35,7 @@ from shardfx.compiler.ir.queries import only_renames
 class Buffer:
     nbytes: int
     is_activation: bool
+    call: int = 0  # in a block: the index of the call that makes it
 
 
 class Value(NamedTuple):
@@ -50,11 +51,17 @@ class Tally:
     live_activations: int = 0
     peak: int = 0
     peak_activations: int = 0
+    # Each buffer that `count` was given, with its sign, and how many of them it had been given at the peak.
+    changes: list[tuple[Buffer, int]] = field(default_factory=list)
+    changes_at_peak: int = 0
 
     def count(self, buffer: Buffer, sign: int) -> None:
+        if sign:
+            self.changes.append((buffer, sign))
         self.live += sign * buffer.nbytes
         self.live_activations += sign * buffer.nbytes * buffer.is_activation
-        self.peak = max(self.peak, self.live)
+        if self.live > self.peak:
+            self.peak, self.changes_at_peak = self.live, len(self.changes)
         self.peak_activations = max(self.peak_activations, self.live_activations)
 
     def follow(self, change: Tally) -> None:
@@ -98,8 +105,8 @@ class Profiler:
                 unwritten.add(node)
         uses_left = Counter(it for node, read in reads.items() for it in (*read, node))
         stretches, tally = list[tuple[Tally, int | None]](), Tally()
-        for node in body(block):
-            held[node] = self._run(node, held, unwritten)
+        for index, node in enumerate(body(block)):
+            held[node] = self._run(node, index, held, unwritten)
             for _, buffer in filter(None, held[node]):
                 tally.count(buffer, not holders[buffer])
                 holders[buffer] += 1
@@ -116,7 +123,9 @@ class Profiler:
         ]
         return BlockMemory([*stretches, (tally, None)], results)
 
-    def _run(self, node: fx.Node, held: dict[fx.Node, Any], unwritten: set[fx.Node]) -> list[Value | None]:
+    def _run(
+        self, node: fx.Node, index: int, held: dict[fx.Node, Any], unwritten: set[fx.Node]
+    ) -> list[Value | None]:
         if is_getitem(node):
             return [held[node.all_input_nodes[0]][node.args[1]]]
         taken = 0 if effect_of(node.target) == "mutates" else info(node).overwrites
@@ -142,7 +151,7 @@ class Profiler:
             made
             and Value(
                 made[0],
-                Buffer(made[0].nbytes * (node not in unwritten), forward)
+                Buffer(made[0].nbytes * (node not in unwritten), forward, index)
                 if made[1] is None
                 else operands[made[1]].buffer,
             )

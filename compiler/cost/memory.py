@@ -31,7 +31,7 @@ class Memory:
 
 def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
     """`pairwise` is for collectives made of sends and receives, as on Gloo, which need more buffers."""
-    walk = _Walk(program, pairwise, fused)
+    walk = Walk(program, pairwise, fused)
     for instruction in program.code:
         walk.step(instruction)
     inputs = zip(program.inputs, program.input_types, strict=True)
@@ -44,7 +44,9 @@ def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
     )
 
 
-class _Walk:
+class Walk:
+    """Follows a program's instructions, and counts the buffers that they make and free."""
+
     def __init__(self, program: Program, pairwise: bool, fused: bool) -> None:
         self._program, self._pairwise = program, pairwise
         self.tally = Tally()
@@ -66,7 +68,7 @@ class _Walk:
             results = self._call(instruction, operands, dying)
         elif isinstance(instruction, Start):
             results = [self._hold(self._start(instruction, operands))]
-            self.tally.follow(Tally(peak=self._staging(instruction.exchange).packing_bytes))
+            self._follow(Tally(peak=self._staging(instruction.exchange).packing_bytes))
         else:
             assert isinstance(instruction, Wait)
             results = self._wait(instruction, operands)
@@ -88,13 +90,11 @@ class _Walk:
             self._profiles[key] = self._profiler.profile(self._program.blocks[call.block], kinds, integers)
         profile = self._profiles[key]
         for change, released in profile.stretches:
-            self.tally.follow(change)
+            self._follow(change)
             if released is not None:
                 self._release(dying.pop(call.operands[released], ()))
         # The stretches have counted these already.
-        made = {
-            it: Buffer(it.nbytes, it.is_activation) for _, it in profile.results if isinstance(it, Buffer)
-        }
+        made = {it: self._outliving(it) for _, it in profile.results if isinstance(it, Buffer)}
         results = [
             Value(kind, made[it] if isinstance(it, Buffer) else operands[it].buffer)
             for kind, it in profile.results
@@ -129,7 +129,7 @@ class _Walk:
             self._hold([_fresh(value.type, value.buffer.is_activation) if index in staging.late else value])
             for index, value in enumerate(held[: len(wait.results)])
         ]
-        self.tally.follow(Tally(peak=staging.unpacking_bytes))
+        self._follow(Tally(peak=staging.unpacking_bytes))
         return results
 
     def _staging(self, what: Exchange) -> Staging:
@@ -137,10 +137,20 @@ class _Walk:
             self._stagings[id(what)] = (pairwise_staging if self._pairwise else native_staging)(what)
         return self._stagings[id(what)]
 
+    def _count(self, buffer: Buffer, sign: int) -> None:
+        self.tally.count(buffer, sign)
+
+    def _follow(self, change: Tally) -> None:
+        self.tally.follow(change)
+
+    def _outliving(self, buffer: Buffer) -> Buffer:
+        """Return this call's own copy of a buffer that its block leaves alive."""
+        return Buffer(buffer.nbytes, buffer.is_activation, buffer.call)
+
     def _hold(self, values: Sequence[Value]) -> Sequence[Value]:
         for _, buffer in values:
             if buffer not in self._holders:
-                self.tally.count(buffer, +1)
+                self._count(buffer, +1)
             self._holders[buffer] += 1
         return values
 
@@ -149,7 +159,7 @@ class _Walk:
             self._holders[buffer] -= 1
             if not self._holders[buffer]:
                 self._holders.pop(buffer)
-                self.tally.count(buffer, -1)
+                self._count(buffer, -1)
 
 
 def _fresh(kind: TensorType, is_activation: bool) -> Value:

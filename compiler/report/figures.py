@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from shardfx.compiler.cost import op_cost
@@ -53,6 +54,16 @@ class Figures:
     hardware: Hardware
     step_seconds: float
     unknown_costs: tuple[Origin, ...]  # ops whose FLOPs are missing from all these
+    memory_by_module: Mapping[str, Mapping[str, int]]  # of the fullest rank
+    rows_per_shard: int  # of the batch
+
+    @property
+    def fullest(self) -> RankFigures:
+        return fullest(self.ranks)
+
+
+def fullest(ranks: Sequence[RankFigures]) -> RankFigures:
+    return max(ranks, key=lambda rank: rank.memory.peak_bytes + rank.memory.adamw_bytes)
 
 
 def communications(program: Program) -> list[Communication]:

@@ -14,8 +14,10 @@ from shardfx.compiler.ir.dtypes import DTYPES, dtype_text
 from shardfx.compiler.ir.graph import Origin
 from shardfx.compiler.ir.printing import bytes_text, counted, flops_text, numberless, seconds_text
 from shardfx.compiler.report.figures import Communication, Figures, RankFigures
+from shardfx.compiler.report.memory_advice import memory_advice
 
 _CAUSES_SHOWN = 4
+_MODULES_SHOWN = 5
 _COLUMNS = 100
 
 
@@ -23,6 +25,7 @@ def summary(figures: Figures) -> str:
     sections = [
         [_heading(figures), _dtypes(figures)],
         _memory(figures),
+        _largest_at_peak(figures),
         _time(figures),
         _unknown_costs(figures),
         *(_traffic(figures, rank) for rank in figures.ranks),
@@ -98,16 +101,25 @@ def _memory(figures: Figures) -> list[str]:
         it = rank.memory
         sizes = it.parameter_bytes, it.gradient_bytes, it.activation_bytes, it.peak_bytes, it.adamw_bytes
         rows.append([f"  {_who(rank)}", *map(bytes_text, (*sizes, it.peak_bytes + it.adamw_bytes))])
-    most = max(rank.memory.peak_bytes + rank.memory.adamw_bytes for rank in figures.ranks)
+    most = figures.fullest.memory.peak_bytes + figures.fullest.memory.adamw_bytes
     limit = figures.hardware.usable_bytes
     if most <= limit:
         verdict = f"Fits: tensors take {most / limit:.0%} of {bytes_text(limit)} a rank."
     else:
         verdict = (
             f"Does not fit: tensors take {bytes_text(most)}, of {bytes_text(limit)} a rank. "
-            "Try fsdp, recompute, more microbatches or more ranks."
+            f"Try {', or '.join(memory_advice(figures))}."
         )
     return [*_table(rows), f"  {verdict}"]
+
+
+def _largest_at_peak(figures: Figures) -> list[str]:
+    totals = Counter[str]()
+    for module, kinds in figures.memory_by_module.items():
+        place = f" of {numberless(module)}" if module else ""
+        totals.update({kind + place: nbytes for kind, nbytes in kinds.items()})
+    lines = [f"  {bytes_text(nbytes):>9} {what}" for what, nbytes in totals.most_common(_MODULES_SHOWN)]
+    return [f"Largest at the peak of rank {figures.fullest.rank}", *lines]
 
 
 def _time(figures: Figures) -> list[str]:

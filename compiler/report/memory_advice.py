@@ -1,0 +1,44 @@
+"""The changes to a spec that would shrink what is large at its peak of memory."""
+
+from __future__ import annotations
+
+from shardfx.compiler.report.figures import Figures
+
+# Less than this fraction of the memory is not worth a change.
+_LARGE = 0.2
+
+
+def memory_advice(figures: Figures) -> list[str]:
+    """Return what to try, for the larger of the activations and the training state first."""
+    memory = figures.fullest.memory
+    activations = sum(kinds.get("activations", 0) for kinds in figures.memory_by_module.values())
+    state = memory.parameter_bytes + memory.gradient_bytes + memory.adamw_bytes
+    parts = [(activations, _for_activations(figures)), (state, _for_state(figures))]
+    large = _LARGE * (memory.peak_bytes + memory.adamw_bytes)
+    ranked = sorted(parts, key=lambda part: -part[0])
+    return [change for nbytes, changes in ranked if nbytes >= large for change in changes] or [
+        "a smaller batch"
+    ]
+
+
+def _for_activations(figures: Figures) -> list[str]:
+    spec, changes = figures.spec, []
+    if not spec.recompute:
+        changes.append("recompute")
+    elif any(statement.keeps_matmuls for statement in spec.recompute):
+        changes.append("recompute without keep=matmuls")
+    # GPipe keeps the activations of all microbatches at once.
+    if spec.pipeline and spec.pipeline.schedule == "gpipe":
+        changes.append("schedule=1f1b")
+    elif figures.rows_per_shard > spec.microbatches.count:
+        changes.append("more microbatches")
+    return changes or ["shorter rows", "tensor or context parallelism"]
+
+
+def _for_state(figures: Figures) -> list[str]:
+    spec = figures.spec
+    sharded_over = spec.fsdp.axes if spec.fsdp else ()
+    copies = [axis for axis in spec.data_axes if figures.mesh.size(axis) > 1 and axis not in sharded_over]
+    if copies:
+        return [f"fsdp over {' and '.join(copies)}" + " too" * bool(sharded_over)]
+    return ["more ranks" if spec.fsdp else "fsdp over more ranks"]
