@@ -13,7 +13,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -608,3 +608,11 @@ def finished_work() -> Any:
 
 
 plain_batch_norm: Callable[[Any, torch.Tensor], torch.Tensor] = nn.modules.batchnorm._BatchNorm.forward
+
+
+def fate_of_gradient(accumulator: Any) -> Literal["accumulated", "returned", "dropped"]:
+    """What the running backward does with the gradient of a leaf, given the leaf's autograd node."""
+    try:
+        return "accumulated" if torch._C._will_engine_execute_node(accumulator) else "dropped"  # type: ignore[attr-defined]
+    except RuntimeError:  # how torch says that `autograd.grad` asks for this leaf
+        return "returned"

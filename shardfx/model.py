@@ -141,6 +141,15 @@ class ShardedModel(nn.Module):
             self._steps.syncs = before
 
     @property
+    def require_backward_grad_sync(self) -> bool:
+        """As under DDP: setting this to False has the effect of entering `no_sync`."""
+        return self._steps.syncs
+
+    @require_backward_grad_sync.setter
+    def require_backward_grad_sync(self, syncs: bool) -> None:
+        self._steps.syncs = bool(syncs) or not self._steps.inputs.per_rank
+
+    @property
     def module(self) -> nn.Module:
         """The model, as under DDP. Without `autograd`, its own child of this name comes first."""
         model = self._shards.model

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
@@ -25,6 +26,11 @@ def check_storage(name: str, tensor: Tensor) -> None:
 
 
 def check_input(name: str, tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        raise CompileError(
+            f"The input {name} is a sparse or nested tensor, which cannot be traced. Pass a dense one, or "
+            "its indices and values as two inputs."
+        )
     kind = class_of(tensor)
     if kind and (_overrides(kind, "__torch_function__") or _overrides(kind, "__torch_dispatch__")):
         raise CompileError(

@@ -35,6 +35,7 @@ SAVE_ADVICE = (
     "To write the whole model, call shardfx.save_safetensors(path, sharded) on every rank. Or enter "
     "`with sharded.unsharded(rank=0) as model:` on every rank, and save `model` where it is not None."
 )
+_NOT_AVERAGED = "_shardfx_not_averaged"
 
 
 class _Placements(tuple[Any, ...]):
@@ -299,8 +300,16 @@ def meta_of(tensor: ShardedTensor) -> torch.Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _averaged(sharding: Sharding, stride: tuple[int, ...], gradient: torch.Tensor) -> torch.Tensor:
+def not_averaged(gradient: torch.Tensor) -> torch.Tensor:
+    """Mark a full gradient that autograd is to hand on as this rank's own."""
+    vars(gradient)[_NOT_AVERAGED] = True
+    return gradient
+
+
+def _averaged(sharding: Sharding, stride: tuple[int, ...], gradient: torch.Tensor | None) -> torch.Tensor | None:
     """Eager code gives each rank the full gradient of its own loss. As under DDP, their mean counts."""
+    if gradient is None or hasattr(gradient, _NOT_AVERAGED):
+        return gradient
     if has_sharding(gradient, sharding) or gradient.requires_grad:
         return gradient
     full = gradient.full_tensor() if isinstance(gradient, DTensor) else gradient.to_dense()

@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 
 from shardfx.compiler.ir.graph import Port
+from shardfx.compiler.torch_private import fate_of_gradient
 from shardfx.runtime.model.gradients import as_gradient
 from shardfx.runtime.model.replaced_parameters import mark_missing_gradients
+from shardfx.runtime.model.tensor import not_averaged
 from shardfx.steps.calls import Steps
 from shardfx.steps.run import Run
 
@@ -53,13 +55,16 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         given = {at: grad for at, grad in enumerate(grads) if grad is not None}
-        gradients = ctx.steps.backward(ctx.run, ctx.number, given)
+        returned = _returned_parameters(ctx)
+        gradients = ctx.steps.backward(ctx.run, ctx.number, given, returned)
         mark_missing_gradients()
 
         def gradient(port: Port, leaf: Tensor) -> Tensor | None:
             if port not in gradients:
                 return None
             value = gradients[port]
+            if port.kind == "grad" and returned is not None:
+                return not_averaged(value) if port.name in returned else None
             return (
                 as_gradient(ctx.steps.shards, port.name, value)
                 if port.kind == "grad"
@@ -67,3 +72,18 @@ class _Node(torch.autograd.Function):
             )
 
         return None, None, None, *map(gradient, ctx.leaves, ctx.leaves.values())
+
+
+def _returned_parameters(ctx: Any) -> list[str] | None:
+    """In the per-rank view, return the parameters that `autograd.grad` asks for, if no `.grad` is written."""
+    steps: Steps = ctx.steps
+    if not steps.inputs.per_rank or steps.inputs.count == 1:
+        return None
+    names = []
+    for port, (node, _) in zip(ctx.leaves, ctx.next_functions, strict=True):
+        fate = fate_of_gradient(node) if node and port.kind == "grad" else "dropped"
+        if fate == "accumulated":
+            return None
+        if fate == "returned":
+            names.append(port.name)
+    return names

@@ -158,15 +158,20 @@ class Steps:
         )
 
     def backward(
-        self, run: Run, number: int, grads: Mapping[int, torch.Tensor]
+        self, run: Run, number: int, grads: Mapping[int, torch.Tensor], returned: Sequence[str] | None
     ) -> dict[Port, torch.Tensor | None]:
-        """Run the backward of the call `number`, given its results' gradients. Return the others by port."""
-        step, used = run.step, frozenset(grads)
+        """Run the backward of the call `number`, given its results' gradients. Return the others by port.
+
+        `returned` is None if parameters' gradients go to `.grad`. Otherwise it names those that the caller
+        takes, which are this data shard's own, as `autograd.grad` gives them under DDP.
+        """
+        step, used, accumulates = run.step, frozenset(grads), returned is None
+        syncs = run.syncs and accumulates
 
         def agenda_of(executable: Executable | None) -> Agenda:
             half = run.backward_half(executable) if executable else NOTHING
             gradients = run.touched(executable.gradients if executable and half.code else ())
-            return self.data_shards.agenda(half, run.sizes, run.syncs, gradients, reduces=True)
+            return self.data_shards.agenda(half, run.sizes, syncs, gradients, reduces=accumulates)
 
         with self._world.consistency_check("backward") as check:
             if torch.is_grad_enabled():
@@ -176,9 +181,8 @@ class Steps:
                 )
             run.check_unchanged()
             advice = "Every rank's loss must use the same forward calls, if only as `0 * output.sum()`."
-            check.required.append(
-                ExpectedValues("ran backward through different calls", advice, {"call": f"number {number}"})
-            )
+            values = {"call": f"number {number}", "into .grad": str(accumulates)}
+            check.required.append(ExpectedValues("ran backward through different calls", advice, values))
             # GPU kernels may round differently on each rank.
             named = {f"the gradient of result {at}": grad for at, grad in grads.items() if grad.is_cpu}
             advice = "Give them the same labels and, if the loss draws random numbers, the same seed."
@@ -197,7 +201,16 @@ class Steps:
                 check.payload = [agenda.digest, _groups((executable or run.executable).program)]
             self._connect([groups for _, groups in check.payloads])
             digests = [digest for digest, _ in check.payloads]
-        return run.backward(executable, grads, self.data_shards.agree(agenda, digests))
+        agreement = self.data_shards.agree(agenda, digests)
+        gradients = run.backward(executable, grads, agreement)
+        for name in returned or ():
+            if name not in agreement.unsynced or not self.shards.parameters[name].sharding.replicated:
+                raise RunError(
+                    f"torch.autograd.grad asks for this rank's own gradient of {name}, but under this spec "
+                    "only its average over the ranks is computed. Call backward() and read .grad for that "
+                    "average, or use a spec without fsdp that splits only the batch."
+                )
+        return gradients
 
     def _bind(
         self, check: ConsistencyCheck, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]

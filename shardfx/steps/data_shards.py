@@ -134,7 +134,7 @@ class DataShards:
         starts, channels = self._starts_of(half, sizes), dict[int, Any]()
         if not agreement.syncs:
             channels = {key: _Skipped(executor.channels_for(sizes)[key]) for key in starts.replicated}
-            self._unsynced |= dict.fromkeys(agreement.unsynced)
+            self._unsynced |= dict.fromkeys(agreement.unsynced if agreement.reduces else ())
             BEFORE_NEXT_STEP[self._world.number] = self
         elif has_gradients and not agreement.is_merged:
             for key, item in starts.replicated.items():

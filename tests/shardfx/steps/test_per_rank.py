@@ -269,3 +269,52 @@ def test_a_plan_and_a_search_are_for_one_shards_batch():
     assert {plan.flops() for plan in plans if plan.spec.data_axes and not plan.spec.recompute} == {
         alone.flops()
     }
+
+
+def adaptive_weights():
+    results = []
+    for wrap in (DistributedDataParallel, lambda model: ported(model, DP), ported):
+        torch.manual_seed(0)
+        model = wrap(Body(torch.tanh))
+        x, weight = own(5, 3).requires_grad_(), model.module.layer.weight
+        weight.square().sum().item()  # eager use gives a parameter a hook that averages
+        model.require_backward_grad_sync = False
+        model(own(2, 3, seed=1)).sum().backward()
+        model.require_backward_grad_sync = True
+        output = model(x)
+        (saliency,) = torch.autograd.grad(output.sum(), x, retain_graph=True)
+        if wrap is ported:
+            with pytest.raises(shardfx.RunError, match=r"own gradient of layer\.weight"):
+                torch.autograd.grad(output.sum(), weight)
+            parity.assert_close(saliency, results[0][0])
+            continue
+        (gradient,) = torch.autograd.grad(output.abs().mean(), weight, retain_graph=True)
+        (output.square().mean() * gradient.norm()).backward()
+        results.append((saliency, gradient, torch.tensor(weight.grad.tolist())))
+    parity.assert_close(*results)
+    with pytest.raises(shardfx.CompileError, match="input x is a sparse"):
+        model(own(2, 3).to_sparse())
+
+
+def test_autograd_grad_gives_a_rank_its_own_gradient_between_accumulated_ones():
+    ranks.run(2, adaptive_weights)
+
+
+def unused_after_eager_use():
+    model = ported(TwoHeads())
+    model.module.unused.weight.square().sum().item()
+    model(own(2, 3))[0].sum().backward()
+    return [parameter.grad is None for parameter in model.parameters()]
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.unused = nn.Linear(3, 2), nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.used(x), self.unused(x)
+
+
+def test_a_head_that_no_loss_uses_has_no_gradient_though_eager_code_has_read_it():
+    assert ranks.run(2, unused_after_eager_use) == [[False, False, True, True]] * 2
