@@ -250,7 +250,7 @@ def has_hooks(tensor: torch.Tensor) -> bool:
 _OWN_HOOK = -1  # the keys of handles count from 0
 
 
-def set_own_hook(leaf: Any, hook: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def set_own_hook(leaf: Any, hook: Callable[[torch.Tensor | None], torch.Tensor | None]) -> None:
     """Unlike `register_hook`, this may be repeated, and holds after `Module.to` has swapped the tensor."""
     leaf._backward_hooks = collections.OrderedDict({_OWN_HOOK: hook, **(leaf._backward_hooks or {})})
 
@@ -613,6 +613,6 @@ plain_batch_norm: Callable[[Any, torch.Tensor], torch.Tensor] = nn.modules.batch
 def fate_of_gradient(accumulator: Any) -> Literal["accumulated", "returned", "dropped"]:
     """What the running backward does with the gradient of a leaf, given the leaf's autograd node."""
     try:
-        return "accumulated" if torch._C._will_engine_execute_node(accumulator) else "dropped"  # type: ignore[attr-defined]
+        return "accumulated" if torch._C._will_engine_execute_node(accumulator) else "dropped"
     except RuntimeError:  # how torch says that `autograd.grad` asks for this leaf
         return "returned"

@@ -10,13 +10,13 @@ import shutil
 import subprocess
 import sys
 import time
-import tomllib
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
+import shardfx
 from benchmarks.gpu_check.runner import run_job
 from benchmarks.gpu_check.suite import jobs_for
 
@@ -63,11 +63,10 @@ def main() -> int:
 
 def describe_machine(gpus: int) -> str:
     root = Path(__file__).parents[2]  # shardfx runs from the checkout, and need not be installed
-    version = tomllib.loads((root / "pyproject.toml").read_text())["project"]["version"]
     triton = next(iter(importlib.metadata.distributions(name="triton")), None)
     commit = _output("git", "-C", str(root), "describe", "--always", "--dirty")
     lines = [
-        f"shardfx {version} (commit {commit}), torch {torch.__version__}, "
+        f"shardfx {shardfx.__version__} (commit {commit}), torch {torch.__version__}, "
         f"Triton {triton.version if triton else 'missing'}",
         f"Python {platform.python_version()} on {platform.platform()}",
     ]

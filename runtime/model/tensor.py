@@ -306,7 +306,9 @@ def not_averaged(gradient: torch.Tensor) -> torch.Tensor:
     return gradient
 
 
-def _averaged(sharding: Sharding, stride: tuple[int, ...], gradient: torch.Tensor | None) -> torch.Tensor | None:
+def _averaged(
+    sharding: Sharding, stride: tuple[int, ...], gradient: torch.Tensor | None
+) -> torch.Tensor | None:
     """Eager code gives each rank the full gradient of its own loss. As under DDP, their mean counts."""
     if gradient is None or hasattr(gradient, _NOT_AVERAGED):
         return gradient
