@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
+import inspect
 import logging
 import math
 import operator
@@ -13,7 +14,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -31,6 +32,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import UnsupportedOperatorException as UnsupportedOperatorException
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Held while global switches are set. Threads that overlapped would put back each other's values.
 _SWITCHES = threading.RLock()
@@ -252,7 +255,74 @@ _OWN_HOOK = -1  # the keys of handles count from 0
 
 def set_own_hook(leaf: Any, hook: Callable[[torch.Tensor | None], torch.Tensor | None]) -> None:
     """Unlike `register_hook`, this may be repeated, and holds after `Module.to` has swapped the tensor."""
-    leaf._backward_hooks = collections.OrderedDict({_OWN_HOOK: hook, **(leaf._backward_hooks or {})})
+    # The handles of the user's hooks refer to this very dict.
+    hooks = collections.OrderedDict() if leaf._backward_hooks is None else leaf._backward_hooks
+    ordered = {_OWN_HOOK: hook, **hooks}
+    hooks.clear()
+    hooks.update(ordered)
+    leaf._backward_hooks = hooks
+
+
+def share_hooks(old: Any, new: Any) -> None:
+    """Give the leaf `new` the hooks of the leaf `old`, so that their handles still remove them."""
+    if old._backward_hooks:
+        old._backward_hooks.pop(_OWN_HOOK, None)
+        new._backward_hooks = old._backward_hooks
+    if old._post_accumulate_grad_hooks:
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
+def wrap_hooks(leaf: Any, wrapper: type, name: str) -> None:
+    """Replace each function from `leaf.register_hook` by `wrapper(function, name)`, unless that is done."""
+    for key, hook in list((leaf._backward_hooks or {}).items()):
+        if key != _OWN_HOOK and not isinstance(hook, wrapper):
+            leaf._backward_hooks[key] = wrapper(hook, name)
+
+
+def hidden_from_dynamo(function: _Function) -> _Function:
+    """Like `torch.compiler.disable`, but Dynamo is imported only at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, return-value]
+
+
+def unwrap_compiled(module: Any) -> Any:
+    """Return the module that `torch.compile` has wrapped, or else `module` itself."""
+    dynamo = sys.modules.get("torch._dynamo.eval_frame")
+    return module._orig_mod if dynamo and isinstance(module, dynamo.OptimizedModule) else module
+
+
+def _dynamo_contexts(module: nn.Module) -> list[Any]:
+    """Return the context of each `torch.compile` that wraps the module, its `forward` or its calls."""
+    calls: list[Any] = [vars(module).get(name) for name in ("forward", "_compiled_call_impl")]
+    getters = (call.get_compiler_config for call in calls if hasattr(call, "get_compiler_config"))
+    return [inspect.getclosurevars(getter).nonlocals["self"] for getter in getters]
+
+
+def _uses_inductor(context: Any) -> bool:
+    backend = getattr(context, "callback", None)
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend  # type: ignore[union-attr]
+    return isinstance(backend, torch._TorchCompileInductorWrapper)
+
+
+def asks_for_inductor(module: nn.Module) -> bool:
+    """Whether `torch.compile` was applied to `module` with Inductor as its backend."""
+    return any(map(_uses_inductor, _dynamo_contexts(module)))
+
+
+def caller_asks_for_inductor() -> bool:
+    """Whether a function further up this thread's stack runs under `torch.compile` with Inductor."""
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        if frame.f_code.co_name == "compile_wrapper":
+            return _uses_inductor(frame.f_locals.get("self"))
+    return False
+
+
+def ignoring_torch_compile(model: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which the compiled submodules of `model` run their own Python code."""
+    if any(map(_dynamo_contexts, model.modules())):
+        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+    return contextlib.nullcontext()
 
 
 def next_autograd_number() -> int:

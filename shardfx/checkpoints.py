@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.torch_private import unwrap_compiled
 from shardfx.model import ShardedModel
 from shardfx.runtime.checkpoint import draft
 from shardfx.runtime.checkpoint import load as loading
@@ -25,6 +26,7 @@ from shardfx.runtime.checkpoint.pretrained import save as exporting
 from shardfx.runtime.checkpoint.storage import locate
 from shardfx.runtime.model.init_weights import empty_weights as empty_weights
 from shardfx.runtime.model.shards import Shards
+from shardfx.runtime.model.wrapper import ModelWrapper
 from shardfx.steps.calls import Steps
 
 PathLike = str | os.PathLike[str]
@@ -200,7 +202,7 @@ def save_job(
 
 def job_of(call: str, sharded: Any, optimizer: Any) -> tuple[Job, dict[str, Steps]]:
     """Return the job, and the compiled steps of its models by the checkpoint's key for their random ops."""
-    models = list(sharded) if isinstance(sharded, list | tuple) else [sharded]
+    models = list(map(unwrap_compiled, sharded if isinstance(sharded, list | tuple) else [sharded]))
     steps = {
         slot("random", number): model._steps
         for number, model in enumerate(models)
@@ -215,12 +217,13 @@ def job_of(call: str, sharded: Any, optimizer: Any) -> tuple[Job, dict[str, Step
     optimizers = (
         [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
     )
-    modules = [model._steps.shards.model if isinstance(model, ShardedModel) else model for model in models]
+    modules = [model._model if isinstance(model, ModelWrapper) else model for model in models]
     data_shards = next(iter(steps.values())).inputs.indices
     return Job(modules, [own.shards for own in steps.values()], optimizers, data_shards), steps
 
 
 def _shards_of(call: str, sharded: object) -> Shards:
+    sharded = unwrap_compiled(sharded)
     if not isinstance(sharded, ShardedModel):
         raise RunError(
             f"shardfx.{call} takes a path and then what shardfx.compile returned, not a "

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import os
+import weakref
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError, warn
 from shardfx.compiler.spec import Spec, load_spec, parse
+from shardfx.compiler.torch_private import asks_for_inductor, unwrap_compiled
 from shardfx.frontend import Arguments, Compiler, Options, split_example
 from shardfx.model import ShardedModel
 from shardfx.passes.pipeline.assign_stages import Stages
@@ -23,6 +25,7 @@ from shardfx.passes.request import Backend
 from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.members import check_shardable, describe_members
+from shardfx.runtime.model.optimizers import move_to_shards
 from shardfx.runtime.model.shards import Shards
 from shardfx.searching import complete
 from shardfx.searching.machines import hardware_at_hand
@@ -50,8 +53,8 @@ def compile(
 ) -> ShardedModel:
     """Shard `model` as `spec` says, starting from rank 0's values. Every rank must call it.
 
-    The model's parameters are replaced by DTensors, so make the optimizer afterwards. If this raises, the
-    model is left as it was.
+    The model's parameters are replaced by DTensors, and optimizers that hold them are moved to those. If this
+    raises, the model is left as it was.
 
     Args:
         model: An unmodified module.
@@ -59,7 +62,8 @@ def compile(
         loss: `loss(model, *args, **kwargs)` gives a scalar or `(scalar, aux)`. By default the loss is the
             model's output if that is a scalar, and else its `loss` field.
         example: A tuple or dict of inputs, to compile now instead of at the first call. A pipeline needs it.
-        backend: "eager" runs each op as it is, and "inductor" fuses them.
+        backend: "eager" runs each op as it is, and "inductor" fuses them. `torch.compile` on the model or on
+            its submodules, or around the result, also selects "inductor".
         device: By default this rank's own GPU, or the CPU if the process sees none.
         local_inputs: Each rank passes only its own samples, as with `DistributedSampler`.
         autograd: Make the outputs differentiable, so that any code can compute the loss, as under DDP.
@@ -85,11 +89,14 @@ def compile(
                 f"A CUDA graph replays one fixed step, which {option}=True is not. Leave one out."
             )
         chosen = _choose_backend(backend, cuda_graphs, world)
+        chosen = replace(chosen, fused=chosen.fused or any(map(asks_for_inductor, model.modules())))
+        model = unwrap_compiled(model)
         check_shardable(model)
         arguments, spec = None if example is None else split_example(example), load_spec(spec)
-        given = {"backend": backend, "local_inputs": local_inputs, "autograd": autograd, "per_rank": per_rank}
-        given |= {"strict": strict, "cuda_graphs": cuda_graphs}
-        given |= {"has an example": example is not None, "has a loss": loss is not None}
+        settings: dict[str, Any] = {"backend": "inductor" if chosen.fused else "eager", "strict": strict}
+        settings |= {"local_inputs": local_inputs, "autograd": autograd, "per_rank": per_rank}
+        settings |= {"cuda_graphs": cuda_graphs}
+        given = settings | {"has an example": example is not None, "has a loss": loss is not None}
         check.required += _expected_setup(model, spec, given)
         _check_spec(spec, local_inputs, arguments)
         # Rank 0's seed and figures serve all, so that all compile the same.
@@ -99,7 +106,11 @@ def compile(
     options = Options(loss, world.device, hardware, chosen, autograd, per_rank, strict, dump)
     compiler = _plan_storage(model, spec, options, arguments, world)
     shard = functools.partial(_shard, model, compiler.spec, options, arguments, world, local_inputs)
-    return ShardedModel(_install(compiler, arguments, world, local_inputs, seed), shard)
+    settings |= {"loss": loss, "example": example if spec.pipeline else None, "timeout": timeout}
+    # The rank that unpickles the model may have another GPU.
+    settings |= {"seed": seed, "device": "cpu" if world.device.type == "cpu" else None}
+    unpickle = functools.partial(compile, spec=str(compiler.spec), **settings)
+    return ShardedModel(_install(compiler, arguments, world, local_inputs, seed), shard, unpickle)
 
 
 def _shard(
@@ -143,9 +154,11 @@ def _install(
 ) -> Steps:
     shards = Shards(compiler.model, compiler.storage, compiler.mesh, world)
     steps = Steps(compiler, shards, local_inputs, seed)
+    originals = weakref.WeakValueDictionary(compiler.model.named_parameters())
     with shards.installing():
         if example is not None:
             steps.compile_example(example)
+    move_to_shards({id(original): shards.parameters[name] for name, original in originals.items()})
     return steps
 
 

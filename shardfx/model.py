@@ -5,36 +5,42 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.trace import Mode
-from shardfx.compiler.torch_private import share_members
+from shardfx.compiler.torch_private import hidden_from_dynamo
 from shardfx.plans import Plan
 from shardfx.runtime.cluster import uneven_batches
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model import gather, gradients, init_weights, unsharded
 from shardfx.runtime.model.misuse import refuse_backward
 from shardfx.runtime.model.shards import Shards
+from shardfx.runtime.model.wrapper import ModelWrapper
 from shardfx.steps.autograd import differentiable_call
 from shardfx.steps.calls import Steps
 
 Batch = TypeVar("Batch")
 
 
-class ShardedModel(nn.Module):
+class ShardedModel(ModelWrapper):
     """A model whose calls run across all ranks. Every rank must make the same calls, in the same order.
 
     Its parameters, buffers, submodules and other attributes are the model's own, under the same names.
     """
 
-    def __init__(self, steps: Steps, shard_again: Callable[[int | None], Steps]) -> None:
-        super().__init__()
-        self._shard_again, self._steps = shard_again, steps
-        share_members(self, steps.shards.model)
+    def __init__(
+        self,
+        steps: Steps,
+        shard_again: Callable[[int | None], Steps],
+        unpickle: Callable[[nn.Module], ShardedModel],
+    ) -> None:
+        # First, so that they stay on the wrapper even if the model has attributes of these names.
+        self._steps, self._shard_again, self._unpickle = steps, shard_again, unpickle
+        super().__init__(steps.shards.model)
 
     @property
     def _shards(self) -> Shards:
@@ -44,12 +50,14 @@ class ShardedModel(nn.Module):
     def _world(self) -> World:
         return self._steps.shards.world
 
+    @hidden_from_dynamo
     def forward_backward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run forward and backward, add the gradients to `.grad`, and return the loss, or `(loss, aux)`."""
         result, shards = self._call("forward_backward", "train", args, kwargs)
         gradients.accumulate(self._shards, shards)
         return result
 
+    @hidden_from_dynamo
     def value_and_grad(
         self, params: Mapping[str, torch.Tensor], /, *args: Any, **kwargs: Any
     ) -> tuple[Any, dict[str, torch.Tensor | None]]:
@@ -62,10 +70,12 @@ class ShardedModel(nn.Module):
         own = gradients.stage_gradients(self._shards, shards)
         return result, {name: own.get(name) for name in params}
 
+    @hidden_from_dynamo
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the loss, or `(loss, aux)`, with no backward. Call `eval()` first to turn off dropout."""
         return self._call("evaluate", "evaluate", args, kwargs)[0]
 
+    @hidden_from_dynamo
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the model's output. It has a backward only if the model was compiled with `autograd`."""
         if self._steps.compiler.options.autograd:
@@ -114,9 +124,13 @@ class ShardedModel(nn.Module):
         counter, self._steps = self._steps.counter, self._shard_again(self._steps.seed)
         self._steps.counter = counter
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        """A copy of the model, with shards of its own. It runs eagerly."""
-        return copy.deepcopy(self._shards.model, memo)
+    def __deepcopy__(self, memo: dict[int, Any]) -> ModelWrapper:
+        """Return a wrapper around a copy of the model, which has shards of its own and runs eagerly."""
+        return ModelWrapper(copy.deepcopy(self._model, memo))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """Unpickling compiles the model again with the same spec and options, so all ranks must do it."""
+        return self._unpickle, (self._model,)
 
     def init_weights(self, fn: Callable[[nn.Module], object], seed: int = 0) -> None:
         """Initialize as `torch.manual_seed(seed); model.apply(fn)` does, with few full tensors in memory."""
@@ -159,19 +173,6 @@ class ShardedModel(nn.Module):
             else dict(model.named_children()).get("module", model)
         )
 
-    def __getattr__(self, name: str) -> Any:
-        if "_steps" not in vars(self) or name.startswith("__"):
-            return super().__getattr__(name)
-        return getattr(self._shards.model, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # A setting that stayed on the wrapper would be read back, but never reach the model's code.
-        is_own = "_steps" not in vars(self) or name in vars(self) or hasattr(type(self), name)
-        if not is_own and hasattr(self._shards.model, name):
-            setattr(self._shards.model, name, value)
-        else:
-            super().__setattr__(name, value)
-
     @property
     def data_shard(self) -> tuple[int, int]:
         """This rank's data shard and the number of data shards: a sampler's `rank` and `num_replicas`."""
@@ -186,24 +187,6 @@ class ShardedModel(nn.Module):
                 "Nothing is compiled yet. Make a call first, or pass `example` to shardfx.compile."
             )
         return (latest.get("train") or list(latest.values())[-1]).executable.plan
-
-    @property
-    def training(self) -> bool:
-        return self._shards.model.training
-
-    @training.setter
-    def training(self, mode: bool) -> None:
-        # `nn.Module.__init__` sets the flag too, before there is a model.
-        if "_steps" in vars(self):
-            self._shards.model.training = mode
-
-    def train(self, mode: bool = True) -> Self:
-        self._shards.model.train(mode)
-        return self
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's state dict, which holds this rank's shards."""
-        return self._shards.model.state_dict(*args, **kwargs)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

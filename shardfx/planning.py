@@ -11,6 +11,7 @@ from torch import nn
 
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.spec import Spec, load_spec
+from shardfx.compiler.torch_private import unwrap_compiled
 from shardfx.frontend import Compiler, Options, split_example
 from shardfx.plans import Plan, planned_device
 from shardfx.searching import complete
@@ -40,6 +41,7 @@ def plan(
         autograd: Plan the model's forward, and the backward of its first output, as `compile` would.
         hardware: The machine that cost estimates assume: a `Hardware`, or a name such as "h100".
     """
+    model = unwrap_compiled(model)
     figures, arguments = None if hardware is None else Hardware.of(hardware), split_example(example)
     options = Options(
         loss, planned_device(device), figures, autograd=autograd, per_rank=per_rank, plans_only=True

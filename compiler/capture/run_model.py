@@ -164,10 +164,11 @@ class ModelRun:
         for port, tensor in tensors.items():
             if nn.parameter.is_lazy(tensor):
                 raise CompileError(f"{port.name} has no shape yet. Call the model once before compiling it.")
-            if port.kind == "param" and self.call.mode in WITH_BACKWARD and has_hooks(tensor):
+            if port.kind == "param" and self.call.mode == "train" and has_hooks(tensor):
                 raise CompileError(
-                    f"the parameter {port.name} has a tensor hook, which would not run. "
-                    "Remove it, and change .grad after forward_backward."
+                    f"the parameter {port.name} has a tensor hook, which forward_backward would not run. "
+                    "Compile with autograd=True and call loss.backward(), or remove the hook and change "
+                    ".grad after forward_backward."
                 )
 
     def swap_in(self) -> None:

@@ -30,7 +30,7 @@ from shardfx.compiler.pytrees import Tree, flatten, unflatten
 from shardfx.compiler.spec import Spec
 from shardfx.compiler.state.effects import Snapshot
 from shardfx.compiler.state.python_state import State
-from shardfx.compiler.torch_private import MODULE_CONVERSION, unobserved
+from shardfx.compiler.torch_private import MODULE_CONVERSION, ignoring_torch_compile, unobserved
 
 _CONVERTS = (
     "this moves or casts a module inside the step. Remove it: shardfx puts the model on its device, and any "
@@ -131,7 +131,7 @@ def capture(
             return _trace(step, state, twice, path)
 
     try:
-        with unobserved():
+        with unobserved(), ignoring_torch_compile(model):
             return trace_one_side(lambda it: trace_with_skips(functools.partial(trace, it), call, twice))
     except PlacedError as error:
         # A traceback shows the class, which should be the one that the docs name.

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.dtypes import dtype_text
-from shardfx.compiler.torch_private import has_hooks, own_buffers, own_parameters
+from shardfx.compiler.torch_private import own_buffers, own_parameters
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,6 @@ def check_shardable(model: nn.Module) -> None:
         if tensor.layout != torch.strided or tensor.is_quantized:
             raise CompileError(f"{name} is a sparse or quantized tensor. shardfx needs a plain dense one.")
     for name, parameter in model.named_parameters():
-        check_no_hooks(name, parameter)
         address = (parameter.device, parameter.data_ptr())
         if parameter.numel() and not parameter.is_meta and addresses.setdefault(address, name) != name:
             raise CompileError(
@@ -73,14 +72,6 @@ def check_shardable(model: nn.Module) -> None:
                 "shards would not. To tie them, assign one Parameter to both places; otherwise clone one of "
                 "them."
             )
-
-
-def check_no_hooks(name: str, parameter: torch.Tensor) -> None:
-    if has_hooks(parameter):
-        raise CompileError(
-            f"{name} has a tensor hook, which the compiled step would never call. Remove the hook, and do "
-            "its work on .grad after forward_backward."
-        )
 
 
 def _members(model: nn.Module, table_of: Callable[[nn.Module], dict[str, Any]]) -> dict[str, Member]:

@@ -1,10 +1,11 @@
-"""Looks at each optimizer once before it steps, and again once its state or its parameters are new."""
+"""Moves optimizers to the sharded parameters, and checks each one before it steps."""
 
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from shardfx.runtime.model.tensor import ShardedTensor, laid_out_like
 
 # Each optimizer's `state` and number of parameters when it was last looked at. Loading replaces the state.
 _SEEN: weakref.WeakKeyDictionary[Optimizer, tuple[object, int]] = weakref.WeakKeyDictionary()
-# Objects whose `settle()` must run before any optimizer steps, because gradients have not been averaged.
+# Objects with gradients that are not averaged yet. Any optimizer's step calls their `settle_before_step()`.
 BEFORE_NEXT_STEP: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -27,6 +28,31 @@ def mark_replaced(parameters: Iterable[torch.Tensor]) -> None:
     _SEEN.clear()
 
 
+def move_to_shards(shards: Mapping[int, ShardedTensor]) -> None:
+    """Point every optimizer at the shards, which are keyed by the id of the parameter that each replaced.
+
+    This cannot wait for the first step, since `zero_grad` and `GradScaler.unscale_` read the groups earlier.
+    torch keeps no list of optimizers, so they are found among the garbage collector's objects.
+    """
+    for optimizer in (obj for obj in gc.get_objects() if issubclass(type(obj), Optimizer)) if shards else ():
+        # A wrapper that only forwards these has no groups of its own.
+        for group in vars(optimizer).get("param_groups", ()):
+            for index, old in enumerate(group["params"]):
+                if id(old) in shards:
+                    group["params"][index] = shards[id(old)]
+                    if old in optimizer.state:
+                        state = optimizer.state[shards[id(old)]] = optimizer.state.pop(old)
+                        _move_state(shards[id(old)], state, group)
+
+
+def _move_state(parameter: ShardedTensor, state: dict[Any, Any], group: Mapping[str, Any]) -> None:
+    shard_state(parameter, state)
+    step_is_on_device = group.get("fused") or group.get("capturable")
+    for key, value in state.items():
+        if type(value) is torch.Tensor and (key != "step" or step_is_on_device):
+            state[key] = value.to(parameter.device)
+
+
 @functools.cache
 def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_step)
@@ -34,7 +60,7 @@ def _watch_optimizers() -> None:
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for key in sorted(BEFORE_NEXT_STEP):
-        BEFORE_NEXT_STEP.pop(key).settle()
+        BEFORE_NEXT_STEP.pop(key).settle_before_step()
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     seen_state, seen_count = _SEEN.get(optimizer, (None, 0))
     if seen_state is optimizer.state and seen_count == count:
@@ -47,11 +73,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                     "would train nothing. Make the optimizer afterwards, from sharded.parameters()."
                 )
             if isinstance(parameter, ShardedTensor):
-                _shard_state(parameter, optimizer.state.get(parameter, {}))
+                shard_state(parameter, optimizer.state.get(parameter, {}))
     _SEEN[optimizer] = optimizer.state, count
 
 
-def _shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:
+def shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:
     """Full tensors from a file would give the right weights, but at the cost of a gather for each."""
     for key, value in state.items():
         is_full = isinstance(value, torch.Tensor) and not isinstance(value, ShardedTensor)

@@ -14,10 +14,10 @@ from shardfx.compiler.errors import RunError, first_few
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.program import Storage
-from shardfx.compiler.torch_private import local_shard, version
+from shardfx.compiler.torch_private import local_shard, share_hooks, version
 from shardfx.runtime.cluster.consistency import ConsistencyCheck
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.model.members import buffers_of, check_no_hooks, parameters_of
+from shardfx.runtime.model.members import buffers_of, parameters_of
 from shardfx.runtime.model.optimizers import mark_replaced
 from shardfx.runtime.model.sharding import Grid, Sharding
 from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, laid_out_like, wrap
@@ -195,7 +195,7 @@ class Shards:
                 )
 
     def check_structure(self) -> None:
-        """Raise if parameters were added, replaced or hooked. This is too slow for every step."""
+        """Raise if parameters were added or replaced. This is too slow for every step."""
         for name, parameter in self.model.named_parameters():
             if name not in self.members:
                 raise RunError(
@@ -203,8 +203,6 @@ class Shards:
                 )
             if id(parameter) != id(self.parameters[name]):
                 raise RunError(_REPLACED.format(name=name))
-        for name, own in self.parameters.items():
-            check_no_hooks(name, own)
 
     def _distribute(self, originals: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         world = self.world
@@ -234,6 +232,7 @@ class Shards:
         shard = sharding.empty(stride, original.dtype, self.world.device)
         _filled(shard, None if full is None else sharding.cut(full))
         parameter: ShardedTensor = as_parameter(wrap(sharding, shard, stride), original)
+        share_hooks(original, parameter)
         return parameter
 
 

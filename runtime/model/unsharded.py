@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.torch_private import module_tables
+from shardfx.compiler.torch_private import module_tables, share_hooks
 from shardfx.runtime.model.gather import check_rank
 from shardfx.runtime.model.members import buffers_of, parameters_of
 from shardfx.runtime.model.optimizers import mark_replaced
@@ -58,6 +58,9 @@ def unsharded(
             _write_back(shards, rank or 0)
             tables.clear()
         elif rank is None:
+            for name, edited in model.named_parameters():
+                if name in shards.parameters:
+                    share_hooks(shards.parameters[name], edited)
             compile_again()
             mark_replaced(shards.parameters.values())
             tables.clear()

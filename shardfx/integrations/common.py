@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -53,17 +53,6 @@ def first_call(
         "This spec is planned from the step's first call of the model, but the step made none. Call the "
         "model as model(...), and not as model.forward(...)."
     )
-
-
-def follow_parameters(optimizer: Optimizer, before: Mapping[str, nn.Parameter], model: nn.Module) -> None:
-    """Point an optimizer that was made for the parameters `before` at the shards that have replaced them."""
-    now = dict(model.named_parameters())
-    shards = {id(parameter): now[name] for name, parameter in before.items()}
-    for group in optimizer.param_groups:
-        group["params"][:] = [shards.get(id(parameter), parameter) for parameter in group["params"]]
-    for parameter in list(optimizer.state):
-        optimizer.state[shards.get(id(parameter), parameter)] = optimizer.state.pop(parameter)
-    shard_state(optimizer)
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import inspect
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from shardfx.compiler.versions import require_supported
@@ -20,6 +20,7 @@ require_supported("lightning")
 
 import lightning.pytorch as pl
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy
@@ -28,6 +29,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from lightning.pytorch.utilities.seed import isolate_rng
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from shardfx import checkpoints
 from shardfx.compiler.capture.call import positional_names
@@ -131,6 +133,36 @@ class ShardfxStrategy(DDPStrategy):
                 self._indices.index(self._indices[self.global_rank]) == self.global_rank
             )
         return super().reduce(tensor, group, reduce_op)
+
+    @functools.cached_property
+    def _counterparts(self) -> list[int]:
+        """The rank in each data shard that has the same place there as this rank has in its own."""
+        shards = [
+            [rank for rank, index in enumerate(self._indices) if index == shard]
+            for shard in range(max(self._indices) + 1)
+        ]
+        place = shards[self._indices[self.global_rank]].index(self.global_rank)
+        return [ranks[place] for ranks in shards]
+
+    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
+        """Stack one tensor for each data shard, unless `group` is one of the caller's own."""
+        gathered = super().all_gather(tensor, group, sync_grads)
+        return gathered[self._counterparts] if _is_everyone(group) else gathered
+
+    def _sync_metrics_by_data_shard(self) -> None:
+        """Have the torchmetrics of the module and of the callbacks count each data shard once."""
+        if len(self._counterparts) == self.world_size:
+            return
+        owners: list[Any] = [self._module, *self._module.trainer.callbacks]  # type: ignore[attr-defined]
+        values = [*owners, *(value for owner in owners for value in vars(owner).values())]
+        for metric in _metrics_in(values):
+            if metric.dist_sync_fn is None:
+                metric.dist_sync_fn = functools.partial(_gather_from, self._counterparts)
+
+    def on_train_start(self) -> None:
+        self._sync_metrics_by_data_shard()
+
+    on_validation_start = on_test_start = on_predict_start = on_train_start
 
     def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
         moved = super().batch_to_device(batch, device, dataloader_idx)
@@ -301,6 +333,23 @@ class ShardfxStrategy(DDPStrategy):
             super().load_optimizer_state_dict(checkpoint)
             for optimizer in self.optimizers:
                 common.shard_state(optimizer)
+
+
+def _is_everyone(group: Any) -> bool:
+    return group is None or group is torch.distributed.group.WORLD
+
+
+def _gather_from(ranks: list[int], tensor: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+    gathered = gather_all_tensors(tensor, group)
+    return [gathered[rank] for rank in ranks] if _is_everyone(group) else gathered
+
+
+def _metrics_in(values: Iterable[object]) -> Iterator[torchmetrics.Metric]:
+    for value in values:
+        if isinstance(value, nn.Module):
+            yield from (module for module in value.modules() if isinstance(module, torchmetrics.Metric))
+        elif isinstance(value, list | tuple | dict):
+            yield from _metrics_in(value.values() if isinstance(value, dict) else value)
 
 
 def _can_finish_later(trainer: pl.Trainer, path: Any) -> bool:

@@ -25,7 +25,7 @@ from shardfx.compiler.errors import CompileError
 from shardfx.compiler.spec import load_spec
 from shardfx.compiling import compile
 from shardfx.integrations import common, trainer_checkpoints
-from shardfx.integrations.accelerator import DataShardAccelerator
+from shardfx.integrations.accelerate import DataShardAccelerator
 from shardfx.integrations.base_weights import BaseWeights
 from shardfx.integrations.batches import HostCopies, peek
 from shardfx.model import ShardedModel
@@ -139,7 +139,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self.sharded
 
     def _compile(self) -> ShardedModel:
-        before = dict(self.model.named_parameters())
         example = self._example() if common.needs_example(self.spec) else None
         with self.accelerator.autocast():
             sharded = compile(
@@ -152,8 +151,6 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 per_rank=True,
                 timeout=self.args.ddp_timeout,
             )
-        if self.optimizer is not None:
-            common.follow_parameters(self.optimizer, before, self.model)
         sharded.forward = functools.partial(self._call, sharded)  # type: ignore[method-assign]
         return sharded
 

@@ -21,6 +21,7 @@ from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.printing import bytes_text
 from shardfx.compiler.spec import Pipeline, Spec, load_spec
 from shardfx.compiler.spec.values import AUTO_AXES
+from shardfx.compiler.torch_private import unwrap_compiled
 from shardfx.frontend import Arguments, Options, split_example
 from shardfx.passes.search.plan_candidates import Candidate, candidates
 from shardfx.passes.search.plan_estimates import Estimate, estimate
@@ -53,7 +54,7 @@ def search(
     The statements in `spec` are kept. `example` is the global batch. With `per_rank` it is one data shard's,
     and plans are ranked by samples a second. The example and the model may be on the meta device.
     """
-    spec = load_spec(spec)
+    model, spec = unwrap_compiled(model), load_spec(spec)
     options = Options(
         loss, planned_device(device), Hardware.of(hardware), autograd=autograd, per_rank=per_rank
     )
@@ -140,7 +141,7 @@ class Search:
         spec = statements.write(
             it,
             traced.spec,
-            statements.layouts(inputs, self._inputs),
+            statements.input_layouts(inputs, self._inputs),
             statements.layouts(statements.param_dims(traced.shapes, by_axis), traced.shapes),
             [pattern for pattern, _ in layers],
         )

@@ -94,6 +94,24 @@ def input_dims(
     return {name: dims for name, dims in found.items() if any(dims)}
 
 
+def input_layouts(
+    dims: Mapping[str, tuple[Axes, ...]], shapes: Mapping[str, Shape]
+) -> tuple[Annotation, ...]:
+    """Return a statement for `**` and then the exceptions, since a loop may pass other inputs than these."""
+
+    def leading(name: str) -> tuple[Axes, ...]:
+        last = max((dim for dim, axes in enumerate(dims.get(name, ())) if axes), default=-1)
+        return dims.get(name, ())[: last + 1]
+
+    if not dims:
+        return ()
+    usual = min(map(leading, dims), key=len)
+    exceptions = {
+        name: dims.get(name, ((),) * len(shapes[name])) for name in shapes if leading(name) != usual
+    }
+    return Annotation(parse_pattern("**"), LayoutSpec((*usual, None))), *layouts(exceptions, shapes)
+
+
 def write(
     it: Candidate,
     given: Spec,

@@ -8,14 +8,16 @@ first half runs again.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.graph import Port
-from shardfx.compiler.torch_private import fate_of_gradient
+from shardfx.compiler.torch_private import fate_of_gradient, hidden_from_dynamo, version, wrap_hooks
 from shardfx.runtime.model.gradients import as_gradient
 from shardfx.runtime.model.replaced_parameters import mark_missing_gradients
 from shardfx.runtime.model.tensor import not_averaged
@@ -31,12 +33,32 @@ def differentiable_call(steps: Steps, args: Sequence[Any], kwargs: Mapping[str, 
     leaves: dict[Port, Tensor] = {
         Port("grad", name): steps.shards.parameters[name] for name in run.agreement.gradients
     }
+    if steps.inputs.per_rank and steps.inputs.count > 1:
+        for port, parameter in leaves.items():
+            wrap_hooks(parameter, _ReadOnlyHook, port.name)
     leaves |= {
         Port("input_grad", name): run.padded.call.tensors[name] for name in run.step.written["input_grad"]
     }
     if not leaves:
         return run.rebuild(run.forward()[0])
     return run.rebuild(_Node.apply(steps, run, leaves, *leaves.values()))  # type: ignore[no-untyped-call]
+
+
+@dataclass(frozen=True)
+class _ReadOnlyHook:
+    """DDP runs a parameter's hook before it averages, so a hook that clips would give other numbers here."""
+
+    hook: Callable[[Tensor], Tensor | None]
+    parameter_name: str
+
+    def __call__(self, gradient: Tensor) -> None:
+        before, result = version(gradient), self.hook(gradient)
+        if version(gradient) != before or not (result is None or result is gradient):
+            raise RunError(
+                f"A hook from {self.parameter_name}.register_hook changed the gradient. DDP would give it "
+                "this rank's gradient, but here it gets the average over all ranks. To change the average, "
+                "edit .grad after backward, or in a hook from register_post_accumulate_grad_hook."
+            )
 
 
 class _Node(torch.autograd.Function):
@@ -53,6 +75,7 @@ class _Node(torch.autograd.Function):
         return results
 
     @staticmethod
+    @hidden_from_dynamo
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         given = {at: grad for at, grad in enumerate(grads) if grad is not None}
         returned = _returned_parameters(ctx)

@@ -61,6 +61,9 @@ class StepCache:
     def nbytes(self) -> int:
         return sum(step.nbytes for steps in self._steps.values() for step in steps)
 
+    def clear(self) -> None:
+        self._steps.clear()
+
     def valid(self, call_state: CallState, lengths: Lengths | None) -> dict[str, Step]:
         """Return the steps whose guards pass, oldest first, by a label that is equal on peers that agree."""
         passing = [step for step in self._fitting(call_state, lengths) if step.guard.find(call_state.state)]

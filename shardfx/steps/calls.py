@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.program import Program
 from shardfx.compiler.ir.trace import WITH_BACKWARD, Mode
 from shardfx.compiler.ops.random import call_key, draw_key
+from shardfx.compiler.torch_private import caller_asks_for_inductor
 from shardfx.frontend import Arguments, Compiler
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
 from shardfx.runtime.execute.forward_backward import NOTHING
@@ -92,6 +94,7 @@ class Steps:
         parameters: Mapping[str, torch.Tensor] | None = None,
     ) -> Run:
         """Return the call `name`, ready to run. With other values as `parameters`, it changes no state."""
+        self._follow_torch_compile()
         audits, own_key = self.audits[mode], functools.cache(self._key)
         syncs = self.syncs or parameters is not None  # whose gradients are returned, and not accumulated
         with self._world.consistency_check(name) as check:
@@ -211,6 +214,13 @@ class Steps:
                     "average, or use a spec without fsdp that splits only the batch."
                 )
         return gradients
+
+    def _follow_torch_compile(self) -> None:
+        """Switch to the Inductor backend once the model is called under `torch.compile`."""
+        options = self.compiler.options
+        if not options.backend.fused and caller_asks_for_inductor():
+            self.compiler.options = replace(options, backend=replace(options.backend, fused=True))
+            self.cache.clear()
 
     def _bind(
         self, check: ConsistencyCheck, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]

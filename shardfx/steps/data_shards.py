@@ -16,12 +16,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.collectives import Collective, Exchange, TensorSpec
 from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.ir.program import Start
 from shardfx.compiler.ir.sizes import Bindings, varies
 from shardfx.compiler.spec import Spec
-from shardfx.compiler.torch_private import foreach_add_
+from shardfx.compiler.torch_private import foreach_add_, running_autograd_number
 from shardfx.runtime.execute.channel import Channel
 from shardfx.runtime.execute.executor import Executor
 from shardfx.runtime.execute.forward_backward import Half
@@ -122,6 +123,14 @@ class DataShards:
                     partial[self._replica_axes(name)][name] = gradient
                 for name, mean in self._finish_sums(partial).items():
                     local_gradient(self._shards, name).copy_(mean)
+
+    def settle_before_step(self) -> None:
+        if self._unsynced and running_autograd_number() is not None:
+            raise RunError(
+                "An optimizer stepped inside a backward under no_sync, where gradients are not averaged. "
+                "Step only in a backward outside no_sync."
+            )
+        self.settle()
 
     def run(
         self, executor: Executor, half: Half, values: list[Any], sizes: Bindings, agreement: Agreement

@@ -19,6 +19,7 @@ from shardfx.compiler.ir.graph import Port, result_types
 from shardfx.compiler.ops.collectives import ALL_GATHER, ALL_REDUCE
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import Spec, load_spec
+from shardfx.compiler.torch_private import unwrap_compiled
 from shardfx.frontend import Arguments, Compiler, Options, split_example
 from shardfx.plans import Plan
 from shardfx.runtime.model.members import check_shardable
@@ -72,6 +73,7 @@ def verify(
         per_rank: Compare with DDP's numbers, which are the mean of eager PyTorch's gradients on the batches.
         autograd: Compare the model's outputs, and backpropagate a made-up gradient from the first output.
     """
+    model = unwrap_compiled(model)
     is_list = (
         per_rank
         and isinstance(example, list)

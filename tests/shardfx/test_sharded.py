@@ -175,12 +175,10 @@ def test_a_few_new_shapes_compile_once_each_without_a_warning():
 
 def wrong_habits():
     model, example, _ = build("mlp")
-    early = torch.optim.AdamW(model.parameters())
     sharded = shardfx.compile(model, PIPELINE, example=example)
     loss = sharded.forward_backward(**example)
     assert type(loss) is torch.Tensor
     for habit, advice in [
-        (early.step, "Make the optimizer afterwards"),
         (loss.backward, "forward_backward"),
         (sharded(**example).backward, "forward_backward"),
         (lambda: sharded.join([]), "local_inputs=True"),
@@ -276,11 +274,9 @@ def test_a_failed_compile_leaves_the_model_as_it_was():
 
 
 def unshardable():
-    hooked, aliased = nn.Linear(2, 2), nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
-    hooked.weight.register_post_accumulate_grad_hook(print)
+    aliased = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     aliased[1].weight.data = aliased[0].weight.data
     for model, message in [
-        (hooked, "weight has a tensor hook"),
         (aliased, "share memory"),
         (nn.LazyLinear(2), "no shape"),
     ]:

@@ -139,18 +139,32 @@ def test_an_optimizer_that_is_not_elementwise_resumes(spec, tmp_path):
     ranks.run(2, resuming_adafactor, spec, tmp_path / "checkpoint")
 
 
-def made_too_early():
-    model = network()
-    old, early = model[0].weight, optim.SGD(model.parameters())
-    early.step()
-    compiled(FSDP, model)
-    with pytest.raises(shardfx.RunError, match="Make the optimizer afterwards"):
-        early.step()
-    assert type(old) is nn.Parameter and old.grad is None
+def made_before_compile(spec):
+    def train(model, optimizer, scheduler, scaler, steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            scaler.scale(mse(model, X, Y)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            scheduler.step()
+
+    weights = []
+    for is_sharded in (False, True):
+        model = network()
+        optimizer = optim.AdamW([{"params": layer.parameters()} for layer in model[::2]], lr=0.01)
+        tools = optimizer, optim.lr_scheduler.StepLR(optimizer, 1, 0.5), torch.amp.GradScaler("cpu")
+        train(model, *tools, steps=1)
+        if is_sharded:
+            model = shardfx.compile(model, spec, autograd=True, example=(X,))
+            assert all(optimizer.state[p]["exp_avg"].placements == p.placements for p in model.parameters())
+        train(model, *tools, steps=2)
+        weights.append(habits.plain(list(model.parameters())))
+    torch.testing.assert_close(*weights)
 
 
-def test_an_optimizer_made_before_compile_is_refused_at_its_step():
-    ranks.run(1, made_too_early)
+@pytest.mark.parametrize("spec", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
+def test_an_optimizer_with_state_a_scheduler_and_a_scaler_from_before_compile_go_on(spec):
+    ranks.run(2, made_before_compile, spec)
 
 
 def holding_old_parameters(autograd):

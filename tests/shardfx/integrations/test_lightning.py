@@ -25,6 +25,7 @@ def _fit(spec, folder, rows, resume=None, kill=False, precision="32-true", adapt
         def __init__(self):
             super().__init__()
             self.model, self.seen, self.losses = llama(), torchmetrics.MeanMetric(), []
+            self.rows = torchmetrics.SumMetric()
             if adapters:
                 self.model = peft.get_peft_model(
                     self.model, peft.LoraConfig(r=2, target_modules="all-linear", task_type="CAUSAL_LM")
@@ -46,6 +47,9 @@ def _fit(spec, folder, rows, resume=None, kill=False, precision="32-true", adapt
             return loss
 
         def validation_step(self, batch):
+            self.rows.update(len(batch["labels"]))
+            self.log("rows", self.rows)
+            assert self.all_gather(len(batch["labels"])).sum() == 4
             self.log("loss", self.loss(batch), sync_dist=True, batch_size=rows)
             self.log(
                 "tokens",

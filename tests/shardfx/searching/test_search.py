@@ -35,6 +35,12 @@ def test_plans_fit_and_come_fastest_first_with_specs_that_give_them_again():
     )
     model, example = large()
     assert shardfx.plan(model, str(plans[0].spec), example=example).step_seconds(H100) == seconds[0]
+    # A loop may pass other inputs than the example's, such as no labels.
+    tokens = {"tokens": example["input_ids"]}
+    renamed = shardfx.plan(
+        model, plans[0].spec, example=tokens, loss=lambda model, tokens: model(tokens, tokens + 0)
+    )
+    assert renamed.flops() == pytest.approx(plans[0].flops(), rel=0.01)
     by_hand = shardfx.plan(model, "mesh dp=4\ninput ** (dp, ...)\nfsdp dp", example=example)
     assert seconds[0] <= by_hand.step_seconds(H100)
 
@@ -184,14 +190,19 @@ class Encoder(nn.TransformerEncoderLayer):
         return super().forward(x + positions, mask).square().mean()
 
 
-@pytest.mark.parametrize(("batch_first", "layout"), [(True, "(dp, _, _)"), (False, "(_, dp, _)")])
+@pytest.mark.parametrize(("batch_first", "layout"), [(True, "(dp, ...)"), (False, "(_, dp, ...)")])
 def test_the_rows_are_found_behind_the_tokens_and_beside_inputs_that_all_rows_share(batch_first, layout):
     with torch.device("meta"):
         model, mask = Encoder(256, 4, dropout=0.0, batch_first=batch_first), torch.zeros(128, 128)
         x, positions = torch.zeros(16, 128, 256), torch.zeros(128, 256)
         example = (x, positions, mask) if batch_first else (x.transpose(0, 1), positions[:, None], mask)
     plan = shardfx.search(model, "mesh dp=2", example=example, world_size=2, hardware=H100)[0]
-    assert [str(it) for it in plan.spec.inputs] == [f"x {layout}"]
+    positions_layout = "(_, _)" if batch_first else "(_, _, _)"
+    assert list(map(str, plan.spec.inputs)) == [
+        f"** {layout}",
+        f"positions {positions_layout}",
+        "mask (_, _)",
+    ]
 
 
 def test_tables_too_large_for_a_rank_are_split_and_never_travel():
