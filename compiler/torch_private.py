@@ -9,7 +9,6 @@ import inspect
 import logging
 import math
 import operator
-import os
 import sys
 import threading
 import traceback
@@ -519,14 +518,14 @@ def adopt_dtensor_subclass(kind: Any) -> None:
             rules.register(kind, kind.__torch_dispatch__.__func__)
 
 
-def file_being_saved() -> str:
-    """Return the path that a `torch.save` further up this thread's stack writes to, or nothing."""
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code is torch.save.__code__:
-            target = frame.f_locals.get("f")
-            path = target if isinstance(target, str | os.PathLike) else getattr(target, "name", "")
-            return os.fsdecode(path) if isinstance(path, str | os.PathLike) else ""
-    return ""
+def is_inside_torch_save() -> bool:
+    """Return whether a `torch.save` is further up this thread's stack."""
+    return any(frame.f_code is torch.save.__code__ for frame, _ in traceback.walk_stack(None))
+
+
+def process_groups() -> list[Any]:
+    """Return the process groups that this rank belongs to."""
+    return list(torch.distributed.distributed_c10d._world.pg_map)
 
 
 def collectives_begun(group: Any) -> int:

@@ -78,6 +78,8 @@ class ShardedModel(ModelWrapper):
     @hidden_from_dynamo
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the model's output. It has a backward only if the model was compiled with `autograd`."""
+        if self._steps.inputs.per_rank and not torch.is_grad_enabled():
+            return self._steps.infer("the forward call", args, kwargs)
         if self._steps.compiler.options.autograd:
             return differentiable_call(self._steps, args, kwargs)
         return self._call("the forward call", "forward", args, kwargs)[0]

@@ -13,12 +13,14 @@ from typing import ClassVar
 import torch
 import torch.distributed as dist
 
-from shardfx.compiler.torch_private import lazy_nccl_options, set_nccl_device
+from shardfx.compiler.torch_private import before_groups_end, lazy_nccl_options, set_nccl_device
 from shardfx.runtime.cluster.consistency import ExpectedValues, Pace
 from shardfx.runtime.cluster.deferred import Deferred
 from shardfx.runtime.cluster.lone_calls import LoneCallDetector
+from shardfx.runtime.cluster.lone_reads import LoneReads
 from shardfx.runtime.cluster.rendezvous import connecting_on_demand, start_default_group
 from shardfx.runtime.transport.failures import FailureBreaker
+from shardfx.runtime.transport.pending import Group
 from shardfx.runtime.transport.watchdog import Watchdog
 
 # NCCL's watchdog ends the process, so it must come after our own message.
@@ -41,7 +43,7 @@ class Connections:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.breaker = FailureBreaker(self.rank, self.size, self.default.get_group_store())
         self._process = os.getpid()
-        self.models, self.pace = 0, Pace()
+        self.models = 0
         self._timeout = timeout
         self._groups: dict[tuple[Partition, str, torch.device | None], dist.ProcessGroup | None] = {}
         # All consistency checks share a group, so that calls on different models are found to differ.
@@ -49,11 +51,11 @@ class Connections:
             self.control = self._new_group(tuple(range(self.size)), "gloo", timeout)
         self.breaker.protect(self.control, connected=not on_demand)
         self.watchdog = Watchdog(self.breaker)
-        self.lone_calls = LoneCallDetector(self.default, self.breaker, lambda: self.watchdog.wait)
-        self.shard_file: str | None = None  # where shards are being pickled, as agreed since the last call
         self.deferred = Deferred()
+        self.reads = LoneReads(Pace(), self.deferred)
+        self.lone_calls = LoneCallDetector(self.default, self.breaker, self.reads, lambda: self.watchdog.wait)
         self.late_values: list[ExpectedValues] = []  # about GPU tensors of earlier calls, for the next check
-        atexit.register(self.close)
+        atexit.register(self._exit)
 
     @classmethod
     def get(cls, timeout: float, may_share_gpus: bool) -> Connections:
@@ -77,7 +79,7 @@ class Connections:
                 made = self._new_group(ranks, "nccl" if gpu else "gloo", self._timeout)
                 if self.rank in ranks:
                     self._groups[key] = made
-                    self.breaker.protect(made)
+                    self.breaker.protect(made, on_gpu=gpu is not None)
                     if gpu:
                         set_nccl_device(made, gpu)
         return self._groups[key]
@@ -91,11 +93,25 @@ class Connections:
                 if group is not None:
                     group.set_timeout(_backend_limit("nccl" if gpu else "gloo", timeout))
 
+    def serve_reads(self, control: Group) -> None:
+        """From now on, do not end while another rank may still read a model alone."""
+        if self.size > 1:
+            if self.reads.control is None:
+                before_groups_end(lambda: self.reads.leave("destroy"))
+            self.reads.control = control
+
+    def _exit(self) -> None:
+        try:
+            if os.getpid() == self._process:
+                self.reads.leave("exit")
+        finally:
+            self.close()
+
     def close(self) -> None:
         if os.getpid() != self._process:  # a forked child, which has none of the threads
             return
-        atexit.unregister(self.close)
-        Connections.current = None
+        atexit.unregister(self._exit)
+        Connections.current = self.reads.control = None
         self.watchdog.stop()
         self.lone_calls.stop()
         self.breaker.release_graphs()

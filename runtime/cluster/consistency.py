@@ -9,6 +9,7 @@ the ranks keep having different payloads, they gather at once, so that a check s
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -71,12 +72,17 @@ class Pace:
     slot_bytes: int = _SLOT_BYTES
 
 
-class _Message(NamedTuple):
+class Message(NamedTuple):
     required: int  # this rank's term of the sum that is zero if the required values are equal
     expected: int  # the same for expected values
     is_waiting: bool
     payload: Any
     error: list[str] | None = None
+    read: tuple[str, int] | None = None  # the call and a digest, if this rank may make the call alone
+    absence: str | None = None  # why this rank makes no call, and is here only to serve reads
+
+
+Exchange = Callable[[Group, str, Message], tuple[list[Message], bool]]
 
 
 @contextlib.contextmanager
@@ -85,25 +91,24 @@ def consistency_check(
     call: str,
     required: Sequence[ExpectedValues] = (),
     deferred: Deferred | None = None,
-    pace: Pace | None = None,
+    exchange: Exchange | None = None,
+    is_alone: Callable[[], bool] = lambda: False,
 ) -> Iterator[ConsistencyCheck]:
     """Enclose work that each rank does alone. Raise on all ranks if it fails on one, or if they disagree."""
-    check, pace = (
-        ConsistencyCheck([ExpectedValues("made different calls", SAME_CALLS, {"call": call}), *required]),
-        pace or Pace(),
-    )
+    check = ConsistencyCheck([ExpectedValues("made different calls", SAME_CALLS, {"call": call}), *required])
+    exchange = exchange or functools.partial(exchange_messages, pace=Pace())
     activity, rank = f"the consistency check of {call}", group.ranks[group.member]
     try:
         yield check
     except Exception as error:
         # The error at hand says more than one about a peer that is gone.
         with contextlib.suppress(RunError):
-            failure = _Message(int.from_bytes(_digest("failed")), 0, False, None, [call, summary(error)])
-            _exchange(group, activity, failure, pace)
+            failure = Message(int.from_bytes(_digest("failed")), 0, False, None, [call, summary(error)])
+            exchange(group, activity, failure)
         raise
     activity += f", ahead of {check.ahead_of}" if check.ahead_of else ""
     expected = [(check.payload, ())] if check.expected is None else check.expected
-    own = _Message(
+    own = Message(
         sum(_term(values.digest, values.among or group.ranks, rank) for values in check.required) % _MODULUS,
         sum(
             _term(_digest(json.dumps([at, among[:1], value])), among or group.ranks, rank)
@@ -113,10 +118,12 @@ def consistency_check(
         deferred is not None and not deferred.is_ready(),
         check.payload,
     )
-    messages, is_anyone_waiting = _exchange(group, activity, own, pace)
+    messages, is_anyone_waiting = exchange(group, activity, own)
+    if is_alone():
+        return
     if messages:
         _raise_if_failed(group, messages)
-        if sum(message.required for message in messages) % _MODULUS:
+        if not is_agreed(messages):
             _raise_if_different(group, activity, check)
         check.payloads = [message.payload for message in messages]
         check.unanimous = not sum(message.expected for message in messages) % _MODULUS
@@ -128,7 +135,7 @@ def consistency_check(
         action()
 
 
-def _exchange(group: Group, activity: str, own: _Message, pace: Pace) -> tuple[list[_Message], bool]:
+def exchange_messages(group: Group, activity: str, own: Message, pace: Pace) -> tuple[list[Message], bool]:
     """Return every rank's message, or none if all agree, and whether any rank is waiting for its GPU."""
     if not pace.gathering:
         term = (own.required + own.expected) % _MODULUS + own.is_waiting * _UNREADY
@@ -136,7 +143,7 @@ def _exchange(group: Group, activity: str, own: _Message, pace: Pace) -> tuple[l
         if not total % _MODULUS:
             return [], bool(waiting_ranks)
     texts = gather_bytes(group, activity, json.dumps(own, separators=(",", ":")).encode(), pace.slot_bytes)
-    parsed = {text: _Message(*json.loads(text)) for text in set(texts)}
+    parsed = {text: Message(*json.loads(text)) for text in set(texts)}
     messages = [parsed[text] for text in texts]
     differ = sum(message.expected for message in messages) % _MODULUS
     pace.gathering = _GATHERING_CHECKS if differ else max(0, pace.gathering - 1)
@@ -148,7 +155,12 @@ def _exchange(group: Group, activity: str, own: _Message, pace: Pace) -> tuple[l
     return messages, any(message.is_waiting for message in messages)
 
 
-def _raise_if_failed(group: Group, messages: Sequence[_Message]) -> None:
+def is_agreed(messages: Sequence[Message]) -> bool:
+    """Return whether the ranks' required values are equal."""
+    return not sum(message.required for message in messages) % _MODULUS
+
+
+def _raise_if_failed(group: Group, messages: Sequence[Message]) -> None:
     if first := next((message.error for message in messages if message.error), None):
         failed = named(
             rank for rank, message in zip(group.ranks, messages, strict=True) if message.error == first
@@ -158,12 +170,16 @@ def _raise_if_failed(group: Group, messages: Sequence[_Message]) -> None:
 
 
 def _raise_if_different(group: Group, activity: str, check: ConsistencyCheck) -> None:
-    digests = _gather(group, activity, [[values.among[:1], values.digest.hex()] for values in check.required])
+    digests = gather_values(
+        group, activity, [[values.among[:1], values.digest.hex()] for values in check.required]
+    )
     for differing, by_rank in zip(check.required, zip(*digests, strict=False), strict=True):
         if (members := _disagreeing(by_rank)) and differing.investigate:
             differing.investigate()
         elif members:
-            told = _gather(group, activity, [differing.message, {**differing.hints, **differing.values}])
+            told = gather_values(
+                group, activity, [differing.message, {**differing.hints, **differing.values}]
+            )
             require_equal(
                 told[members[0]][0], differing.advice, {group.ranks[at]: told[at][1] for at in members}
             )
@@ -214,7 +230,7 @@ def gather_bytes(group: Group, activity: str, payload: bytes, slot_bytes: int = 
         return [slot[:size] for slot, size in zip(slots, sizes, strict=True)]
 
 
-def _gather(group: Group, activity: str, value: Any) -> list[Any]:
+def gather_values(group: Group, activity: str, value: Any) -> list[Any]:
     texts = gather_bytes(group, activity, json.dumps(value).encode())
     parsed = {text: json.loads(text) for text in set(texts)}
     return [parsed[text] for text in texts]

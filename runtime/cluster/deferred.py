@@ -32,6 +32,10 @@ class Deferred:
         for _, action in batch:
             action()
 
+    def restart(self) -> None:
+        """Let the next check choose the batch again."""
+        self._batch_size = 0
+
     def run_all(self) -> None:
         """Run every action now. The host waits for the GPU."""
         self._batch_size = len(self._queue)

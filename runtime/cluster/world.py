@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-import socket
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,6 +18,7 @@ from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.cluster.connections import Connections, Partition
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
 from shardfx.runtime.cluster.devices import Requested, claim_gpu, parse_device
+from shardfx.runtime.cluster.lone_reads import Read
 from shardfx.runtime.transport.failures import SAME_CALLS
 from shardfx.runtime.transport.pending import Group, PendingOps
 
@@ -37,7 +38,8 @@ class World:
         self._connections = connections = Connections.get(timeout, may_share_gpus=device is not None)
         self.rank, self.size, self.timeout = connections.rank, connections.size, timeout
         self.control = self._wrap(connections.control, tuple(range(self.size)), on_gpu=False)
-        self.deferred = connections.deferred
+        self.deferred, self.reads = connections.deferred, connections.reads
+        self.is_script_thread = connections.lone_calls.is_script_thread
         self.log: list[Sent] | None = None
         self._groups: dict[Axes | tuple[int, int], Group] = {}
         self._links: set[tuple[int, int]] = set()
@@ -68,22 +70,42 @@ class World:
         self.native = self.on_nccl or transport == "native"
         self.wire_device = self.device if self.on_nccl else torch.device("cpu")
 
-    def consistency_check(self, call: str) -> contextlib.AbstractContextManager[ConsistencyCheck]:
-        """Around work that this rank does alone: all ranks raise if any fails in it, or if they differ."""
-        if self._connections.default is not dist.group.WORLD:
+    @contextlib.contextmanager
+    def consistency_check(self, call: str, read: Read | None = None) -> Iterator[ConsistencyCheck]:
+        """Run a block of local work, and then raise on all ranks if any failed in it, or if they differ.
+
+        With `read`, the other ranks need not make this call. Test `read.is_alone` afterwards.
+        """
+        connections = self._connections
+        if connections.default is dist.group.WORLD:
+            connections.use_timeout(self.timeout)
+        elif read is not None and self.reads.control is not None:
+            call += f" on rank {self.rank}"  # only the control group is left, so each rank reads alone
+        else:
             raise RunError(f"{call} was called after the process group was destroyed. Destroy it last.")
         if torch.compiler.is_compiling():
             raise CompileError(
                 "this calls a sharded model from inside a trace. Put both models in one nn.ModuleDict and "
                 "compile that, or compile each with autograd=True and chain them outside."
             )
-        self._connections.lone_calls.checks_begun += 1
-        self._connections.shard_file = None
-        self._connections.use_timeout(self.timeout)
-        late, self._connections.late_values = self._connections.late_values, []
-        return consistency_check(
-            self.control, call, [self._identity, *late], self.deferred, self._connections.pace
-        )
+        late, connections.late_values = connections.late_values, []
+
+        def is_alone() -> bool:
+            return read is not None and read.is_alone
+
+        exchange = functools.partial(self.reads.exchange, call=call, read=read)
+        try:
+            with consistency_check(
+                self.control, call, [self._identity, *late], self.deferred, exchange, is_alone
+            ) as check:
+                yield check
+        finally:
+            if is_alone():  # the other ranks still have theirs to compare
+                connections.late_values = late + connections.late_values
+
+    def serve_reads(self) -> None:
+        """Let ranks read alone from now on. All ranks must call this."""
+        self._connections.serve_reads(self.control)
 
     @contextlib.contextmanager
     def later(self, call: str) -> Iterator[ConsistencyCheck]:
@@ -140,18 +162,6 @@ class World:
         # On every rank, also if this one has nothing on its GPU, so that all keep the same queue.
         if self.device.type == "cuda":
             check.afterwards.append(lambda: self.deferred.add(list(late.values()), report))
-
-    def begin_saving_shards(self, file: str, advice: str) -> None:
-        """Raise unless every rank pickles its shards too, into a file of its own. `file` may be unknown."""
-        if file == self._connections.shard_file:
-            return
-        with self.consistency_check("torch.save or pickle of a sharded tensor") as check:
-            check.payload = file and f"{os.path.realpath(file)} on {socket.gethostname()}"
-        files = [payload for payload in check.payloads if payload]
-        if len(set(files)) < len(files):
-            shared = max(files, key=files.count)
-            raise RunError(f"Several ranks would write their shards to {shared}, over each other. {advice}")
-        self._connections.shard_file = file
 
     def abort_on_error(self, activity: str) -> contextlib.AbstractContextManager[None]:
         """Around work that communicates: an exception in it ends the other ranks' waits too."""

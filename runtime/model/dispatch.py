@@ -30,7 +30,7 @@ from shardfx.compiler.torch_private import (
     overloads_of,
     schema,
 )
-from shardfx.runtime.model import full_tensor_ops, lineage
+from shardfx.runtime.model import full_tensor_ops, lineage, versions
 from shardfx.runtime.model.full_tensor_ops import Args, FullTensors, Kwargs, adopted, on_full_tensors
 from shardfx.runtime.model.sharding import Sharding
 from shardfx.runtime.model.tensor import (
@@ -61,12 +61,15 @@ def rule_for(op: OpOverload) -> Rule:
     if op not in _RULES and (parts := composite_kernel(op, "cpu")):
         return lambda _, args, kwargs: parts(*args, **kwargs)
     compute = _computation_for(op)
+    may_be_replayed = compute is _elementwise and not schema(op).is_mutable
 
     def rule(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         result = compute(op, args, kwargs)
         lineage.record(op, args, kwargs, result)
         if compute in full_tensor_ops.MAY_COMMUNICATE:
             _mark_totals(args, result)
+        elif may_be_replayed and type(result) is type(args[0]) is ShardedTensor and result.sharding.versions:
+            versions.record_recipe(op, args, kwargs, result.lineage)
         return result
 
     return rule

@@ -14,7 +14,8 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.operands import map_tensors, tensors_in, written_by
 from shardfx.compiler.torch_private import OpOverload, dtensor_become, foreach_norm, local_shard
 from shardfx.runtime.cluster.checksums import checksum
-from shardfx.runtime.cluster.consistency import ExpectedValues
+from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
+from shardfx.runtime.model.reads import TensorRead
 from shardfx.runtime.model.sharding import Grid
 from shardfx.runtime.model.tensor import ShardedTensor, ShardedView, has_sharding, replicated, sharded, wrap
 from shardfx.runtime.model.writes import compare_lineages
@@ -46,9 +47,11 @@ class FullTensors:
         sources = [_base(it) for it in read if isinstance(it, ShardedTensor)]
         outside = [it for it in read if is_outside(it)] if targets else []
         self.grid = (targets + sources)[0].sharding.grid
+        self._read = TensorRead(sources)
         if not (draws or outside or any(not it.sharding.replicated for it in sources)):
             return
-        with self.grid.world.consistency_check(_call(op, targets + sources)) as check:
+        lone_read = None if targets or draws else self._read
+        with self.grid.world.consistency_check(_call(op, targets + sources), lone_read) as check:
             compare_lineages(
                 check, self.grid, {it.sharding.name: it for it in sources if not it.sharding.replicated}
             )
@@ -74,7 +77,7 @@ class FullTensors:
         if tensor.sharding.replicated:
             return shard
         if id(shard) not in self._gathered:
-            self._gathered[id(shard)] = tensor.sharding.gather(shard, tensor.stride())
+            self._gathered[id(shard)] = self._read.full(tensor)
         return self._gathered[id(shard)]
 
 
@@ -120,7 +123,9 @@ def reduction(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     dtype = reduce(shard.new_empty(1)).dtype
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
     own = reduce(shard.to(wide)) if tensor.sharding.counted else shard.new_full((), neutral, dtype=wide)
-    total = reduce(_of_all_ranks(op, [tensor], own))
+    read = TensorRead([tensor])
+    parts = _of_all_ranks(op, [tensor], own, read)
+    total = reduce(read.full(tensor).to(wide) if read.is_alone else parts)
     return replicated(
         tensor.sharding.grid, (total / tensor.numel() if op is aten.mean.default else total).to(dtype)
     )
@@ -155,7 +160,7 @@ def unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
         return
     op([local_shard(it) if isinstance(it, DTensor) else it for it in gradients], found_inf, inverse_scale)
     ours = [it for it in gradients if isinstance(it, ShardedTensor)]
-    found_inf.copy_(_of_all_ranks(op, ours, found_inf, waits=False).max())
+    found_inf.copy_(_of_all_ranks(op, ours, found_inf, None).max())
 
 
 MAY_COMMUNICATE = (on_full_tensors, reduction, vector_norm, list_of_norms)
@@ -211,8 +216,11 @@ def _norms(
     zero = shards[0].new_zeros(1, dtype=dtypes[0])
     counted = [shard if it.sharding.counted else zero for it, shard in zip(tensors, shards, strict=True)]
     # Clipping takes all norms at once, at every step, so the host must not wait for other hosts there.
-    own, waits = shard_norms(counted, order, wide), op is not aten._foreach_norm.Scalar
-    totals = torch.linalg.vector_norm(_of_all_ranks(op, tensors, own, waits), order, dim=0)
+    read = None if op is aten._foreach_norm.Scalar else TensorRead(tensors)
+    parts = _of_all_ranks(op, tensors, shard_norms(counted, order, wide), read)
+    if read is not None and read.is_alone:
+        parts = shard_norms([read.full(tensor) for tensor in tensors], order, wide)[None]
+    totals = torch.linalg.vector_norm(parts, order, dim=0)
     grid = tensors[0].sharding.grid
     return [replicated(grid, total.to(kind)) for total, kind in zip(totals, dtypes, strict=True)]
 
@@ -223,8 +231,17 @@ def shard_norms(shards: Sequence[Tensor], order: float, dtype: torch.dtype) -> T
     )
 
 
-def _of_all_ranks(op: OpOverload, tensors: list[ShardedTensor], own: Tensor, waits: bool = True) -> Tensor:
-    return tensors[0].sharding.grid.of_all_ranks(_call(op, tensors), own, waits=waits)
+def _of_all_ranks(
+    op: OpOverload, tensors: list[ShardedTensor], own: Tensor, read: TensorRead | None
+) -> Tensor:
+    """Stack `own` from every rank. Without a `read` all ranks must call, and the hosts need not wait."""
+    grid = tensors[0].sharding.grid
+
+    def compare(check: ConsistencyCheck) -> None:
+        if read is not None:
+            compare_lineages(check, grid, {tensor.sharding.name: tensor for tensor in tensors})
+
+    return grid.of_all_ranks(_call(op, tensors), own, compare, waits=read is not None, read=read)
 
 
 def _from_rank_0(op: OpOverload, grid: Grid, drawn: Tensor) -> None:

@@ -40,6 +40,9 @@ class Lineage:
     last_write = ""
     # After `parameter.data = x`: an alias of x, and the fingerprint that it had then.
     assigned: tuple[Tensor, Fingerprint] | None = None
+    # Set by `versions.py`, so that another rank can ask for the values.
+    home: Any = None
+    recipe: Any = None
 
     def __init__(self, digest: int) -> None:
         self.digest = digest
@@ -93,7 +96,7 @@ def inherit(made: HasLineage, source: Tensor) -> None:
         call = _Call("copy", [source])
         call.write(made.lineage, call.digest, call.marked)
     elif source.is_cpu:
-        made.lineage = Lineage(Fingerprint(source).value())
+        made.lineage.digest = Fingerprint(source).value()
     elif source.is_cuda:
         made.lineage.device_values = (DeviceValue(source),)
 

@@ -13,6 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardfx.compiler.errors import RunError
 from shardfx.runtime.model import replaced_parameters
+from shardfx.runtime.model.reads import allow_lone_saves
 from shardfx.runtime.model.tensor import ShardedTensor, laid_out_like
 
 # Each optimizer's `state` and number of parameters when it was last looked at. Loading replaces the state.
@@ -75,6 +76,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
             if isinstance(parameter, ShardedTensor):
                 shard_state(parameter, optimizer.state.get(parameter, {}))
     _SEEN[optimizer] = optimizer.state, count
+    allow_lone_saves(optimizer)
 
 
 def shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:

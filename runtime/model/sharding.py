@@ -16,8 +16,10 @@ from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.torch_private import dtensor_spec
 from shardfx.runtime.cluster.consistency import ConsistencyCheck
+from shardfx.runtime.cluster.lone_reads import Read
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.lineage import Lineage
+from shardfx.runtime.model.versions import Versions
 from shardfx.runtime.transport.base import as_bytes, broadcast, reducible, restored
 from shardfx.runtime.transport.pending import PendingOps
 
@@ -57,6 +59,7 @@ class Grid:
         own: torch.Tensor,
         compare: Callable[[ConsistencyCheck], None] = lambda check: None,
         waits: bool = True,
+        read: Read | None = None,
     ) -> torch.Tensor:
         """Stack a few numbers from every rank. Gathering serves any reduction, and a NaN survives it.
 
@@ -64,9 +67,13 @@ class Grid:
         a round of its own, so unless the host `waits`, the next check makes the comparisons.
         """
         world = self.world
-        with world.consistency_check(call) if waits or not world.on_nccl else world.later(call) as check:
+        with (
+            world.consistency_check(call, read) if waits or not world.on_nccl else world.later(call) as check
+        ):
             compare(check)
             check.payload = None if world.on_nccl else bytes(as_bytes(own.cpu().contiguous()).tolist()).hex()
+        if read is not None and read.is_alone:
+            return own[None]  # the caller has the full tensors instead
         if world.on_nccl:
             with world.abort_on_error(call):
                 return self.all_gather(self.mesh.axes, call, own)
@@ -120,6 +127,7 @@ class Sharding:
         self._axes = mesh.ordered(dims)
         dividing = (*self._axes, *(owner or ())[:1])
         self.replicated = mesh.size(*dividing) == 1  # every rank has all of it
+        self.versions = None if self.replicated else Versions(grid.world.reads)
         self.copied_over = tuple(axis for axis in mesh.axes if axis not in dividing)
         self.name_digest = zlib.crc32(name.encode())
         # Of the ranks that hold the same part, the first one counts it in a sum.
@@ -173,6 +181,16 @@ class Sharding:
             if owner is not None:
                 grid.broadcast(owner[:1], activity, full, root=owner[1])
         return full
+
+    @functools.cached_property
+    def other_parts(self) -> dict[int, tuple[slice, ...]]:
+        """The parts that this rank lacks, by the first rank that holds each."""
+        parts: dict[str, tuple[int, tuple[slice, ...]]] = {}
+        for rank in range(self.grid.world.size):
+            region = self._storage.region(self.grid.mesh, rank)
+            if region is not None and region != self.region and all(_lengths(region)):
+                parts.setdefault(repr(region), (rank, region))
+        return dict(parts.values())
 
     @functools.cached_property
     def _regions(self) -> list[tuple[slice, ...]]:

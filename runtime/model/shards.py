@@ -19,6 +19,8 @@ from shardfx.runtime.cluster.consistency import ConsistencyCheck
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.members import buffers_of, parameters_of
 from shardfx.runtime.model.optimizers import mark_replaced
+from shardfx.runtime.model.reading_methods import wrap_reading_methods
+from shardfx.runtime.model.reads import sharded_among
 from shardfx.runtime.model.sharding import Grid, Sharding
 from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, laid_out_like, wrap
 from shardfx.runtime.model.writes import AssignedData, Copies, compare_lineages
@@ -75,6 +77,10 @@ class Shards:
         for name in kept:
             write_buffer(originals[name], made[name])
         self._copies = Copies(self.grid, self.parameters, buffers)
+        wrap_reading_methods(self.model)
+        if sharded_among(self.parameters.values()):
+            self.world.serve_reads()
+            self.world.reads.keep_after(self, self.parameters)
         mark_replaced(originals[name] for name in self.members)
 
     def local(self, name: str) -> torch.Tensor:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import copy
 import functools
 import operator
-import threading
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -14,7 +12,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from shardfx.compiler.errors import RunError, ShardfxWarning
+from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.tensor_classes import marks_of
 from shardfx.compiler.torch_private import (
@@ -23,7 +21,7 @@ from shardfx.compiler.torch_private import (
     compute_local_shard,
     dtensor_become,
     dtensor_of,
-    file_being_saved,
+    is_inside_torch_save,
     local_shard,
     set_own_hook,
 )
@@ -59,7 +57,9 @@ class ShardedTensor(DTensor, HasLineage):
         if torch.is_grad_enabled() and op is not torch.ops.aten.detach.default:
             for tensor in tensors_in(args):
                 if type(tensor) is ShardedTensor and tensor.requires_grad and tensor.is_leaf:
-                    set_own_hook(tensor, functools.partial(_averaged, tensor.sharding, tensor.stride()))
+                    set_own_hook(
+                        tensor, functools.partial(averaged_gradient, tensor.sharding, tensor.stride())
+                    )
         return cls.rule_for(op)(op, args, kwargs or {})
 
     def __tensor_flatten__(self) -> Any:
@@ -172,16 +172,18 @@ class ShardedTensor(DTensor, HasLineage):
         return made
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A replicated tensor is saved as a plain one. Any other is saved as this rank's shard."""
-        if self.sharding.replicated:
+        """Pickle the full values as a plain tensor. Those of a sharded tensor are gathered to the host."""
+        if _is_local(self):
             saved = local_shard(self).detach()
+        elif self.sharding.grid.world.is_script_thread():
+            saved = self._values().cpu()
+        elif is_inside_torch_save():
+            raise RunError(
+                f"{self.sharding.name} is sharded, and a background thread cannot gather it for torch.save. "
+                "Give the thread sharded.full_state_dict(), or use shardfx.save(..., background=True)."
+            )
         else:
-            saved = as_dtensor(self)
-            # Other threads write checkpoints in the background, at moments that differ between ranks.
-            if threading.current_thread() is threading.main_thread():
-                self.sharding.grid.world.begin_saving_shards(file_being_saved(), SAVE_ADVICE)
-                message = f"A file of sharded tensors holds only this rank's shards. {SAVE_ADVICE}"
-                warnings.warn(message, ShardfxWarning, stacklevel=1)
+            saved = as_dtensor(self)  # for torch's asynchronous checkpoints, which send shards to a process
         saved.requires_grad_(self.requires_grad)
         return (as_parameter(saved, self) if isinstance(self, nn.Parameter) else saved).__reduce_ex__(
             protocol
@@ -207,6 +209,8 @@ def wrap(sharding: Sharding, shard: torch.Tensor, stride: tuple[int, ...]) -> Sh
     """`stride` is the full tensor's."""
     made: ShardedTensor = dtensor_of(ShardedTensor, shard, sharding.spec(stride, shard.dtype))
     made.sharding, made.lineage = sharding, sharding.new_lineage()
+    if sharding.versions is not None:
+        sharding.versions.add(made.lineage, shard)
     return made
 
 
@@ -240,11 +244,14 @@ def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = Tru
     sharding, stride = model.sharding, model.stride()
     if has_sharding(value, sharding):
         # torch's own ops leave an empty tensor on the CPU outside a DTensor's mesh.
-        shard = local_shard(value).detach().to(model.device)
+        shard = local_shard(value) if isinstance(value, ShardedTensor) else local_shard(value).detach()
+        shard = shard.to(model.device)
         if value.stride() == stride:
             alias = wrap(sharding, shard, stride)
-            if isinstance(value, ShardedTensor):
+            if isinstance(value, ShardedTensor) and shard is local_shard(value):
                 alias.lineage = value.lineage
+            elif isinstance(value, ShardedTensor):
+                inherit(alias, value)
             return alias
     elif not checked and (not isinstance(value, DTensor) or _is_local(value)):
         full = local_shard(value) if isinstance(value, DTensor) else value
@@ -306,7 +313,7 @@ def not_averaged(gradient: torch.Tensor) -> torch.Tensor:
     return gradient
 
 
-def _averaged(
+def averaged_gradient(
     sharding: Sharding, stride: tuple[int, ...], gradient: torch.Tensor | None
 ) -> torch.Tensor | None:
     """Eager code gives each rank the full gradient of its own loss. As under DDP, their mean counts."""

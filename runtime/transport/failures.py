@@ -29,9 +29,9 @@ _INQUIRY_SECONDS = 1.5
 _UNUSED_TAG = 1 << 20
 
 SAME_CALLS = (
-    "Every rank must make the same calls in the same order, so none may be under `if rank == 0`. For work "
-    "that one rank does with full weights, such as save_pretrained, enter "
-    "`with sharded.unsharded(rank=0) as model:` on every rank, or call full_state_dict(rank=0) on all."
+    "Every rank must make the same calls in the same order. Under `if rank == 0`, a script may only read "
+    "weights, as torch.save and generate do. For other work with full weights on one rank, enter "
+    "`with sharded.unsharded(rank=0) as model:` on every rank."
 )
 
 
@@ -54,11 +54,13 @@ class FailureBreaker:
         # The store may have outlived an earlier attempt at this job.
         store.delete_key(_key(rank))
         self.links: dict[dist.ProcessGroup, set[int]] = {}  # the members that each group has connected to
+        self._on_gpu: list[dist.ProcessGroup] = []
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._failure: str | None = None
         self._hopeless = ""  # why the wait under way could never have ended
 
-    def protect(self, group: dist.ProcessGroup, connected: bool = True) -> None:
+    def protect(self, group: dist.ProcessGroup, connected: bool = True, on_gpu: bool = False) -> None:
+        self._on_gpu += [group] * on_gpu
         self.links[group] = set(range(group.size())) - {group.rank()} if connected else set()
 
     def release_in_time(self, graph: torch.cuda.CUDAGraph) -> None:
@@ -110,10 +112,10 @@ class FailureBreaker:
 
     def cut(self) -> None:
         """Fail every wait on this process's connections, at both ends. Any thread may call it."""
-        on_gpu = [group for group in self.links if dist.get_backend(group) == dist.Backend.NCCL]
+        on_gpu = self._on_gpu if dist.is_initialized() else []
         for group, members in self.links.items():
             # Gloo has no abort, but it closes all of a group's sockets when one receive times out.
-            for member in () if group in on_gpu else sorted(members):
+            for member in () if group in self._on_gpu else sorted(members):
                 with contextlib.suppress(RuntimeError):
                     work = group.recv([torch.empty(1, device="cpu")], member, _UNUSED_TAG)
                     work.wait(timedelta(milliseconds=1))

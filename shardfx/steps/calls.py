@@ -30,6 +30,7 @@ from shardfx.compiler.torch_private import caller_asks_for_inductor
 from shardfx.frontend import Arguments, Compiler
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
 from shardfx.runtime.execute.forward_backward import NOTHING
+from shardfx.runtime.model.reading_methods import ForwardRead
 from shardfx.runtime.model.shards import Shards
 from shardfx.runtime.transport.failures import SAME_CALLS
 from shardfx.steps.agenda import Agenda
@@ -68,6 +69,8 @@ class Steps:
         self.audits: defaultdict[Mode, Audits] = defaultdict(Audits)
         self.seed, self.counter = seed, 0
         self.syncs = True  # false inside `no_sync`
+        if self.inputs.per_rank:
+            shards.world.serve_reads()
 
     def compile_example(self, example: Arguments) -> None:
         """Compile for a call now. Its values do not count, and need not agree between ranks."""
@@ -94,10 +97,32 @@ class Steps:
         parameters: Mapping[str, torch.Tensor] | None = None,
     ) -> Run:
         """Return the call `name`, ready to run. With other values as `parameters`, it changes no state."""
+        run = self._prepare(name, mode, args, kwargs, parameters)
+        assert run is not None
+        return run
+
+    def infer(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Return the model's output without gradients, in the per-rank view. A rank may call this alone."""
+        read = ForwardRead(self._world, self.shards.parameters)
+        run = self._prepare(name, "forward", args, kwargs, read=read)
+        return (
+            read.run_alone(self.shards.model, args, kwargs) if run is None else run.rebuild(run.forward()[0])
+        )
+
+    def _prepare(
+        self,
+        name: str,
+        mode: Mode,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        parameters: Mapping[str, torch.Tensor] | None = None,
+        read: ForwardRead | None = None,
+    ) -> Run | None:
+        """Return None if only this rank makes the call, which it may with a `read`."""
         self._follow_torch_compile()
         audits, own_key = self.audits[mode], functools.cache(self._key)
         syncs = self.syncs or parameters is not None  # whose gradients are returned, and not accumulated
-        with self._world.consistency_check(name) as check:
+        with self._world.consistency_check(name, read) as check:
             given = self._bind(check, mode, args, kwargs)
             parameters = None if parameters is None else self.shards.locals_of(parameters)
             call_state = self.guards.call_state(given)
@@ -118,6 +143,8 @@ class Steps:
             sizes = self.inputs.sizes(given) if self.inputs.are_joined else ()
             digest, skips = agenda.digest if agenda else "", bool(choice and choice.step.trace.skips)
             self._offer(check, _Offer(list(valid), digest, key, sizes, wait, skips=skips))
+        if read is not None and read.is_alone:
+            return None
         offers = _offers(check)
         padded = padded or self.inputs.joined(given, [offer.sizes for offer in offers])
         key = offers[self._peers.ranks[0]].key

@@ -28,7 +28,7 @@ def everyone(monkeypatch):
             incoming[:] = links[group.member, places].get(timeout=60)
 
         def answer(rank):
-            breaker = SimpleNamespace(guard=contextlib.nullcontext)
+            breaker = SimpleNamespace(abort_on_error=contextlib.nullcontext)
             try:
                 with consistency_check(
                     SimpleNamespace(ranks=range(size), member=rank, breaker=breaker), "it"

@@ -1,4 +1,4 @@
-"""A call that one rank makes alone ends long before the timeout, and a slow rank is waited for."""
+"""A write that one rank makes alone ends long before the timeout, and a slow rank is waited for."""
 
 import time
 
@@ -15,7 +15,7 @@ from tests.support.habits import FSDP, X, Y, compiled
 def alone_before_a_barrier():
     model, _ = compiled(FSDP, timeout=600)
     if dist.get_rank() == 0:
-        model[0].weight.full_tensor()
+        model[0].weight.data.copy_(torch.ones(9, 6))
     else:
         dist.barrier()
 
@@ -33,7 +33,7 @@ def alone_before_a_step():
         shardfx.RunError, match=r"(?s)sharded tensor 0\.weight on rank 0.*unsharded\(rank=0\)"
     ):
         if dist.get_rank() == 0:
-            model[0].weight.norm()
+            model[0].weight.data.copy_(torch.ones(9, 6))
         sharded.forward_backward(X, Y)
 
 

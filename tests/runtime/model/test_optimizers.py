@@ -81,10 +81,10 @@ def communicating(spec):
         with mock.patch.object(
             PendingOps, "collective", autospec=True, side_effect=PendingOps.collective
         ) as sent:
-            watch = model[0].weight.sharding.grid.world._connections.lone_calls
-            before = watch.checks_begun
+            watch = model[0].weight.sharding.grid.world.reads
+            before = watch.rounds
             nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-            checks = watch.checks_begun - before
+            checks = watch.rounds - before
         model[0].weight.grad.isnan().any()
     return sent.call_count + checks
 

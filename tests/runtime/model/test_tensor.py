@@ -18,6 +18,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import shardfx
+from shardfx.runtime.model.tensor import as_dtensor
 from tests.support import habits, ranks
 from tests.support.habits import DDP, FSDP, PIPELINE, X, Y, compiled, mse, network, values
 
@@ -291,25 +292,25 @@ def saved(value):
     return file.getvalue()
 
 
-def saving_shards(spec, folder):
+def saving_on_every_rank(spec, folder):
     _, sharded = compiled(spec)
-    with pytest.warns(shardfx.ShardfxWarning, match="only this rank's shards"):
-        own = saved(sharded.state_dict())
+    torch.save(sharded.state_dict(), path := folder / f"{dist.get_rank()}.pt")
+    full = torch.load(path, weights_only=True)
+    assert {type(tensor) for tensor in full.values()} == {torch.Tensor}
+    torch.testing.assert_close(full, network().state_dict())
+    # Earlier versions saved each rank's shards, as DTensors.
+    own = saved({name: as_dtensor(tensor) for name, tensor in sharded.state_dict().items()})
     dist.all_gather_object(files := [None, None], own)
-    sharded.load_state_dict({name: torch.zeros(it.shape) for name, it in sharded.state_dict().items()})
+    sharded.load_state_dict({name: torch.zeros_like(tensor) for name, tensor in full.items()})
     sharded.load_state_dict(torch.load(io.BytesIO(own)))
     with pytest.raises(shardfx.RunError, match="a shard that another rank saved"):
         sharded.load_state_dict(torch.load(io.BytesIO(files[0])))
-    with pytest.raises(shardfx.RunError, match=r"(?s)torch.save or pickle.*unsharded\(rank=0\)"):
-        sharded.evaluate(X, Y) if dist.get_rank() else saved(sharded.state_dict())
-    with pytest.raises(shardfx.RunError, match=r"model\.pt on .*, over each other"):
-        torch.save(sharded.state_dict(), folder / "model.pt")
-    torch.testing.assert_close(sharded.full_state_dict(), dict(network().state_dict()))
+    torch.testing.assert_close(sharded.full_state_dict(), dict(full))
 
 
 @pytest.mark.parametrize("spec", [FSDP, PIPELINE], ids=["fsdp", "pipeline"])
-def test_each_rank_may_save_its_shards_but_not_one_rank_for_all(spec, tmp_path):
-    ranks.run(2, saving_shards, spec, tmp_path)
+def test_torch_save_writes_full_tensors_and_files_of_shards_still_load(spec, tmp_path):
+    ranks.run(2, saving_on_every_rank, spec, tmp_path)
 
 
 def reading_alone():

@@ -1,0 +1,177 @@
+"""Runs the methods that read a whole model, such as `generate`, on full weights that are gathered once.
+
+They are wrapped on the model itself, because scripts and trainers call them on the unwrapped model.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import os
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.operands import map_tensors
+from shardfx.compiler.torch_private import local_shard, version
+from shardfx.runtime.cluster.lone_reads import Wanted
+from shardfx.runtime.cluster.world import World
+from shardfx.runtime.model.members import parameters_of
+from shardfx.runtime.model.reads import TensorRead, require_readable, sharded_among
+from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, averaged_gradient
+from shardfx.runtime.model.writes import compare_lineages
+
+# How much of a GPU's free memory, or of a rank's part of the host's memory, the full weights may take.
+_GPU_SHARE, _HOST_SHARE = 0.5, 0.25
+
+
+class ForwardRead(TensorRead):
+    """The weights for a forward call. A rank that is alone fetches them once for all of its batches."""
+
+    def __init__(self, world: World, parameters: Mapping[str, ShardedTensor]) -> None:
+        super().__init__(())
+        self._world, self._parameters = world, parameters
+
+    def digest(self) -> int:
+        return self._world.number
+
+    def wanted(self) -> list[Wanted]:
+        if self._key() not in self._world.reads.cache and _fit(list(self._parameters.values())):
+            self.tensors = list(sharded_among(self._parameters.values()))
+        return super().wanted()
+
+    def run_alone(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Run the model eagerly. Weights that do not fit at once are fetched at each use."""
+        cache, parameters = self._world.reads.cache, self._parameters.values()
+        if self.tensors or not sharded_among(parameters):
+            cache[self._key()] = {id(parameter): self.full(parameter) for parameter in parameters}
+        args, kwargs = (
+            list(map(self._upload, args)),
+            {key: self._upload(value) for key, value in kwargs.items()},
+        )
+        with _with_full_weights(model, cache.get(self._key(), {}), "A forward call on one rank"):
+            return model(*args, **kwargs)
+
+    def _upload(self, value: Any) -> Any:
+        is_plain = type(value) in (Tensor, list, tuple, dict)
+        return map_tensors(value, self._world.upload) if is_plain else value
+
+    def _key(self) -> tuple[Any, ...]:
+        return tuple((id(p), p.lineage.digest, version(p)) for p in self._parameters.values())
+
+
+def wrap_reading_methods(model: nn.Module) -> None:
+    for name in _WRAPPERS:
+        # An unpickled model has the class's own method as an attribute.
+        if callable(function := getattr(type(model), name, None)):
+            method = types.MethodType(function, model)
+            if vars(model).get(name, method) == method:
+                vars(model)[name] = _ReadingMethod(model, name)
+
+
+class _ReadingMethod:
+    def __init__(self, model: nn.Module, name: str) -> None:
+        self.__self__, self.__name__ = model, name
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        return types.MethodType(getattr(type(self.__self__), self.__name__), self.__self__)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _WRAPPERS[self.__name__](self.__self__, self.__wrapped__, args, kwargs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _ReadingMethod:
+        return _ReadingMethod(copy.deepcopy(self.__self__, memo), self.__name__)
+
+    def __reduce__(self) -> Any:
+        """Pickle as the plain method, so that the model loads without shardfx."""
+        return getattr, (self.__self__, self.__name__)
+
+
+def _state_dict(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    state = method(*args, **kwargs)
+    if not kwargs.get("keep_vars"):  # which asks for the parameters themselves, not for values to save
+        require_readable(state)
+    return state
+
+
+def _generate(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """With full weights nothing communicates, so each rank may stop at its own last token."""
+    tensors: list[Tensor] = list(model.parameters())
+    parameters = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
+    can_gather = not torch.compiler.is_compiling() and _fit(parameters)
+    with _with_full_weights(model, _gather("generate", parameters) if can_gather else {}, "generate"):
+        return method(*args, **kwargs)
+
+
+def _save_pretrained(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    state = kwargs.get("state_dict")
+    tensors = sharded_among(model.parameters() if state is None else state.values())
+    wholes = _gather("save_pretrained", tensors, on_host=True)
+    if state is not None:
+        return method(*args, **kwargs | {"state_dict": {k: wholes.get(id(v), v) for k, v in state.items()}})
+    with _with_full_weights(model, wholes, "save_pretrained"):
+        return method(*args, **kwargs)
+
+
+_WRAPPERS = {"state_dict": _state_dict, "generate": _generate, "save_pretrained": _save_pretrained}
+
+
+def _gather(call: str, tensors: Sequence[ShardedTensor], on_host: bool = False) -> dict[int, Tensor]:
+    """Return the full values by the id of each tensor. Tied tensors get the same one."""
+    read = TensorRead(tensors, on_host)
+    if read.tensors:
+        grid = read.tensors[0].sharding.grid
+        with grid.world.consistency_check(call, read) as check:
+            compare_lineages(check, grid, {tensor.sharding.name: tensor for tensor in read.tensors})
+    by_shard = {id(local_shard(tensor)): tensor for tensor in tensors}
+    with torch.inference_mode(False):
+        wholes = {key: read.full(tensor) for key, tensor in by_shard.items()}
+    return {id(tensor): wholes[id(local_shard(tensor))] for tensor in tensors}
+
+
+def _fit(parameters: Sequence[ShardedTensor]) -> bool:
+    if not (sharded := sharded_among(parameters)):
+        return True
+    if (device := sharded[0].device).type == "cuda":
+        cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        room_bytes = _GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + cached_bytes)
+    else:
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        room_bytes = _HOST_SHARE * host_bytes / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return sum(parameter.numel() * parameter.element_size() for parameter in sharded) <= room_bytes
+
+
+@contextlib.contextmanager
+def _with_full_weights(model: nn.Module, wholes: Mapping[int, Tensor], call: str) -> Iterator[None]:
+    """Replace parameters by `wholes`, which are keyed by their ids, for the duration of the block."""
+    replaced = []
+    with torch.inference_mode(False):
+        for member in parameters_of(model).values() if wholes else ():
+            if id(parameter := member.get()) in wholes:
+                whole = as_parameter(wholes[id(parameter)], parameter)
+                if whole.requires_grad:
+                    whole.register_hook(functools.partial(_pass_gradient_on, parameter))
+                replaced.append((member, parameter, whole, version(whole)))
+    for member, _, whole, _ in replaced:
+        member.set(whole)
+    try:
+        yield
+    finally:
+        for member, parameter, _, _ in replaced:
+            member.set(parameter)
+    for member, _, whole, version_before in replaced:
+        if version(whole) != version_before:
+            raise RunError(
+                f"{call} wrote to {member.names[0]}, but it runs on a gathered copy of the weights. Run it "
+                "on every rank, inside `with sharded.unsharded(write_back=True) as model:`."
+            )
+
+
+def _pass_gradient_on(parameter: ShardedTensor, gradient: Tensor) -> None:
+    torch.autograd.backward(parameter, averaged_gradient(parameter.sharding, parameter.stride(), gradient))

@@ -1,0 +1,90 @@
+"""Gets the full values of sharded tensors, whether all ranks ask for them or only this one."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from shardfx.compiler.ir.operands import tensors_in
+from shardfx.compiler.torch_private import local_shard
+from shardfx.runtime.cluster.lone_reads import Read, Wanted
+from shardfx.runtime.model.tensor import ShardedTensor
+from shardfx.runtime.model.versions import ways_to_find
+
+_KEEPERS: weakref.WeakKeyDictionary[Optimizer, weakref.finalize[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+class TensorRead(Read):
+    """Pass it to a consistency check, and call `full` afterwards."""
+
+    def __init__(
+        self, tensors: Iterable[ShardedTensor], on_host: bool = False, needs_values: bool = True
+    ) -> None:
+        self.tensors = list({id(local_shard(t)): t for t in tensors if not t.sharding.replicated}.values())
+        self._on_host, self.needs_values = on_host, needs_values
+        self._received: dict[int, Tensor] = {}  # by the id of the shard
+
+    def digest(self) -> int:
+        return hash(tuple([tensor.lineage.digest for tensor in self.tensors]))
+
+    def wanted(self) -> list[Wanted]:
+        if self.needs_values and self.tensors and self.tensors[0].is_cuda:
+            torch.cuda.current_stream(self.tensors[0].device).synchronize()  # the other ranks rely on it
+        return [
+            Wanted(tensor.sharding.name, list(tensor.sharding.other_parts), ways_to_find(tensor.lineage.root))
+            for tensor in self.tensors
+        ]
+
+    def collect(self, index: int, receive: Callable[[Tensor, int], None]) -> None:
+        tensor = self.tensors[index]
+        sharding, shard = tensor.sharding, local_shard(tensor)
+        # A tensor made in inference mode could not be used outside it.
+        with torch.inference_mode(False):
+            whole = shard.new_empty_strided(
+                tensor.shape, tensor.stride(), device="cpu" if self._on_host else None
+            )
+            sharding.cut(whole).copy_(shard)
+            for holder, region in sharding.other_parts.items():
+                receive(part := torch.empty(whole[region].shape, dtype=shard.dtype, device="cpu"), holder)
+                whole[region] = part
+        self._received[id(shard)] = whole
+
+    def full(self, tensor: ShardedTensor) -> Tensor:
+        """Return the full values. Unless this rank is alone, all ranks must ask in the same order."""
+        shard = local_shard(tensor)
+        if tensor.sharding.replicated:
+            return shard
+        if self.is_alone:
+            return self._received[id(shard)]
+        whole = tensor.sharding.gather(shard, tensor.stride())
+        return whole.cpu() if self._on_host else whole
+
+
+def sharded_among(values: Iterable[object]) -> Sequence[ShardedTensor]:
+    return [value for value in values if type(value) is ShardedTensor and not value.sharding.replicated]
+
+
+def require_readable(state: object) -> None:
+    """Raise unless a state dict can be gathered. `torch.save` empties its file before it reads any tensor."""
+    tensors = () if torch.compiler.is_compiling() else sharded_among(tensors_in(state))
+    if tensors and (world := tensors[0].sharding.grid.world).is_script_thread():
+        with world.consistency_check("state_dict", TensorRead(tensors, needs_values=False)):
+            pass
+
+
+def allow_lone_saves(optimizer: Optimizer) -> None:
+    """Keep the state for a rank that is still saving it when this one returns from its `main`."""
+    parameters = sharded_among(tensors_in([group["params"] for group in optimizer.param_groups]))
+    if not parameters or torch.compiler.is_compiling():
+        return
+    if optimizer in _KEEPERS:
+        _KEEPERS[optimizer].detach()
+    else:
+        optimizer.register_state_dict_post_hook(lambda _, state_dict: require_readable(state_dict["state"]))
+        optimizer.register_load_state_dict_post_hook(allow_lone_saves)  # since loading replaces the state
+    _KEEPERS[optimizer] = parameters[0].sharding.grid.world.reads.keep_after(optimizer, optimizer.state)

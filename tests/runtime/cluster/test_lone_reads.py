@@ -1,0 +1,215 @@
+"""One rank may read and save alone, wherever the others are."""
+
+import atexit
+import copy
+import gc
+import pickle
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.testing import assert_close
+
+import shardfx
+from shardfx.runtime.model import reading_methods
+from shardfx.runtime.model.reads import TensorRead
+from shardfx.runtime.model.sharding import Sharding
+from tests.support import ranks
+from tests.support.habits import DDP, FSDP, FSDP_TP, PIPELINE, X, Y, compiled, mse, network, values
+from tests.support.models import build
+
+PER_RANK = {"local_inputs": True, "autograd": True, "loss": None, "example": None}
+
+
+def trained(spec):
+    """Return a sharded model and a plain one after a step, each with its optimizer."""
+    (model, sharded), reference = compiled(spec), network()
+    optimizers = [torch.optim.Adam(each.parameters()) for each in (model, reference)]
+    sharded.forward_backward(X, Y)
+    mse(reference, X, Y).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    return sharded, optimizers[0], reference, optimizers[1]
+
+
+def checkpoint(model, optimizer):
+    return {"model": model.state_dict(), "state": optimizer.state_dict()["state"]}
+
+
+def assert_saves(path, state, expected):
+    torch.save(state, path)
+    loaded = torch.load(path, weights_only=True)
+    assert {type(tensor) for tensor in loaded["model"].values()} == {torch.Tensor}
+    assert_close(loaded, expected)
+
+
+def saving_while_the_others_wait(spec, reader, folder):
+    sharded, optimizer, *reference = trained(spec)
+    group = dist.new_group()
+    waits = [
+        lambda: sharded.evaluate(X, Y),
+        lambda: sharded.get_parameter("0.weight").norm(),
+        dist.barrier,
+        lambda: dist.all_reduce(torch.ones(1), group=group, async_op=True).wait(),
+    ]
+    for wait in waits:
+        if dist.get_rank() == reader:
+            assert_saves(folder / "a.pt", checkpoint(sharded, optimizer), checkpoint(*reference))
+        wait()
+    # What is loaded has no history that tells a weight from its moments.
+    shardfx.save(folder / "sharded", sharded, optimizer)
+    shardfx.load(folder / "sharded", sharded, optimizer)
+    if dist.get_rank() == reader:
+        assert_saves(folder / "a.pt", checkpoint(sharded, optimizer), checkpoint(*reference))
+
+
+@pytest.mark.parametrize(
+    ("size", "spec", "reader"),
+    [(2, FSDP, 0), (2, PIPELINE, 1), pytest.param(4, FSDP_TP, 2, marks=pytest.mark.slow)],
+    ids=["fsdp", "pipeline", "fsdp-tp"],
+)
+def test_one_rank_saves_full_tensors_while_the_others_step_or_wait(size, spec, reader, tmp_path):
+    ranks.run(size, saving_while_the_others_wait, spec, reader, tmp_path)
+
+
+def saving_last(folder, destroys):
+    def main():
+        sharded, optimizer, *reference = trained(FSDP)
+        rank = dist.get_rank()
+        for is_last in (False, True):
+            if rank == 0:
+                time.sleep(0.2)
+                assert_saves(folder / "a.pt", checkpoint(sharded, optimizer), checkpoint(*reference))
+            if destroys and not is_last:
+                dist.destroy_process_group()
+
+    with mock.patch.object(atexit, "register") as register:
+        main()
+    gc.collect()
+    for call in register.call_args_list:  # which these processes would skip
+        if call.args[0].__module__.startswith("shardfx"):
+            call.args[0]()
+
+
+@pytest.mark.parametrize("destroys", [False, True])
+def test_ranks_at_their_exit_stay_until_the_save_is_done(destroys, tmp_path):
+    outcomes = ranks.launch(2, saving_last, tmp_path, destroys, timeout=60)
+    assert [(outcome.traceback, outcome.exit_code) for outcome in outcomes] == [("", 0)] * 2
+
+
+def reading():
+    sharded, _, reference, _ = trained(FSDP)
+    average = copy.deepcopy(sharded.module)
+    reads = [
+        lambda weight: weight.norm().item(),
+        lambda weight: weight.abs().mul(2).mean().item(),
+        lambda weight: weight[2:7].tolist(),
+        lambda weight: pickle.loads(pickle.dumps(weight.detach().cpu().half())),
+        lambda weight: X @ weight.T,
+    ]
+    for model in (sharded.module, average) if dist.get_rank() == 0 else ():
+        for read in reads:
+            assert_close(read(model[0].weight), read(reference[0].weight))
+    sharded.forward_backward(X, Y)
+
+
+def test_one_rank_reads_weights_copies_and_what_it_computed_from_them():
+    ranks.run(2, reading)
+
+
+def saving_too_late(path):
+    sharded, optimizer, *_ = trained(FSDP)
+    sharded.forward_backward(X, Y)
+    if dist.get_rank() == 0:
+        with pytest.raises(shardfx.RunError, match=r"0\.weight, and rank 1 cannot send.*optimizer\.step"):
+            torch.save(sharded.state_dict(), path)
+        with pytest.raises(shardfx.RunError, match="rank 1 cannot send"):
+            torch.save(optimizer.state_dict(), path)
+    optimizer.step()
+    sharded.forward_backward(X, Y)
+
+
+def saving_after_a_peer_has_died(path):
+    sharded, *_ = trained(FSDP)
+    if dist.get_rank() == 1:
+        sharded._world.control.breaker.cut()
+    else:
+        torch.save(sharded.state_dict(), path)
+
+
+def test_a_save_that_cannot_be_served_leaves_the_old_file(tmp_path):
+    (path := tmp_path / "model.pt").write_text("the old checkpoint")
+    ranks.run(2, saving_too_late, path)
+    assert type(ranks.launch(2, saving_after_a_peer_has_died, path, timeout=60)[0].error) is shardfx.RunError
+    assert path.read_text() == "the old checkpoint"
+
+
+def evaluating(spec):
+    (_, sharded), reference = compiled(spec, **PER_RANK), network()
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (sharded, reference)]
+    with mock.patch.object(TensorRead, "collect", autospec=True, side_effect=TensorRead.collect) as fetches:
+        for _ in range(2):
+            with torch.no_grad():
+                for seed in range(3 if dist.get_rank() == 0 else 1):
+                    assert_close(sharded(values(4, 6, seed=seed)), reference(values(4, 6, seed=seed)))
+            dist.barrier()
+            for model, optimizer in zip((sharded, reference), optimizers, strict=True):
+                mse(model, X, Y).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    sharded_count = sum(not parameter.sharding.replicated for parameter in sharded.parameters())
+    assert fetches.call_count == (2 * sharded_count if dist.get_rank() == 0 else 0)
+
+
+@pytest.mark.parametrize("spec", [DDP, FSDP], ids=["ddp", "fsdp"])
+def test_a_rank_evaluates_more_batches_than_the_others_with_one_fetch_of_the_weights(spec):
+    ranks.run(2, evaluating, spec)
+
+
+def generating(folder):
+    model, example, _ = build("gpt2", n_layer=1)
+    reference, prompt, rank = copy.deepcopy(model).eval(), example["input_ids"][:1, :3], dist.get_rank()
+    shardfx.compile(model.eval(), FSDP, **PER_RANK)
+    settings = {"max_new_tokens": 2 + 2 * rank, "do_sample": False, "pad_token_id": 0}
+    expected = reference.generate(prompt, **settings)
+    with mock.patch.object(Sharding, "gather", autospec=True, side_effect=Sharding.gather) as gathers:
+        assert torch.equal(model.generate(prompt, **settings), expected)
+    assert gathers.call_count == sum(not parameter.sharding.replicated for parameter in model.parameters())
+    with mock.patch.object(reading_methods, "_HOST_SHARE", 0):  # so that the weights do not fit
+        assert torch.equal(model.generate(prompt, **settings), expected)
+    dist.barrier()
+    if rank == 0:
+        assert torch.equal(model.generate(prompt, **settings), expected)
+        model.save_pretrained(folder / "a")
+        model.save_pretrained(folder / "b", state_dict=model.state_dict())
+        for name in "ab":
+            assert_close(type(model).from_pretrained(folder / name).state_dict(), reference.state_dict())
+
+
+def test_generate_gathers_once_and_may_stop_early_or_run_on_one_rank_like_save_pretrained(tmp_path):
+    ranks.run(2, generating, tmp_path)
+
+
+class Sampler(torch.nn.Linear):
+    def generate(self, x, writes=False):
+        if writes:
+            self.bias.detach().zero_()
+        return self(x)
+
+
+def generating_with_side_effects():
+    reference = Sampler(6, 4)
+    model, _ = compiled(FSDP, copy.deepcopy(reference), **PER_RANK)
+    for each in (model, reference):
+        each.generate(X).square().sum().backward()
+    assert_close(model.weight.grad.full_tensor(), reference.weight.grad)
+    with pytest.raises(shardfx.RunError, match="generate wrote to bias"):
+        model.generate(X, writes=True)
+    assert_close(pickle.loads(pickle.dumps(model)).generate(X), reference(X))
+
+
+def test_generate_passes_gradients_on_and_refuses_a_write_that_would_be_lost():
+    ranks.run(2, generating_with_side_effects)
