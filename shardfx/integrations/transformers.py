@@ -139,10 +139,12 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         return self.sharded
 
     def _compile(self) -> ShardedModel:
-        example = self._example() if common.needs_example(self.spec) else None
+        return self._shard(self.model, self._example() if common.needs_example(self.spec) else None)
+
+    def _shard(self, model: nn.Module, example: dict[str, Any] | None) -> ShardedModel:
         with self.accelerator.autocast():
             sharded = compile(
-                self.model,
+                model,
                 self.spec,
                 example=example,
                 backend="inductor" if self.args.torch_compile else "eager",
@@ -300,3 +302,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             checkpoints.load(shards, self.sharded, generators=False)
         else:
             super()._load_best_model()
+
+
+class Seq2SeqTrainer(Trainer, transformers.Seq2SeqTrainer):  # type: ignore[misc]
+    """`transformers.Seq2SeqTrainer` with one more argument, `spec`."""

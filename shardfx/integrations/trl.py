@@ -1,4 +1,4 @@
-"""TRL's `SFTTrainer`, with a spec."""
+"""TRL's `SFTTrainer` and `DPOTrainer`, with a spec."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ require_supported("trl")
 
 import torch
 import trl
+from torch import nn
 from trl.trainer.utils import FusedCausalLMOutput
 
 from shardfx.integrations.transformers import Trainer
+from shardfx.model import ShardedModel
 
 _IGNORED = -100
 
@@ -24,11 +26,42 @@ class SFTTrainer(Trainer, trl.SFTTrainer):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-        base.forward = _with_plain_head(base.forward)
+        _use_plain_head(self.model)
 
 
-def _with_plain_head(forward: Callable[..., Any]) -> Callable[..., Any]:
+class DPOTrainer(Trainer, trl.DPOTrainer):  # type: ignore[misc]
+    """`trl.DPOTrainer` with one more argument, `spec`, which shards the reference model too."""
+
+    ref_model: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _use_plain_head(self.model, ("mean_logits", "log_sum_sq_probs")[: 1 + self.use_weighting])
+        if self.ref_model is not None:
+            _use_plain_head(self.ref_model)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        # TRL prepares the reference model, which would move all of it to the device.
+        self.accelerator.prepare_model = lambda model, **options: model
+
+    def compute_ref_log_probs(self, model: nn.Module, inputs: dict[str, Any]) -> Any:
+        """`precompute_ref_log_probs` calls this from the constructor, before anything is sharded."""
+        model = model if self._is_sharded() else model.to(self.args.device)
+        return super().compute_ref_log_probs(model, inputs)
+
+    def _shard(self, model: nn.Module, example: dict[str, Any] | None) -> ShardedModel:
+        if self.ref_model is not None and not isinstance(self.ref_model, ShardedModel):
+            self.ref_model = super()._shard(self.ref_model, example)
+        return super()._shard(model, example)
+
+
+def _use_plain_head(model: Any, extras: tuple[str, ...] = ()) -> None:
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    base.forward = _with_plain_head(base.forward, extras)
+
+
+def _with_plain_head(forward: Callable[..., Any], extras: tuple[str, ...]) -> Callable[..., Any]:
     """TRL's fused head picks tokens by a mask on CUDA, and runs Triton on them, which no trace can follow.
 
     This gives the same figures for each token from plain ops, which a spec can also split by vocabulary.
@@ -56,6 +89,10 @@ def _with_plain_head(forward: Callable[..., Any]) -> Callable[..., Any]:
             "is_top1": is_top1,
             "label_mask": mask,
         }
+        if "mean_logits" in extras:
+            figures["mean_logits"] = logits.detach().mean(-1) * mask
+        if "log_sum_sq_probs" in extras:
+            figures["log_sum_sq_probs"] = (2 * all_log_probs.detach()).logsumexp(-1) * mask
         if targets is None:
             figures = {name: values[:, :-1] for name, values in figures.items()}
         return FusedCausalLMOutput(aux_loss=output.get("aux_loss"), **figures)

@@ -7,6 +7,7 @@ import torch
 
 import shardfx
 from tests.support import ranks
+from tests.support.models import VOCABULARY
 from tests.support.trainers import CLOSE, LABEL_PADS, PADS, SPECS, Killed, collate, llama, offline, texts
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
@@ -81,6 +82,35 @@ def sft_trainer(spec, options):
         ),
         peft_config=peft.LoraConfig(r=2, target_modules="all-linear"),
     )
+
+
+def dpo_trainer(spec, options):
+    import datasets
+    import tokenizers
+    import transformers
+    import trl
+
+    from shardfx.integrations.trl import DPOTrainer
+
+    vocabulary = {"pad": 0, "bos": 1, "eos": 2} | {str(token): token for token in range(3, VOCABULARY)}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "pad"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    sentences = ["".join(f" {token}" for token in row["input_ids"][:4]) + " " for row in texts(48)]
+    pairs = {"prompt": sentences[::3], "chosen": sentences[1::3], "rejected": sentences[2::3]}
+    options |= {"max_steps": 2, "eval_strategy": "no", "save_strategy": "no", "use_weighting": True}
+    options |= {"sync_ref_model": True, "ref_model_sync_steps": 1, "pad_to_multiple_of": 12}
+    trainer = (functools.partial(DPOTrainer, spec=spec) if spec else trl.DPOTrainer)(
+        llama(),
+        llama(),
+        trl.DPOConfig(**options),
+        train_dataset=datasets.Dataset.from_dict(pairs),
+        processing_class=transformers.PreTrainedTokenizerFast(
+            tokenizer_object=words, pad_token="pad", eos_token="eos"
+        ),
+    )
+    if spec:
+        assert trainer.sharded.lm_head.weight.placements == trainer.ref_model.lm_head.weight.placements
+    return trainer
 
 
 def _train(make, spec, folder, rows, resume=None, kill=False, **changes):
@@ -181,3 +211,39 @@ def test_bf16_label_smoothing_and_the_best_model_are_as_in_the_stock_trainer(tmp
     torch.testing.assert_close(
         weights, load_file(tmp_path / "1/checkpoint-1/model.safetensors"), rtol=0, atol=0
     )
+
+
+@pytest.mark.parametrize("name", ["fsdp", "tp"])
+def test_dpo_shards_the_reference_model_and_ends_at_the_stock_trainer_s_weights(stock, name, tmp_path):
+    spec, rows = SPECS[name]
+    logs, weights = train(dpo_trainer, spec, tmp_path, rows)
+    _, expected_logs, expected = stock(dpo_trainer)
+    torch.testing.assert_close(weights, expected, **CLOSE)
+    assert logs[1] == pytest.approx(expected_logs[1], rel=1e-3, abs=1e-5)
+
+
+def _generate(spec, folder):
+    offline()
+    import accelerate
+    import transformers
+
+    from shardfx.integrations.transformers import Seq2SeqTrainer
+
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    accelerate.state.GradientState._reset_state()
+    model, rows = llama(pad_token_id=0), [{"input_ids": row["input_ids"][:3]} for row in texts(4)]
+    # The first rank's rows end at their first new token.
+    model.generation_config.eos_token_id = (
+        model(collate(rows[:2])["input_ids"]).logits[:, -1].argmax(-1).tolist()
+    )
+    options = arguments(folder, 2, eval_strategy="no", predict_with_generate=True, generation_max_length=7)
+    kind = functools.partial(Seq2SeqTrainer, spec=spec) if spec else transformers.Seq2SeqTrainer
+    return (
+        kind(model, transformers.Seq2SeqTrainingArguments(**options), collate)
+        .predict(rows)
+        .predictions.tolist()
+    )
+
+
+def test_seq2seq_generates_the_stock_trainer_s_tokens_when_ranks_stop_apart(tmp_path):
+    assert ranks.run(2, _generate, FSDP, tmp_path) == ranks.run(2, _generate, None, tmp_path)
