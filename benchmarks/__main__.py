@@ -14,6 +14,7 @@ import transformers
 from benchmarks import (
     compiling,
     experts,
+    generating,
     guards,
     lengths,
     long_context,
@@ -66,6 +67,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "lengths": _lengths,
     "loops": lambda it: loops.measure("small Llama, own loop", SMALL, it.rounds or ROUNDS),
     "porting": lambda it: porting.measure("small Llama, one-line port", SMALL, it.rounds or ROUNDS),
+    "generating": lambda it: generating.measure("small Llama", SMALL, it.rounds or 10),
     "guards": lambda it: guards.measure("small Llama, fsdp", SMALL, it.rounds or 1000),
     "experts": lambda it: experts.measure(it.rounds or 10),
     "long-context": lambda it: long_context.measure(),
