@@ -25,6 +25,8 @@ from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.tensor import ShardedTensor
 
 _SAME = "Pass the same arguments on every rank."
+# shardfx 0.1 kept this prefix in the names of a model that torch.compile had wrapped.
+_COMPILED = "_orig_mod."
 
 
 class Loaded(NamedTuple):
@@ -47,7 +49,10 @@ def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: 
         )
     with (disk := Disk(world, "load", folder)).working():
         reader = Reader(folder, disk.progress)
+        if not any(name.startswith(_COMPILED) for _, name in job.entries):
+            reader.drop_prefix(_COMPILED)
         left_out = reader.value("frozen") if ("frozen",) in reader.items else {}
+        left_out = {reader.name(name): checksum for name, checksum in left_out.items()}
         entries = {key: entry for key, entry in job.entries.items() if qualified(*key) not in left_out}
         other_keys = list(job.other_state())
         differences = _model_differences(reader, job, entries, other_keys)
@@ -201,10 +206,15 @@ def _optimizer_differences(reader: Reader, job: Job) -> list[str]:
         return [f"the number of optimizers was {saved}, and is now {len(job.optimizers)}"]
     differences = []
     for number, (key, optimizer) in enumerate(job.optimizers.items()):
-        kind, groups = reader.value(key, "class"), reader.value(key, "param_groups")
+        kind, groups = reader.value(key, "class"), _groups(reader, key)
         which = f"at place {number} of the list, " if saved > 1 else ""
         differences += [which + text for text in optimizer_state.differences(job, optimizer, kind, groups)]
     return differences
+
+
+def _groups(reader: Reader, optimizer_slot: str) -> list[dict[str, Any]]:
+    groups = reader.value(optimizer_slot, "param_groups")
+    return [group | {"params": [*map(reader.name, group["params"])]} for group in groups]
 
 
 def _read_optimizer(reader: Reader, job: Job, optimizer_slot: str) -> tuple[Any, Any, Any]:
@@ -231,7 +241,7 @@ def _read_optimizer(reader: Reader, job: Job, optimizer_slot: str) -> tuple[Any,
         state.setdefault(name, {})[field] = value
     has_global_state = (optimizer_slot, "global_state") in reader.items
     global_state = reader.value(optimizer_slot, "global_state") if has_global_state else {}
-    return reader.value(optimizer_slot, "param_groups"), state, global_state
+    return _groups(reader, optimizer_slot), state, global_state
 
 
 def _read_extra_tensor(reader: Reader, job: Job, placeholder: Mapping[str, Any]) -> torch.Tensor:

@@ -23,6 +23,16 @@ class Reader:
         self.items = index.decode(text, folder)
         self.digest = f"checksum {zlib.crc32(text.encode()):08x}"
         self._checked: set[Chunk] = set()
+        self._prefix = ""
+
+    def drop_prefix(self, prefix: str) -> None:
+        """Read the checkpoint as if the names of its model's tensors did not start with `prefix`."""
+        self._prefix = prefix
+        self.items = {tuple(map(self.name, key)): item for key, item in self.items.items()}
+
+    def name(self, saved: str) -> str:
+        """Return the model's name for a tensor that has the name `saved` inside one of the values."""
+        return saved.removeprefix(self._prefix)
 
     def value(self, *key: str) -> Any:
         """Return an item that is not a tensor. Sharded tensors inside it are still placeholders."""

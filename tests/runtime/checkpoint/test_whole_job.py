@@ -3,6 +3,7 @@
 import copy
 import fractions
 import random
+from collections import OrderedDict
 from pathlib import Path
 
 import numpy
@@ -170,3 +171,27 @@ def load_from_version_0_1():
 def test_a_checkpoint_of_shardfx_0_1_with_frozen_weights_left_out_and_two_optimizers_loads():
     """Two ranks saved it after one step with gradients of 1. Never write it again."""
     assert ranks.run(3, load_from_version_0_1) == [({"step": 1}, [[1.0], [1.0]])] * 3
+
+
+def loading_names_of_torch_compile(folder):
+    def job(seed, wrap):
+        torch.manual_seed(seed)
+        model = nn.Linear(4, 4)
+        model.bias.requires_grad_(False).zero_()
+        spec = "mesh dp=*\ninput ** (dp, ...)\nfsdp dp"
+        sharded = shardfx.compile(wrap(model), spec, loss=lambda model, x: model(x).square().sum())
+        return model, sharded, torch.optim.AdamW([model.weight])
+
+    # These are the names that shardfx 0.1 gave a model inside torch.compile's wrapper.
+    old, sharded, optimizer = job(0, lambda model: nn.Sequential(OrderedDict(_orig_mod=model)))
+    sharded.forward_backward(torch.ones(2, 4))
+    optimizer.step()
+    shardfx.save(folder, sharded, optimizer, frozen=False)
+    new, sharded, resumed = job(1, lambda model: model)
+    shardfx.load(folder, sharded, resumed)
+    assert torch.equal(new.weight, old.weight)
+    assert torch.equal(resumed.state[new.weight]["exp_avg"], optimizer.state[old.weight]["exp_avg"])
+
+
+def test_names_with_the_prefix_of_torch_compile_load_into_the_model_inside(tmp_path):
+    ranks.run(2, loading_names_of_torch_compile, tmp_path / "run")
