@@ -220,7 +220,7 @@ def strides_and_order():
     sent = [(it.exchange.collective.kind, it.exchange.collective.params) for it in log]
     assert sent == [(it.kind, tuple(it.params)) for it in sharded.plan.collectives(dist.get_rank())]
     return sum(
-        isinstance(node.target, inductor.Kernel)
+        isinstance(node.target, inductor.FusedKernel)
         for block in sharded._steps.cache.latest["train"].executable.program.blocks
         for node in block.nodes
     )
@@ -248,7 +248,7 @@ def test_one_set_of_kernels_serves_all_sizes():
     for rows, length in [(7, 9), (4, 21), (10, 3)]:
         ours.check({"x": torch.randn(rows, length, 5)})
     ((_, _, (program, _)),) = ours.steps
-    assert any(isinstance(node.target, inductor.Kernel) for node in program.graph.nodes)
+    assert any(isinstance(node.target, inductor.FusedKernel) for node in program.graph.nodes)
 
 
 @pytest.mark.slow
