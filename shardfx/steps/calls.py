@@ -78,7 +78,7 @@ class Steps:
             given = self.compiler.bind(self.compiler.options.example_mode(self.shards.model), *example)
             self.inputs.compare_shapes(check, given)
             call_state = self.guards.call_state(given)
-            check.required.append(call_state.facts)
+            check.required.append(call_state.expected)
             check.payload = self.inputs.sizes(given)
         padded = (
             self.inputs.joined(given, check.payloads) if self.inputs.are_joined else self.inputs.padded(given)
@@ -126,7 +126,7 @@ class Steps:
             given = self._bind(check, mode, args, kwargs)
             parameters = None if parameters is None else self.shards.locals_of(parameters)
             call_state = self.guards.call_state(given)
-            check.required.append(call_state.facts)
+            check.required.append(call_state.expected)
             self.inputs.compare_values(check, given, wait=not audits.calls)
             if audits.is_due:
                 self.guards.read_device_constants()

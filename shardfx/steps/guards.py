@@ -35,7 +35,7 @@ class CallState(NamedTuple):
     mode: Mode
     signature: Signature
     state: State
-    facts: ExpectedValues  # what peers must agree on
+    expected: ExpectedValues  # what peers must agree on
 
 
 class Miss(NamedTuple):
@@ -63,7 +63,7 @@ class GuardManager:
             self._shards.check_structure()
             self.buffers = buffers_of(self._shards.model)
         if before and before.state.facts is state.facts and before.signature == call_signature:
-            facts = before.facts
+            expected = before.expected
         else:
             advice = (
                 "Ranks that compute on the same batch must pass the same arguments to a model in the same "
@@ -71,10 +71,10 @@ class GuardManager:
             )
             # Other attributes, like a module's `rank` or `device`, may differ as long as the plans do not.
             values = call_signature.describe() | state.flags()
-            facts = ExpectedValues(
+            expected = ExpectedValues(
                 "disagree on the inputs or on the model's state", advice, values, among=self._peers
             )
-        self._call_states[key] = CallState(call.mode, call_signature, state, facts)
+        self._call_states[key] = CallState(call.mode, call_signature, state, expected)
         return self._call_states[key]
 
     def guard(
