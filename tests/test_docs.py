@@ -62,6 +62,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_scripts_print_the_losses_that_are_shown(folder):
     jobs = shown_runs("torchrun")
     assert all(arguments[: len(LAUNCH)] == LAUNCH for arguments, _ in jobs)

@@ -44,6 +44,7 @@ def test_ranks_start_collectives_in_the_planned_order(name):
         assert [layer for layer, _ in itertools.groupby(layers)] == expected
 
 
+@pytest.mark.slow
 def test_each_kind_of_prefetch_has_its_own_order():
     timelines = [
         [(each.kind, each.params, each.overlap_flops) for each in orders(name)[0][1]] for name in PREFETCHES

@@ -166,9 +166,9 @@ def case(name, kind, has_old=True, quick=False):
     ("kind", "has_old"),
     [
         case("save", Save(), quick=True),
-        case("first background save", BackgroundSave(), has_old=False, quick=True),
+        case("first background save", BackgroundSave(), has_old=False),
         case("background save", BackgroundSave()),
-        case("export of several files", Export(64, 64), quick=True),
+        case("export of several files", Export(64, 64)),
         case("one file over several", Export(64, 999)),
         case("several files over one", Export(999, 64)),
         case("one file with another config", ExportWithAnotherConfig(10**6, 10**6)),

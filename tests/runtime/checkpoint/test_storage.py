@@ -48,6 +48,7 @@ def on_s3(endpoint):
         assert run.load(path).extra == 2
 
 
+@pytest.mark.slow
 def test_s3_has_the_guarantees_of_a_folder():
     with s3.server() as endpoint:
         ranks.run(2, on_s3, endpoint)

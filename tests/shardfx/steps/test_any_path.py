@@ -9,6 +9,8 @@ from tests.support import per_rank, ranks
 DRAWS = int(os.environ.get("SHARDFX_DRAWS", 8))
 
 
-@pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(DRAWS)]
+)
 def test_a_drawn_model_trains_as_under_ddp(seed):
     ranks.run(2 if seed % 2 else 4, per_rank.check, seed)
