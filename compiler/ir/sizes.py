@@ -45,7 +45,7 @@ class SizeConstraints:
     """All that one compile has assumed of its symbols."""
 
     conditions: dict[Formula, bool] = field(default_factory=dict)  # each with its outcome
-    pinned: dict[str, str] = field(default_factory=dict)  # by symbol: the line that needed its very value
+    pinned: dict[str, str] = field(default_factory=dict)  # by symbol: the line that needed its value
     _sealed: bool = False
 
     def symbol(self, name: str, hint: int) -> int:

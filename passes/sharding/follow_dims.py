@@ -81,7 +81,9 @@ def find_use_of_positions(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> O
             or (node.target is aten.select.int and value in activations)
         ):
             rule = rule_for(node)
-            if rule and not all(rule.factor_split(rule.operands[0], *it) for it in rows[value].splits):
+            # A batch of one row, such as the last of an epoch, has no order.
+            ordered = [(dim, split) for dim, split in rows[value].splits if hint(split.size) > 1]
+            if rule and not all(rule.factor_split(rule.operands[0], *entry) for entry in ordered):
                 return info(node).origin
         indices = _indices(node)
         if any(dim in indices and _is_from_input(indices[dim]) for dim, _ in rows[value].splits):

@@ -129,7 +129,7 @@ def warnings_of(loss, calls):
 @pytest.mark.parametrize(
     ("loss", "expected"),
     [
-        (loops, f"{__file__}:{loops.__code__.co_firstlineno + 1} uses its very value"),
+        (loops, f"{__file__}:{loops.__code__.co_firstlineno + 1} needs its value"),
         (looks_up, "unhashable"),
     ],
     ids=["loop", "lookup"],
