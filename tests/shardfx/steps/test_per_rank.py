@@ -318,3 +318,30 @@ class TwoHeads(nn.Module):
 
 def test_a_head_that_no_loss_uses_has_no_gradient_though_eager_code_has_read_it():
     assert ranks.run(2, unused_after_eager_use) == [[False, False, True, True]] * 2
+
+
+def collectives_of_split_columns():
+    group = [dist.new_group(members) for members in ([0, 2], [1, 3])][dist.get_rank() % 2]
+
+    def body(h):
+        dist.all_reduce(total := h.detach().sum(0), group=group)
+        dist.all_gather(parts := [torch.empty_like(h), torch.empty_like(h)], h.detach(), group=group)
+        return ((h + parts[0] - 2 * parts[1]) * total).square().sum()
+
+    torch.manual_seed(0)
+    reference = Body(body)
+    spec = "mesh dp=2 tp=2\ninput ** (dp, ...)\nparam layer.* (tp, ...)"
+    sharded = ported(copy.deepcopy(reference), spec)
+    batches = torch.randn(2, 5, 3)
+    (loss := sharded(batches[sharded.data_shard[0]])).backward()
+    h = reference.layer(batches)
+    parts = h.detach()
+    losses = ((h + parts[0] - 2 * parts[1]) * parts.sum((0, 1))).square().sum((1, 2))
+    losses.mean().backward()
+    expected = losses[sharded.data_shard[0]].detach(), parity.gradients(reference)
+    parity.assert_close((loss.detach(), sharded.full_grads()), expected)
+
+
+@pytest.mark.slow
+def test_collectives_take_an_operand_that_tensor_parallelism_has_split():
+    ranks.run(4, collectives_of_split_columns)
