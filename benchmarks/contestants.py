@@ -116,10 +116,14 @@ def alone(job: Job, **options: str) -> Step:
     return training(model, job.compile(model, **options), job.batches(own=True))
 
 
-def ddp(job: Job) -> Step:
-    model = nn.parallel.DistributedDataParallel(
+def in_ddp(job: Job) -> nn.Module:
+    return nn.parallel.DistributedDataParallel(
         job.model(), gradient_as_bucket_view=True, broadcast_buffers=False
     )
+
+
+def ddp(job: Job) -> Step:
+    model = in_ddp(job)
     return training(model, job.compile(model), job.batches(own=True))
 
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import shardfx
 from benchmarks import steps
-from benchmarks.contestants import SPECS, Batch, Job, Size, Step, fsdp2, stepping, training
+from benchmarks.contestants import SPECS, Batch, Job, Size, Step, fsdp2, in_ddp, stepping, training
 from benchmarks.launch import launch
 
 ACCUMULATION_STEPS = 4
@@ -37,12 +37,6 @@ class NaturalLengths(Job):
 
 def _ported(spec: str, job: Job) -> nn.Module:
     return shardfx.compile(job.model(), SPECS[spec], device=job.device, local_inputs=True, autograd=True)
-
-
-def _ddp(job: Job) -> nn.Module:
-    return nn.parallel.DistributedDataParallel(
-        job.model(), gradient_as_bucket_view=True, broadcast_buffers=False
-    )
 
 
 def _ported_fsdp(job: Job) -> Step:
@@ -68,7 +62,7 @@ HEATS = {
     "accumulation": (
         Job,
         {
-            "DDP, accumulating": functools.partial(_accumulating, _ddp),
+            "DDP, accumulating": functools.partial(_accumulating, in_ddp),
             "shardfx dp, accumulating": functools.partial(_accumulating, functools.partial(_ported, "dp")),
         },
     ),
