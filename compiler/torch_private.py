@@ -13,6 +13,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -518,9 +519,10 @@ def adopt_dtensor_subclass(kind: Any) -> None:
             rules.register(kind, kind.__torch_dispatch__.__func__)
 
 
-def is_inside_torch_save() -> bool:
-    """Return whether a `torch.save` is further up this thread's stack."""
-    return any(frame.f_code is torch.save.__code__ for frame, _ in traceback.walk_stack(None))
+def enclosing_torch_save() -> FrameType | None:
+    """Return the frame of the `torch.save` that is further up this thread's stack, if there is one."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((frame for frame in frames if frame.f_code is torch.save.__code__), None)
 
 
 def process_groups() -> list[Any]:

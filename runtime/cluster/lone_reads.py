@@ -15,6 +15,7 @@ The reader says which values it wants, so a rank that has since changed its shar
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import sys
@@ -37,6 +38,9 @@ from shardfx.runtime.transport.pending import Group, PendingOps
 
 _RETIRED_SECONDS = 2.0
 _GPU_SECONDS = 2.0
+_CATCH_UP_SECONDS = 10.0
+# Another thread may begin a round while the script's thread sends other messages on the same group.
+_ROUND_TAG = 1
 _POLL_SECONDS = 0.001
 
 Absence = Literal["blocked", "destroy", "exit"]
@@ -90,6 +94,8 @@ class LoneReads:
         self._numbers = itertools.count()
         self._retired: list[tuple[float, object]] = []
         self._lock = threading.Lock()
+        self._script_has_come = threading.Event()  # set while its thread waits for the lock
+        self._has_served = False  # since the script's thread last looked at `deferred`
         self._gpu_deadline: float | None = None
 
     def add_source(self, source: Source) -> int:
@@ -115,8 +121,23 @@ class LoneReads:
         """Like `exchange_messages`, but first serve the ranks that read alone, which may be this one."""
         if read is not None and not own.error:
             own = own._replace(read=(call, read.digest()))
+        self._script_has_come.set()
         with self._lock:
+            self._script_has_come.clear()
             return self._exchange(group, activity, own, read)
+
+    def read_in_background(self, group: Group, call: str, read: Read) -> None:
+        """Make a lone read from a thread other than the script's."""
+        own = _absent("blocked")._replace(read=(f"{call} in a thread of rank {group.member}", 0))
+        with self._lock:
+            try:
+                self._exchange(group, call, own, read)
+            except RunError:
+                if group.breaker.tripped:
+                    raise
+                # The other ranks may have finished an optimizer step that this one is still in.
+                self._script_has_come.wait(_CATCH_UP_SECONDS)
+                self._exchange(group, call, own, read)
 
     def join_while_blocked(self, number: int) -> None:
         """Take part in the round `number` from another thread, since the script's thread cannot."""
@@ -138,7 +159,11 @@ class LoneReads:
     def _exchange(
         self, group: Group, activity: str, own: Message, read: Read | None
     ) -> tuple[list[Message], bool]:
+        group = dataclasses.replace(group, tag=_ROUND_TAG)
         while True:
+            if self._has_served and not own.absence:
+                self._deferred.restart()  # since not every rank has looked at its queue in the last round
+                own, self._has_served = own._replace(is_waiting=not self._deferred.is_ready()), False
             self.rounds += 1
             self.needs_peers = bool(own.read) or own.absence in ("destroy", "exit")
             try:
@@ -157,18 +182,16 @@ class LoneReads:
                 self.last_served = time.monotonic()
                 if missing and not is_agreed(messages) and _have_one_call(messages):
                     return messages, is_anyone_waiting  # the check will say how the ranks differ
-            # Not every rank has looked at its queue in this round.
-            self._deferred.restart()
+            self._has_served = True
             if reader == group.member:
                 assert read is not None
                 read.is_alone = True
                 if missing:
                     raise _unserved(reader, *missing)
                 return [], False
-            if own.absence == "blocked" or (own.absence and reader is None and _may_leave(own, messages)):
+            is_done = own.absence == "blocked" or (reader is None and _may_leave(own, messages))
+            if own.absence and is_done and not own.read:
                 return [], False
-            if not own.absence:
-                own = own._replace(is_waiting=not self._deferred.is_ready())
 
     def _serve(
         self, group: Group, activity: str, reader: int, read: Read | None

@@ -1,3 +1,3 @@
 """A model's parameters, gradients and buffers on one rank."""
 
-from shardfx.runtime.model import dispatch  # noqa: F401  (gives ShardedTensor its ops)
+from shardfx.runtime.model import copying, dispatch  # noqa: F401  (they complete ShardedTensor)

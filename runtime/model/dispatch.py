@@ -69,7 +69,7 @@ def rule_for(op: OpOverload) -> Rule:
         if compute in full_tensor_ops.MAY_COMMUNICATE:
             _mark_totals(args, result)
         elif may_be_replayed and type(result) is type(args[0]) is ShardedTensor and result.sharding.versions:
-            versions.record_recipe(op, args, kwargs, result.lineage)
+            versions.record_recipe(op, args, kwargs, result)
         return result
 
     return rule

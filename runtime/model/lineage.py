@@ -43,6 +43,8 @@ class Lineage:
     # Set by `versions.py`, so that another rank can ask for the values.
     home: Any = None
     recipe: Any = None
+    # Set by `lone_copies.py`: a digest, and the full values on the host for as long as it is this one's.
+    kept: tuple[int, Tensor] | None = None
 
     def __init__(self, digest: int) -> None:
         self.digest = digest

@@ -18,13 +18,12 @@ from torch import Tensor, nn
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.operands import map_tensors
-from shardfx.compiler.torch_private import local_shard, version
+from shardfx.compiler.torch_private import version
 from shardfx.runtime.cluster.lone_reads import Wanted
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.members import parameters_of
-from shardfx.runtime.model.reads import TensorRead, require_readable, sharded_among
+from shardfx.runtime.model.reads import TensorRead, gather_all, require_readable, sharded_among
 from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, averaged_gradient
-from shardfx.runtime.model.writes import compare_lineages
 
 # How much of a GPU's free memory, or of a rank's part of the host's memory, the full weights may take.
 _GPU_SHARE, _HOST_SHARE = 0.5, 0.25
@@ -105,14 +104,14 @@ def _generate(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: d
     tensors: list[Tensor] = list(model.parameters())
     parameters = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
     can_gather = not torch.compiler.is_compiling() and _fit(parameters)
-    with _with_full_weights(model, _gather("generate", parameters) if can_gather else {}, "generate"):
+    with _with_full_weights(model, gather_all("generate", parameters) if can_gather else {}, "generate"):
         return method(*args, **kwargs)
 
 
 def _save_pretrained(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     state = kwargs.get("state_dict")
     tensors = sharded_among(model.parameters() if state is None else state.values())
-    wholes = _gather("save_pretrained", tensors, on_host=True)
+    wholes = gather_all("save_pretrained", tensors, on_host=True)
     if state is not None:
         return method(*args, **kwargs | {"state_dict": {k: wholes.get(id(v), v) for k, v in state.items()}})
     with _with_full_weights(model, wholes, "save_pretrained"):
@@ -120,19 +119,6 @@ def _save_pretrained(model: nn.Module, method: Callable[..., Any], args: Any, kw
 
 
 _WRAPPERS = {"state_dict": _state_dict, "generate": _generate, "save_pretrained": _save_pretrained}
-
-
-def _gather(call: str, tensors: Sequence[ShardedTensor], on_host: bool = False) -> dict[int, Tensor]:
-    """Return the full values by the id of each tensor. Tied tensors get the same one."""
-    read = TensorRead(tensors, on_host)
-    if read.tensors:
-        grid = read.tensors[0].sharding.grid
-        with grid.world.consistency_check(call, read) as check:
-            compare_lineages(check, grid, {tensor.sharding.name: tensor for tensor in read.tensors})
-    by_shard = {id(local_shard(tensor)): tensor for tensor in tensors}
-    with torch.inference_mode(False):
-        wholes = {key: read.full(tensor) for key, tensor in by_shard.items()}
-    return {id(tensor): wholes[id(local_shard(tensor))] for tensor in tensors}
 
 
 def _fit(parameters: Sequence[ShardedTensor]) -> bool:

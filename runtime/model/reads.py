@@ -14,7 +14,8 @@ from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.torch_private import local_shard
 from shardfx.runtime.cluster.lone_reads import Read, Wanted
 from shardfx.runtime.model.tensor import ShardedTensor
-from shardfx.runtime.model.versions import ways_to_find
+from shardfx.runtime.model.versions import kept_values, ways_to_find
+from shardfx.runtime.model.writes import compare_lineages
 
 _KEEPERS: weakref.WeakKeyDictionary[Optimizer, weakref.finalize[Any, Any]] = weakref.WeakKeyDictionary()
 
@@ -27,6 +28,7 @@ class TensorRead(Read):
     ) -> None:
         self.tensors = list({id(local_shard(t)): t for t in tensors if not t.sharding.replicated}.values())
         self._on_host, self.needs_values = on_host, needs_values
+        self._missing: list[ShardedTensor] = []
         self._received: dict[int, Tensor] = {}  # by the id of the shard
 
     def digest(self) -> int:
@@ -35,13 +37,19 @@ class TensorRead(Read):
     def wanted(self) -> list[Wanted]:
         if self.needs_values and self.tensors and self.tensors[0].is_cuda:
             torch.cuda.current_stream(self.tensors[0].device).synchronize()  # the other ranks rely on it
+        self._missing = []
+        for tensor in self.tensors:
+            if (whole := kept_values(tensor.lineage.root)) is None:
+                self._missing.append(tensor)
+            else:
+                self._received[id(local_shard(tensor))] = whole if self._on_host else whole.to(tensor.device)
         return [
             Wanted(tensor.sharding.name, list(tensor.sharding.other_parts), ways_to_find(tensor.lineage.root))
-            for tensor in self.tensors
+            for tensor in self._missing
         ]
 
     def collect(self, index: int, receive: Callable[[Tensor, int], None]) -> None:
-        tensor = self.tensors[index]
+        tensor = self._missing[index]
         sharding, shard = tensor.sharding, local_shard(tensor)
         # A tensor made in inference mode could not be used outside it.
         with torch.inference_mode(False):
@@ -63,6 +71,22 @@ class TensorRead(Read):
             return self._received[id(shard)]
         whole = tensor.sharding.gather(shard, tensor.stride())
         return whole.cpu() if self._on_host else whole
+
+
+def gather_all(call: str, tensors: Sequence[ShardedTensor], on_host: bool = False) -> dict[int, Tensor]:
+    """Return the full values by the id of each tensor. Tied tensors get the same one."""
+    read = TensorRead(tensors, on_host)
+    if read.tensors:
+        grid = read.tensors[0].sharding.grid
+        if grid.world.is_script_thread():
+            with grid.world.consistency_check(call, read) as check:
+                compare_lineages(check, grid, {tensor.sharding.name: tensor for tensor in read.tensors})
+        else:
+            grid.world.reads.read_in_background(grid.world.control, call, read)
+    by_shard = {id(local_shard(tensor)): tensor for tensor in tensors}
+    with torch.inference_mode(False):
+        wholes = {key: read.full(tensor) for key, tensor in by_shard.items()}
+    return {id(tensor): wholes[id(local_shard(tensor))] for tensor in tensors}
 
 
 def sharded_among(values: Iterable[object]) -> Sequence[ShardedTensor]:

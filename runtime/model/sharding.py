@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 import zlib
 from collections.abc import Callable
 from typing import Any, Self
@@ -33,6 +34,10 @@ class Grid:
         self.calls = 0  # the checks of the model that all ranks have passed
         # This rank's stage, once the script holds gradients that the other stages lack.
         self.independent_stages: tuple[int, ...] = ()
+        # What was computed from one sharded tensor since the last call, with its sharding and strides.
+        self.new_copies: weakref.WeakKeyDictionary[Lineage, tuple[Sharding, tuple[int, ...]]] = (
+            weakref.WeakKeyDictionary()
+        )
         self.device_mesh = functools.cache(self._device_mesh)
         self.replicated = functools.lru_cache(1024)(self._replicated)
 

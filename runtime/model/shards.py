@@ -17,6 +17,7 @@ from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.torch_private import local_shard, share_hooks, version
 from shardfx.runtime.cluster.consistency import ConsistencyCheck
 from shardfx.runtime.cluster.world import World
+from shardfx.runtime.model.lone_copies import LoneCopies
 from shardfx.runtime.model.members import buffers_of, parameters_of
 from shardfx.runtime.model.optimizers import mark_replaced
 from shardfx.runtime.model.reading_methods import wrap_reading_methods
@@ -47,6 +48,7 @@ class Shards:
         self.regions = {name: storage[name].region(mesh, world.rank) for name in self.members}
         self.grid = Grid(mesh, world)
         self._copies, self._assigned = Copies(self.grid, {}, {}), AssignedData()
+        self.lone_copies = LoneCopies(self.grid, self.parameters)
         # In the per-rank view: averages the gradients of `no_sync`, and given true, broadcasts the buffers.
         self.settle: Callable[[bool], None] = lambda buffers: None
         self.is_unsharded = False  # inside `unsharded`
@@ -142,6 +144,7 @@ class Shards:
         self._assigned.check(self.parameters)
         compare_lineages(check, self.grid, self.parameters)
         self._copies.compare(check)
+        self.lone_copies.compare(check)
         check.afterwards.append(self.grid.count_call)
 
     def check_before_saving(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import operator
 from collections.abc import Callable
@@ -21,7 +20,6 @@ from shardfx.compiler.torch_private import (
     compute_local_shard,
     dtensor_become,
     dtensor_of,
-    is_inside_torch_save,
     local_shard,
     set_own_hook,
 )
@@ -45,7 +43,7 @@ class _Placements(tuple[Any, ...]):
 class ShardedTensor(DTensor, HasLineage):
     """A DTensor on which every op gives what it would on the full tensor. `dispatch.py` has the rules.
 
-    The methods here are those that never reach torch's dispatcher.
+    The methods here are those that never reach torch's dispatcher. `copying.py` adds deepcopy and pickle.
     """
 
     # No `__slots__`: torch's asynchronous checkpoints copy only those that the class itself names.
@@ -137,57 +135,32 @@ class ShardedTensor(DTensor, HasLineage):
         return self.rule_for(op)(op, (self,), {})
 
     def numpy(self, *, force: bool = False) -> Any:
-        if _is_local(self):
+        if is_local(self):
             return local_shard(self).numpy(force=force)
         array = self._values().numpy(force=force)
         array.flags.writeable = False  # since a write would not reach the shards
         return array
 
     def data_ptr(self) -> int:
-        return local_shard(self).data_ptr() if _is_local(self) else super().data_ptr()
+        return local_shard(self).data_ptr() if is_local(self) else super().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return local_shard(self).untyped_storage() if _is_local(self) else super().untyped_storage()
+        return local_shard(self).untyped_storage() if is_local(self) else super().untyped_storage()
 
     def storage(self) -> Any:
-        if not _is_local(self):
+        if not is_local(self):
             raise RunError(
                 f"{self.sharding.name} is sharded, so no rank holds all of its data. {SAVE_ADVICE}"
             )
         return local_shard(self).storage()
 
     def __format__(self, format_spec: str) -> str:
-        if self.dim() == 0 and (format_spec or _is_local(self)):
+        if self.dim() == 0 and (format_spec or is_local(self)):
             return format(self.item(), format_spec)
         return object.__format__(self, format_spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(local_shard(self)) if _is_local(self) else super().__repr__()  # type: ignore[no-untyped-call]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        made = self.detach().clone().requires_grad_(self.requires_grad)
-        vars(made).update(copy.deepcopy(attributes_of(self), memo))  # among them, that it is a parameter
-        if self.is_leaf and not isinstance(self, nn.Parameter):
-            made.grad = copy.deepcopy(self.grad, memo)
-        return made
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        """Pickle the full values as a plain tensor. Those of a sharded tensor are gathered to the host."""
-        if _is_local(self):
-            saved = local_shard(self).detach()
-        elif self.sharding.grid.world.is_script_thread():
-            saved = self._values().cpu()
-        elif is_inside_torch_save():
-            raise RunError(
-                f"{self.sharding.name} is sharded, and a background thread cannot gather it for torch.save. "
-                "Give the thread sharded.full_state_dict(), or use shardfx.save(..., background=True)."
-            )
-        else:
-            saved = as_dtensor(self)  # for torch's asynchronous checkpoints, which send shards to a process
-        saved.requires_grad_(self.requires_grad)
-        return (as_parameter(saved, self) if isinstance(self, nn.Parameter) else saved).__reduce_ex__(
-            protocol
-        )
+        return repr(local_shard(self)) if is_local(self) else super().__repr__()  # type: ignore[no-untyped-call]
 
 
 class ShardedView(ShardedTensor):
@@ -253,7 +226,7 @@ def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = Tru
             elif isinstance(value, ShardedTensor):
                 inherit(alias, value)
             return alias
-    elif not checked and (not isinstance(value, DTensor) or _is_local(value)):
+    elif not checked and (not isinstance(value, DTensor) or is_local(value)):
         full = local_shard(value) if isinstance(value, DTensor) else value
         made = sharded(sharding, full.detach(), stride, model.device)
         inherit(made, value)
@@ -329,7 +302,7 @@ def averaged_gradient(
         return sharded(sharding, sharding.grid.mean(call, full), stride, full.device)
 
 
-def _is_local(tensor: torch.Tensor) -> bool:
+def is_local(tensor: torch.Tensor) -> bool:
     return type(tensor) is ShardedTensor and tensor.sharding.replicated
 
 

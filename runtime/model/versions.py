@@ -51,7 +51,7 @@ class Versions:
 
     def describe(self, lineage: Lineage, ops: Sequence[Op] = ()) -> list[Any]:
         """Return the JSON-like argument with which `find` gives the same tensor on another rank."""
-        if (shard := _shard_of(lineage)) is None:
+        if (shard := shard_of(lineage)) is None:
             return []
         # Tensors that shardfx has just filled, as from a checkpoint, share a digest. Their order tells.
         twins = self._shards_with(lineage.digest, str(shard.dtype))
@@ -75,18 +75,32 @@ class Versions:
 
     def _shards_with(self, digest: int, dtype: str) -> list[Tensor]:
         lineages = (reference() for reference in self._lineages.valuerefs())
-        shards = (_shard_of(lineage) for lineage in lineages if lineage and lineage.digest == digest)
+        shards = (shard_of(lineage) for lineage in lineages if lineage and lineage.digest == digest)
         return [shard for shard in shards if type(shard) is Tensor and str(shard.dtype) == dtype]
 
 
-def record_recipe(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], made: Lineage) -> None:
-    """Remember that the elementwise `op` has computed `made`, if its only tensor operand is the first."""
+def record_recipe(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+    """Remember that the elementwise `op` has computed `result`, if its only tensor operand is the first."""
+    made: Lineage = result.lineage
     options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT_OPTIONS}
     if all(type(value) in _SCALARS for value in (*args[1:], *options.values())):
         source, last = args[0].lineage.root, (op, args[1:], options)
         before = _recipe_of(source) or _Recipe(weakref.ref(source), source.digest, (), 0)
         if len(before.ops) < _MAX_OPS:
             made.recipe = _Recipe(before.source, before.source_digest, (*before.ops, last), made.digest)
+            result.sharding.grid.new_copies[made] = result.sharding, result.stride()
+
+
+def kept_values(lineage: Lineage) -> Tensor | None:
+    """Return the full values, if this rank has kept them or those that they were computed from."""
+    if lineage.kept and lineage.kept[0] == lineage.digest:
+        return lineage.kept[1]
+    if (recipe := _recipe_of(lineage)) and (source := recipe.source()):
+        values = kept_values(source)
+        for op, args, options in recipe.ops if values is not None else ():
+            values = op(values, *args, **options)
+        return values
+    return None
 
 
 def ways_to_find(lineage: Lineage) -> list[tuple[int, Any]]:
@@ -105,7 +119,7 @@ def _recipe_of(lineage: Lineage) -> _Recipe | None:
     return recipe if source is not None and source.digest == recipe.source_digest else None
 
 
-def _shard_of(lineage: Lineage) -> Tensor | None:
+def shard_of(lineage: Lineage) -> Tensor | None:
     return lineage.home[1]() if lineage.home else None
 
 

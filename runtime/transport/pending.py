@@ -30,6 +30,7 @@ class Group:
     timeout: float
     breaker: FailureBreaker
     watchdog: Watchdog
+    tag: int = 0  # a send meets only a receive with the same tag
     others: tuple[int, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -77,7 +78,7 @@ class PendingOps:
         if not group.on_gpu and sys.platform == "linux":
             # Gloo's I/O thread spins if this one's time slice ends while it holds the link's lock.
             os.sched_yield()
-        self._post(method, (group.ranks[member],), [tensor], member, 0)
+        self._post(method, (group.ranks[member],), [tensor], member, group.tag)
         group.breaker.links[group.backend].add(member)
 
     def _post(self, method: Callable[..., dist.Work], peers: tuple[int, ...], *arguments: Any) -> None:

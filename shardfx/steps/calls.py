@@ -210,6 +210,7 @@ class Steps:
                     "the penalty in shardfx.compile(..., loss=function), and call forward_backward."
                 )
             run.check_unchanged()
+            self.shards.lone_copies.compare(check)
             advice = "Every rank's loss must use the same forward calls, if only as `0 * output.sum()`."
             values = {"call": f"number {number}", "into .grad": str(accumulates)}
             check.required.append(ExpectedValues("ran backward through different calls", advice, values))

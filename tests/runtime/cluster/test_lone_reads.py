@@ -3,7 +3,9 @@
 import atexit
 import copy
 import gc
+import io
 import pickle
+import threading
 import time
 from unittest import mock
 
@@ -145,6 +147,85 @@ def test_a_save_that_cannot_be_served_leaves_the_old_file(tmp_path):
     ranks.run(2, saving_too_late, path)
     assert type(ranks.launch(2, saving_after_a_peer_has_died, path, timeout=60)[0].error) is shardfx.RunError
     assert path.read_text() == "the old checkpoint"
+
+
+def train(models, steps=2):
+    for model, optimizer in models * steps:
+        model.forward_backward(X, Y) if hasattr(model, "forward_backward") else mse(model, X, Y).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def keeping_copies(path):
+    sharded, optimizer, reference, plain_optimizer = trained(FSDP)
+    models = [(sharded, optimizer), (reference, plain_optimizer)]
+    ways = [
+        lambda model, optimizer: copy.deepcopy(checkpoint(model, optimizer)),
+        lambda model, _: {"model": {name: p.detach().cpu().clone() for name, p in model.named_parameters()}},
+    ]
+    if is_first := dist.get_rank() == 0:
+        copies = [[way(*pair) for pair in models] for way in ways]
+        averages = [copy.deepcopy(model) for model in (sharded.module, reference)]
+    for _ in range(2):
+        train(models, 1)
+        for average, (model, _) in zip(averages, models, strict=True) if is_first else ():
+            for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+                mean.detach().lerp_(weight.detach(), 0.5)
+    if is_first:
+        copies.append([{"model": {k: v.double() for k, v in each["model"].items()}} for each in copies[0]])
+        for pair in [*copies, [{"model": average.state_dict()} for average in averages]]:
+            assert_saves(path, *pair)
+        copies[1][0]["model"]["0.weight"].mul_(2)
+    with pytest.raises(shardfx.RunError, match=r"Only rank 0 has this copy .* 0\.weight.*mul_\(2\)"):
+        train(models)
+    sharded.forward_backward(X, Y)
+    copies = sharded.module[0].weight.detach().clone() if is_first else None
+    optimizer.step()
+    with pytest.raises(shardfx.RunError, match=r"Only rank 0 copied 0\.weight"):
+        train(models)
+
+
+def test_copies_that_one_rank_made_keep_their_values_while_training_goes_on(tmp_path):
+    ranks.run(2, keeping_copies, tmp_path / "best.pt")
+
+
+def saving_in_a_thread(path):
+    sharded, optimizer, *reference = trained(FSDP)
+    models = [(sharded, optimizer), tuple(reference)]
+    for copiers, waits in [({0}, False), ({0, 1}, False), ({0, 1}, True), (set(), True)]:
+        expected = copy.deepcopy(checkpoint(*reference))
+        state = checkpoint(sharded, optimizer)
+        state = copy.deepcopy(state) if dist.get_rank() in copiers else state
+        thread = threading.Thread(
+            target=torch.save, args=(state, path) if dist.get_rank() == 0 else (0, io.BytesIO())
+        )
+        del state
+        thread.start()
+        if waits:
+            thread.join()
+        train(models)
+        thread.join()
+        dist.barrier()
+        assert_close(torch.load(path), expected)
+        dist.barrier()
+
+
+def test_a_background_thread_saves_while_training_goes_on(tmp_path):
+    ranks.run(2, saving_in_a_thread, tmp_path / "a.pt")
+
+
+def saving_tied_weights(path):
+    model, _, _ = build("gpt2", n_layer=1)
+    shardfx.compile(model, FSDP, **PER_RANK)
+    if dist.get_rank() == 0:
+        torch.save(model.state_dict(), path)
+        loaded = torch.load(path)
+        assert loaded["lm_head.weight"].data_ptr() == loaded["transformer.wte.weight"].data_ptr()
+    dist.barrier()
+
+
+def test_tied_weights_are_saved_once(tmp_path):
+    ranks.run(2, saving_tied_weights, tmp_path / "a.pt")
 
 
 def evaluating(spec):
