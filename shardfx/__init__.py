@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from shardfx.model import ShardedModel
     from shardfx.planning import plan
     from shardfx.plans import Plan
+    from shardfx.runtime.optimizer.distributed import distribute_optimizer
     from shardfx.searching import search
     from shardfx.searching.machines import measure_hardware
     from shardfx.verification import verify
@@ -44,6 +45,7 @@ __all__ = [
     "SpecError",
     "compile",
     "constrain",
+    "distribute_optimizer",
     "empty_weights",
     "has_checkpoint",
     "load",
@@ -67,6 +69,7 @@ _HOMES = {
     "Spec": "shardfx.compiler.spec",
     "compile": "shardfx.compiling",
     "constrain": "shardfx.compiler.capture",
+    "distribute_optimizer": "shardfx.runtime.optimizer.distributed",
     "empty_weights": "shardfx.checkpoints",
     "has_checkpoint": "shardfx.checkpoints",
     "load": "shardfx.checkpoints",

@@ -160,6 +160,22 @@ def checkpoint(run: Run) -> None:
     run.expect_close("resumed", actual, expected, 1e-5)
 
 
+def distributed_muon(run: Run) -> None:
+    """Muon magnifies rounding, so the reference steps from the sharded model's gradients."""
+    reference = Decoder().to(run.device)
+    sharded = compile_model(run, copy.deepcopy(reference), FSDP)
+    matrices = [[p for p in model.parameters() if p.dim() == 2] for model in (reference, sharded)]
+    optimizers = torch.optim.Muon(matrices[0]), shardfx.distribute_optimizer(torch.optim.Muon, matrices[1])
+    for step in range(2):
+        sharded.forward_backward(*batch(step))
+        for plain, parameter in zip(*matrices, strict=True):
+            plain.grad = parameter.grad.full_tensor()
+        optimizers[0].step()
+        with _no_waiting(sharded):
+            optimizers[1].step()
+    run.expect_close("weights", sharded.full_state_dict(), reference.state_dict(), 1e-5)
+
+
 def loss_curve(run: Run, steps: int = 40) -> None:
     reference, spec = Decoder().to(run.device), FSDP + BF16
     sharded = compile_model(run, copy.deepcopy(reference), spec)
@@ -183,6 +199,7 @@ def checks(setup: Setup) -> Iterator[Check]:
         yield Check("autograd=True", partial(parity, spec=FSDP, autograd=True))
         yield Check("dropout", dropout)
         yield Check("checkpoint", checkpoint)
+        yield Check("distributed Muon", distributed_muon)
         yield Check("loss curve, bf16", loss_curve)
     if "inductor" in setup.backends:
         # Compiling takes most of the time, so ranks that only share a GPU compile one layout.

@@ -23,6 +23,7 @@ from shardfx.runtime.checkpoint.values import restored
 from shardfx.runtime.checkpoint.write import rank_key
 from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.tensor import ShardedTensor
+from shardfx.runtime.optimizer.distributed import DistributedOptimizer
 
 _SAME = "Pass the same arguments on every rank."
 # shardfx 0.1 kept this prefix in the names of a model that torch.compile had wrapped.
@@ -224,6 +225,7 @@ def _read_optimizer(reader: Reader, job: Job, optimizer_slot: str) -> tuple[Any,
     step.
     """
     state: dict[str, dict[str, Any]] = {}
+    optimizer = job.optimizers[optimizer_slot]
     for key, item in reader.items.items():
         if key[:2] != (optimizer_slot, "state"):
             continue
@@ -238,6 +240,8 @@ def _read_optimizer(reader: Reader, job: Job, optimizer_slot: str) -> tuple[Any,
             )
         else:
             value = _read_tensor(reader, job, key, None, item.dtype)
+        if isinstance(optimizer, DistributedOptimizer) and not item.sharded:
+            value = optimizer.distribution.keep_on_owner(optimizer, job.parameters[name], field, value)
         state.setdefault(name, {})[field] = value
     has_global_state = (optimizer_slot, "global_state") in reader.items
     global_state = reader.value(optimizer_slot, "global_state") if has_global_state else {}

@@ -11,10 +11,12 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.torch_private import local_shard
 from shardfx.runtime.checkpoint.job import Job
 from shardfx.runtime.checkpoint.parts import Part, part_beside, part_of
 from shardfx.runtime.checkpoint.values import is_plain, map_tensors, plain
+from shardfx.runtime.optimizer.state import is_owned
 
 # These choose an implementation that suits the machine, so the loading optimizer keeps its own.
 _OWN_SETTINGS = ("foreach", "fused", "capturable", "differentiable", "param_names")
@@ -42,14 +44,19 @@ def state_of(job: Job, optimizer: Optimizer) -> dict[tuple[str, str], Any]:
     state = {}
     for name in (name for names in names_by_group(job, optimizer) for name in names):
         parameter = job.parameters[name]
-        if job.entries[job.parameter_keys[name]].part.region is None:
-            continue
+        region = job.entries[job.parameter_keys[name]].part.region
         for key, value in optimizer.state.get(parameter, {}).items():
+            # Under `distribute_optimizer`, the state's owner need not store any of the parameter.
+            owned = next(filter(is_owned, tensors_in(value)), None)
+            if (region if owned is None else part_of(owned, job.world).region) is None:
+                continue
             where = f"The optimizer's {key!r} for {name}"
             if not isinstance(key, str):
                 raise RunError(f"{where} cannot be saved. The keys of its state must be strings.")
-            is_tensor = isinstance(value, torch.Tensor)
-            state[name, key] = _part(job, parameter, value, where) if is_tensor else plain(value, where)
+            if isinstance(value, torch.Tensor):
+                state[name, key] = _part(job, parameter, value, where)
+            else:
+                state[name, key] = plain(value, where, None if owned is None else local_shard)
     return state
 
 
@@ -116,6 +123,8 @@ def restore(
 def _part(job: Job, parameter: torch.Tensor, tensor: torch.Tensor, where: str) -> Part:
     if is_plain(tensor):
         return part_beside(parameter, tensor, job.world)
+    if is_owned(tensor):
+        return replace(part_of(tensor, job.world), sharded=tensor.shape == parameter.shape)
     if isinstance(tensor, DTensor):
         if isinstance(parameter, DTensor) and (tensor.shape, tensor.placements) == (
             parameter.shape,

@@ -103,12 +103,13 @@ def require_readable(state: object) -> None:
 
 def allow_lone_saves(optimizer: Optimizer) -> None:
     """Keep the state for a rank that is still saving it when this one returns from its `main`."""
-    parameters = sharded_among(tensors_in([group["params"] for group in optimizer.param_groups]))
-    if not parameters or torch.compiler.is_compiling():
+    groups = [group["params"] for group in optimizer.param_groups]
+    sharded = sharded_among(tensors_in(groups)) or sharded_among(tensors_in(optimizer.state))
+    if not sharded or torch.compiler.is_compiling():
         return
     if optimizer in _KEEPERS:
         _KEEPERS[optimizer].detach()
     else:
         optimizer.register_state_dict_post_hook(lambda _, state_dict: require_readable(state_dict["state"]))
         optimizer.register_load_state_dict_post_hook(allow_lone_saves)  # since loading replaces the state
-    _KEEPERS[optimizer] = parameters[0].sharding.grid.world.reads.keep_after(optimizer, optimizer.state)
+    _KEEPERS[optimizer] = sharded[0].sharding.grid.world.reads.keep_after(optimizer, optimizer.state)

@@ -130,7 +130,7 @@ class Sharding:
         self.local_shape = (0,) if self.region is None else _lengths(self.region)
         dims = {axis: dim for dim, axes in enumerate(storage.dims) for axis in axes}
         self._axes = mesh.ordered(dims)
-        dividing = (*self._axes, *(owner or ())[:1])
+        self.divided_over = dividing = (*self._axes, *(owner or ())[:1])
         self.replicated = mesh.size(*dividing) == 1  # every rank has all of it
         self.versions = None if self.replicated else Versions(grid.world.reads)
         self.copied_over = tuple(axis for axis in mesh.axes if axis not in dividing)
@@ -188,11 +188,15 @@ class Sharding:
         return full
 
     @functools.cached_property
+    def regions(self) -> tuple[tuple[slice, ...] | None, ...]:
+        """Every rank's `region`."""
+        return _all_regions(self._storage, self.grid.mesh)
+
+    @functools.cached_property
     def other_parts(self) -> dict[int, tuple[slice, ...]]:
         """The parts that this rank lacks, by the first rank that holds each."""
         parts: dict[str, tuple[int, tuple[slice, ...]]] = {}
-        for rank in range(self.grid.world.size):
-            region = self._storage.region(self.grid.mesh, rank)
+        for rank, region in enumerate(self.regions):
             if region is not None and region != self.region and all(_lengths(region)):
                 parts.setdefault(repr(region), (rank, region))
         return dict(parts.values())
@@ -202,6 +206,11 @@ class Sharding:
         mesh = self.grid.mesh
         regions = (self._storage.region(mesh, rank) for rank in mesh.group(self._axes, self.grid.world.rank))
         return [region for region in regions if region is not None]
+
+
+@functools.lru_cache(256)
+def _all_regions(storage: Storage, mesh: Mesh) -> tuple[tuple[slice, ...] | None, ...]:
+    return tuple(storage.region(mesh, rank) for rank in range(mesh.world_size))
 
 
 def _lengths(region: tuple[slice, ...]) -> tuple[int, ...]:

@@ -91,3 +91,15 @@ def test_a_model_that_is_moved_to_the_host_is_brought_back_by_unsharded_and_othe
         sharded.cpu()
         with pytest.raises(shardfx.RunError, match="float32 on cpu"):
             sharded.forward_backward(X, Y)
+
+
+def test_a_distributed_optimizer_takes_two_collectives_and_never_waits_for_the_device():
+    with one_rank_of(4, rank=1):
+        model, sharded = compiled(FSDP)
+        optimizer = shardfx.distribute_optimizer(torch.optim.Muon, [layer.weight for layer in model[::2]])
+        sharded.forward_backward(X, Y)
+        for _ in range(2):
+            with logged() as calls:
+                optimizer.step()
+    assert len(calls.of("nccl launch")) == 2 and not calls.of("sync")
+    assert type(optimizer) is not torch.optim.Muon
