@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardfx.compiler.versions import require_supported
@@ -102,6 +102,11 @@ class DataShardAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().unwrap_model(
             inner.module if isinstance(inner, ShardedModel) else model, *args, **kwargs
         )
+
+    def once_per_data_shard(self, gathered: Sequence[Any]) -> list[Any]:
+        """Drop the peers' items from a sequence that has equally many from each rank."""
+        count = len(gathered) // len(self.indices)
+        return [item for rank in self._holders() for item in gathered[rank * count : (rank + 1) * count]]
 
     def _holders(self) -> list[int]:
         """A rank for each data shard."""

@@ -1,4 +1,4 @@
-"""The examples of SFT and DPO, on a tiny chat model."""
+"""The examples of SFT, DPO and GRPO, on a tiny chat model."""
 
 import math
 import re
@@ -71,3 +71,13 @@ def test_dpo_starts_level_with_its_reference_and_then_moves(folder):
     first, second = losses(output)
     assert first == pytest.approx(math.log(2), abs=1e-4)
     assert abs(second - first) > 1e-3
+
+
+def test_grpo_reports_its_rewards_and_saves_a_changed_model(folder, tmp_path):
+    from safetensors.torch import load_file
+
+    arguments = ("--model", folder, "--output", tmp_path, "--steps", 1, "--tokens", 4)
+    output, _ = ranks.run(2, _run, "grpo.py", *arguments, timeout=280)
+    assert re.search(r"Mean reward: -0\.\d+ in the first step", output)
+    before, after = (load_file(place / "model.safetensors")["lm_head.weight"] for place in (folder, tmp_path))
+    assert not torch.equal(before, after)

@@ -84,19 +84,26 @@ def sft_trainer(spec, options):
     )
 
 
-def dpo_trainer(spec, options):
-    import datasets
+def number_tokenizer():
     import tokenizers
     import transformers
-    import trl
-
-    from shardfx.integrations.trl import DPOTrainer
 
     vocabulary = {"pad": 0, "bos": 1, "eos": 2} | {str(token): token for token in range(3, VOCABULARY)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "pad"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    sentences = ["".join(f" {token}" for token in row["input_ids"][:4]) + " " for row in texts(48)]
-    pairs = {"prompt": sentences[::3], "chosen": sentences[1::3], "rejected": sentences[2::3]}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="eos")
+
+
+SENTENCES = ["".join(f" {token}" for token in row["input_ids"][:4]) + " " for row in texts(48)]
+
+
+def dpo_trainer(spec, options):
+    import datasets
+    import trl
+
+    from shardfx.integrations.trl import DPOTrainer
+
+    pairs = {"prompt": SENTENCES[::3], "chosen": SENTENCES[1::3], "rejected": SENTENCES[2::3]}
     options |= {"max_steps": 2, "eval_strategy": "no", "save_strategy": "no", "use_weighting": True}
     options |= {"sync_ref_model": True, "ref_model_sync_steps": 1, "pad_to_multiple_of": 12}
     trainer = (functools.partial(DPOTrainer, spec=spec) if spec else trl.DPOTrainer)(
@@ -104,11 +111,44 @@ def dpo_trainer(spec, options):
         llama(),
         trl.DPOConfig(**options),
         train_dataset=datasets.Dataset.from_dict(pairs),
-        processing_class=transformers.PreTrainedTokenizerFast(
-            tokenizer_object=words, pad_token="pad", eos_token="eos"
-        ),
+        processing_class=number_tokenizer(),
     )
     if spec:
+        assert trainer.sharded.lm_head.weight.placements == trainer.ref_model.lm_head.weight.placements
+    return trainer
+
+
+def grpo_trainer(spec, options):
+    """Each generation serves two optimizer steps, so the old policy's scores count."""
+    import datasets
+    import peft
+    import trl
+
+    from shardfx.integrations.trl import GRPOTrainer
+
+    def large_tokens(completion_ids, **_):
+        return [sum(ids) / 100 for ids in completion_ids]
+
+    # TRL loads the reference model from where the policy came from.
+    llama(num_hidden_layers=1).save_pretrained(base := f"{options['output_dir']}/base")
+    torch.distributed.barrier()
+    adapter = peft.LoraConfig(r=2, target_modules="all-linear") if options.pop("lora", False) else None
+    options |= {
+        "max_steps": 3,
+        "eval_strategy": "no",
+        "save_strategy": "no",
+        "include_num_input_tokens_seen": "no",
+    }
+    options |= {"num_generations": 4, "num_iterations": 2, "max_completion_length": 6, "temperature": 0.8}
+    trainer = (functools.partial(GRPOTrainer, spec=spec) if spec else trl.GRPOTrainer)(
+        base,
+        large_tokens,
+        trl.GRPOConfig(**options, beta=0.1, entropy_coef=0.05),
+        train_dataset=datasets.Dataset.from_dict({"prompt": SENTENCES}),
+        processing_class=number_tokenizer(),
+        peft_config=adapter,
+    )
+    if spec and not adapter:
         assert trainer.sharded.lm_head.weight.placements == trainer.ref_model.lm_head.weight.placements
     return trainer
 
@@ -136,11 +176,12 @@ def _train(make, spec, folder, rows, resume=None, kill=False, **changes):
         return None
     trainer.save_model(folder / "final")
     torch.distributed.barrier()
-    if make is sft_trainer:
-        model = peft.PeftModel.from_pretrained(llama(), folder / "final")
+    if (folder / "final/adapter_config.json").exists():
+        base = llama(num_hidden_layers=trainer.model.config.num_hidden_layers)
+        model = peft.PeftModel.from_pretrained(base, folder / "final")
     else:
         model = transformers.AutoModelForCausalLM.from_pretrained(folder / "final")
-    timed = ("runtime", "per_second", "flos", "preparation_time")
+    timed = ("runtime", "per_second", "flos", "preparation_time", "step_time")
     logs = [
         {key: float(it) for key, it in log.items() if not key.endswith(timed)}
         for log in trainer.state.log_history
@@ -220,6 +261,21 @@ def test_dpo_shards_the_reference_model_and_ends_at_the_stock_trainer_s_weights(
     _, expected_logs, expected = stock(dpo_trainer)
     torch.testing.assert_close(weights, expected, **CLOSE)
     assert logs[1] == pytest.approx(expected_logs[1], rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("spec", "lora"),
+    [(SPECS["fsdp"][0], False), (FSDP, True), ("mesh tp=2\ntensor tp" + PADS + LABEL_PADS, False)],
+    ids=["fsdp", "fsdp-lora", "tp"],
+)
+def test_grpo_samples_the_stock_trainer_s_completions_and_ends_at_its_weights(spec, lora, tmp_path):
+    logs, weights = train(grpo_trainer, spec, tmp_path / "ours", 2, lora=lora)
+    shards = 2 if "fsdp" in spec else 1
+    expected_logs, expected = ranks.run(shards, _train, grpo_trainer, None, tmp_path, 2, lora=lora)[0]
+    torch.testing.assert_close(weights, expected, **CLOSE)
+    assert expected_logs[2]["kl"] > 0
+    for log, wanted in zip(logs[:-1], expected_logs[:-1], strict=True):
+        assert log == pytest.approx(wanted, rel=1e-3, abs=1e-5)
 
 
 def _generate(spec, folder):
