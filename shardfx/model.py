@@ -10,10 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.torch_private import hidden_from_dynamo
 from shardfx.plans import Plan
+from shardfx.profiling import profile
+from shardfx.profiling.report import Profile
 from shardfx.runtime.cluster import uneven_batches
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model import gather, gradients, init_weights, unsharded
@@ -137,6 +140,13 @@ class ShardedModel(ModelWrapper):
     def init_weights(self, fn: Callable[[nn.Module], object], seed: int = 0) -> None:
         """Initialize as `torch.manual_seed(seed); model.apply(fn)` does, with few full tensors in memory."""
         init_weights.init_weights(self._shards, fn, seed)
+
+    def profile(self, hardware: Hardware | str | None = None) -> contextlib.AbstractContextManager[Profile]:
+        """Return a context that measures the calls inside it, and yields a report. Every rank must enter it.
+
+        The report's planned times are for `hardware`, and by default for the figures that `compile` assumed.
+        """
+        return profile(self._world, hardware, self._steps.compiler.options.backend.fused)
 
     def join(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         """Yield this rank's batches, then empty ones until all ranks have run out. Needs `local_inputs`."""

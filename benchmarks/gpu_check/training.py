@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import time
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -176,6 +177,21 @@ def distributed_muon(run: Run) -> None:
     run.expect_close("weights", sharded.full_state_dict(), reference.state_dict(), 1e-5)
 
 
+def profile(run: Run) -> None:
+    """The spans between CUDA events must add up to the time that the host measures around them."""
+    sharded = compile_model(run, Decoder(), FSDP)
+    optimizer = _adamw(sharded)
+    _train(sharded, optimizer, range(3))
+    with sharded.profile() as report:
+        began = time.perf_counter()
+        _train(sharded, optimizer, range(3)).cpu()
+        seconds = time.perf_counter() - began
+    own = report.ranks.get(dist.get_rank())
+    if own is not None:
+        run.expect_small("the total time", abs(sum(span.seconds for span in own.spans) / seconds - 1), 0.2)
+        run.expect(own.modules["blocks.0.qkv"].seconds > 0, "blocks.0.qkv took no time")
+
+
 def loss_curve(run: Run, steps: int = 40) -> None:
     reference, spec = Decoder().to(run.device), FSDP + BF16
     sharded = compile_model(run, copy.deepcopy(reference), spec)
@@ -199,6 +215,7 @@ def checks(setup: Setup) -> Iterator[Check]:
         yield Check("autograd=True", partial(parity, spec=FSDP, autograd=True))
         yield Check("dropout", dropout)
         yield Check("checkpoint", checkpoint)
+        yield Check("profile", profile)
         yield Check("distributed Muon", distributed_muon)
         yield Check("loss curve, bf16", loss_curve)
     if "inductor" in setup.backends:

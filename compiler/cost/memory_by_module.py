@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 
 from shardfx.compiler.cost.block_memory import Buffer, Tally
 from shardfx.compiler.cost.memory import Walk
 from shardfx.compiler.ir.graph import Port
-from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, Wait
+from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, Wait, module_of
 
 _Label = tuple[str, str]  # a module, and a kind of memory
 _KINDS_BY_ROLE = {"weight": "gathered weights", "gradient": "gradients"}
@@ -73,16 +72,10 @@ class _LabellingWalk(Walk):
         assert isinstance(self._instruction, Start | Wait)
         collective = self._instruction.exchange.collective
         kind = "activations" if buffer.is_activation else _KINDS_BY_ROLE.get(collective.role, "communication")
-        return _module_of(collective.params), kind
+        return module_of(collective.params), kind
 
 
 def _of_input(port: Port) -> _Label:
     if port.kind in ("param", "buffer"):
-        return _module_of([port.name]), "parameters" if port.kind == "param" else "buffers"
+        return module_of([port.name]), "parameters" if port.kind == "param" else "buffers"
     return "", "inputs"
-
-
-def _module_of(names: Sequence[str]) -> str:
-    """Return the innermost module that holds all of these parameters or buffers."""
-    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
-    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))

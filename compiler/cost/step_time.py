@@ -24,11 +24,22 @@ class Interval:
 
 
 @dataclass
+class Transfer:
+    """When one exchange is on its link."""
+
+    start: Start
+    start_seconds: float
+    end_seconds: float
+    blocking_seconds: float  # for which its rank does not compute because of it
+
+
+@dataclass
 class Track:
     """One rank's step."""
 
     rank: int
     intervals: list[Interval] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
     compute_seconds: float = 0.0
     exposed_seconds: float = 0.0  # waiting for collectives within its stage
     end_seconds: float = 0.0
@@ -88,6 +99,7 @@ def _run(
 ) -> Iterator[int]:
     """Run one program, yielding its place whenever it needs another to go on."""
     ends: dict[int | None, float | _Meeting] = {}
+    transfers: dict[int | None, Transfer] = {}
     free_at: dict[object, float] = {}
     counts = Counter[object]()
     block_seconds = op_cost.by_block(program, lambda node: op_cost.compute_seconds(node, hardware))
@@ -112,6 +124,8 @@ def _run(
             channel = what.axes, what.kind == "recv", what.peer
             begin = max(track.end_seconds, free_at.get(channel, 0.0))
             ends[handle] = free_at[channel] = begin + seconds
+            transfers[handle] = Transfer(instruction, begin, begin + seconds, lost)
+            track.transfers.append(transfers[handle])
             if program.pipeline_axis in what.axes:
                 ends_of = (stage, what.peer) if what.kind == "send" else (what.peer, stage)
                 link = what.axes if what.peer is None else ends_of
@@ -125,11 +139,17 @@ def _run(
                     meeting.begin_seconds = max(meeting.begin_seconds, begin)
                     meeting.seconds = max(meeting.seconds, seconds)
         else:
-            end = ends.pop(instruction.operands[0])
+            end, transfer = ends.pop(instruction.operands[0]), transfers.pop(instruction.operands[0])
+            before = track.end_seconds
             if isinstance(end, _Meeting):
                 while end.missing:
                     yield place
-                track.end_seconds = max(track.end_seconds, end.begin_seconds + end.seconds)
+                transfer.start_seconds, transfer.end_seconds = (
+                    end.begin_seconds,
+                    end.begin_seconds + end.seconds,
+                )
+                track.end_seconds = max(track.end_seconds, transfer.end_seconds)
             elif end > track.end_seconds:
                 track.exposed_seconds += end - track.end_seconds
-                track.spend(action, end - track.end_seconds)
+                track.end_seconds = end
+            transfer.blocking_seconds += track.end_seconds - before

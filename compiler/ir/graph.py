@@ -50,6 +50,7 @@ class Origin:
     file: str = ""
     line: int = 0
     position: int = 0  # grows with each forward op
+    fused: tuple[Origin, ...] = ()  # for a `FusedKernel`: the origins of its `ops`
 
     @property
     def module(self) -> str:

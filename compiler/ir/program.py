@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,12 @@ from shardfx.compiler.ir.sizes import HostInt
 
 # The key of random ops once more, for what a program on a GPU computes on the host.
 HOST_KEY = Port("key", "on the host")
+
+
+def module_of(names: Sequence[str]) -> str:
+    """Return the innermost module that holds all of these parameters or buffers."""
+    levels = zip(*(name.split(".")[:-1] for name in names), strict=False)
+    return ".".join(level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels))
 
 
 @dataclass(frozen=True)
@@ -128,6 +135,7 @@ class FusedKernel:
     # Empties its list, so that an input which nothing else holds is freed at its last use in the region.
     consume: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
     results: tuple[TensorType, ...]
+    ops: tuple[Any, ...]  # the targets of the calls that it replaces
     __name__ = "fused"
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:

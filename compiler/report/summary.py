@@ -110,7 +110,7 @@ def _memory(figures: Figures) -> list[str]:
             f"Does not fit: tensors take {bytes_text(most)}, of {bytes_text(limit)} a rank. "
             f"Try {', or '.join(memory_advice(figures))}."
         )
-    return [*_table(rows), f"  {verdict}"]
+    return [*table(rows), f"  {verdict}"]
 
 
 def _largest_at_peak(figures: Figures) -> list[str]:
@@ -139,7 +139,7 @@ def _time(figures: Figures) -> list[str]:
         f"Hardware: {hardware}"
     )
     return [
-        *_table([["Work", *columns], *rows]),
+        *table([["Work", *columns], *rows]),
         f"  Estimated step time*: {seconds_text(figures.step_seconds)}, without the optimizer.",
         *textwrap.wrap(model, _COLUMNS, initial_indent="  ", subsequent_indent="    "),
     ]
@@ -167,7 +167,7 @@ def _traffic_line(group: Sequence[Communication], text: str) -> str:
 
 def _cause(collective: Communication) -> str:
     if not collective.params:
-        return f"{collective.phase}: {_short(collective.cause)}"
+        return f"{collective.phase}: {short_cause(collective.cause)}"
     first, *others = collective.params
     what = "gradient of " * (collective.role == "gradient") + numberless(first)
     return f"{collective.phase}: {what}" + (f" and {len(others)} more" if others else "")
@@ -188,11 +188,11 @@ def _unknown_costs(figures: Figures) -> list[str]:
 
 
 def _counted(origins: Iterable[Origin]) -> list[str]:
-    counts = Counter(f"{origin.phase}: {_short(str(origin))}" for origin in origins)
+    counts = Counter(f"{origin.phase}: {short_cause(str(origin))}" for origin in origins)
     return [f"  {count:>5} x {place}" for place, count in counts.items()]
 
 
-def _short(cause: str) -> str:
+def short_cause(cause: str) -> str:
     """A cause without its block's number and its file's folder, so that repeats read alike."""
     what, bracket, place = cause.partition(" (")
     return " ".join(map(numberless, what.split(" "))) + bracket + re.sub(f".*{re.escape(os.sep)}", "", place)
@@ -216,6 +216,6 @@ def _who(rank: RankFigures) -> str:
     return f"rank {rank.rank}" + (f" and {rank.stands_for - 1:,} like it" if rank.stands_for > 1 else "")
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in rows]

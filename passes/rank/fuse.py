@@ -148,7 +148,10 @@ class _Fuser:
         if key not in self._kernels:
             self._kernels[key] = self._compile(region, kinds, sizes)
         kernel = self._kernels[key]
-        node_info = info(region.nodes[0]).but(type=kernel.results, overwrites=None)
+        origins = tuple(info(node).origin for node in region.nodes)
+        node_info = info(region.nodes[0]).but(
+            type=kernel.results, overwrites=None, origin=replace(origins[0], fused=origins)
+        )
         fused = call(self._graph, kernel, [*(self._made[node] for node in region.inputs), *sizes], node_info)
         for index, (node, kind) in enumerate(zip(region.outputs, kernel.results, strict=True)):
             node_info = info(node).but(overwrites=None)
@@ -178,7 +181,9 @@ class _Fuser:
                 f"Inductor could not compile the ops from {first} to {last}: {error}\n"
                 'It needs a C++ compiler for the CPU, and Triton for a GPU. backend="eager" needs neither.'
             ) from error
-        return FusedKernel(consume, tuple(map(self._type, results)))
+        return FusedKernel(
+            consume, tuple(map(self._type, results)), tuple(node.target for node in region.nodes)
+        )
 
     def _fake(self, node: fx.Node) -> Any:
         if node.target is collectives.start:

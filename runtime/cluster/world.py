@@ -7,6 +7,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -41,6 +42,7 @@ class World:
         self.deferred, self.reads = connections.deferred, connections.reads
         self.is_script_thread = connections.lone_calls.is_script_thread
         self.log: list[Sent] | None = None
+        self.recorder: Any = None  # inside `profile`, a `Recorder`
         self._groups: dict[Axes | tuple[int, int], Group] = {}
         self._links: set[tuple[int, int]] = set()
         self._identity = ExpectedValues(
@@ -94,6 +96,8 @@ class World:
             return read is not None and read.is_alone
 
         exchange = functools.partial(self.reads.exchange, call=call, read=read)
+        if self.recorder is not None:
+            exchange = self.recorder.waiting_in(exchange)
         try:
             with consistency_check(
                 self.control, call, [self._identity, *late], self.deferred, exchange, is_alone

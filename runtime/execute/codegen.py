@@ -9,6 +9,7 @@ def run(held, v2):
 
 from __future__ import annotations
 
+import functools
 import traceback
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from shardfx.compiler.ir.graph import body, info, is_getitem, outputs, placehold
 from shardfx.compiler.ir.inplace import OVERWRITING
 from shardfx.compiler.ir.program import FusedKernel
 from shardfx.compiler.torch_private import bare_call
+from shardfx.runtime.execute.recorder import Recorder
 
 aten = torch.ops.aten
 
@@ -37,14 +39,18 @@ _FIRST_CALL_LINE = 3
 class BlockFunction:
     """`run(tensors, *integers)` empties its list, so that it can free what nothing else holds."""
 
-    def __init__(self, block: fx.Graph) -> None:
+    def __init__(self, block: fx.Graph, recorder: Recorder | None = None) -> None:
+        """With a `recorder`, the function reports each of its calls."""
+        self._recorder = recorder
         self._names = {node: f"v{index}" for index, node in enumerate(block.nodes)}
         self._scope: dict[str, Any] = {}
         tensors = "".join(f"{self._names[it]}, " for it in placeholders(block) if info(it).type is not None)
         integers = "".join(f", {self._names[it]}" for it in placeholders(block) if info(it).type is None)
         dying = _last_uses(block)
         lines = [f"def run(held{integers}):", f" ({tensors}) = held; held.clear()"]
-        lines += [" " + "; ".join(self._statements(node, dying[node])) for node in body(block)]
+        lines += [
+            " " + "; ".join(self._statements(at, node, dying[node])) for at, node in enumerate(body(block))
+        ]
         lines.append(f" return {self._text(outputs(block))}")
         exec(compile("\n".join(lines), "<shardfx block>", "exec"), self._scope)
         self.run: Callable[..., list[Any]] = self._scope.pop("run")
@@ -56,14 +62,21 @@ class BlockFunction:
         )
         return next((line - _FIRST_CALL_LINE for line in lines if line >= _FIRST_CALL_LINE), None)
 
-    def _statements(self, node: fx.Node, dying: list[fx.Node]) -> list[str]:
+    def _statements(self, index: int, node: fx.Node, dying: list[fx.Node]) -> list[str]:
         name = self._names[node]
         free = [f"del {', '.join(self._names[dead] for dead in dying)}"] if dying else []
-        if isinstance(node.target, FusedKernel):
+        recorder = None if is_getitem(node) else self._recorder
+        report = [f"{self._bind(recorder.after_op)}({index}, {name})"] if recorder else []
+        if isinstance(kernel := node.target, FusedKernel):
             # Let go of the inputs first, so that the kernel can free each at its last use.
-            run = f"{name} = {self._bind(node.target.consume)}(held)"
-            return [f"held = {self._text(list(node.args))}", *free, run]
-        return [f"{name} = {self._call(node)}", *free]
+            consume = functools.partial(recorder.run_fused, index, kernel) if recorder else kernel.consume
+            return [
+                f"held = {self._text(list(node.args))}",
+                *free,
+                f"{name} = {self._bind(consume)}(held)",
+                *report,
+            ]
+        return [f"{name} = {self._call(node)}", *report, *free]
 
     def _call(self, node: fx.Node) -> str:
         if is_getitem(node):

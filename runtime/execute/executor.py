@@ -14,13 +14,14 @@ from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import body, phase
 from shardfx.compiler.ir.mesh import MICROBATCH
-from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, Wait
+from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, Wait, module_of
 from shardfx.compiler.ir.schedule import SCHEDULED, Action
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, bound, varies
 from shardfx.compiler.torch_private import below_autograd, profiling
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.execute.channel import Channel
+from shardfx.runtime.execute.channel import Channel, describe
 from shardfx.runtime.execute.codegen import BlockFunction
+from shardfx.runtime.execute.recorder import Recorder
 
 _SHAPES_WITH_CHANNELS = 16
 
@@ -29,7 +30,7 @@ class Executor:
     """The world must have prepared the program's groups."""
 
     def __init__(self, program: Program, world: World) -> None:
-        self._program = program
+        self._program, self._world = program, world
         self._device_type = world.device.type
         self._functions = [BlockFunction(block) for block in program.blocks]
         # All microbatches of a run share their exchanges.
@@ -60,7 +61,9 @@ class Executor:
         self._channels, self._sizes = {**channels, **substitutes} if substitutes else channels, sizes
         # Any casts that autocast makes are in the blocks already.
         with torch.no_grad(), torch.autocast(self._device_type, enabled=False), below_autograd():
-            if profiling():
+            if self._world.recorder is not None:
+                self._run_recorded(code, values, self._world.recorder)
+            elif profiling():
                 self._run_profiled(code, values)
             else:
                 for instruction in code:
@@ -92,6 +95,28 @@ class Executor:
                 node = body(self._program.blocks[call.block])[index]
                 error.add_note(f"The op is {call.origins[index]}, in the {phase(node)} pass.")
             raise
+
+    def _run_recorded(self, code: Sequence[Instruction], values: list[Any], recorder: Recorder) -> None:
+        if self not in recorder.functions:
+            recorder.functions[self] = [BlockFunction(block, recorder) for block in self._program.blocks]
+        for port, value in zip(self._program.inputs, values, strict=False):
+            recorder.track(value, module_of([port.name]) if port.kind in ("param", "buffer") else "")
+        recorder.end_span("script", "")
+        functions, self._functions = self._functions, recorder.functions[self]
+        try:
+            for instruction in code:
+                if isinstance(instruction, CallBlock):
+                    recorder.origins = instruction.origins
+                    self._execute(instruction, values)
+                    recorder.op_counts.update((self, origin.phase) for origin in instruction.origins)
+                    continue
+                assert isinstance(instruction, Start | Wait)
+                self._execute(instruction, values)
+                exchange, made = instruction.exchange, filter(None, instruction.results)
+                recorder.track([values[number] for number in made], module_of(exchange.collective.params))
+                recorder.end_span("start" if isinstance(instruction, Start) else "wait", describe(exchange))
+        finally:
+            self._functions = functions
 
     def _run_profiled(self, code: Sequence[Instruction], values: list[Any]) -> None:
         for action, instructions in itertools.groupby(code, lambda it: it.action):

@@ -138,8 +138,10 @@ class Run:
     ) -> dict[str, Tensor]:
         """Run `half` on `values`. Return the gradients that other data shards have added to this rank's."""
         program = executable.program
+        if (recorder := self.shards.world.recorder) is not None:
+            recorder.executables[executable.executor] = executable
         with self.step.shape_guards.guards.sealed():
-            if not executable.request.replayed:
+            if recorder is not None or not executable.request.replayed:
                 return self.data_shards.run(executable.executor, half, values, self.sizes, agreement)
             results = executable.cuda_graph(values[: len(program.inputs)], self.sizes)
         for number, value in zip(program.results, results, strict=True):

@@ -10,7 +10,7 @@ from tests.cuda.calls import logged
 from tests.cuda.jobs import one_rank_of
 
 # These read counts or files that another rank makes. Their functions also run in other cases here.
-NEED_A_REAL_PEER = {(2, "experts, all_to_all"), (2, "checkpoint")}
+NEED_A_REAL_PEER = {(2, "experts, all_to_all"), (2, "checkpoint"), (2, "profile")}
 
 
 def cases(ranks):

@@ -11,7 +11,7 @@ import shardfx
 from examples import families
 from tests.cuda.calls import logged
 from tests.cuda.jobs import one_rank_of, steady_step
-from tests.support import ranks
+from tests.support import habits, ranks
 from tests.support.models import build
 from tests.support.specs import TP
 
@@ -131,3 +131,21 @@ def test_checkpoints_go_from_the_device_and_back(tmp_path, name):
     for states, devices in ranks.run(2, save_and_load, tmp_path, STRATEGIES[name]):
         torch.testing.assert_close(states, [expected] * 2, rtol=0, atol=0)
         assert devices == {"cuda"}
+
+
+@pytest.mark.parametrize("options", [{}, {"cuda_graphs": True}], ids=["direct", "cuda graphs"])
+def test_a_profile_uses_events_and_waits_only_at_its_ends(options):
+    with one_rank_of(1):
+        _, sharded = habits.compiled(habits.FSDP, **options)
+        batch = habits.X.cuda(), habits.Y.cuda()
+        for _ in range(3):
+            with logged() as before:
+                sharded.forward_backward(*batch)
+        with sharded.profile() as report, logged() as during:
+            sharded.forward_backward(*batch)
+        with logged() as after:
+            sharded.forward_backward(*batch)
+    ops = [span for span in report.ranks[0].spans if span.kind == "op"]
+    assert len(during.of("event", "record")) >= len(ops) > 10 and not during.of("sync")
+    assert {span.seconds for span in ops} == {0.05}, "which null devices report between any two events"
+    assert len(after.of("event")) == len(before.of("event")) < len(ops)

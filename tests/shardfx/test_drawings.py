@@ -99,5 +99,6 @@ def test_names_from_the_model_stay_text(name):
 def test_the_timeline_has_a_bar_for_each_action(piped):
     found = texts(piped.timeline(shardfx.Hardware(fp32_tflops=1e-9)))
     assert {"rank 0", "rank 1", "forward", "backward", "weight gradients"} <= set(found)
+    assert {"over pp", "sending activations"} <= set(found)
     # Forward and weight gradients on both ranks, and the input gradients that the last stage sends back.
     assert found.count("2") == 5

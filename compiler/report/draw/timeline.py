@@ -1,12 +1,14 @@
-"""A simulated step as a picture: a row for each stage's rank, and a bar for each action."""
+"""A simulated step as a picture: for each stage's rank a row of actions, and rows of collectives under it."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import graphviz
 
-from shardfx.compiler.cost.step_time import Simulation
+from shardfx.compiler.cost.step_time import Interval, Simulation, Transfer
 from shardfx.compiler.ir.printing import seconds_text
 from shardfx.compiler.ir.schedule import SCHEDULED
 from shardfx.compiler.report.draw.dot import FONT, label
@@ -20,45 +22,81 @@ _KINDS = {
     "W": ("weight gradients", ("#ffec99", "#fcc419")),
     "": ("once a step", ("#dee2e6",)),
 }
+_ROLES = {"weight": "#7048e8", "gradient": "#2b8a3e", "activation": "#f76707"}
+_LANE = 0.4  # the height of a row of collectives, in rows of actions
+_PIXEL = 0.01
 
 
 def timeline(simulation: Simulation, title: str) -> str:
     """Graphviz source in which every position is fixed."""
     step = simulation.step_seconds or 1e-6
-    heading = f"Estimated step: {seconds_text(step)}. Numbers are microbatches, and gaps are idle time."
+    heading = f"Estimated step: {seconds_text(step)}. Numbers are microbatches. In a gap, the rank waits."
     drawing = graphviz.Graph(
         graph_attr={"layout": "neato", "fontname": FONT, "fontsize": "12", "labelloc": "t", "pad": "0.15"},
         node_attr={"fontname": FONT, "fontsize": "10", "shape": "box", "fixedsize": "shape", "margin": "0"},
     )
 
-    def put(x: float, row: float, width: float, text: str, fill: str = "") -> None:
-        look = {"style": "filled", "fillcolor": fill, "color": "white"} if fill else {"shape": "plaintext"}
+    def put(x: float, row: float, width: float, text: str, fill: str = "", height: float = 1.0) -> None:
+        look = (
+            {"style": "filled", "fillcolor": fill, "color": "white" if height == 1 else fill}
+            if fill
+            else {"shape": "plaintext"}
+        )
         position = f"{x + width / 2:.4f},{-row * _ROW:.4f}!"
-        size = {"width": f"{max(width, 0.01):.4f}", "height": str(_BAR)}
+        size = {"width": f"{max(width, 0.01):.4f}", "height": f"{height * _BAR:.3f}"}
         drawing.node(f"n{len(drawing.body)}", label([text]), pos=position, **size, **look)
 
-    kinds, chunked = set(), False
-    for row, track in enumerate(simulation.tracks):
+    kinds, roles, chunked, row = set(), set(), False, 0.0
+    for track in simulation.tracks:
         put(-0.9, row, 0.8, f"rank {track.rank}")
         put(_WIDTH + 0.1, row, 0.8, f"{simulation.bubble(track):.0%} idle")
         stages = sorted({it.action.stage for it in track.intervals if it.action.kind in SCHEDULED})
         chunked |= len(stages) > 1
-        for interval in track.intervals:
-            action, scheduled = interval.action, interval.action.kind in SCHEDULED
+        labelled = set()
+        for action, x, end in _bars([(it.action, it) for it in track.intervals], step):
+            scheduled = action.kind in SCHEDULED
             kind, microbatch = (action.kind, str(action.microbatch)) if scheduled else ("", "")
             kinds.add(kind)
             fills = _KINDS[kind][1]
             fill = fills[stages.index(action.stage) % len(fills) if scheduled else 0]
-            x, end = (_WIDTH * seconds / step for seconds in (interval.start_seconds, interval.end_seconds))
-            put(x, row, end - x, microbatch if end - x > _DIGIT * len(microbatch) else "", fill)
+            has_label = action not in labelled and end - x > _DIGIT * len(microbatch)
+            labelled |= {action} if has_label else set()
+            put(x, row, end - x, microbatch * has_label, fill)
+        row += (1 - _LANE) / 2
+        lanes: dict[tuple[str, ...], list[tuple[str, Transfer]]] = {}
+        for transfer in sorted(track.transfers, key=lambda transfer: transfer.start_seconds):
+            collective = transfer.start.exchange.collective
+            if collective.kind != "recv":
+                lanes.setdefault(collective.axes, []).append((collective.role, transfer))
+        for axes in sorted(lanes):
+            row += _LANE
+            put(-0.9, row, 0.8, f"over {', '.join(axes)}", height=_LANE)
+            for role, x, end in _bars(lanes[axes], step):
+                roles.add(role)
+                put(x, row, end - x, "", _ROLES[role], 0.7 * _LANE)
+        row += (1 + _LANE) / 2
 
-    rows, tick = len(simulation.tracks), _round_step(step / 8)
+    rows, tick = row, _round_step(step / 8)
     for index in range(int(step / tick) + 1):
         put(_WIDTH * index * tick / step - 0.4, rows - 0.2, 0.8, seconds_text(index * tick) if index else "0")
     for index, (name, fills) in enumerate(look for kind, look in _KINDS.items() if kind in kinds):
         put(1.5 * index, rows + 0.7, 1.4, name, fills[0])
+    for index, role in enumerate(role for role in _ROLES if role in roles):
+        put(6.2 + 1.9 * index, rows + 0.7, 0.3, "", _ROLES[role], 0.7 * _LANE)
+        put(6.5 + 1.9 * index, rows + 0.7, 1.3, f"sending {role}s")
     drawing.attr(label=label([title, heading, "A rank's stages take turns in light and dark." * chunked]))
     return str(drawing.source)
+
+
+def _bars(spans: Sequence[tuple[Any, Interval | Transfer]], step: float) -> list[tuple[Any, float, float]]:
+    """Return each span's key, left edge and right edge. Like neighbours merge if no pixel separates them."""
+    bars: list[tuple[Any, float, float]] = []
+    for key, span in spans:
+        left, right = (_WIDTH * seconds / step for seconds in (span.start_seconds, span.end_seconds))
+        if bars and bars[-1][0] == key and left - bars[-1][2] < _PIXEL:
+            left = bars.pop()[1]
+        bars.append((key, left, right))
+    return bars
 
 
 def _round_step(seconds: float) -> float:

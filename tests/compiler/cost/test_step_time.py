@@ -18,6 +18,10 @@ def test_a_collective_costs_only_what_compute_does_not_hide():
     write.wait(start)
     (track,) = simulate([write.program()], SLOW).tracks
     assert (track.compute_seconds, track.exposed_seconds, track.end_seconds) == pytest.approx((2, 4, 6))
+    (transfer,) = track.transfers
+    assert (transfer.start_seconds, transfer.end_seconds, transfer.blocking_seconds) == pytest.approx(
+        (0, 6, 4)
+    )
 
 
 def test_a_stage_waits_for_the_transfer_from_the_one_before():
