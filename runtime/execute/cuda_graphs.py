@@ -6,7 +6,8 @@ copied into place before a replay, and every output is copied out after it, sinc
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +19,6 @@ from shardfx.compiler.torch_private import foreach_copy_
 from shardfx.runtime.cluster.world import World
 
 Run = Callable[[Sequence[torch.Tensor], Bindings], list[torch.Tensor]]
-_Place = tuple[int, tuple[int, ...]]
 # Where sizes vary. Graphs are never replaced, since recording costs more than many replays save.
 _MOST_RECORDINGS, _MOST_SHAPES = 16, 1024
 
@@ -26,18 +26,34 @@ _MOST_RECORDINGS, _MOST_SHAPES = 16, 1024
 @dataclass(frozen=True)
 class _Recording:
     graph: torch.cuda.CUDAGraph
-    places: list[_Place]  # of the parameters
+    addresses: Hashable  # of the parameters
     copies: list[torch.Tensor]  # of the other inputs
     outputs: list[torch.Tensor]
     held: object  # the run's own tensors for these sizes, which the graph reads too
+
+
+class AddressNumbers:
+    """Numbers the sets of addresses that this rank's parameters have had, for the consistency check."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[Hashable, int] = {}
+        self._count = itertools.count()
+
+    def of(self, shards: Iterable[torch.Tensor]) -> int:
+        addresses = tuple([(shard.data_ptr(), shard.stride()) for shard in shards])
+        if addresses not in self._numbers:
+            if len(self._numbers) >= _MOST_RECORDINGS:
+                self._numbers.clear()
+            self._numbers[addresses] = next(self._count)
+        return self._numbers[addresses]
 
 
 class CudaGraphRunner:
     """Stands in for `run`. It records a shape that comes again with the parameters in the same places.
 
     So the first call, in which libraries set themselves up, is not recorded. Nor is a call with other
-    parameters, like `value_and_grad`. NCCL needs all ranks to record and replay together, and their
-    addresses may differ, so they decide in a consistency check.
+    parameters, like `value_and_grad`. NCCL needs all ranks to record and replay together, so each
+    call takes all ranks' `AddressNumbers`.
     """
 
     def __init__(
@@ -45,28 +61,24 @@ class CudaGraphRunner:
     ) -> None:
         """`hold` gives what `run` keeps for some sizes, and might otherwise let go of."""
         self._run, self._world, self._hold = run, world, hold
-        self._stored = [index for index, port in enumerate(ports) if port.kind == "param"]
         self._copied = [index for index, port in enumerate(ports) if port.kind != "param"]
-        self._last_places: dict[Hashable, int] = {}  # a hash, by shape
+        self._last_addresses: dict[Hashable, Hashable] = {}  # by shape
         self._recordings: dict[Hashable, _Recording] = {}
 
-    def __call__(self, inputs: Sequence[torch.Tensor], sizes: Bindings = NO_SIZES) -> list[torch.Tensor]:
-        places = [(inputs[index].data_ptr(), inputs[index].stride()) for index in self._stored]
-        shape, digest = tuple(sizes.values()), hash(tuple(places))
-        with self._world.consistency_check("choosing a CUDA graph") as check:
-            check.payload = [
-                shape in self._recordings and self._recordings[shape].places == places,
-                digest == self._last_places.get(shape),
-            ]
-        recorded, settled = check.payload if check.unanimous else map(all, zip(*check.payloads, strict=True))
-        if len(self._last_places) >= _MOST_SHAPES:
-            self._last_places.clear()
-        self._last_places[shape] = digest
+    def __call__(
+        self, inputs: Sequence[torch.Tensor], addresses: Hashable, sizes: Bindings = NO_SIZES
+    ) -> list[torch.Tensor]:
+        shape = tuple(sizes.values())
+        recorded = shape in self._recordings and self._recordings[shape].addresses == addresses
+        settled = addresses == self._last_addresses.get(shape)
+        if len(self._last_addresses) >= _MOST_SHAPES:
+            self._last_addresses.clear()
+        self._last_addresses[shape] = addresses
         if not recorded:
             if not settled or len(self._recordings.keys() - {shape}) >= _MOST_RECORDINGS:
                 return self._run(inputs, sizes)
             self._recordings.pop(shape, None)  # its memory is needed for the new one
-            self._recordings[shape] = self._record(inputs, sizes, places)
+            self._recordings[shape] = self._record(inputs, sizes, addresses)
         recording = self._recordings[shape]
         _copy(recording.copies, [inputs[index] for index in self._copied])
         recording.graph.replay()
@@ -74,7 +86,7 @@ class CudaGraphRunner:
 
     # Tensors made in inference mode could not be written outside it.
     @torch.inference_mode(False)
-    def _record(self, inputs: Sequence[torch.Tensor], sizes: Bindings, places: list[_Place]) -> _Recording:
+    def _record(self, inputs: Sequence[torch.Tensor], sizes: Bindings, addresses: Hashable) -> _Recording:
         """Only one graph runs at a time, so all share their working memory and their gradients."""
         fixed, held = list(inputs), self._hold(sizes)
         other = next(iter(self._recordings.values()), None)
@@ -97,7 +109,7 @@ class CudaGraphRunner:
                 "An op that reads a value on the host cannot be replayed. Leave cuda_graphs out or, if it is "
                 "the experts' grouped matmul, compute in bf16."
             ) from error
-        return _Recording(graph, places, [fixed[index] for index in self._copied], outputs, held)
+        return _Recording(graph, addresses, [fixed[index] for index in self._copied], outputs, held)
 
 
 def _moved(tensors: list[torch.Tensor], homes: list[torch.Tensor]) -> list[torch.Tensor]:

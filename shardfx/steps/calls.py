@@ -29,6 +29,7 @@ from shardfx.compiler.ops.random import call_key, draw_key
 from shardfx.compiler.torch_private import caller_asks_for_inductor
 from shardfx.frontend import Arguments, Compiler
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
+from shardfx.runtime.execute.cuda_graphs import AddressNumbers
 from shardfx.runtime.execute.forward_backward import NOTHING
 from shardfx.runtime.model.reading_methods import ForwardRead
 from shardfx.runtime.model.shards import Shards
@@ -53,6 +54,7 @@ class _Offer(NamedTuple):
     audit_wait: int = 0
     used: Sequence[int] = ()  # in backward: the results that have gradients
     skips: bool = False  # whether the key decides which layers run, and so the agenda
+    addresses: int = 0  # for CUDA graphs: a number for where its parameters are
 
 
 class Steps:
@@ -68,6 +70,7 @@ class Steps:
         self.data_shards = DataShards(shards, compiler.spec, self._peer_sets)
         self.audits: defaultdict[Mode, Audits] = defaultdict(Audits)
         self.seed, self.counter = seed, 0
+        self._address_numbers = AddressNumbers()
         self.syncs = True  # false inside `no_sync`
         if self.inputs.per_rank:
             shards.world.serve_reads()
@@ -142,7 +145,8 @@ class Steps:
             wait = audits.run(latest.guard) if latest and audits.is_due else 0
             sizes = self.inputs.sizes(given) if self.inputs.are_joined else ()
             digest, skips = agenda.digest if agenda else "", bool(choice and choice.step.trace.skips)
-            self._offer(check, _Offer(list(valid), digest, key, sizes, wait, skips=skips))
+            addresses = self._addresses(parameters) if self.compiler.options.backend.replayed else 0
+            self._offer(check, _Offer(list(valid), digest, key, sizes, wait, (), skips, addresses))
         if read is not None and read.is_alone:
             return None
         offers = _offers(check)
@@ -185,6 +189,7 @@ class Steps:
             self.shards,
             self.data_shards,
             self.guards.buffers,
+            tuple([offer.addresses for offer in offers]),
         )
 
     def backward(
@@ -269,7 +274,7 @@ class Steps:
         check.expected = [
             ((offer.steps, offer.key, offer.used), self._peers.ranks),
             (offer.agenda, self.data_shards.counterparts),
-            ((bool(offer.steps), offer.sizes, offer.audit_wait), ()),
+            ((bool(offer.steps), offer.sizes, offer.audit_wait, offer.addresses), ()),
         ]
 
     def _is_settled(self, check: ConsistencyCheck, offers: Sequence[_Offer]) -> bool:
@@ -298,6 +303,10 @@ class Steps:
         return self.data_shards.agenda(
             step.executable.forward, choice.sizes, syncs, gradients, step.written["buffer"], reduces=reduces
         )
+
+    def _addresses(self, parameters: Mapping[str, torch.Tensor] | None) -> int:
+        shards = map(self.shards.local, self.shards.parameters) if parameters is None else parameters.values()
+        return self._address_numbers.of(shards)
 
     def _key(self) -> int:
         if self.seed is None:

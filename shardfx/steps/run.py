@@ -43,6 +43,7 @@ class Run:
     shards: Shards
     data_shards: DataShards
     buffers: Mapping[str, Member]
+    addresses: tuple[int, ...]  # for CUDA graphs: each rank's number for where its parameters are
 
     def __post_init__(self) -> None:
         self.executable, self._untouched = self.step.executable, self.step.untouched(self.key)
@@ -143,7 +144,7 @@ class Run:
         with self.step.shape_guards.guards.sealed():
             if recorder is not None or not executable.request.replayed:
                 return self.data_shards.run(executable.executor, half, values, self.sizes, agreement)
-            results = executable.cuda_graph(values[: len(program.inputs)], self.sizes)
+            results = executable.cuda_graph(values[: len(program.inputs)], self.addresses, self.sizes)
         for number, value in zip(program.results, results, strict=True):
             values[number] = value
         return {}

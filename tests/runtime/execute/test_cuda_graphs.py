@@ -1,15 +1,17 @@
 """The bookkeeping around a CUDA graph, with a stand-in that reads and writes fixed tensors as one does."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 import torch
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.graph import Port
+from shardfx.passes.request import Backend
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.execute.cuda_graphs import CudaGraphRunner
-from tests.support import ranks
+from shardfx.runtime.execute.cuda_graphs import AddressNumbers, CudaGraphRunner
+from tests.support import habits, ranks
 
 PORTS = (Port("param", "w"), Port("input", "x"), Port("key", "key"))
 
@@ -51,8 +53,13 @@ def device(monkeypatch):
     return Device(monkeypatch)
 
 
+def runner(run):
+    graphs, numbers = CudaGraphRunner(run, PORTS, World("cpu", 60)), AddressNumbers()
+    return lambda inputs, *sizes: graphs(inputs, numbers.of(inputs[:1]), *sizes)
+
+
 def test_replays_see_new_inputs_and_weights_and_leave_earlier_outputs_alone(device):
-    replay, w, found, expected = CudaGraphRunner(device.run, PORTS, World("cpu", 60)), torch.ones(3), [], []
+    replay, w, found, expected = runner(device.run), torch.ones(3), [], []
     for number in range(5):
         inputs = [w, torch.randn(3), torch.tensor(number)]
         found.append(replay(inputs))
@@ -64,7 +71,7 @@ def test_replays_see_new_inputs_and_weights_and_leave_earlier_outputs_alone(devi
 
 def test_other_parameters_are_run_directly_and_moved_ones_are_recorded_again(device):
     replay, w, other = (
-        CudaGraphRunner(device.run, PORTS, World("cpu", 60)),
+        runner(device.run),
         torch.ones(3),
         torch.full((3,), 2.0),
     )
@@ -83,7 +90,7 @@ def test_other_parameters_are_run_directly_and_moved_ones_are_recorded_again(dev
 
 def test_each_of_the_first_shapes_that_come_twice_gets_a_graph_in_one_pool(device, monkeypatch):
     monkeypatch.setattr("shardfx.runtime.execute.cuda_graphs._MOST_RECORDINGS", 2)
-    replay, w = CudaGraphRunner(lambda *args: device.run(*args)[:1], PORTS, World("cpu", 60)), torch.ones(1)
+    replay, w = runner(lambda *args: device.run(*args)[:1]), torch.ones(1)
     for length in (3, 4, 9, 3, 4, 5, 5, 5, 3, 4):
         inputs = [w, torch.randn(length), torch.tensor(length)]
         torch.testing.assert_close(replay(inputs, {"x[0]": length}), step(*inputs)[:1])
@@ -92,16 +99,27 @@ def test_each_of_the_first_shapes_that_come_twice_gets_a_graph_in_one_pool(devic
 
 def move_on_one_rank():
     with pytest.MonkeyPatch.context() as monkeypatch:
-        device, world, w, counts = Device(monkeypatch), World("cpu", 60), torch.ones(3), []
-        replay, moved = CudaGraphRunner(device.run, PORTS, world), w.clone() if world.rank else w
-        for weight in (w, w, w, moved, moved, moved):
-            replay([weight, torch.ones(3), torch.tensor(0)])
-            counts.append((device.runs, len(device.graphs)))
-    return counts
+        monkeypatch.setattr(
+            "shardfx.compiling._choose_backend", lambda name, *_: replace(Backend.named(name), replayed=True)
+        )
+        seen = []
+        monkeypatch.setattr(
+            CudaGraphRunner,
+            "__call__",
+            lambda self, inputs, addresses, sizes: seen.append(addresses) or self._run(inputs, sizes),
+        )
+        model, sharded = habits.compiled(habits.FSDP)
+        reads, shard = sharded._world.reads, model[0].weight.to_local()
+        for moves in (False, False, True, False):
+            if moves and sharded._world.rank:
+                sharded._shards.local("0.weight").data = shard.detach().clone()
+            before = reads.rounds
+            sharded.forward_backward(habits.X, habits.Y)
+    return seen, reads.rounds - before
 
 
-def test_all_ranks_record_again_when_the_parameters_of_one_have_moved():
-    assert ranks.run(2, move_on_one_rank) == [[(1, 0), (1, 1), (1, 1), (2, 1), (2, 2), (2, 2)]] * 2
+def test_all_ranks_learn_in_the_call_s_one_round_that_the_parameters_of_one_have_moved():
+    assert ranks.run(2, move_on_one_rank) == [([(0, 0), (0, 0), (0, 1), (0, 1)], 1)] * 2
 
 
 def test_a_step_that_cannot_be_recorded_says_what_to_do(device):
@@ -111,7 +129,7 @@ def test_a_step_that_cannot_be_recorded_says_what_to_do(device):
         return step(*inputs)
 
     replay, inputs = (
-        CudaGraphRunner(run, PORTS, World("cpu", 60)),
+        runner(run),
         [torch.ones(3), torch.ones(3), torch.tensor(0)],
     )
     replay(inputs)
