@@ -30,6 +30,7 @@ from shardfx.passes.communication.reuse_gathers import reuse_gathers
 from shardfx.passes.experts.per_rank import only_experts_are_split, split_experts
 from shardfx.passes.experts.route import route_experts
 from shardfx.passes.experts.send_routes import send_routes
+from shardfx.passes.memory.mark_offloaded import mark_offloaded
 from shardfx.passes.pipeline.assign_stages import assign_stages
 from shardfx.passes.pipeline.follow_schedule import follow_schedule
 from shardfx.passes.pipeline.hand_over_totals import hand_over_totals
@@ -189,7 +190,8 @@ def _unroll(graph: fx.Graph, context: Context) -> fx.Graph:
 
 
 def _bucket(graph: fx.Graph, context: Context) -> None:
-    bucket(graph, context.request.spec.bucket, on_gpu=context.request.device.type == "cuda")
+    request = context.request
+    bucket(graph, request.spec.bucket, request.device.type == "cuda", request.offloaded_parameters)
 
 
 def _send_routes(graph: fx.Graph, context: Context) -> None:
@@ -220,6 +222,10 @@ def _fold(graph: fx.Graph, context: Context) -> None:
 def _recompute_pointwise(graph: fx.Graph, context: Context) -> None:
     if context.backend and context.backend.fused and context.same_ops:
         recompute_pointwise(graph)
+
+
+def _offload(graph: fx.Graph, context: Context) -> None:
+    mark_offloaded(graph, context.request.offloaded_modules, context.request.offloaded_parameters)
 
 
 def _fuse(graph: fx.Graph, context: Context) -> fx.Graph | None:
@@ -299,6 +305,7 @@ PASSES = (
     Pass("recompute_pointwise", "rank", Dialect.LOCAL, _recompute_pointwise, needs_device=True),
     Pass("group", "rank", Dialect.LOCAL, lambda graph, context: group_repeats(graph)),
     Pass("reuse_memory", "rank", Dialect.OWNED, lambda graph, context: reuse_memory(graph, context.same_ops)),
+    Pass("offload", "rank", Dialect.OWNED, _offload),
     Pass("fuse", "rank", Dialect.OWNED, _fuse, needs_device=True),
 )
 # What a dump has, and what a plan can draw.

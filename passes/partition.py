@@ -8,15 +8,18 @@ from dataclasses import replace
 
 from torch import fx
 
+from shardfx.compiler.ir.code import split_phases, with_frees
 from shardfx.compiler.ir.digest import graph_digest
 from shardfx.compiler.ir.edit import copy_graph, with_hints
 from shardfx.compiler.ir.graph import Port, body, info, outputs, placeholders, tensor_type
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Program, Storage
+from shardfx.compiler.ir.verify import verify_copies
 from shardfx.compiler.spec import Spec
 from shardfx.passes.communication.check_deadlock import check_order, events_of
 from shardfx.passes.driver import Observer, run_passes
 from shardfx.passes.link import link
+from shardfx.passes.memory.insert_copies import insert_copies
 from shardfx.passes.pipeline.plan_frequencies import plan_frequencies
 from shardfx.passes.pipeline.plan_pipeline import PipelinePlan
 from shardfx.passes.request import Backend, CompileRequest, Context
@@ -93,10 +96,14 @@ class Partitioned:
             self._stage_graphs[at] = run_passes(self._graph, ["stage"], context, observe)
         graph = run_passes(self._stage_graphs[at], ["rank"], context, observe)
         graph = graph if backend else with_hints(graph)
-        return Program(
+        linked = link(graph, self._pipeline_plan.orders[at])
+        program = Program(
             request.mesh,
             rank,
-            *link(graph, self._pipeline_plan.orders[at]),
+            linked.blocks,
+            linked.code,
+            linked.results,
+            linked.value_count,
             input_types=tuple(map(tensor_type, placeholders(graph))),
             inputs=_ports(placeholders(graph)),
             outputs=_ports(outputs(graph)),
@@ -108,6 +115,17 @@ class Partitioned:
             storage=request.storage,
             graph=graph,
         )
+        cut = None
+        if request.used:  # all of forward runs first, whatever the schedule
+            forward, backward = split_phases(program)
+            program, cut = (
+                replace(program, code=with_frees(forward + backward, program.results)[0]),
+                len(forward),
+            )
+        program = insert_copies(program, linked.values, cut)
+        if request.verified:
+            verify_copies(program)
+        return program
 
 
 def _ports(nodes: list[fx.Node]) -> tuple[Port, ...]:

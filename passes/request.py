@@ -44,6 +44,7 @@ class CompileRequest:
     lifted: frozenset[Site] = frozenset()  # the Python numbers that change between calls
     sizes: Bindings | None = None  # to compile for one call, where the trace has sizes that vary
     pieces: Sequence[Trace] = ()  # under `exact=false`, the trace of each microbatch until they are joined
+    offloaded_modules: frozenset[str] = frozenset()  # whose activations wait in host memory
 
     @property
     def mesh_with_microbatches(self) -> Mesh:
@@ -56,8 +57,12 @@ class CompileRequest:
 
     @property
     def regathers(self) -> bool:
-        """Whether backward gathers weights again, instead of keeping them from forward."""
-        return self.spec.fsdp_stage == 3
+        """Whether backward gathers, uploads and casts weights again, instead of keeping them from forward."""
+        return self.spec.fsdp_stage == 3 if self.spec.fsdp else bool(self.offloaded_parameters)
+
+    @property
+    def offloaded_parameters(self) -> set[str]:
+        return {name for name, stored in self.storage.items() if stored.offloaded}
 
     @property
     def pipeline_axis(self) -> str | None:

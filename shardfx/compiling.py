@@ -99,6 +99,11 @@ def compile(
         given = settings | {"has an example": example is not None, "has a loss": loss is not None}
         check.required += _expected_setup(model, spec, given)
         _check_spec(spec, local_inputs, arguments)
+        if chosen.replayed and spec.offload:
+            raise spec.offload[0].span.error(
+                "a CUDA graph cannot replay offloading, whose host buffers change from step to step",
+                "Leave cuda_graphs out, or use recompute.",
+            )
         # Rank 0's seed and figures serve all, so that all compile the same.
         check.payload = [seed, asdict(replace(hardware_at_hand(world.device), fusion=float(chosen.fused)))]
     seed, figures = check.payloads[0]

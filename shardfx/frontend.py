@@ -94,6 +94,11 @@ class Compiler:
             for statement in spec.recompute
             for name in statement.pattern.select(self._modules, "module")
         }
+        self._offloaded = frozenset(
+            name
+            for pattern in spec.offloaded("activations")
+            for name in pattern.select(self._modules, "module")
+        )
         self._layouts = _plan_storage(model, spec, self.mesh)
         self._trainable = trainable_memory(model)
         # A later call may leave out an input that the spec names, and so may any data shard.
@@ -234,6 +239,7 @@ class Compiler:
             replayed=options.backend.replayed,
             like_ddp=options.autograd and call.mode not in WITH_LOSS,
             pieces=pieces,
+            offloaded_modules=self._offloaded,
         )
         observer = self._observe if observe else None
         if observer:

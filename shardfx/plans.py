@@ -24,7 +24,14 @@ from shardfx.compiler.report.draw import dot
 from shardfx.compiler.report.draw.detail import detail
 from shardfx.compiler.report.draw.overview import overview
 from shardfx.compiler.report.draw.timeline import timeline
-from shardfx.compiler.report.figures import Communication, Figures, RankFigures, communications, fullest
+from shardfx.compiler.report.figures import (
+    Communication,
+    Figures,
+    RankFigures,
+    communications,
+    copied_bytes,
+    fullest,
+)
 from shardfx.compiler.spec import Spec, parse_pattern
 from shardfx.compiler.spec.source import suggestion
 from shardfx.passes.driver import PASS_NAMES
@@ -60,12 +67,15 @@ class Plan:
         simulation = self._simulation(hardware)
         track = max(simulation.tracks, key=lambda it: it.compute_seconds)
         # AdamW reads a parameter, its gradient and two moments, and writes three of them.
-        updated_bytes = 7 * max(self._memory(it.rank).gradient_bytes for it in simulation.tracks)
+        update_seconds = 7e-9 * max(
+            it.gradient_bytes / hardware.memory_gb_per_s + it.host_gradient_bytes / hardware.host_gb_per_s
+            for it in (self._memory(track.rank) for track in simulation.tracks)
+        )
         return {
             "compute": track.compute_seconds,
             "collectives": track.exposed_seconds,
             "the pipeline's bubble": simulation.bubble(track) * simulation.step_seconds,
-            "the optimizer": updated_bytes / (hardware.memory_gb_per_s * 1e9),
+            "the optimizer": update_seconds,
         }
 
     def needed_bytes(self, *, backend: str = "eager") -> int:
@@ -80,6 +90,10 @@ class Plan:
     def collectives(self, rank: int = 0) -> list[Communication]:
         """Every communication of `rank`, in the order it starts them."""
         return communications(self._program(rank))
+
+    def copied_bytes(self, rank: int = 0) -> int:
+        """The bytes that offloading copies between the device of `rank` and its host, in both directions."""
+        return copied_bytes(self._program(rank))
 
     def flops(self, rank: int = 0) -> int:
         """The FLOPs of `rank` in matmuls, convolutions and attention."""
@@ -174,6 +188,7 @@ class Plan:
                     # A rank with smaller shards spends what it saves in waiting for the others.
                     exposed_seconds=max(0.0, track.compute_seconds - seconds + track.exposed_seconds),
                     bubble=simulation.bubble(track),
+                    copied_bytes=self.copied_bytes(it.rank),
                 )
                 ranks.append(figures)
         counts: Counter[torch.dtype] = Counter()

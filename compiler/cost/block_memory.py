@@ -36,6 +36,7 @@ class Buffer:
     nbytes: int
     is_activation: bool
     call: int = 0  # in a block: the index of the call that makes it
+    on_host: bool = False
 
 
 class Value(NamedTuple):

@@ -36,6 +36,11 @@ class Hardware:
     packing: float = field(
         default=0.0, metadata={"help": "a CPU's copying of what it multiplies or sends, in passes"}
     )
+    host_gb: float = field(default=250.0, metadata={"help": "GB of its host's memory that a rank may use"})
+    host_gb_per_s: float = field(default=25.0, metadata={"help": "GB/s of that memory, for a rank's cores"})
+    host_link_gb_per_s: float = field(
+        default=25.0, metadata={"help": "GB/s each way, between host and device"}
+    )
 
     def __post_init__(self) -> None:
         for figure in fields(self):

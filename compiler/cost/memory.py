@@ -10,6 +10,7 @@ import torch
 
 from shardfx.compiler.cost.block_memory import BlockMemory, Buffer, Profiler, Tally, Value
 from shardfx.compiler.cost.staging import Staging, native_staging, pairwise_staging
+from shardfx.compiler.ir.code import offloaded_among
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import TensorType
 from shardfx.compiler.ir.mesh import MICROBATCH
@@ -18,15 +19,24 @@ from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, 
 
 @dataclass(frozen=True)
 class Memory:
+    """On the device, unless a name says otherwise."""
+
     parameter_bytes: int
     gradient_bytes: int
     activation_bytes: int  # the most that is alive at once of what forward made, apart from gathered weights
     peak_bytes: int  # with parameters, gradients, inputs and buffers, but no optimizer state
+    host_gradient_bytes: int = 0
+    host_peak_bytes: int = 0  # of offloaded parameters, gradients and activations
 
     @property
     def adamw_bytes(self) -> int:
         """Two moments for each gradient."""
         return 2 * self.gradient_bytes
+
+    @property
+    def host_bytes(self) -> int:
+        """The most host memory that offloading takes, with AdamW's state."""
+        return self.host_peak_bytes + 2 * self.host_gradient_bytes
 
 
 def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
@@ -34,13 +44,21 @@ def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
     walk = Walk(program, pairwise, fused)
     for instruction in program.code:
         walk.step(instruction)
-    inputs = zip(program.inputs, program.input_types, strict=True)
+    inputs, offloaded = (
+        enumerate(zip(program.inputs, program.input_types, strict=True)),
+        offloaded_among(program, "param"),
+    )
     outputs = zip(program.outputs, program.results, strict=True)
+    gradients = [walk.held[at][0] for port, at in outputs if port.kind == "grad"]
     return Memory(
-        parameter_bytes=sum(kind.nbytes for port, kind in inputs if port.kind == "param"),
-        gradient_bytes=sum(walk.held[at][0].type.nbytes for port, at in outputs if port.kind == "grad"),
+        parameter_bytes=sum(
+            kind.nbytes for at, (port, kind) in inputs if port.kind == "param" and at not in offloaded
+        ),
+        gradient_bytes=sum(kind.nbytes for kind, buffer in gradients if not buffer.on_host),
         activation_bytes=walk.tally.peak_activations,
         peak_bytes=walk.tally.peak,
+        host_gradient_bytes=sum(kind.nbytes for kind, buffer in gradients if buffer.on_host),
+        host_peak_bytes=walk.host_bytes,
     )
 
 
@@ -50,16 +68,23 @@ class Walk:
     def __init__(self, program: Program, pairwise: bool, fused: bool) -> None:
         self._program, self._pairwise = program, pairwise
         self.tally = Tally()
+        # Pinned buffers are reused only for tensors of about their size, and are never given back.
+        self._on_host, self._most_on_host = Counter[int](), Counter[int]()
         # One value for each number. A handle keeps alive its exchange's results, then operands and staging.
         self.held: dict[int, Sequence[Value]] = {}
         self._holders = Counter[Buffer]()
         self._profiler = Profiler(fused)
         self._profiles: dict[object, BlockMemory] = {}
         self._stagings: dict[int, Staging] = {}
+        offloaded = offloaded_among(program, "param")
         for number, kind in enumerate(program.input_types):
-            self.held[number] = [_fresh(kind, False)]
+            self.held[number] = [Value(kind, Buffer(kind.nbytes, False, on_host=number in offloaded))]
             # Twice, because the caller keeps what it passed in.
             self._hold([*self.held[number]] * 2)
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(nbytes * count for nbytes, count in self._most_on_host.items())
 
     def step(self, instruction: Instruction) -> None:
         operands = [value for number in instruction.operands for value in self.held[number]]
@@ -106,6 +131,10 @@ class Walk:
         what, pairwise = start.exchange, self._pairwise
         if what.collective.kind == "send":
             return operands
+        if what.is_copy:
+            is_activation, on_host = what.collective.role == "activation", what.collective.kind == "download"
+            targets = {it: Buffer(it.nbytes, is_activation, on_host=on_host) for _, it in operands}
+            return [*(Value(kind, targets[buffer]) for kind, buffer in operands), *operands]
         in_place = what.collective.kind == "all_reduce" and not (pairwise and what.can_swap)
         staging, is_activation = (
             self._staging(what),
@@ -133,12 +162,19 @@ class Walk:
         return results
 
     def _staging(self, what: Exchange) -> Staging:
+        if what.is_copy:
+            return Staging(0)
         if id(what) not in self._stagings:
             self._stagings[id(what)] = (pairwise_staging if self._pairwise else native_staging)(what)
         return self._stagings[id(what)]
 
     def _count(self, buffer: Buffer, sign: int) -> None:
-        self.tally.count(buffer, sign)
+        if buffer.on_host:
+            size = buffer.nbytes
+            self._on_host[size] += sign
+            self._most_on_host[size] = max(self._most_on_host[size], self._on_host[size])
+        else:
+            self.tally.count(buffer, sign)
 
     def _follow(self, change: Tally) -> None:
         self.tally.follow(change)

@@ -40,8 +40,9 @@ class _LabellingWalk(Walk):
     def _count(self, buffer: Buffer, sign: int) -> None:
         if buffer not in self._labels:
             self._labels[buffer] = self._label(buffer) if self._instruction else _of_input(next(self._ports))
-        self._live[self._labels[buffer]] += sign * buffer.nbytes
-        if self.tally.live + sign * buffer.nbytes > self.tally.peak:
+        change = 0 if buffer.on_host else sign * buffer.nbytes
+        self._live[self._labels[buffer]] += change
+        if self.tally.live + change > self.tally.peak:
             self.at_peak = self._live.copy()
         super()._count(buffer, sign)
 

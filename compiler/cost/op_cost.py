@@ -30,7 +30,7 @@ from shardfx.compiler.ir.graph import (
     tensor_type,
 )
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.program import CallBlock, Program
+from shardfx.compiler.ir.program import CallBlock, FusedKernel, Program
 from shardfx.compiler.ir.queries import only_renames
 from shardfx.compiler.ir.sizes import at_hints, hint
 from shardfx.compiler.ops import DECOMPOSITIONS, grouped, head
@@ -45,6 +45,8 @@ def flops(node: fx.Node) -> int:
 
     Like it, this counts all of a causal attention, and nothing for pointwise ops and reductions.
     """
+    if isinstance(node.target, FusedKernel):
+        return node.target.flops
     op = getattr(node.target, "overloadpacket", node.target)
     if op not in flop_registry and op not in _FORMULAS:
         return 0
@@ -180,6 +182,8 @@ def straddles(block: int, world_size: int, host: int) -> bool:
 
 def exchange_seconds(what: Exchange, hardware: Hardware, mesh: Mesh | None = None) -> float:
     """With `mesh`, of the slowest group that does the like, for which the others come to wait."""
+    if what.is_copy:
+        return what.copied_bytes / (hardware.host_link_gb_per_s * 1e9)
     group, kind = what.group, what.collective.kind
     first = what.rank - what.rank % hardware.ranks_per_host
     in_host = bisect.bisect_left(group, first + hardware.ranks_per_host) - bisect.bisect_left(group, first)

@@ -1,6 +1,7 @@
 """Estimate when each rank of a pipeline does what, by running the programs on a clock.
 
-A rank computes one block at a time. Exchanges run beside compute, one at a time over each set of axes.
+A rank computes one block at a time. Exchanges run beside compute, one at a time over each set of axes,
+and copies one at a time in each direction.
 Ranks of one stage are taken to move together, so only the pipeline's axis makes a rank wait for another.
 """
 
@@ -41,7 +42,7 @@ class Track:
     intervals: list[Interval] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     compute_seconds: float = 0.0
-    exposed_seconds: float = 0.0  # waiting for collectives within its stage
+    exposed_seconds: float = 0.0  # waiting for copies, and for collectives within its stage
     end_seconds: float = 0.0
 
     def spend(self, action: Action, seconds: float) -> None:
@@ -121,7 +122,7 @@ def _run(
             seconds, lost = (it[id(instruction.exchange)] for it in (exchange_seconds, lost_seconds))
             track.compute_seconds += lost
             track.spend(action, lost)
-            channel = what.axes, what.kind == "recv", what.peer
+            channel = what.axes, what.kind in ("recv", "upload"), what.peer
             begin = max(track.end_seconds, free_at.get(channel, 0.0))
             ends[handle] = free_at[channel] = begin + seconds
             transfers[handle] = Transfer(instruction, begin, begin + seconds, lost)

@@ -14,7 +14,11 @@ from shardfx.compiler.ir.layout import Reduction, Shape
 from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.torch_private import NEW_NCCL_BACKEND
 
-Kind = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "recv"]
+Kind = Literal[
+    "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send", "recv", "upload", "download"
+]
+# Copies from the host's memory to the device, and back. They have no axes, and a group of one rank.
+COPIES = ("upload", "download")
 Role = Literal["weight", "gradient", "activation"]
 Runs = tuple[tuple[int, int], ...]
 
@@ -129,7 +133,10 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Exchange:
-    """A communication as one rank does it. A recv has no operands; the others have one per spec."""
+    """A communication as one rank does it. A recv has no operands; the others have one per spec.
+
+    A copy gives one result for each operand, and has one spec for all operands that share memory.
+    """
 
     collective: Collective
     rank: int
@@ -140,6 +147,15 @@ class Exchange:
     @functools.cached_property
     def member(self) -> int:
         return self.group.index(self.rank)
+
+    @property
+    def is_copy(self) -> bool:
+        return self.collective.kind in COPIES
+
+    @property
+    def copied_bytes(self) -> int:
+        """What crosses the link between the host and the device."""
+        return sum(tensor_spec.nbytes for tensor_spec in self.tensor_specs) if self.is_copy else 0
 
     @property
     def can_swap(self) -> bool:

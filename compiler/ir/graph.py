@@ -120,6 +120,8 @@ class Info(NamedTuple):
     overwrites: int | None = None
     # It takes or gives rows whose number is known only at run time. Types have the number to expect.
     ragged: bool = False
+    # If the value may wait in host memory: a name that it has in common with all that share its memory.
+    offloaded: str = ""
 
     @property
     def phase(self) -> Phase:

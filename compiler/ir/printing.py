@@ -128,6 +128,7 @@ def _expression(node: fx.Node) -> str:
     notes = [
         port and f"as {port}",
         "" if node_info.overwrites is None else f"into {node.args[node_info.overwrites]}",
+        node_info.offloaded and f"offloaded as {node_info.offloaded}",
         collective_text(node_info.collective) if node_info.collective else "",
         f"sending {bytes_text(at_hints(node_info.exchange).sent_bytes)}"
         if node_info.exchange and node.args

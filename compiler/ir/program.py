@@ -41,6 +41,7 @@ class Storage:
     dims: tuple[Axes, ...]  # each dim is cut by `torch.chunk` once an axis, in the mesh's order
     fsdp_axes: Axes = ()  # those among `dims` that only split storage, not compute
     owner: tuple[str, int] | None = None  # under a pipeline: its axis, and the coordinate that stores it
+    offloaded: bool = False  # in host memory
 
     def layout(self, mesh: Mesh) -> Layout:
         return Layout.chunked(mesh, self.dims, self.shape)
@@ -91,7 +92,8 @@ class Program:
     Its first values are one tensor for each of `inputs`: this rank's shard of a parameter, and anything else
     as the caller has it. It changes none of them. The values `results` are one tensor for each of `outputs`:
     the shard of a gradient (only for parameters stored here), and full results and buffers. No output
-    overlaps an input or another output, though gradients may be parts of one buffer.
+    overlaps an input or another output, though gradients may be parts of one buffer. Offloaded
+    parameters and their gradients are in host memory.
 
     A block takes tensors, and then integers, whose placeholders have no type. It calls torch ops, plain
     Python functions of tensors and `operator.getitem`. Equal layers and equal microbatches share blocks.
@@ -136,6 +138,7 @@ class FusedKernel:
     consume: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
     results: tuple[TensorType, ...]
     ops: tuple[Any, ...]  # the targets of the calls that it replaces
+    flops: int = 0  # of those calls
     __name__ = "fused"
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:

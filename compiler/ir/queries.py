@@ -97,12 +97,16 @@ def only_renames(node: fx.Node) -> bool:
     return is_getitem(node) or effect_of(node.target) == "view" or node.target is bucket_ops.slot
 
 
-def memory_bases(graph: fx.Graph) -> dict[fx.Node, fx.Node]:
-    """For each node, the node that may have allocated its memory."""
+def memory_bases(graph: fx.Graph, through_writes: bool = False) -> dict[fx.Node, fx.Node]:
+    """For each node, the node that may have allocated its memory.
+
+    A bucket's slot and the result of a write count as memory of their own, unless `through_writes` is set.
+    """
     bases: dict[fx.Node, fx.Node] = {}
     for node in graph.nodes:
-        shard_sizes = node.op == "call_function" and is_view(node)
-        bases[node] = bases[node.all_input_nodes[0]] if shard_sizes else node
+        writes = through_writes and (node.target is bucket_ops.slot or effect_of(node.target) == "mutates")
+        shares = node.op == "call_function" and (writes or is_view(node))
+        bases[node] = bases[node.all_input_nodes[0]] if shares else node
     return bases
 
 

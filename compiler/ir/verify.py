@@ -14,9 +14,11 @@ from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.accumulators import final_total
+from shardfx.compiler.ir.code import offloaded_among
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import body, info, is_getitem, operands, outputs, phase, section
 from shardfx.compiler.ir.inplace import with_strides
+from shardfx.compiler.ir.program import Program, Start, Wait
 from shardfx.compiler.ir.queries import is_constraint, is_view, memory_bases
 
 aten = torch.ops.aten
@@ -64,6 +66,31 @@ def verify_graph(graph: fx.Graph, dialect: Dialect, when: str = "") -> None:
             raise InvalidGraph(
                 f"{node.name}{place} {problem} {when}".rstrip() + ". This is a bug in shardfx."
             )
+
+
+def verify_copies(program: Program) -> None:
+    """Check that only uploads read host memory, and that nothing can touch a value while it is downloaded."""
+    on_host: set[int | None] = set(offloaded_among(program, "param"))
+    in_flight: set[int | None] = set()
+
+    def require(holds: bool, problem: str) -> None:
+        if not holds:
+            raise InvalidGraph(f"The program of rank {program.rank} {problem}. This is a bug in shardfx.")
+
+    for it in program.code:
+        kind = it.exchange.collective.kind if isinstance(it, Start | Wait) else "compute"
+        if isinstance(it, Wait):
+            require(it.operands[0] in in_flight, f"waits for a {kind} that is not in flight")
+            in_flight.remove(it.operands[0])
+            on_host.update(it.results if kind == "download" else ())
+            continue
+        placed = all((number in on_host) == (kind == "upload") for number in it.operands)
+        require(placed, f"has an operand of {kind} in the wrong memory, in {it.action}")
+        require(kind != "download" or set(it.frees) == set(it.operands), "reads a value after downloading it")
+        in_flight.update(it.results if isinstance(it, Start) else ())
+    require(not in_flight, "does not wait for all that it starts")
+    gradients = set(offloaded_among(program, "grad"))
+    require(on_host.intersection(program.results) == gradients, "leaves an output in the wrong memory")
 
 
 def _order(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]]:

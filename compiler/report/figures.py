@@ -40,6 +40,7 @@ class RankFigures:
     compute_seconds: float
     exposed_seconds: float
     bubble: float
+    copied_bytes: int  # between host and device
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,10 @@ def fullest(ranks: Sequence[RankFigures]) -> RankFigures:
     return max(ranks, key=lambda rank: rank.memory.peak_bytes + rank.memory.adamw_bytes)
 
 
+def copied_bytes(program: Program) -> int:
+    return sum(it.exchange.copied_bytes for it in program.code if isinstance(it, Start))
+
+
 def communications(program: Program) -> list[Communication]:
     block_flops, done = op_cost.by_block(program, op_cost.flops), 0
     starts: dict[int | None, tuple[Start, int]] = {}
@@ -80,6 +85,8 @@ def communications(program: Program) -> list[Communication]:
     found = []
     for handle, (start, began) in starts.items():
         what, collective, overlap = start.exchange, start.exchange.collective, waited_at[handle] - began
+        if what.is_copy:
+            continue
         found.append(
             Communication(
                 collective.kind,

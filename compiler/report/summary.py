@@ -42,6 +42,8 @@ def as_json(figures: Figures) -> str:
             "stands_for": it.stands_for,
             **asdict(it.memory),
             "adamw_bytes": it.memory.adamw_bytes,
+            "host_bytes": it.memory.host_bytes,
+            "copied_bytes": it.copied_bytes,
             "flops": it.flops,
             "sent_bytes": _sent_bytes(it.collectives),
             "estimate": {
@@ -101,6 +103,8 @@ def _memory(figures: Figures) -> list[str]:
         it = rank.memory
         sizes = it.parameter_bytes, it.gradient_bytes, it.activation_bytes, it.peak_bytes, it.adamw_bytes
         rows.append([f"  {_who(rank)}", *map(bytes_text, (*sizes, it.peak_bytes + it.adamw_bytes))])
+        rows[-1] += [bytes_text(it.host_bytes)] * bool(figures.spec.offload)
+    rows[0] += ["on the host"] * bool(figures.spec.offload)
     most = figures.fullest.memory.peak_bytes + figures.fullest.memory.adamw_bytes
     limit = figures.hardware.usable_bytes
     if most <= limit:
@@ -129,6 +133,9 @@ def _time(figures: Figures) -> list[str]:
         "computing*": lambda rank: seconds_text(rank.compute_seconds),
         "awaiting collectives*": lambda rank: seconds_text(rank.exposed_seconds),
     }
+    if figures.spec.offload:
+        columns["awaiting transfers*"] = columns.pop("awaiting collectives*")
+        columns["copied"] = lambda rank: bytes_text(rank.copied_bytes)
     if figures.spec.pipeline:
         columns["pipeline bubble*"] = lambda rank: f"{rank.bubble:.1%}"
     rows = [[f"  {_who(rank)}", *(cell(rank) for cell in columns.values())] for rank in figures.ranks]

@@ -24,6 +24,7 @@ from shardfx.compiler.spec.values import (
     Annotation,
     Attention,
     Bucket,
+    Budget,
     Dtype,
     ExpertMethod,
     Experts,
@@ -33,6 +34,8 @@ from shardfx.compiler.spec.values import (
     Method,
     Microbatches,
     Moment,
+    Offload,
+    Offloaded,
     Pad,
     Pipeline,
     Precision,
@@ -46,7 +49,7 @@ from shardfx.compiler.spec.values import (
 
 MAX_AXES = 16
 MAX_COUNT = 4096  # of microbatches, chunks and prefetched buckets
-MAX_BUCKET_BYTES = 2**40
+MAX_SIZE_BYTES = 2**40
 MAX_DIMS = 64
 MAX_MULTIPLE = 2**20
 MAX_ERRORS = 10
@@ -117,6 +120,8 @@ def _spec(source: Source, statements: list[Tree]) -> Spec:
         pads=tuple(_pad(read, statement) for statement in each("pad")),
         attention=one("attention", _attention),
         experts=one("experts", _experts),
+        offload=tuple(_offload(read, statement) for statement in each("offload")),
+        memory=one("memory", _memory),
     )
 
 
@@ -211,16 +216,25 @@ def _fsdp(read: Reader, statement: Tree) -> Fsdp:
 
 
 def _bucket(read: Reader, statement: Tree) -> Bucket:
-    _, size, *unit = tokens(statement)
-    hint = "Write a size such as 25MiB or 512KB, or off."
-    if size.lower() == "off":
+    if tokens(statement)[1].lower() == "off":
         return Bucket(None, span=read.span(statement))
+    hint = "Write a size such as 25MiB or 512KB, or off."
+    return Bucket(_size(read, statement, "a bucket's size", hint), span=read.span(statement))
+
+
+def _memory(read: Reader, statement: Tree) -> Budget:
+    hint = "Write a size such as 72GiB or 22.5GB."
+    return Budget(_size(read, statement, "the memory's size", hint), span=read.span(statement))
+
+
+def _size(read: Reader, statement: Tree, what: str, hint: str) -> int:
+    _, size, *unit = tokens(statement)
     if not unit:
-        raise read.span(size).error("a bucket's size needs a number and a unit", hint)
+        raise read.span(size).error(f"{what} needs a number and a unit", hint)
     scale = UNIT_BYTES[read.choice(unit[0], UNIT_BYTES, "unit")]
-    if not 1 / Decimal(scale) <= Decimal(size) <= MAX_BUCKET_BYTES / Decimal(scale):
-        raise read.span(size).error("a bucket's size must be from 1B to 1024GiB", hint)
-    return Bucket(round(Decimal(size) * scale), span=read.span(statement))
+    if not 1 / Decimal(scale) <= Decimal(size) <= MAX_SIZE_BYTES / Decimal(scale):
+        raise read.span(size).error(f"{what} must be from 1B to 1024GiB", hint)
+    return round(Decimal(size) * scale)
 
 
 def _prefetch(read: Reader, statement: Tree) -> Prefetch:
@@ -262,6 +276,12 @@ def _recompute(read: Reader, statement: Tree) -> Recompute:
     options = read.options(statement, "keep")
     keeps = bool(options and read.choice(options["keep"][0], ("matmuls",), "value"))
     return Recompute(read.pattern(tokens(statement)[1]), keeps, span=read.span(statement))
+
+
+def _offload(read: Reader, statement: Tree) -> Offload:
+    _, word, pattern = tokens(statement)
+    what: Offloaded = read.choice(word, get_args(Offloaded), "value")
+    return Offload(what, read.pattern(pattern), span=read.span(statement))
 
 
 def _tensor(read: Reader, statement: Tree) -> Tensor:

@@ -1,9 +1,10 @@
-"""Patterns over dotted names: `*` within a segment, `**` for any number of segments, and `{a,b}`."""
+"""Patterns over dotted names: `*` within a segment, `**` for any segments, `{a,b}` and `{0..15}`."""
 
 from __future__ import annotations
 
 import difflib
 import operator
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -12,6 +13,7 @@ from shardfx.compiler.spec.source import Span
 
 MAX_PATTERN_CHARACTERS = 1000
 MAX_ALTERNATIVES = 1024
+_RANGE = re.compile(r"(?<=[{,])([0-9]+)(?:\.\.\.?|\N{HORIZONTAL ELLIPSIS})([0-9]+)(?=[,}])")
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class Pattern:
         # For each open brace: the texts before it, and the choices that it has closed so far.
         stack: list[tuple[list[str], list[str]]] = []
         current = [""]
-        for char in self.text:
+        for char in _RANGE.sub(self._numbers, self.text):
             if char == "{":
                 stack.append((current, []))
                 current = [""]
@@ -92,10 +94,7 @@ class Pattern:
                 before, choices = stack[-1]
                 choices += current
                 if len(before) * len(choices) > MAX_ALTERNATIVES:
-                    raise self.span.error(
-                        f"these braces expand to more than the limit of {MAX_ALTERNATIVES} patterns",
-                        "Use * in place of some of them.",
-                    )
+                    raise self._too_many()
                 current = [""]
                 if char == "}":
                     stack.pop()
@@ -103,6 +102,22 @@ class Pattern:
             else:
                 current = [head + char for head in current]
         return tuple(current)
+
+    def _numbers(self, match: re.Match[str]) -> str:
+        """Return a range as choices. As in a shell, both ends count, and `00..15` keeps its width."""
+        first, last = map(int, match.groups())
+        if first > last:
+            raise self.span.error(f"the range {match[0]} is empty", f"Write {last}..{first}.")
+        if last - first >= MAX_ALTERNATIVES:
+            raise self._too_many()
+        width = len(match[1]) if match[1].startswith("0") else 1
+        return ",".join(f"{number:0{width}}" for number in range(first, last + 1))
+
+    def _too_many(self) -> SpecError:
+        return self.span.error(
+            f"these braces expand to more than the limit of {MAX_ALTERNATIVES} patterns",
+            "Use * in place of some of them.",
+        )
 
     def __str__(self) -> str:
         return self.text

@@ -108,7 +108,7 @@ class Reader:
         return tuple(sorted(axes, key=self.mesh_axes.index))
 
     def pattern(self, word: Token) -> Pattern:
-        pieces = [piece.strip() for piece in re.split("([{,}])", word)]
+        pieces = [piece.strip() for piece in re.split(r"([{,}]|\.\.)", word)]
         if any(" " in piece for piece in pieces):
             raise self.span(word).error("a name in these braces has a space", "Put commas between choices.")
         pattern = Pattern("".join(pieces), self.span(word))

@@ -26,6 +26,8 @@ _FORMS = {
     "microbatches": "microbatches N [exact=false]",
     "pipeline": "pipeline AXIS [schedule=NAME] [split=MODULE,...] [chunks=N]",
     "recompute": "recompute PATTERN [keep=matmuls], as in recompute layers.*",
+    "offload": "offload params|activations PATTERN, as in offload params layers.{0..15}",
+    "memory": "memory SIZE, as in memory 72GiB",
     "tensor": "tensor AXIS, as in tensor tp",
     "precision": "precision compute=bf16 [reduce=fp32] [params=bf16]",
     "attention": "attention method=gather|ring|all_to_all",

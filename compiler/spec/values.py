@@ -21,6 +21,7 @@ USUAL_CHUNKS = {"interleaved": 2, "zbv": 2}
 Dtype = Literal["bf16", "fp16", "fp32"]
 Method = Literal["gather", "ring", "all_to_all"]
 ExpertMethod = Literal["gather", "all_to_all"]
+Offloaded = Literal["params", "activations"]
 Moment = Literal["pre", "post"]
 Side = Literal["right", "left"]
 
@@ -106,10 +107,7 @@ class Bucket(_Written):
     limit_bytes: int | None  # None for `off`
 
     def __str__(self) -> str:
-        if self.limit_bytes is None:
-            return "bucket off"
-        unit = [unit for unit, size in UNIT_BYTES.items() if self.limit_bytes % size == 0][-1]
-        return f"bucket {self.limit_bytes // UNIT_BYTES[unit]}{unit}"
+        return f"bucket {'off' if self.limit_bytes is None else _size_text(self.limit_bytes)}"
 
 
 @dataclass(frozen=True)
@@ -152,6 +150,23 @@ class Recompute(_Written):
 
     def __str__(self) -> str:
         return f"recompute {self.pattern}" + " keep=matmuls" * self.keeps_matmuls
+
+
+@dataclass(frozen=True)
+class Offload(_Written):
+    what: Offloaded
+    pattern: Pattern
+
+    def __str__(self) -> str:
+        return f"offload {self.what} {self.pattern}"
+
+
+@dataclass(frozen=True)
+class Budget(_Written):
+    nbytes: int
+
+    def __str__(self) -> str:
+        return f"memory {_size_text(self.nbytes)}"
 
 
 @dataclass(frozen=True)
@@ -208,6 +223,16 @@ class Spec:
     attention: Attention | None = None
     experts: Experts | None = None
     tensor: Tensor | None = None
+    offload: tuple[Offload, ...] = ()
+    memory: Budget | None = None
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether no statement leaves a choice to the compiler, which would need an example to make it."""
+        return not (self.mesh.auto or self.tensor or self.memory)
+
+    def offloaded(self, what: Offloaded) -> list[Pattern]:
+        return [statement.pattern for statement in self.offload if statement.what == what]
 
     @property
     def named_axes(self) -> set[str]:
@@ -279,11 +304,18 @@ class Spec:
             else None,
             self.pipeline,
             *self.recompute,
+            *self.offload,
+            self.memory,
             self.precision,
             self.attention,
             self.experts,
         ]
         return "".join(f"{statement}\n" for statement in statements if statement is not None)
+
+
+def _size_text(nbytes: int) -> str:
+    unit = [unit for unit, size in UNIT_BYTES.items() if nbytes % size == 0][-1]
+    return f"{nbytes // UNIT_BYTES[unit]}{unit}"
 
 
 def _axes_text(axes: Axes) -> str:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 
 from torch import fx
@@ -68,7 +68,7 @@ def plan_layer_buckets(
     return [[index for at in bucket for index in parts[at]] for bucket in merged]
 
 
-def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool) -> None:
+def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool, offloaded: Collection[str] = ()) -> None:
     """On a GPU a layer is one bucket by default, because each launch's latency grows with the ranks."""
     stored_bytes = sum(_bytes(node) for node in placeholders(graph) if parameter_behind(node))
     role = defaultdict(list)
@@ -86,7 +86,9 @@ def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool) -> None:
         for members in buckets(level):
             _wait_at_first_use(_merge(members, at_first=True))
     for level in _levels(role["gradient"], upward=False):
-        _place_gradient_waits(graph, [_merge(members, at_first=False) for members in buckets(level)])
+        _place_gradient_waits(
+            graph, [_merge(members, at_first=False) for members in buckets(level)], offloaded
+        )
 
 
 def channel(node: fx.Node, any_dtype: bool = False) -> Hashable:
@@ -240,7 +242,7 @@ def _end_of_task(node: fx.Node) -> fx.Node:
     return node
 
 
-def _place_gradient_waits(graph: fx.Graph, waits: list[fx.Node]) -> None:
+def _place_gradient_waits(graph: fx.Graph, waits: list[fx.Node], offloaded: Collection[str]) -> None:
     """Wait just before the next bucket starts if that frees memory or feeds more work, else at the end."""
     end = outputs(graph)[0]
     following: dict[Hashable, fx.Node] = {}
@@ -249,6 +251,7 @@ def _place_gradient_waits(graph: fx.Graph, waits: list[fx.Node]) -> None:
         urgent = collective_of(wait).kind == "reduce_scatter" or any(
             user.target is not markers.emit for user in _users(wait)
         )
+        urgent |= any(name in offloaded for name in collective_of(wait).params)
         anchor = following.get(channel(start), end) if urgent else end
         if _may_go_before(wait, anchor):
             sink([wait], anchor)

@@ -25,6 +25,7 @@ class Linked(NamedTuple):
     code: tuple[Instruction, ...]
     results: tuple[int, ...]
     value_count: int
+    values: dict[fx.Node, range]  # the numbers of each node that leaves its block, by microbatch
 
 
 def link(graph: fx.Graph, order: Order) -> Linked:
@@ -66,7 +67,8 @@ def link(graph: fx.Graph, order: Order) -> Linked:
         else:
             code.append(Start(action, operands, kept, frees, template.exchange, template.phase))
     assert max(needed, default=-1) < len(placeholders(graph)), "a value is read before it is made"
-    return Linked(tuple(cutter.blocks), tuple(reversed(code)), results, count)
+    values = {node: range(base + first, base + last + 1) for node, (base, first, last) in numbers.items()}
+    return Linked(tuple(cutter.blocks), tuple(reversed(code)), results, count, values)
 
 
 def _instances(templates: Sequence[Template], order: Order) -> list[_Instance]:

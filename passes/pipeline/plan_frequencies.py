@@ -99,9 +99,10 @@ def _fetches_weight(node: fx.Node, regathered: set[fx.Node]) -> bool:
     collective = info(node).collective
     if collective:
         return collective.role == "weight"
-    if is_cast(node) and parameter_behind(node):
-        return True
-    return (is_view(node) or is_cast(node) or node.target is markers.shard) and node.args[0] in regathered
+    if not (is_view(node) or is_cast(node) or node.target is markers.shard):
+        return False
+    source = node.all_input_nodes[0]
+    return source in regathered or (source.op == "placeholder" and bool(parameter_behind(source)))
 
 
 def _mixes_samples(collect: fx.Node, only_in_backward: bool) -> CompileError:

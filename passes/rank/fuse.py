@@ -18,6 +18,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.capture.symbolic import Symbols
+from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.accumulators import final_total
@@ -74,7 +75,8 @@ class _Fuser:
             port = info(node).port
             device = _HOST if port == HOST_KEY or (port and port.kind == "given") else self._device
             self._fakes[node] = self._empty(replace(tensor_type(node), stride=None), device)
-            if not (port and port.kind == "result_grad"):  # which comes contiguous, and only after forward
+            # These come contiguous, and reach the device only later.
+            if not (info(node).offloaded or (port and port.kind == "result_grad")):
                 self._pin_strides(node)
         for place, nodes in itertools.groupby(body(graph), _fusible_place):
             if place is None:
@@ -150,7 +152,7 @@ class _Fuser:
         kernel = self._kernels[key]
         origins = tuple(info(node).origin for node in region.nodes)
         node_info = info(region.nodes[0]).but(
-            type=kernel.results, overwrites=None, origin=replace(origins[0], fused=origins)
+            type=kernel.results, overwrites=None, offloaded="", origin=replace(origins[0], fused=origins)
         )
         fused = call(self._graph, kernel, [*(self._made[node] for node in region.inputs), *sizes], node_info)
         for index, (node, kind) in enumerate(zip(region.outputs, kernel.results, strict=True)):
@@ -182,7 +184,10 @@ class _Fuser:
                 'It needs a C++ compiler for the CPU, and Triton for a GPU. backend="eager" needs neither.'
             ) from error
         return FusedKernel(
-            consume, tuple(map(self._type, results)), tuple(node.target for node in region.nodes)
+            consume,
+            tuple(map(self._type, results)),
+            tuple(node.target for node in region.nodes),
+            sum(map(flops, region.nodes)),
         )
 
     def _fake(self, node: fx.Node) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 
 from shardfx.compiler.ir.graph import TensorType
@@ -18,15 +20,29 @@ def plan_storage(
     shapes = {name: kind.shape for name, kind in types.items()}
     annotated = match_layouts(spec.params, shapes, "parameter", aliases=aliases)
     fsdp_axes = mesh.ordered(spec.fsdp.axes) if spec.fsdp else ()
-    storage = {}
+    storage, offloaded = {}, _offloaded(spec, aliases)
     for name, kind in types.items():
         dims = list(annotated.get(name, ((),) * len(kind.shape)))
         spare = tuple(axis for axis in fsdp_axes if not any(axis in axes for axes in dims))
         dim = fsdp_dim(kind.shape, dims, mesh.size(*spare)) if spare else None
         if dim is not None:
             dims[dim] = spare
-        storage[name] = Storage(kind.shape, kind.dtype, tuple(dims), spare if dim is not None else ())
+        spare = spare if dim is not None else ()
+        storage[name] = Storage(kind.shape, kind.dtype, tuple(dims), spare, offloaded=name in offloaded)
     return storage
+
+
+def _offloaded(spec: Spec, aliases: Mapping[str, tuple[str, ...]]) -> set[str]:
+    """Return the parameters that `offload params` names, by themselves or by a module that holds them."""
+    held = defaultdict(list)
+    for first, names in aliases.items() if spec.offload else ():
+        for name in names:
+            for prefix in itertools.accumulate(name.split("."), "{}.{}".format):
+                held[prefix].append(first)
+    patterns = spec.offloaded("params")
+    return {
+        first for it in patterns for name in it.select(held, "parameter or module") for first in held[name]
+    }
 
 
 def fsdp_dim(shape: Shape, dims: list[Axes], count: int) -> int | None:

@@ -19,6 +19,7 @@ from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.cluster.connections import Connections, Partition
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
 from shardfx.runtime.cluster.devices import Requested, claim_gpu, parse_device
+from shardfx.runtime.cluster.host_link import HostLink
 from shardfx.runtime.cluster.lone_reads import Read
 from shardfx.runtime.transport.failures import SAME_CALLS
 from shardfx.runtime.transport.pending import Group, PendingOps
@@ -71,6 +72,7 @@ class World:
         self.number = connections.models = connections.models + 1
         self.native = self.on_nccl or transport == "native"
         self.wire_device = self.device if self.on_nccl else torch.device("cpu")
+        self.host_link = HostLink(self.device)
 
     @contextlib.contextmanager
     def consistency_check(self, call: str, read: Read | None = None) -> Iterator[ConsistencyCheck]:

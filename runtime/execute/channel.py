@@ -7,6 +7,7 @@ import torch
 from shardfx.compiler.ir.collectives import Exchange, Kind, TensorSpec
 from shardfx.compiler.ir.ragged import with_real_rows
 from shardfx.compiler.torch_private import foreach_mul_
+from shardfx.runtime.cluster.host_link import InFlight
 from shardfx.runtime.cluster.world import Sent, World
 from shardfx.runtime.transport import native, pairwise
 from shardfx.runtime.transport.base import Finish, Transport
@@ -65,6 +66,17 @@ class Channel:
         return [result.to(self._world.device) for result in results] if self._through_host else results
 
 
+class CopyChannel:
+    """The same for a copy between host and device."""
+
+    def __init__(self, world: World, exchange: Exchange) -> None:
+        self._link, self.wait = world.host_link, world.host_link.wait
+        self.exchange, self.activity = exchange, describe(exchange)
+
+    def start(self, *operands: torch.Tensor) -> InFlight:
+        return self._link.start(self.exchange.collective.kind, operands)
+
+
 def _zeros_for(operand: torch.Tensor, tensor_spec: TensorSpec) -> torch.Tensor:
     """A sum of one rank's values and zeros is a broadcast that can share buckets and buffers with any sum."""
     return (
@@ -77,7 +89,7 @@ def _zeros_for(operand: torch.Tensor, tensor_spec: TensorSpec) -> torch.Tensor:
 def describe(exchange: Exchange) -> str:
     """Like `all_gather over dp of layers.0.weight and 2 more, for mm in layers.0 (model.py:12)`."""
     collective = exchange.collective
-    text = f"{collective.kind} over {', '.join(collective.axes)}"
+    text = collective.kind if exchange.is_copy else f"{collective.kind} over {', '.join(collective.axes)}"
     if collective.params:
         more = len(collective.params) - 1
         text += f" of {'the gradient of ' if collective.role == 'gradient' else ''}{collective.params[0]}"

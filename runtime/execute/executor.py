@@ -19,7 +19,7 @@ from shardfx.compiler.ir.schedule import SCHEDULED, Action
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, bound, varies
 from shardfx.compiler.torch_private import below_autograd, profiling
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.execute.channel import Channel, describe
+from shardfx.runtime.execute.channel import Channel, CopyChannel, describe
 from shardfx.runtime.execute.codegen import BlockFunction
 from shardfx.runtime.execute.recorder import Recorder
 
@@ -136,7 +136,9 @@ def _channel_maker(
 ) -> Callable[[Bindings], Mapping[int, Channel]]:
     """A function that gives each exchange's channel for a call's sizes, and keeps those of the last few."""
 
-    def channel(exchange: Exchange) -> Channel:
+    def channel(exchange: Exchange) -> Any:
+        if exchange.is_copy:
+            return CopyChannel(world, exchange)
         return Channel(world, exchange, world.group_for(program.mesh, exchange))
 
     fixed = {key: channel(it) for key, it in exchanges.items() if not varies(it.tensor_specs)}

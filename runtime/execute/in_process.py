@@ -22,6 +22,7 @@ from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.program import CallBlock, Program, Start, Wait
 from shardfx.compiler.ir.ragged import with_real_rows
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, bound
+from shardfx.runtime.cluster.host_link import HostLink
 
 _COMBINE: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
@@ -68,7 +69,7 @@ def _run(
     """Run one rank, yielding a `Wait` for as long as it has to wait there."""
     inputs = {**inputs, **{Port("constant", name): value for name, value in program.constants.items()}}
     values = program.values([inputs[port] for port in program.inputs])
-    turns: Counter[Hashable] = Counter()
+    turns, host_link = Counter[Hashable](), HostLink(torch.device("cpu"))
     for it in program.code:
         operands = [values[number] for number in it.operands]
         assert not any(operand is None for operand in operands), f"{it} reads a value that is not there"
@@ -79,6 +80,10 @@ def _run(
             made = _call(
                 program.blocks[it.block], [*operands, *(n.value(bindings) for n in it.integers)], it, sizes
             )
+        elif isinstance(it, Start) and it.exchange.is_copy:
+            made = [host_link.start(it.exchange.collective.kind, operands)]
+        elif isinstance(it, Wait) and it.exchange.is_copy:
+            made = host_link.wait(operands[0])
         elif isinstance(it, Start):
             made = [_start(bound(it.exchange, sizes), operands, meetings, turns)]
         else:

@@ -166,6 +166,8 @@ def _mixed_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 def _foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """In one call if the tensors at each place of the lists are alike, and else place by place."""
     leads = next(it for it in args if isinstance(it, list))
+    if kwargs.get("found_inf") is not None:
+        full_tensor_ops.await_scaler(leads[0])
     shardings = [it.sharding if type(it) is ShardedTensor else None for it in leads]
     local = [_shards(it, shardings) if isinstance(it, list) else _setting(it) for it in args]
     settings = {key: _setting(value) for key, value in kwargs.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -95,6 +96,10 @@ def on_full_tensors(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     draws = torch.Tag.nondeterministic_seeded in op.tags and bool(targets or not gives_plain)
     full_tensors = FullTensors(op, operands, written, draws)
     given = {id(it): full_tensors(it) for it in operands}
+    if gpu := next((it.device for it in written or operands if it.is_cuda), None):
+        # Eager code computes with an offloaded weight where its other operands are.
+        offloaded = (it for it in operands if isinstance(it, ShardedTensor) and it.is_cpu and it.dim())
+        given |= {id(it): given[id(it)].to(gpu) for it in offloaded if not any(it is own for own in written)}
     originals = {id(given[id(it)]): it for it in written}
     new_args, new_kwargs = map_tensors((args, kwargs), lambda it: given[id(it)])
     results = op(*new_args, **new_kwargs)
@@ -158,6 +163,7 @@ def unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
     if any(isinstance(it, ShardedView) for it in gradients):
         on_full_tensors(op, args, kwargs)
         return
+    await_scaler(gradients[0])
     op([local_shard(it) if isinstance(it, DTensor) else it for it in gradients], found_inf, inverse_scale)
     ours = [it for it in gradients if isinstance(it, ShardedTensor)]
     found_inf.copy_(_of_all_ranks(op, ours, found_inf, None).max())
@@ -217,18 +223,41 @@ def _norms(
     counted = [shard if it.sharding.counted else zero for it, shard in zip(tensors, shards, strict=True)]
     # Clipping takes all norms at once, at every step, so the host must not wait for other hosts there.
     read = None if op is aten._foreach_norm.Scalar else TensorRead(tensors)
-    parts = _of_all_ranks(op, tensors, shard_norms(counted, order, wide), read)
+    parts = _of_all_ranks(op, tensors, shard_norms(counted, order, wide, zero.device), read)
     if read is not None and read.is_alone:
-        parts = shard_norms([read.full(tensor) for tensor in tensors], order, wide)[None]
+        parts = shard_norms([read.full(tensor) for tensor in tensors], order, wide, zero.device)[None]
     totals = torch.linalg.vector_norm(parts, order, dim=0)
     grid = tensors[0].sharding.grid
     return [replicated(grid, total.to(kind)) for total, kind in zip(totals, dtypes, strict=True)]
 
 
-def shard_norms(shards: Sequence[Tensor], order: float, dtype: torch.dtype) -> Tensor:
-    return torch.stack(
-        foreach_norm([it.abs() if it.is_complex() else it for it in shards], order, dtype=dtype)
-    )
+def shard_norms(shards: Sequence[Tensor], order: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return the shards' norms on `device`. Offloaded shards may lie among the others."""
+    places = defaultdict(list)
+    for place, shard in enumerate(shards):
+        places[shard.device].append(place)
+    real = [it.abs() if it.is_complex() else it for it in shards]
+    parts = [
+        torch.stack(foreach_norm([real[at] for at in own], order, dtype=dtype)) for own in places.values()
+    ]
+    if len(parts) == 1:
+        return parts[0].to(device, non_blocking=device.type == "cuda")
+    norms = {
+        place: norm
+        for own, part in zip(places.values(), parts, strict=True)
+        for place, norm in zip(own, part.to(device, non_blocking=device.type == "cuda"), strict=True)
+    }
+    return torch.stack([norms[place] for place in range(len(shards))])
+
+
+def await_scaler(tensor: Tensor) -> None:
+    """`GradScaler` copies its scale to the device of an offloaded tensor, and does not wait for that copy."""
+    if (
+        isinstance(tensor, ShardedTensor)
+        and tensor.is_cpu
+        and tensor.sharding.grid.world.device.type == "cuda"
+    ):
+        torch.cuda.current_stream(tensor.sharding.grid.world.device).synchronize()
 
 
 def _of_all_ranks(

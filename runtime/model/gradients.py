@@ -89,7 +89,9 @@ def clip(shards: Shards, max_norm: float, norm_type: float) -> torch.Tensor:
     counted = [shard for name, shard in gradients.items() if shards.parameters[name].sharding.counted]
     is_wide = any(storage.dtype.to_real() == torch.float64 for storage in shards.storage.values())
     zero = torch.zeros(1, dtype=torch.float64 if is_wide else torch.float32, device=shards.world.device)
-    own = torch.linalg.vector_norm(shard_norms(counted or [zero], norm_type, zero.dtype), norm_type)
+    own = torch.linalg.vector_norm(
+        shard_norms(counted or [zero], norm_type, zero.dtype, zero.device), norm_type
+    )
 
     def compare(check: ConsistencyCheck) -> None:
         settings = {"max_norm": repr(max_norm), "norm_type": repr(norm_type)}
@@ -105,5 +107,7 @@ def clip(shards: Shards, max_norm: float, norm_type: float) -> torch.Tensor:
         shards.grid.of_all_ranks("clip_grad_norm_", own, compare, waits=False), norm_type
     )
     if gradients and not math.isinf(max_norm):
-        foreach_mul_(list(gradients.values()), (max_norm / (total + 1e-6)).clamp(max=1.0))
+        factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
+        for device in {shard.device for shard in gradients.values()}:
+            foreach_mul_([shard for shard in gradients.values() if shard.device == device], factor.to(device))
     return total

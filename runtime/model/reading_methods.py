@@ -47,8 +47,10 @@ class ForwardRead(TensorRead):
     def run_alone(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the model eagerly. Weights that do not fit at once are fetched at each use."""
         cache, parameters = self._world.reads.cache, self._parameters.values()
-        if self.tensors or not sharded_among(parameters):
-            cache[self._key()] = {id(parameter): self.full(parameter) for parameter in parameters}
+        if self.tensors or (
+            not sharded_among(parameters) and self._key() not in cache and _fit(list(parameters))
+        ):
+            cache[self._key()] = {id(it): self.full(it).to(self._world.device) for it in parameters}
         args, kwargs = (
             list(map(self._upload, args)),
             {key: self._upload(value) for key, value in kwargs.items()},
@@ -104,7 +106,9 @@ def _generate(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: d
     tensors: list[Tensor] = list(model.parameters())
     parameters = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
     can_gather = not torch.compiler.is_compiling() and _fit(parameters)
-    with _with_full_weights(model, gather_all("generate", parameters) if can_gather else {}, "generate"):
+    wholes = gather_all("generate", parameters) if can_gather else {}
+    wholes = {key: whole.to(parameters[0].sharding.grid.world.device) for key, whole in wholes.items()}
+    with _with_full_weights(model, wholes, "generate"):
         return method(*args, **kwargs)
 
 
@@ -122,9 +126,11 @@ _WRAPPERS = {"state_dict": _state_dict, "generate": _generate, "save_pretrained"
 
 
 def _fit(parameters: Sequence[ShardedTensor]) -> bool:
-    if not (sharded := sharded_among(parameters)):
+    """Return whether the device has room for those full weights that it lacks."""
+    device = parameters[0].sharding.grid.world.device if parameters else torch.device("cpu")
+    if not (sharded := [it for it in parameters if it.device != device or not it.sharding.replicated]):
         return True
-    if (device := sharded[0].device).type == "cuda":
+    if device.type == "cuda":
         cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         room_bytes = _GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + cached_bytes)
     else:
@@ -160,4 +166,6 @@ def _with_full_weights(model: nn.Module, wholes: Mapping[int, Tensor], call: str
 
 
 def _pass_gradient_on(parameter: ShardedTensor, gradient: Tensor) -> None:
-    torch.autograd.backward(parameter, averaged_gradient(parameter.sharding, parameter.stride(), gradient))
+    torch.autograd.backward(
+        parameter, averaged_gradient(parameter.sharding, parameter.stride(), gradient.to(parameter.device))
+    )

@@ -35,8 +35,8 @@ class TensorRead(Read):
         return hash(tuple([tensor.lineage.digest for tensor in self.tensors]))
 
     def wanted(self) -> list[Wanted]:
-        if self.needs_values and self.tensors and self.tensors[0].is_cuda:
-            torch.cuda.current_stream(self.tensors[0].device).synchronize()  # the other ranks rely on it
+        if self.needs_values and (gpu := next((it.device for it in self.tensors if it.is_cuda), None)):
+            torch.cuda.current_stream(gpu).synchronize()  # the other ranks rely on it
         self._missing = []
         for tensor in self.tensors:
             if (whole := kept_values(tensor.lineage.root)) is None:

@@ -124,7 +124,7 @@ class Sharding:
     def __init__(self, grid: Grid, name: str, storage: Storage) -> None:
         mesh, owner = grid.mesh, storage.owner
         self.grid, self.name, self._storage = grid, name, storage
-        self.shape = torch.Size(storage.shape)
+        self.shape, self.offloaded = torch.Size(storage.shape), storage.offloaded
         self.key = (mesh, storage.shape, storage.dims, owner)
         self.region = storage.region(mesh, grid.world.rank)  # None on another stage
         self.local_shape = (0,) if self.region is None else _lengths(self.region)

@@ -88,6 +88,10 @@ class Shards:
     def local(self, name: str) -> torch.Tensor:
         return local_shard(self.parameters[name])
 
+    def device_of(self, name: str) -> torch.device:
+        """Return where a parameter is stored."""
+        return torch.device("cpu") if self.storage[name].offloaded else self.world.device
+
     def cut_state(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """A state dict with this rank's shards in place of the parameters' full tensors."""
         state = OrderedDict(state_dict)
@@ -197,7 +201,7 @@ class Shards:
                 if table.get(key) is not parameter:
                     raise RunError(_REPLACED.format(name=name))
             shard = local_shard(parameter)
-            if shard.dtype != self.storage[name].dtype or shard.device != self.world.device:
+            if shard.dtype != self.storage[name].dtype or shard.device != self.device_of(name):
                 raise RunError(
                     f"{name} has become {shard.dtype} on {shard.device}. Convert the model before "
                     "shardfx.compile, and choose the device with its `device` argument."
@@ -238,7 +242,12 @@ class Shards:
     def _parameter(self, name: str, original: torch.Tensor, full: torch.Tensor | None) -> ShardedTensor:
         sharding = Sharding(self.grid, name, self.storage[name])
         stride = torch.empty_like(original, device="meta").stride()
-        shard = sharding.empty(stride, original.dtype, self.world.device)
+        if self.storage[name].offloaded:
+            shard = self.world.host_link.empty_like(
+                sharding.empty(stride, original.dtype, torch.device("meta"))
+            )
+        else:
+            shard = sharding.empty(stride, original.dtype, self.world.device)
         _filled(shard, None if full is None else sharding.cut(full))
         parameter: ShardedTensor = as_parameter(wrap(sharding, shard, stride), original)
         share_hooks(original, parameter)

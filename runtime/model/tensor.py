@@ -299,7 +299,12 @@ def averaged_gradient(
     with world.consistency_check(call):
         pass
     with world.abort_on_error(call):
-        return sharded(sharding, sharding.grid.mean(call, full), stride, full.device)
+        return sharded(
+            sharding,
+            sharding.grid.mean(call, full),
+            stride,
+            torch.device("cpu") if sharding.offloaded else full.device,
+        )
 
 
 def is_local(tensor: torch.Tensor) -> bool:

@@ -25,7 +25,7 @@ def data_shards(spec: Spec, world_size: int) -> list[int]:
 
 def needs_example(spec: Spec) -> bool:
     """Whether the graph decides where parameters are stored."""
-    return bool(spec.pipeline or spec.tensor)
+    return bool(spec.pipeline or spec.tensor or spec.memory)
 
 
 class _Called(BaseException):

@@ -323,7 +323,9 @@ class DataShards:
         """Move what `no_sync` has left in `.grad` into the all-reduce that is about to start."""
         if earlier := self._unsynced_gradients(item.params):
             pieces = dict(zip(item.params, self._exchanges.pieces(item, operands), strict=True))
-            foreach_add_([pieces[name] for name in earlier], list(earlier.values()))
+            foreach_add_(
+                [pieces[name] for name in earlier], [it.to(self._world.device) for it in earlier.values()]
+            )
             for gradient in earlier.values():
                 gradient.zero_()
 

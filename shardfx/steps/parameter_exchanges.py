@@ -60,9 +60,11 @@ class ParameterExchanges:
 
     def gather(self, item: AgendaItem, shards: Sequence[Tensor]) -> None:
         """Send this rank's shards to the ranks that need the weights."""
-        channel = self._channel(item)
+        channel, device = self._channel(item), self._shards.world.device
         channel.wait(
-            channel.start(*(shard.to(dtype) for shard, dtype in zip(shards, _dtypes(item), strict=True)))
+            channel.start(
+                *(shard.to(device).to(dtype) for shard, dtype in zip(shards, _dtypes(item), strict=True))
+            )
         )
 
     def reduce(self, item: AgendaItem, terms: Sequence[Tensor | None]) -> list[Tensor]:

@@ -141,7 +141,7 @@ class Run:
         program = executable.program
         if (recorder := self.shards.world.recorder) is not None:
             recorder.executables[executable.executor] = executable
-        with self.step.shape_guards.guards.sealed():
+        with self.step.shape_guards.guards.sealed(), self.shards.world.host_link.call():
             if recorder is not None or not executable.request.replayed:
                 return self.data_shards.run(executable.executor, half, values, self.sizes, agreement)
             results = executable.cuda_graph(values[: len(program.inputs)], self.addresses, self.sizes)
@@ -160,7 +160,8 @@ class Run:
         for name in agreement.gradients:
             value = own.get(port := Port("grad", name))
             if name in served:
-                value = served[name] if value is None else value.add_(served[name])
+                term = served[name].to(self.shards.device_of(name))
+                value = term if value is None else value.add_(term)
             if value is None and self.shards.regions[name] is not None:
                 value = torch.zeros_like(self.shards.local(name))
             gradients[port] = value
@@ -176,7 +177,8 @@ class Run:
     def _input(self, port: Port, program: Program, half: Half) -> Tensor:
         """Return this rank's tensor for one program input."""
         if port.kind == "param":
-            return self.shards.local(port.name) if self.parameters is None else self.parameters[port.name]
+            shard = self.shards.local(port.name) if self.parameters is None else self.parameters[port.name]
+            return shard.contiguous() if self.shards.storage[port.name].offloaded else shard
         if port.kind == "constant" and port.name in program.constants:
             return program.constants[port.name]
         if port.kind == "input":

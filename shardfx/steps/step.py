@@ -64,7 +64,8 @@ class Executable:
     @functools.cached_property
     def first_communication(self) -> str:
         """For the error of a rank whose peers do not come."""
-        return next((describe(it.exchange) for it in self.program.code if isinstance(it, Start)), "")
+        exchanges = (it.exchange for it in self.program.code if isinstance(it, Start))
+        return next((describe(it) for it in exchanges if not it.is_copy), "")
 
     @functools.cached_property
     def cuda_graph(self) -> CudaGraphRunner:

@@ -14,7 +14,7 @@ class Call(NamedTuple):
     |--------------|----------------------------------------------------------|-------------------------|
     | kernel       | its C++ or Triton name, "cublas gemm", "cudnn graph"     |                         |
     | copy         | from where to where: device, pinned or pageable          |                         |
-    | sync         | what the host waits for: device, stream, event, free     | the event               |
+    | sync         | what the host waits for: device, stream, event, free, pin| the event               |
     | event        | record, wait                                             | the event               |
     | nccl         | all_gather, all_reduce, reduce_scatter, send, recv, ...  | the communicator's link |
     | nccl launch  | none; it follows the calls that were grouped             | the communicator        |

@@ -134,6 +134,7 @@ CASES = {
     ),
     "group": case(f"{ONE}\nmicrobatches 2", curved, mode="train"),
     "reuse_memory": case(DP, lambda x, layer: layer(x).exp().neg()),
+    "offload": case(f"{ONE}\noffload activations **", curved, depth=2, mode="train"),
     "fuse": case(DP, lambda x, layer: layer(x).exp().neg(), fused=True),
 }
 

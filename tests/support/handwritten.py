@@ -19,7 +19,7 @@ def program_of(graph, results, mesh, rank=0, inputs=(), outputs=(), order=(FORWA
     leaving = Info(None, Origin(), Port("result", ""), section=ONCE)
     graph.output(tuple(call(graph, markers.emit, (it,), leaving) for it in results))
     kinds = tuple(info(node).type for node in placeholders(graph))
-    return Program(mesh, rank, *link(graph, order), kinds, inputs, outputs, (), (), "pp", "")
+    return Program(mesh, rank, *link(graph, order)[:4], kinds, inputs, outputs, (), (), "pp", "")
 
 
 class Writer:

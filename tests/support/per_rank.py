@@ -139,9 +139,10 @@ def as_ddp(drawn):
     return history
 
 
-def check(seed):
+def check(seed, statements=""):
     """On every rank: train the draw for `seed`, and compare every step with DDP's."""
     drawn = draw(seed, dist.get_world_size())
+    drawn.spec += f"\n{statements}"
     expected, options = as_ddp(drawn), {"autograd": True} if drawn.autograd else {"loss": loss_of}
     with warnings.catch_warnings(action="ignore", category=shardfx.ShardfxWarning):
         example = drawn.batches[0][0] if "pipeline" in drawn.spec else None

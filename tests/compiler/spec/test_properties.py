@@ -33,10 +33,11 @@ def valid_specs(draw):
         line("microbatches {} {}", counts, one_of("|exact=false|exact=true")),
         line("pipeline pp split={},{} {}", patterns, patterns, one_of("|schedule=zbv|schedule=gpipe")),
         line("precision compute={} {}", one_of("bf16|fp16"), one_of("|reduce=fp32|params=bf16")),
+        line("memory {}{}", st.integers(1, 999), one_of("GiB| gb|.5MiB")),
         line("attention method={}", one_of("gather|ring|all_to_all")),
     ]
     repeated = line("{} {} {}", one_of("input|param|output"), patterns, layouts) | line(
-        "recompute {}", patterns
+        "{} {}", one_of("recompute|offload params|OFFLOAD Activations"), patterns
     )
     repeated |= line(
         "pad {} {} {}", patterns, one_of("0|-100|1e-7|.5|true|-inf"), one_of("|dim=-2|side=left")

@@ -216,3 +216,34 @@ def test_a_layout_parses_alone():
     for text in ("", "dp", "(dp) x", "(cp)", "(dp,\n_)"):
         with pytest.raises(SpecError):
             parse_layout(text, mesh)
+
+
+@pytest.mark.parametrize(
+    ("text", "numbers"),
+    [
+        ("{0..2}", "0 1 2"),
+        ("{9 .. 11, 3}", "9 10 11 3"),
+        ("{08..10}", "08 09 10"),
+        ("{1...2}", "1 2"),
+        ("{4..4}", "4"),
+    ],
+)
+def test_a_range_has_both_of_its_ends(text, numbers):
+    (statement,) = parse(f"mesh dp=1\nrecompute layers.{text}").recompute
+    assert statement.pattern.alternatives == tuple(f"layers.{number}" for number in numbers.split())
+
+
+@pytest.mark.parametrize(
+    ("statement", "message"),
+    [
+        ("recompute layers.{7..3}", "the range 7..3 is empty(.|\n)*Write 3..7"),
+        ("recompute layers.{0..99999999999}", "more than the limit of 1024 patterns"),
+        ("offload parms **", "Did you mean params"),
+        ("offload **", "offload params.activations PATTERN"),
+        ("memory 22", "needs a number and a unit"),
+        ("memory 1GiB\nmemory 2GiB", "already given"),
+    ],
+)
+def test_mistakes_in_statements_about_memory_are_named(statement, message):
+    with pytest.raises(SpecError, match=message):
+        parse(f"mesh dp=1\n{statement}")

@@ -149,6 +149,18 @@ cudaError_t cudaFree(void* memory) {
   return noted("sync", "free");
 }
 
+cudaError_t cudaHostRegister(void* memory, size_t bytes, unsigned) {
+  std::lock_guard guard(allocations_lock);
+  allocations[(char*)memory] = {bytes, cudaMemoryTypeHost};
+  return noted("sync", "pin");
+}
+
+cudaError_t cudaHostUnregister(void* memory) {
+  std::lock_guard guard(allocations_lock);
+  allocations.erase((char*)memory);
+  return noted("sync", "unpin");
+}
+
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* address) {
   *found = {.type = type_of(address), .device = device};
   return cudaSuccess;

@@ -1,0 +1,1 @@
+"""Passes that trade time for device memory."""

@@ -1,0 +1,75 @@
+"""Pinned host memory for offloaded tensors.
+
+torch's pinned allocator rounds each size up to a power of two, which can double what a model needs. These
+buffers are rounded up by at most a sixteenth, and are reused, because pinning stalls the device.
+"""
+
+from __future__ import annotations
+
+import bisect
+import mmap
+import weakref
+from collections import deque
+
+import torch
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.printing import bytes_text
+
+# A free buffer serves a request that is at most so many times smaller.
+_MOST_WASTE = 4
+
+
+class _Buffer:
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.nbytes, self.memory, self.last_call = nbytes, mmap.mmap(-1, nbytes), 0
+        if device.type == "cuda":
+            address = torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr()
+            try:
+                torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, nbytes, 0))
+            except torch.cuda.CudaError as error:
+                raise RunError(
+                    f"Cannot pin {bytes_text(nbytes)} more of host memory: {error}. Offload less, or give "
+                    "the job more host memory."
+                ) from error
+            weakref.finalize(self, _unpin, address, self.memory).atexit = False
+
+
+def _unpin(address: int, memory: mmap.mmap) -> None:
+    """`memory` stays mapped until this returns."""
+    torch.cuda.cudart().cudaHostUnregister(address)
+
+
+class HostMemory:
+    """A pool of buffers. One comes back when the last tensor in it is freed, whoever held that."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self.calls = device, 0
+        self._free: list[_Buffer] = []  # by size
+        self._returned = deque[_Buffer]()  # by any thread, at any time
+
+    def take(self, nbytes: int, reuse: bool = True) -> torch.UntypedStorage:
+        if not nbytes:
+            return torch.UntypedStorage(0, device="cpu")
+        buffer = self._find(nbytes) if reuse else _Buffer(nbytes, self._device)
+        buffer.last_call = self.calls
+        # The storage keeps this view alive.
+        lent = memoryview(buffer.memory)[:nbytes]
+        weakref.finalize(lent, self._returned.append if reuse else id, buffer).atexit = False
+        return torch.frombuffer(lent, dtype=torch.uint8).untyped_storage()
+
+    def _find(self, nbytes: int) -> _Buffer:
+        free = self._free
+        while self._returned:
+            bisect.insort(free, self._returned.pop(), key=lambda it: it.nbytes)
+        step = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 5))
+        rounded = -(-nbytes // step) * step
+        at = bisect.bisect_left(free, nbytes, key=lambda it: it.nbytes)
+        if at < len(free) and free[at].nbytes <= _MOST_WASTE * rounded:
+            return free.pop(at)
+        # Where batches grow, each new buffer replaces one that they have outgrown, and that no copy is using.
+        for smaller in reversed(range(at)):
+            if free[smaller].last_call < self.calls and _MOST_WASTE * free[smaller].nbytes >= nbytes:
+                del free[smaller]
+                break
+        return _Buffer(rounded, self._device)
