@@ -14,6 +14,7 @@ from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.torch_private import hidden_from_dynamo
+from shardfx.initializing import init_shards
 from shardfx.plans import Plan
 from shardfx.profiling import profile
 from shardfx.profiling.report import Profile
@@ -137,9 +138,13 @@ class ShardedModel(ModelWrapper):
         """Unpickling compiles the model again with the same spec and options, so all ranks must do it."""
         return self._unpickle, (self._model,)
 
-    def init_weights(self, fn: Callable[[nn.Module], object], seed: int = 0) -> None:
-        """Initialize as `torch.manual_seed(seed); model.apply(fn)` does, with few full tensors in memory."""
-        init_weights.init_weights(self._shards, fn, seed)
+    def init_weights(self, fn: Callable[[nn.Module], object], seed: int = 0, sharded: bool = False) -> None:
+        """Initialize as `torch.manual_seed(seed); model.apply(fn)` does, with few full tensors in memory.
+
+        With `sharded`, each rank draws only its shards, on its device. The values are then the same under
+        every spec, but are not those of torch's generator.
+        """
+        (init_shards if sharded else init_weights.init_weights)(self._shards, fn, seed)
 
     def profile(self, hardware: Hardware | str | None = None) -> contextlib.AbstractContextManager[Profile]:
         """Return a context that measures the calls inside it, and yields a report. Every rank must enter it.

@@ -192,6 +192,19 @@ def profile(run: Run) -> None:
         run.expect(own.modules["blocks.0.qkv"].seconds > 0, "blocks.0.qkv took no time")
 
 
+def sharded_init(run: Run) -> None:
+    def initialize(module: nn.Module) -> None:
+        for parameter in module.parameters(recurse=False):
+            nn.init.normal_(parameter)[0].zero_()
+
+    models = [compile_model(run, Decoder(), spec) for spec in (DP, FSDP)]
+    for model in models:
+        model.init_weights(initialize, sharded=True)
+    expected, actual = (model.full_state_dict() for model in models)
+    run.expect_close("fsdp against dp", actual, expected, 0.0)
+    run.expect_small("the standard deviation", abs(float(actual["embed.weight"].std()) - 1), 0.03)
+
+
 def loss_curve(run: Run, steps: int = 40) -> None:
     reference, spec = Decoder().to(run.device), FSDP + BF16
     sharded = compile_model(run, copy.deepcopy(reference), spec)
@@ -215,6 +228,7 @@ def checks(setup: Setup) -> Iterator[Check]:
         yield Check("autograd=True", partial(parity, spec=FSDP, autograd=True))
         yield Check("dropout", dropout)
         yield Check("checkpoint", checkpoint)
+        yield Check("init_weights(sharded=True)", sharded_init)
         yield Check("profile", profile)
         yield Check("distributed Muon", distributed_muon)
         yield Check("loss curve, bf16", loss_curve)

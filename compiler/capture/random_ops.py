@@ -97,7 +97,7 @@ class Sampler:
 Arguments = dict[str, Any]
 
 # By the op's name without `_` or `_like` at its end. Each gives values that are then cast to the op's dtype.
-_DISTRIBUTIONS: dict[str, Callable[[Sampler, Arguments], Tensor]] = {
+DISTRIBUTIONS: dict[str, Callable[[Sampler, Arguments], Tensor]] = {
     "rand": lambda draw, a: draw.uniform(),
     "uniform": lambda draw, a: draw.uniform(a["from"], a["to"]),
     "randn": lambda draw, a: draw.normal(),
@@ -113,7 +113,7 @@ _DISTRIBUTIONS: dict[str, Callable[[Sampler, Arguments], Tensor]] = {
 }
 
 
-def _named(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Arguments:
+def named_arguments(op: OpOverload, args: Sequence[Any], kwargs: Arguments) -> Arguments:
     formals = schema(op).arguments
     given = dict(zip((formal.name for formal in formals), args, strict=False))
     # A schema's default dtype is a bare number.
@@ -145,13 +145,13 @@ def _draw(key: Tensor, op: OpOverload, a: Arguments) -> Any:
     if name == "multinomial":
         return _source(key, name, a).choices(a["self"], a["num_samples"], a["replacement"])
     family = name.removesuffix("_").removesuffix("_like")
-    if family not in _DISTRIBUTIONS:
+    if family not in DISTRIBUTIONS:
         raise CompileError(
             f"the random op {name} cannot be made to give the same values under every spec. "
             "Build it from torch.rand or torch.randn, or draw it outside the model and pass it as an input."
         )
     source = _source(key, family, a)
-    values = _DISTRIBUTIONS[family](source, a).to(source.dtype)
+    values = DISTRIBUTIONS[family](source, a).to(source.dtype)
     target = a["self"] if name.endswith("_") else a.get("out")
     return values if target is None else target.copy_(values)
 
@@ -166,7 +166,7 @@ def drawing(key: Tensor, op: Any, args: Any, kwargs: Any) -> Callable[[], Any] |
     """If this call of an op is random, a function that draws its result from `key`."""
     if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
         return None
-    arguments = _named(op, args, kwargs)
+    arguments = named_arguments(op, args, kwargs)
     return None if _draws_nothing(arguments) else functools.partial(_draw, key, op, arguments)
 
 

@@ -180,7 +180,8 @@ class LoneReads:
                 with group.breaker.abort_on_error(activity):
                     missing = self._serve(group, activity, reader, read if is_reader else None)
                 self.last_served = time.monotonic()
-                if missing and not is_agreed(messages) and _have_one_call(messages):
+                has_failed = any(message.error for message in messages)
+                if missing and (has_failed or (not is_agreed(messages) and _have_one_call(messages))):
                     return messages, is_anyone_waiting  # the check will say how the ranks differ
             self._has_served = True
             if reader == group.member:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -50,9 +50,7 @@ def empty_weights() -> Iterator[None]:
 def init_weights(shards: Shards, function: Callable[[nn.Module], object], seed: int) -> None:
     """Every rank runs `model.apply(function)` on the CPU from one seed, and keeps its own shards."""
     with shards.world.consistency_check(f"init_weights(seed={seed})"):
-        if not callable(function) or not isinstance(seed, int):
-            raise RunError("init_weights takes a function of one module, and an int as its seed.")
-        shards.check_structure()
+        check_arguments(shards, function, seed)
         substitutes = _Substitutes(shards)
 
     def initialize(module: nn.Module) -> None:
@@ -72,6 +70,27 @@ def init_weights(shards: Shards, function: Callable[[nn.Module], object], seed: 
             raise
     with shards.world.consistency_check("the end of init_weights"):
         pass
+
+
+def check_arguments(shards: Shards, function: object, seed: object) -> None:
+    if not callable(function) or not isinstance(seed, int):
+        raise RunError("init_weights takes a function of one module, and an int as its seed.")
+    shards.check_structure()
+
+
+def check_replacement(
+    name: str, own: torch.Tensor, assigned: torch.Tensor | None, others: Container[int] = ()
+) -> None:
+    """Raise unless `assigned` can be copied to the model's tensor. `others` has the ids of its other ones."""
+    if assigned is None or id(assigned) in others:
+        change = f"removed or tied {name}"
+    elif assigned.shape != own.shape:
+        change = f"changed the shape of {name} from {list(own.shape)} to {list(assigned.shape)}"
+    else:
+        return
+    raise RunError(
+        f"The function given to init_weights {change}. Change the model's structure before shardfx.compile."
+    )
 
 
 class _Substitutes(TorchFunctionMode):
@@ -116,11 +135,8 @@ class _Substitutes(TorchFunctionMode):
         for name, member in self._members.items():
             for table, key in member.slots:
                 if (assigned := table.get(key)) is not self._tensors[name]:
-                    if assigned is None or id(assigned) in self._names:
-                        raise RunError(
-                            f"The function given to init_weights removed or tied {name}. Change the model's "
-                            "structure before shardfx.compile."
-                        )
+                    check_replacement(name, self._real[name], assigned, self._names)
+                    assert assigned is not None
                     self._tensors[name].data, table[key] = assigned.detach().cpu(), self._tensors[name]
                     self._materialized += [name] * (name not in self._materialized)
         for name in list(self._materialized):
@@ -164,11 +180,7 @@ class _Substitutes(TorchFunctionMode):
 
     def _put_back(self, name: str) -> None:
         shards, real, full = self._shards, self._real[name], self._tensors[name]
-        if full.shape != real.shape:
-            raise RunError(
-                f"The function given to init_weights changed the shape of {name} from {list(real.shape)} to "
-                f"{list(full.shape)}. Change the model's structure before shardfx.compile."
-            )
+        check_replacement(name, real, full)
         if name not in shards.parameters:
             write_buffer(real, full)
         elif (region := shards.regions[name]) is not None:

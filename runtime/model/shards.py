@@ -142,6 +142,10 @@ class Shards:
             if (parameter := self.parameters.get(name)) is not None:
                 parameter.lineage.root.restart(parameter.sharding.new_lineage())
 
+    def mark_unfilled(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        """For tensors that were written, but still lack some of their values."""
+        self._blank |= {name: (tensor, version(tensor)) for name, tensor in tensors.items()}
+
     def check(self, check: ConsistencyCheck) -> None:
         """Fail the check `check` unless the model holds these shards and all ranks wrote them alike."""
         self._check_in_place()

@@ -103,3 +103,23 @@ def test_a_distributed_optimizer_takes_two_collectives_and_never_waits_for_the_d
                 optimizer.step()
     assert len(calls.of("nccl launch")) == 2 and not calls.of("sync")
     assert type(optimizer) is not torch.optim.Muon
+
+
+def test_a_sharded_init_needs_little_more_than_the_shards_and_sends_nothing():
+    def initialize(module):
+        nn.init.normal_(module.weight)[3].zero_()
+
+    with one_rank_of(8, rank=1):
+        with torch.device("meta"):
+            model = nn.Embedding(2**17, 4096)
+        sharded = shardfx.compile(model, FSDP)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        with logged() as calls:
+            sharded.init_weights(initialize, sharded=True)
+    assert torch.cuda.max_memory_allocated() - before < model.weight.nbytes / 16
+    assert (
+        calls.of("kernel")
+        and not calls.of("nccl")
+        and sum(call.nbytes for call in calls.of("copy", "pageable")) < 1000
+    )
