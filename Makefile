@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Tests start hundreds of processes, and each would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 READY := .venv/.installed
 # The tests of one file share models and a pool of ranks, so they stay in one process.
 PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
@@ -35,7 +37,7 @@ test-slow: $(READY)
 
 # torch's CUDA build, on devices that only log.
 test-cuda: $(filter .venv-newest/%,$(CUDA_VENV)/.installed)
-	$(CUDA_VENV)/bin/python -m pytest -q tests/cuda $(ARGS)
+	$(CUDA_VENV)/bin/python $(PYTEST) tests/cuda $(ARGS)
 
 test-newest: $(filter .venv-newest/%,$(CUDA_VENV)/.installed)
 	$(CUDA_VENV)/bin/python $(PYTEST) $(QUICK) $(ARGS)

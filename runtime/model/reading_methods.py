@@ -32,9 +32,14 @@ _GPU_SHARE, _HOST_SHARE = 0.5, 0.25
 class ForwardRead(TensorRead):
     """The weights for a forward call. A rank that is alone fetches them once for all of its batches."""
 
-    def __init__(self, world: World, parameters: Mapping[str, ShardedTensor]) -> None:
+    def __init__(
+        self,
+        world: World,
+        parameters: Mapping[str, ShardedTensor],
+        compute_dtype: Callable[[torch.dtype], torch.dtype],
+    ) -> None:
         super().__init__(())
-        self._world, self._parameters = world, parameters
+        self._world, self._parameters, self._compute_dtype = world, parameters, compute_dtype
 
     def digest(self) -> int:
         return self._world.number
@@ -50,7 +55,10 @@ class ForwardRead(TensorRead):
         if self.tensors or (
             not sharded_among(parameters) and self._key() not in cache and _fit(list(parameters))
         ):
-            cache[self._key()] = {id(it): self.full(it).to(self._world.device) for it in parameters}
+            cache[self._key()] = {
+                id(weight): self.full(weight).to(self._world.device, self._compute_dtype(weight.dtype))
+                for weight in parameters
+            }
         args, kwargs = (
             list(map(self._upload, args)),
             {key: self._upload(value) for key, value in kwargs.items()},

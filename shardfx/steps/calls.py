@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardfx.compiler.capture import Call
+from shardfx.compiler.capture.precision import parameter_dtype, precision
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.program import Program
@@ -106,11 +107,12 @@ class Steps:
 
     def infer(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Return the model's output without gradients, in the per-rank view. A rank may call this alone."""
-        read = ForwardRead(self._world, self.shards.parameters)
-        run = self._prepare(name, "forward", args, kwargs, read=read)
-        return (
-            read.run_alone(self.shards.model, args, kwargs) if run is None else run.rebuild(run.forward()[0])
-        )
+        spec = self.compiler.spec
+        read = ForwardRead(self._world, self.shards.parameters, functools.partial(parameter_dtype, spec))
+        if run := self._prepare(name, "forward", args, kwargs, read=read):
+            return run.rebuild(run.forward()[0])
+        with precision(spec, self._world.device):
+            return read.run_alone(self.shards.model, args, kwargs)
 
     def _prepare(
         self,

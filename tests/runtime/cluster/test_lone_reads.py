@@ -250,6 +250,22 @@ def test_a_rank_evaluates_more_batches_than_the_others_with_one_fetch_of_the_wei
     ranks.run(2, evaluating, spec)
 
 
+def evaluating_in_bf16():
+    model = torch.nn.Sequential(*network(), torch.nn.RMSNorm(1))
+    torch.nn.init.constant_(model[-1].weight, 1.003)  # which bf16 rounds
+    _, sharded = compiled(FSDP + "\nprecision compute=bf16 params=bf16", model, **PER_RANK)
+    with torch.no_grad():
+        together = sharded(X)
+        if dist.get_rank() == 0:
+            assert_close(sharded(X), together, rtol=0, atol=0)
+    dist.barrier()
+    return together.dtype
+
+
+def test_a_rank_that_evaluates_alone_follows_the_spec_s_precision():
+    assert ranks.run(2, evaluating_in_bf16) == [torch.bfloat16] * 2
+
+
 def generating(folder):
     model, example, _ = build("gpt2", n_layer=1)
     reference, prompt, rank = copy.deepcopy(model).eval(), example["input_ids"][:1, :3], dist.get_rank()
