@@ -45,6 +45,7 @@ def compile(
     local_inputs: bool = False,
     autograd: bool = False,
     per_rank: bool | None = None,
+    broadcast_buffers: bool = True,
     strict: bool = False,
     cuda_graphs: bool = False,
     seed: int | None = None,
@@ -70,6 +71,7 @@ def compile(
         per_rank: Trace the model on this data shard's own arguments, and give DDP's numbers. It implies
             `local_inputs`, and is the default if both `local_inputs` and `autograd` are set. Otherwise the
             model sees the global batch, and the numbers are one process's.
+        broadcast_buffers: As in DDP. If False, each data shard of the per-rank view keeps its own buffers.
         strict: Refuse an op that has no sharding rule, instead of running it on full tensors.
         cuda_graphs: On CUDA, replay the step from a CUDA graph.
         seed: Gives random ops a stream of their own. By default they follow torch's generator.
@@ -95,7 +97,7 @@ def compile(
         arguments, spec = None if example is None else split_example(example), load_spec(spec)
         settings: dict[str, Any] = {"backend": "inductor" if chosen.fused else "eager", "strict": strict}
         settings |= {"local_inputs": local_inputs, "autograd": autograd, "per_rank": per_rank}
-        settings |= {"cuda_graphs": cuda_graphs}
+        settings |= {"cuda_graphs": cuda_graphs, "broadcast_buffers": broadcast_buffers}
         given = settings | {"has an example": example is not None, "has a loss": loss is not None}
         check.required += _expected_setup(model, spec, given)
         _check_spec(spec, local_inputs, arguments)
@@ -109,6 +111,7 @@ def compile(
     seed, figures = check.payloads[0]
     hardware = Hardware(**figures) if spec.mesh.auto or world.device.type != "cpu" else None
     options = Options(loss, world.device, hardware, chosen, autograd, per_rank, strict, dump)
+    options = replace(options, broadcast_buffers=broadcast_buffers)
     compiler = _plan_storage(model, spec, options, arguments, world)
     shard = functools.partial(_shard, model, compiler.spec, options, arguments, world, local_inputs)
     settings |= {"loss": loss, "example": example if spec.pipeline else None, "timeout": timeout}
@@ -158,6 +161,7 @@ def _install(
     compiler: Compiler, example: Arguments | None, world: World, local_inputs: bool, seed: int | None
 ) -> Steps:
     shards = Shards(compiler.model, compiler.storage, compiler.mesh, world)
+    shards.keeps_own_buffers = bool(compiler.options.per_rank) and not compiler.options.broadcast_buffers
     steps = Steps(compiler, shards, local_inputs, seed)
     originals = weakref.WeakValueDictionary(compiler.model.named_parameters())
     with shards.installing():

@@ -69,6 +69,7 @@ class Options:
     dump: str | os.PathLike[str] | None = None
     verified: bool = False  # run the verifier after each pass
     plans_only: bool = False  # skip the checks that matter only to a step that is run again and again
+    broadcast_buffers: bool = True
 
     def example_mode(self, model: nn.Module) -> Mode:
         """The kind of call that `example` is for."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from shardfx.compiler.torch_private import local_shard
@@ -96,11 +97,17 @@ def _describe_groups(job: Job) -> dict[str, str]:
 
 
 def _add_models(contents: Contents, job: Job, left_out: set[Key]) -> None:
+    differing = {
+        id(buffer) for each in job.shards if each.keeps_own_buffers for buffer in each.model.buffers()
+    }
     for key, entry in job.entries.items():
         if key in left_out:
             contents.frozen[key] = entry.meta, frozen.bit_sum(entry.part)
         else:
-            contents.parts[key] = entry.part
+            part = entry.part
+            if id(entry.tensor) in differing:  # saved as if only rank 0 had it
+                part = replace(part, region=None if job.world.rank else part.region, replica=0, replicas=1)
+            contents.parts[key] = part
             contents.aliases.update({(key[0], alias): key for alias in entry.keys[1:]})
     for key, value in job.other_state().items():
         contents.per_rank[key] = plain(value, key[1])

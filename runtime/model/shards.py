@@ -51,6 +51,7 @@ class Shards:
         self.lone_copies = LoneCopies(self.grid, self.parameters)
         # In the per-rank view: averages the gradients of `no_sync`, and given true, broadcasts the buffers.
         self.settle: Callable[[bool], None] = lambda buffers: None
+        self.keeps_own_buffers = False  # under `broadcast_buffers=False`, even when saving
         self.is_unsharded = False  # inside `unsharded`
         # What was on the meta device, with the version that it has for as long as nothing is written to it.
         self._blank: dict[str, tuple[torch.Tensor, int]] = {}

@@ -153,6 +153,7 @@ class Accelerator(DataShardAccelerator):
                     device=self.device,
                     autograd=True,
                     per_rank=True,
+                    broadcast_buffers=not self.ddp_handler or self.ddp_handler.broadcast_buffers,
                     timeout=timeout.total_seconds() if timeout else 600.0,
                 )
         if model not in self._models:

@@ -94,6 +94,7 @@ class ShardfxStrategy(DDPStrategy):
         background_saves: bool = True,
         **options: Any,
     ) -> None:
+        self._broadcast_buffers = options.pop("broadcast_buffers", True)
         super().__init__(**options)
         if self._ddp_kwargs or self._start_method != "popen":
             raise CompileError(f"ShardfxStrategy takes no {next(iter(self._ddp_kwargs), 'start_method')}.")
@@ -200,6 +201,7 @@ class ShardfxStrategy(DDPStrategy):
                 device=self.root_device,
                 autograd=True,
                 per_rank=True,
+                broadcast_buffers=self._broadcast_buffers,
                 timeout=self._timeout.total_seconds() if self._timeout else 600.0,
             )
 

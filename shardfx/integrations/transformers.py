@@ -151,6 +151,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
                 device=self.args.device,
                 autograd=True,
                 per_rank=True,
+                broadcast_buffers=self.args.ddp_broadcast_buffers is not False,
                 timeout=self.args.ddp_timeout,
             )
         sharded.forward = functools.partial(self._call, sharded)  # type: ignore[method-assign]

@@ -110,7 +110,8 @@ class DataShards:
         if self._broadcasts:
             self._broadcast_buffers()
         self._broadcasts = is_synced_training
-        self._diverged |= dict.fromkeys(agreement.buffers)
+        if not self._shards.keeps_own_buffers:
+            self._diverged |= dict.fromkeys(agreement.buffers)
 
     def settle(self, buffers: bool = False) -> None:
         """Average what `no_sync` has left in `.grad`. With `buffers`, take the first shard's of those too."""

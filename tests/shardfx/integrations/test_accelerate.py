@@ -64,6 +64,21 @@ def test_it_ends_at_the_weights_of_ddp_and_each_resumes_from_the_other(tmp_path)
     torch.testing.assert_close(resumed, second, **CLOSE)
 
 
+def _running_mean(spec):
+    from accelerate import DistributedDataParallelKwargs
+
+    handlers = [DistributedDataParallelKwargs(broadcast_buffers=False)]
+    model = make_accelerator(spec, kwargs_handlers=handlers).prepare(torch.nn.BatchNorm1d(2))
+    for _ in range(2):
+        model(torch.arange(6.0).view(3, 2) + torch.distributed.get_rank()).sum().backward()
+    return model.module.running_mean
+
+
+def test_it_follows_ddps_broadcast_buffers():
+    ours, theirs = (ranks.run(2, _running_mean, spec) for spec in (SPECS["fsdp"][0], None))
+    torch.testing.assert_close(ours, theirs)
+
+
 def _one_shuffled_epoch(spec):
     accelerator, gathered, objects, count = make_accelerator(spec), [], [], 0
     torch.manual_seed(torch.distributed.get_rank())

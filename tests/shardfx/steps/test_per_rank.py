@@ -245,6 +245,25 @@ def test_a_checkpoint_has_the_first_shards_buffers(tmp_path):
     assert not torch.equal(first, second) and torch.equal(loaded, first) and torch.equal(loaded_too, first)
 
 
+def with_own_buffers(folder, background):
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    ours, fresh = ported(copy.deepcopy(model), broadcast_buffers=False), ported(copy.deepcopy(model))
+    for step in range(3):
+        for each in (ours, model):
+            each(own(4, 3, seed=step)).sum().backward()
+        if saving := shardfx.save(folder / str(step), ours, background=background):
+            saving.wait()
+    parity.assert_close(dict(ours.named_buffers()), dict(model.named_buffers()))
+    shardfx.load(folder / "2", fresh)
+    return ours.module[1].running_mean, fresh.module[1].running_mean
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_without_the_broadcast_each_shard_keeps_its_buffers_even_when_saving(tmp_path, background):
+    (first, loaded), (second, loaded_too) = ranks.run(2, with_own_buffers, tmp_path, background)
+    assert not torch.equal(first, second) and torch.equal(loaded, first) and torch.equal(loaded_too, first)
+
+
 @pytest.mark.parametrize("autograd", [False, True])
 @pytest.mark.parametrize("images", [None, torch.ones(2, 3)])
 def test_verify_takes_a_batch_for_each_shard(autograd, images):
