@@ -30,6 +30,7 @@ from torch._subclasses.fake_tensor import DynamicOutputShapeException as Dynamic
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch._subclasses.fake_tensor import UnsupportedOperatorException as UnsupportedOperatorException
+from torch.nn.attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -37,6 +38,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Held while global switches are set. Threads that overlapped would put back each other's values.
 _SWITCHES = threading.RLock()
+_COMPILING = contextlib.ExitStack()  # holds `_compiling`, so that a trace can leave it for a while
 
 
 @contextlib.contextmanager
@@ -84,14 +86,18 @@ def tracing_settings() -> Iterator[None]:
     with (
         _SWITCHES,
         # Under these two, libraries skip the shortcuts and checks that read a tensor's values.
-        _compiling(),
+        _COMPILING,
         _differentiable_collectives(),
+        # `flex_attention` then calls its op directly, and also on the fake CPU tensors of a plan for GPUs.
+        _setting(flex_attention, "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG", True),
+        _setting(flex_attention, "_validate_device", lambda *tensors: None),
         _setting(torch.distributions.Distribution, "_validate_args", False),
         # It logs a page of its own frames before raising an error, which capture reports in the user's terms.
         _setting(logging.getLogger(FakeTensor.__module__), "disabled", True),
         # The gradient of a write to a view is then made of the view's own ops, and not of `as_strided`.
         torch.autograd.grad_mode._force_original_view_tracking(True),
     ):
+        _COMPILING.enter_context(_compiling())
         backends = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
         # These backends' ops for batch norm and RNNs hide what the rules need to see.
         torch._C._set_cudnn_enabled(False)
@@ -381,6 +387,10 @@ module_hooks = operator.itemgetter(
 SHORTCUT_PROBES = frozenset({torch.nn.modules.transformer._detect_is_causal_mask.__code__})
 
 
+# `torch._check_tensor_all` reads its condition's value here.
+TENSOR_CHECK = torch._check_tensor_all_with.__code__
+
+
 def decomposition(op: Any) -> Any:
     """torch's own meaning of an op in smaller ops, or None."""
     return torch._decomp.decomposition_table.get(op)
@@ -555,6 +565,49 @@ foreach_norm = torch._foreach_norm
 def below_autograd() -> Any:
     """A context in which ops skip autograd's bookkeeping. Unlike inference mode it makes ordinary tensors."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Undo `below_autograd`, for third-party code that takes gradients by itself."""
+    keys, excluded = torch._C.DispatchKey, torch._C._dispatch_tls_local_exclude_set()
+    for key in (
+        keys.AutogradFunctionality,
+        keys.AutogradOther,
+        keys.AutogradNestedTensor,
+        keys.ADInplaceOrView,
+    ):
+        excluded = excluded.remove(key)
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        yield
+
+
+@contextlib.contextmanager
+def outside_tracing() -> Iterator[None]:
+    """In the middle of a trace, run third-party code on real tensors as a step would."""
+    from torch._dispatch.python import no_python_dispatcher
+
+    modes = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
+    _COMPILING.close()
+    try:
+        with unobserved(), no_python_dispatcher():
+            yield
+    finally:
+        _COMPILING.enter_context(_compiling())
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def function_of_context(context: Any) -> Any:
+    """The `autograd.Function` that a `ctx` belongs to."""
+    return context._forward_cls
+
+
+def indexing_under_vmap() -> Any:
+    """A context in which `tensor[index]` does not read the value of an index that `vmap` has made 0-d."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
 
 
 def inductor_fake_mode(environment: ShapeEnvironment | None = None) -> FakeTensorMode:

@@ -53,6 +53,6 @@ jobs:
         run: |
           python -m venv "$RUNNER_TEMP/newest"
           "$RUNNER_TEMP/newest/bin/pip" install --quiet --editable ".[test]"
-          "$RUNNER_TEMP/newest/bin/pip" install --quiet --upgrade torch
+          "$RUNNER_TEMP/newest/bin/pip" install --quiet --upgrade torch liger-kernel
           "$RUNNER_TEMP/newest/bin/pip" show torch
       - run: make --keep-going test-newest test-cuda CUDA_VENV="$RUNNER_TEMP/newest"

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import partial
 
-from benchmarks.gpu_check import attention, training
+from benchmarks.gpu_check import attention, kernels, training
 from benchmarks.gpu_check.check import Check, Setup
 
 # Each has a function `checks(setup)`.
-_MODULES = (attention, training)
+_MODULES = (attention, training, kernels)
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from shardfx.compiler.capture.attention_backends import AttentionBackends
+from shardfx.compiler.capture.flex import flex_attention
 from shardfx.compiler.capture.precision import AUTOCAST_DIFFERS, as_cuda_autocasts
 from shardfx.compiler.ops.attention import Attention
 from shardfx.compiler.ops.attention.kernels import scores
@@ -103,11 +105,14 @@ class Replacements(TorchFunctionMode):
     ) -> None:
         super().__init__()
         self._for_cuda = device.type == "cuda"
+
+        def attention(*args: Any, **kwargs: Any) -> Tensor:
+            return _attention(device.type == "cuda", backends.of_caller(), *args, **kwargs)
+
         self._table: dict[Any, Callable[..., Any]] = {
             functional.dropout: _dropout,
-            functional.scaled_dot_product_attention: lambda *args, **kwargs: _attention(
-                device.type == "cuda", backends.of_caller(), *args, **kwargs
-            ),
+            functional.scaled_dot_product_attention: attention,
+            torch.ops.higher_order.flex_attention: functools.partial(flex_attention, attention),
             Tensor.__deepcopy__: lambda x, memo: x.detach().clone().requires_grad_(x.requires_grad),
             **more,
         }

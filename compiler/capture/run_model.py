@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from shardfx.compiler.capture.distributed import Collectives
 from shardfx.compiler.capture.errors import refusal
 from shardfx.compiler.capture.gradients import Gradients
 from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
+from shardfx.compiler.capture.kernels import OpaqueFunctions
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import Replacements
 from shardfx.compiler.capture.precision import parameter_dtype, precision
@@ -59,8 +60,8 @@ def _refuse_pointer(tensor: Tensor) -> int:
     if isinstance(tensor, FakeTensor):
         raise CompileError(
             "this takes a tensor's address, as a Triton or C kernel's launch does, and a trace cannot record "
-            "what such a kernel computes. Wrap the launch in a torch.library.custom_op that has a fake "
-            "implementation, or use the model's plain PyTorch path."
+            "what such a kernel computes. Launch it inside a torch.autograd.Function that takes tensors and "
+            "plain values, or inside a torch.library.custom_op that has a fake implementation."
         )
     return tensor.data_ptr()
 
@@ -151,6 +152,7 @@ class ModelRun:
         ]
         self.fakes_by_port: dict[Port, Tensor] = {}
         self.grads_read: dict[str, None] = {}
+        self.opaque_functions: Collection[type] = ()
         self.collectives.replace_sync_batch_norms(model)
         for module in model.modules() if spec.outputs else ():
             module.register_forward_hook(self.constraints.on_output)
@@ -231,6 +233,10 @@ class ModelRun:
             raise CompileError("this assigns another shape or dtype to .data. Assign a new tensor instead.")
         tensor.data.copy_(value.detach())
 
+    def _is_state(self, tensor: Tensor) -> bool:
+        state = (fake for port, fake in self.fakes_by_port.items() if port.kind in ("param", "buffer"))
+        return storage_id(tensor) in map(storage_id, state)
+
     def _reading(self, method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """These methods read a real tensor's memory without an op."""
         if isinstance(tensor, FakeTensor):
@@ -242,6 +248,10 @@ class ModelRun:
     @contextlib.contextmanager
     def _tracing(self, grads: Gradients) -> Iterator[ValueReads]:
         backends = AttentionBackends(self.origins)
+        recorder = self.recorder
+        functions = OpaqueFunctions(
+            self.opaque_functions, recorder.fake_device, recorder.symbols, self._is_state
+        )
         token = ACTIVE.set(self.constraints)
         reads = ValueReads(self.model, self.recorder, self.origins, self._drop, self._assumption)
         replacements = reads.replacements | {Tensor.data.__set__: self._assign_data}  # type: ignore[attr-defined]
@@ -255,6 +265,7 @@ class ModelRun:
                 tracing_settings(),
                 torch.set_grad_enabled(self.call.mode in WITH_BACKWARD),
                 torch.autograd.set_multithreading_enabled(False),
+                functions.active(),
                 self.recorder.active(),
                 numbered_sites(),
                 GroupedMatmuls(self.spec, traced=True),

@@ -29,9 +29,11 @@ class SamePath(TorchFunctionMode):
         super().__init__()
         self._calls: deque[str] = deque()
         self._turn = 0
+        self.is_in_second_pass = False
 
     def __enter__(self) -> Self:
         self._turn += 1
+        self.is_in_second_pass = self._turn == 2
         super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
@@ -39,6 +41,7 @@ class SamePath(TorchFunctionMode):
         super().__exit__(kind, error, traceback)  # type: ignore[no-untyped-call]
         if self._turn == 2 and self._calls and error is None:
             raise CompileError(_OTHER_PATH)
+        self.is_in_second_pass &= error is not None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -127,6 +127,11 @@ class Symbols:
         """Serve only the calls in which the SymInts in `value` have their hints."""
         fx.node.map_aggregate(value, lambda it: isinstance(it, SYMBOLIC) and bool(it == hinted(it)))
 
+    def hints(self, symints: Sequence[Any]) -> dict[Any, int]:
+        """Return the symbols that some SymInts are made of, with their values in the call being compiled."""
+        used = {symbol for symint in symints for symbol in symint.node.expr.free_symbols}
+        return {it.node.expr: it.node.hint for it in self._symints.values() if it.node.expr in used}
+
     def guard_outcome(self, nodes: Sequence[fx.Node], constants: Mapping[fx.Node, torch.Tensor]) -> None:
         """Guard the truth of the last of `nodes`, which are made from sizes and `constants` alone."""
         graph = fx.Graph()

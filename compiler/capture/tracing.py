@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.errors import PlacedError, refusal
 from shardfx.compiler.capture.functionalize import finish
+from shardfx.compiler.capture.kernels import failing_functions
 from shardfx.compiler.capture.repeatable import activations, check_repeatable
 from shardfx.compiler.capture.run_model import ModelRun
 from shardfx.compiler.capture.same_path import SamePath
@@ -26,6 +27,7 @@ from shardfx.compiler.ir.graph import Port, info, placeholders
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, HostInt
 from shardfx.compiler.ir.trace import WITH_BACKWARD, WITH_LOSS, Trace
+from shardfx.compiler.ops.functions import UnsuitableCall
 from shardfx.compiler.pytrees import Tree, flatten, unflatten
 from shardfx.compiler.spec import Spec
 from shardfx.compiler.state.effects import Snapshot
@@ -120,14 +122,35 @@ def capture(
     With `twice`, the forward pass is always traced again, which finds code that reads a clock.
     """
 
+    opaque: dict[type, PlacedError] = {}  # the Functions that cannot be traced, and why
+
     def trace(assumption: Assumption, call: Call, drop: LayerDrop, twice: bool) -> Trace:
-        path = SamePath() if call.varying else None
+        """Try again for each Function that turns out to need an op of its own."""
+        while True:
+            path = SamePath() if call.varying else None
+            try:
+                return attempt(assumption, call, drop, twice, path)
+            except PlacedError as error:
+                if isinstance(error.reason, UnsuitableCall) and opaque:
+                    raise opaque.popitem()[1] from None
+                functions = failing_functions(error.__context__ or error)
+                # One that fails only for sizes that vary is better traced for each size.
+                if opaque.keys() >= set(functions) or (path and path.is_in_second_pass):
+                    raise
+                opaque.update(dict.fromkeys(functions, error))
+                assumption.needed = False
+
+    def attempt(
+        assumption: Assumption, call: Call, drop: LayerDrop, twice: bool, path: SamePath | None
+    ) -> Trace:
         if path:
             fixed, undecided = replace(call, varying={}), LayerDrop(drop.runs_on, drop.outcomes, drop.literal)
             with _running(model, fixed, loss, spec, mesh, device, undecided, assumption) as (step, _):
+                step.opaque_functions = opaque
                 step.swap_in()
                 step.run(backward=False, watch=path)
         with _running(model, call, loss, spec, mesh, device, drop, assumption) as (step, state):
+            step.opaque_functions = opaque
             return _trace(step, state, twice, path)
 
     try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,16 +10,24 @@ import torch
 
 from shardfx.compiler.torch_private import OpOverload
 
-_LIBRARY = torch.library.Library("shardfx", "FRAGMENT")
+
+@functools.cache
+def _library(namespace: str) -> torch.library.Library:
+    return torch.library.Library(namespace, "FRAGMENT")
 
 
 def define(
-    schema: str, real: Callable[..., Any], fake: Callable[..., Any], tags: Sequence[torch.Tag] = ()
+    schema: str,
+    real: Callable[..., Any],
+    fake: Callable[..., Any],
+    tags: Sequence[torch.Tag] = (),
+    namespace: str = "shardfx",
 ) -> OpOverload:
     """Register an op. It has no derivative: capture wraps the ops that need one."""
-    name = _LIBRARY.define(schema, tags=tuple(tags))
-    _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
-    torch.library.register_fake(f"shardfx::{name}", fake, lib=_LIBRARY)
-    op: OpOverload = getattr(torch.ops.shardfx, name).default
+    library = _library(namespace)
+    name = library.define(schema, tags=tuple(tags))
+    library.impl(name, real, "CompositeExplicitAutograd")
+    library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
+    op: OpOverload = getattr(getattr(torch.ops, namespace), name).default
     return op

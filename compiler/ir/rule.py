@@ -36,6 +36,17 @@ Name = str | tuple[Factor, ...] | None
 Names = Sequence[Name]
 
 
+def dim_names(term: str, dims: Shape) -> list[str | None]:
+    """Return the name that a term like `... k _` gives each dim of a shape."""
+    words: list[str | None] = [None if word == "_" else word for word in term.split()]
+    if "..." in words:
+        at, count = words.index("..."), len(dims) - len(words) + 1
+        words[at : at + 1] = [f"...{back}" for back in range(count, 0, -1)]
+    if len(words) != len(dims):
+        raise ValueError(f"'{term.strip()}' does not describe shape {list(dims)}")
+    return words
+
+
 class Local(Protocol):
     """One rank's view of an op that is split, for a rule that must adapt the call to its shards."""
 
@@ -88,6 +99,8 @@ class Rule:
     local: Callable[[Local], fx.Node] | None = None
     # Axes over which no result is left partial, whatever factor it lacks. Only passes give a rule any.
     complete: frozenset[str] = frozenset()
+    # An operand that each shard takes as another op's same shard left it, so the two ops are split alike.
+    context: int | None = None
 
     @staticmethod
     def of(node: fx.Node, ins: Sequence[Names], outs: Sequence[Names], **fields: Any) -> Rule:
@@ -117,24 +130,14 @@ class Rule:
     @staticmethod
     def parse(node: fx.Node, text: str, **fields: Any) -> Rule:
         """A rule from text like `m k, k n -> m n`. `_` is an unsplit dim, and `...` any broadcast dims."""
-
-        def names(term: str, dims: Shape) -> Names:
-            words: list[str | None] = [None if word == "_" else word for word in term.split()]
-            if "..." in words:
-                at, count = words.index("..."), len(dims) - len(words) + 1
-                words[at : at + 1] = [f"...{back}" for back in range(count, 0, -1)]
-            if len(words) != len(dims):
-                raise ValueError(f"'{term.strip()}' does not describe shape {list(dims)}")
-            return words
-
         left, right = (side.split(",") for side in text.split("->"))
         ins, outs = operands(node), result_types(node)
         if (len(left), len(right)) != (len(ins), len(outs)):
             raise ValueError(f"the op has {len(ins)} tensor operands and {len(outs)} results")
         return Rule.of(
             node,
-            [names(term, shape(at)) for term, at in zip(left, ins, strict=True)],
-            [names(term, kind.shape) if kind else () for term, kind in zip(right, outs, strict=True)],
+            [dim_names(term, shape(at)) for term, at in zip(left, ins, strict=True)],
+            [dim_names(term, kind.shape) if kind else () for term, kind in zip(right, outs, strict=True)],
             **fields,
         )
 
@@ -189,6 +192,8 @@ class Assignment:
         return tuple(map(self._operand_layout, range(len(self.rule.operands))))
 
     def _operand_layout(self, index: int) -> Layout:
+        if index == self.rule.context:
+            return self._result_layout({})
         partial_axes = [axis for axis, members in self.carried if index in members]
         return _layout(
             self.factor_splits, tuple(self.rule.operands[index].items()), tuple(partial_axes), "sum"

@@ -10,6 +10,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import info, result_types, shape
 from shardfx.compiler.ir.rule import Rule
+from shardfx.compiler.ops.kernels import KERNELS
 from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the table)
     attention,
     collectives,
@@ -28,10 +29,11 @@ from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the t
     slices,
     views,
 )
-from shardfx.compiler.rules.custom import register_rule
+from shardfx.compiler.rules.custom import kernel_rule, register_rule
 from shardfx.compiler.rules.pointwise import is_tagged_pointwise, pointwise
 from shardfx.compiler.rules.strided import STRIDED_OPS
 from shardfx.compiler.rules.table import EXPANSIONS, RULES, RuleMaker
+from shardfx.compiler.rules.third_party import RULES_BY_NAME
 from shardfx.compiler.rules.torch_decompositions import decomposed, is_known
 
 __all__ = ["STRIDED_OPS", "expansion_for", "register_rule", "rule_for", "rule_key"]
@@ -54,7 +56,11 @@ def rule_key(node: fx.Node) -> Hashable:
 
 
 def _maker(op: Any) -> RuleMaker | None:
-    return RULES.get(op) or (pointwise if is_tagged_pointwise(op) else None)
+    if maker := RULES.get(op):
+        return maker
+    if is_tagged_pointwise(op):
+        return pointwise
+    return kernel_rule if op in KERNELS else RULES_BY_NAME.get(str(op))
 
 
 def expansion_for(node: fx.Node) -> Callable[..., Any] | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,22 +13,26 @@ from torch import Tensor, fx
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.edit import with_hints
-from shardfx.compiler.ir.graph import body, info, operands, tensor_type
+from shardfx.compiler.ir.graph import TensorType, body, info, operands, result_types, tensor_type
+from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.rule import Places, Rule
-from shardfx.compiler.rules.custom import UserRule
+from shardfx.compiler.ops.functions import run_backward, run_forward
+from shardfx.compiler.ops.kernels import KERNELS, Backward, Forward
+from shardfx.compiler.rules import rule_for
+from shardfx.compiler.rules.custom import FUNCTION_RULES, UserRule
 from shardfx.compiler.rules.table import RULES
 
+_Run = Callable[[Sequence[Tensor]], Sequence[Any]]
 _TOLERANCE = 0.02  # of a result's norm
 _LARGEST_SIZE = 32  # of a named dim in the trial. Its halves still suit kernels that need multiples of 16.
 
 
 def check_user_rules(graph: fx.Graph, device: torch.device) -> None:
     """Raise if an op in `graph` gives other results on halves of a dim than its registered rule promises."""
-    if not any(isinstance(RULES.get(node.target), UserRule) for node in body(graph)):
+    if not any(map(_user_rule, body(graph))):
         return
     for node in body(with_hints(graph)):
-        user_rule = RULES.get(node.target)
-        if not isinstance(user_rule, UserRule):
+        if not (user_rule := _user_rule(node)):
             continue
         kinds = [tensor_type(operand) for operand in operands(node)]
         case = (
@@ -42,7 +48,7 @@ def check_user_rules(graph: fx.Graph, device: torch.device) -> None:
             torch.autocast(device.type, enabled=False),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
         ):
-            factor = _false_factor(node, user_rule(node), device)
+            factor = _false_factor(*_trial(node), device)
         if factor is not None:
             raise CompileError(
                 f"The rule {user_rule.text!r} is false for {info(node).origin}: with the dim "
@@ -52,21 +58,58 @@ def check_user_rules(graph: fx.Graph, device: torch.device) -> None:
         user_rule.checked.add(case)
 
 
-def _false_factor(node: fx.Node, rule: Rule, device: torch.device) -> str | None:
+def _user_rule(node: fx.Node) -> UserRule | None:
+    """A Function's backward is tried together with its forward."""
+    target, kernel = node.target, KERNELS.get(node.target)
+    if kernel and kernel.terms and not isinstance(kernel, Backward):
+        target = kernel.invocation.target
+    rule = FUNCTION_RULES.get(target) if isinstance(target, type) else RULES.get(target)
+    return rule if isinstance(rule, UserRule) else None
+
+
+def _trial(node: fx.Node) -> tuple[_Run, list[TensorType], Rule]:
+    """Return a function of tensors, their types, and the rule that it must follow."""
+    kernel, rule = KERNELS.get(node.target), rule_for(node)
+    kinds = list(map(tensor_type, operands(node)))
+    assert rule
+    if not isinstance(kernel, Forward):
+        return functools.partial(_run, node), kinds, rule
+    count, invocation = len(kernel.results) - len(kernel.returned), kernel.invocation
+    outputs = [kind for kind in result_types(node)[:count] if kind]
+
+    def forward_and_backward(tensors: Sequence[Tensor]) -> list[Any]:
+        copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
+        returned, context = run_forward(invocation, copies[: len(kinds)], node.args[2:])
+        results = [
+            tensor.clone() for tensor in (*tensors_in(returned), *(copies[at] for at in kernel.returned))
+        ]
+        positions = [at for at, kind in enumerate(context.output_types) if kind]
+        given = dict(zip(positions, copies[len(kinds) :], strict=True))
+        grads = {}
+        with contextlib.suppress(NotImplementedError):  # it has no backward
+            grads = run_backward(invocation.target, context, given, copies[0].device)
+        return [*results, *map(grads.get, range(len(kinds)))]
+
+    both = replace(
+        rule, operands=rule.operands + rule.results[:count], results=rule.results[:-1] + rule.operands
+    )
+    return forward_and_backward, kinds + outputs, both
+
+
+def _false_factor(run: _Run, kinds: Sequence[TensorType], rule: Rule, device: torch.device) -> str | None:
     sizes = {name: min(size, _LARGEST_SIZE) for name, size in rule.sizes.items()}
     generator = torch.Generator().manual_seed(0)
     samples = [
-        _sample(it, places, sizes, generator).to(device)
-        for it, places in zip(operands(node), rule.operands, strict=True)
+        _sample(kind, places, sizes, generator).to(device)
+        for kind, places in zip(kinds, rule.operands, strict=True)
     ]
     try:
-        expected = _run(node, samples)
-        if not all(map(_agree, _run(node, samples), expected)):
+        expected = run(samples)
+        if not all(map(_agree, run(samples), expected)):
             return None  # the op is random
         for name, size in sizes.items():
-            partition_forward_backward = [
-                _run(
-                    node,
+            halves = [
+                run(
                     [
                         _part(it, places, name, *span)
                         for it, places in zip(samples, rule.operands, strict=True)
@@ -74,7 +117,7 @@ def _false_factor(node: fx.Node, rule: Rule, device: torch.device) -> str | None
                 )
                 for span in ((0, size // 2), (size // 2, size - size // 2))
             ]
-            for places, full, *parts in zip(rule.results, expected, *partition_forward_backward, strict=True):
+            for places, full, *parts in zip(rule.results, expected, *halves, strict=True):
                 if isinstance(full, Tensor):
                     joined = (
                         torch.cat(parts, places[name].dim)
@@ -88,9 +131,8 @@ def _false_factor(node: fx.Node, rule: Rule, device: torch.device) -> str | None
     return None
 
 
-def _sample(operand: fx.Node, places: Places, sizes: dict[str, int], generator: torch.Generator) -> Tensor:
+def _sample(kind: TensorType, places: Places, sizes: dict[str, int], generator: torch.Generator) -> Tensor:
     """Values that most ops accept: positive floats, and 0 or 1 as integers."""
-    kind = tensor_type(operand)
     shape = list(kind.shape)
     for name, place in places.items():
         shape[place.dim] = sizes[name]
@@ -111,7 +153,8 @@ def _run(node: fx.Node, tensors: Sequence[Tensor]) -> Sequence[Any]:
     copies = (tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors)
     args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(copies))
     op: Any = node.target
-    result = op(*args, **kwargs)
+    # A kernel op checks its results against the sizes that it is given, if any.
+    result = op(args[0], [], *args[2:]) if op in KERNELS else op(*args, **kwargs)
     return result if isinstance(result, tuple | list) else (result,)
 
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import fx
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import argument, info, operands
-from shardfx.compiler.ir.rule import Rule
+from shardfx.compiler.ir.rule import Local, Rule
+from shardfx.compiler.ops.kernels import KERNELS, Backward, Forward, Terms
 from shardfx.compiler.rules.table import RULES
 from shardfx.compiler.torch_private import overloads_of, tensor_arguments
 
@@ -23,32 +26,41 @@ class UserRule:
     """A rule from `register_rule`, with the kinds of calls that it has been tried on."""
 
     text: str
+    summed: bool = False
     checked: set[tuple[str, str]] = field(default_factory=set)
 
     def __call__(self, node: fx.Node) -> Rule:
         return _apply(self.text, node)
 
 
+FUNCTION_RULES: weakref.WeakKeyDictionary[type, UserRule] = weakref.WeakKeyDictionary()
+
+
 def register_rule(op: Any, rule: str, *, summed: str | Iterable[str] = ()) -> None:
-    """Say how a custom op may be split, so that it need not run on full tensors.
+    """Say how a custom op or an `autograd.Function` may be split, so that it can run on shards.
 
     `rule` names the dims of each tensor argument and each result, like `"m k, k n -> m n"`. Dims with one
     name are split alike, `_` is a dim that must not be split, and `...` stands for any batch dims. A name
     that a result lacks must be in `summed`, which promises that the shards' results add up to the full
-    result. The op is called on shards with its other arguments unchanged. Its backward op needs a rule of its
-    own.
+    result. The op is called on shards with its other arguments unchanged. A custom op's backward op needs a
+    rule of its own. A Function's backward is split as its forward is.
     """
     overloads = overloads_of(op)
-    if not overloads:
+    is_function = isinstance(op, type) and issubclass(op, torch.autograd.Function)
+    if not (overloads or is_function):
         raise CompileError(
-            f"register_rule needs an op, but got {op!r}. Pass what torch.library.custom_op returned, or "
-            "torch.ops.NAMESPACE.NAME. A plain Python function is traced through, and needs no rule."
+            f"register_rule needs an op, but got {op!r}. Pass what torch.library.custom_op returned, "
+            "torch.ops.NAMESPACE.NAME, or a subclass of torch.autograd.Function. A plain Python function is "
+            "traced through, and needs no rule."
         )
     sums = set(re.findall(r"[^\s,]+", summed if isinstance(summed, str) else " ".join(summed)))
     try:
         _check(rule, sums)
     except ValueError as error:
-        raise CompileError(f"The rule {rule!r} for {overloads[0]} is wrong: {error}.") from None
+        name = op.__name__ if is_function else overloads[0]
+        raise CompileError(f"The rule {rule!r} for {name} is wrong: {error}.") from None
+    if is_function:
+        FUNCTION_RULES[op] = UserRule(rule, bool(sums))
     RULES.update(dict.fromkeys(overloads, UserRule(rule)))
 
 
@@ -82,9 +94,48 @@ def _apply(text: str, node: fx.Node) -> Rule:
     terms, names = left.split(","), tensor_arguments(node.target)
     if len(terms) == len(names) != len(operands(node)):
         terms = [term for term, name in zip(terms, names, strict=True) if argument(node, name) is not None]
+    return _parse(node, text, terms, right.split(","))
+
+
+def terms_of(text: str, operands: Sequence[bool], results: Sequence[bool] | None = None) -> Terms:
+    """Match a rule to a kernel's call. The flags tell tensors from None, whose term may be left out."""
+
+    def present(side: str, flags: Sequence[bool] | None, noun: str) -> tuple[str, ...]:
+        terms = side.split(",")
+        if flags is not None and len(terms) > sum(flags):
+            terms = [term for term, is_tensor in zip(terms, flags, strict=False) if is_tensor]
+        if flags is not None and len(terms) != sum(flags):
+            raise CompileError(
+                f"the rule {text!r} does not fit this call, which has {sum(flags)} tensor {noun}. "
+                "Correct its register_rule call."
+            )
+        return tuple(terms)
+
+    left, right = text.split("->")
+    return Terms(text, present(left, operands, "arguments"), present(right, results, "results"))
+
+
+def kernel_rule(node: fx.Node) -> Rule | None:
+    """The user's rule for the code that a kernel op runs."""
+    kernel = KERNELS[node.target]
+    if kernel.terms is None:
+        return None
+    text, ins, outs = kernel.terms
+    is_backward = isinstance(kernel, Backward)
+    outs += ("_",) * isinstance(kernel, Forward)
+
+    def with_local_sizes(local: Local) -> fx.Node:
+        return local.same(sizes=[size for at in range(len(outs)) for size in local.result_shape(at)])
+
+    rule = _parse(node, text, ins + ("_",) * is_backward, outs)
+    return replace(rule, local=with_local_sizes, context=len(ins) if is_backward else None)
+
+
+def _parse(node: fx.Node, text: str, ins: Sequence[str], outs: Sequence[str]) -> Rule:
     try:
-        found = Rule.parse(node, f"{','.join(terms)} -> {right}")
-        if grown := [name for name in found.sizes if not any(name in places for places in found.operands)]:
+        found = Rule.parse(node, f"{','.join(ins)} -> {','.join(outs)}")
+        grown = [name for name in found.sizes if not any(name in places for places in found.operands)]
+        if grown and not isinstance(KERNELS.get(node.target), Backward):
             raise ValueError(f"{grown[0]} is longer in a result than in every argument")
     except ValueError as error:
         raise CompileError(

@@ -266,3 +266,8 @@ def _log_softmax_backward(
 ) -> torch.Tensor:
     grad = widened(grad)
     return (grad - widened(output).exp() * grad.sum(dim, keepdim=True)).to(dtype)
+
+
+@expansion(aten._is_all_true.default)
+def is_all_true(condition: torch.Tensor) -> torch.Tensor:
+    return condition.all()

@@ -7,6 +7,7 @@ starting value would be counted once a rank.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -169,3 +170,35 @@ def embedding_backward(node: fx.Node) -> Rule:
 
     ins = {"grad_output": [*picks, "width"], "indices": picks}
     return relate(node, ins, ["row", "width"], linear=["grad_output"], local=shard)
+
+
+@rule(aten.masked_scatter.default, aten.masked_scatter_backward.default)
+def masked_scatter(node: fx.Node) -> Rule:
+    """The fused kernels count the mask's elements from its start, so a split expands them."""
+    return relate(node, {})
+
+
+def _source_positions(mask: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Count the mask's set elements before each one. Only the rows' totals need the other shards."""
+    counts = mask.expand(shape).long()
+    if not shape:
+        return counts * 0
+    totals = counts.sum(-1, keepdim=True)
+    before = totals.flatten().cumsum(0).view(totals.shape) - totals
+    return (before + counts.cumsum(-1) - 1) * counts
+
+
+@expansion(aten.masked_scatter.default)
+def masked_scatter_apart(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> Any:
+    if source.numel() == 0:
+        return NotImplemented
+    positions = _source_positions(mask, torch.broadcast_shapes(x.shape, mask.shape))
+    return torch.where(mask, source.flatten()[positions], x)
+
+
+@expansion(aten.masked_scatter_backward.default)
+def masked_scatter_backward_apart(grad: torch.Tensor, mask: torch.Tensor, sizes: Sequence[int]) -> Any:
+    if 0 in sizes:
+        return NotImplemented
+    positions, values = _source_positions(mask, grad.shape), torch.where(mask, grad, 0)
+    return grad.new_zeros(math.prod(sizes)).index_put([positions], values, accumulate=True).view(sizes)

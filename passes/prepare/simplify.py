@@ -16,6 +16,7 @@ from torch import fx
 
 from shardfx.compiler.ir.graph import TensorType, argument, body, call, info, remove_dead, shape, tensor_type
 from shardfx.compiler.ir.queries import REARRANGEMENTS, is_cast
+from shardfx.compiler.ops.kernels import KERNELS
 from shardfx.compiler.rules import rule_for
 from shardfx.compiler.rules.factories import FILLS, fill_value
 
@@ -183,7 +184,9 @@ def _is_product(node: fx.Node) -> bool:
 def _identity(node: fx.Node) -> Hashable:
     """Equal for nodes with equal values. Phases stay apart, or recomputation would be undone."""
     node_info = info(node)
-    if node_info.port or torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    # A Function's backward may use up its context.
+    if node_info.port or is_random or node.target in KERNELS:
         return node
     arguments = _frozen([node.args, sorted(node.kwargs.items())])
     return node.target, arguments, node_info.phase, node_info.microbatch, node_info.stage

@@ -43,6 +43,7 @@ from shardfx.compiler.ir.queries import block_place, varies_by_microbatch
 from shardfx.compiler.ir.regions import Region
 from shardfx.compiler.ir.schedule import PerMicrobatch
 from shardfx.compiler.ir.sizes import Formula, varies
+from shardfx.compiler.ops.kernels import KERNELS
 from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode, storage_id, symbolic_settings
 
 aten = torch.ops.aten
@@ -126,6 +127,8 @@ class _Fuser:
         assert callable(node.target)
         node_info = info(node) if _accumulates(node) else info(node).but(overwrites=None)
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._made.__getitem__)
+        if node.target in KERNELS:
+            kwargs = {}  # nothing is donated, since the results of a fused region may share memory
         self._made[node] = call(self._graph, node.target, args, node_info, kwargs)
         self._fakes[node] = self._fake(node)
         source = node.all_input_nodes[0] if is_getitem(node) else node
@@ -227,7 +230,7 @@ def _accumulates(node: fx.Node) -> bool:
 def _stays_out(node: fx.Node) -> bool:
     takes_float = any(isinstance(it, Formula) for it in (*node.args, *node.kwargs.values()))
     is_total = effect_of(node.target) == "mutates" or node.target is final_total
-    return is_total or varies_by_microbatch(node) or takes_float
+    return is_total or varies_by_microbatch(node) or takes_float or node.target in KERNELS
 
 
 def _fusible_place(node: fx.Node) -> Hashable:

@@ -1,8 +1,8 @@
 """Reuse the memory of dead values. Needs a localized graph, which no later pass may rewrite.
 
-Lets an all-reduce, a pointwise op or an accumulation overwrite an operand that nothing reads again. So a
-gradient is summed over microbatches, and then reduced, in the memory where it was first written. Copies any
-output that would share memory with an input or another output: a caller may keep or change what it is given.
+Lets an all-reduce, a pointwise op, a kernel or an accumulation overwrite an operand that nothing reads again.
+So a gradient is summed over microbatches, and then reduced, in the memory where it was first written.
+Copies any output that would share memory with an input or another output: a caller may keep or change it.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from shardfx.compiler.ir.graph import (
 from shardfx.compiler.ir.inplace import OVERWRITING, POINTWISE
 from shardfx.compiler.ir.queries import REARRANGEMENTS, is_pointwise, is_view, memory_bases
 from shardfx.compiler.ir.schedule import SCHEDULED
+from shardfx.compiler.ops.kernels import KERNELS
 
 aten = torch.ops.aten
 # The calls that read each block of memory, in order, by the node that allocated it.
@@ -50,6 +51,7 @@ def reuse_memory(graph: fx.Graph, same_ops: bool = True) -> None:
     bases = memory_bases(graph)
     readers = _readers(graph, bases)
     _donate(graph, bases, readers)
+    _donate_to_kernels(graph, bases, readers)
     if same_ops:
         _overwrite(graph, bases, readers)
     taken = set()
@@ -115,6 +117,20 @@ def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -
                 )
             )
             update(start, exchange=replace(transfer, tensor_specs=tensor_specs))
+
+
+def _donate_to_kernels(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -> None:
+    """A third-party kernel that writes to an operand is otherwise given a copy."""
+    for node in body(graph):
+        if (kernel := KERNELS.get(node.target)) and kernel.written:
+            values = operands(node)
+            donated = [
+                at
+                for at in kernel.written
+                if readers[base := bases[values[at]]].count(node) == 1
+                and _is_last_reader(node, values[at], base, readers[base])
+            ]
+            node.kwargs = {"donated": donated}
 
 
 def _is_last_reader(reader: fx.Node, value: fx.Node, base: fx.Node, readers: list[fx.Node]) -> bool:

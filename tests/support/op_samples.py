@@ -111,6 +111,7 @@ def _other_calls():
         lambda x: x[..., -5::2],
         lambda x: torch.cat([x.new_empty(0), x[:, :2], x], 1),
         lambda x: functional.pad(x, (2, 4, -3, 0)),
+        lambda x: x.masked_scatter(x[..., :1] > 0, _x(80, 6)),
         lambda x: x.split([2, 4], -1),
         lambda x: aten.unsafe_split_with_sizes(x, [2, 4], -1),
         lambda x: functional.interpolate(x, (4, 5), mode="bicubic", antialias=True),
@@ -139,6 +140,7 @@ def _other_calls():
         (whole := x.round().half()).sum(), whole.sum((0, 1, 2, 3))
         aten.copy(x, x[0].float()), aten.fill(x, x.sum()), aten.zero(x), aten.lift_fresh_copy(x)
         aten.floor_divide.Scalar(x, 2), aten.isin.Tensor_Scalar(x.round(), 1), x.view(torch.int64)
+        aten._is_all_true(x > -9)
         for cap in (None, 3.0):
             head = (x[0, 0], x[0, 1, :, :5], x[0, 2, 0, :5], torch.tensor([4, 1, 0, 2, 2, 3]), -1, 0.5, cap)
             HEAD_BACKWARD(*head, x[1, 0, :, :1], HEAD(*head)[0], [True] * 3)

@@ -27,7 +27,7 @@ from shardfx.compiler.capture.value_reads.unread import Opaque, Unread
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.pytrees import flatten
 from shardfx.compiler.state.code import is_users
-from shardfx.compiler.torch_private import storage_id
+from shardfx.compiler.torch_private import TENSOR_CHECK, storage_id
 
 
 class ValueReads:
@@ -134,6 +134,9 @@ class ValueReads:
         try:
             return tensor.item()
         except CompileError:
+            if any(frame.f_code is TENSOR_CHECK for frame, _ in traceback.walk_stack(None)):
+                self._require(tensor)
+                return True
             return Unread(tensor, self._origins.of_caller(), self._unread)
 
 

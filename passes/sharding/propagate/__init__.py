@@ -70,6 +70,9 @@ def propagate(
         axis for op in state.ops for factor_split in op.factor_splits for axis in factor_split.split.axes
     )
     follow_users(state, dependencies)
+    for op in state.ops:
+        if op.rule.context is not None:
+            op.factor_splits = state.makers[op.operands[op.rule.context]][0].factor_splits
     defer_sums(state)
     shared: dict[object, Assignment] = {}  # since an assignment works out its layouts once
     for op in state.ops:

@@ -28,17 +28,6 @@ def refused(message):
     return add
 
 
-class Launch(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, gradient):
-        gradient.data_ptr()
-        return gradient
-
-
 @refused("takes a tensor's address")
 def kernel_on_raw_pointers(self, x):
     y = torch.zeros_like(self.a(x))
@@ -320,8 +309,3 @@ def test_a_lazy_module_is_refused():
 def test_an_output_statement_that_names_no_module_suggests_one():
     with pytest.raises(SpecError, match=r"nearest names are a, b"):
         trace(*custom(lambda self, x: self.a(x)), spec="mesh dp=2\noutput aa (dp, _)")
-
-
-def test_a_kernel_that_only_backward_launches_is_refused():
-    with pytest.raises(CompileError, match="takes a tensor's address"):
-        trace(*custom(lambda self, x: Launch.apply(self.a(x))))

@@ -42,8 +42,17 @@ def raises_otherwise(x):
         raise ValueError
 
 
+def checks_all(x):
+    torch._check_tensor_all(x < 9, lambda: "too much")
+
+
 @pytest.mark.parametrize(
-    ("check", "spec"), [*zip((asserts, compares, raises), SPECS, strict=True), (raises_otherwise, SPECS[0])]
+    ("check", "spec"),
+    [
+        *zip((asserts, compares, raises), SPECS, strict=True),
+        (raises_otherwise, SPECS[0]),
+        (checks_all, SPECS[1]),
+    ],
 )
 def test_a_check_passes_or_fails_as_in_one_process(check, spec):
     x = torch.ones(4, 2)

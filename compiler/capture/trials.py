@@ -1,0 +1,249 @@
+"""Learn what an untraceable Function returns, keeps and overwrites, by running it on made-up tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardfx.compiler.capture.symbolic import Symbols, hinted
+from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.graph import TensorType
+from shardfx.compiler.ir.operands import tensors_in
+from shardfx.compiler.ops.functions import (
+    Context,
+    Invocation,
+    UnsuitableCall,
+    dense_strides,
+    dim_order,
+    find_base,
+    is_same,
+    outputs_of,
+    run_backward,
+    run_forward,
+    saved_leaves,
+)
+from shardfx.compiler.ops.kernels import Form
+from shardfx.compiler.torch_private import TorchDispatchMode, outside_tracing, storage_id
+
+_PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
+_LARGEST_ALIGNMENT = 64
+
+
+class Sample(NamedTuple):
+    """A call with plain sizes."""
+
+    invocation: Invocation
+    operands: tuple[TensorType, ...]
+    numbers: tuple[Any, ...]
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class ForwardTrial:
+    """Values are numbered as operands, and then results: the tensor outputs, and then `returned`."""
+
+    outputs: tuple[bool, ...] | None  # which elements of the returned tuple are tensors; None for no tuple
+    results: tuple[TensorType, ...]
+    written: tuple[int, ...]  # operands
+    returned: tuple[int, ...]  # the written operands that are not outputs already
+    new_values: tuple[int, ...]  # for each written operand, the result that has its new value
+    dirty: tuple[int, ...]  # the operands that are marked so
+    non_differentiable: tuple[int, ...]  # results
+    kept: tuple[int, ...]  # the values that the context refers to
+    private_bytes: int  # what else it holds
+    is_random: bool
+
+
+@dataclass(frozen=True)
+class BackwardTrial:
+    grads: dict[int, TensorType]  # by operand
+    written_grads: tuple[int, ...]  # by the position of their output
+    written_values: tuple[int, ...]
+
+
+def form_of(kind: TensorType) -> Form:
+    return Form(kind.dtype, order_of(kind) or tuple(range(len(kind.shape))))
+
+
+def order_of(kind: TensorType) -> tuple[int, ...] | None:
+    return dim_order(hinted(kind.shape), hinted(kind.stride))
+
+
+def resized(kind: TensorType, shape: Sequence[int]) -> TensorType:
+    """Return a dense type of another shape, with its dims in the same order in memory."""
+    return TensorType(tuple(shape), kind.dtype, dense_strides(shape, form_of(kind).order))
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in getattr(func, "namespace", ""):  # the other ranks may not be compiling
+            raise UnsuitableCall(
+                "this calls torch.distributed beside a kernel. Move the call out of the autograd.Function."
+            )
+        return func(*args, **kwargs or {})
+
+
+@contextlib.contextmanager
+def _trying(sample: Sample) -> Iterator[None]:
+    devices = [sample.device] if sample.device.type == "cuda" else []
+    try:
+        with outside_tracing(), torch.no_grad(), torch.random.fork_rng(devices), _NoCollectives():  # type: ignore[no-untyped-call]
+            yield
+    except UnsuitableCall:
+        raise
+    except Exception as error:
+        raise CompileError(
+            f"{sample.invocation.target.__name__} cannot be traced, and failed on sample tensors on "
+            f"{sample.device}. It raised {type(error).__name__}: {error}\nTo learn its results' shapes, "
+            "shardfx runs it on random floats and on integers that are 0. Compile on the device that it is "
+            "written for, or wrap it in a torch.library.custom_op that has a fake implementation."
+        ).with_traceback(error.__traceback__) from error
+
+
+def _made_up(kind: TensorType, device: torch.device) -> Tensor:
+    """Floats are random, so that a write shows. Integers are 0, which is a safe index."""
+    assert kind.stride is not None
+    span = sum((size - 1) * step for size, step in zip(kind.shape, kind.stride, strict=True))
+    count = 0 if 0 in kind.shape else span + 1
+    if kind.dtype.is_floating_point or kind.dtype.is_complex:
+        values = torch.rand(count, device=device).add_(0.1).to(kind.dtype)
+    else:
+        values = torch.full((count,), kind.dtype == torch.bool, dtype=kind.dtype, device=device)
+    return values.as_strided(kind.shape, kind.stride)
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """Copy a tensor's memory to the host, since the device may be nearly full."""
+    memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    return torch.zeros_like(memory, device="cpu").copy_(memory)
+
+
+@contextlib.contextmanager
+def _writes(tensors: dict[int, Tensor]) -> Iterator[list[int]]:
+    """Yield a list that afterwards has the keys of the tensors whose values changed."""
+    before, changed = {key: _bytes(tensor) for key, tensor in tensors.items()}, list[int]()
+    yield changed
+    changed += [key for key, tensor in tensors.items() if not _bytes(tensor).equal(before[key])]
+
+
+def _generator_states(device: torch.device) -> list[list[int]]:
+    on_device = [torch.cuda.get_rng_state(device)] if device.type == "cuda" else []
+    return [state.tolist() for state in (torch.get_rng_state(), *on_device)]
+
+
+def _forward(sample: Sample) -> tuple[ForwardTrial, dict[int, Tensor], Context]:
+    operands = [_made_up(kind, sample.device) for kind in sample.operands]
+    states = _generator_states(sample.device)
+    with _writes(dict(enumerate(operands))) as changed:
+        output, context = run_forward(sample.invocation, operands, sample.numbers)
+    if not all(part is None or isinstance(part, Tensor) for part in outputs_of(output)):
+        raise UnsuitableCall("this kernel returns something other than tensors. Return only tensors or None.")
+    results = tensors_in(output)
+
+    def index(tensor: Tensor, among: Sequence[Tensor]) -> int | None:
+        return next((at for at, other in enumerate(among) if is_same(tensor, other)), None)
+
+    dirty = [at for at, tensor in enumerate(operands) if index(tensor, context.dirty_tensors) is not None]
+    written = sorted({*changed, *dirty})
+    returned = [at for at in written if index(operands[at], results) is None]
+    constant = [
+        at for at, it in enumerate(results) if any(it is other for other in context.non_differentiable)
+    ]
+    results += [operands[at] for at in returned]
+    values = {at: value for at, value in enumerate(operands + results) if at not in written}
+    saved = tensors_in(saved_leaves(context)[1])
+    bases = [find_base(tensor, values) for tensor in saved]
+    private = {
+        storage_id(tensor): tensor.untyped_storage().nbytes()
+        for tensor, base in zip(saved, bases, strict=True)
+        if base is None
+    }
+    trial = ForwardTrial(
+        tuple(part is not None for part in output) if isinstance(output, tuple) else None,
+        tuple(map(TensorType.of, results)),
+        tuple(written),
+        tuple(returned),
+        tuple(index(operands[at], results) or 0 for at in written),
+        tuple(dirty),
+        tuple(constant),
+        tuple(sorted({base for base in bases if base is not None})),
+        sum(private.values()),
+        is_random=states != _generator_states(sample.device),
+    )
+    return trial, values, context
+
+
+@functools.lru_cache(maxsize=1024)
+def try_forward(sample: Sample) -> ForwardTrial:
+    with _trying(sample):
+        return _forward(sample)[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def try_backward(sample: Sample, given: tuple[int, ...]) -> BackwardTrial:
+    """`given` are the positions of the outputs that have a gradient."""
+    with _trying(sample):
+        trial, values, context = _forward(sample)
+        grads = {}
+        for at in given:
+            shape, dtype = context.output_types[at] or ((), None)
+            order = form_of(trial.results[sum(map(bool, context.output_types[:at]))]).order
+            assert dtype
+            grads[at] = _made_up(TensorType(tuple(shape), dtype, dense_strides(shape, order)), sample.device)
+        with (
+            _writes(grads) as written_grads,
+            _writes({at: values[at] for at in trial.kept}) as written_values,
+        ):
+            results = run_backward(sample.invocation.target, context, grads, sample.device)
+    types = {at: TensorType.of(grad) for at, grad in results.items()}
+    return BackwardTrial(types, tuple(written_grads), tuple(written_values))
+
+
+def at_hints(call: Sample) -> Sample:
+    """Return the call that is being compiled, for one whose sizes may be SymInts."""
+    operands = (TensorType(hinted(it.shape), it.dtype, hinted(it.stride)) for it in call.operands)
+    return call._replace(operands=tuple(operands), numbers=hinted(call.numbers))
+
+
+def result_shapes(call: Sample, symbols: Symbols | None) -> list[list[int]]:
+    """Return the shapes of the results, in terms of those of the call's sizes that vary.
+
+    A second trial, at other sizes, tells which dims of the operands a result's dim follows. If none does, the
+    trace serves only its own sizes.
+    """
+    first = try_forward(at_hints(call))
+    shapes = [list(kind.shape) for kind in first.results]
+    sizes = [*(kind.shape for kind in call.operands), *([number] for number in call.numbers)]
+    varying = [size for run in sizes for size in run if isinstance(size, torch.SymInt)]
+    if not (symbols and varying):
+        return shapes
+    hints = symbols.hints(varying)
+    # Each gets a prime that no size has, so that products differ. A kernel may rely on the sizes' alignment.
+    primes = (prime for prime in _PRIMES if all(size % prime for size in hints.values()))
+    others = {symbol: math.gcd(size, _LARGEST_ALIGNMENT) * next(primes) for symbol, size in hints.items()}
+
+    def other(size: Any) -> Any:
+        return int(size.node.expr.xreplace(others)) if isinstance(size, torch.SymInt) else hinted(size)
+
+    runs = [
+        run for dims in sizes for count in range(len(dims)) for run in itertools.combinations(dims, count + 1)
+    ]
+    known = {(math.prod(hinted(run)), math.prod(map(other, run))): run for run in sorted(runs, key=len)[::-1]}
+    operands = tuple(resized(kind, [*map(other, kind.shape)]) for kind in call.operands)
+    with contextlib.suppress(CompileError, KeyError, ValueError):
+        second = try_forward(call._replace(operands=operands, numbers=tuple(map(other, call.numbers))))
+        if set(second.written) <= set(first.written):
+            return [
+                [one if one == two else math.prod(known[one, two]) for one, two in zip(*pair, strict=True)]
+                for pair in zip(shapes, (kind.shape for kind in second.results), strict=True)
+            ]
+    symbols.pin(varying)
+    return shapes
