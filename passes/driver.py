@@ -24,7 +24,11 @@ from shardfx.compiler.ir.verify import Dialect, verify_graph
 from shardfx.compiler.ops import DECOMPOSITIONS
 from shardfx.compiler.rules import STRIDED_OPS
 from shardfx.passes.communication.bucket import bucket
+from shardfx.passes.communication.halve import halve
+from shardfx.passes.communication.interleave import interleave
 from shardfx.passes.communication.overlap_weight_grads import overlap
+from shardfx.passes.communication.plan_halves import plan_halves
+from shardfx.passes.communication.plan_times import Times
 from shardfx.passes.communication.prefetch import prefetch
 from shardfx.passes.communication.reuse_gathers import reuse_gathers
 from shardfx.passes.experts.per_rank import only_experts_are_split, split_experts
@@ -180,6 +184,22 @@ def _lower(graph: fx.Graph, context: Context) -> None:
     )
 
 
+def _halve(graph: fx.Graph, context: Context) -> fx.Graph | None:
+    request, asked = context.request, context.request.spec.overlap
+    if asked and not asked.on:
+        return None
+    times = Times(request.mesh_with_halves, request.hardware)
+    halved = plan_halves(graph, times, asked is not None, request.batch.manual_axes)
+    context.halved = bool(halved)
+    return halve(graph, halved) if halved else None
+
+
+def _interleave(graph: fx.Graph, context: Context) -> None:
+    if context.halved:
+        request = context.request
+        interleave(graph, Times(request.mesh_with_halves, request.hardware), request.batch.manual_axes)
+
+
 def _unroll(graph: fx.Graph, context: Context) -> fx.Graph:
     assert context.pipeline_plan
     return follow_schedule(
@@ -195,7 +215,7 @@ def _bucket(graph: fx.Graph, context: Context) -> None:
 
 
 def _send_routes(graph: fx.Graph, context: Context) -> None:
-    send_routes(graph, context.request.mesh_with_microbatches, context.request.batch.manual_axes)
+    send_routes(graph, context.request.mesh_with_halves, context.request.batch.manual_axes)
 
 
 def _sync_replicas(graph: fx.Graph, context: Context) -> None:
@@ -207,7 +227,7 @@ def _sync_replicas(graph: fx.Graph, context: Context) -> None:
 
 def _localize(graph: fx.Graph, context: Context) -> fx.Graph:
     context.same_ops = not skips_ops(graph)
-    return localize(graph, context.request.mesh_with_microbatches, context.rank, context.request.device)
+    return localize(graph, context.request.mesh_with_halves, context.rank, context.request.device)
 
 
 def _on_host(graph: fx.Graph, context: Context) -> None:
@@ -272,6 +292,7 @@ PASSES = (
     ),
     Pass("per_rank", "mesh", Dialect.RESHARDED, _per_rank),
     Pass("lower", "mesh", Dialect.LOWERED, _lower),
+    Pass("halve", "mesh", Dialect.LOWERED, _halve),
     Pass("send_routes", "mesh", Dialect.LOWERED, _send_routes),
     Pass("sync_replicas", "mesh", Dialect.LOWERED, _sync_replicas),
     Pass(
@@ -284,6 +305,7 @@ PASSES = (
     Pass("unroll", "stage", Dialect.SCHEDULED, _unroll),
     Pass("reuse", "stage", Dialect.SCHEDULED, lambda graph, context: reuse_gathers(graph)),
     Pass("overlap", "stage", Dialect.SCHEDULED, lambda graph, context: overlap(graph)),
+    Pass("interleave", "stage", Dialect.SCHEDULED, _interleave),
     Pass("bucket", "stage", Dialect.ASYNC, _bucket),
     Pass(
         "prefetch",

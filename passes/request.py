@@ -12,7 +12,7 @@ from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.guards.graph_hash import Site
 from shardfx.compiler.ir.layout import Layout
-from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.mesh import HALF, MICROBATCH, Mesh
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import Trace
@@ -49,6 +49,10 @@ class CompileRequest:
     @property
     def mesh_with_microbatches(self) -> Mesh:
         return self.mesh.with_axis(MICROBATCH, self.batch.microbatches)
+
+    @property
+    def mesh_with_halves(self) -> Mesh:
+        return self.mesh_with_microbatches.with_axis(HALF, 2)
 
     @property
     def rounds_alike(self) -> bool:
@@ -105,5 +109,6 @@ class Context:
     propagated: Propagated | None = None
     result_grads: dict[fx.Node, Layout] = field(default_factory=dict)  # see `split_results`
     pipeline_plan: PipelinePlan | None = None
+    halved: bool = False  # whether any op runs in two halves
     same_ops: bool = True  # see `localize`
     constants: dict[str, torch.Tensor] = field(default_factory=dict)

@@ -272,3 +272,4 @@ def _multi_rank_checks() -> Iterator[Check]:
     for method in ("gather", "all_to_all"):
         spec = f"{_EP}experts method={method}\n{BF16}"
         yield Check(f"experts, {method}", partial(parity, spec=spec, routed=True))
+    yield Check("tp in two halves", partial(parity, spec=_LAYOUTS["tp"] + "overlap on"))

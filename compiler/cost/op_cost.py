@@ -40,7 +40,7 @@ from shardfx.compiler.torch_private import OpOverload
 _Cost = TypeVar("_Cost", int, float)
 
 
-def flops(node: fx.Node) -> int:
+def flops(node: fx.Node, type_of: Callable[[fx.Node], object] = lambda value: info(value).type) -> int:
     """Multiplies and adds, by the formulas of torch's `FlopCounterMode` and any that users register there.
 
     Like it, this counts all of a causal attention, and nothing for pointwise ops and reductions.
@@ -51,7 +51,7 @@ def flops(node: fx.Node) -> int:
     if op not in flop_registry and op not in _FORMULAS:
         return 0
     given: Any = node.args, tuple(node.kwargs.items())
-    arguments = fx.map_arg(given, lambda value: info(value).type)  # type: ignore[arg-type, return-value]
+    arguments = fx.map_arg(given, type_of)  # type: ignore[arg-type]
     return _count(op, *at_hints((arguments, info(node).type)))
 
 
@@ -125,7 +125,7 @@ def compute_seconds(node: fx.Node, hardware: Hardware) -> float:
         narrow = tensor_type(operands(node)[1]).dtype.itemsize < 4
         arithmetic = count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12)
         if node.target in (ATTENTION, ATTENTION_BACKWARD):
-            arithmetic *= _unmasked_fraction(node) / hardware.attention
+            arithmetic *= unmasked_fraction(node) / hardware.attention
     traffic = moved_bytes / (hardware.memory_gb_per_s * 1e9)
     return (
         launches * hardware.launch_us * 1e-6
@@ -164,7 +164,7 @@ def _fused_read(value: fx.Node, reader: fx.Node) -> float:
     return min(_result_bytes(value), _result_bytes(source)) / max(sharing, 1)
 
 
-def _unmasked_fraction(node: fx.Node) -> float:
+def unmasked_fraction(node: fx.Node) -> float:
     """Attention's kernels skip the keys that are behind a window or ahead of a causal query."""
     queries, keys = (hint(shape(argument(node, name))[2]) for name in ("query", "key"))
     behind, ahead = (

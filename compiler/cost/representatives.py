@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shardfx.compiler.ir.graph import TensorType, info, section
 from shardfx.compiler.ir.layout import Split
-from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
+from shardfx.compiler.ir.mesh import HALF, MICROBATCH, Mesh
 from shardfx.compiler.ir.program import Program
 
 _TOLERANCE = 0.02
@@ -57,7 +57,8 @@ def _uneven_bytes(program: Program) -> tuple[Counter[Split], int]:
             size = kind.nbytes * len(section(node).microbatches)
             total_bytes += size
             for _, split in info(node).layout.splits:
-                if split.size != len(split.shard_sizes) or 0 in split.shard_sizes:
+                is_even = split.size == len(split.shard_sizes) and 0 not in split.shard_sizes
+                if not is_even and HALF not in split.axes:
                     uneven[split] += size
     merged = Counter[Split]()
     for split, size in uneven.items():

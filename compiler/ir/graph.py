@@ -112,6 +112,7 @@ class Info(NamedTuple):
     assignment: Assignment | None = None  # how an op is split
     stage: int = 0
     microbatch: int | None = None  # under `exact=false`, which copies the model for each
+    half: int | None = None  # where the work is cut in two, so that its collectives overlap
     section: Section | None = None  # once the graph follows a schedule
     role: Role = "activation"  # on a reshard: what it moves
     collective: Collective | None = None  # on communication nodes, the same for all ranks of a stage
@@ -137,6 +138,7 @@ class Info(NamedTuple):
             self.layer,
             stage=self.stage,
             microbatch=self.microbatch,
+            half=self.half,
             section=self.section,
         )
         return place.but(**fields)

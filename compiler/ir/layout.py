@@ -53,6 +53,11 @@ class Split:
         """The stride of the next factor up."""
         return self.size * self.stride
 
+    @functools.cached_property
+    def largest_shard(self) -> int:
+        """In the call being compiled."""
+        return int(max(map(hint, self.shard_sizes)))
+
     def restrided(self, stride: int) -> Split:
         return self if stride == self.stride else _restrided(self, stride)
 
@@ -188,12 +193,15 @@ class Layout:
             sizes[dim] = sizes[dim] // split.size * split.shard_size(mesh, at)
         return tuple(sizes)
 
+    def largest_shape(self, shape: Shape) -> Shape:
+        """The shape of the largest shard, in the call being compiled."""
+        sizes = list(map(hint, shape))
+        for dim, split in self.splits:
+            sizes[dim] = sizes[dim] // hint(split.size) * split.largest_shard
+        return tuple(sizes)
+
     def largest_numel(self, shape: Shape) -> int:
-        """The element count of the largest shard, in the call being compiled."""
-        numel: int = math.prod(map(hint, shape))
-        for _, split in self.splits:
-            numel = numel // hint(split.size) * max(map(hint, split.shard_sizes))
-        return numel
+        return math.prod(self.largest_shape(shape))
 
     def ranges(self, dim: int, size: int, mesh: Mesh, at: Coordinates) -> list[tuple[int, int]]:
         """The runs of indices of `dim` that are held at `at`, ascending, as (start, stop)."""

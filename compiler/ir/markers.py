@@ -28,6 +28,11 @@ def shard(value: torch.Tensor) -> torch.Tensor:
     return value
 
 
+def join(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Put together a value's two halves, each of which stands for the full value."""
+    return first
+
+
 def contribute(value: torch.Tensor) -> torch.Tensor:
     """Take a data shard's own value as its term of the node's partial sum, or as its slice of the node."""
     return value

@@ -13,6 +13,8 @@ Coordinates = Mapping[str, int]
 
 # The microbatch index is one more mesh axis, whose members run one after another. No spec can use this name.
 MICROBATCH = "~microbatch"
+# So is the half of the work, where one half computes while the other communicates.
+HALF = "~half"
 
 
 @dataclass(frozen=True)

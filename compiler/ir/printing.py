@@ -14,7 +14,7 @@ from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.ir.graph import TensorType, body, info, op_name
 from shardfx.compiler.ir.layout import REPLICATED, Layout, Shape, Split
-from shardfx.compiler.ir.mesh import MICROBATCH
+from shardfx.compiler.ir.mesh import HALF, MICROBATCH
 from shardfx.compiler.ir.sizes import at_hints
 
 
@@ -104,7 +104,7 @@ def _layout_text(layout: Layout, shape: Shape, local: bool) -> str:
     if local:
         # A shard's shape does not tell the unsplit factors of its dims, so only the axes are shown.
         dims = [
-            [axis for split in layout.of_dim(dim) for axis in split.axes if axis != MICROBATCH]
+            [axis for split in layout.of_dim(dim) for axis in split.axes if axis not in (MICROBATCH, HALF)]
             for dim in range(len(shape))
         ]
         splits = tuple((dim, Split(tuple(axes), (1,), 1)) for dim, axes in enumerate(dims) if axes)
@@ -127,6 +127,7 @@ def _expression(node: fx.Node) -> str:
     arguments = [*map(_argument, node.args), *(f"{key}={_argument(it)}" for key, it in node.kwargs.items())]
     notes = [
         port and f"as {port}",
+        "" if node_info.half is None else f"in half {node_info.half}",
         "" if node_info.overwrites is None else f"into {node.args[node_info.overwrites]}",
         node_info.offloaded and f"offloaded as {node_info.offloaded}",
         collective_text(node_info.collective) if node_info.collective else "",

@@ -49,6 +49,7 @@ _LIFETIMES: dict[Any, tuple[Dialect, Dialect]] = {
     markers.contribute: (Dialect.RESHARDED, Dialect.ASYNC),
     markers.communicate: (Dialect.LOWERED, Dialect.SCHEDULED),
     markers.shard: (Dialect.LOWERED, Dialect.ASYNC),
+    markers.join: (Dialect.LOWERED, Dialect.ASYNC),
     markers.collect: (Dialect.LOWERED, Dialect.ASYNC),
     collectives.start: (Dialect.SCHEDULED, Dialect.OWNED),
     collectives.wait: (Dialect.SCHEDULED, Dialect.OWNED),

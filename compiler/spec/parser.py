@@ -36,6 +36,7 @@ from shardfx.compiler.spec.values import (
     Moment,
     Offload,
     Offloaded,
+    Overlap,
     Pad,
     Pipeline,
     Precision,
@@ -122,6 +123,7 @@ def _spec(source: Source, statements: list[Tree]) -> Spec:
         experts=one("experts", _experts),
         offload=tuple(_offload(read, statement) for statement in each("offload")),
         memory=one("memory", _memory),
+        overlap=one("overlap", _overlap),
     )
 
 
@@ -301,6 +303,12 @@ def _precision(read: Reader, statement: Tree) -> Precision:
 def _attention(read: Reader, statement: Tree) -> Attention:
     method: Method = read.choice(read.options(statement, "method")["method"][0], get_args(Method), "method")
     return Attention(method, span=read.span(statement))
+
+
+def _overlap(read: Reader, statement: Tree) -> Overlap:
+    return Overlap(
+        read.choice(tokens(statement)[1], ("on", "off"), "value") == "on", span=read.span(statement)
+    )
 
 
 def _experts(read: Reader, statement: Tree) -> Experts:

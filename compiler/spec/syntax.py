@@ -32,6 +32,7 @@ _FORMS = {
     "precision": "precision compute=bf16 [reduce=fp32] [params=bf16]",
     "attention": "attention method=gather|ring|all_to_all",
     "experts": "experts method=gather|all_to_all",
+    "overlap": "overlap on, or overlap off",
 }
 _EXAMPLES = {"layout": "(dp, _, tp)", "pattern": "layers.*.{attn,mlp}"}
 _WORD = re.compile(r"\w+|\S")

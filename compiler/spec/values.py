@@ -205,6 +205,14 @@ class Experts(_Written):
 
 
 @dataclass(frozen=True)
+class Overlap(_Written):
+    on: bool
+
+    def __str__(self) -> str:
+        return f"overlap {'on' if self.on else 'off'}"
+
+
+@dataclass(frozen=True)
 class Spec:
     """How to shard a model over ranks. `str(spec)` parses back to an equal spec."""
 
@@ -225,6 +233,7 @@ class Spec:
     tensor: Tensor | None = None
     offload: tuple[Offload, ...] = ()
     memory: Budget | None = None
+    overlap: Overlap | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -309,6 +318,7 @@ class Spec:
             self.precision,
             self.attention,
             self.experts,
+            self.overlap,
         ]
         return "".join(f"{statement}\n" for statement in statements if statement is not None)
 

@@ -21,6 +21,7 @@ from shardfx.compiler.ir.edit import descendants, hoist, sink, sink_past
 from shardfx.compiler.ir.graph import body, call, info, outputs, placeholders, section, tensor_type, update
 from shardfx.compiler.ir.queries import collective_of, parameter_behind
 from shardfx.compiler.spec import Bucket
+from shardfx.passes.communication.plan_times import shard_bytes
 
 DEFAULT_LIMIT_BYTES = 25 * 2**20
 # By default a bucket holds at most 1 / this of the model, so that there is compute left to overlap it.
@@ -29,6 +30,8 @@ _DEFAULT_DIVISOR = 4
 _LAST_BYTES = 2**20
 # Activation collectives are merged only while latency, not bandwidth, decides their time.
 _SMALL_BYTES = 64 * 2**10
+# A bucket of gradients does not wait for the one before it, if it has at most 1 / this of that one's bytes.
+_NEGLIGIBLE_DIVISOR = 256
 
 
 def plan_buckets(sizes: Sequence[int], limit_bytes: int) -> list[list[int]]:
@@ -80,8 +83,9 @@ def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool, offloaded: Coll
         return [part for run in _alike(nodes, on_gpu) for part in _fill(run, option, stored_bytes, on_gpu)]
 
     small_bytes = min(_SMALL_BYTES, option.limit_bytes or 0) if option else _SMALL_BYTES
-    for members in _independent(role["activation"], small_bytes):
-        _wait_at_first_use(_merge(members, at_first=False))
+    for half in (None, 0, 1):
+        for members in _independent([it for it in role["activation"] if info(it).half == half], small_bytes):
+            _wait_at_first_use(_merge(members, at_first=False))
     for level in _levels(role["weight"], upward=True):
         for members in buckets(level):
             _wait_at_first_use(_merge(members, at_first=True))
@@ -245,19 +249,29 @@ def _end_of_task(node: fx.Node) -> fx.Node:
 def _place_gradient_waits(graph: fx.Graph, waits: list[fx.Node], offloaded: Collection[str]) -> None:
     """Wait just before the next bucket starts if that frees memory or feeds more work, else at the end."""
     end = outputs(graph)[0]
-    following: dict[Hashable, fx.Node] = {}
+    later_starts: dict[Hashable, list[fx.Node]] = defaultdict(list)  # the nearest last
     for wait in sorted(waits, reverse=True):
         start = wait.all_input_nodes[0]
         urgent = collective_of(wait).kind == "reduce_scatter" or any(
             user.target is not markers.emit for user in _users(wait)
         )
         urgent |= any(name in offloaded for name in collective_of(wait).params)
-        anchor = following.get(channel(start), end) if urgent else end
+        # A final norm's bucket comes right after the head's, and takes no memory to speak of.
+        larger = (
+            later
+            for later in reversed(later_starts[channel(start)])
+            if _bucket_bytes(later) * _NEGLIGIBLE_DIVISOR > _bucket_bytes(start)
+        )
+        anchor = next(larger, end) if urgent else end
         if _may_go_before(wait, anchor):
             sink([wait], anchor)
         else:
             _wait_in_the_next_action(wait)
-        following[channel(start)] = start
+        later_starts[channel(start)].append(start)
+
+
+def _bucket_bytes(start: fx.Node) -> int:
+    return sum(map(shard_bytes, start.all_input_nodes))
 
 
 def _wait_in_the_next_action(wait: fx.Node) -> None:

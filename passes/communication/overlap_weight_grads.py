@@ -24,22 +24,26 @@ def overlap(graph: fx.Graph) -> None:
     for node in body(graph):
         if node in unhurried and flops(node):
             products = [*products, node] if products and _place(node) == _place(products[0]) else [node]
-        elif node.target is markers.communicate and _carries_activations(node):
-            if products and _place(products[0]) == _place(node):
-                sink_past(products, node)
-            products = []
+        elif node.target is markers.communicate and carries_activations(node):
+            # Each half has a collective of its own.
+            own = [
+                it for it in products if info(node).half is None or info(it).half in (None, info(node).half)
+            ]
+            if own and _place(own[0]) == _place(node):
+                sink_past(own, node)
+            products = [it for it in products if it not in own]
 
 
 def _unhurried(graph: fx.Graph) -> set[fx.Node]:
     """The nodes of backward that no communication of activations depends on."""
     found = {graph.output_node()}
     for node in reversed(body(graph)):
-        if phase(node) == "backward" and found.issuperset(node.users) and not _carries_activations(node):
+        if phase(node) == "backward" and found.issuperset(node.users) and not carries_activations(node):
             found.add(node)
     return found
 
 
-def _carries_activations(node: fx.Node) -> bool:
+def carries_activations(node: fx.Node) -> bool:
     collective = info(node).collective
     return collective is not None and collective.role == "activation"
 

@@ -74,11 +74,20 @@ class _Stated(Assignment):
 def send_routes(graph: fx.Graph, mesh: Mesh, manual_axes: Axes = ()) -> None:
     """Along `manual_axes`, each rank has tokens of its own, though no layout says so."""
     for region in find_regions(graph):
-        splits = _assignment(region.calls(SORT_ROUTES)[0]).factor_splits
-        tokens, experts = ([it.split for it in splits if it.factor == name] for name in (ROW, EXPERT))
-        if {*_axes(tokens), *manual_axes} & set(_axes(experts)):
-            _Sender(region, mesh, tokens, experts).run()
+        if sending_axes(region, mesh, manual_axes):
+            _Sender(region, mesh, _splits(region, ROW), _splits(region, EXPERT)).run()
     remove_dead(graph)
+
+
+def sending_axes(region: ExpertRegion, mesh: Mesh, manual_axes: Axes) -> Axes:
+    """Return the axes of the region's all-to-alls, or none if its tokens are not sent."""
+    tokens, experts = (_axes(_splits(region, factor)) for factor in (ROW, EXPERT))
+    return mesh.ordered(experts) if {*tokens, *manual_axes} & set(experts) else ()
+
+
+def _splits(region: ExpertRegion, factor: str) -> list[Split]:
+    splits = _assignment(region.calls(SORT_ROUTES)[0]).factor_splits
+    return [it.split for it in splits if it.factor == factor]
 
 
 @effects.declare("view")

@@ -38,7 +38,7 @@ from shardfx.compiler.ir.graph import (
 )
 from shardfx.compiler.ir.inplace import with_strides
 from shardfx.compiler.ir.layout import Layout, Reduction, Shape
-from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Coordinates, Mesh
+from shardfx.compiler.ir.mesh import HALF, MICROBATCH, Axes, Coordinates, Mesh
 from shardfx.compiler.ir.queries import collective_of
 from shardfx.compiler.ir.ragged import expected_tensor_spec
 from shardfx.compiler.ir.rule import Assignment
@@ -49,7 +49,7 @@ aten = torch.ops.aten
 
 
 def localize(graph: fx.Graph, mesh: Mesh, rank: int, device: torch.device) -> fx.Graph:
-    """`mesh` has the microbatch axis too."""
+    """`mesh` has the axes of microbatches and halves too."""
     return _Localizer(mesh, rank, device).run(graph)
 
 
@@ -84,7 +84,7 @@ class _Localizer:
                 break
             self.node_info = info(node)
             self.microbatches = section(node).microbatches
-            self.at[MICROBATCH] = self.microbatches[0]
+            self.at[MICROBATCH], self.at[HALF] = self.microbatches[0], self.node_info.half or 0
             if made := self._make(node):
                 self.values[node] = made
         return self.graph
@@ -96,7 +96,9 @@ class _Localizer:
         return TensorType(layout.local_shape(kind.shape, self.mesh, self.at), kind.dtype)
 
     def _own_type(self, node: fx.Node) -> TensorType:
-        return self.shard_type(tensor_type(node), info(node).layout)
+        """A transfer between stages carries values of both halves, so each has its own coordinate."""
+        kind, at = tensor_type(node), {**self.at, HALF: info(node).half or 0}
+        return TensorType(info(node).layout.local_shape(kind.shape, self.mesh, at), kind.dtype)
 
     def add(self, kind: Any, target: Callable[..., Any], args: Any, kwargs: Any = None) -> fx.Node:
         return call(self.graph, target, args, self.node_info.but(type=kind), kwargs)
@@ -119,6 +121,8 @@ class _Localizer:
             )
         if node.target is markers.shard:
             return self._shard(node)
+        if node.target is markers.join:
+            return self._join(node)
         if node.target is markers.contribute:
             value, kind = self.values[node.all_input_nodes[0]], self._own_type(node)
             return value if len(shape(value)) == len(kind.shape) else self._reshape(value, kind)
@@ -169,6 +173,18 @@ class _Localizer:
         part = replace(kind, shape=_unflattened(kind.shape, division, stop - start))
         return self._reshape(self.add(part, aten.slice.Tensor, (rows, dim + 1, *ends)), kind)
 
+    def _join(self, node: fx.Node) -> fx.Node:
+        halves, kind = operands(node), self._own_type(node)
+        group = GroupView(self.mesh, self.at, (HALF,))
+        division = group.divide(shape(node), self.node_info.layout, info(halves[0]).layout)
+        pieces = [self.values[half] for half in halves]
+        if division.outer == 1:
+            return self.add(kind, aten.cat.default, (pieces, division.dim))
+        lengths = (stop - start for start, stop in division.runs)
+        pieces = [self._unflatten(it, division, length) for it, length in zip(pieces, lengths, strict=True)]
+        joined = replace(kind, shape=_unflattened(kind.shape, division, division.middle))
+        return self._reshape(self.add(joined, aten.cat.default, (pieces, division.dim + 1)), kind)
+
     def _collect(self, node: fx.Node) -> fx.Node:
         (piece, *earlier), kind, time = operands(node), self._own_type(node), (MICROBATCH,)
         if earlier:
@@ -198,7 +214,7 @@ class _Localizer:
     def _exchange(self, node: fx.Node) -> Exchange:
         collective, results = collective_of(node), _results(next(iter(node.users)))
         if collective.peer is not None:
-            peer = self.mesh.rank({**self.at, MICROBATCH: 0, collective.axes[0]: collective.peer})
+            peer = self.mesh.rank({**self.at, MICROBATCH: 0, HALF: 0, collective.axes[0]: collective.peer})
             group = tuple(sorted((self.rank, peer)))
             kinds = [self._own_type(value) for value in operands(node) or results]
             tensor_specs = [TensorSpec(kind.shape, kind.dtype) for kind in kinds]

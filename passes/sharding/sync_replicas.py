@@ -25,7 +25,7 @@ from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.ir.queries import is_cast, is_pointwise, is_view
 from shardfx.compiler.ops.routing import SORT_ROUTES
 
-_MOVES = (markers.communicate, markers.shard, markers.collect, markers.contribute)
+_MOVES = (markers.communicate, markers.shard, markers.join, markers.collect, markers.contribute)
 
 
 def sync_replicas(graph: fx.Graph, axes: Axes, gradients: bool) -> None:

@@ -149,5 +149,6 @@ def _require_equal(anchors: Sequence[Sequence[AgendaItem]]) -> None:
             raise RunError(
                 f"The data shards would run different collectives at the same time:\n  {sides}\n"
                 "Every shard must make the model's own torch.distributed calls, with equal shapes, and must "
-                "call every SyncBatchNorm and every layer of experts that is split over data shards."
+                "call every SyncBatchNorm and every layer of experts that is split over data shards. With "
+                "`overlap on`, each shard also needs enough tokens there to cut them in two."
             )

@@ -108,6 +108,7 @@ CASES = {
     "reshard": case(FSDP),
     "per_rank": case(FSDP, mode="train", per_rank=True),
     "lower": case(FSDP, mode="train"),
+    "halve": case(f"{TP}\noverlap on", depth=3),
     "send_routes": case(f"{DP}\nparam layers.0.weight (dp, _)", unsorted),
     "sync_replicas": case(TP, depth=3, mode="train", device="cuda"),
     "totals": case(
@@ -121,6 +122,7 @@ CASES = {
     "overlap": case(
         "mesh tp=2\nparam layers.1.weight (tp, _)", lambda x, a, b: b(a(x).tanh()), depth=2, mode="train"
     ),
+    "interleave": case(f"{TP}\noverlap on", depth=3),
     "bucket": case(f"{DP}\nbucket 1MiB", depth=2, mode="train"),
     "prefetch": case(f"{FSDP}\nbucket off", depth=2),
     "localize": case(f"{DP}\nmicrobatches 2"),

@@ -219,4 +219,6 @@ def draw(seed):
     if "pp" in sizes:
         order.insert(rng.randrange(len(order)), order.pop())
     lines.insert(0, "mesh " + " ".join(f"{axis}={size}" for axis, size in order))
-    return Draw(model, example, "\n".join(lines), rng.choice(["train"] * 5 + ["evaluate"]), rows)
+    mode = rng.choice(["train"] * 5 + ["evaluate"])
+    lines += ["overlap on"] * (rng.random() < 0.4)
+    return Draw(model, example, "\n".join(lines), mode, rows)

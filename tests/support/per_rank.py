@@ -113,7 +113,9 @@ def draw(seed, world_size):
         return made
 
     batches = [[batch(not step and not shard) for shard in range(shards)] for step in range(4)]
-    return Draw(model, "\n".join(lines), batches, rng.choice([1, 2]), rng.random() < 0.5)
+    accumulation, autograd = rng.choice([1, 2]), rng.random() < 0.5
+    lines += ["overlap on"] * (rng.random() < 0.6)
+    return Draw(model, "\n".join(lines), batches, accumulation, autograd)
 
 
 def as_ddp(drawn):

@@ -143,7 +143,14 @@ def _propagate_constraints(
             if axes.issuperset(split.axes) and MICROBATCH not in split.axes:
                 worklist.to_users(op.node, dim, split).to_maker(op.operands[0], dim, split)
     resume_after_shifts(worklist.run())
-    return worklist.blocked
+    # A sum that one user takes split is offered to the others, so that a reduce-scatter can serve them all.
+    for op, factor_split, _ in list(worklist.taken):
+        for value, places in zip(op.operands, op.rule.operands, strict=True):
+            layout = state.layout(value) if state.may_be_partial(value) else None
+            is_sum = layout and set(factor_split.split.axes) <= set(layout.partial_axes)
+            if is_sum and dependencies.is_activation(value) and (entry := factor_split.on(places)):
+                worklist.to_users(value, *entry)
+    return worklist.run().blocked
 
 
 def _propagate_params(

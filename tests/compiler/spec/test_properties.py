@@ -34,6 +34,7 @@ def valid_specs(draw):
         line("pipeline pp split={},{} {}", patterns, patterns, one_of("|schedule=zbv|schedule=gpipe")),
         line("precision compute={} {}", one_of("bf16|fp16"), one_of("|reduce=fp32|params=bf16")),
         line("memory {}{}", st.integers(1, 999), one_of("GiB| gb|.5MiB")),
+        line("overlap {}", one_of("on|OFF")),
         line("attention method={}", one_of("gather|ring|all_to_all")),
     ]
     repeated = line("{} {} {}", one_of("input|param|output"), patterns, layouts) | line(

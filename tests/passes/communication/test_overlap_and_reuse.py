@@ -3,8 +3,10 @@
 from collections import Counter
 
 import pytest
+import torch
 
 import shardfx
+from benchmarks.planning import llama_3_8b
 from shardfx.compiler.cost.memory import memory
 from shardfx.passes import driver
 from tests.support.models import build
@@ -44,3 +46,12 @@ def test_only_the_weight_between_forward_and_backward_is_gathered_once_for_both(
     assert {count for name, count in gathers.items() if name.endswith(("up.weight", "down.weight"))} == {
         2 * pieces
     }
+
+
+def test_the_head_s_gradient_is_scattered_beside_the_last_layer_s_backward():
+    with torch.device("meta"):
+        model, tokens = llama_3_8b(1), torch.zeros(2, 64, dtype=torch.long)
+    plan = shardfx.plan(model, f"mesh dp=2\n{DP}fsdp dp", example={"input_ids": tokens, "labels": tokens})
+    head, norm, *_ = (it for it in plan.collectives() if it.kind == "reduce_scatter")
+    assert (head.params, norm.params) == (("lm_head.weight",), ("model.norm.weight",))
+    assert head.overlap_flops >= norm.overlap_flops > 0

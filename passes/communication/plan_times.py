@@ -1,0 +1,73 @@
+"""Rough times of the nodes of a graph that is not localized yet, on the rank with the largest shards.
+
+They depend on nothing that differs between ranks, so all ranks make the same choices from them.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from dataclasses import dataclass
+
+from torch import fx
+
+from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.cost.op_cost import flops, is_compute, ring_seconds, unmasked_fraction
+from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.collectives import Collective
+from shardfx.compiler.ir.graph import TensorType, info, operands, tensor_type
+from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ops.attention import ATTENTION_OPS
+
+# Of the memory traffic of ops other than matmuls, the part that fusing them saves.
+_FUSED_AWAY = 0.75
+
+
+def shard_type(value: fx.Node) -> TensorType:
+    kind = tensor_type(value)
+    return TensorType(info(value).layout.largest_shape(kind.shape), kind.dtype)
+
+
+def shard_bytes(node: fx.Node) -> int:
+    """Return the size of a node's result, or of all its results."""
+    if isinstance(info(node).type, TensorType):
+        return shard_type(node).nbytes
+    return sum(map(shard_bytes, node.users))
+
+
+@dataclass(frozen=True)
+class Times:
+    mesh: Mesh
+    hardware: Hardware
+
+    def traffic(self, moved_bytes: float) -> float:
+        return moved_bytes / (self.hardware.memory_gb_per_s * 1e9)
+
+    def compute(self, node: fx.Node) -> float:
+        hardware = self.hardware
+        if not is_compute(node) or node.target in (markers.communicate, markers.shard):
+            return 0.0
+        traffic = self.traffic(sum(map(shard_bytes, (node, *node.all_input_nodes))))
+        if not (count := flops(node, shard_type)):
+            return (hardware.launch_us * 1e-6 + traffic) * (1 - _FUSED_AWAY * hardware.fusion)
+        narrow = tensor_type(operands(node)[:2][-1]).dtype.itemsize < 4
+        arithmetic = count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12)
+        if node.target in ATTENTION_OPS:
+            arithmetic *= unmasked_fraction(node) / hardware.attention
+        return hardware.launch_us * 1e-6 + math.hypot(arithmetic, traffic)
+
+    def transfer(self, collective: Collective, nbytes: float) -> float:
+        """`nbytes` is the size of the operand or of the result, whichever is larger."""
+        group = self.mesh.group(collective.axes, 0)
+        size, in_host = len(group), bisect.bisect_left(group, self.hardware.ranks_per_host)
+        sent_bytes, hops = nbytes * (size - 1) / size, size - 1
+        if collective.kind == "all_reduce":
+            sent_bytes, hops = 2 * sent_bytes, 2 * math.ceil(math.log2(size))
+        elif collective.kind == "all_to_all":
+            hops, in_host = 1, in_host if in_host == size else 1
+        return ring_seconds(sent_bytes, hops, size, in_host, self.hardware)
+
+
+def carried_bytes(node: fx.Node) -> int:
+    """Return what `Times.transfer` needs to know of a node that communicates."""
+    return max(shard_bytes(node), shard_bytes(node.all_input_nodes[0]))
