@@ -149,7 +149,7 @@ def test_the_layers_of_llama_8b_hardly_wait_under_tensor_parallelism():
 
 def own_batches(family, spec):
     """Each data shard has its own shape, and the loss is outside the graph."""
-    model, example, _ = build(family, batch=4, num_hidden_layers=1)
+    model, example, _ = build(family, batch=4, num_hidden_layers=1, output_router_logits=False)
     reference, sharded = (
         copy.deepcopy(model),
         parity.compile_over("", model, spec, autograd=True, per_rank=True),
@@ -163,8 +163,8 @@ def own_batches(family, spec):
 
 
 def test_data_shards_of_other_shapes_send_their_halves_to_experts_in_one_order():
-    halved, whole = (ranks.run(2, own_batches, "mixtral", EP + line) for line in (ON, OFF))
-    assert halved == [2 * count for count in whole] != [0, 0]
+    # Out and back, in forward and in backward, for each half.
+    assert ranks.run(2, own_batches, "mixtral", EP + ON) == [8, 8]
 
 
 @pytest.mark.slow
