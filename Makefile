@@ -8,6 +8,7 @@ PYTEST := -m pytest -q --numprocesses 2 --dist loadfile
 # Environments with the newest and the oldest supported torch. Set these to use ones that you have already.
 CUDA_VENV ?= .venv-newest
 OLDEST_VENV ?= .venv-oldest
+CUDA_READY := $(filter .venv-newest/%,$(CUDA_VENV)/.installed)
 # The tests of values that also run on those two versions.
 QUICK := tests/compiler/capture/test_eager_meaning.py tests/compiler/capture/test_symbolic.py tests/runtime/transport \
 	tests/runtime/model/test_optimizers.py tests/runtime/checkpoint/test_checkpoints.py \
@@ -36,10 +37,10 @@ test-slow: $(READY)
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
 
 # torch's CUDA build, on devices that only log.
-test-cuda: $(filter .venv-newest/%,$(CUDA_VENV)/.installed)
+test-cuda: $(CUDA_READY)
 	$(CUDA_VENV)/bin/python $(PYTEST) tests/cuda $(ARGS)
 
-test-newest: $(filter .venv-newest/%,$(CUDA_VENV)/.installed)
+test-newest: $(CUDA_READY)
 	$(CUDA_VENV)/bin/python $(PYTEST) $(QUICK) $(ARGS)
 
 test-oldest: $(filter .venv-oldest/%,$(OLDEST_VENV)/.installed)
@@ -58,8 +59,9 @@ sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 # make bench [ARGS="--parts steps --models small --modes eager"]
-bench: $(READY)
-	$(BIN)/python -m benchmarks $(ARGS)
+# The part `offloading` runs on null devices.
+bench: $(READY) $(if $(findstring --parts,$(ARGS)),$(if $(findstring offloading,$(ARGS)),$(CUDA_READY)),$(CUDA_READY))
+	CUDA_VENV=$(CUDA_VENV) $(BIN)/python -m benchmarks $(ARGS)
 
 # With the Python at hand and no network, since a GPU machine often has neither our torch nor an index.
 gpu-check:

@@ -6,6 +6,7 @@ import argparse
 import itertools
 import os
 import platform
+import subprocess
 from collections.abc import Callable
 
 import torch
@@ -59,6 +60,11 @@ def _slow_link(options: argparse.Namespace) -> None:
     slow_link.run("--parts", "overlap", "ranking", "--strategies", *options.strategies, *rounds)
 
 
+def _offloading(options: argparse.Namespace) -> None:
+    python = os.path.join(os.environ.get("CUDA_VENV", ".venv-newest"), "bin/python")
+    subprocess.run([python, "-m", "benchmarks.offloading"], check=True)
+
+
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "steps": _steps,
     "overlap": _overlap,
@@ -72,6 +78,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "experts": lambda it: experts.measure(it.rounds or 10),
     "long-context": lambda it: long_context.measure(),
     "memory": lambda it: memory.measure(f"{it.models[-1]} Llama, eager", SIZES[it.models[-1]]),
+    "offloading": _offloading,
     "saving": lambda it: saving.measure(
         f"{it.models[-1]} Llama, AdamW", SIZES[it.models[-1]], it.rounds or 5
     ),

@@ -240,7 +240,7 @@ def _fold(graph: fx.Graph, context: Context) -> None:
 
 
 def _recompute_pointwise(graph: fx.Graph, context: Context) -> None:
-    if context.backend and context.backend.fused and context.same_ops:
+    if context.fused and context.same_ops:
         recompute_pointwise(graph)
 
 
@@ -324,7 +324,7 @@ PASSES = (
     ),
     Pass("on_host", "rank", Dialect.LOCAL, _on_host, needs_device=True),
     Pass("fold", "rank", Dialect.LOCAL, _fold, needs_device=True),
-    Pass("recompute_pointwise", "rank", Dialect.LOCAL, _recompute_pointwise, needs_device=True),
+    Pass("recompute_pointwise", "rank", Dialect.LOCAL, _recompute_pointwise),
     Pass("group", "rank", Dialect.LOCAL, lambda graph, context: group_repeats(graph)),
     Pass("reuse_memory", "rank", Dialect.OWNED, lambda graph, context: reuse_memory(graph, context.same_ops)),
     Pass("offload", "rank", Dialect.OWNED, _offload),

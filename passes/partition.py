@@ -38,7 +38,7 @@ class Partitioned:
         self.request, self._context = request, Context(request)
         self._graph = run_passes(prepared or prepare(request, observe), ["mesh"], self._context, observe)
         self._stage_graphs: dict[int, fx.Graph] = {}
-        self._planned: dict[int, Program] = {}
+        self._planned: dict[tuple[int, bool], Program] = {}
         found = self._context.propagated
         assert found
         self.propagated = found
@@ -73,10 +73,13 @@ class Partitioned:
     def program(self, rank: int, backend: Backend | None = None, observe: Observer | None = None) -> Program:
         """With a backend, the program that trains. Without, that of a plan, which needs no device."""
         if backend or observe:
-            return self._compile(rank, backend, observe)
-        if rank not in self._planned:
-            self._planned[rank] = self._compile(rank, None, None)
-        return self._planned[rank]
+            return self._compile(rank, backend, observe, backend.fused if backend else self.request.fused)
+        return self.planned(rank, self.request.fused)
+
+    def planned(self, rank: int, fused: bool) -> Program:
+        if (rank, fused) not in self._planned:
+            self._planned[rank, fused] = self._compile(rank, None, None, fused)
+        return self._planned[rank, fused]
 
     def graph_after(self, pass_name: str, rank: int) -> fx.Graph:
         """Passes rewrite in place, so this runs them again."""
@@ -89,8 +92,8 @@ class Partitioned:
         Partitioned(self.request, keep).program(rank, observe=keep)
         return found[pass_name]
 
-    def _compile(self, rank: int, backend: Backend | None, observe: Observer | None) -> Program:
-        request, context = self.request, replace(self._context, rank=rank, backend=backend)
+    def _compile(self, rank: int, backend: Backend | None, observe: Observer | None, fused: bool) -> Program:
+        request, context = self.request, replace(self._context, rank=rank, backend=backend, fused=fused)
         at = request.pipeline_rank(rank)
         if observe or at not in self._stage_graphs:
             self._stage_graphs[at] = run_passes(self._graph, ["stage"], context, observe)

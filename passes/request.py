@@ -45,6 +45,8 @@ class CompileRequest:
     sizes: Bindings | None = None  # to compile for one call, where the trace has sizes that vary
     pieces: Sequence[Trace] = ()  # under `exact=false`, the trace of each microbatch until they are joined
     offloaded_modules: frozenset[str] = frozenset()  # whose activations wait in host memory
+    fused: bool = False  # whether Inductor will run the step, which plans then assume
+    budget_bytes: int | None = None  # of a `memory` statement, which the spec's other statements now meet
 
     @property
     def mesh_with_microbatches(self) -> Mesh:
@@ -104,6 +106,7 @@ class Context:
     request: CompileRequest
     rank: int = 0
     backend: Backend | None = None  # None for a plan, which has no device to compute on
+    fused: bool = False
 
     # Left by passes, for later ones and for the program.
     propagated: Propagated | None = None

@@ -16,6 +16,7 @@ from torch import nn
 from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError, warn
+from shardfx.compiler.ir.printing import bytes_text
 from shardfx.compiler.spec import Spec, load_spec, parse
 from shardfx.compiler.torch_private import asks_for_inductor, unwrap_compiled
 from shardfx.frontend import Arguments, Compiler, Options, split_example
@@ -23,6 +24,7 @@ from shardfx.model import ShardedModel
 from shardfx.passes.pipeline.assign_stages import Stages
 from shardfx.passes.request import Backend
 from shardfx.runtime.cluster.consistency import ExpectedValues
+from shardfx.runtime.cluster.reservation import reserve
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.members import check_shardable, describe_members
 from shardfx.runtime.model.optimizers import move_to_shards
@@ -101,18 +103,21 @@ def compile(
         given = settings | {"has an example": example is not None, "has a loss": loss is not None}
         check.required += _expected_setup(model, spec, given)
         _check_spec(spec, local_inputs, arguments)
-        if chosen.replayed and spec.offload:
-            raise spec.offload[0].span.error(
-                "a CUDA graph cannot replay offloading, whose host buffers change from step to step",
-                "Leave cuda_graphs out, or use recompute.",
+        if chosen.replayed and (statement := spec.memory or next(iter(spec.offload), None)):
+            raise statement.span.error(
+                "a CUDA graph cannot replay offloading, and has a pool of memory that no budget counts",
+                "Leave cuda_graphs out, or write recompute in place of this statement.",
             )
         # Rank 0's seed and figures serve all, so that all compile the same.
         check.payload = [seed, asdict(replace(hardware_at_hand(world.device), fusion=float(chosen.fused)))]
     seed, figures = check.payloads[0]
-    hardware = Hardware(**figures) if spec.mesh.auto or world.device.type != "cpu" else None
+    hardware = Hardware(**figures) if spec.mesh.auto or spec.memory or world.device.type != "cpu" else None
+    if hardware and spec.memory and spec.memory.nbytes > hardware.memory_gb * 1e9:
+        size = bytes_text(hardware.memory_gb * 1e9)
+        raise spec.memory.span.error(f"this is more than the {size} that a rank has", "Write a smaller size.")
     options = Options(loss, world.device, hardware, chosen, autograd, per_rank, strict, dump)
-    options = replace(options, broadcast_buffers=broadcast_buffers)
-    compiler = _plan_storage(model, spec, options, arguments, world)
+    options = replace(options, broadcast_buffers=broadcast_buffers).under(spec)
+    compiler = _plan_storage(model, spec, options, arguments, world, local_inputs)
     shard = functools.partial(_shard, model, compiler.spec, options, arguments, world, local_inputs)
     settings |= {"loss": loss, "example": example if spec.pipeline else None, "timeout": timeout}
     # The rank that unpickles the model may have another GPU.
@@ -134,16 +139,25 @@ def _shard(
     with world.consistency_check("compile") as check:
         check_shardable(model)
         check.required += _expected_setup(model, spec, {})
-    return _install(_plan_storage(model, spec, options, example, world), example, world, local_inputs, seed)
+    return _install(
+        _plan_storage(model, spec, options, example, world, local_inputs), example, world, local_inputs, seed
+    )
 
 
 def _plan_storage(
-    model: nn.Module, spec: Spec, options: Options, example: Arguments | None, world: World
+    model: nn.Module,
+    spec: Spec,
+    options: Options,
+    example: Arguments | None,
+    world: World,
+    local_inputs: bool,
 ) -> Compiler:
     """Decide where parameters are stored. Ranks may have different examples, so rank 0's decides."""
-    if spec.mesh.auto or spec.tensor:
+    if not spec.is_complete:
+        # A budget must know that the example is one data shard's batch, also if the batches are then joined.
+        planned = replace(options, per_rank=True) if spec.memory and local_inputs else options
         with world.consistency_check("compile") as check:
-            spec = complete(model, spec, example, options, world.size)
+            spec = complete(model, spec, example, planned, world.size)
             check.payload = str(spec)
         spec = spec if check.payloads[0] == str(spec) else parse(check.payloads[0])
     with world.consistency_check("compiling") as check:
@@ -154,7 +168,25 @@ def _plan_storage(
     if compiler.stages:
         cuts, stages = check.payloads[0]
         compiler.stages = Stages(tuple(cuts), stages)
+    if spec.offload and options.hardware:
+        _check_host(compiler, options.hardware.host_gb * 1e9)
     return compiler
+
+
+def _check_host(compiler: Compiler, available_bytes: float) -> None:
+    """Raise if a rank's mean share of the offloaded parameters and their gradients is too large already."""
+    needed_bytes, storage = 0.0, compiler.storage
+    for name, parameter in compiler.model.named_parameters():
+        if (stored := storage[name]).offloaded:
+            axes = (*(axis for axes in stored.dims for axis in axes), *(stored.owner or ())[:1])
+            nbytes = math.prod(stored.shape) * stored.dtype.itemsize
+            needed_bytes += nbytes * (1 + parameter.requires_grad) / compiler.mesh.size(*axes)
+    if needed_bytes > available_bytes:
+        raise compiler.spec.offloaded("params")[0].span.error(
+            f"offloaded parameters and their gradients take {bytes_text(needed_bytes)} a rank, before any "
+            f"optimizer state, but a rank has {bytes_text(available_bytes)} of host memory",
+            "Offload fewer, or shard them over more hosts.",
+        )
 
 
 def _install(
@@ -168,6 +200,8 @@ def _install(
         if example is not None:
             steps.compile_example(example)
     move_to_shards({id(original): shards.parameters[name] for name, original in originals.items()})
+    if (budget_bytes := compiler.options.budget_bytes) and world.device.type == "cuda":
+        world.reservation = reserve(world.device, budget_bytes)
     return steps
 
 

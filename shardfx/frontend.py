@@ -70,6 +70,11 @@ class Options:
     verified: bool = False  # run the verifier after each pass
     plans_only: bool = False  # skip the checks that matter only to a step that is run again and again
     broadcast_buffers: bool = True
+    budget_bytes: int | None = None  # of the `memory` statement that the spec was completed from
+
+    def under(self, spec: Spec) -> Options:
+        """Return these options with the budget of `spec`, which completing it takes out."""
+        return replace(self, budget_bytes=spec.memory.nbytes) if spec.memory else self
 
     def example_mode(self, model: nn.Module) -> Mode:
         """The kind of call that `example` is for."""
@@ -240,6 +245,8 @@ class Compiler:
             replayed=options.backend.replayed,
             like_ddp=options.autograd and call.mode not in WITH_LOSS,
             pieces=pieces,
+            fused=options.backend.fused,
+            budget_bytes=options.budget_bytes,
             offloaded_modules=self._offloaded,
         )
         observer = self._observe if observe else None

@@ -13,6 +13,7 @@ from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.spec import Spec, load_spec
 from shardfx.compiler.torch_private import unwrap_compiled
 from shardfx.frontend import Compiler, Options, split_example
+from shardfx.passes.request import Backend
 from shardfx.plans import Plan, planned_device
 from shardfx.searching import complete
 
@@ -28,6 +29,7 @@ def plan(
     per_rank: bool = False,
     autograd: bool = False,
     hardware: Hardware | str | None = None,
+    backend: str = "eager",
 ) -> Plan:
     """Plan one training step of `model` under `spec`, with no process group or GPU.
 
@@ -40,13 +42,12 @@ def plan(
         device: What the plan is for, "cuda" or "cpu". The two differ in autocast, kernels and buckets.
         autograd: Plan the model's forward, and the backward of its first output, as `compile` would.
         hardware: The machine that cost estimates assume: a `Hardware`, or a name such as "h100".
+        backend: The one that will run the step, "eager" or "inductor". The two need different memory.
     """
-    model = unwrap_compiled(model)
+    model, spec = unwrap_compiled(model), load_spec(spec)
     figures, arguments = None if hardware is None else Hardware.of(hardware), split_example(example)
     options = Options(
-        loss, planned_device(device), figures, autograd=autograd, per_rank=per_rank, plans_only=True
-    )
-    compiler = Compiler(
-        model, complete(model, load_spec(spec), arguments, options, world_size), options, world_size
-    )
+        loss, planned_device(device), figures, Backend.named(backend), autograd, per_rank, plans_only=True
+    ).under(spec)
+    compiler = Compiler(model, complete(model, spec, arguments, options, world_size), options, world_size)
     return Plan(compiler.partition(compiler.bind_example(arguments)))

@@ -11,7 +11,7 @@ from torch import fx
 
 from shardfx.compiler.cost import op_cost
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.memory import Memory, memory
+from shardfx.compiler.cost.memory import Memory, memory, reserved_for, tensor_limit
 from shardfx.compiler.cost.memory_by_module import memory_by_module
 from shardfx.compiler.cost.representatives import representatives
 from shardfx.compiler.cost.step_time import Simulation, simulate
@@ -19,7 +19,7 @@ from shardfx.compiler.cost.unknown_cost import of_unknown_cost
 from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Program
-from shardfx.compiler.report import summary
+from shardfx.compiler.report import memory_chart, summary
 from shardfx.compiler.report.draw import dot
 from shardfx.compiler.report.draw.detail import detail
 from shardfx.compiler.report.draw.overview import overview
@@ -54,7 +54,7 @@ class Plan:
 
     @property
     def spec(self) -> Spec:
-        """The spec, with ordinary statements in place of `mesh auto` and `tensor`."""
+        """The spec, with ordinary statements in place of `mesh auto`, `tensor` and `memory`."""
         return self._source.spec
 
     def step_seconds(self, hardware: Hardware | str | None = None) -> float:
@@ -78,14 +78,28 @@ class Plan:
             "the optimizer": update_seconds,
         }
 
-    def needed_bytes(self, *, backend: str = "eager") -> int:
+    def needed_bytes(self, *, backend: str | None = None) -> int:
         """The largest peak memory of any rank, including AdamW's state."""
-        ranks = (it.rank for program in self._stage_programs() for it in representatives(program))
-        return max(it.peak_bytes + it.adamw_bytes for it in (self._memory(rank, backend) for rank in ranks))
+        return max(
+            it.peak_bytes + it.adamw_bytes for it in (self._memory(rank, backend) for rank in self._ranks)
+        )
+
+    def reserved_bytes(self, *, backend: str | None = None) -> int:
+        """An estimate of what the device's allocator needs for `needed_bytes`, and for AdamW's own step."""
+        most = max(self.needed_bytes(backend=backend), *map(self._optimizer_bytes, self._ranks))
+        return reserved_for(most, self._largest_bytes, self._request.device.type)
+
+    def host_bytes(self) -> int:
+        """The most host memory that any rank needs for offloading, including AdamW's state."""
+        return max(self._memory(rank).host_bytes for rank in self._ranks)
 
     def fits(self, hardware: Hardware | str | None = None) -> bool:
-        """Whether every rank has room for `needed_bytes`."""
-        return self.needed_bytes() <= Hardware.of(hardware).usable_bytes
+        """Whether every rank has room for `needed_bytes` and `host_bytes`, and stays within its budget."""
+        hardware, budget_bytes = Hardware.of(hardware), self._request.budget_bytes
+        has_room = (
+            self.needed_bytes() <= hardware.usable_bytes and self.host_bytes() <= hardware.host_gb * 1e9
+        )
+        return has_room and (budget_bytes is None or self.reserved_bytes() <= budget_bytes)
 
     def collectives(self, rank: int = 0) -> list[Communication]:
         """Every communication of `rank`, in the order it starts them."""
@@ -99,17 +113,17 @@ class Plan:
         """The FLOPs of `rank` in matmuls, convolutions and attention."""
         return op_cost.total(self._program(rank), op_cost.flops)
 
-    def peak_bytes(self, rank: int = 0, *, backend: str = "eager") -> int:
+    def peak_bytes(self, rank: int = 0, *, backend: str | None = None) -> int:
         """The peak of live tensor bytes on `rank`, with parameters and gradients but no optimizer state."""
         return self._memory(rank, backend).peak_bytes
 
-    def memory_by_module(self, rank: int = 0, *, backend: str = "eager") -> dict[str, dict[str, int]]:
+    def memory_by_module(self, rank: int = 0, *, backend: str | None = None) -> dict[str, dict[str, int]]:
         """The bytes that make up `peak_bytes`, by module and then by kind, with the largest first.
 
         What belongs to no single module is listed under the name "", which is the model's own.
         """
-        pairwise = self._partition.request.device.type != "cuda"
-        return memory_by_module(self._program(rank), pairwise, Backend.named(backend).fused)
+        pairwise = self._request.device.type != "cuda"
+        return memory_by_module(self._program(rank, backend), pairwise, self._is_fused(backend))
 
     def summary(self, hardware: Hardware | str | None = None) -> str:
         """`str(plan)`, with times estimated for `hardware`."""
@@ -141,9 +155,44 @@ class Plan:
     def __repr__(self) -> str:
         return f"<Plan for mesh {self._partition.mesh}>"
 
-    def _program(self, rank: int) -> Program:
+    @property
+    def _request(self) -> CompileRequest:
+        return self._source.request if isinstance(self._source, Partitioned) else self._source
+
+    @functools.cached_property
+    def _ranks(self) -> list[int]:
+        """Those that stand for all others."""
+        return [it.rank for program in self._stage_programs() for it in representatives(program)]
+
+    @property
+    def _largest_bytes(self) -> int:
+        return max(self._memory(rank).largest_bytes for rank in self._ranks)
+
+    def _limit_bytes(self, hardware: Hardware) -> float:
+        """The most that `needed_bytes` may be."""
+        budget_bytes, device_type = self._request.budget_bytes, self._request.device.type
+        in_budget = tensor_limit(budget_bytes, self._largest_bytes, device_type) if budget_bytes else math.inf
+        return min(hardware.usable_bytes, in_budget)
+
+    def _fullest_of_each_stage(self) -> list[int]:
+        ordered = sorted(self._ranks, key=lambda rank: self.peak_bytes(rank) + self._memory(rank).adamw_bytes)
+        return list({self._request.pipeline_rank(rank): rank for rank in ordered}.values())
+
+    def _optimizer_bytes(self, rank: int) -> int:
+        """torch's default AdamW has a temporary for each parameter at once, if all are on a GPU."""
+        memory = self._memory(rank)
+        at_once = self._request.device.type == "cuda" and not memory.host_gradient_bytes
+        return memory.parameter_bytes + memory.adamw_bytes + memory.gradient_bytes * (1 + at_once)
+
+    def _advice(self, hardware: Hardware) -> str:
+        return summary.advice(self._figures(hardware))
+
+    def _is_fused(self, backend: str | None) -> bool:
+        return self._request.fused if backend is None else Backend.named(backend).fused
+
+    def _program(self, rank: int, backend: str | None = None) -> Program:
         check_rank(rank, self._partition.mesh)
-        return self._partition.program(rank)
+        return self._partition.planned(rank, self._is_fused(backend))
 
     def _graph(self, rank: int, after: str | None) -> fx.Graph:
         if after is None:
@@ -152,11 +201,11 @@ class Plan:
         check_pass(after)
         return self._partition.graph_after(after, rank)
 
-    def _memory(self, rank: int, backend: str = "eager") -> Memory:
-        key = rank, Backend.named(backend).fused
+    def _memory(self, rank: int, backend: str | None = None) -> Memory:
+        key = rank, self._is_fused(backend)
         if key not in self._memories:
             self._memories[key] = memory(
-                self._program(rank), self._partition.request.device.type != "cuda", key[1]
+                self._program(rank, backend), self._request.device.type != "cuda", key[1]
             )
         return self._memories[key]
 
@@ -194,6 +243,7 @@ class Plan:
         counts: Counter[torch.dtype] = Counter()
         for storage in partition.storage.values():
             counts[storage.dtype] += math.prod(storage.shape)
+        rank = fullest(ranks).rank
         return Figures(
             partition.spec,
             partition.mesh,
@@ -205,8 +255,12 @@ class Plan:
             hardware,
             simulation.step_seconds,
             tuple(origin for program in programs for origin in of_unknown_cost(program.graph)),
-            self.memory_by_module(fullest(ranks).rank),
+            self.memory_by_module(rank),
             self._rows_per_shard(),
+            "inductor" if self._request.fused else "eager",
+            memory_chart.columns(self._program(rank), self._memory(rank).by_instruction, hardware),
+            self.reserved_bytes(),
+            self._request.budget_bytes,
         )
 
     def _rows_per_shard(self) -> int:

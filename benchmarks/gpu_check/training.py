@@ -30,6 +30,7 @@ _LAYOUTS = {
     "tp": "mesh tp=*\n" + _TP,
     "zero_bubble": "mesh pp=*\nmicrobatches 4\npipeline pp schedule=zero_bubble\n",
 }
+_OFFLOAD = "microbatches 2\noffload params **\noffload activations **\n"
 _CP = "mesh cp=*\ninput ** (_, cp)\n"
 _EP = "mesh ep=*\ninput ** (ep, ...)\nparam **.experts.* (ep, ...)\n"
 
@@ -78,7 +79,7 @@ def parity(
                 value = criterion(sharded(*inputs), inputs[0])
                 value.backward()
             else:
-                with _no_waiting(sharded, checked=step > 1 and not routed):
+                with _no_waiting(sharded, checked=step > 1 and not routed and _OFFLOAD not in spec):
                     value = sharded.forward_backward(*inputs)
             expected = {"loss": _plain_step(run, reference, spec, step)}
             expected |= {name: parameter.grad for name, parameter in reference.named_parameters()}
@@ -226,6 +227,7 @@ def checks(setup: Setup) -> Iterator[Check]:
         yield from _layout_checks(layouts, "eager", setup.own_gpus)
         yield from _one_rank_checks() if setup.ranks == 1 else _multi_rank_checks()
         yield Check("autograd=True", partial(parity, spec=FSDP, autograd=True))
+        yield Check("offloading", partial(parity, spec=FSDP + _OFFLOAD))
         yield Check("dropout", dropout)
         yield Check("checkpoint", checkpoint)
         yield Check("init_weights(sharded=True)", sharded_init)

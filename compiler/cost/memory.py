@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -15,6 +15,23 @@ from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.graph import TensorType
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, Wait
+
+# What torch's CUDA allocator needs beyond a step's tensors, if it starts with one large segment. Gaps take a
+# fraction, and may each be just too small for the largest tensor. Workspaces and small tensors add the rest.
+_FRAGMENTATION, _FIXED_BYTES = 0.05, 256 * 2**20
+
+
+def reserved_for(tensor_bytes: int, largest_bytes: int, device_type: str) -> int:
+    if device_type != "cuda":
+        return tensor_bytes
+    return int(tensor_bytes * (1 + _FRAGMENTATION)) + largest_bytes + _FIXED_BYTES
+
+
+def tensor_limit(reserved_bytes: int, largest_bytes: int, device_type: str) -> float:
+    """The inverse of `reserved_for`."""
+    if device_type != "cuda":
+        return reserved_bytes
+    return (reserved_bytes - largest_bytes - _FIXED_BYTES) / (1 + _FRAGMENTATION)
 
 
 @dataclass(frozen=True)
@@ -27,6 +44,8 @@ class Memory:
     peak_bytes: int  # with parameters, gradients, inputs and buffers, but no optimizer state
     host_gradient_bytes: int = 0
     host_peak_bytes: int = 0  # of offloaded parameters, gradients and activations
+    largest_bytes: int = field(default=0, compare=False)  # of the tensors that the step allocates
+    by_instruction: tuple[int, ...] = field(default=(), compare=False, repr=False)  # the peak during each
 
     @property
     def adamw_bytes(self) -> int:
@@ -42,8 +61,11 @@ class Memory:
 def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
     """`pairwise` is for collectives made of sends and receives, as on Gloo, which need more buffers."""
     walk = Walk(program, pairwise, fused)
+    peaks = [walk.tally.peak]
     for instruction in program.code:
+        walk.tally.peak = walk.tally.live
         walk.step(instruction)
+        peaks.append(walk.tally.peak)
     inputs, offloaded = (
         enumerate(zip(program.inputs, program.input_types, strict=True)),
         offloaded_among(program, "param"),
@@ -56,9 +78,11 @@ def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
         ),
         gradient_bytes=sum(kind.nbytes for kind, buffer in gradients if not buffer.on_host),
         activation_bytes=walk.tally.peak_activations,
-        peak_bytes=walk.tally.peak,
+        peak_bytes=max(peaks),
         host_gradient_bytes=sum(kind.nbytes for kind, buffer in gradients if buffer.on_host),
         host_peak_bytes=walk.host_bytes,
+        largest_bytes=walk.largest_bytes,
+        by_instruction=tuple(peaks[1:]),
     )
 
 
@@ -73,7 +97,7 @@ class Walk:
         # One value for each number. A handle keeps alive its exchange's results, then operands and staging.
         self.held: dict[int, Sequence[Value]] = {}
         self._holders = Counter[Buffer]()
-        self._profiler = Profiler(fused)
+        self._profiler = Profiler(fused, on_gpu=not pairwise)
         self._profiles: dict[object, BlockMemory] = {}
         self._stagings: dict[int, Staging] = {}
         offloaded = offloaded_among(program, "param")
@@ -85,6 +109,12 @@ class Walk:
     @property
     def host_bytes(self) -> int:
         return sum(nbytes * count for nbytes, count in self._most_on_host.items())
+
+    @property
+    def largest_bytes(self) -> int:
+        in_blocks = (tally for profile in self._profiles.values() for tally, _ in profile.stretches)
+        changes = [it for tally in in_blocks for it in tally.changes] + self.tally.changes
+        return max((buffer.nbytes for buffer, sign in changes if sign < 0), default=0)
 
     def step(self, instruction: Instruction) -> None:
         operands = [value for number in instruction.operands for value in self.held[number]]

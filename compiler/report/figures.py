@@ -12,6 +12,7 @@ from shardfx.compiler.ir.collectives import Kind
 from shardfx.compiler.ir.graph import Origin, Phase
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import CallBlock, Program, Start
+from shardfx.compiler.report.memory_chart import Column
 from shardfx.compiler.spec import Spec
 
 
@@ -57,6 +58,10 @@ class Figures:
     unknown_costs: tuple[Origin, ...]  # ops whose FLOPs are missing from all these
     memory_by_module: Mapping[str, Mapping[str, int]]  # of the fullest rank
     rows_per_shard: int  # of the batch
+    backend: str
+    memory_over_time: Sequence[Column]  # of the fullest rank
+    reserved_bytes: int
+    budget_bytes: int | None
 
     @property
     def fullest(self) -> RankFigures:

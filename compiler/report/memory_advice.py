@@ -21,9 +21,19 @@ def memory_advice(figures: Figures) -> list[str]:
     ]
 
 
+def can_trade_time(figures: Figures) -> bool:
+    """Return whether a budget would help: none is set, and much is on the device that could leave it."""
+    memory, spec = figures.fullest.memory, figures.spec
+    movable = memory.parameter_bytes + memory.gradient_bytes + memory.adamw_bytes
+    movable += 0 if spec.recompute and spec.offloaded("activations") else memory.activation_bytes
+    return not figures.budget_bytes and movable >= _LARGE * (memory.peak_bytes + memory.adamw_bytes)
+
+
 def _for_activations(figures: Figures) -> list[str]:
     spec, changes = figures.spec, []
-    if not spec.recompute:
+    if figures.budget_bytes:
+        pass  # the compiler has recomputed all that helps
+    elif not spec.recompute:
         changes.append("recompute")
     elif any(statement.keeps_matmuls for statement in spec.recompute):
         changes.append("recompute without keep=matmuls")

@@ -14,17 +14,21 @@ from shardfx.compiler.ir.dtypes import DTYPES, dtype_text
 from shardfx.compiler.ir.graph import Origin
 from shardfx.compiler.ir.printing import bytes_text, counted, flops_text, numberless, seconds_text
 from shardfx.compiler.report.figures import Communication, Figures, RankFigures
-from shardfx.compiler.report.memory_advice import memory_advice
+from shardfx.compiler.report.memory_advice import can_trade_time, memory_advice
+from shardfx.compiler.report.memory_chart import chart
 
 _CAUSES_SHOWN = 4
 _MODULES_SHOWN = 5
 _COLUMNS = 100
+_TRY_A_BUDGET = "Or write `memory SIZE`, and the compiler chooses what to recompute and offload."
 
 
 def summary(figures: Figures) -> str:
     sections = [
         [_heading(figures), _dtypes(figures)],
         _memory(figures),
+        _choices(figures),
+        _over_time(figures),
         _largest_at_peak(figures),
         _time(figures),
         _unknown_costs(figures),
@@ -40,7 +44,7 @@ def as_json(figures: Figures) -> str:
             "rank": it.rank,
             "coordinates": figures.mesh.coordinates(it.rank),
             "stands_for": it.stands_for,
-            **asdict(it.memory),
+            **{name: value for name, value in vars(it.memory).items() if name != "by_instruction"},
             "adamw_bytes": it.memory.adamw_bytes,
             "host_bytes": it.memory.host_bytes,
             "copied_bytes": it.copied_bytes,
@@ -59,6 +63,8 @@ def as_json(figures: Figures) -> str:
         "mesh": dict(zip(figures.mesh.axes, figures.mesh.sizes, strict=True)),
         "world_size": figures.mesh.world_size,
         "device": figures.device,
+        "backend": figures.backend,
+        "reserved_bytes": figures.reserved_bytes,
         "parameter_dtypes": figures.parameter_dtypes,
         "parameter_count": figures.parameter_count,
         "estimate": {"step_seconds": figures.step_seconds, "hardware": asdict(figures.hardware)},
@@ -94,7 +100,12 @@ def _dtypes(figures: Figures) -> str:
     )
     details = [f"{use} {dtype_text(DTYPES[name])}" for use, name in uses.items() if name]
     stored = " and ".join(figures.parameter_dtypes) or "no dtype"
-    return ", ".join([f"For {figures.device}: parameters in {stored}", *(details or ["no autocast"])])
+    return ", ".join(
+        [
+            f"For {figures.device} and the {figures.backend} backend: parameters in {stored}",
+            *(details or ["no autocast"]),
+        ]
+    )
 
 
 def _memory(figures: Figures) -> list[str]:
@@ -114,7 +125,35 @@ def _memory(figures: Figures) -> list[str]:
             f"Does not fit: tensors take {bytes_text(most)}, of {bytes_text(limit)} a rank. "
             f"Try {', or '.join(memory_advice(figures))}."
         )
-    return [*table(rows), f"  {verdict}"]
+    verdicts = [verdict]
+    if most > limit and can_trade_time(figures):
+        verdicts.append(_TRY_A_BUDGET)
+    if figures.budget_bytes:
+        reserved, budget = bytes_text(figures.reserved_bytes), bytes_text(figures.budget_bytes)
+        verdicts.append(f"With the allocator's gaps, a rank needs {reserved} of its budget of {budget}.")
+    if (on_host := max(it.memory.host_bytes for it in figures.ranks)) > (
+        room := figures.hardware.host_gb * 1e9
+    ):
+        verdicts.append(
+            f"The host is too small: offloading takes {bytes_text(on_host)}, of {bytes_text(room)} a rank."
+        )
+    return [*table(rows), *(f"  {line}" for line in verdicts)]
+
+
+def advice(figures: Figures) -> str:
+    """Return what is largest at the peak, and what would shrink it, for an error."""
+    lines = [*_largest_at_peak(figures), f"Try {', or '.join(memory_advice(figures))}."]
+    return "\n".join(lines + [_TRY_A_BUDGET] * can_trade_time(figures))
+
+
+def _choices(figures: Figures) -> list[str]:
+    statements = [f"  {it}" for it in (*figures.spec.recompute, *figures.spec.offload)]
+    return ["To meet the budget", *statements] if figures.budget_bytes and statements else []
+
+
+def _over_time(figures: Figures) -> list[str]:
+    heading = f"Memory of rank {figures.fullest.rank} over forward (F) and backward (B), with AdamW's state"
+    return [heading, *chart(figures.memory_over_time, figures.fullest.memory.adamw_bytes)]
 
 
 def _largest_at_peak(figures: Figures) -> list[str]:

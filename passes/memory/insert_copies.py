@@ -44,7 +44,7 @@ def insert_copies(program: Program, values: Mapping[fx.Node, range], cut: int | 
     marked = {node: numbers for node, numbers in values.items() if info(node).offloaded}
     if not (marked or gradients):
         return program
-    timeline, copies = _Timeline(program, cut), list[_Copy]()
+    timeline, copies = Timeline(program, cut), list[_Copy]()
     nodes = {number: node for node, numbers in values.items() for number in numbers}
     for numbers in _sharing_memory(marked):
         node = nodes[numbers[0]]
@@ -68,7 +68,7 @@ def _sharing_memory(marked: Mapping[fx.Node, range]) -> Iterator[tuple[int, ...]
             yield tuple(itertools.chain(*aliases))
 
 
-class _Timeline:
+class Timeline:
     """Where a program uses each value, and how much it has computed by then."""
 
     def __init__(self, program: Program, cut: int | None) -> None:
@@ -86,6 +86,14 @@ class _Timeline:
             for number in (*it.operands, *it.results):
                 if number is not None:
                     self.uses[number].append((place, end))
+
+    def before(self, place: int) -> int:
+        """Return the last place that leaves a copy enough compute before `place`."""
+        return max(0, bisect.bisect(self.work, self.work[place] - self._window) - 1)
+
+    def after(self, place: int) -> int:
+        """Return the first place that leaves a copy enough compute after `place`."""
+        return min(len(self._code), bisect.bisect_left(self.work, self.work[place] + self._window))
 
     def between_uses(self, numbers: Sequence[int], role: Role) -> Iterator[_Copy]:
         uses = sorted(use for number in numbers for use in self.uses[number])
@@ -109,7 +117,7 @@ class _Timeline:
             "download",
             role,
             start,
-            min(end, bisect.bisect_left(self.work, self.work[start] + self._window)),
+            min(end, self.after(start)),
             numbers,
         )
 
@@ -118,7 +126,7 @@ class _Timeline:
         return _Copy(
             "upload",
             role,
-            max(first, bisect.bisect(self.work, self.work[use] - self._window) - 1),
+            max(first, self.before(use)),
             use,
             numbers,
         )
@@ -142,7 +150,7 @@ def _layer_flops(graph: fx.Graph) -> int:
 
 
 def _rewrite(
-    program: Program, timeline: _Timeline, copies: Sequence[_Copy], nodes: Mapping[int, fx.Node]
+    program: Program, timeline: Timeline, copies: Sequence[_Copy], nodes: Mapping[int, fx.Node]
 ) -> Program:
     # Copies that are awaited together, and have no compute between their starts, become one.
     batches = defaultdict(list)

@@ -73,6 +73,8 @@ class World:
         self.native = self.on_nccl or transport == "native"
         self.wire_device = self.device if self.on_nccl else torch.device("cpu")
         self.host_link = HostLink(self.device)
+        self.reservation: torch.Tensor | None = None  # see `reserve`
+        self.has_exceeded_budget = False
 
     @contextlib.contextmanager
     def consistency_check(self, call: str, read: Read | None = None) -> Iterator[ConsistencyCheck]:

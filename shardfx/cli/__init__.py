@@ -98,6 +98,13 @@ def _parser() -> argparse.ArgumentParser:
                 default="cuda",
                 help="what to plan for (default: cuda)",
             )
+            sub.add_argument(
+                "--backend",
+                choices=("eager", "inductor"),
+                type=str.lower,
+                default="eager",
+                help="what will run the step (default: eager)",
+            )
         optional: dict[str, Any] = {"nargs": "?", "default": _SEARCH_ALL} if name == "search" else {}
         sub.add_argument("spec", metavar="SPEC", help="a spec file", **optional)
         sub.add_argument(

@@ -18,8 +18,9 @@ from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.report.draw.dot import check_picture_path, write_picture
 from shardfx.compiler.spec import Spec, parse_pattern
 from shardfx.frontend import Options, split_example
+from shardfx.passes.request import Backend
 from shardfx.plans import check_pass, check_rank
-from shardfx.searching import Search
+from shardfx.searching import Search, budget
 from shardfx.searching.traced_model import TracedModel
 
 
@@ -62,14 +63,20 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
 
     print("Tracing and partitioning...")
     if options.command == "search" or spec.mesh.auto:
-        chosen = Options(it.loss, torch.device(options.device), hardware, per_rank=options.per_rank)
+        chosen = Options(
+            it.loss,
+            torch.device(options.device),
+            hardware,
+            Backend.named(options.backend),
+            per_rank=options.per_rank,
+        )
         traced = TracedModel(it.model, spec, split_example(it.example), chosen)
         search = Search(traced, mesh.world_size, lambda step: print(f"{step}..."))
         spec = search.best()[0].spec
         if options.command == "search":
             if options.output:
                 options.output.write_text(str(spec), "utf-8")
-            return table(search.planned, hardware), 0
+            return table(search.planned, budget.within(traced.spec.memory, hardware, options.device)), 0
     plan = shardfx.plan(
         it.model,
         spec,
@@ -78,6 +85,7 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
         world_size=mesh.world_size,
         device=options.device,
         per_rank=options.per_rank,
+        backend=options.backend,
         hardware=hardware if figures or "hardware" in options else None,
     )
     print("Building the ranks' programs...")

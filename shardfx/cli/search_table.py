@@ -31,6 +31,7 @@ def _outline(plan: Plan) -> str:
         spec.pipeline and spec.pipeline.schedule,
         spec.microbatches.count > 1 and str(spec.microbatches),
         spec.recompute and "recompute" + " but matmuls" * spec.recompute[-1].keeps_matmuls,
+        spec.offload and "offload",
     ]
     return ", ".join(part for part in parts if isinstance(part, str))
 
@@ -38,6 +39,10 @@ def _outline(plan: Plan) -> str:
 def _verdict(plan: Plan, best: Plan, hardware: Hardware) -> str:
     if plan is best:
         return "the best"
+    if plan.host_bytes() > hardware.host_gb * 1e9:
+        return f"lacks {bytes_text(plan.host_bytes() - hardware.host_gb * 1e9)} on the host"
+    if not plan.fits(hardware) and plan.needed_bytes() <= hardware.usable_bytes:
+        return "exceeds the budget"
     if not plan.fits(hardware):
         return f"lacks {bytes_text(plan.needed_bytes() - hardware.usable_bytes)}"
     own, least = plan.seconds_by_cause(hardware), best.seconds_by_cause(hardware)

@@ -1,4 +1,4 @@
-"""Let the compiler write the spec: `tensor AXIS`, `mesh auto` and `search`.
+"""Let the compiler write the spec: `tensor AXIS`, `memory SIZE`, `mesh auto` and `search`.
 
 It searches specs and not layouts of ops, so the result is a file that a person can read, and its numbers are
 one process's like those of any spec.
@@ -23,12 +23,13 @@ from shardfx.compiler.spec import Pipeline, Spec, load_spec
 from shardfx.compiler.spec.values import AUTO_AXES
 from shardfx.compiler.torch_private import unwrap_compiled
 from shardfx.frontend import Arguments, Options, split_example
+from shardfx.passes.request import Backend
 from shardfx.passes.search.plan_candidates import Candidate, candidates
 from shardfx.passes.search.plan_estimates import Estimate, estimate
 from shardfx.passes.search.plan_profile import profile
 from shardfx.passes.search.plan_rows import plan_rows
 from shardfx.plans import Plan, planned_device
-from shardfx.searching import statements
+from shardfx.searching import budget, statements
 from shardfx.searching.candidate_queue import CandidateQueue
 from shardfx.searching.traced_model import TracedModel
 
@@ -48,6 +49,7 @@ def search(
     device: torch.device | str = "cuda",
     per_rank: bool = False,
     autograd: bool = False,
+    backend: str = "eager",
 ) -> list[Plan]:
     """Return plans that fit `hardware`, the fastest first. Each has its complete spec as `plan.spec`.
 
@@ -56,7 +58,7 @@ def search(
     """
     model, spec = unwrap_compiled(model), load_spec(spec)
     options = Options(
-        loss, planned_device(device), Hardware.of(hardware), autograd=autograd, per_rank=per_rank
+        loss, planned_device(device), Hardware.of(hardware), Backend.named(backend), autograd, per_rank
     )
     world_size = spec.build_mesh(world_size).world_size
     return Search(TracedModel(model, spec, split_example(example), options), world_size).best()
@@ -65,24 +67,32 @@ def search(
 def complete(
     model: nn.Module, spec: Spec, example: Arguments | None, options: Options, world_size: int | None
 ) -> Spec:
-    """Return `spec` with ordinary statements in place of `mesh auto` and `tensor`."""
-    if not (spec.mesh.auto or spec.tensor):
+    """Return `spec` with ordinary statements in place of `mesh auto`, `tensor` and `memory`."""
+    if spec.is_complete:
         return spec
-    statement = spec.tensor if spec.tensor and not spec.mesh.auto else spec.mesh
+    statement = spec.mesh if spec.mesh.auto else spec.tensor or spec.memory or spec.mesh
     if example is None:
         raise statement.span.error(
             f"`{statement}` needs an example, because it is worked out from the model's graph",
             "Pass one batch: shardfx.compile(model, spec, example=batch).",
         )
     mesh, traced = spec.build_mesh(world_size), TracedModel(model, spec, example, options)
-    if spec.tensor and not spec.mesh.auto:
-        return traced.with_tensor_layouts(mesh.size(spec.tensor.axis))
-    return Search(traced, mesh.world_size).best()[0].spec
+    if spec.mesh.auto:
+        return Search(traced, mesh.world_size).best()[0].spec
+    spec = traced.with_tensor_layouts(mesh.size(spec.tensor.axis)) if spec.tensor else spec
+    if spec.memory is None:
+        return spec
+    hardware = budget.within(spec.memory, traced.hardware, traced.device.type)
+    plan = budget.fit(replace(spec, memory=None), lambda it: Plan(traced.partition(it, world_size)), hardware)
+    if not plan.fits(hardware):
+        raise budget.failure(spec.memory, plan, hardware)
+    return plan.spec
 
 
 class Search:
     def __init__(self, traced: TracedModel, world_size: int, progress: Callable[[str], object] = str) -> None:
-        self._traced, self._world_size, self._hardware = traced, world_size, traced.hardware
+        self._traced, self._world_size = traced, world_size
+        self._hardware = budget.within(traced.spec.memory, traced.hardware, traced.device.type)
         self._progress = progress
         self._inputs = {name: tuple(it.shape) for name, it in traced.call.tensors.items() if it.dim()}
         self._rows, tensor = plan_rows(traced.graph, self._inputs, traced.device), traced.tensor_plan(2)
@@ -107,9 +117,24 @@ class Search:
                 queue.learn(chosen, plan)
             else:
                 queue.drop(functools.partial(self._shares_the_fault, chosen))
-        if not queue.fitting:
+        # Candidates treat all layers alike, and offload nothing. The most promising is refined layer by
+        # layer.
+        if queue.fitting:
+            rough = min(queue.fitting, key=self._seconds_a_batch)
+        else:
+            rough = min(self.planned, key=Plan.needed_bytes, default=None)  # type: ignore[assignment]
+        if rough and (not queue.fitting or rough.spec.recompute != self._traced.spec.recompute):
+            self._refine(rough)
+        if not (fitting := [plan for plan in self.planned if plan.fits(self._hardware)]):
             raise self._failure(queue)
-        return sorted(queue.fitting, key=self._seconds_a_batch)
+        return sorted(fitting, key=self._seconds_a_batch)
+
+    def _refine(self, rough: Plan) -> None:
+        self._progress(f"Choosing what each layer recomputes and offloads: {rough.spec.mesh}")
+        spec = replace(rough.spec, recompute=self._traced.spec.recompute)
+        plan = budget.fit(spec, lambda it: Plan(self._traced.partition(it)), self._hardware)
+        if all(plan.spec != other.spec for other in self.planned):
+            self.planned.append(plan)
 
     def _seconds_a_batch(self, plan: Plan) -> float:
         mesh = plan.spec.build_mesh(self._world_size)
@@ -168,7 +193,12 @@ class Search:
                 "with these statements",
                 "Use a larger batch, or another number of ranks.",
             )
-        usable, least = self._hardware.usable_bytes, queue.least_bytes
+        leanest = min(self.planned, key=Plan.needed_bytes)
+        usable, least = self._hardware.usable_bytes, leanest.needed_bytes()
+        if self._traced.spec.memory:
+            return budget.failure(self._traced.spec.memory, leanest, self._hardware)
+        if least <= usable:  # but it offloads more than the host can take
+            least = int(queue.least_bytes)
         if not (spec := self._traced.spec).mesh.auto and None not in spec.mesh.sizes:
             advice = "Write a larger mesh, or mesh auto"
         elif size := self._fewest_ranks(queue):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -11,6 +12,7 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -34,13 +36,15 @@ _GATHERED_BYTES = {"cpu": 8 << 20, "cuda": 512 << 20}
 
 def hardware_at_hand(device: torch.device) -> Hardware:
     """Return the built-in figures for this rank's device, with its actual memory size."""
+    host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with contextlib.suppress(OSError, ValueError):  # a container's limit, if there is one
+        host_bytes = min(host_bytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    host_gb = host_bytes / int(os.environ.get("LOCAL_WORLD_SIZE", 1)) / 1e9
     if device.type == "cpu":
-        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        return replace(Hardware.named("cpu"), memory_gb=host_bytes / ranks / 1e9)
+        return replace(Hardware.named("cpu"), memory_gb=host_gb, host_gb=host_gb)
     gpu = torch.cuda.get_device_properties(device)
     known = next((it for name, it in NAMED.items() if name in gpu.name.lower()), Hardware())
-    return replace(known, memory_gb=gpu.total_memory / 1e9)
+    return replace(known, memory_gb=gpu.total_memory / 1e9, host_gb=host_gb)
 
 
 def measure_hardware(device: torch.device | str | None = None) -> Hardware:
@@ -123,6 +127,9 @@ def _device_figures(timer: _Timer) -> dict[str, float]:
         arithmetic = count * 2 * _ROWS * _WIDTH**2 / (found["fp32_tflops"] * 1e12)
         # These read as many bytes as the addition moved.
         found["packing"] = max(0.0, timer.seconds(timer.thin_matmuls(count)) - arithmetic) / seconds
+    else:
+        pinned = torch.empty(numel, device="cpu", pin_memory=True)
+        found["host_link_gb_per_s"] = 4 * numel / timer.seconds(lambda: pinned.to(timer.device)) / 1e9
     return found
 
 

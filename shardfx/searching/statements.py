@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Mapping
@@ -28,6 +29,7 @@ from shardfx.passes.search.plan_candidates import Candidate
 from shardfx.passes.search.plan_rows import Rows
 
 _Value = TypeVar("_Value", bound=Hashable)
+_UNMATCHABLE = r"[\s(){},=*#]"
 
 
 def patterns(values: Mapping[str, _Value], names: Collection[str]) -> Iterator[tuple[Pattern, _Value]]:
@@ -35,7 +37,7 @@ def patterns(values: Mapping[str, _Value], names: Collection[str]) -> Iterator[t
 
     A name that no pattern can match is left out.
     """
-    matchable = {name: value for name, value in values.items() if not re.search(r"[\s(){},=*#]", name)}
+    matchable = {name: value for name, value in values.items() if not re.search(_UNMATCHABLE, name)}
     texts = dict(_families(matchable, names, max((numberless(name).count("*") for name in names), default=0)))
     # Siblings share a line, as in `layers.*.attention.{q,k,v}.weight`.
     lines = defaultdict(list)
@@ -132,8 +134,30 @@ def write(
         inputs=given.inputs or inputs,
         params=params + given.params,
         tensor=None,
+        memory=None,
         fsdp=replace(given.fsdp or Fsdp(sharded), stage=it.stage) if it.stage else given.fsdp,
         microbatches=replace(given.microbatches, count=it.microbatches),
         pipeline=given.pipeline or (pipeline if it.pp > 1 else None),
         recompute=given.recompute or recompute,
     )
+
+
+def ranges(names: Collection[str]) -> Iterator[Pattern]:
+    """Yield patterns that match just `names`, with ranges for their last numbers."""
+    families = defaultdict[tuple[str, str | None], list[int]](list)
+    for name in names:
+        parts = re.fullmatch(r"(.*\.|)(0|[1-9][0-9]*)(\..*|)", name)
+        if not re.search(_UNMATCHABLE, name):
+            families[(parts[1], parts[3]) if parts else (name, None)] += [int(parts[2])] if parts else []
+    for (prefix, suffix), numbers in families.items():
+        if suffix is None:
+            yield parse_pattern(prefix)
+        for some in (sorted(numbers)[at : at + 128] for at in range(0, len(numbers), 128)):
+            runs = (
+                [number for _, number in run]
+                for _, run in itertools.groupby(enumerate(some), lambda it: it[1] - it[0])
+            )
+            choices = ",".join(f"{run[0]}..{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+            yield parse_pattern(
+                f"{prefix}{{{choices}}}{suffix}" if some[1:] else f"{prefix}{choices}{suffix}"
+            )

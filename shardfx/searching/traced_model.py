@@ -33,7 +33,10 @@ class TracedModel:
     def __init__(self, model: nn.Module, spec: Spec, example: Arguments, options: Options) -> None:
         self.model, self.spec, self.device = model, spec, options.device
         self.hardware = options.hardware or Hardware()
-        self._options = replace(options, plans_only=True, strict=False, dump=None, backend=Backend())
+        backend = Backend(fused=options.backend.fused)
+        self._options = replace(
+            options.under(spec), plans_only=True, strict=False, dump=None, backend=backend
+        )
         self._compiler = Compiler(
             model, replace(spec, mesh=_unit_mesh(spec), microbatches=Microbatches()), self._options
         )
@@ -86,9 +89,9 @@ class TracedModel:
         }
         return replace(spec, outputs=layouts(layers, self.module_names))
 
-    def partition(self, spec: Spec) -> Partitioned:
+    def partition(self, spec: Spec, world_size: int | None = None) -> Partitioned:
         with warnings.catch_warnings(action="ignore", category=ShardfxWarning):
-            return Compiler(self.model, spec, self._options).partition(
+            return Compiler(self.model, spec, self._options, world_size).partition(
                 self.call, captured=self._trace_under(spec)
             )
 

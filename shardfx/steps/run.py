@@ -141,7 +141,7 @@ class Run:
         program = executable.program
         if (recorder := self.shards.world.recorder) is not None:
             recorder.executables[executable.executor] = executable
-        with self.step.shape_guards.guards.sealed(), self.shards.world.host_link.call():
+        with self.step.shape_guards.guards.sealed(), executable.running():
             if recorder is not None or not executable.request.replayed:
                 return self.data_shards.run(executable.executor, half, values, self.sizes, agreement)
             results = executable.cuda_graph(values[: len(program.inputs)], self.addresses, self.sizes)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -70,6 +71,30 @@ class Executable:
     @functools.cached_property
     def cuda_graph(self) -> CudaGraphRunner:
         return CudaGraphRunner(self.executor, self.program.inputs, self._world, self.executor.channels_for)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a half: finish its copies, and explain running out of memory or over the budget."""
+        try:
+            with self._world.host_link.call():
+                yield
+        except torch.OutOfMemoryError as error:
+            error.add_note(
+                f"The step's plan needs {bytes_text(self.plan.needed_bytes())} a rank with AdamW's state. It "
+                "assumes the batch size that it was compiled for, and no gradients from earlier calls.\n"
+                + self.plan._advice(self.request.hardware)
+            )
+            raise
+        budget_bytes, device = self.request.budget_bytes, self._world.device
+        if budget_bytes and device.type == "cuda" and not self._world.has_exceeded_budget:
+            self._world.has_exceeded_budget = torch.cuda.memory_reserved(device) > budget_bytes
+            if self._world.has_exceeded_budget:
+                warn(
+                    f"This rank has reserved {bytes_text(torch.cuda.memory_reserved(device))}, which is more "
+                    f"than the spec's memory of {bytes_text(budget_bytes)}. Pass the largest batch as "
+                    "`example`, accumulate gradients with `microbatches`, and subtract from that size what "
+                    "the rest of the script keeps on the GPU."
+                )
 
     @functools.cached_property
     def both(self) -> Half:

@@ -74,7 +74,9 @@ def test_plan_prints_only_json_when_asked(run):
 def test_a_hugging_face_model_is_built_from_its_config(run):
     status, output, _ = run("plan hf:. dp.shard --batch 4 --seq 5 --dtype bfloat16 --device cpu")
     assert status == 0
-    assert "all_reduce over dp" in output and "For cpu: parameters in bfloat16" in output
+    assert (
+        "all_reduce over dp" in output and "For cpu and the eager backend: parameters in bfloat16" in output
+    )
     assert run("verify hf:. dp.shard --batch 4 --seq 5")[0] == 0
 
 

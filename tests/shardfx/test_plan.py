@@ -108,8 +108,8 @@ def test_the_summary_names_its_device_and_dtypes():
         spec, loss = "mesh dp=1\nprecision compute=bf16", lambda it, x: it(x).sum()
         return str(shardfx.plan(nn.Linear(2, 2), spec, example=(torch.ones(3, 2),), loss=loss, **options))
 
-    assert "For cuda: parameters in float32, compute in bfloat16" in summary()
-    assert "For cpu:" in summary(device="cpu") and " GB" not in summary()
+    assert "For cuda and the eager backend: parameters in float32, compute in bfloat16" in summary()
+    assert "For cpu and the eager backend:" in summary(device="cpu") and " GB" not in summary()
     with pytest.raises(ValueError, match="device 'tpu'"):
         summary(device="tpu")
 

@@ -63,15 +63,16 @@ def timeline(simulation: Simulation, title: str) -> str:
             labelled |= {action} if has_label else set()
             put(x, row, end - x, microbatch * has_label, fill)
         row += (1 - _LANE) / 2
-        lanes: dict[tuple[str, ...], list[tuple[str, Transfer]]] = {}
+        lanes: dict[str, list[tuple[str, Transfer]]] = {}
         for transfer in sorted(track.transfers, key=lambda transfer: transfer.start_seconds):
             collective = transfer.start.exchange.collective
             if collective.kind != "recv":
-                lanes.setdefault(collective.axes, []).append((collective.role, transfer))
-        for axes in sorted(lanes):
+                lane = f"over {', '.join(collective.axes)}" if collective.axes else f"{collective.kind}s"
+                lanes.setdefault(lane, []).append((collective.role, transfer))
+        for lane in sorted(lanes):
             row += _LANE
-            put(-0.9, row, 0.8, f"over {', '.join(axes)}", height=_LANE)
-            for role, x, end in _bars(lanes[axes], step):
+            put(-0.9, row, 0.8, lane, height=_LANE)
+            for role, x, end in _bars(lanes[lane], step):
                 roles.add(role)
                 put(x, row, end - x, "", _ROLES[role], 0.7 * _LANE)
         row += (1 + _LANE) / 2

@@ -27,6 +27,7 @@ def test_a_drawn_model_with_drawn_offloading_matches_eager(seed):
     params = rng.choice(["**", "**", "layers.*", f"{{head,layers.{{1..{last}}}}}", "**.weight"])
     activations = rng.choice(["**", "**", "layers.*", "layers.0"])
     spec = f"{case.spec}\noffload params {params}\noffload activations {activations}"
+    spec += "\noverlap on" * ("overlap" not in spec and rng.random() < 0.2)
     print(spec, case.rows, case.model, sep="\n")
     run = assert_parity(case.model, spec, case.example, case.loss, case.mode, case.rows, tolerance=1e-7)
     assert any(map(copies, run.programs))

@@ -48,7 +48,7 @@ def test_plans_fit_and_come_fastest_first_with_specs_that_give_them_again():
 @pytest.mark.slow
 def test_less_memory_gives_a_leaner_spec_and_too_little_says_what_is_lacking():
     roomy = search()[0].needed_bytes()
-    tight = replace(H100, memory_gb=roomy / 2e9, slack=0)
+    tight = replace(H100, memory_gb=roomy / 2e9, slack=0, host_gb=1e-6)  # so that offloading is no way out
     assert search(hardware=tight)[0].needed_bytes() <= roomy / 2
     with pytest.raises(
         shardfx.CompileError, match=r"No spec fits 4 ranks.* too much\.\nBy estimate \d+ ranks would do"
