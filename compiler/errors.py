@@ -25,6 +25,7 @@ class CompileError(ShardfxError):
     """The model cannot be compiled so that it gives the results of a single process."""
 
     mixes_samples = False  # whether it is refused only because it cannot run in microbatches
+    is_untraceable = False  # whether the model's code is refused only because a trace cannot follow it
 
 
 class RunError(ShardfxError):

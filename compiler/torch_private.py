@@ -368,6 +368,35 @@ def redirect_calls(calls: Mapping[nn.Module, Callable[..., Any] | None]) -> Iter
         install(before)
 
 
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
+def call_unredirected(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    """Call a module with its hooks, whatever `redirect_calls` says."""
+    return module._call_impl(*args, **kwargs)
+
+
+def saved_tensors_hooks_in_force() -> Any:
+    """Return the innermost pair of pack and unpack hooks, or None."""
+    autograd: Any = torch._C._autograd
+    return autograd._top_saved_tensors_default_hooks(True)
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """Have the running backward call `callback` at its end. If it fails, it drops the callback."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def backward_retains_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def ends_recomputation(error: BaseException) -> bool:
+    """Whether activation checkpointing has raised `error` because it has all the tensors that it needs."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
 def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 

@@ -169,8 +169,9 @@ def _propagate(graph: fx.Graph, context: Context) -> None:
 
 
 def _per_rank(graph: fx.Graph, context: Context) -> None:
-    if context.request.batch.manual_axes:
-        connect_data_shards(graph, context.request.mesh_with_microbatches, context.request.batch.manual_axes)
+    request = context.request
+    if data_axes := request.batch.manual_axes:
+        connect_data_shards(graph, request.mesh_with_microbatches, data_axes, request.averages)
 
 
 def _lower(graph: fx.Graph, context: Context) -> None:

@@ -40,6 +40,7 @@ class CompileRequest:
     verified: bool = False  # run the verifier after each pass
     replayed: bool = False  # from a CUDA graph, so a step cannot wait for the device
     like_ddp: bool = False  # a loss outside the graph takes the results, so each rank gets its own rows
+    averages: bool = True  # false if the caller averages the data shards' gradients, as for eager modules
     used: frozenset[int] = frozenset()  # the results that such a loss takes gradients of
     lifted: frozenset[Site] = frozenset()  # the Python numbers that change between calls
     sizes: Bindings | None = None  # to compile for one call, where the trace has sizes that vary

@@ -19,6 +19,7 @@ from shardfx.compiler.errors import CompileError, warn
 from shardfx.compiler.ir.printing import bytes_text
 from shardfx.compiler.spec import Spec, load_spec, parse
 from shardfx.compiler.torch_private import asks_for_inductor, unwrap_compiled
+from shardfx.eager.discovery import decide_stages
 from shardfx.frontend import Arguments, Compiler, Options, split_example
 from shardfx.model import ShardedModel
 from shardfx.passes.pipeline.assign_stages import Stages
@@ -74,7 +75,8 @@ def compile(
             `local_inputs`, and is the default if both `local_inputs` and `autograd` are set. Otherwise the
             model sees the global batch, and the numbers are one process's.
         broadcast_buffers: As in DDP. If False, each data shard of the per-rank view keeps its own buffers.
-        strict: Refuse an op that has no sharding rule, instead of running it on full tensors.
+        strict: Refuse an op that has no sharding rule, instead of running it on full tensors. In the
+            per-rank view, also refuse code that cannot be traced, instead of running it eagerly.
         cuda_graphs: On CUDA, replay the step from a CUDA graph.
         seed: Gives random ops a stream of their own. By default they follow torch's generator.
         timeout: How many seconds a rank waits for its peers before it raises `RunError`.
@@ -163,10 +165,10 @@ def _plan_storage(
     with world.consistency_check("compiling") as check:
         compiler = Compiler(model, spec, options, world.size)
         if example is not None:
-            compiler.decide_stages(compiler.bind_example(example))
-        check.payload = compiler.stages and [compiler.stages.cuts, compiler.stages.params]
+            decide_stages(compiler, compiler.bind_example(example))
+        check.payload = compiler.stages and [compiler.stages.cuts, compiler.stages.params, compiler.pipelined]
     if compiler.stages:
-        cuts, stages = check.payloads[0]
+        cuts, stages, compiler.pipelined = check.payloads[0]
         compiler.stages = Stages(tuple(cuts), stages)
     if spec.offload and options.hardware:
         _check_host(compiler, options.hardware.host_gb * 1e9)

@@ -105,11 +105,26 @@ class Compiler:
             for pattern in spec.offloaded("activations")
             for name in pattern.select(self._modules, "module")
         )
+        if spec.eager and not options.per_rank:
+            raise spec.eager[0].span.error(
+                "eager code sees only its own rank's samples, so it needs the per-rank view",
+                "Pass per_rank=True, or remove the statement.",
+            )
+        self.eager = {
+            name for pattern in spec.eager for name in pattern.select(["", *self._modules], "module")
+        }
+        # Of a model with eager modules: the one that the pipeline cuts, and why it is not the whole model.
+        self.pipelined: tuple[str, str] | None = None
         self._layouts = _plan_storage(model, spec, self.mesh)
         self._trainable = trainable_memory(model)
         # A later call may leave out an input that the spec names, and so may any data shard.
         self._must_match_inputs = not options.per_rank
         self._warned: set[str] = set()
+
+    @property
+    def allows_eager(self) -> bool:
+        """Whether code that cannot be traced runs eagerly, instead of being refused."""
+        return bool(self.options.per_rank) and not self.options.strict and self.spec.microbatches.exact
 
     @property
     def storage(self) -> Mapping[str, Storage]:
@@ -118,9 +133,9 @@ class Compiler:
         if pipeline is None or stages is None:
             return self._layouts
         owners = stage_owners(pipeline.schedule, self.mesh.size(pipeline.axis), pipeline.chunks)
-        return {
-            name: replace(stored, owner=(pipeline.axis, owners[stages.params[name]]))
-            for name, stored in self._layouts.items()
+        return self._layouts | {
+            name: replace(self._layouts[name], owner=(pipeline.axis, owners[stage]))
+            for name, stage in stages.params.items()
         }
 
     def bind(self, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
@@ -214,7 +229,14 @@ class Compiler:
 
         def run(call: Call) -> Trace:
             return capture(
-                self.model, call, loss=loss, spec=spec, mesh=mesh, device=options.device, twice=twice
+                self.model,
+                call,
+                loss=loss,
+                spec=spec,
+                mesh=mesh,
+                device=options.device,
+                twice=twice,
+                one_sided=not self.allows_eager or spec.pipeline is not None,
             )
 
         by_rows = {rows: run(_microbatch(call, batch, rows)) for rows in dict.fromkeys(batch.pieces)}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,6 +15,7 @@ from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.torch_private import hidden_from_dynamo
+from shardfx.eager.calls import EagerCalls
 from shardfx.initializing import init_shards
 from shardfx.plans import Plan
 from shardfx.profiling import profile
@@ -25,7 +27,7 @@ from shardfx.runtime.model.misuse import refuse_backward
 from shardfx.runtime.model.shards import Shards
 from shardfx.runtime.model.wrapper import ModelWrapper
 from shardfx.steps.autograd import differentiable_call
-from shardfx.steps.calls import Steps
+from shardfx.steps.calls import RunsEagerly, Steps
 
 Batch = TypeVar("Batch")
 
@@ -53,6 +55,10 @@ class ShardedModel(ModelWrapper):
     @property
     def _world(self) -> World:
         return self._steps.shards.world
+
+    @functools.cached_property
+    def _eager(self) -> EagerCalls:
+        return EagerCalls(self._steps)
 
     @hidden_from_dynamo
     def forward_backward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -82,11 +88,14 @@ class ShardedModel(ModelWrapper):
     @hidden_from_dynamo
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Return the model's output. It has a backward only if the model was compiled with `autograd`."""
-        if self._steps.inputs.per_rank and not torch.is_grad_enabled():
-            return self._steps.infer("the forward call", args, kwargs)
-        if self._steps.compiler.options.autograd:
-            return differentiable_call(self._steps, args, kwargs)
-        return self._call("the forward call", "forward", args, kwargs)[0]
+        with contextlib.suppress(RunsEagerly):
+            if self._steps.inputs.per_rank and not torch.is_grad_enabled():
+                return self._steps.infer("the forward call", args, kwargs)
+            if self._steps.compiler.options.autograd:
+                return differentiable_call(self._steps, args, kwargs)
+            return self._call("the forward call", "forward", args, kwargs)[0]
+        mode: Mode = "autograd" if torch.is_grad_enabled() else "forward"
+        return self._eager.call("the forward call", mode, args, kwargs)[0]
 
     def _call(
         self,
@@ -96,11 +105,12 @@ class ShardedModel(ModelWrapper):
         kwargs: Mapping[str, Any],
         params: Mapping[str, torch.Tensor] | None = None,
     ) -> tuple[Any, dict[str, torch.Tensor | None]]:
-        run = self._steps.forward(name, mode, args, kwargs, params)
-        results, shards = run.forward()
-        return run.rebuild(list(map(refuse_backward, results))), {
-            port.name: it for port, it in shards.items()
-        }
+        with contextlib.suppress(RunsEagerly):
+            run = self._steps.forward(name, mode, args, kwargs, params)
+            results, shards = run.forward()
+            gradients = {port.name: shard for port, shard in shards.items()}
+            return run.rebuild(list(map(refuse_backward, results))), gradients
+        return self._eager.call(name, mode, args, kwargs, params)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip the gradients' norm over all ranks to `max_norm`, and return the norm before clipping."""
@@ -129,6 +139,7 @@ class ShardedModel(ModelWrapper):
     def _shard_anew(self) -> None:
         counter, self._steps = self._steps.counter, self._shard_again(self._steps.seed)
         self._steps.counter = counter
+        vars(self).pop("_eager", None)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> ModelWrapper:
         """Return a wrapper around a copy of the model, which has shards of its own and runs eagerly."""
@@ -197,7 +208,12 @@ class ShardedModel(ModelWrapper):
 
     @property
     def plan(self) -> Plan:
-        """The plan of the latest compile of `forward_backward` or, while there is none, of any call."""
+        """The plan of the latest compile of `forward_backward` or, while there is none, of any call.
+
+        For a model with eager modules, it is the plan of the largest compiled one.
+        """
+        if self._steps.refusals and (plan := self._eager.modules.plan):
+            return plan
         latest = self._steps.cache.latest
         if not latest:
             raise RunError(

@@ -10,8 +10,11 @@ import torch
 from torch import nn
 
 from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.errors import warn
 from shardfx.compiler.spec import Spec, load_spec
 from shardfx.compiler.torch_private import unwrap_compiled
+from shardfx.eager.discovery import largest_part, whole_or_parts
+from shardfx.eager.parts import parameter_bytes
 from shardfx.frontend import Compiler, Options, split_example
 from shardfx.passes.request import Backend
 from shardfx.plans import Plan, planned_device
@@ -50,4 +53,15 @@ def plan(
         loss, planned_device(device), figures, Backend.named(backend), autograd, per_rank, plans_only=True
     ).under(spec)
     compiler = Compiler(model, complete(model, spec, arguments, options, world_size), options, world_size)
-    return Plan(compiler.partition(compiler.bind_example(arguments)))
+    call = compiler.bind_example(arguments)
+
+    def plan_largest(reason: str) -> Plan:
+        part, example = largest_part(compiler, call, reason)
+        share = parameter_bytes(part.model) / parameter_bytes(model)
+        warn(
+            f"The model has eager modules, so this plan covers only {part.path}, the largest that can be "
+            f"traced, which has {share:.0%} of the parameters.\n{reason}".strip()
+        )
+        return Plan(part.partition(part.bind_example(example)))
+
+    return whole_or_parts(compiler, lambda: Plan(compiler.partition(call)), plan_largest)

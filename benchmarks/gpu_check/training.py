@@ -91,6 +91,11 @@ def parity(
     _expect_equal_copies(run, sharded)
 
 
+def eager_modules(run: Run) -> None:
+    """All data shards have the same batch, so DDP's gradients are one process's."""
+    parity(run, FSDP + "eager blocks.0\n", autograd=True, per_rank=True)
+
+
 def _expect_equal_copies(run: Run, sharded: shardfx.ShardedModel) -> None:
     for name, parameter in sharded.named_parameters():
         everywhere = 1 < parameter.device_mesh.size() == dist.get_world_size()
@@ -228,6 +233,7 @@ def checks(setup: Setup) -> Iterator[Check]:
         yield from _one_rank_checks() if setup.ranks == 1 else _multi_rank_checks()
         yield Check("autograd=True", partial(parity, spec=FSDP, autograd=True))
         yield Check("offloading", partial(parity, spec=FSDP + _OFFLOAD))
+        yield Check("eager modules", eager_modules)
         yield Check("dropout", dropout)
         yield Check("checkpoint", checkpoint)
         yield Check("init_weights(sharded=True)", sharded_init)

@@ -22,6 +22,13 @@ class PlacedError(CompileError):
     reason: CompileError | None = None  # the error that it gives a place, by whose type capture may try again
 
 
+def untraceable(message: str) -> CompileError:
+    """Return the error for code that the per-rank view may run eagerly instead."""
+    error = CompileError(message)
+    error.is_untraceable = True
+    return error
+
+
 def refusal(origin: Origin, message: str | CompileError) -> PlacedError:
     """`message` is the problem in one sentence and then the fix. The user's line goes between them."""
     problem, _, fix = str(message).partition(". ")

@@ -72,9 +72,11 @@ def _summary(value: Any) -> str:
     return "None" if value is None else f"a {type(value).__name__}"
 
 
-def run_model(model: nn.Module, loss: Loss | None, call: Call) -> tuple[Any, Tensor | None]:
-    """What the call returns to the user, and the loss within that."""
-    args, kwargs = call.arguments()
+def run_model(
+    model: nn.Module, loss: Loss | None, call: Call, arguments: Any = None
+) -> tuple[Any, Tensor | None]:
+    """What the call returns to the user, and the loss within that. `arguments` replace the call's."""
+    args, kwargs = arguments or call.arguments()
     if call.mode not in WITH_LOSS:
         return model(*args, **kwargs), None
     if loss is not None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shardfx.compiler.capture.call import Call, Loss
-from shardfx.compiler.capture.errors import PlacedError, refusal
+from shardfx.compiler.capture.errors import PlacedError, refusal, untraceable
 from shardfx.compiler.capture.functionalize import finish
 from shardfx.compiler.capture.kernels import failing_functions
 from shardfx.compiler.capture.repeatable import activations, check_repeatable
@@ -116,10 +116,12 @@ def capture(
     mesh: Mesh,
     device: torch.device,
     twice: bool = True,
+    one_sided: bool = True,
 ) -> Trace:
     """Trace `call` for `device`. No value of a parameter, buffer or input is read.
 
-    With `twice`, the forward pass is always traced again, which finds code that reads a clock.
+    With `twice`, the forward pass is always traced again, which finds code that reads a clock. With
+    `one_sided`, a branch of which only one side can be traced becomes an assertion.
     """
 
     opaque: dict[type, PlacedError] = {}  # the Functions that cannot be traced, and why
@@ -153,12 +155,15 @@ def capture(
             step.opaque_functions = opaque
             return _trace(step, state, twice, path)
 
+    def trace_assuming(assumption: Assumption) -> Trace:
+        return trace_with_skips(functools.partial(trace, assumption), call, twice)
+
     try:
         with unobserved(), ignoring_torch_compile(model):
-            return trace_one_side(lambda it: trace_with_skips(functools.partial(trace, it), call, twice))
+            return trace_one_side(trace_assuming) if one_sided else trace_assuming(Assumption())
     except PlacedError as error:
         # A traceback shows the class, which should be the one that the docs name.
-        raise CompileError(str(error)) from error.__cause__
+        raise untraceable(str(error)) from error.__cause__
 
 
 @contextlib.contextmanager
@@ -174,6 +179,7 @@ def _running(
 ) -> Iterator[tuple[ModelRun, State]]:
     """Give errors their place in the user's code, and afterwards put the model back as it was."""
     original = Snapshot(State(model, loss, call.others))
+    rewind = original.state.save_generators() if call.per_rank else None
     try:
         with torch.inference_mode(False):
             step = ModelRun(model, call, loss, spec, mesh, device, drop, assumption)
@@ -194,6 +200,11 @@ def _running(
                 raise refusal(origin, f"tracing raised {type(error).__name__}. {error}\n{advice}") from error
             finally:
                 step.close()
+    except PlacedError:
+        if rewind:  # the code may now run eagerly, and must find its counters and generators as they were
+            original.restore(everything=True)
+            rewind()
+        raise
     finally:
         original.restore()
 

@@ -124,6 +124,7 @@ def _spec(source: Source, statements: list[Tree]) -> Spec:
         offload=tuple(_offload(read, statement) for statement in each("offload")),
         memory=one("memory", _memory),
         overlap=one("overlap", _overlap),
+        eager=tuple(read.pattern(tokens(statement)[1]) for statement in each("eager")),
     )
 
 

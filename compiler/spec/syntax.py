@@ -33,6 +33,7 @@ _FORMS = {
     "attention": "attention method=gather|ring|all_to_all",
     "experts": "experts method=gather|all_to_all",
     "overlap": "overlap on, or overlap off",
+    "eager": "eager PATTERN, as in eager vision_tower",
 }
 _EXAMPLES = {"layout": "(dp, _, tp)", "pattern": "layers.*.{attn,mlp}"}
 _WORD = re.compile(r"\w+|\S")

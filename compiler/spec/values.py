@@ -234,6 +234,7 @@ class Spec:
     offload: tuple[Offload, ...] = ()
     memory: Budget | None = None
     overlap: Overlap | None = None
+    eager: tuple[Pattern, ...] = ()
 
     @property
     def is_complete(self) -> bool:
@@ -319,6 +320,7 @@ class Spec:
             self.attention,
             self.experts,
             self.overlap,
+            *(f"eager {pattern}" for pattern in self.eager),
         ]
         return "".join(f"{statement}\n" for statement in statements if statement is not None)
 

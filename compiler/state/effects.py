@@ -162,7 +162,7 @@ class Snapshot:
             and place.table is not None
         }
 
-    def restore(self) -> None:
+    def restore(self, everything: bool = False) -> None:
         """Modules and inputs are put back. The rest stays as the code left it, unless it has substitutes."""
         for container, _, scope, contents in self._contents:
             if scope.owned:
@@ -172,7 +172,7 @@ class Snapshot:
             if is_cache(cache := after.values.get(path)) and _caches_substitutes(cache):
                 cache.cache_clear()  # type: ignore[union-attr]
         new = (value for path, value in after.values.items() if value is not before.values.get(path))
-        if any(map(_is_substitute, new)):
+        if everything or any(map(_is_substitute, new)):
             for container, _, _, contents in self._contents:
                 _refill(container, contents)
             for path, place in self._rebound(after).items():

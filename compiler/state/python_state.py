@@ -9,7 +9,7 @@ import operator
 import pickle
 import random
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -149,6 +149,21 @@ class State:
             path: read for path, read in self.walk.generators.items() if not self._is_another_threads(path)
         }
         return {path: pickle.dumps(read()) for path, read in (reads | own).items()}
+
+    def save_generators(self) -> Callable[[], None]:
+        """Return a function that puts Python's and numpy's generators back into their present states."""
+        numpy, own = sys.modules.get("numpy.random"), self.walk.generators
+        states = [(self.values[path], read()) for path, read in own.items()] + [(random, random.getstate())]
+        states += [(numpy, numpy.get_state(legacy=False))] if numpy else []
+
+        def rewind() -> None:
+            for generator, state in states:
+                if hasattr(generator, "bit_generator") and generator is not numpy:
+                    generator.bit_generator.state = state
+                else:
+                    (getattr(generator, "setstate", None) or generator.set_state)(state)
+
+        return rewind
 
     def origin(self, path: str) -> Origin:
         """The line that most likely changes `path`, by the names in the code."""

@@ -21,13 +21,13 @@ from shardfx.compiler.ir.rule import Assignment
 from shardfx.compiler.ops.collectives import ALL_GATHER, ALL_REDUCE
 
 
-def connect_data_shards(graph: fx.Graph, mesh: Mesh, data_axes: Axes) -> None:
+def connect_data_shards(graph: fx.Graph, mesh: Mesh, data_axes: Axes, averages: bool) -> None:
     for node in body(graph):
         if node.target in (ALL_REDUCE, ALL_GATHER):
             _lower_collective(node, mesh)
     for emit in outputs(graph):
         port = info(emit).port
-        if port and port.kind == "grad":
+        if averages and port and port.kind == "grad":
             _average_gradient(emit, mesh, data_axes)
     remove_dead(graph)
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +38,19 @@ def parameters_of(model: nn.Module) -> dict[str, Member]:
 
 def buffers_of(model: nn.Module) -> dict[str, Member]:
     return _members(model, own_buffers)
+
+
+@contextlib.contextmanager
+def copies_of_buffers(model: nn.Module) -> Iterator[None]:
+    """Give the model copies of its buffers, and afterwards its own again."""
+    originals = [(member, member.get()) for member in buffers_of(model).values()]
+    try:
+        for member, buffer in originals:
+            member.set(buffer.clone())
+        yield
+    finally:
+        for member, buffer in originals:
+            member.set(buffer)
 
 
 def describe_members(model: nn.Module) -> dict[str, str]:

@@ -156,6 +156,10 @@ class Shards:
         self.lone_copies.compare(check)
         check.afterwards.append(self.grid.count_call)
 
+    def accept_writes(self, buffers: Iterable[str]) -> None:
+        """For buffers that the model's own eager code has written, with each data shard's own values."""
+        self._copies.accept(buffers)
+
     def check_before_saving(
         self, check: ConsistencyCheck, state: object = None, *, wait: bool = True, copies: bool = True
     ) -> None:

@@ -109,6 +109,11 @@ class Copies:
             self._grid.world.compare_values(check, *self._topic(axes), tensors, investigate=investigate)
         check.afterwards.append(lambda: self._agreed.update(stamps))
 
+    def accept(self, names: Iterable[str]) -> None:
+        """Do not compare the writes so far to these tensors."""
+        for name in filter(self._readers.__contains__, names):
+            self._agreed[name] = _stamp(self._readers[name]())
+
     def require_equal(self, names: Iterable[str]) -> None:
         """Compare the copies of `names` by value. The host waits for the GPU."""
         chosen = set(names)
@@ -119,8 +124,7 @@ class Copies:
                 check.required.append(ExpectedValues(message, advice, sums, among=among))
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
-        tensors = ((name, read()) for name, read in self._readers.items())
-        return {name: (0, 0) if it is None else (id(it), version(it)) for name, it in tensors}
+        return {name: _stamp(read()) for name, read in self._readers.items()}
 
     def _by_axes(self, names: Iterable[str]) -> dict[Axes, dict[str, Tensor]]:
         """Group tensors by the axes that they are copied over. Every rank gets the same groups."""
@@ -132,6 +136,10 @@ class Copies:
 
     def _topic(self, axes: Axes) -> tuple[str, str, tuple[int, ...]]:
         return "hold copies that differ", _SAME_COPIES, self._grid.mesh.group(axes, self._grid.world.rank)
+
+
+def _stamp(tensor: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if tensor is None else (id(tensor), version(tensor))
 
 
 class AssignedData:

@@ -22,7 +22,8 @@ from shardfx.compiler.ir.printing import bytes_text
 from shardfx.compiler.spec import Pipeline, Spec, load_spec
 from shardfx.compiler.spec.values import AUTO_AXES
 from shardfx.compiler.torch_private import unwrap_compiled
-from shardfx.frontend import Arguments, Options, split_example
+from shardfx.eager.discovery import largest_part, whole_or_parts
+from shardfx.frontend import Arguments, Compiler, Options, split_example
 from shardfx.passes.request import Backend
 from shardfx.passes.search.plan_candidates import Candidate, candidates
 from shardfx.passes.search.plan_estimates import Estimate, estimate
@@ -76,6 +77,16 @@ def complete(
             f"`{statement}` needs an example, because it is worked out from the model's graph",
             "Pass one batch: shardfx.compile(model, spec, example=batch).",
         )
+    from_trace = functools.partial(_complete_from_trace, model, spec, example, options, world_size)
+    if not options.per_rank or spec.mesh.auto or spec.memory:
+        return from_trace()
+    whole = Compiler(model, replace(spec, pipeline=None), options, world_size)
+    return whole_or_parts(whole, from_trace, functools.partial(_split_largest, whole, spec, example))
+
+
+def _complete_from_trace(
+    model: nn.Module, spec: Spec, example: Arguments, options: Options, world_size: int | None
+) -> Spec:
     mesh, traced = spec.build_mesh(world_size), TracedModel(model, spec, example, options)
     if spec.mesh.auto:
         return Search(traced, mesh.world_size).best()[0].spec
@@ -87,6 +98,19 @@ def complete(
     if not plan.fits(hardware):
         raise budget.failure(spec.memory, plan, hardware)
     return plan.spec
+
+
+def _split_largest(whole: Compiler, spec: Spec, example: Arguments, reason: str) -> Spec:
+    """Return `spec` with `tensor` applied to the largest module that can be traced."""
+    assert spec.tensor
+    part, arguments = largest_part(whole, whole.bind_example(example), reason)
+    traced = TracedModel(part.model, replace(part.spec, tensor=spec.tensor), arguments, part.options)
+    size = whole.mesh.size(spec.tensor.axis)
+    dims = statements.param_dims(
+        traced.shapes, {spec.tensor.axis: traced.tensor_plan(size).dims} if size > 1 else {}
+    )
+    by_name = {part.first_names[name]: entries for name, entries in dims.items()}
+    return replace(spec, tensor=None, params=statements.layouts(by_name, whole.storage) + spec.params)
 
 
 class Search:

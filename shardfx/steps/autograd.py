@@ -33,15 +33,19 @@ def differentiable_call(steps: Steps, args: Sequence[Any], kwargs: Mapping[str, 
     leaves: dict[Port, Tensor] = {
         Port("grad", name): steps.shards.parameters[name] for name in run.agreement.gradients
     }
-    if steps.inputs.per_rank and steps.inputs.count > 1:
-        for port, parameter in leaves.items():
-            wrap_hooks(parameter, _ReadOnlyHook, port.name)
+    guard_hooks(steps, leaves)
     leaves |= {
         Port("input_grad", name): run.padded.call.tensors[name] for name in run.step.written["input_grad"]
     }
     if not leaves:
         return run.rebuild(run.forward()[0])
     return run.rebuild(_Node.apply(steps, run, leaves, *leaves.values()))  # type: ignore[no-untyped-call]
+
+
+def guard_hooks(steps: Steps, parameters: Mapping[Port, Tensor]) -> None:
+    if steps.inputs.per_rank and steps.inputs.count > 1:
+        for port, parameter in parameters.items():
+            wrap_hooks(parameter, _ReadOnlyHook, port.name)
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,7 @@ class _Node(torch.autograd.Function):
     @hidden_from_dynamo
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         given = {at: grad for at, grad in enumerate(grads) if grad is not None}
-        returned = _returned_parameters(ctx)
+        returned = returned_parameters(ctx)
         gradients = ctx.steps.backward(ctx.run, ctx.number, given, returned)
         mark_missing_gradients()
 
@@ -97,7 +101,7 @@ class _Node(torch.autograd.Function):
         return None, None, None, *map(gradient, ctx.leaves, ctx.leaves.values())
 
 
-def _returned_parameters(ctx: Any) -> list[str] | None:
+def returned_parameters(ctx: Any) -> list[str] | None:
     """In the per-rank view, return the parameters that `autograd.grad` asks for, if no `.grad` is written."""
     steps: Steps = ctx.steps
     if not steps.inputs.per_rank or steps.inputs.count == 1:

@@ -16,6 +16,7 @@ import torch
 from shardfx.compiler.capture import Call, Signature
 from shardfx.compiler.errors import warn
 from shardfx.compiler.guards.graph_hash import Site
+from shardfx.compiler.guards.state_guard import StateGuard
 from shardfx.compiler.ir.sizes import Bindings, at_hints, bound, varies
 from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.rules.check_custom import check_user_rules
@@ -160,6 +161,14 @@ class StepCache:
         self, call_state: CallState, call: Call, lifted: frozenset[Site], shape_guards: ShapeGuards
     ) -> Step:
         """Trace, make the guards, and compile."""
+        request, guard = self._trace(call_state, call, lifted, shape_guards)
+        used = likely_used(guard.trace, self._last_used)
+        executable = self._executable(replace(request, trace=guard.trace, lifted=guard.lifted, used=used))
+        return Step(call.mode, call_state.signature, guard, shape_guards, {used: executable})
+
+    def _trace(
+        self, call_state: CallState, call: Call, lifted: frozenset[Site], shape_guards: ShapeGuards
+    ) -> tuple[CompileRequest, StateGuard]:
         self._shards.check_structure()
         # The step keeps this call for later traces, so it must hold none of the caller's memory.
         blanks = {
@@ -174,10 +183,7 @@ class StepCache:
         request = self._compiler.trace(call, shape_guards.rows)
         seconds = time.perf_counter() - began
         retrace = functools.partial(self._compiler.retrace, replace(call, values={}), request.batch)
-        guard = self._guards.guard(request.trace, call_state.state, retrace, lifted, seconds)
-        used = likely_used(guard.trace, self._last_used)
-        executable = self._executable(replace(request, trace=guard.trace, lifted=guard.lifted, used=used))
-        return Step(call.mode, call_state.signature, guard, shape_guards, {used: executable})
+        return request, self._guards.guard(request.trace, call_state.state, retrace, lifted, seconds)
 
     def _executable(self, request: CompileRequest) -> Executable:
         partition, world = self._compiler.compile(request), self._shards.world

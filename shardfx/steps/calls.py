@@ -12,17 +12,18 @@ data shard that missed does those, and the others wait.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, get_args
 
 import torch
 
 from shardfx.compiler.capture import Call
 from shardfx.compiler.capture.precision import parameter_dtype, precision
-from shardfx.compiler.errors import RunError
+from shardfx.compiler.errors import CompileError, RunError
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.program import Program
 from shardfx.compiler.ir.trace import WITH_BACKWARD, Mode
@@ -58,6 +59,10 @@ class _Offer(NamedTuple):
     addresses: int = 0  # for CUDA graphs: a number for where its parameters are
 
 
+class RunsEagerly(Exception):
+    """Raised on all ranks for a call that `shardfx/eager/` must make instead."""
+
+
 class Steps:
     """Random ops take their keys from `seed` and `counter`, or without a seed from torch's generator."""
 
@@ -65,19 +70,25 @@ class Steps:
         self.compiler, self.shards, self._world = compiler, shards, shards.world
         self.inputs = Inputs(compiler, local_inputs, shards.world)
         self._peer_sets = self.inputs.shards if self.inputs.per_rank else (shards.world.control.ranks,)
-        self._peers = shards.world.host_group(self._peer_sets)
-        self.guards = GuardManager(shards, compiler.options.loss, self._peers.ranks)
-        self.cache = StepCache(compiler, shards, self.guards, self._peers)
+        self.peers = shards.world.host_group(self._peer_sets)
+        self.guards = GuardManager(shards, compiler.options.loss, self.peers.ranks)
+        self.cache = StepCache(compiler, shards, self.guards, self.peers)
         self.data_shards = DataShards(shards, compiler.spec, self._peer_sets)
         self.audits: defaultdict[Mode, Audits] = defaultdict(Audits)
         self.seed, self.counter = seed, 0
         self._address_numbers = AddressNumbers()
         self.syncs = True  # false inside `no_sync`
+        # The modes in which the top module runs eagerly, each with its refusal, or "" if the spec asks.
+        self.refusals: dict[Mode, str] = {}
+        if compiler.eager or compiler.pipelined:
+            self.refusals = dict.fromkeys(get_args(Mode), compiler.pipelined[1] if compiler.pipelined else "")
         if self.inputs.per_rank:
             shards.world.serve_reads()
 
     def compile_example(self, example: Arguments) -> None:
         """Compile for a call now. Its values do not count, and need not agree between ranks."""
+        if self.refusals:
+            return
         with self._world.consistency_check("compile") as check:
             given = self.compiler.bind(self.compiler.options.example_mode(self.shards.model), *example)
             self.inputs.compare_shapes(check, given)
@@ -87,10 +98,11 @@ class Steps:
         padded = (
             self.inputs.joined(given, check.payloads) if self.inputs.are_joined else self.inputs.padded(given)
         )
-        with self._world.consistency_check("compiling") as check:
-            step, _ = self.cache.find_or_compile(call_state, padded.call, padded.lengths)
-            check.payload = _groups(step.executable.program)
-        self._connect(check.payloads)
+        with contextlib.suppress(RunsEagerly):
+            with self._compiling(given.mode) as check:
+                step, _ = self.cache.find_or_compile(call_state, padded.call, padded.lengths)
+                check.payload = _groups(step.executable.program)
+            self.connect(check.payloads)
 
     def forward(
         self,
@@ -107,11 +119,16 @@ class Steps:
 
     def infer(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Return the model's output without gradients, in the per-rank view. A rank may call this alone."""
-        spec = self.compiler.spec
-        read = ForwardRead(self._world, self.shards.parameters, functools.partial(parameter_dtype, spec))
-        if run := self._prepare(name, "forward", args, kwargs, read=read):
+        if run := self._prepare(name, "forward", args, kwargs, read=(read := self.forward_read())):
             return run.rebuild(run.forward()[0])
-        with precision(spec, self._world.device):
+        return self.run_alone(read, args, kwargs)
+
+    def forward_read(self) -> ForwardRead:
+        dtype_of = functools.partial(parameter_dtype, self.compiler.spec)
+        return ForwardRead(self._world, self.shards.parameters, dtype_of)
+
+    def run_alone(self, read: ForwardRead, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        with precision(self.compiler.spec, self._world.device):
             return read.run_alone(self.shards.model, args, kwargs)
 
     def _prepare(
@@ -124,11 +141,13 @@ class Steps:
         read: ForwardRead | None = None,
     ) -> Run | None:
         """Return None if only this rank makes the call, which it may with a `read`."""
-        self._follow_torch_compile()
-        audits, own_key = self.audits[mode], functools.cache(self._key)
+        if mode in self.refusals:
+            raise RunsEagerly
+        self.follow_torch_compile()
+        audits, own_key = self.audits[mode], functools.cache(self.key)
         syncs = self.syncs or parameters is not None  # whose gradients are returned, and not accumulated
         with self._world.consistency_check(name, read) as check:
-            given = self._bind(check, mode, args, kwargs)
+            given = self.bind(check, mode, args, kwargs)
             parameters = None if parameters is None else self.shards.locals_of(parameters)
             call_state = self.guards.call_state(given)
             check.required.append(call_state.expected)
@@ -153,20 +172,20 @@ class Steps:
             return None
         offers = _offers(check)
         padded = padded or self.inputs.joined(given, [offer.sizes for offer in offers])
-        key = offers[self._peers.ranks[0]].key
+        key = offers[self.peers.ranks[0]].key
         if not (choice and check.unanimous):
             choice = self.cache.choose(
-                valid, (offers[rank].steps for rank in self._peers.ranks), padded.lengths
+                valid, (offers[rank].steps for rank in self.peers.ranks), padded.lengths
             )
             agenda = None
         digests = None if check.unanimous else [offer.agenda for offer in offers]
         if not choice or not self._is_settled(check, offers):
-            with self._world.consistency_check("compiling") as check:
+            with self._compiling(mode) as check:
                 choice = choice or self.cache.find_or_compile(call_state, padded.call, padded.lengths)
                 key = self._first_peers(own_key()) if choice.step.is_random else None
                 agenda = self._agenda(choice, padded, key, syncs, parameters is None)
                 check.payload = [agenda.digest, _groups(choice.step.executable.program)]
-            self._connect([groups for _, groups in check.payloads])
+            self.connect([groups for _, groups in check.payloads])
             digests = [digest for digest, _ in check.payloads]
         agreement = self.data_shards.agree(
             agenda or self._agenda(choice, padded, key, syncs, parameters is None), digests
@@ -177,7 +196,7 @@ class Steps:
         choice.step.guard.finish()
         if parameters is None:
             self.counter += 1
-            self.data_shards.before_forward(agreement, mode in WITH_BACKWARD and self.syncs)
+            self.data_shards.before_forward(agreement.buffers, mode in WITH_BACKWARD and self.syncs)
         return Run(
             name,
             choice.step,
@@ -232,32 +251,42 @@ class Steps:
         offers = _offers(check)
         digests = None if check.unanimous else [offer.agenda for offer in offers]
         if not all(offer.steps for offer in offers) or not self._is_settled(check, offers):
-            used = used.union(*(offers[rank].used for rank in self._peers.ranks))
+            used = used.union(*(offers[rank].used for rank in self.peers.ranks))
             with self._world.consistency_check("compiling") as check:
                 executable = self.cache.executable_for(step, used, run.sizes) if used else None
                 agenda = agenda_of(executable)
                 check.payload = [agenda.digest, _groups((executable or run.executable).program)]
-            self._connect([groups for _, groups in check.payloads])
+            self.connect([groups for _, groups in check.payloads])
             digests = [digest for digest, _ in check.payloads]
         agreement = self.data_shards.agree(agenda, digests)
         gradients = run.backward(executable, grads, agreement)
         for name in returned or ():
             if name not in agreement.unsynced or not self.shards.parameters[name].sharding.replicated:
-                raise RunError(
-                    f"torch.autograd.grad asks for this rank's own gradient of {name}, but under this spec "
-                    "only its average over the ranks is computed. Call backward() and read .grad for that "
-                    "average, or use a spec without fsdp that splits only the batch."
-                )
+                refuse_own_gradient(name)
         return gradients
 
-    def _follow_torch_compile(self) -> None:
+    @contextlib.contextmanager
+    def _compiling(self, mode: Mode) -> Iterator[ConsistencyCheck]:
+        """Enclose a compile. If any data shard's trace is refused, all run this mode eagerly from now on."""
+        with self._world.consistency_check("compiling") as check:
+            try:
+                yield check
+            except CompileError as error:
+                if not (error.is_untraceable and self.compiler.allows_eager):
+                    raise
+                check.payload = str(error)
+        if refusal := next((payload for payload in check.payloads if isinstance(payload, str)), None):
+            self.refusals[mode] = refusal
+            raise RunsEagerly
+
+    def follow_torch_compile(self) -> None:
         """Switch to the Inductor backend once the model is called under `torch.compile`."""
         options = self.compiler.options
         if not options.backend.fused and caller_asks_for_inductor():
             self.compiler.options = replace(options, backend=replace(options.backend, fused=True))
             self.cache.clear()
 
-    def _bind(
+    def bind(
         self, check: ConsistencyCheck, mode: Mode, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Call:
         if latest := self.cache.latest.get(mode):
@@ -274,7 +303,7 @@ class Steps:
         """If the ranks' offers are as expected, the check does not have to gather them."""
         check.payload = offer
         check.expected = [
-            ((offer.steps, offer.key, offer.used), self._peers.ranks),
+            ((offer.steps, offer.key, offer.used), self.peers.ranks),
             (offer.agenda, self.data_shards.counterparts),
             ((bool(offer.steps), offer.sizes, offer.audit_wait, offer.addresses), ()),
         ]
@@ -310,17 +339,17 @@ class Steps:
         shards = map(self.shards.local, self.shards.parameters) if parameters is None else parameters.values()
         return self._address_numbers.of(shards)
 
-    def _key(self) -> int:
+    def key(self) -> int:
         if self.seed is None:
             return draw_key(self._world.device)
         return int(call_key(self.seed, self.counter, self.inputs.index if self.inputs.per_rank else 0))
 
     def _first_peers(self, key: int) -> int:
-        with consistency_check(self._peers, "compiling") as check:
+        with consistency_check(self.peers, "compiling") as check:
             check.payload = key
         return int(check.payloads[0])
 
-    def _connect(self, by_rank: Sequence[Any]) -> None:
+    def connect(self, by_rank: Sequence[Any]) -> None:
         """Make the process groups that any rank's program needs."""
         groups, links = ({tuple(each) for payload in by_rank for each in payload[part]} for part in (0, 1))
         pipeline = self.compiler.spec.pipeline
@@ -328,6 +357,14 @@ class Steps:
             self._world.connect(
                 self.compiler.mesh, sorted(groups), sorted(links), pipeline.axis if pipeline else None
             )
+
+
+def refuse_own_gradient(name: str) -> NoReturn:
+    raise RunError(
+        f"torch.autograd.grad asks for this rank's own gradient of {name}, but under this spec only its "
+        "average over the ranks is computed. Call backward() and read .grad for that average, or use a spec "
+        "without fsdp that splits only the batch."
+    )
 
 
 def _groups(program: Program) -> list[Any]:

@@ -105,13 +105,24 @@ class DataShards:
             self._agreements[key] = agreement
         return self._agreements[key]
 
-    def before_forward(self, agreement: Agreement, is_synced_training: bool) -> None:
+    def before_forward(self, written: Iterable[str], is_synced_training: bool) -> None:
         """As DDP does, take the first shard's buffers if the forward before this one was such a step's."""
         if self._broadcasts:
             self._broadcast_buffers()
         self._broadcasts = is_synced_training
-        if not self._shards.keeps_own_buffers:
-            self._diverged |= dict.fromkeys(agreement.buffers)
+        self.mark_diverged(written)
+
+    def mark_diverged(self, buffers: Iterable[str], unless: Iterable[str] = ()) -> None:
+        """Have the next broadcast cover `buffers`, but none of `unless`."""
+        if self._axes and not self._shards.keeps_own_buffers:
+            self._diverged |= dict.fromkeys(buffers)
+        for name in unless:
+            self._diverged.pop(name, None)
+
+    def leave_unsynced(self, names: Iterable[str]) -> None:
+        """Note that these parameters' `.grad` is getting terms of this shard alone."""
+        self._unsynced |= dict.fromkeys(names)
+        BEFORE_NEXT_STEP[self._world.number] = self
 
     def settle(self, buffers: bool = False) -> None:
         """Average what `no_sync` has left in `.grad`. With `buffers`, take the first shard's of those too."""
@@ -120,7 +131,7 @@ class DataShards:
         if self._unsynced:
             with self._world.abort_on_error("averaging the gradients of no_sync"):
                 partial: defaultdict[Axes, dict[str, Tensor | None]] = defaultdict(dict)
-                for name, gradient in self._unsynced_gradients(self._unsynced).items():
+                for name, gradient in self.take_unsynced(self._unsynced).items():
                     partial[self._replica_axes(name)][name] = gradient
                 for name, mean in self._finish_sums(partial).items():
                     local_gradient(self._shards, name).copy_(mean)
@@ -144,8 +155,7 @@ class DataShards:
         starts, channels = self._starts_of(half, sizes), dict[int, Any]()
         if not agreement.syncs:
             channels = {key: _Skipped(executor.channels_for(sizes)[key]) for key in starts.replicated}
-            self._unsynced |= dict.fromkeys(agreement.unsynced if agreement.reduces else ())
-            BEFORE_NEXT_STEP[self._world.number] = self
+            self.leave_unsynced(agreement.unsynced if agreement.reduces else ())
         elif has_gradients and not agreement.is_merged:
             for key, item in starts.replicated.items():
                 add = functools.partial(self._add_unsynced, item)
@@ -312,7 +322,7 @@ class DataShards:
                     totals[name] = totals[name].add_(total) if name in totals else total
         return totals
 
-    def _unsynced_gradients(self, names: Iterable[str]) -> dict[str, Tensor]:
+    def take_unsynced(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Return the shards of these `.grad`s that have not been averaged, and forget that they have not."""
         names = [name for name in list(names) if self._unsynced.pop(name, True) is None]
         parameters = self._shards.parameters
@@ -322,7 +332,7 @@ class DataShards:
 
     def _add_unsynced(self, item: AgendaItem, operands: Sequence[Tensor]) -> None:
         """Move what `no_sync` has left in `.grad` into the all-reduce that is about to start."""
-        if earlier := self._unsynced_gradients(item.params):
+        if earlier := self.take_unsynced(item.params):
             pieces = dict(zip(item.params, self._exchanges.pieces(item, operands), strict=True))
             foreach_add_(
                 [pieces[name] for name in earlier], [it.to(self._world.device) for it in earlier.values()]

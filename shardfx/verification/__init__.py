@@ -6,7 +6,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from shardfx.compiler.ops.collectives import ALL_GATHER, ALL_REDUCE
 from shardfx.compiler.ops.random import call_key
 from shardfx.compiler.spec import Spec, load_spec
 from shardfx.compiler.torch_private import unwrap_compiled
+from shardfx.eager.discovery import traceable_parts, whole_or_parts
 from shardfx.frontend import Arguments, Compiler, Options, split_example
 from shardfx.plans import Plan
 from shardfx.runtime.model.members import check_shardable
@@ -80,12 +81,44 @@ def verify(
         and all(isinstance(it, tuple | list | Mapping) for it in example)
     )
     examples = [split_example(batch) for batch in (example if is_list else [example])]
-    state, options = _state(model), Options(loss, autograd=autograd, per_rank=per_rank, verified=True)
+    _state(model)  # which raises if the model lacks values
+    options = Options(loss, autograd=autograd, per_rank=per_rank, verified=True)
     check_shardable(model)
     compiler = Compiler(
         model, complete(model, load_spec(spec), examples[0], options, world_size), options, world_size
     )
-    mesh, data_axes = compiler.mesh, compiler.spec.data_axes
+    return whole_or_parts(
+        compiler,
+        lambda: _compare(compiler, examples),
+        lambda reason: _compare_parts(compiler, examples, reason),
+    )
+
+
+def _compare_parts(whole: Compiler, examples: Sequence[Arguments], reason: str) -> Report:
+    """Eager code is its own reference, so compare each compiled module on the arguments that it gets."""
+    reports: dict[str, Report] = {}
+    for example in examples:
+        for part, arguments in traceable_parts(
+            whole, whole.bind_example(example), reason, only_largest=False
+        ):
+            report = reports[part.path] = _compare(part, [arguments])
+            if not report.ok:
+                return replace(report, text=f"{report.text}\nThat is for the compiled module {part.path}.")
+    if not reports:
+        raise ShardfxError(
+            f"All of the model runs eagerly, so there is no program to verify.\n{reason}".strip()
+        )
+    names = ", ".join(first_few(list(reports), 8))
+    text = (
+        f"OK: under mesh {whole.mesh}, the compiled modules equal DDP: {names}. "
+        f"The rest of the model runs eagerly, which this does not simulate.\n{reason}"
+    )
+    return replace(next(iter(reports.values())), text=text.strip())
+
+
+def _compare(compiler: Compiler, examples: Sequence[Arguments]) -> Report:
+    model, loss, per_rank = compiler.model, compiler.options.loss, compiler.options.per_rank
+    state, mesh, data_axes = _state(model), compiler.mesh, compiler.spec.data_axes
     if len(examples) not in (1, count := mesh.size(*data_axes)):
         raise ShardfxError(f"mesh {mesh} has {count} data shards, but example has {len(examples)} batches.")
     labels = [f" on data shard {index}" * (len(examples) > 1) for index in range(len(examples))]

@@ -141,7 +141,7 @@ def as_ddp(drawn):
     return history
 
 
-def check(seed, statements=""):
+def check(seed, statements="", draw=draw):
     """On every rank: train the draw for `seed`, and compare every step with DDP's."""
     drawn = draw(seed, dist.get_world_size())
     drawn.spec += f"\n{statements}"

@@ -79,6 +79,8 @@ def test_the_models_own_collectives_give_ddps_numbers():
 
 def miscounted_and_mismatched():
     with pytest.raises(shardfx.CompileError, match="among 2 ranks, but mesh tp=2 has 1 data shards"):
+        ported(Body(counted), "mesh tp=2\nparam layer.weight (tp, _)", strict=True)(torch.ones(4, 3))
+    with pytest.raises(shardfx.RunError, match="among all 2 ranks, but mesh tp=2 has 1 data shards"):
         ported(Body(counted), "mesh tp=2\nparam layer.weight (tp, _)")(torch.ones(4, 3))
     with pytest.raises(shardfx.RunError, match="would run different collectives"):
         ported(Body(counted if dist.get_rank() else torch.sum))(own(4, 3))

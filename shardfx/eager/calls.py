@@ -1,0 +1,378 @@
+"""A call of a model whose top module runs eagerly.
+
+    check that all ranks make the call
+    run the model's code            modules.py   compiles the modules that it calls, where it can
+                                    weights.py   gathers the weights that it reads
+    serve the shards that are not done yet       rounds.py
+
+Backward is torch's own. It ends in one node for the whole call, which gives the parameters their gradients.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardfx.compiler.capture import Call
+from shardfx.compiler.capture.precision import precision
+from shardfx.compiler.capture.run_model import run_model
+from shardfx.compiler.errors import CompileError, RunError
+from shardfx.compiler.ir.graph import Port
+from shardfx.compiler.ir.trace import WITH_BACKWARD, Mode
+from shardfx.compiler.pytrees import Tree, flatten, unflatten
+from shardfx.compiler.torch_private import (
+    after_this_backward,
+    collectives_begun,
+    ends_recomputation,
+    hidden_from_dynamo,
+    running_autograd_number,
+    version,
+)
+from shardfx.eager.modules import Modules
+from shardfx.eager.weights import CallContext, Weights
+from shardfx.runtime.checkpoint.generators import global_generators
+from shardfx.runtime.cluster.consistency import gather_bytes
+from shardfx.runtime.model.gradients import as_gradient
+from shardfx.runtime.model.members import copies_of_buffers
+from shardfx.runtime.model.misuse import refuse_backward
+from shardfx.runtime.model.replaced_parameters import mark_missing_gradients
+from shardfx.runtime.model.tensor import not_averaged
+from shardfx.steps.autograd import guard_hooks, returned_parameters
+from shardfx.steps.calls import Steps, refuse_own_gradient
+
+Gradients = dict[str, Tensor | None]
+
+
+@dataclass(eq=False)
+class _Call(CallContext):
+    number: int = 0
+    versions: dict[str, tuple[int, int]] = field(default_factory=dict)  # of the parameters, after forward
+    backward: contextlib.ExitStack | None = None  # while that runs
+    # The parameters whose gradients the caller takes, if none go to `.grad`.
+    returned: Sequence[str] | None = None
+    gradients: Gradients | None = None  # for `value_and_grad`
+
+
+class EagerCalls:
+    def __init__(self, steps: Steps) -> None:
+        self._steps, self._shards, self._world = steps, steps.shards, steps.shards.world
+        self._weights = Weights(steps)
+        self._rounds, self.modules = self._weights.rounds, Modules(steps, self._weights)
+        self._calls = self._forwards = self._installs = 0  # those made, those running, and their needs
+        self._uninstall = contextlib.ExitStack()
+        self._buffer_types: dict[str, Any] = {}
+        self._last_results: dict[Mode, tuple[Tree, dict[str, Any]]] = {}
+
+    def call(
+        self,
+        name: str,
+        mode: Mode,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        parameters: Mapping[str, Tensor] | None = None,
+    ) -> tuple[Any, Gradients]:
+        """Return the call's result and, with other values as `parameters`, the shards of their gradients."""
+        steps, shards, world = self._steps, self._shards, self._world
+        may_be_alone = mode == "forward" and not torch.is_grad_enabled()
+        read = steps.forward_read() if may_be_alone else None
+        steps.follow_torch_compile()
+        with self._weights.gathering(False), world.consistency_check(name, read) as check:
+            given = steps.bind(check, mode, args, kwargs)
+            shards.check_structure()
+            steps.inputs.compare_values(check, given, wait=not self._calls)
+            stored = {each: shards.local(each) for each in shards.parameters}
+            stored = stored if parameters is None else shards.locals_of(parameters)
+        if read is not None and read.is_alone:
+            return steps.run_alone(read, args, kwargs), {}
+        call = self._begin(mode, stored, returns_gradients=parameters is not None)
+        padded = steps.inputs.padded(given)
+        is_trial = parameters is not None or padded.is_empty
+        with copies_of_buffers(shards.model) if is_trial else contextlib.nullcontext():
+            # A batch without samples needs only the structure of a result.
+            if padded.is_empty and mode in self._last_results:
+                with self._forward(call):
+                    loss = None
+            else:
+                with self._forward(call):
+                    result, loss = self._run(padded.call if padded.is_empty else given, args, kwargs, given)
+                self._remember(mode, result)
+            if padded.is_empty:
+                result, loss = self._empty_result(mode), torch.zeros((), device=world.device)
+            if mode == "train":
+                assert loss is not None
+                with torch.enable_grad():
+                    self._joined(call, loss).backward()
+        steps.counter += parameters is None
+        if mode == "autograd":
+            return self._joined(call, result), {}
+        return _map_tensors(result, lambda tensors: [refuse_backward(it.detach()) for it in tensors]), (
+            call.gradients or {}
+        )
+
+    def _begin(self, mode: Mode, stored: Mapping[str, Tensor], returns_gradients: bool) -> _Call:
+        steps, self._calls = self._steps, self._calls + 1
+        if self._calls == 1:
+            with self._world.abort_on_error("connecting the data shards"):
+                self._weights.transfers.connect()
+            self._buffer_types = self._current_buffer_types()
+        if running_autograd_number() is None:
+            self._rounds.reset()
+            self._rounds.accumulates = not returns_gradients
+            self.modules.begin_step()
+        call = _Call(stored, steps.syncs or returns_gradients, self._resume, number=self._calls)
+        if returns_gradients:
+            call.gradients = {}
+        else:
+            steps.data_shards.before_forward((), mode in WITH_BACKWARD and steps.syncs)
+        if mode in WITH_BACKWARD:
+            trained = {name: each for name, each in self._shards.parameters.items() if each.requires_grad}
+            if mode == "train" and not trained:
+                raise CompileError(
+                    "The loss depends on no trainable parameter. Unfreeze one, or call evaluate."
+                )
+            leaves: dict[Port, Tensor] = {Port("grad", name): each for name, each in trained.items()}
+            guard_hooks(steps, leaves)
+            leaves = ({} if returns_gradients else leaves) | {Port("input_grad", ""): self._new_leaf()}
+            with torch.inference_mode(False), torch.enable_grad():
+                call.token = _Parameters.apply(self, call, leaves, *leaves.values())  # type: ignore[no-untyped-call]
+        return call
+
+    def _run(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], given: Call) -> Any:
+        """Run the model on the caller's own objects, unless their tensors have to be replaced."""
+        world, compiler = self._world, self._steps.compiler
+        moved = {name: world.upload(it) for name, it in call.tensors.items() if it.device != world.device}
+        arguments = (args, kwargs) if call is given and not moved else call.with_tensors(moved).arguments()
+        collectives = collectives_begun(dist.group.WORLD)
+        with (
+            self.modules.warning_once(self._steps.refusals[call.mode]),
+            self._random_streams(),
+            torch.set_grad_enabled(call.mode in WITH_BACKWARD),
+            precision(compiler.spec, world.device),
+            self._weights.saving_references(),
+        ):
+            result = run_model(compiler.model, compiler.options.loss, call, arguments)
+        if len(self._steps.peers.ranks) > 1 and collectives_begun(dist.group.WORLD) != collectives:
+            raise RunError(
+                f"The model calls torch.distributed among all {world.size} ranks, but mesh {compiler.mesh} "
+                f"has {self._steps.inputs.count} data shards. Pass a group with one rank of each."
+            )
+        return result
+
+    @contextlib.contextmanager
+    def _forward(self, call: _Call) -> Iterator[None]:
+        """Around the model's code. If that fails on one rank, all raise."""
+        interrupted = self._weights.call if self._installs else None
+        self._forwards += 1
+        try:
+            with self._installed():
+                self._weights.switch_to(call)
+                try:
+                    yield
+                    self._weights.check_unchanged()
+                except Exception as error:
+                    if ends_recomputation(error):
+                        self._end_forward(call)
+                    else:
+                        self._rounds.fail(error)
+                    raise
+                self._end_forward(call)
+        finally:
+            self._forwards -= 1
+            self._shards.accept_writes(self._buffer_types)
+            if interrupted:
+                self._weights.switch_to(interrupted)
+
+    def _end_forward(self, call: _Call) -> None:
+        # Eager code can write to any buffer unnoticed. So, as DDP does, broadcast all that kept their shape.
+        types = self._current_buffer_types()
+        resized = [name for name, kind in self._buffer_types.items() if types.get(name) != kind]
+        resized = [name for names in self._rounds.meet("the end of forward", resized) for name in names]
+        self._steps.data_shards.mark_diverged(self._buffer_types, unless=resized)
+        self._rounds.end_pass()
+        call.versions = self._versions()
+
+    def _resume(self, call: CallContext) -> None:
+        """Prepare for the backward of `call`, in which checkpointing may run the model's code again."""
+        assert isinstance(call, _Call)
+        if self._forwards or call.backward:
+            return
+        if running_autograd_number() is None:
+            raise RunError("A weight that autograd has saved can be read only during backward.")
+        for name, now in self._versions().items():
+            if now != call.versions[name]:
+                raise RunError(
+                    f"{name} was changed in place between a forward call and its backward. Step the "
+                    "optimizer after backward."
+                )
+        assert call.token is not None
+        call.returned = returned_parameters(call.token.grad_fn) if call.gradients is None else None
+        call.backward = stack = contextlib.ExitStack()
+        stack.callback(setattr, call, "backward", None)
+        stack.enter_context(self._installed())
+        syncs = call.syncs and call.returned is None
+        stack.callback(setattr, call, "syncs", call.syncs)
+        call.syncs, self._rounds.accumulates = syncs, call.returned is None and call.gradients is None
+        # A reentrant checkpoint's backward must not reach the node that ends this one.
+        self._weights.switch_to(CallContext(call.stored, syncs, lambda _: None, self._new_leaf()))
+
+        def finish() -> None:
+            """If only inputs' gradients were asked for, the last node has not run."""
+            if call.backward is stack:
+                self._finish(call)
+
+        after_this_backward(finish)
+        weakref.finalize(finish, stack.close)
+
+    def _finish(self, call: _Call) -> tuple[Gradients, set[str]]:
+        self._resume(call)
+        with call.backward or contextlib.nullcontext():
+            gradients, unsynced = self._rounds.gradients(f"the end of the backward of call {call.number}")
+        self._shards.accept_writes(self._buffer_types)
+        for name, shard in gradients.items():
+            if self._shards.regions[name] is not None:
+                local = self._shards.local(name)
+                gradients[name] = torch.zeros_like(local) if shard is None else shard.to(local.device)
+        if self._rounds.accumulates and call.syncs:
+            self._steps.data_shards.settle()
+        elif self._rounds.accumulates:
+            self._steps.data_shards.leave_unsynced(name for name in gradients if name in unsynced)
+        return gradients, unsynced
+
+    def _joined(self, call: _Call, result: Any) -> Any:
+        """Return `result` with a backward that takes part in the rounds, even if it has used no weight."""
+        is_trained = any(parameter.requires_grad for parameter in self._shards.parameters.values())
+
+        def join(tensors: list[Tensor]) -> list[Tensor]:
+            chosen = [tensor for tensor in tensors if tensor.requires_grad]
+            chosen = chosen or [tensor for tensor in tensors if is_trained and tensor.is_floating_point()]
+            joined = _Results.apply(call, call.token, *chosen) if chosen else ()  # type: ignore[no-untyped-call]
+            by_id = dict(zip(map(id, chosen), joined, strict=True))
+            return [by_id.get(id(tensor), tensor) for tensor in tensors]
+
+        return _map_tensors(result, join)
+
+    @contextlib.contextmanager
+    def _installed(self) -> Iterator[None]:
+        """Calls and their backward passes can overlap in any order."""
+        if not self._installs:
+            self._uninstall.enter_context(self._weights.installed())
+            self._uninstall.enter_context(self.modules.installed())
+        self._installs += 1
+        try:
+            yield
+        finally:
+            self._installs -= 1
+            if not self._installs:
+                self._uninstall.close()
+
+    @contextlib.contextmanager
+    def _random_streams(self) -> Iterator[None]:
+        """Have a data shard's ranks draw what the first of them does, and torch follow `seed`."""
+        peers, seed, device = self._steps.peers, self._steps.seed, self._world.device
+        generators = global_generators(device) if seed is not None or len(peers.ranks) > 1 else {}
+        before = {name: generator.get_state() for name, generator in generators.items()}
+        states = dict(before) if peers.member else {}
+        if len(peers.ranks) > 1:
+            first = gather_bytes(
+                peers, "sharing random states", b"" if peers.member else pickle.dumps(before)
+            )[0]
+            states = pickle.loads(first) if peers.member else {}
+        if seed is not None:
+            own = torch.Generator(device).manual_seed(self._steps.key() % 2**63)
+            states["torch" if device.type == "cpu" else "cuda"] = own.get_state()
+        changed = [name for name in states if name in generators]
+        try:
+            for name in changed:
+                generators[name].set_state(states[name])
+            yield
+        finally:
+            for name in changed:
+                generators[name].set_state(before[name])
+
+    def _remember(self, mode: Mode, result: Any) -> None:
+        tree = flatten(result, "result", leaves := dict[str, Any]())
+        for name, leaf in leaves.items():
+            if isinstance(leaf, Tensor):
+                leaves[name] = torch.empty(
+                    (0, *leaf.shape[1:])[: leaf.dim()], dtype=leaf.dtype, device="meta"
+                )
+        self._last_results[mode] = tree, leaves
+
+    def _empty_result(self, mode: Mode) -> Any:
+        return _map_tensors(
+            unflatten(*self._last_results[mode]),
+            lambda tensors: [torch.zeros_like(tensor, device=self._world.device) for tensor in tensors],
+        )
+
+    def _new_leaf(self) -> Tensor:
+        return torch.empty(0, device=self._world.device, requires_grad=True)
+
+    def _versions(self) -> dict[str, tuple[int, int]]:
+        shards = self._shards
+        return {
+            name: (version(each), version(shards.local(name))) for name, each in shards.parameters.items()
+        }
+
+    def _current_buffer_types(self) -> dict[str, Any]:
+        return {name: (buffer.shape, buffer.dtype) for name, buffer in self._shards.model.named_buffers()}
+
+
+def _map_tensors(value: Any, function: Any) -> Any:
+    """Return a copy of `value` around `function(tensors)`, which gets each of its tensors once."""
+    tree = flatten(value, "result", leaves := dict[str, Any]())
+    tensors = {id(leaf): leaf for leaf in leaves.values() if isinstance(leaf, Tensor)}
+    mapped = dict(zip(tensors, function(list(tensors.values())), strict=True))
+    return unflatten(tree, {name: mapped.get(id(leaf), leaf) for name, leaf in leaves.items()})
+
+
+class _Parameters(torch.autograd.Function):
+    """The last node of a call's backward, since all that read a weight depend on its token."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, calls: EagerCalls, call: _Call, leaves: Mapping[Port, Tensor], *tensors: Tensor
+    ) -> Tensor:
+        ctx.calls, ctx.call, ctx.steps, ctx.leaves = calls, weakref.ref(call), calls._steps, list(leaves)
+        ctx.set_materialize_grads(False)
+        return tensors[-1].new_empty(0)
+
+    @staticmethod
+    @hidden_from_dynamo
+    def backward(ctx: Any, _: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, shards = ctx.call(), ctx.steps.shards
+        own, unsynced = ctx.calls._finish(call)
+        mark_missing_gradients()
+        gradients: Gradients = {}
+        if call.gradients is not None:
+            call.gradients = own
+        elif call.returned is None:
+            gradients = {name: as_gradient(shards, name, shard) for name, shard in own.items()}
+        for name in filter(own.__contains__, call.returned or ()):
+            if name not in unsynced or not shards.parameters[name].sharding.replicated:
+                refuse_own_gradient(name)
+            gradients[name] = not_averaged(own[name])
+        return None, None, None, *(gradients.get(port.name) for port in ctx.leaves)
+
+
+class _Results(torch.autograd.Function):
+    """The first node of a call's backward."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, token: Tensor, *results: Tensor) -> tuple[Tensor, ...]:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        return tuple(result.detach() for result in results)
+
+    @staticmethod
+    @hidden_from_dynamo
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.call.resume(ctx.call)
+        return None, None, *grads

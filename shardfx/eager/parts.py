@@ -1,0 +1,193 @@
+"""Divides a model into modules that are compiled one by one, and units of weights that are gathered together.
+
+A part's program works inside one data shard. It takes weights that are already gathered over the data axes,
+and returns that shard's own gradients. So it never waits for a shard that does not call it.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from shardfx.compiler.capture import Call
+from shardfx.compiler.capture.errors import untraceable
+from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.program import Storage
+from shardfx.compiler.pytrees import flatten
+from shardfx.compiler.spec import Annotation, LayoutSpec, Pattern, Spec
+from shardfx.compiler.state.effects import DroppedActivation
+from shardfx.frontend import Compiler, Rows
+from shardfx.passes.partition import Partitioned
+from shardfx.passes.request import CompileRequest
+from shardfx.passes.sharding.plan_batch import Batch
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_LARGEST_UNIT_BYTES = 64 * 2**20  # unless it is one layer, or one module's own parameters
+
+
+def is_within(name: str, ancestor: str) -> bool:
+    return not ancestor or f"{name}.".startswith(f"{ancestor}.")
+
+
+def parameter_bytes(module: nn.Module) -> int:
+    return sum(parameter.numel() * parameter.element_size() for parameter in module.parameters())
+
+
+def weight_units(model: nn.Module) -> dict[str, bool]:
+    """Return the modules whose weights are gathered together, and whether that includes their descendants'.
+
+    Repeated layers are separate units, so that a rank holds few at a time, and so that they share a program.
+    """
+
+    def visit(name: str, module: nn.Module, is_layer: bool) -> Iterator[tuple[str, bool]]:
+        children = [(key, child) for key, child in module.named_children() if parameter_bytes(child)]
+        is_large = bool(children) and not is_layer and parameter_bytes(module) > _LARGEST_UNIT_BYTES
+        is_whole = not is_large and not any(map(_has_repeated_layers, module.modules()))
+        yield name, is_whole
+        for key, child in () if is_whole else children:
+            yield from visit(f"{name}.{key}".lstrip("."), child, isinstance(module, _CONTAINERS))
+
+    return dict(visit("", model, False))
+
+
+def _has_repeated_layers(module: nn.Module) -> bool:
+    layers = module.children() if isinstance(module, _CONTAINERS) else ()
+    kinds = Counter(type(layer) for layer in layers if any(map(parameter_bytes, layer.children())))
+    return max(kinds.values(), default=0) > 1
+
+
+def compilable_modules(whole: Compiler, by_layer: bool) -> dict[str, nn.Module]:
+    """Return the modules with parameters that the spec lets a program cover. `by_layer` leaves out stacks."""
+    stacks = {name for name, is_whole in weight_units(whole.model).items() if by_layer and not is_whole}
+    return {
+        name: module
+        for name, module in whole.model.named_modules()
+        if name not in stacks
+        and parameter_bytes(module)
+        and not any(is_within(eager, name) for eager in whole.eager)
+    }
+
+
+class Holder(nn.Module):
+    """Holds one module under a dotted path, and calls it."""
+
+    def __init__(self, module: nn.Module, path: str) -> None:
+        super().__init__()
+        *parents, key = path.split(".")
+        parent: nn.Module = self
+        for segment in parents:
+            parent.add_module(segment, parent := nn.Module())
+        parent.add_module(key, module)
+        self._path = path
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        before, after = dict[str, object](), dict[str, object]()
+        tree = flatten((args, kwargs), "", before)
+        result = self.get_submodule(self._path)(*args, **kwargs)
+        # The trace has its own copies of the containers, so the caller would miss a change to one.
+        if flatten((args, kwargs), "", after) != tree or any(
+            map(operator.is_not, before.values(), after.values())
+        ):
+            raise untraceable(
+                f"{self._path} changes an object that it is passed, such as a key-value cache. For a "
+                "transformers model, pass use_cache=False."
+            )
+        return result
+
+
+class PartCompiler(Compiler):
+    """Compiles the calls of the module `name` of `whole`'s model.
+
+    With `storage`, the program takes its weights in those layouts and does not average gradients. Equal
+    layers then get equal programs, because their names have `*` in place of numbers.
+    """
+
+    def __init__(
+        self, whole: Compiler, name: str, is_pipelined: bool, storage: Mapping[str, Storage] | None = None
+    ) -> None:
+        self.name, self._averages = name, storage is None
+        self.path = name or "model"
+        if storage is not None and not is_pipelined:
+            self.path = re.sub(r"(?<![^.])\d+(?![^.])", "*", self.path)
+        module = whole.model.get_submodule(name)
+        holder = Holder(module, self.path)
+        # Each of the module's submodules, by its name in the model and its name here.
+        renamed = {
+            f"{name}.{key}".strip("."): f"{self.path}.{key}".rstrip(".") for key, _ in module.named_modules()
+        }
+        spec = _spec_of_part(whole.spec, holder, renamed, is_pipelined)
+        options = replace(whole.options, loss=None, autograd=True, dump=None)
+        super().__init__(holder, spec, options, whole.mesh.world_size)
+        first_names = {id(parameter): first for first, parameter in whole.model.named_parameters()}
+        self.first_names = {own: first_names[id(parameter)] for own, parameter in holder.named_parameters()}
+        layouts = storage or whole.storage
+        self._layouts = {own: layouts[first] for own, first in self.first_names.items()}
+        if is_pipelined and whole.stages:
+            stages = {own: whole.stages.params[first] for own, first in self.first_names.items()}
+            self.stages = replace(whole.stages, params=stages)
+        # `recompute` and `offload activations` on an eager module apply to the parts inside it.
+        reached = {outer: self.path for outer in whole._modules if is_within(name, outer)} | renamed
+        self._recomputed = {reached[key]: keeps for key, keeps in whole._recomputed.items() if key in reached}
+        self._offloaded = frozenset(reached[key] for key in whole._offloaded if key in reached)
+        self._warned = whole._warned
+
+    @property
+    def family(self) -> str:
+        """Equal for the parts that the passes treat alike."""
+        strides = [parameter.stride() for parameter in self.model.parameters()]
+        return repr((self._layouts, strides, self._recomputed, sorted(self._offloaded), self.spec.outputs))
+
+    def _plan_batch(self, call: Call, shapes: Mapping[str, Shape], rows: Rows) -> Batch:
+        # Microbatches are cut from the first input, which should be the activations and not the positions.
+        order = sorted(
+            shapes, key=lambda name: (not call.tensors[name].is_floating_point(), -len(shapes[name]))
+        )
+        return super()._plan_batch(call, {name: shapes[name] for name in order}, rows)
+
+    def _trace(self, *args: Any, **kwargs: Any) -> CompileRequest:
+        request = super()._trace(*args, **kwargs)
+        flatten([write.value for write in request.trace.writes], "", written := dict[str, object]())
+        for value in written.values():
+            if isinstance(value, DroppedActivation):
+                raise untraceable(
+                    f"{self.path} stores an activation in {value.path}, for other code to read."
+                )
+        return replace(request, averages=self._averages)
+
+    def _report(self, partition: Partitioned) -> None:
+        partition.idle_axes = ()  # other parts may use them
+        super()._report(partition)
+
+
+def _spec_of_part(spec: Spec, holder: Holder, renamed: Mapping[str, str], is_pipelined: bool) -> Spec:
+    def patterns(pattern: Pattern) -> list[Pattern]:
+        return [Pattern(own, pattern.span) for name, own in renamed.items() if pattern.matches(name)]
+
+    names = [name for name, _ in holder.named_parameters()]
+    part = Spec(
+        spec.mesh,
+        inputs=(Annotation(Pattern("**"), LayoutSpec((spec.data_axes, None))),) if spec.data_axes else (),
+        params=tuple(statement for statement in spec.params if any(map(statement.pattern.matches, names))),
+        outputs=tuple(
+            replace(statement, pattern=pattern)
+            for statement in spec.outputs
+            for pattern in patterns(statement.pattern)
+        ),
+        fsdp=spec.fsdp and replace(spec.fsdp, stage=spec.fsdp_stage),
+        bucket=spec.bucket,
+        prefetch=spec.prefetch,
+        precision=spec.precision,
+        attention=spec.attention,
+        experts=spec.experts,
+        overlap=spec.overlap,
+    )
+    if not (is_pipelined and spec.pipeline):
+        return part
+    split = tuple(own for pattern in spec.pipeline.split for own in patterns(pattern) or [pattern])
+    return replace(part, pipeline=replace(spec.pipeline, split=split), microbatches=spec.microbatches)

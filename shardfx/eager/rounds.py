@@ -1,0 +1,229 @@
+"""Keeps the collectives of data shards in one order, though nobody knows what their code will do next.
+
+Every collective between data shards starts in a *round*: a consistency check in which each rank says where it
+is, which weights it wants and which gradients it has. All ranks then start the same collectives, whether they
+need them or not. A rank that has finished stays in the rounds until the others have.
+
+The shard with the most work left goes first, so that the others fall into step with it:
+
+    shard 0:  vision.0  vision.1  text.0  text.1
+    shard 1:  (serves)  (serves)  text.0  text.1
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.program import Program
+from shardfx.compiler.torch_private import running_autograd_number
+from shardfx.eager.transfers import Transfer, Transfers
+from shardfx.runtime.cluster.consistency import ExpectedValues, require_equal
+from shardfx.steps.calls import Steps
+
+ROUND = "running eager modules"
+BUCKET_BYTES = 4 * 2**20  # gradients wait for the next round until there are this many
+_AT_ONCE = 2**30  # as the work that is left, for a round that no other shard should hold up
+_PEERS_DIFFER = (
+    "Tensor-parallel ranks and the stages of a pipeline each run the eager code, which must compute the same "
+    "on all. Look for a random generator other than torch's, Python's and numpy's global ones, or for a "
+    "branch on the rank."
+)
+_SHARDS_DIFFER = (
+    "Every rank's loss must use the same forward calls, and every data shard must make the model's own "
+    "torch.distributed calls and call every SyncBatchNorm."
+)
+
+
+class _Offer(NamedTuple):
+    place: str
+    remaining: int | None  # an estimate of the units that are still to come, or None to wait for all ranks
+    gathers: Sequence[int] = ()  # units
+    reductions: Sequence[int] = ()  # parameters
+    groups: Any = None  # the process groups that a program needs
+    payload: Any = None
+
+
+class Rounds:
+    """`units` lists the parameters that are gathered together."""
+
+    def __init__(self, steps: Steps, transfers: Transfers, units: Sequence[Sequence[str]]) -> None:
+        self._steps, self._shards, self._world = steps, steps.shards, steps.shards.world
+        self._transfers, self._units, self._names = transfers, units, list(self._shards.storage)
+        self._numbers = {name: number for number, name in enumerate(self._names)}
+        self._is_split = [any(transfers.to_local[name] for name in unit) for unit in units]
+        self.stored: Mapping[str, Tensor] = {}  # the shards to gather from
+        self.accumulates = True  # whether gradients go to `.grad`
+        self._gathers: dict[int, Transfer] = {}
+        self._reductions: list[Transfer] = []
+        self._pending: dict[str, Tensor] = {}  # gradients that no round has taken yet
+        self._totals: dict[str, Tensor] = {}
+        self._averaged, self._unsynced = set[str](), set[str]()
+        # The units that this pass has used, as (in backward, unit, how often before).
+        self._path: list[tuple[bool, int, int]] = []
+        self._uses: Counter[tuple[bool, int]] = Counter()
+        # For each of those, from the last pass that had it: the units that came next, and how many in all.
+        self._history: dict[tuple[bool, int, int], tuple[list[int], int]] = {}
+
+    def gather(self, unit: int) -> dict[str, Tensor]:
+        """Return a unit's local weights, and start to gather those that followed it in the last step."""
+        if not self._is_split[unit]:
+            return self._start_gather(unit).wait()
+        in_backward = running_autograd_number() is not None
+        self._path.append(key := (in_backward, unit, self._uses[in_backward, unit]))
+        self._uses[in_backward, unit] += 1
+        ahead, remaining = self._history.get(key) or ([], unit if in_backward else len(self._units) - unit)
+        wanted = [*dict.fromkeys([unit, *ahead])]
+        self._drop_gathers(keep=wanted)
+        self._take_part(_Offer(f"the gather of {self._units[unit][0]}", remaining, wanted))
+        with self._world.abort_on_error(ROUND):
+            return self._gathers.pop(unit).wait()
+
+    def reduce(self, unit: int, gradients: Mapping[str, Tensor], syncs: bool) -> None:
+        """Take this rank's gradients of a unit's local weights."""
+        for name, gradient in gradients.items():
+            is_unsynced = not syncs and name in self._transfers.replicated
+            if is_unsynced or not self._transfers.to_stored[name]:
+                (self._unsynced if is_unsynced else self._averaged).add(name)
+                self._add_total(name, gradient.clone())
+            else:
+                self._pending[name] = self._pending[name] + gradient if name in self._pending else gradient
+        # By their full sizes, which are the same on all ranks.
+        parameters = [self._shards.parameters[name] for name in self._pending]
+        if sum(parameter.numel() * parameter.element_size() for parameter in parameters) >= BUCKET_BYTES:
+            self._take_part(_Offer(f"the gradient of {self._units[unit][0]}", unit))
+
+    def join_peers(self, place: str, values: Mapping[str, str]) -> None:
+        """Check that the ranks of this data shard are all at `place`, before they communicate."""
+        if len(self._steps.inputs.sharers) > 1:
+            self._take_part(_Offer(place, _AT_ONCE), values)
+
+    def connect(self, program: Program) -> None:
+        self._take_part(_Offer("connecting", _AT_ONCE, groups=[program.groups, program.links]))
+
+    def meet(self, place: str, payload: Any = None) -> list[Any]:
+        """Serve the other ranks until all are at `place`, and return their payloads."""
+        offers = self._take_part(_Offer(place, None, payload=payload))
+        places = {rank: {"waiting at": offer.place} for rank, offer in enumerate(offers)}
+        with self._failing_together():
+            require_equal("wait for different things", _SHARDS_DIFFER, places)
+        return [offer.payload for offer in offers]
+
+    def fail(self, error: Exception) -> None:
+        """Have the other ranks' next round raise too, unless `error` comes from a round."""
+        if not hasattr(error, "is_on_all_ranks"):
+            with self._world.consistency_check(ROUND):
+                raise error
+
+    def end_pass(self) -> None:
+        """Remember the order in which this forward or backward used the weights."""
+        prefetch = self._steps.compiler.spec.prefetch
+        for at, key in enumerate(self._path):
+            ahead = self._path[at + 1 :][: prefetch.backward if key[0] else prefetch.forward]
+            self._history[key] = [unit for _, unit, _ in ahead], len(self._path) - at
+        self._path.clear()
+        self._uses.clear()
+        self._drop_gathers()
+
+    def gradients(self, place: str) -> tuple[dict[str, Tensor | None], set[str]]:
+        """Finish a backward. Return the shards of the gradients, and the names of those not yet averaged.
+
+        The shard is None on another stage, and where only other data shards have an unaveraged gradient.
+        """
+        own = [self._numbered(self._averaged - self._pending.keys()), self._numbered(self._unsynced)]
+        payloads = self.meet(place, own)
+        averaged, unsynced = ({self._names[at] for each in payloads for at in each[part]} for part in (0, 1))
+        self._finish_reductions()
+        names = averaged | unsynced | self._averaged
+        gradients = {name: self._totals.get(name) for name in self._names if name in names}
+        self.reset()
+        return gradients, unsynced
+
+    def reset(self) -> None:
+        """Forget all gradients, as those of a backward that has failed."""
+        self._finish_reductions()
+        self.end_pass()
+        self._pending, self._totals, self._averaged, self._unsynced = {}, {}, set(), set()
+
+    @contextlib.contextmanager
+    def _failing_together(self) -> Iterator[None]:
+        try:
+            yield
+        except RunError as error:
+            error.is_on_all_ranks = True  # type: ignore[attr-defined]
+            raise
+
+    def _take_part(self, own: _Offer, values: Mapping[str, str] | None = None) -> list[_Offer]:
+        """Go through rounds until it is this rank's turn, and return the last round's offers."""
+        wanted, peers = own.gathers, self._steps.inputs.sharers
+        same = {"next": own.place, **(values or {})}
+        required = ExpectedValues("of one data shard took different paths", _PEERS_DIFFER, same, among=peers)
+        while True:
+            missing = [unit for unit in wanted if unit not in self._gathers]
+            own = own._replace(gathers=missing, reductions=self._numbered(self._pending))
+            with self._failing_together(), self._world.consistency_check(ROUND) as check:
+                check.required.append(required)
+                check.payload = own
+            offers = [own] if check.unanimous else [_Offer(*payload) for payload in check.payloads]
+            most = max((offer.remaining for offer in offers if offer.remaining is not None), default=None)
+            places = {offer.place for offer in offers if offer.remaining == most}
+            with self._world.abort_on_error(ROUND):
+                self._serve([offer for offer in offers if offer.place in places], wanted)
+            if own.place in places:
+                return offers
+
+    def _serve(self, offers: Sequence[_Offer], wanted: Sequence[int]) -> None:
+        if groups := [offer.groups for offer in offers if offer.groups]:
+            self._steps.connect(groups)
+        for unit in dict.fromkeys(unit for offer in offers for unit in offer.gathers):
+            transfer = self._start_gather(unit)
+            if unit not in wanted or self._gathers.setdefault(unit, transfer) is not transfer:
+                transfer.wait()
+        if names := [self._names[at] for at in sorted({at for offer in offers for at in offer.reductions})]:
+            earlier, self._reductions = self._reductions, []
+            for transfer in earlier:
+                if transfer.advance():
+                    self._reductions.append(transfer)
+                else:
+                    self._add_totals(transfer)
+            self._reductions.append(self._start_reduction(names))
+
+    def _start_gather(self, unit: int) -> Transfer:
+        here = (name for name in self._units[unit] if self._shards.regions[name] is not None)
+        return self._transfers.gather({name: self.stored[name] for name in here})
+
+    def _start_reduction(self, names: Sequence[str]) -> Transfer:
+        self._averaged.update(names)
+        terms = {name: self._pending.pop(name, None) for name in names}
+        terms = {name: term for name, term in terms.items() if self._shards.regions[name] is not None}
+        # What `no_sync` has left in `.grad` is averaged along with these.
+        for name, earlier in self._steps.data_shards.take_unsynced(terms if self.accumulates else ()).items():
+            terms[name] = earlier.clone() if (term := terms[name]) is None else earlier + term
+            earlier.zero_()
+        return self._transfers.reduce(terms)
+
+    def _finish_reductions(self) -> None:
+        with self._world.abort_on_error(ROUND):
+            while self._reductions:
+                self._add_totals(self._reductions.pop(0))
+
+    def _add_totals(self, transfer: Transfer) -> None:
+        for name, term in transfer.wait().items():
+            self._add_total(name, term)
+
+    def _add_total(self, name: str, term: Tensor) -> None:
+        if self._shards.regions[name] is not None:
+            term = term.to(self._shards.storage[name].dtype)
+            self._totals[name] = self._totals[name].add_(term) if name in self._totals else term
+
+    def _drop_gathers(self, keep: Sequence[int] = ()) -> None:
+        for unit in [unit for unit in self._gathers if unit not in keep]:
+            self._gathers.pop(unit).wait()
+
+    def _numbered(self, names: Iterable[str]) -> list[int]:
+        return sorted(map(self._numbers.__getitem__, names))

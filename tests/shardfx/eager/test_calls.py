@@ -1,0 +1,363 @@
+"""Eager modules on real ranks: what is compiled, what is sent and kept, and what is refused."""
+
+import copy
+import random
+import types
+import warnings
+import weakref
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import shardfx
+from shardfx.eager.transfers import Transfers
+from shardfx.frontend import Compiler
+from tests.support import parity, ranks
+
+DP = "mesh dp=*\ninput ** (dp, ...)"
+FSDP = f"{DP}\nfsdp dp"
+TP = "mesh tp=2\nparam layers.*.up.weight (tp, _)\nparam layers.*.down.weight (_, tp)"
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, 6), nn.Linear(6, 4)
+
+    def forward(self, h):
+        return h + self.down(self.up(h).tanh())
+
+
+def read(model, h):
+    return h / (1 + h.detach().abs().max().item())
+
+
+class Net(nn.Module):
+    def __init__(self, body=read, layer=Layer):
+        super().__init__()
+        torch.manual_seed(0)
+        self.mix = nn.Parameter(torch.randn(4, 4))
+        self.tower, self.layers = Layer(), nn.ModuleList(layer() for _ in range(3))
+        self.body = body
+
+    def forward(self, x, images=None):
+        h = self.body(self, x @ self.mix)
+        if images is not None:
+            h = h + self.tower(images).mean(0)
+        for layer in self.layers:
+            h = layer(h)
+        return h.square().mean()
+
+
+def own(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed + 100 * dist.get_rank()))
+
+
+def ported(model, spec=FSDP, **options):
+    warnings.simplefilter("ignore", shardfx.ShardfxWarning)
+    return shardfx.compile(model, spec, per_rank=True, timeout=20, **{"autograd": True} | options)
+
+
+def assert_like_ddp(make, scenario, spec=FSDP):
+    """`scenario(model)` runs backward, and may return more to compare."""
+    theirs, ours = DistributedDataParallel(make(), find_unused_parameters=True), ported(make(), spec)
+    expected = [scenario(theirs), parity.gradients(theirs.module), dict(theirs.module.named_buffers())]
+    parity.assert_close([scenario(ours), ours.full_grads(), dict(ours.named_buffers())], expected)
+    return ours
+
+
+def collectives(log):
+    sent = (each.exchange.collective for each in log)
+    return [
+        (each.kind, list(dict.fromkeys(name.removeprefix("layers.").split(".")[0] for name in each.params)))
+        for each in sent
+    ]
+
+
+def warned_and_shared():
+    sharded = ported(Net())
+    with (
+        warnings.catch_warnings(record=True, action="always") as caught,
+        mock.patch.object(Compiler, "program", autospec=True, side_effect=Compiler.program) as program,
+    ):
+        for rows in (5, 5, 7, 9):
+            sharded(own(rows, 4)).backward()
+    (message,) = [str(warning.message) for warning in caught]
+    # For each row, the top module has 16 multiplications and each layer 48.
+    assert "10.0% of the forward pass's FLOPs" in message and ".max().item()" in message
+    assert program.call_count == 2, "one for the first size and one for all others, for all three layers"
+    assert sharded.plan.flops() > 0
+    with pytest.raises(shardfx.CompileError, match="reads the value of a tensor"):
+        ported(Net(), strict=True)(own(5, 4))
+    with pytest.raises(shardfx.SpecError, match="needs the per-rank view"):
+        shardfx.compile(Net(), f"{FSDP}\neager tower")
+
+
+def test_one_warning_names_the_line_and_equal_layers_share_a_program():
+    ranks.run(2, warned_and_shared)
+
+
+def sent_and_kept(spec):
+    sharded, images, alive, most = ported(Net(), spec), own(2, 4) if dist.get_rank() else None, [], []
+    gather = Transfers.gather
+
+    def watched(transfers, stored):
+        wait = gather(transfers, stored).wait
+        return types.SimpleNamespace(wait=lambda: remember(wait()))
+
+    def remember(weights):
+        alive.append(weakref.ref(next(iter(weights.values())).untyped_storage()))
+        most.append(sum(reference() is not None for reference in alive))
+        return weights
+
+    for _ in range(2):
+        with sharded._world.recording() as log:
+            sharded(own(5, 4), images).backward()
+    events = []
+    for number, layer in enumerate(sharded.layers):
+        layer.register_forward_hook(lambda *_, number=number: events.append((number, len(again))))
+    with sharded._world.recording() as again, mock.patch.object(Transfers, "gather", watched):
+        loss = sharded(own(5, 4), images)
+        assert not any(reference() for reference in alive)
+        loss.backward()
+    assert max(most) <= 2
+    return collectives(log), events
+
+
+@pytest.mark.parametrize("spec", [FSDP, f"{FSDP}\neager **"])
+def test_each_weight_is_gathered_once_a_pass_ahead_of_its_use_and_then_freed(spec):
+    (sent, _), (sent_with_images, events) = ranks.run(2, sent_and_kept, spec)
+    gathers = [unit for kind, (unit, *_) in sent if kind == "all_gather"]
+    reduced = [unit for kind, units in sent if kind == "reduce_scatter" for unit in units]
+    assert sent == sent_with_images and sorted(reduced) == ["0", "1", "2", "mix", "tower"]
+    # The shard without images prefetches the first layer while the other is still at the tower.
+    assert [gathers.count(layer) for layer in "012"] == [3, 2, 2]
+    assert [count for _, count in events] == [5, 6, 6], "the next layer's gather has started"
+
+
+def split_over_tp():
+    sharded, reference, x = ported(Net(), TP), Net(), torch.randn(5, 4)
+    sharded(x).backward()
+    reference(x).backward()
+    parity.assert_close(sharded.full_grads(), parity.gradients(reference))
+    with FlopCounterMode(display=False) as counter, sharded._world.recording() as log:
+        sharded(x)
+    assert counter.get_total_flops() == 2 * 5 * (16 + 3 * 48 // 2)
+    assert [kind for kind, _ in collectives(log)] == ["all_reduce"] * 3
+
+    def noisy(model, h):
+        return nn.functional.dropout(h, 0.5) * random.random()
+
+    sharded = ported(Net(noisy), TP)
+    torch.manual_seed(dist.get_rank())
+    random.seed(dist.get_rank())
+    loss = sharded(x).item()
+    with pytest.raises(shardfx.RunError, match="of one data shard took different paths"):
+        ported(Net(lambda model, h: read(model, h) + dist.get_rank()), TP)(x)
+    return loss
+
+
+def test_tensor_parallel_ranks_split_the_layers_and_draw_alike_in_eager_code():
+    first, second = ranks.run(2, split_over_tp)
+    assert first == second
+
+
+class Counted(Layer):
+    """Has Python state, a buffer that it writes through `.data`, and an activation for its caller."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls, self.generator = 0, random.Random(dist.get_rank())
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, h):
+        self.calls += 1
+        self.mean.data.lerp_(h.detach().mean(0), 0.5)
+        return super().forward(h) * self.generator.random() / self.calls + self.mean
+
+
+class Storing(Layer):
+    def forward(self, h):
+        self.penalty = h.abs().mean()
+        return super().forward(h)
+
+
+def python_state():
+    def steps(model, count=3):
+        for step in range(count):
+            (loss := model(own(5, 4, seed=step))).backward()
+        return loss.detach()
+
+    assert_like_ddp(lambda: Net(lambda model, h: h, Counted), steps)
+
+    def penalized(model, h):
+        h = model.tower(read(model, h))
+        return h * model.tower.penalty * sum(parameter.square().sum() for parameter in model.parameters())
+
+    def with_storing():
+        model = Net(penalized)
+        model.tower.__class__, model.layers[2].up.weight = Storing, model.layers[0].up.weight
+        return model
+
+    assert_like_ddp(with_storing, steps)
+
+    def logged(model):
+        log = []
+        model.module.layers[1].up.register_forward_hook(lambda module, args, output: log.append(output))
+        (model(own(5, 4)) + log[0].square().sum()).backward()
+        return [each.detach() for each in log]
+
+    assert_like_ddp(lambda: Net(lambda model, h: h), logged)
+
+
+def test_python_state_randomness_and_hooks_act_as_under_ddp():
+    ranks.run(2, python_state)
+
+
+class TwoResults(Layer):
+    def forward(self, h):
+        return self.up(h)[:, :4], (self.down.bias * 0).sqrt()
+
+
+def autograd_uses():
+    def twice(model):
+        x = own(5, 4).requires_grad_()
+        loss = model(x) * model(own(3, 4, seed=1), own(2, 4) if dist.get_rank() else None)
+        (saliency,) = torch.autograd.grad(loss, x, retain_graph=True)
+        loss.backward()
+        return saliency, x.grad
+
+    sharded, reference = ported(Net()), Net()
+    parity.assert_close(twice(sharded), twice(reference))
+    for parameter in reference.parameters():
+        parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad / 2
+        dist.all_reduce(parameter.grad)
+    parity.assert_close(sharded.full_grads(), parity.gradients(reference))
+
+    def second_unused():
+        model = Net(lambda model, h: checkpoint(model.tower, read(model, h), use_reentrant=False)[0])
+        model.tower.__class__ = TwoResults
+        return model
+
+    assert_like_ddp(second_unused, lambda model: model(own(5, 4)).backward())
+
+    def own_gradient(model):
+        loss = model(own(5, 4))
+        (gradient,) = torch.autograd.grad(loss, model.module.mix, retain_graph=True)
+        loss.backward()
+        return gradient
+
+    assert_like_ddp(Net, own_gradient, DP)
+    sharded, reference = ported(Net()), DistributedDataParallel(Net(), find_unused_parameters=True)
+    checkpoint(sharded, own(5, 4), use_reentrant=False).backward()
+    reference(own(5, 4)).backward()
+    parity.assert_close(sharded.full_grads(), parity.gradients(reference.module))
+
+
+def test_backward_may_be_repeated_partial_or_checkpointed():
+    ranks.run(2, autograd_uses)
+
+
+def whole_loop(folder):
+    reference = DistributedDataParallel(Net(), find_unused_parameters=True)
+    sharded, x = ported(Net(), f"{FSDP}\nprecision compute=bf16", autograd=False), own(5, 4)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = reference(x)
+    expected.backward()
+    loss, gradients = sharded.value_and_grad(dict(sharded.named_parameters()), x)
+    assert sharded.mix.grad is None and torch.equal(loss, sharded.forward_backward(x))
+    parity.assert_close(gradients["mix"].full_tensor(), sharded.full_grads()["mix"])
+    parity.assert_close([loss, sharded.evaluate(x)], [expected.detach()] * 2)
+    norm = nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+    torch.testing.assert_close(sharded.clip_grad_norm_(0.1), norm, rtol=0.02, atol=0)
+    torch.optim.SGD(sharded.parameters(), lr=1).step()
+    shardfx.save(folder, sharded)
+    shardfx.load(folder, fresh := ported(Net(), f"{DP}\nprecision compute=bf16 params=bf16", autograd=False))
+    torch.testing.assert_close(fresh.forward_backward(x), sharded.evaluate(x), rtol=0.05, atol=0)
+    if dist.get_rank() == 0:
+        with torch.no_grad():
+            assert sharded(x).isfinite()
+
+    sharded, reference = ported(Net(), DP), Net()
+    for batch in sharded.join([x, x] if dist.get_rank() == 0 else [x]):
+        sharded.zero_grad()
+        sharded(batch).backward()
+    (reference(own(5, 4, seed=-100 * dist.get_rank())) / 2).backward()
+    parity.assert_close(sharded.full_grads(), parity.gradients(reference))
+    with sharded._world.recording() as log, sharded.no_sync():
+        sharded(x).backward()
+    assert not log
+
+
+def test_precision_clipping_checkpoints_and_uneven_batches(tmp_path):
+    ranks.run(2, whole_loop, tmp_path / "saved")
+
+
+class Summing(Layer):
+    def forward(self, h):
+        dist.all_reduce(total := h.detach().sum())
+        return super().forward(h) + total / 10
+
+
+def refused():
+    def failing(model, h):
+        if read(model, h) is not None and dist.get_rank():
+            raise ValueError("a bad batch")
+        return h
+
+    sharded = ported(Net(failing))
+    with pytest.raises(ValueError if dist.get_rank() else shardfx.RunError, match="a bad batch"):
+        sharded(own(5, 4))
+    sharded.module.body = read
+    sharded(own(5, 4)).backward()
+
+    def writing(model, h):
+        model.tower.up.weight.data.mul_(0.5)
+        return h
+
+    with pytest.raises(shardfx.RunError, match=r"changed the parameter tower\.up\.weight"):
+        ported(Net(writing))(own(5, 4))
+    loss = sharded(own(5, 4))
+    torch.optim.SGD(sharded.parameters(), lr=0.1).step()
+    with pytest.raises(shardfx.RunError, match="between a forward call and its backward"):
+        loss.backward()
+    with pytest.raises(shardfx.RunError, match="wait for different things"):
+        (sharded(own(5, 4)), sharded(own(5, 4)))[dist.get_rank()].backward()
+    assert type(sharded.mix.grad).__name__ == "ShardedTensor"
+
+    sharded = assert_like_ddp(lambda: Net(layer=Summing), lambda model: model(own(5, 4)).backward())
+    sharded.module.body = lambda model, h: model.layers[0](h) if dist.get_rank() else h
+    with pytest.raises(shardfx.RunError, match="wait for different things"):
+        sharded(own(5, 4))
+
+
+def test_what_cannot_be_served_raises_on_all_ranks():
+    ranks.run(2, refused)
+
+
+class Outer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Net(lambda model, h: h)
+
+    def forward(self, x):
+        return self.inner(read(self, x))
+
+
+def test_plan_verify_and_tensor_take_the_largest_compiled_module():
+    model, options = Outer(), {"example": (torch.randn(5, 4),), "per_rank": True}
+    before, spec = copy.deepcopy(model.state_dict()), "mesh dp=2 tp=2\ninput ** (dp, ...)\nfsdp dp\ntensor tp"
+    report = shardfx.verify(model, spec, **options)
+    assert report.ok and "equal DDP: inner" in str(report) and ".max().item()" in str(report)
+    with pytest.warns(shardfx.ShardfxWarning, match="covers only inner"):
+        plan = shardfx.plan(model, FSDP, world_size=2, **options)
+    assert plan.flops() == shardfx.plan(model.inner, FSDP, world_size=2, **options).flops()
+    with pytest.raises(shardfx.CompileError, match="meta device"):
+        shardfx.plan(copy.deepcopy(model).to("meta"), FSDP, world_size=2, **options)
+    parity.assert_close(model.state_dict(), before)
