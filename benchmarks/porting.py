@@ -44,6 +44,16 @@ def _ported_fsdp(job: Job) -> Step:
     return training(model, model, job.batches())
 
 
+def _untraceable(statement: str, job: Job) -> Step:
+    """The top module reads a value, as a hook that logs the loss does."""
+    model, losses = job.model(), []
+    model.register_forward_hook(lambda module, args, output: losses.append(output.loss.item()))
+    sharded = shardfx.compile(
+        model, f"{SPECS['fsdp']}\n{statement}", device=job.device, per_rank=True, autograd=True
+    )
+    return training(sharded, sharded, job.batches(own=True))
+
+
 def _accumulating(wrap: Callable[[Job], nn.Module], job: Job) -> Step:
     model, batches = wrap(job), job.batches(own=True)
 
@@ -58,6 +68,8 @@ def _accumulating(wrap: Callable[[Job], nn.Module], job: Job) -> Step:
 
 
 HEATS = {
+    "untraceable": (Job, {"FSDP2": fsdp2, "shardfx fsdp, eager top": functools.partial(_untraceable, "")}),
+    "eager": (Job, {"FSDP2": fsdp2, "shardfx fsdp, all eager": functools.partial(_untraceable, "eager **")}),
     "lengths": (NaturalLengths, {"FSDP2, own lengths": fsdp2, "shardfx fsdp, own lengths": _ported_fsdp}),
     "accumulation": (
         Job,

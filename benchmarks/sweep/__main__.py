@@ -8,13 +8,13 @@ import json
 import os
 import random
 import sys
-import time
 from collections import Counter
 from pathlib import Path
 from typing import Any, get_args
 
+from benchmarks.sweep import per_rank
 from benchmarks.sweep.judge import SPECS, Status, judge
-from benchmarks.sweep.suites import SUITES, builders
+from benchmarks.sweep.suites import PER_RANK_SUITES, SUITES, builders
 
 
 def main() -> int:
@@ -25,16 +25,21 @@ def main() -> int:
     options.results.parent.mkdir(parents=True, exist_ok=True)
     lines = options.results.read_text().splitlines() if options.results.exists() else []
     results = {row["model"]: row for row in map(json.loads, lines)}
-    suites = {suite: builders(suite) for suite in options.suites}
+    is_per_rank = options.specs == "per-rank"
+    usual = [suite for suite in SUITES if (suite in PER_RANK_SUITES) == is_per_rank]
+    named = dict.fromkeys(name.partition("/")[0] for name in options.models)
+    suites = {
+        suite: builders(suite) for suite in options.suites or [*filter(SUITES.__contains__, named)] or usual
+    }
     models = {name: build for found in suites.values() for name, build in found.items()}
     if unknown := set(options.models) - models.keys():
         sys.exit(f"There is no model {min(unknown)}. Names look like {next(iter(models), 'language/gpt2')}.")
     # In a seeded order, so that the first part of a run is a fair sample.
     for name in options.models or random.Random(0).sample(sorted(models), len(models)):
         if options.models or name not in results or (options.again and results[name]["status"] != "passed"):
-            start = time.process_time()
-            status, why = judge(models[name], SPECS[options.specs])
-            seconds = round(time.process_time() - start, 1)
+            start = sum(os.times()[:4])
+            status, why = per_rank.judge(name) if is_per_rank else judge(models[name], SPECS[options.specs])
+            seconds = round(sum(os.times()[:4]) - start, 1)
             results[name] = {"model": name, "status": status, "why": why, "cpu_seconds": seconds}
             with options.results.open("a") as stream:
                 stream.write(json.dumps(results[name]) + "\n")
@@ -59,10 +64,10 @@ def _table(rows: dict[str, list[dict[str, Any]]]) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep")
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--suites", nargs="+", choices=SUITES)
     parser.add_argument("--models", nargs="+", default=[], metavar="SUITE/NAME", help="run only these, anew")
     parser.add_argument(
-        "--specs", choices=SPECS, default="together", help="docs/validation.md describes them"
+        "--specs", choices=[*SPECS, "per-rank"], default="together", help="docs/validation.md describes them"
     )
     parser.add_argument("--again", action="store_true", help="run once more those that did not pass")
     parser.add_argument(

@@ -57,6 +57,7 @@ class Subject:
     model: nn.Module
     example: dict[str, Any]
     loss: Callable[..., torch.Tensor] = lambda model, **inputs: model(**inputs).loss
+    other: dict[str, Any] | None = None  # the second rank's batch, if that is not some of the example's rows
 
 
 Builder = Callable[[], Subject]
@@ -65,9 +66,9 @@ Builder = Callable[[], Subject]
 def judge(build: Builder, specs: dict[str, str]) -> tuple[Status, str]:
     """Return the most serious status, and why. "not built" is plain PyTorch's failure, and not ours."""
     try:
-        subject = _built(build)
+        subject = built(build)
     except Exception as error:
-        return "not built", _place(error)
+        return "not built", place_of(error)
     if any(_EXPERTS in spec for spec in specs.values()) and not _experts(subject.model):
         return "no experts", ""
     caveats: dict[Status, list[str]] = {"float64 only": [], "not split": [], "one microbatch": []}
@@ -85,7 +86,7 @@ def judge(build: Builder, specs: dict[str, str]) -> tuple[Status, str]:
         except shardfx.CompileError as error:
             return "refused", f"{name}: {error}"
         except Exception as error:
-            return "crashed", f"{name}: {_place(error)}"
+            return "crashed", f"{name}: {place_of(error)}"
         if not report.ok:
             return "wrong", f"{name}: {report}"
         caveats["one microbatch"] += [f"{name}: {refusal}"] if refusal else []
@@ -97,7 +98,7 @@ def judge(build: Builder, specs: dict[str, str]) -> tuple[Status, str]:
     return next((status for status, listed in caveats.items() if listed), "passed"), "\n".join(reasons)
 
 
-def _built(build: Builder) -> Subject:
+def built(build: Builder) -> Subject:
     torch.manual_seed(0)
     with warnings.catch_warnings(action="ignore"):
         subject = build()
@@ -151,7 +152,7 @@ def _unsplit(plan: shardfx.Plan, model: nn.Module) -> Iterator[str]:
         yield f"{min(moved)} travels along ep"
 
 
-def _place(error: Exception) -> str:
+def place_of(error: Exception) -> str:
     frames = traceback.extract_tb((error.__cause__ or error).__traceback__)[-2:]
     places = "".join(f"\n  {it.filename.rpartition('-packages/')[2]}:{it.lineno}: {it.line}" for it in frames)
     return f"{type(error).__name__}: {str(error).strip()[:400]}{places}"

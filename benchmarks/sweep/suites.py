@@ -14,8 +14,12 @@ _LIBRARIES = {
     "audio": "transformers",
     "diffusion": "diffusers",
     "torchvision": "torchvision",
+    "multimodal": "transformers",
+    "detection": "torchvision",
+    "graphs": "torch_geometric",
 }
 SUITES = tuple(_LIBRARIES)
+PER_RANK_SUITES = SUITES[-3:]  # whose batches cannot be split by rows
 
 
 def builders(suite: str) -> dict[str, Builder]:

@@ -6,7 +6,10 @@ import copy
 import dataclasses
 from typing import Any
 
+import torch
+
 VOCABULARY = 96
+_MOST_PARAMETERS = 30_000_000
 
 _SIZES = {
     VOCABULARY: "vocab_size src_vocab_size tgt_vocab_size decoder_vocab_size vocab_size_per_layer_input "
@@ -94,6 +97,14 @@ def tiny_config(kind: Any, changes: dict[str, Any], default: Any = None) -> Any:
         tiny["decoder_start_token_id"] = 0
     own = {name: value for name, value in changes.items() if name not in kind.sub_configs}
     return kind(**copy.deepcopy(tiny | own))
+
+
+def tiny_model(model_class: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        sizes = {name: it.numel() for name, it in model_class(config).named_parameters()}
+    if sum(sizes.values()) > _MOST_PARAMETERS:
+        raise ValueError(f"it is not tiny: {max(sizes, key=sizes.__getitem__)} is its largest parameter")
+    return model_class(config)
 
 
 def _is_list(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""torchvision's classifiers, segmenters and video models: each design once, as small as it can be made."""
+"""torchvision's classifiers, segmenters, detectors and video models, each as small as it can be made."""
 
 from __future__ import annotations
 
@@ -96,3 +96,27 @@ def _loss(model: Any, images: torch.Tensor, labels: torch.Tensor) -> torch.Tenso
     if isinstance(logits, dict):  # a class for each pixel
         logits, labels = logits["out"], labels[:, None, None].expand(-1, *images.shape[2:])
     return functional.cross_entropy(logits, labels)
+
+
+def detection() -> dict[str, Builder]:
+    return {name: functools.partial(_detector, name) for name in ("FasterRCNN", "RetinaNet", "FCOS")}
+
+
+def _detector(name: str) -> Subject:
+    """The ranks have other numbers of images and of boxes."""
+    detectors = models.detection
+    backbone = nn.Sequential(nn.Conv2d(3, 32, 4, 4), nn.GELU(), nn.Conv2d(32, 32, 2, 2))
+    backbone.out_channels = 32
+    anchors = detectors.anchor_utils.AnchorGenerator(((16,),), ((1.0,),))
+    option = "rpn_anchor_generator" if name == "FasterRCNN" else "anchor_generator"
+    model = getattr(detectors, name)(backbone, 3, min_size=64, max_size=64, **{option: anchors})
+
+    def batch(*counts: int) -> dict:
+        corners = [torch.rand(count, 2) * 32 for count in counts]
+        targets = [
+            {"boxes": torch.cat([each, each + 20], 1), "labels": torch.ones(len(each), dtype=torch.long)}
+            for each in corners
+        ]
+        return {"images": [torch.rand(3, 64, 64) for _ in counts], "targets": targets}
+
+    return Subject(model, batch(1, 3), lambda model, **inputs: sum(model(**inputs).values()), batch(2))

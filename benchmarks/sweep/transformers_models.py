@@ -11,12 +11,12 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from benchmarks.sweep import image_text
 from benchmarks.sweep.judge import ROWS, Builder, Subject
 from benchmarks.sweep.special_sizes import CHANGES
-from benchmarks.sweep.tiny_configs import VOCABULARY, tiny_config
+from benchmarks.sweep.tiny_configs import VOCABULARY, tiny_config, tiny_model
 
 _TOKENS = 8
-_MOST_PARAMETERS = 30_000_000
 
 
 def language() -> dict[str, Builder]:
@@ -29,6 +29,13 @@ def vision() -> dict[str, Builder]:
 
 def audio() -> dict[str, Builder]:
     return _builders(_sound, "AUDIO_CLASSIFICATION", "CTC", "SPEECH_SEQ_2_SEQ", without="input_ids")
+
+
+def multimodal() -> dict[str, Builder]:
+    return {
+        kind: functools.partial(image_text.build, kind, name if isinstance(name, str) else name[0])
+        for kind, name in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.items()
+    }
 
 
 def _builders(inputs: Callable[[Any], dict[str, Any]], *tasks: str, without: str = "") -> dict[str, Builder]:
@@ -52,12 +59,7 @@ def _arguments(model: Any) -> list[str]:
 def _build(kind: str, name: str, inputs: Callable[[Any], dict[str, Any]]) -> Subject:
     transformers.logging.set_verbosity_error()
     model_class = getattr(transformers, name)
-    config = tiny_config(model_class.config_class, CHANGES.get(kind, {}))
-    with torch.device("meta"):
-        sizes = {name: it.numel() for name, it in model_class(config).named_parameters()}
-    if sum(sizes.values()) > _MOST_PARAMETERS:
-        raise ValueError(f"it is not tiny: {max(sizes, key=sizes.__getitem__)} is its largest parameter")
-    model = model_class(config)
+    model = tiny_model(model_class, tiny_config(model_class.config_class, CHANGES.get(kind, {})))
     return Subject(model, inputs(model))
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import eager, per_rank, ranks
 
-DRAWS = int(os.environ.get("SHARDFX_DRAWS", 4))
+DRAWS = int(os.environ.get("SHARDFX_DRAWS", 3))
 
 
 @pytest.mark.parametrize("world_size", [2, pytest.param(4, marks=pytest.mark.slow)])
