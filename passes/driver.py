@@ -53,10 +53,12 @@ from shardfx.passes.rank.fold_constants import fold
 from shardfx.passes.rank.fuse import fuse
 from shardfx.passes.rank.group_repeats import group_repeats
 from shardfx.passes.rank.localize import localize, skips_ops
+from shardfx.passes.rank.merge_casts import merge_casts
 from shardfx.passes.rank.peephole import peephole
 from shardfx.passes.rank.recompute_pointwise import recompute_pointwise
 from shardfx.passes.rank.reuse_memory import reuse_memory
 from shardfx.passes.rank.share_kv_heads import share_kv_heads
+from shardfx.passes.rank.tile_logits import tile_logits
 from shardfx.passes.request import Context
 from shardfx.passes.sharding.annotate import add_emits, annotate, start_layouts
 from shardfx.passes.sharding.connect_data_shards import connect_data_shards
@@ -231,6 +233,10 @@ def _localize(graph: fx.Graph, context: Context) -> fx.Graph:
     return localize(graph, context.request.mesh_with_halves, context.rank, context.request.device)
 
 
+def _tiles(graph: fx.Graph, context: Context) -> None:
+    tile_logits(graph, context.request.mesh, context.rank, context.request.device, context.same_ops)
+
+
 def _on_host(graph: fx.Graph, context: Context) -> None:
     if context.backend and context.request.device.type != "cpu":
         compute_on_host(graph, context.backend.replayed)
@@ -247,6 +253,11 @@ def _recompute_pointwise(graph: fx.Graph, context: Context) -> None:
 
 def _offload(graph: fx.Graph, context: Context) -> None:
     mark_offloaded(graph, context.request.offloaded_modules, context.request.offloaded_parameters)
+
+
+def _merge_casts(graph: fx.Graph, context: Context) -> None:
+    if context.backend and context.backend.fused and context.request.device.type != "cpu":
+        merge_casts(graph)
 
 
 def _fuse(graph: fx.Graph, context: Context) -> fx.Graph | None:
@@ -316,6 +327,7 @@ PASSES = (
     ),
     Pass("localize", "rank", Dialect.LOCAL, _localize),
     Pass("share_kv_heads", "rank", Dialect.LOCAL, lambda graph, context: share_kv_heads(graph)),
+    Pass("tiles", "rank", Dialect.LOCAL, _tiles),
     Pass("tidy", "rank", Dialect.LOCAL, lambda graph, context: peephole(graph, context.same_ops)),
     Pass(
         "flatten",
@@ -326,6 +338,7 @@ PASSES = (
     Pass("on_host", "rank", Dialect.LOCAL, _on_host, needs_device=True),
     Pass("fold", "rank", Dialect.LOCAL, _fold, needs_device=True),
     Pass("recompute_pointwise", "rank", Dialect.LOCAL, _recompute_pointwise),
+    Pass("merge_casts", "rank", Dialect.LOCAL, _merge_casts, needs_device=True),
     Pass("group", "rank", Dialect.LOCAL, lambda graph, context: group_repeats(graph)),
     Pass("reuse_memory", "rank", Dialect.OWNED, lambda graph, context: reuse_memory(graph, context.same_ops)),
     Pass("offload", "rank", Dialect.OWNED, _offload),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from shardfx.compiler.ir.effects import declare
-from shardfx.compiler.torch_private import storage_id
+from shardfx.compiler.torch_private import foreach_copy_, storage_id
 
 
 def slot(bucket: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> torch.Tensor:
@@ -28,3 +28,10 @@ def fill(bucket: torch.Tensor, tensors: Sequence[torch.Tensor], offsets: Sequenc
         ):
             bucket[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)
     return bucket
+
+
+@declare("pure")
+def cast_all(tensors: Sequence[torch.Tensor], dtype: torch.dtype) -> list[torch.Tensor]:
+    results = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    foreach_copy_(results, list(tensors))
+    return results

@@ -113,6 +113,7 @@ class Info(NamedTuple):
     stage: int = 0
     microbatch: int | None = None  # under `exact=false`, which copies the model for each
     half: int | None = None  # where the work is cut in two, so that its collectives overlap
+    tile: int = 0  # of a large head's rows, counted from 1
     section: Section | None = None  # once the graph follows a schedule
     role: Role = "activation"  # on a reshard: what it moves
     collective: Collective | None = None  # on communication nodes, the same for all ranks of a stage

@@ -110,12 +110,12 @@ def memory_bases(graph: fx.Graph, through_writes: bool = False) -> dict[fx.Node,
     return bases
 
 
-def block_place(node: fx.Node) -> tuple[Section, str] | None:
+def block_place(node: fx.Node) -> tuple[Section, str, int] | None:
     """Equal for the neighbours that make one block. None for what stays between blocks."""
     if is_getitem(node):
         return block_place(node.all_input_nodes[0])
     between = node.target in collectives.COMMUNICATION or node.target is markers.emit
-    return None if between else (section(node), info(node).layer)
+    return None if between else (section(node), info(node).layer, info(node).tile)
 
 
 def varies_by_microbatch(node: fx.Node) -> bool:

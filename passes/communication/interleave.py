@@ -73,7 +73,10 @@ class _Clock:
             while True:
                 node = half.popleft()
                 for needed in sorted(self._missing(node)):
-                    self._run(needed)
+                    if needed is not node and flops(needed):
+                        self._catch_up(until=needed)
+                    if needed not in self._done:
+                        self._run(needed)
                 if not half or flops(node) or _travels(node) or self._begin(half[0]) != self._now:
                     break
             self._catch_up()
@@ -107,12 +110,16 @@ class _Clock:
             end = begin + self._times.transfer(collective, carried_bytes(node))
             self._done[node] = self._free_at[collective.axes] = end
 
-    def _catch_up(self) -> None:
-        """Run the whole nodes that both halves have passed, such as gradients' sums and reductions."""
+    def _catch_up(self, until: fx.Node | None = None) -> None:
+        """Run the whole nodes that both halves have passed, such as gradients' sums and reductions.
+
+        This waits for no collective, except to keep what comes before the whole matmul `until` before it.
+        """
         while self._whole:
             node = self._whole[0]
             if node not in self._done:
-                if any(half and half[0] < node for half in self._halves) or self._arrival(node) > self._now:
+                is_due = node < until if until else self._arrival(node) <= self._now
+                if not is_due or any(half and half[0] < node for half in self._halves):
                     return
                 self._run(node)
             self._whole.popleft()

@@ -27,6 +27,7 @@ from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_cast, i
 from shardfx.compiler.ir.rule import Assignment, FactorSplit, Places, Rule
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.ops.attention import ATTENTION_OPS
+from shardfx.compiler.ops.head import HEAD, HEAD_BACKWARD
 from shardfx.compiler.ops.routing import COMBINE, DISPATCH
 from shardfx.passes.communication.plan_times import Times, carried_bytes, shard_bytes
 from shardfx.passes.experts.send_routes import sending_axes
@@ -53,6 +54,8 @@ class Halving:
         """Return None for a node that cannot be cut at all."""
         node_info, values = info(node), operands(node)
         if node_info.collective and node_info.collective.role != "activation":
+            return None
+        if node.target in (HEAD, HEAD_BACKWARD):  # halves would each hold a gradient of the large weight
             return None
         if node_info.assignment:
             rule, held = node_info.assignment.rule, node_info.assignment.factor_splits

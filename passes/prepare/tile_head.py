@@ -1,4 +1,4 @@
-"""Compute a head and its cross-entropy in tiles, where the logits would be large and nothing else reads them.
+"""Make a head and its cross-entropy one op, to run in tiles, if the logits are large and have no other use.
 
 Needs a simplified graph. Between the head and the loss there may be casts, a factor, a soft cap, and reshapes
 and slices of the rows, which move to the head's input. The loss itself stays, on a single class.
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.edit import ancestors, hoist
 from shardfx.compiler.ir.graph import (
     TensorType,
     argument,
@@ -29,9 +30,11 @@ from shardfx.compiler.ir.graph import (
     tensor_type,
     update,
 )
-from shardfx.compiler.ir.queries import REARRANGEMENTS, is_cast
+from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_cast
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.ops.head import HEAD, HEAD_BACKWARD
+from shardfx.compiler.rules import expansion_for
+from shardfx.passes.prepare.decompose import expand
 
 aten = torch.ops.aten
 
@@ -46,10 +49,25 @@ _DERIVATIVES: dict[Any, Any] = {
 
 def tile_head(graph: fx.Graph, parts: int, device: torch.device) -> None:
     """`parts` is the number of ranks and microbatches that the rows will be split over."""
+    losses = []
     for node in body(graph):
         if logit_bytes(node) > limit_bytes(device) * parts and (match := _match(node)):
-            _rewrite(match)
+            _rewrite(match, device)
+            losses.append(node)
     remove_dead(graph)
+    if losses:
+        expand(graph, losses, device)  # a mean then counts its labels without the logits
+        _count_labels_first(graph)
+
+
+def _count_labels_first(graph: fx.Graph) -> None:
+    """Move before each head what its rows' gradients need of forward, so that a tile can use them at once."""
+    dependencies = Dependencies.of(graph)
+    for backward in graph.find_nodes(op="call_function", target=HEAD_BACKWARD):
+        if (grad := argument(backward, "grad")) not in dependencies.params:
+            needed = ancestors([grad], lambda node: node.op == "call_function")
+            head = argument(backward, "logsumexp").all_input_nodes[0]
+            hoist([node for node in needed if phase(node) == "forward"], head)
 
 
 def limit_bytes(device: torch.device) -> int:
@@ -182,7 +200,7 @@ def _scale_and_cap(steps: list[fx.Node]) -> tuple[float, float | None]:
     return factors[0], factors[1] if len(factors) > 1 else None
 
 
-def _rewrite(match: _Match) -> None:
+def _rewrite(match: _Match, device: torch.device) -> None:
     loss, product, graph = match.loss, match.product, match.loss.graph
     scores, target, ignored = (argument(loss, name) for name in ("self", "target", "ignore_index"))
     *biases, x, weight = operands(product)
@@ -207,7 +225,13 @@ def _rewrite(match: _Match) -> None:
     loss.args = (chance, labels, None, argument(loss, "reduction"), 1)
     if (grad := match.loss_backward) is None:
         return
-    grad.args = (grad.args[0], *loss.args, grad.args[-1])
+    # It reads only the scores' shape, and the labels' count only for a mean.
+    with graph.inserting_before(grad):
+        scores, count = (
+            _add(grad, kind, aten.full.default, list(kind.shape), 0, dtype=kind.dtype, device=device)
+            for kind in (narrow, replace(narrow, shape=()))
+        )
+    grad.args = (grad.args[0], scores, *loss.args[1:], grad.args[-1] if expansion_for(loss) else count)
     update(grad, type=narrow)
     first, wanted = min(match.grads), [at in dict(match.grads.values()) for at in range(3)]
     shapes = (shape(args[0]), shape(weight)[::-1], shape(weight)[1:])
@@ -216,6 +240,8 @@ def _rewrite(match: _Match) -> None:
     )
     with graph.inserting_before(first):
         backward = _add(first, kinds, HEAD_BACKWARD, *args, grad, total, wanted)
+        # By this, `tile_logits` tells which head it belongs to.
+        update(backward, origin=replace(info(first).origin, position=info(head).origin.position))
         for old, (at, transposed) in match.grads.items():
             new = _add(old, kinds[at], operator.getitem, backward, at)
             if transposed:

@@ -51,7 +51,7 @@ _HOST = torch.device("cpu")
 Decompositions = Mapping[Any, Callable[..., Any]]
 
 # Inductor hands these to the same libraries as eager PyTorch does.
-_LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "attention", "attention_backward", "head", "head_backward"})
+_LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "attention", "attention_backward"})
 
 
 def fuse(graph: fx.Graph, device: torch.device, decompositions: Decompositions) -> fx.Graph:
@@ -67,7 +67,7 @@ class _Fuser:
         self._graph = fx.Graph()
         self._made: dict[fx.Node, fx.Node] = {}
         self._fakes: dict[fx.Node, Any] = {}
-        self._kernels: dict[Hashable, FusedKernel] = {}
+        self._kernels: dict[Hashable, tuple[FusedKernel, list[int]]] = {}  # with the sizes that it takes
 
     def run(self, graph: fx.Graph) -> fx.Graph:
         for node in placeholders(graph):
@@ -149,10 +149,10 @@ class _Fuser:
         fakes = [self._fakes[node] for node in region.inputs]
         kinds = tuple(map(self._type, fakes))
         key = region.structure, region.integers, kinds
-        sizes = self._symbols.behind((region.integers, kinds))
         if key not in self._kernels:
-            self._kernels[key] = self._compile(region, kinds, sizes)
-        kernel = self._kernels[key]
+            sizes = self._symbols.behind((region.integers, kinds))
+            self._kernels[key] = self._compile(region, kinds, sizes), sizes
+        kernel, sizes = self._kernels[key]
         origins = tuple(info(node).origin for node in region.nodes)
         node_info = info(region.nodes[0]).but(
             type=kernel.results, overwrites=None, offloaded="", origin=replace(origins[0], fused=origins)
@@ -230,7 +230,13 @@ def _accumulates(node: fx.Node) -> bool:
 def _stays_out(node: fx.Node) -> bool:
     takes_float = any(isinstance(it, Formula) for it in (*node.args, *node.kwargs.values()))
     is_total = effect_of(node.target) == "mutates" or node.target is final_total
-    return is_total or varies_by_microbatch(node) or takes_float or node.target in KERNELS
+    return (
+        is_total
+        or varies_by_microbatch(node)
+        or takes_float
+        or node.target is bucket_ops.cast_all
+        or node.target in KERNELS
+    )
 
 
 def _fusible_place(node: fx.Node) -> Hashable:

@@ -36,7 +36,7 @@ from shardfx.compiler.ir.graph import (
 from shardfx.compiler.ir.inplace import POINTWISE
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.queries import is_cast
-from shardfx.compiler.ir.sizes import slice_bounds
+from shardfx.compiler.ir.sizes import hint, slice_bounds
 from shardfx.compiler.ops.grouped import GROUPED_OUTER, outer_into
 
 aten = torch.ops.aten
@@ -52,7 +52,7 @@ def peephole(graph: fx.Graph, same_ops: bool = True) -> None:
     """
     remove_dead(graph)
     for rewrites in (
-        (_identity, _before_expand, _join_slices),
+        (_identity, _before_expand, _join_slices, _widen_rows_first),
         (_fuse_sum, _fuse_accumulation) if same_ops else (),
     ):
         for node in body(graph):
@@ -127,6 +127,23 @@ def _before_expand(node: fx.Node) -> fx.Node | None:
     small = source.all_input_nodes[0]
     done = _add(node, node.target, small, node.args[1], sizes=shape(small))  # type: ignore[arg-type]
     return _add(node, aten.expand.default, done, list(shape(node)))
+
+
+def _widen_rows_first(node: fx.Node) -> fx.Node | None:
+    """An embedding's gradient is large and mostly zeros, so it is better made in its final dtype."""
+    table = node.all_input_nodes[0] if is_cast(node) and "device" not in node.kwargs else None
+    if table is None or table.target is not aten.embedding_dense_backward.default or len(table.users) > 1:
+        return None
+    (rows, *_), dtype = operands(table), tensor_type(node).dtype
+    is_smaller = hint(tensor_type(rows).nbytes) < hint(tensor_type(table).nbytes)
+    if (
+        not is_smaller
+        or dtype.itemsize <= tensor_type(table).dtype.itemsize
+        or section(table) != section(node)
+    ):
+        return None
+    wide = _add(node, aten._to_copy.default, rows, sizes=shape(rows), dtype=dtype)
+    return _add(node, table.target, wide, *table.args[1:])
 
 
 def _terms(node: fx.Node) -> Sequence[fx.Node]:

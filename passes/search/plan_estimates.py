@@ -70,7 +70,7 @@ class _BusiestRank:
         """Each microbatch launches every kernel, reads the weights, and reads and writes their gradients."""
         it, model = self._it, self._model
         launching = model.launches[it.recomputed] * self._hardware.launch_us * 1e-6
-        work = model.seconds[it.recomputed] + self._tiled * model.head_seconds - launching
+        work = model.seconds[it.recomputed] - launching
         again = self._memory_seconds(
             (it.microbatches - 1) * self._used_bytes * (1 + 2 * model.trainable_fraction)
         )

@@ -56,7 +56,6 @@ class Profile:
     input_bytes: int  # every rank is passed the whole batch
     logit_bytes: int
     untiled_bytes: int  # the most logits that a rank computes at once
-    head_seconds: float  # of the product that tiles compute again
     # On one rank, by what is recomputed.
     seconds: Mapping[str, float]
     launches: Mapping[str, int]
@@ -142,7 +141,6 @@ def profile(
         ),
         logit_bytes=max(map(logit_bytes, forward), default=0),
         untiled_bytes=limit_bytes(device),
-        head_seconds=max((seconds[it] for it in forward if flops(it) and it not in layered), default=0),
         seconds={
             key: sum(seconds.values()) + sum(seconds.get(it, 0) for it in more) for key, more in again.items()
         },

@@ -17,6 +17,7 @@ from shardfx.compiler.guards.graph_hash import GraphHash
 from shardfx.compiler.ir.graph import body, info
 from shardfx.compiler.ir.printing import listing
 from shardfx.passes.driver import PASS_NAMES, PASSES
+from shardfx.passes.prepare import tile_head
 from shardfx.passes.rank import fuse
 from shardfx.passes.request import Backend
 from shardfx.shapes.guards import Dim, ShapeGuards, lengths_of
@@ -85,6 +86,10 @@ def unsorted(x, layer):
     return torch._grouped_mm(x[order], layer.weight.view(2, 4, 8).mT, ends)[order.argsort()]
 
 
+def classified(x, layer):
+    return functional.cross_entropy(layer(x), torch.arange(4), reduction="sum")
+
+
 def case(spec, function=chain, depth=1, mode="evaluate", **options):
     return spec, function, depth, mode, options
 
@@ -127,6 +132,7 @@ CASES = {
     "prefetch": case(f"{FSDP}\nbucket off", depth=2),
     "localize": case(f"{DP}\nmicrobatches 2"),
     "share_kv_heads": case(ONE, repeated_heads),
+    "tiles": case(ONE, classified, mode="train"),
     "tidy": case(f"{ONE}\nmicrobatches 2", curved, mode="train"),
     "flatten": case(f"{DP}\nbucket 1MiB", depth=2, mode="train"),
     "on_host": case(ONE, lambda x, layer: attend(layer(x), dropout_p=0.5), device="cuda"),
@@ -134,6 +140,7 @@ CASES = {
     "recompute_pointwise": case(
         ONE, lambda x, layer: (y := layer(x)).sin() * y.cos(), mode="train", fused=True
     ),
+    "merge_casts": case(f"{FSDP}\nbucket 1MiB\nprecision compute=bf16", depth=2, device="cuda", fused=True),
     "group": case(f"{ONE}\nmicrobatches 2", curved, mode="train"),
     "reuse_memory": case(DP, lambda x, layer: layer(x).exp().neg()),
     "offload": case(f"{ONE}\noffload activations **", curved, depth=2, mode="train"),
@@ -185,6 +192,7 @@ def test_the_graph_after_a_pass(name, monkeypatch):
             return None, function(*fakes)
 
     monkeypatch.setattr(fuse, "inductor_compile", interpret)
+    monkeypatch.setattr(tile_head, "HOST_LIMIT_BYTES", 0)
     *arguments, options = CASES[name]
     before, after = before_and_after(name, *arguments, **options)
     golden = Path(__file__).parent / "golden" / f"{name}.txt"

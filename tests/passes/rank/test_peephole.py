@@ -135,3 +135,10 @@ def test_a_request_for_channels_last_reaches_the_convolution():
     program = assert_parity(torch.nn.Conv2d(3, 4, 2), DP, {"x": torch.randn(4, 3, 5, 5)}, loss).programs[0]
     (convolution,) = (it for it in body(program.graph) if op_name(it) == "convolution")
     assert convolution.args[0].kwargs["memory_format"] == torch.channels_last
+
+
+def test_an_embedding_s_gradient_is_made_in_its_final_dtype():
+    model, example, _ = build("mlp", depth=1)
+    run = assert_parity(model, f"{ONE}\nprecision compute=bf16 params=bf16", example, tolerance=0.1)
+    (table,) = (it for it in body(run.programs[0].graph) if op_name(it) == "embedding_dense_backward")
+    assert info(table).type.dtype == torch.float32
