@@ -22,6 +22,7 @@ from benchmarks import (
     loops,
     memory,
     planning,
+    playbook,
     porting,
     published,
     ranking,
@@ -85,6 +86,7 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "compiling": lambda it: compiling.measure(f"{it.models[0]} Llama, fsdp", SIZES[it.models[0]]),
     "planning": lambda it: planning.report(),
     "published": lambda it: published.report(),
+    "playbook": lambda it: playbook.report(),
 }
 CHOICES = {
     "parts": tuple(PARTS),

@@ -64,7 +64,6 @@ class Run:
     hardware: shardfx.Hardware
     seconds: float
     peak_gib: float | None = None
-    fitted: bool = True  # whether the constants were chosen with this run in view
 
 
 LLAMA_8B, LLAMA_70B = functools.partial(llama, 32, 4096, 14336), functools.partial(llama, 80, 8192, 28672)
@@ -88,10 +87,9 @@ RUNS = (
         (32, 8192),
         replace(H100_500W, fusion=0),
         2048 / 109,
-        fitted=False,
     ),
     *(
-        Run(name, model, spec, 64, batch, replace(A100, fusion=0), 8192 / rate, fitted=False)
+        Run(name, model, spec, 64, batch, replace(A100, fusion=0), 8192 / rate)
         for name, model, spec, batch, rate in (
             ("A: Llama 8B, A100", LLAMA_8B, SELECTIVE, (64, 8192), 2973),
             ("A: Llama 70B, A100", LLAMA_70B, FSDP, (64, 8192), 323),
@@ -137,7 +135,6 @@ RUNS = (
         (280, 2048),
         A100,
         49.05,
-        fitted=False,
     ),
     Run(
         "C: GPT 1T",
@@ -147,7 +144,6 @@ RUNS = (
         (512, 2048),
         A100,
         94.42,
-        fitted=False,
     ),
 )
 
@@ -165,20 +161,21 @@ def _plan(
     with torch.device("meta"):
         model, tokens = make().train(), torch.zeros(batch, dtype=torch.long)
     example = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+    spec += "\noverlap off"  # none of these runs hides its activations' collectives that way
     return shardfx.plan(
         model, spec, example=example, loss=_keeping_logits if titan else None, world_size=ranks
     )
 
 
 def report() -> None:
-    print(f"\n{'run':<22}GPUs  fitted  published s  planned s  error  published GiB  planned GiB  error")
+    print(f"\n{'run':<22}GPUs  published s  planned s  error  published GiB  planned GiB  error")
     errors = []
     for run in RUNS:
         plan = _plan(run.model, run.spec, run.ranks, run.batch, run.name.startswith("A"))
         seconds = plan.step_seconds(run.hardware)
         peak_gib = plan.needed_bytes(backend="inductor" if run.hardware.fusion else "eager") / 2**30
         errors.append(seconds / run.seconds - 1)
-        times = f"{'yes' if run.fitted else 'no':>8}{run.seconds:13.2f}{seconds:11.2f}{errors[-1]:+7.0%}"
+        times = f"{run.seconds:13.2f}{seconds:11.2f}{errors[-1]:+7.0%}"
         memory = (
             f"{run.peak_gib:15}{peak_gib:13.1f}{peak_gib / run.peak_gib - 1:+7.0%}" if run.peak_gib else ""
         )

@@ -74,6 +74,7 @@ class Plan:
         return {
             "compute": track.compute_seconds,
             "collectives": track.exposed_seconds,
+            "waiting for the host": track.starved_seconds,
             "the pipeline's bubble": simulation.bubble(track) * simulation.step_seconds,
             "the optimizer": update_seconds,
         }

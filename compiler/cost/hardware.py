@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import numbers
 import os
@@ -11,7 +12,6 @@ from pathlib import Path
 
 _LARGEST_FILE_BYTES = 65_536
 _SMALLEST, _LARGEST = 1e-9, 1e15  # beyond these, estimates would overflow
-_MAY_BE_ZERO = ("latency_us", "launch_us", "contention", "slack", "fusion", "packing")
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,22 @@ class Hardware:
     host_link_gb_per_s: float = field(
         default=25.0, metadata={"help": "GB/s each way, between host and device"}
     )
+    dispatch_us: float = field(
+        default=0.0, metadata={"help": "microseconds that the host needs to issue an op"}
+    )
+    softmax: float = field(
+        default=0.0, metadata={"help": "attention's cost beside matmuls, in dims of a head"}
+    )
+    network_latency_us: float = field(default=0.0, metadata={"help": "microseconds more a hop between hosts"})
+    congestion: float = field(
+        default=0.0, metadata={"help": "fraction that the network slows for each doubling of the hosts"}
+    )
 
     def __post_init__(self) -> None:
         for figure in fields(self):
             value = getattr(self, figure.name)
             is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-            smallest = 0 if figure.name in _MAY_BE_ZERO else _SMALLEST
+            smallest = 0 if figure.default == 0 or figure.name == "latency_us" else _SMALLEST
             if not (is_number and smallest <= value <= _LARGEST):
                 raise ValueError(
                     f"{figure.name} must be a positive number from {smallest:g} to {_LARGEST:g}, "
@@ -91,7 +101,8 @@ class Hardware:
                 raise ValueError('it must hold one JSON object, like {"tflops": 500}')
             names = [figure.name for figure in fields(Hardware)]
             if unknown := figures.keys() - names:
-                raise ValueError(f"{reprlib.repr(min(unknown))} is not one of {', '.join(names)}")
+                nearest = ", ".join(difflib.get_close_matches(min(unknown)[:100], names, 3, cutoff=0))
+                raise ValueError(f"{reprlib.repr(min(unknown))} is not one of {nearest} or the other figures")
             return Hardware(**figures)
         except (OSError, RecursionError, ValueError) as error:
             raise ValueError(
@@ -112,11 +123,21 @@ def _gpu(
     """From what large matmuls sustain, and a data sheet's other peaks."""
     rates = tflops, 0.75 * fp32_tflops, gb, 0.8 * gb_per_s, 0.8 * link, 0.85 * network
     return Hardware(
-        *rates, latency_us=2.0, launch_us=5.0, contention=0.1, slack=0.1, attention=0.7, fusion=1.0
+        *rates,
+        latency_us=5.0,
+        launch_us=5.0,
+        contention=0.25,
+        slack=0.1,
+        attention=0.8,
+        fusion=1.0,
+        dispatch_us=22.0,
+        softmax=64.0,
+        network_latency_us=20.0,
+        congestion=0.5,
     )
 
 
-# benchmarks/published.py holds the first two to published runs.
+# benchmarks/published.py and benchmarks/playbook.py hold the first two to published runs.
 NAMED = {
     "a100": _gpu(220, 19.5, 85, 2039, 300, 25),
     "h100": _gpu(650, 67, 85, 3350, 450, 50),

@@ -38,6 +38,8 @@ from shardfx.compiler.ops.attention import ATTENTION, ATTENTION_BACKWARD
 from shardfx.compiler.torch_private import OpOverload
 
 _Cost = TypeVar("_Cost", int, float)
+# Packing an exchange, NCCL's launch, its events and the wait take the host as long as this many ops.
+OPS_PER_EXCHANGE = 12
 
 
 def flops(node: fx.Node, type_of: Callable[[fx.Node], object] = lambda value: info(value).type) -> int:
@@ -125,13 +127,20 @@ def compute_seconds(node: fx.Node, hardware: Hardware) -> float:
         narrow = tensor_type(operands(node)[1]).dtype.itemsize < 4
         arithmetic = count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12)
         if node.target in (ATTENTION, ATTENTION_BACKWARD):
-            arithmetic *= unmasked_fraction(node) / hardware.attention
+            arithmetic *= attention_factor(node, hardware)
     traffic = moved_bytes / (hardware.memory_gb_per_s * 1e9)
     return (
         launches * hardware.launch_us * 1e-6
         + math.hypot(arithmetic, traffic)
         + bool(count) * hardware.packing * traffic
     )
+
+
+def dispatch_seconds(node: fx.Node, hardware: Hardware) -> float:
+    """The host's time to issue the op. The device does other work meanwhile, if it has any queued."""
+    if not is_compute(node):
+        return 0.0
+    return hardware.dispatch_us * 1e-6 * (1 - (hardware.fusion and hardware.fusion * is_fused_away(node)))
 
 
 def is_fused_away(node: fx.Node) -> bool:
@@ -164,7 +173,13 @@ def _fused_read(value: fx.Node, reader: fx.Node) -> float:
     return min(_result_bytes(value), _result_bytes(source)) / max(sharing, 1)
 
 
-def unmasked_fraction(node: fx.Node) -> float:
+def attention_factor(node: fx.Node, hardware: Hardware) -> float:
+    """Attention's time over that of a matmul with its FLOPs. A score's softmax costs alike in any head."""
+    head_size: int = hint(shape(argument(node, "query"))[-1])
+    return _unmasked_fraction(node) * (1 + hardware.softmax / head_size) / hardware.attention
+
+
+def _unmasked_fraction(node: fx.Node) -> float:
     """Attention's kernels skip the keys that are behind a window or ahead of a causal query."""
     queries, keys = (hint(shape(argument(node, name))[2]) for name in ("query", "key"))
     behind, ahead = (
@@ -198,6 +213,7 @@ def exchange_seconds(what: Exchange, hardware: Hardware, mesh: Mesh | None = Non
         len(group),
         1 if kind == "all_to_all" and in_host < len(group) else in_host,
         hardware,
+        mesh.world_size if mesh else len(group),
     )
 
 
@@ -209,12 +225,19 @@ def packing_seconds(what: Exchange, hardware: Hardware) -> float:
     return hardware.packing * seconds
 
 
-def ring_seconds(sent_bytes: float, hops: float, size: int, in_host: int, hardware: Hardware) -> float:
-    """hops * latency + bytes / bandwidth. Between hosts, a ring has the network of all its ranks on one."""
-    gb_per_s = hardware.link_gb_per_s
+def ring_seconds(
+    sent_bytes: float, hops: float, size: int, in_host: int, hardware: Hardware, world_size: int
+) -> float:
+    """hops * latency + bytes / bandwidth. Between hosts, a ring has the network of all its ranks on one.
+
+    A ring runs at the pace of its slowest link, and the more hosts a job has, the more flows share a link.
+    """
+    gb_per_s, latency_us = hardware.link_gb_per_s, hardware.latency_us
     if in_host < size:
-        gb_per_s = min(gb_per_s, in_host * hardware.network_gb_per_s)
-    return hops * hardware.latency_us * 1e-6 + sent_bytes / (gb_per_s * 1e9)
+        doublings = math.log2(max(1, world_size / hardware.ranks_per_host / 2))
+        gb_per_s = min(gb_per_s, in_host * hardware.network_gb_per_s / (1 + hardware.congestion * doublings))
+        latency_us += hardware.network_latency_us / in_host
+    return hops * latency_us * 1e-6 + sent_bytes / (gb_per_s * 1e9)
 
 
 def by_block(program: Program, cost: Callable[[fx.Node], _Cost]) -> list[_Cost | int]:

@@ -1,7 +1,8 @@
 """Estimate when each rank of a pipeline does what, by running the programs on a clock.
 
 A rank computes one block at a time. Exchanges run beside compute, one at a time over each set of axes,
-and copies one at a time in each direction.
+and copies one at a time in each direction. The host issues all of these ahead of the device, which waits
+only when it has caught up with the host.
 Ranks of one stage are taken to move together, so only the pipeline's axis makes a rank wait for another.
 """
 
@@ -43,7 +44,16 @@ class Track:
     transfers: list[Transfer] = field(default_factory=list)
     compute_seconds: float = 0.0
     exposed_seconds: float = 0.0  # waiting for copies, and for collectives within its stage
+    starved_seconds: float = 0.0  # waiting for the host to issue more
+    issued_seconds: float = 0.0  # the host's own clock
     end_seconds: float = 0.0
+
+    def issue(self, host_seconds: float, device_seconds: float) -> None:
+        """Delay work of `device_seconds`, if it would end before the host has issued all of it."""
+        self.issued_seconds += host_seconds
+        if host_seconds and (delay := self.issued_seconds - self.end_seconds - device_seconds) > 0:
+            self.starved_seconds += delay
+            self.end_seconds += delay
 
     def spend(self, action: Action, seconds: float) -> None:
         start, self.end_seconds = self.end_seconds, self.end_seconds + seconds
@@ -63,7 +73,7 @@ class Simulation:
 
     def bubble(self, track: Track) -> float:
         """The part of the step in which this rank has nothing to do but wait for other stages."""
-        busy = track.compute_seconds + track.exposed_seconds
+        busy = track.compute_seconds + track.exposed_seconds + track.starved_seconds
         return max(0.0, 1 - busy / self.step_seconds) if self.step_seconds else 0.0
 
 
@@ -104,26 +114,29 @@ def _run(
     free_at: dict[object, float] = {}
     counts = Counter[object]()
     block_seconds = op_cost.by_block(program, lambda node: op_cost.compute_seconds(node, hardware))
+    host_seconds = op_cost.by_block(program, lambda node: op_cost.dispatch_seconds(node, hardware))
     exchanges = {id(it.exchange): it.exchange for it in program.code if isinstance(it, Start)}
     exchange_seconds = {
         key: op_cost.exchange_seconds(it, hardware, program.mesh) for key, it in exchanges.items()
     }
-    lost_seconds = {
-        key: hardware.contention * exchange_seconds[key] + op_cost.packing_seconds(it, hardware)
-        for key, it in exchanges.items()
-    }
+    packing_seconds = {key: op_cost.packing_seconds(it, hardware) for key, it in exchanges.items()}
     for place, instruction in enumerate(program.code):
         action = instruction.action
         if isinstance(instruction, CallBlock):
+            track.issue(host_seconds[instruction.block], block_seconds[instruction.block])
             track.compute_seconds += block_seconds[instruction.block]
             track.spend(action, block_seconds[instruction.block])
         elif isinstance(instruction, Start):
             (handle,), what = instruction.results, instruction.exchange.collective
-            seconds, lost = (it[id(instruction.exchange)] for it in (exchange_seconds, lost_seconds))
+            seconds, packing = (it[id(instruction.exchange)] for it in (exchange_seconds, packing_seconds))
+            # A collective's kernel takes cores from compute while it runs. Copy engines take none.
+            contended = 0.0 if instruction.exchange.is_copy else hardware.contention * seconds
+            lost = packing + contended
+            track.issue(op_cost.OPS_PER_EXCHANGE * hardware.dispatch_us * 1e-6, 0.0)
             track.compute_seconds += lost
             track.spend(action, lost)
             channel = what.axes, what.kind in ("recv", "upload"), what.peer
-            begin = max(track.end_seconds, free_at.get(channel, 0.0))
+            begin = max(track.end_seconds - contended, free_at.get(channel, 0.0))
             ends[handle] = free_at[channel] = begin + seconds
             transfers[handle] = Transfer(instruction, begin, begin + seconds, lost)
             track.transfers.append(transfers[handle])

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from torch import fx
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.op_cost import flops, is_compute, ring_seconds, unmasked_fraction
+from shardfx.compiler.cost.op_cost import attention_factor, flops, is_compute, ring_seconds
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.graph import TensorType, info, operands, tensor_type
-from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.mesh import HALF, MICROBATCH, Mesh
 from shardfx.compiler.ops.attention import ATTENTION_OPS
 
 # Of the memory traffic of ops other than matmuls, the part that fusing them saves.
@@ -53,7 +53,7 @@ class Times:
         narrow = tensor_type(operands(node)[:2][-1]).dtype.itemsize < 4
         arithmetic = count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12)
         if node.target in ATTENTION_OPS:
-            arithmetic *= unmasked_fraction(node) / hardware.attention
+            arithmetic *= attention_factor(node, hardware)
         return hardware.launch_us * 1e-6 + math.hypot(arithmetic, traffic)
 
     def transfer(self, collective: Collective, nbytes: float) -> float:
@@ -65,7 +65,8 @@ class Times:
             sent_bytes, hops = 2 * sent_bytes, 2 * math.ceil(math.log2(size))
         elif collective.kind == "all_to_all":
             hops, in_host = 1, in_host if in_host == size else 1
-        return ring_seconds(sent_bytes, hops, size, in_host, self.hardware)
+        ranks = self.mesh.size(*(axis for axis in self.mesh.axes if axis not in (HALF, MICROBATCH)))
+        return ring_seconds(sent_bytes, hops, size, in_host, self.hardware, ranks)
 
 
 def carried_bytes(node: fx.Node) -> int:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.op_cost import ring_seconds, straddles
+from shardfx.compiler.cost.op_cost import OPS_PER_EXCHANGE, ring_seconds, straddles
 from shardfx.passes.search.plan_candidates import Candidate
 from shardfx.passes.search.plan_profile import Profile
 
@@ -49,6 +49,7 @@ class _BusiestRank:
         # What moves once a step has only one microbatch to hide behind.
         hidden = _HIDDEN * min(weights, compute / (1 if it.stage == 3 else it.microbatches))
         busy = compute + self._activation_seconds() + weights * (1 + self._hardware.contention) - hidden
+        busy = max(busy, self._host_seconds())
         shrunk = {"zero_bubble": 3, "zbv": 4, "interleaved": 2}.get(it.schedule, 1)
         optimizer = self._memory_seconds(7 * self._stored_bytes * self._model.trainable_fraction)
         return busy * (1 + (it.pp - 1) / it.microbatches / shrunk) + optimizer
@@ -75,6 +76,13 @@ class _BusiestRank:
             (it.microbatches - 1) * self._used_bytes * (1 + 2 * model.trainable_fraction)
         )
         return (work * self._narrowed * self._fraction + it.microbatches * launching) / it.pp + again
+
+    def _host_seconds(self) -> float:
+        """The host issues every op and collective again for each microbatch."""
+        it = self._it
+        exchanges = self._layers * (8 * (it.tp > 1) + 4 * (it.ep > 1) + 4 * (it.cp > 1) + 3 * (it.stage == 3))
+        ops = self._model.launches[it.recomputed] / it.pp + OPS_PER_EXCHANGE * exchanges
+        return it.microbatches * ops * self._hardware.dispatch_us * 1e-6
 
     def _activation_seconds(self) -> float:
         it, model = self._it, self._model
@@ -103,7 +111,7 @@ class _BusiestRank:
         host, world_size = self._hardware.ranks_per_host, math.prod(self._it.mesh)
         in_host = 1 if straddles(size * stride, world_size, host) else max(1, min(size, host // stride))
         return ring_seconds(
-            total_bytes * (size - 1) / size, rings * (size - 1), size, in_host, self._hardware
+            total_bytes * (size - 1) / size, rings * (size - 1), size, in_host, self._hardware, world_size
         )
 
     def _memory_seconds(self, moved_bytes: float) -> float:

@@ -70,7 +70,7 @@ def profiled(spec, options, path):
         pytest.param(
             FSDP, {"per_rank": True, "autograd": True, "loss": None, "example": (X,)}, id="per rank"
         ),
-        pytest.param(PIPELINE, {}, id="pipeline", marks=pytest.mark.slow),
+        pytest.param(PIPELINE + "\noffload params 2.**", {}, id="pipeline", marks=pytest.mark.slow),
         pytest.param(FSDP, {"backend": "inductor"}, id="inductor", marks=pytest.mark.slow),
     ],
 )
@@ -82,7 +82,8 @@ def test_a_delay_in_one_module_on_one_rank_is_named(spec, options, tmp_path):
     fast, slow = report.ranks.values()
     assert slow.modules["2.2"].seconds >= 2 * DELAY_SECONDS > 10 * slow.modules["2.2"].planned_seconds > 0
     assert fast.seconds_in("wait", "check") > DELAY_SECONDS
-    assert all(times.count % 2 == 0 and times.planned_seconds > 0 for times in slow.collectives.values())
+    for name, times in slow.collectives.items():  # a copy to or from the host may be hidden entirely
+        assert times.count % 2 == 0 and (times.planned_seconds > 0 or " over " not in name)
     if spec == FSDP and not options:
         rows = *slow.modules.values(), *slow.collectives.values()
         assert sum(row.planned_seconds for row in rows) == pytest.approx(2 * planned)

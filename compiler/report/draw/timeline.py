@@ -84,7 +84,7 @@ def timeline(simulation: Simulation, title: str) -> str:
         put(1.5 * index, rows + 0.7, 1.4, name, fills[0])
     for index, role in enumerate(role for role in _ROLES if role in roles):
         put(6.2 + 1.9 * index, rows + 0.7, 0.3, "", _ROLES[role], 0.7 * _LANE)
-        put(6.5 + 1.9 * index, rows + 0.7, 1.3, f"sending {role}s")
+        put(6.5 + 1.9 * index, rows + 0.7, 1.55, f"sending {role}s")
     drawing.attr(label=label([title, heading, "A rank's stages take turns in light and dark." * chunked]))
     return str(drawing.source)
 

@@ -1,7 +1,10 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
 from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.cost.op_cost import ring_seconds
 from shardfx.compiler.cost.step_time import simulate
 from tests.support.handwritten import Writer
 
@@ -22,6 +25,30 @@ def test_a_collective_costs_only_what_compute_does_not_hide():
     assert (transfer.start_seconds, transfer.end_seconds, transfer.blocking_seconds) == pytest.approx(
         (0, 6, 4)
     )
+
+
+@pytest.mark.parametrize(("dispatch_seconds", "starved"), [(1, 0), (3, 2)])
+def test_the_device_waits_only_for_a_host_that_is_slower(dispatch_seconds, starved):
+    write = Writer(stages=1)
+    write.call(NEG, write.call(NEG, write.param(2), shape=(2,)), shape=(2,))
+    (track,) = simulate([write.program()], replace(SLOW, dispatch_us=1e6 * dispatch_seconds)).tracks
+    assert (track.starved_seconds, track.end_seconds) == pytest.approx((starved, 4 + starved))
+
+
+@pytest.mark.parametrize(("computed_bytes", "seconds"), [(1, 6), (8, 11)])
+def test_contention_slows_the_compute_beside_a_collective_and_not_the_collective(computed_bytes, seconds):
+    write = Writer(stages=1)
+    weight = write.param(computed_bytes)
+    start = write.start("all_reduce", weight, shape=(4,), axis="dp")
+    write.call(NEG, weight, shape=(computed_bytes,))
+    write.wait(start)
+    assert simulate([write.program()], replace(SLOW, contention=0.5)).step_seconds == pytest.approx(seconds)
+
+
+def test_only_rings_between_hosts_pay_for_the_network_s_latency_and_congestion():
+    network = replace(SLOW, network_gb_per_s=1e-9, network_latency_us=1e6, congestion=0.5)
+    in_host, between = ([ring_seconds(4, 1, 2, own, network, ranks) for ranks in (16, 64)] for own in (2, 1))
+    assert (in_host, between) == (pytest.approx([4, 4]), pytest.approx([1 + 4, 1 + 8]))
 
 
 def test_a_stage_waits_for_the_transfer_from_the_one_before():

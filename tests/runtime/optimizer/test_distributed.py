@@ -129,7 +129,7 @@ def training(spec, other_spec, classes, folder):
 @pytest.mark.parametrize(
     ("size", "spec", "other_spec", "classes"),
     [
-        (2, FSDP, PIPELINE, CLASSES[::4]),
+        (2, FSDP, PIPELINE + "\noffload params **", CLASSES[::4]),
         pytest.param(1, FSDP, DDP, CLASSES[:1], marks=pytest.mark.slow),
         pytest.param(3, DDP, FSDP, CLASSES[1:3], marks=pytest.mark.slow),
         pytest.param(4, PIPELINE_FSDP, HYBRID, CLASSES[4:], marks=pytest.mark.slow),
