@@ -401,6 +401,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def set_member_tables(module: nn.Module, parameters: dict[str, Any], buffers: dict[str, Any]) -> None:
+    vars(module).update(_parameters=parameters, _buffers=buffers)
+
+
 # The code that every call of a module passes through, with the module as `self`.
 MODULE_CALL = nn.Module._call_impl.__code__
 # The same for `to`, `cuda`, `float` and their kin.

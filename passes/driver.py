@@ -43,7 +43,11 @@ from shardfx.passes.prepare.decompose import decompose_unruled, expand
 from shardfx.passes.prepare.find_layers import find_layers
 from shardfx.passes.prepare.inexact_microbatches import join_microbatches
 from shardfx.passes.prepare.prune_backward import prune
-from shardfx.passes.prepare.recompute import recompute_modules, recompute_weight_views
+from shardfx.passes.prepare.recompute import (
+    recompute_modules,
+    recompute_unpacked_weights,
+    recompute_weight_views,
+)
 from shardfx.passes.prepare.simplify import simplify
 from shardfx.passes.prepare.structure_masks import structure_masks
 from shardfx.passes.prepare.tile_head import tile_head
@@ -137,6 +141,7 @@ def _long_context(graph: fx.Graph, context: Context) -> None:
 
 def _recompute(graph: fx.Graph, context: Context) -> None:
     recompute_modules(graph, context.request.recomputed)
+    recompute_unpacked_weights(graph)
     if context.request.regathers:
         recompute_weight_views(graph)
 

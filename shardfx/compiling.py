@@ -17,6 +17,7 @@ from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError, warn
 from shardfx.compiler.ir.printing import bytes_text
+from shardfx.compiler.quantized import with_weights_taken_apart
 from shardfx.compiler.spec import Spec, load_spec, parse
 from shardfx.compiler.torch_private import asks_for_inductor, unwrap_compiled
 from shardfx.eager.discovery import decide_stages
@@ -37,6 +38,7 @@ from shardfx.steps.calls import Steps
 Example = tuple[Any, ...] | Mapping[str, Any]
 
 
+@with_weights_taken_apart(lasting=True)
 def compile(
     model: nn.Module,
     spec: Spec | str | os.PathLike[str],
@@ -128,6 +130,7 @@ def compile(
     return ShardedModel(_install(compiler, arguments, world, local_inputs, seed), shard, unpickle)
 
 
+@with_weights_taken_apart(lasting=True)
 def _shard(
     model: nn.Module,
     spec: Spec,

@@ -11,6 +11,7 @@ from torch import nn
 
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import warn
+from shardfx.compiler.quantized import with_weights_taken_apart
 from shardfx.compiler.spec import Spec, load_spec
 from shardfx.compiler.torch_private import unwrap_compiled
 from shardfx.eager.discovery import largest_part, whole_or_parts
@@ -21,6 +22,7 @@ from shardfx.plans import Plan, planned_device
 from shardfx.searching import complete
 
 
+@with_weights_taken_apart(lasting=False)
 def plan(
     model: nn.Module,
     spec: Spec | str | os.PathLike[str],

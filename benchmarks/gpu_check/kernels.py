@@ -1,8 +1,9 @@
-"""A third-party kernel in the step, beside plain PyTorch."""
+"""A third-party kernel and a 4-bit layer in the step, beside plain PyTorch."""
 
 from __future__ import annotations
 
 import copy
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -54,5 +55,20 @@ def raw_kernel(run: Run) -> None:
     run.expect_close("three sizes", sharded.full_grads(), expected, 1e-4)
 
 
+def four_bit_layer(run: Run) -> None:
+    from bitsandbytes.nn import LinearNF4
+
+    def build() -> nn.Module:
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(16, 128), LinearNF4(128, 256, bias=False)).to(run.device)
+
+    reference, x = build(), torch.randn(4, 16).to(run.device)
+    sharded = shardfx.compile(build(), FSDP, local_inputs=True, autograd=True, device=run.device)
+    for model in (reference, sharded):
+        model(x).square().mean().backward()
+    run.expect_close("one step", sharded.full_grads(), {"0.weight": reference[0].weight.grad}, 1e-4)
+
+
 def checks(setup: Setup) -> list[Check]:
-    return [Check("a raw Triton kernel", raw_kernel)]
+    quantized = [Check("a 4-bit layer", four_bit_layer)] if find_spec("bitsandbytes") else []
+    return [Check("a raw Triton kernel", raw_kernel), *quantized]

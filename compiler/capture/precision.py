@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from shardfx.compiler.ir.dtypes import DTYPES
 from shardfx.compiler.ir.operands import map_tensors
+from shardfx.compiler.ir.tensor_classes import is_packed
 from shardfx.compiler.spec import Spec
 
 # CUDA's autocast runs these in float32: the first on widened operands, the second with a `dtype` argument.
@@ -39,10 +40,14 @@ def precision(spec: Spec, device: torch.device) -> Iterator[None]:
         yield
 
 
-def parameter_dtype(spec: Spec, stored: torch.dtype) -> torch.dtype:
+def parameter_dtype(spec: Spec, parameter: Tensor) -> torch.dtype:
     """The dtype in which the model sees a parameter."""
     name = spec.precision and spec.precision.params
-    return DTYPES[name] if name and stored.is_floating_point else stored
+    return (
+        DTYPES[name]
+        if name and parameter.is_floating_point() and not is_packed(parameter)
+        else parameter.dtype
+    )
 
 
 class _WidenedNorms(TorchFunctionMode):

@@ -24,6 +24,7 @@ from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.constraint import CONSTRAIN
 from shardfx.compiler.ir.graph import Info, Origin, Port, TensorType, call, info, set_info
 from shardfx.compiler.ir.operands import map_tensors, tensors_in, written_by
+from shardfx.compiler.ir.tensor_classes import is_wrapper
 from shardfx.compiler.torch_private import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -182,6 +183,8 @@ class Recorder(TorchDispatchMode):
                 f"{func.name()} takes functions as arguments, which cannot be split. "
                 "Use plain ops: torch.where for a choice, or scaled_dot_product_attention with a mask."
             )
+        if any(map(is_wrapper, types)):
+            return NotImplemented  # the subclass then calls ops on its parts
         if self.key is not None and (draw := drawing(self.key, func, args, kwargs)):
             with self:
                 return draw()

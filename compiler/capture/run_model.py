@@ -33,6 +33,7 @@ from shardfx.compiler.capture.value_reads.one_sided import Assumption
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Port, TensorType
 from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.queries import is_cast
 from shardfx.compiler.ir.trace import WITH_BACKWARD, WITH_LOSS
 from shardfx.compiler.pytrees import flatten
 from shardfx.compiler.spec import Spec
@@ -183,7 +184,7 @@ class ModelRun:
         for port, real in (self.originals | inputs).items():
             stride = real.stride() if port.kind == "param" else None
             shape = self.call.shapes[port.name] if port.kind == "input" else tuple(real.shape)
-            dtype = parameter_dtype(self.spec, real.dtype) if port.kind == "param" else real.dtype
+            dtype = parameter_dtype(self.spec, real) if port.kind == "param" else real.dtype
             kind = TensorType(shape, dtype, stride)
             fake = recorder.placeholder(kind, port, None if port.kind == "input" else real)
             if port.kind == "param":
@@ -195,9 +196,10 @@ class ModelRun:
                 check_storage(port.name, real)
                 copy_attributes(fake, real)
         self.fakes_by_port[KEY] = recorder.key = recorder.placeholder(TensorType((), torch.int64), KEY)
-        for table, key, port in self.slots:
-            if not previous or self._fits(table.get(key), port):
-                table[key] = self.fakes_by_port[port]
+        with recorder.active():  # the table of a quantized layer makes an alias of its weight
+            for table, key, port in self.slots:
+                if not previous or self._fits(table.get(key), port):
+                    table[key] = self.fakes_by_port[port]
 
     def _fits(self, value: Any, port: Port) -> bool:
         """Whether `value` can be the next value of `port`. Otherwise it is Python state, like a cache."""
@@ -231,6 +233,15 @@ class ModelRun:
         return found
 
     def _assign_data(self, tensor: Tensor, value: Tensor) -> None:
+        source, new = self.recorder.node(tensor), self.recorder.node(value)
+        if new is source:
+            return
+        is_own = isinstance(tensor, FakeTensor) and isinstance(tensor, nn.Parameter)
+        if is_own and not tensor.requires_grad and is_cast(new) and new.args[0] is source:
+            # bitsandbytes casts a frozen bias in this way. The stored one keeps its dtype.
+            tensor.data = value
+            self.recorder.track(tensor, new)
+            return
         if (tensor.shape, tensor.dtype) != (value.shape, value.dtype):
             raise CompileError("this assigns another shape or dtype to .data. Assign a new tensor instead.")
         tensor.data.copy_(value.detach())

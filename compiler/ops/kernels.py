@@ -18,9 +18,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.graph import is_getitem
 from shardfx.compiler.ir.library import define
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ops.functions import (
@@ -177,6 +178,12 @@ class Backward(Kernel):
             for at in self.wanted
         ]
         return self._finished(outputs, operands, sizes)
+
+
+def is_context(node: fx.Node) -> bool:
+    """Whether this is the tensor that carries a context. A copy of it would carry nothing."""
+    kernel = KERNELS.get(node.all_input_nodes[0].target) if is_getitem(node) else None
+    return isinstance(kernel, Forward) and node.args[1:] == (len(kernel.results),)
 
 
 def _carrier(like: Tensor, nbytes: int) -> Tensor:

@@ -28,6 +28,7 @@ from shardfx.compiler.ir.rule import Assignment, FactorSplit, Places, Rule
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.ops.attention import ATTENTION_OPS
 from shardfx.compiler.ops.head import HEAD, HEAD_BACKWARD
+from shardfx.compiler.ops.kernels import KERNELS
 from shardfx.compiler.ops.routing import COMBINE, DISPATCH
 from shardfx.passes.communication.plan_times import Times, carried_bytes, shard_bytes
 from shardfx.passes.experts.send_routes import sending_axes
@@ -56,6 +57,8 @@ class Halving:
         if node_info.collective and node_info.collective.role != "activation":
             return None
         if node.target in (HEAD, HEAD_BACKWARD):  # halves would each hold a gradient of the large weight
+            return None
+        if node.target in KERNELS:  # the halves of a Function's context could not be joined
             return None
         if node_info.assignment:
             rule, held = node_info.assignment.rule, node_info.assignment.factor_splits

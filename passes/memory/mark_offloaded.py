@@ -17,6 +17,7 @@ from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import TensorType, body, info, outputs, phase, placeholders, section, update
 from shardfx.compiler.ir.queries import memory_bases, parameter_behind
+from shardfx.compiler.ops.kernels import is_context
 
 _Aliases = dict[fx.Node, list[fx.Node]]
 
@@ -72,7 +73,7 @@ def weights_of(graph: fx.Graph) -> set[fx.Node]:
 def saved_for_backward(aliases: _Aliases, weights: set[fx.Node]) -> Iterator[tuple[fx.Node, list[fx.Node]]]:
     """Yield each activation that one microbatch keeps for its backward, with the nodes that read it there."""
     for base, nodes in aliases.items():
-        if base.op == "placeholder" or base in weights or phase(base) != "forward":
+        if base.op == "placeholder" or base in weights or phase(base) != "forward" or is_context(base):
             continue
         users = [user for node in nodes for user in node.users]
         readers = [user for user in users if phase(user) == "backward"]

@@ -7,13 +7,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import torch
 from torch import fx
 
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir import markers
-from shardfx.compiler.ir.edit import copy_for_users
-from shardfx.compiler.ir.graph import Info, body, info, is_getitem, phase
-from shardfx.compiler.ir.queries import parameter_under
+from shardfx.compiler.ir.edit import ancestors, copy_for_users, descendants
+from shardfx.compiler.ir.effects import effect_of
+from shardfx.compiler.ir.graph import Info, body, info, is_getitem, phase, placeholders, tensor_type
+from shardfx.compiler.ir.queries import parameter_behind, parameter_under
+
+_STORED = ("param", "buffer", "constant")
 
 
 def recompute_modules(graph: fx.Graph, modules: Mapping[str, bool]) -> None:
@@ -43,6 +47,30 @@ def recompute_weight_views(graph: fx.Graph) -> None:
     """Let backward make its own views and casts of parameters, or they would keep gathered weights alive."""
     views = {node for node in body(graph) if parameter_under(node)}
     copy_for_users(graph, views, phase, _in_backward, lambda user, node: not _is_forward(user))
+
+
+def recompute_unpacked_weights(graph: fx.Graph) -> None:
+    """Let backward unpack quantized weights again, so that only their packed form outlasts forward."""
+    stored = {node for node in placeholders(graph) if (port := info(node).port) and port.kind in _STORED}
+    packed = [node for node in stored if parameter_behind(node) and _is_packed(tensor_type(node).dtype)]
+    derived: set[fx.Node] = set()  # from stored tensors alone, with no matmul
+    for node in body(graph) if packed else ():
+        is_cheap = (
+            node.target is not markers.emit and effect_of(node.target) != "communicates" and not flops(node)
+        )
+        if (
+            is_cheap
+            and _is_forward(node)
+            and all(it in stored or it in derived for it in node.all_input_nodes)
+        ):
+            derived.add(node)
+    unpacked = descendants((user for node in packed for user in node.users), derived.__contains__)
+    if copyable := ancestors(unpacked, derived.__contains__):
+        copy_for_users(graph, copyable, phase, _in_backward, lambda user, node: not _is_forward(user))
+
+
+def _is_packed(dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 1 or not (dtype.is_floating_point or dtype.is_complex)
 
 
 def _is_forward(node: fx.Node) -> bool:

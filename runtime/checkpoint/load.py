@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from shardfx.compiler.errors import RunError, warn
+from shardfx.compiler.ir.tensor_classes import is_packed
 from shardfx.runtime.checkpoint import background, frozen, optimizer_state
 from shardfx.runtime.checkpoint.disk import Disk
 from shardfx.runtime.checkpoint.generators import global_generators
@@ -55,6 +56,10 @@ def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: 
         left_out = reader.value("frozen") if ("frozen",) in reader.items else {}
         left_out = {reader.name(name): checksum for name, checksum in left_out.items()}
         entries = {key: entry for key, entry in job.entries.items() if qualified(*key) not in left_out}
+        if ("data_shards",) not in reader.items:  # shardfx 0.1 did not save a quantized weight's scales
+            entries = {
+                key: it for key, it in entries.items() if key in reader.items or not is_packed(it.tensor)
+            }
         other_keys = list(job.other_state())
         differences = _model_differences(reader, job, entries, other_keys)
         differences += frozen.shape_differences(job, left_out) + _optimizer_differences(reader, job)

@@ -39,6 +39,8 @@ def empty_weights() -> Iterator[None]:
             return parameter
         if parameter not in twins:
             twins[parameter] = _like(parameter, torch.empty_like(parameter, device="meta"))
+            if type(twins[parameter]) is nn.Parameter and issubclass(type(parameter), nn.Parameter):
+                twins[parameter].__class__ = type(parameter)  # a quantized layer needs its methods
         twin: nn.Parameter = twins[parameter]
         return twin
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.tensor_classes import class_of, is_packed
 from shardfx.compiler.torch_private import module_tables, share_hooks
 from shardfx.runtime.model.gather import check_rank
 from shardfx.runtime.model.members import buffers_of, parameters_of
@@ -37,6 +38,8 @@ def unsharded(
             full = parameter.sharding.gather(shards.local(name), parameter.stride())
             if wanted:
                 full_tensors[name] = as_parameter(full, parameter)
+                if is_packed(parameter):  # libraries know a quantized weight by its class
+                    full_tensors[name].__class__ = class_of(parameter) or nn.Parameter
     tables = [(table, dict(table)) for module in model.modules() for table in module_tables(vars(module))]
     for name, full in full_tensors.items():
         shards.members[name].set(full)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 from dataclasses import fields, replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from shardfx.cli.search_table import table
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import ShardfxError
 from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.quantized import take_apart
 from shardfx.compiler.report.draw.dot import check_picture_path, write_picture
 from shardfx.compiler.spec import Spec, parse_pattern
 from shardfx.frontend import Options, split_example
@@ -70,6 +72,7 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
             Backend.named(options.backend),
             per_rank=options.per_rank,
         )
+        take_apart(it.model, contextlib.ExitStack())
         traced = TracedModel(it.model, spec, split_example(it.example), chosen)
         search = Search(traced, mesh.world_size, lambda step: print(f"{step}..."))
         spec = search.best()[0].spec

@@ -77,7 +77,7 @@ class Transfers:
             dims = tuple(map(self._busy, stored.dims))
             gathered = {*spec.data_axes, *stored.fsdp_axes}
             local = tuple(axes if gathered.isdisjoint(axes) else () for axes in dims)
-            dtype = parameter_dtype(spec, stored.dtype)
+            dtype = parameter_dtype(spec, shards.parameters[name])
             self.local[name] = replace(stored, dims=local, dtype=dtype, fsdp_axes=(), offloaded=False)
             self.to_local[name], self.to_full[name] = (
                 _gathers(dims, local),

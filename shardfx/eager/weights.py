@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.tensor_classes import class_of
+from shardfx.compiler.quantized import quantized_weights
 from shardfx.compiler.torch_private import (
     hidden_from_dynamo,
     own_parameters,
@@ -99,7 +100,7 @@ class Weights:
         self._add_unit([name for name in shards.parameters if name not in self._unit_of])  # the empty ones
         self.rounds = Rounds(steps, self.transfers, self._units)
         self._tables = {
-            module: _Table(self, own_parameters(module), names)
+            module: (_QuantizedTable if quantized_weights(module) else _Table)(self, module, names)
             for module in shards.model.modules()
             if own_parameters(module)
         }
@@ -260,8 +261,9 @@ def in_memory_order(tensor: Tensor, stride: Sequence[int]) -> Tensor:
 class _Table(dict[str, Any]):
     """Takes the place of a module's parameters. It holds their shards, and gives out their weights."""
 
-    def __init__(self, weights: Weights, original: dict[str, Any], names: Mapping[int, str]) -> None:
-        super().__init__(original)
+    def __init__(self, weights: Weights, module: nn.Module, names: Mapping[int, str]) -> None:
+        super().__init__(original := own_parameters(module))
+        self._quantized = quantized_weights(module)
         self._weights, self.original, self._names = weights, original, names
 
     def _gathered(self, value: Any) -> Any:
@@ -296,6 +298,29 @@ class _Table(dict[str, Any]):
         if self.is_changed():
             self.clear()
             self.update(self.original)
+
+
+class _QuantizedTable(_Table):
+    """Also puts a quantized weight together, from its gathered parts."""
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(key) or self._quantized.builds(self, key)
+
+    def __missing__(self, key: str) -> Any:
+        return self._quantized.build(self, key)
+
+    def __getitem__(self, key: str) -> Any:
+        if self._weights.gathers_on_access:
+            self._quantized.bind()
+        return super().__getitem__(key)
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        self._quantized.bind()
+
+    def reset(self) -> None:
+        super().reset()
+        self._quantized.bind()
 
 
 class _FromStored(torch.autograd.Function):

@@ -19,6 +19,7 @@ from torch import nn
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.printing import bytes_text
+from shardfx.compiler.quantized import with_weights_taken_apart
 from shardfx.compiler.spec import Pipeline, Spec, load_spec
 from shardfx.compiler.spec.values import AUTO_AXES
 from shardfx.compiler.torch_private import unwrap_compiled
@@ -39,6 +40,7 @@ _PLANNED_NODES = 50_000
 _FEWEST_PLANS, _MOST_PLANS = 3, 12
 
 
+@with_weights_taken_apart(lasting=False)
 def search(
     model: nn.Module,
     spec: Spec | str | os.PathLike[str] = "mesh auto",

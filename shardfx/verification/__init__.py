@@ -18,6 +18,7 @@ from shardfx.compiler.errors import RunError, ShardfxError, first_few
 from shardfx.compiler.ir.graph import Port, result_types
 from shardfx.compiler.ops.collectives import ALL_GATHER, ALL_REDUCE
 from shardfx.compiler.ops.random import call_key
+from shardfx.compiler.quantized import with_weights_taken_apart
 from shardfx.compiler.spec import Spec, load_spec
 from shardfx.compiler.torch_private import unwrap_compiled
 from shardfx.eager.discovery import traceable_parts, whole_or_parts
@@ -54,6 +55,7 @@ class Report:
         return self.text
 
 
+@with_weights_taken_apart(lasting=False)
 def verify(
     model: nn.Module,
     spec: Spec | str | os.PathLike[str],

@@ -76,7 +76,7 @@ def run_eagerly(
             for name, member in parameters.items():
                 stored = values[Port("param", name)]
                 substitute = nn.Parameter(
-                    stored.to(parameter_dtype(spec, stored.dtype)), member.get().requires_grad
+                    stored.to(parameter_dtype(spec, member.get())), member.get().requires_grad
                 )
                 copy_attributes(substitute, member.get())
                 member.set(substitute)

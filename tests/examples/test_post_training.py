@@ -81,3 +81,13 @@ def test_grpo_reports_its_rewards_and_saves_a_changed_model(folder, tmp_path):
     assert re.search(r"Mean reward: -0\.\d+ in the first step", output)
     before, after = (load_file(place / "model.safetensors")["lm_head.weight"] for place in (folder, tmp_path))
     assert not torch.equal(before, after)
+
+
+def test_qlora_has_the_stock_trainers_losses_with_half_of_the_packed_bytes(folder, tmp_path):
+    arguments = ("qlora.py", "--model", folder, "--output", tmp_path, "--steps", 3, "--length", 8)
+    ours, stock = (ranks.run(2, _run, *arguments, *more, timeout=280)[0] for more in ((), ("--stock",)))
+    logged = [re.findall(r"'(?:loss|grad_norm)': '?([\d.e-]+)", output) for output in (ours, stock)]
+    assert len(logged[0]) == 6
+    assert list(map(float, logged[0])) == pytest.approx(list(map(float, logged[1])), rel=2e-3)
+    stored, total = map(int, re.search(r"stores (\d+) of (\d+)", ours).groups())
+    assert 2 * stored == total > 0

@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from shardfx.compiler.errors import RunError, warn
+from shardfx.compiler.ir.tensor_classes import is_packed
 from shardfx.runtime.checkpoint.disk import Disk
-from shardfx.runtime.checkpoint.parts import Entry, entries_of, listed
+from shardfx.runtime.checkpoint.parts import Entry, entries_of, listed, other_state, part_of
 from shardfx.runtime.checkpoint.pretrained import adapters, libraries, matching
 from shardfx.runtime.checkpoint.pretrained.files import Stored, StoredTensor, main_file, stored_in
 from shardfx.runtime.checkpoint.storage import Location
@@ -27,7 +28,9 @@ def load_safetensors(path: Location, shards: Shards, strict: bool, rename: Renam
         entries, file = entries_of(model, world), main_file(path)
         stored = _renamed(stored_in(file), rename)
         is_adapter = adapters.is_adapter_file(file, path, model)
-        match = (matching.match_adapter if is_adapter else matching.match_model)(stored, model, entries)
+        settings = [] if is_adapter else _quantization_settings(shards, entries)
+        match_files = matching.match_adapter if is_adapter else matching.match_model
+        match = match_files(stored, model, entries + settings)
         filled = [entry for entry in entries if entry.name in match.sources]
         if not is_adapter:
             filled = adapters.without_restored(filled, model)
@@ -45,10 +48,32 @@ def load_safetensors(path: Location, shards: Shards, strict: bool, rename: Renam
             for block, values in source.read(entry.part):
                 entry.part.write(block, values)
                 disk.progress()
+        if state := {
+            it.name: _read(match.sources[it.name], shards) for it in settings if it.name in match.sources
+        }:
+            model.load_state_dict(state, strict=False)
     shards.mark_filled(entry.name for entry in filled)
     if is_adapter:
         adapters.mark_restored(entry.tensor for entry in filled)
     return [entry.keys[0] for entry in entries if entry.name not in match.sources]
+
+
+def _quantization_settings(shards: Shards, entries: Sequence[Entry]) -> list[Entry]:
+    """Return the small tensors that quantized layers add to the state dict, and load by themselves."""
+    layers = tuple(entry.name[: entry.name.rfind(".") + 1] for entry in entries if is_packed(entry.tensor))
+    return [
+        Entry(key, (key,), value, part_of(value, shards.world), is_buffer=value.dim() == 0)
+        for key, value in (other_state(shards.model, entries) if layers else {}).items()
+        if key.startswith(layers) and isinstance(value, torch.Tensor)
+    ]
+
+
+def _read(sources: Mapping[str, StoredTensor], shards: Shards) -> torch.Tensor:
+    source = next(iter(sources.values()))
+    part = part_of(torch.empty_like(source.meta, device="cpu"), shards.world)
+    for block, values in source.read(part):
+        part.write(block, values)
+    return part.local
 
 
 def _renamed(stored: dict[str, Stored], rename: Rename | None) -> dict[str, Stored]:

@@ -56,7 +56,9 @@ class Around(nn.Module):
         return (self.middle(self, self.first(x)) * self.scale).square().mean()
 
 
-@pytest.mark.parametrize("spec", [FSDP, FSDP + "recompute layers.*", "mesh pp=2\npipeline pp"])
+@pytest.mark.parametrize(
+    "spec", [FSDP, FSDP + "recompute layers.0\noffload activations layers.1", "mesh pp=2\npipeline pp"]
+)
 def test_raw_kernels_need_no_rule(spec):
     forward = vars(Norm)["forward"]
     assert_parity(Net(), spec, batch())
@@ -162,7 +164,7 @@ def test_a_random_kernel_draws_the_same_when_it_is_recomputed():
     [
         FSDP,
         "mesh dp=2 cp=2\ninput x (dp, cp, _)\nmicrobatches 2\nrecompute layers.*",
-        "mesh tp=2\nparam **.{gate,up}.weight (tp, _)\nparam **.down.weight (_, tp)",
+        "mesh tp=2\nparam **.{gate,up}.weight (tp, _)\nparam **.down.weight (_, tp)\noverlap on",
     ],
 )
 def test_a_function_with_a_rule_runs_on_shards(spec):
