@@ -35,7 +35,6 @@ BUDGETS = (
     ("GPT-2-large", 12, 2, "eager", (3, 6, 10)),
     ("Llama-3-8B", 6, 8, "inductor", (11, 14)),
     ("Qwen3-1.7B", 12, 1, "inductor", (10,)),
-    ("GPT-2-large", 12, 2, "inductor", (5,)),
 )
 GIB = 2**30
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, Wait
 
 # What torch's CUDA allocator needs beyond a step's tensors, if it starts with one large segment. Gaps take a
-# fraction, and may each be just too small for the largest tensor. Workspaces and small tensors add the rest.
+# fraction, and may each be just too small for the largest tensors. Workspaces and small tensors add the rest.
 _FRAGMENTATION, _FIXED_BYTES = 0.05, 256 * 2**20
 
 
@@ -44,7 +45,7 @@ class Memory:
     peak_bytes: int  # with parameters, gradients, inputs and buffers, but no optimizer state
     host_gradient_bytes: int = 0
     host_peak_bytes: int = 0  # of offloaded parameters, gradients and activations
-    largest_bytes: int = field(default=0, compare=False)  # of the tensors that the step allocates
+    largest_bytes: int = field(default=0, compare=False)  # see `Walk`
     by_instruction: tuple[int, ...] = field(default=(), compare=False, repr=False)  # the peak during each
 
     @property
@@ -112,9 +113,16 @@ class Walk:
 
     @property
     def largest_bytes(self) -> int:
-        in_blocks = (tally for profile in self._profiles.values() for tally, _ in profile.stretches)
-        changes = [it for tally in in_blocks for it in tally.changes] + self.tally.changes
-        return max((buffer.nbytes for buffer, sign in changes if sign < 0), default=0)
+        """The size of the largest tensor that the step makes, or twice that if a block has two such at once."""
+        blocks = [
+            [it for tally, _ in own.stretches for it in tally.changes] for own in self._profiles.values()
+        ]
+        made = (*itertools.chain(*blocks), *(change for change in self.tally.changes if change[1] < 0))
+        largest = max((buffer.nbytes for buffer, _ in made), default=0)
+        counts = (
+            itertools.accumulate(sign for it, sign in changes if it.nbytes == largest) for changes in blocks
+        )
+        return largest * (1 + any(count > 1 for count in itertools.chain(*counts)))
 
     def step(self, instruction: Instruction) -> None:
         operands = [value for number in instruction.operands for value in self.held[number]]
