@@ -8,7 +8,6 @@ computed from lives on until its readers have run.
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,7 +17,6 @@ import torch
 from torch import fx
 
 from shardfx.compiler.cost.op_cost import is_fused_away
-from shardfx.compiler.cost.workspace import workspace_bytes
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     TensorType,
@@ -32,7 +30,6 @@ from shardfx.compiler.ir.graph import (
     result_types,
     tensor_type,
 )
-from shardfx.compiler.ir.library import IMPLEMENTATIONS
 from shardfx.compiler.ir.queries import only_renames
 
 # Inductor writes the results of these, whatever reads them. It sums an embedding's gradient in float32.
@@ -95,8 +92,8 @@ _Effect = tuple[tuple[TensorType, int | None] | None, ...]
 
 
 class Profiler:
-    def __init__(self, fused: bool, on_gpu: bool) -> None:
-        self._fused, self._on_gpu = fused, on_gpu
+    def __init__(self, fused: bool) -> None:
+        self._fused = fused
         self._effects: dict[object, _Effect] = {}
 
     def profile(self, block: fx.Graph, kinds: Sequence[TensorType], integers: Sequence[Any]) -> BlockMemory:
@@ -120,8 +117,8 @@ class Profiler:
             for _, buffer in filter(None, held[node]):
                 tally.count(buffer, not holders[buffer])
                 holders[buffer] += 1
-            if nbytes := self._workspace_bytes(node):
-                workspace = Buffer(nbytes, False, index)
+            if self._fused and _sums_aside(node):
+                workspace = Buffer(_in_float32(tensor_type(node)), False, index)
                 tally.count(workspace, +1)
                 tally.count(workspace, -1)
             for used in (*reads[node], node):
@@ -136,13 +133,6 @@ class Profiler:
             (kind, numbers.get(buffer, buffer)) for ((kind, buffer),) in map(held.__getitem__, outputs(block))
         ]
         return BlockMemory([*stretches, (tally, None)], results)
-
-    def _workspace_bytes(self, node: fx.Node) -> int:
-        if self._fused and op_name(node) == _EMBEDDING and not is_fused_away(node):
-            return _in_float32(tensor_type(node)) * (tensor_type(node).dtype.itemsize < 4)
-        if not (self._on_gpu and node.target in IMPLEMENTATIONS and op_name(node).startswith("head")):
-            return 0
-        return _tile_bytes(node.target, fx.map_arg(node.args, tensor_type))  # type: ignore[arg-type]
 
     def _run(
         self, node: fx.Node, index: int, held: dict[fx.Node, Any], unwritten: set[fx.Node]
@@ -186,16 +176,12 @@ def _is_unwritten(node: fx.Node) -> bool:
     return is_fused_away(node) and op_name(node) not in _SCATTERS
 
 
+def _sums_aside(node: fx.Node) -> bool:
+    return op_name(node) == _EMBEDDING and tensor_type(node).dtype.itemsize < 4 and not is_fused_away(node)
+
+
 def _in_float32(kind: TensorType) -> int:
     return kind.nbytes * max(1, 4 // kind.dtype.itemsize)
-
-
-@functools.lru_cache(maxsize=256)
-def _tile_bytes(op: Any, arguments: Any) -> int:
-    def on_meta(it: Any) -> Any:
-        return torch.empty(it.shape, dtype=it.dtype, device="meta") if isinstance(it, TensorType) else it
-
-    return workspace_bytes(IMPLEMENTATIONS[op], *map(on_meta, arguments))
 
 
 def _effect(node: fx.Node, arguments: Any) -> _Effect:

@@ -98,7 +98,7 @@ class Walk:
         # One value for each number. A handle keeps alive its exchange's results, then operands and staging.
         self.held: dict[int, Sequence[Value]] = {}
         self._holders = Counter[Buffer]()
-        self._profiler = Profiler(fused, on_gpu=not pairwise)
+        self._profiler = Profiler(fused)
         self._profiles: dict[object, BlockMemory] = {}
         self._stagings: dict[int, Staging] = {}
         offloaded = offloaded_among(program, "param")
@@ -113,7 +113,7 @@ class Walk:
 
     @property
     def largest_bytes(self) -> int:
-        """The size of the largest tensor that the step makes, or twice that if a block has two such at once."""
+        """The size of the largest tensor that the step makes, doubled if a block has two such at once."""
         blocks = [
             [it for tally, _ in own.stretches for it in tally.changes] for own in self._profiles.values()
         ]

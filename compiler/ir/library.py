@@ -10,9 +10,6 @@ import torch
 
 from shardfx.compiler.torch_private import OpOverload
 
-# The Python function behind each op.
-IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {}
-
 
 @functools.cache
 def _library(namespace: str) -> torch.library.Library:
@@ -33,5 +30,4 @@ def define(
     library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"{namespace}::{name}", fake, lib=library)
     op: OpOverload = getattr(getattr(torch.ops, namespace), name).default
-    IMPLEMENTATIONS[op] = real
     return op

@@ -26,15 +26,15 @@ def planned(spec, rows=8, function=shardfx.plan, **options):
 def test_less_memory_costs_more_time_and_each_budget_is_used():
     roomy = planned(FSDP + "memory 10GiB")
     assert roomy.spec == shardfx.parse(FSDP)
-    plans = [planned(f"{FSDP}memory {size}MiB") for size in (3600, 2300)]
-    for plan, size in zip(plans, (3600, 2300), strict=True):
+    plans = [planned(f"{FSDP}memory {size}MiB") for size in (3800, 2700)]
+    for plan, size in zip(plans, (3800, 2700), strict=True):
         assert 0.85 * size < plan.reserved_bytes() / MIB <= size < roomy.reserved_bytes() / MIB
     assert roomy.step_seconds() < plans[0].step_seconds() < plans[1].step_seconds()
     assert plans[1].spec.offloaded("params") and not plans[0].spec.offloaded("params")
     assert plans[0].step_seconds() < planned(FSDP + "recompute layers.*").step_seconds()
     assert planned(str(plans[1].spec)).needed_bytes() == plans[1].needed_bytes()
     assert re.search(
-        r"of its budget of 2.25 GiB\.\n\nTo meet the budget\n  (recompute|offload)", str(plans[1])
+        r"of its budget of 2.64 GiB\.\n\nTo meet the budget\n  (recompute|offload)", str(plans[1])
     )
 
 
@@ -53,7 +53,7 @@ def test_the_error_says_which_memory_is_lacking():
     ):
         planned(FSDP + "memory 900MiB")
     with pytest.raises(shardfx.SpecError, match=r"must offload .* but has 95.4 MiB of host memory"):
-        planned(FSDP + "memory 2300MiB", hardware=replace(HARDWARE, host_gb=0.1))
+        planned(FSDP + "memory 2700MiB", hardware=replace(HARDWARE, host_gb=0.1))
 
 
 @pytest.mark.slow
