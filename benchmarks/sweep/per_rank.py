@@ -29,7 +29,9 @@ _SERIOUS_FIRST = ("not built", "wrong", "refused", "crashed", "passed")
 
 def judge(name: str) -> tuple[Status, str]:
     """Each model gets new processes, so that one which breaks a job leaves the others alone."""
-    torch.set_num_threads(1)  # a pool of threads would not survive the fork
+    # Neither a pool of threads nor CUDA would survive the fork.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    torch.set_num_threads(1)
     try:
         subject = built(builders(name.partition("/")[0])[name])
     except Exception as error:

@@ -134,7 +134,10 @@ class CompiledModule:
                 f"the shape of {name}": str(list(tensor.shape)) for name, tensor in call.tensors.items()
             }
             self._weights.rounds.join_peers(f"the call of {self.compiler.name}", shapes | values)
-        choice = self.cache.find_or_compile(self._guards.call_state(call), call, lengths_of(call, {}))
+        call_state, lengths, cache = self._guards.call_state(call), lengths_of(call, {}), self.cache
+        is_alone = len(self._steps.peers.ranks) == 1  # and so need not agree on a cached step
+        choice = cache.choose(cache.valid(call_state, lengths), (), lengths) if is_alone else None
+        choice = choice or cache.find_or_compile(call_state, call, lengths)
         audits, guard = self._audits[call.mode], choice.step.guard
         audits.count_call(audits.run(guard) if audits.is_due else 0)
         self.is_unsteady = self.cache.compiles[call.mode] >= _MOST_COMPILES or guard.misses >= _MOST_TRACES

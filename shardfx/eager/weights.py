@@ -207,8 +207,8 @@ class Weights:
         if unit not in self._held:
             # A small unit that the code keeps coming back to, like a recurrent cell's, stays.
             for other in list(self._held):
-                nbytes = sum(self._shards.parameters[each].nbytes for each in self._units[other])
-                if self._gathers[other] < 2 or nbytes > BUCKET_BYTES:
+                sizes = (self._shards.parameters[each].nbytes for each in self._units[other])
+                if self._gathers[other] < 2 or sum(sizes) > BUCKET_BYTES:
                     self._release(other)
             self._gathers[unit] += 1
             gathered, self._held[unit] = self.rounds.gather(unit), _Held({})
