@@ -36,7 +36,7 @@ class ForwardRead(TensorRead):
         self,
         world: World,
         parameters: Mapping[str, ShardedTensor],
-        compute_dtype: Callable[[torch.dtype], torch.dtype],
+        compute_dtype: Callable[[Tensor], torch.dtype],
     ) -> None:
         super().__init__(())
         self._world, self._parameters, self._compute_dtype = world, parameters, compute_dtype
@@ -56,7 +56,7 @@ class ForwardRead(TensorRead):
             not sharded_among(parameters) and self._key() not in cache and _fit(list(parameters))
         ):
             cache[self._key()] = {
-                id(weight): self.full(weight).to(self._world.device, self._compute_dtype(weight.dtype))
+                id(weight): self.full(weight).to(self._world.device, self._compute_dtype(weight))
                 for weight in parameters
             }
         args, kwargs = (
