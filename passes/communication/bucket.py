@@ -159,9 +159,11 @@ def _taper(
     tapered, later_bytes = list[list[int]](), 0
     for part in reversed(parts):
         while part:
-            last = cut(part[::-1], max(_LAST_BYTES, later_bytes))[0][::-1]
+            limit_bytes = max(_LAST_BYTES, later_bytes)
+            last = cut(part[::-1], limit_bytes)[0][::-1]
             tapered.append(last)
-            later_bytes += sum(sizes[at] for at in last)
+            # An embedding's gradient exceeds the limit, and has no compute to hide the bucket before it.
+            later_bytes += min(limit_bytes, sum(sizes[at] for at in last))
             part = part[: -len(last)]
     return tapered[::-1]
 

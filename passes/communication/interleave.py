@@ -1,8 +1,9 @@
 """Order the two halves so that one computes while the other's activations travel.
 
 Needs a scheduled graph. Each half keeps its own order, and the pass plays both on a clock. After every matmul
-or collective it goes on with the half whose operands have arrived. If both have, it takes the one that is
-nearer to its next collective, so the norm between a reduce-scatter and a gather interrupts the other half.
+or collective it goes on with the half whose operands have arrived. If both have, they take turns from
+one collective to the next. Only a stretch with no matmul, like the norm between a reduce-scatter and a gather,
+interrupts the other half's turn.
 
     compute   A.attention  B.attention A.norm B...  A.mlp B.norm A...  B.mlp
     link                   A.scatter          A.gather B.scatter B.gather A.scatter
@@ -22,6 +23,9 @@ from shardfx.compiler.ir.graph import body, info, section
 from shardfx.compiler.ir.mesh import Axes
 from shardfx.passes.communication.overlap_weight_grads import carries_activations
 from shardfx.passes.communication.plan_times import Times, carried_bytes
+
+# A stretch with no matmul is waited for, if it can begin within this fraction of the other half's next kernel.
+_PATIENCE = 0.5
 
 
 def interleave(graph: fx.Graph, times: Times, data_axes: Axes) -> None:
@@ -58,18 +62,17 @@ class _Clock:
         self._needs = {node: [it for it in node.all_input_nodes if it in self._seconds] for node in nodes}
         shared = [node for node in nodes if _travels(node) and _crosses(node, data_axes)]
         self._follows = dict(zip(shared[1:], shared, strict=False))
-        # The compute that a half has left before it starts its next collective.
-        self._lead_seconds: dict[fx.Node, float] = {}
-        for half in self._halves:
-            seconds = 0.0
+        # For each node: whether a matmul comes before its half's next collective, and that collective.
+        self._turns: dict[fx.Node, tuple[bool, fx.Node]] = {}
+        for half in filter(None, self._halves):
+            multiplies, end = True, half[-1]
             for node in reversed(half):
-                seconds = 0.0 if _travels(node) else seconds + self._seconds[node]
-                self._lead_seconds[node] = seconds
+                multiplies, end = (False, node) if _travels(node) else (multiplies or flops(node) > 0, end)
+                self._turns[node] = multiplies, end
 
     def play(self) -> list[fx.Node]:
         while any(self._halves):
-            ready = [(at, half) for half in self._halves if half and (at := self._begin(half[0])) is not None]
-            _, half = min(ready, key=lambda it: (it[0], self._lead_seconds[it[1][0]], it[1][0]))
+            half = self._choose()
             while True:
                 node = half.popleft()
                 for needed in sorted(self._missing(node)):
@@ -77,10 +80,25 @@ class _Clock:
                         self._catch_up(until=needed)
                     if needed not in self._done:
                         self._run(needed)
-                if not half or flops(node) or _travels(node) or self._begin(half[0]) != self._now:
+                if not half or _travels(node) or flops(node) or flops(half[0]):
+                    break
+                if self._begin(half[0]) != self._now:
                     break
             self._catch_up()
         return [*self._done, *(node for node in self._whole if node not in self._done)]
+
+    def _choose(self) -> deque[fx.Node]:
+        """Return the half that goes on."""
+        halves, options = list(filter(None, self._halves)), []
+        # A long kernel cannot be interrupted, so a short wait before it can save a longer one after it.
+        patience = _PATIENCE * max(self._seconds[half[0]] for half in halves)
+        for half in halves:
+            if (begin := self._begin(half[0])) is not None:
+                multiplies, end = self._turns[half[0]]
+                options.append(
+                    ((begin if multiplies else max(self._now, begin - patience), multiplies, end), half)
+                )
+        return min(options, key=lambda option: option[0])[1]
 
     def _missing(self, node: fx.Node) -> set[fx.Node]:
         """The node, the whole nodes that must run first, and the halves' nodes that those are waiting for."""

@@ -74,13 +74,17 @@ class ForwardRead(TensorRead):
         return tuple((id(p), p.lineage.digest, version(p)) for p in self._parameters.values())
 
 
-def wrap_reading_methods(model: nn.Module) -> None:
+def wrap_reading_methods(model: nn.Module) -> list[str]:
+    """Return the names of the methods that this has wrapped."""
+    wrapped = []
     for name in _WRAPPERS:
         # An unpickled model has the class's own method as an attribute.
         if callable(function := getattr(type(model), name, None)):
             method = types.MethodType(function, model)
             if vars(model).get(name, method) == method:
                 vars(model)[name] = _ReadingMethod(model, name)
+                wrapped.append(name)
+    return wrapped
 
 
 class _ReadingMethod:

@@ -69,6 +69,8 @@ class Shards:
             for name in buffers
             if originals[name].device == self.world.device and name not in self._blank
         }
+        # Before the example is traced, or the first call would find the model changed and trace it again.
+        wrapped = wrap_reading_methods(self.model)
         try:
             for name, member in members.items():
                 member.set(originals[name] if name in kept else made[name])
@@ -76,11 +78,12 @@ class Shards:
         except BaseException:
             for name, member in members.items():
                 member.set(originals[name])
+            for name in wrapped:
+                del vars(self.model)[name]
             raise
         for name in kept:
             write_buffer(originals[name], made[name])
         self._copies = Copies(self.grid, self.parameters, buffers)
-        wrap_reading_methods(self.model)
         if sharded_among(self.parameters.values()):
             self.world.serve_reads()
             self.world.reads.keep_after(self, self.parameters)

@@ -27,6 +27,16 @@ def mlp(*middle, seed=0):
     return nn.Sequential(nn.Linear(4, 6), *middle, nn.Tanh(), nn.Linear(6, 4))
 
 
+def traces_after_the_example():
+    pair = Pair(nn.Linear(4, 4), lambda model, x: model(x).sum(), example=(batch(),))
+    pair.step()
+    return pair.traces
+
+
+def test_the_first_call_does_not_trace_the_example_again():
+    assert ranks.run(2, traces_after_the_example) == [0, 0]
+
+
 def batch():
     return torch.randn(4, 4, generator=torch.Generator().manual_seed(1))
 

@@ -99,6 +99,14 @@ def test_the_halves_of_one_row_meet_in_an_attention_that_still_shares_its_keys()
     assert [info(it).type.shape for it in attention.args[:2]] == [(1, 3, 12, 4), (1, 1, 12, 4)]
 
 
+def test_the_halves_take_turns_even_if_the_link_is_taken_to_be_fast():
+    model, example, _ = build("mlp", depth=3)
+    hardware = replace(Hardware(), latency_us=0, link_gb_per_s=1e9)
+    graph = shardfx.plan(model, MLP + ON, example=example, hardware=hardware)._program(0).graph
+    halves = [info(node).half for node in body(graph) if info(node).exchange]
+    assert [half for half in halves if half is not None] in ([0, 1] * 6, [1, 0] * 6)
+
+
 def test_a_norm_over_the_batch_sees_both_halves():
     torch.manual_seed(0)
     layers = [nn.Linear(6, 8), nn.Linear(8, 6), nn.BatchNorm1d(6), nn.Dropout(0.3)]
