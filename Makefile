@@ -59,8 +59,8 @@ sweep: $(READY)
 	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 # make bench [ARGS="--parts steps --models small --modes eager"]
-# The part `offloading` runs on null devices.
-bench: $(READY) $(if $(findstring --parts,$(ARGS)),$(if $(findstring offloading,$(ARGS)),$(CUDA_READY)),$(CUDA_READY))
+# The parts `offloading` and `null-devices` run on null devices.
+bench: $(READY) $(if $(findstring --parts,$(ARGS)),$(if $(filter offloading null-devices,$(ARGS)),$(CUDA_READY)),$(CUDA_READY))
 	CUDA_VENV=$(CUDA_VENV) $(BIN)/python -m benchmarks $(ARGS)
 
 # With the Python at hand and no network, since a GPU machine often has neither our torch nor an index.

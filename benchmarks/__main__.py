@@ -21,6 +21,7 @@ from benchmarks import (
     long_context,
     loops,
     memory,
+    null_devices,
     planning,
     playbook,
     porting,
@@ -32,6 +33,7 @@ from benchmarks import (
 )
 from benchmarks.contestants import SIZES
 
+CUDA_PYTHON = os.path.join(os.environ.get("CUDA_VENV", ".venv-newest"), "bin/python")
 SMALL, ROUNDS = SIZES["small"], 60
 
 
@@ -62,8 +64,7 @@ def _slow_link(options: argparse.Namespace) -> None:
 
 
 def _offloading(options: argparse.Namespace) -> None:
-    python = os.path.join(os.environ.get("CUDA_VENV", ".venv-newest"), "bin/python")
-    subprocess.run([python, "-m", "benchmarks.offloading"], check=True)
+    subprocess.run([CUDA_PYTHON, "-m", "benchmarks.offloading"], check=True)
 
 
 PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
@@ -71,6 +72,8 @@ PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
     "overlap": _overlap,
     "ranking": lambda it: ranking.measure("small Llama, specs", SMALL, it.rounds or 20),
     "slow-link": _slow_link,  # the two above, again
+    "waiting": lambda it: slow_link.measure_waiting(it.rounds or 12),
+    "null-devices": lambda it: null_devices.measure(CUDA_PYTHON, it.layers),
     "lengths": _lengths,
     "loops": lambda it: loops.measure("small Llama, own loop", SMALL, it.rounds or ROUNDS),
     "porting": lambda it: porting.measure("small Llama, one-line port", SMALL, it.rounds or ROUNDS),
@@ -101,6 +104,7 @@ def main() -> None:
     for name, choices in CHOICES.items():
         parser.add_argument(f"--{name}", nargs="+", choices=choices, default=choices, help="default: all")
     parser.add_argument("--rounds", type=int, help="steps of each contestant (default: 60 small, 10 medium)")
+    parser.add_argument("--layers", type=int, default=32, help="of the model on null devices")
     options = parser.parse_args()
     if options.rounds is not None and options.rounds < 2:
         parser.error("--rounds must be at least 2, to give a spread")

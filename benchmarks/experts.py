@@ -17,13 +17,13 @@ from benchmarks.contestants import Job, Size, Step, stepping, training
 from benchmarks.launch import launch
 
 SIZE = Size(hidden=256, intermediate=512, vocabulary=2048, batch=8, seq=128, layers=4)
-_EP = "mesh ep=2\ninput ** (ep, ...)\nparam **.experts.* (ep, ...)\n"
+EP = "mesh ep=2\ninput ** (ep, ...)\nparam **.experts.* (ep, ...)\n"
 SPECS = {
     "shardfx unsplit": "mesh copies=2",
     "shardfx dp": "mesh dp=2\ninput ** (dp, ...)",
     "shardfx pipeline": "mesh pp=2\npipeline pp\nmicrobatches 4",
-    "shardfx ep": _EP,
-    "shardfx ep, gather": _EP + "experts method=gather",
+    "shardfx ep": EP,
+    "shardfx ep, gather": EP + "experts method=gather",
 }
 # With tp_size both ranks take the whole batch, and with fsdp_size each takes half.
 PEERS = {
@@ -49,7 +49,7 @@ def _model(size: Size) -> transformers.MixtralForCausalLM:
     return transformers.MixtralForCausalLM(config)
 
 
-def _ours(spec: str, job: Job) -> Step:
+def ours(spec: str, job: Job) -> Step:
     batch = next(job.batches())
     sharded = shardfx.compile(_model(job.size), spec, example=batch, device=job.device)
     return stepping(sharded, lambda: sharded.forward_backward(**batch))
@@ -66,7 +66,7 @@ def _heat(device: torch.device, names: list[str], size: Size, folder: str, round
     job, cpu_seconds = Job(size, device), {name: [] for name in names}
 
     def make(name: str) -> Step:
-        step = _ours(SPECS[name], job) if name in SPECS else _peer(PEERS[name], job, folder)
+        step = ours(SPECS[name], job) if name in SPECS else _peer(PEERS[name], job, folder)
 
         def counted() -> torch.Tensor | None:
             began = time.process_time()

@@ -109,8 +109,8 @@ def report(by_rank: Sequence[Mapping], ours: Sequence[str], over_floor: bool = F
     best = min((results[name] for name in ours), key=lambda result: statistics.median(result.seconds))
     base = results["floor"] if over_floor else best
     for name, result in results.items():
-        times = _quartiles([1e3 * seconds for seconds in result.seconds], 1)
-        ratios = _quartiles([a / b for a, b in zip(result.seconds, base.seconds, strict=True)], 2)
+        times = quartiles([1e3 * seconds for seconds in result.seconds], 1)
+        ratios = quartiles([a / b for a, b in zip(result.seconds, base.seconds, strict=True)], 2)
         figures = f"{result.sent_bytes / 1e6:>9.1f}{result.page_faults:>13.0f}"
         figures += f"{result.start_seconds:>9.1f}{result.loss:>9.4f}"
         print(f"  {name:<28}{times:>24}{'' if result is base else ratios:>28}{figures}", flush=True)
@@ -120,6 +120,6 @@ def report(by_rank: Sequence[Mapping], ours: Sequence[str], over_floor: bool = F
             raise SystemExit(f"{name} reached a loss of {result.loss}, and shardfx one of {best.loss}.")
 
 
-def _quartiles(values: Sequence[float], digits: int) -> str:
+def quartiles(values: Sequence[float], digits: int) -> str:
     low, middle, high = statistics.quantiles(values, n=4)
     return f"{middle:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
