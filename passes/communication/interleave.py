@@ -2,8 +2,8 @@
 
 Needs a scheduled graph. Each half keeps its own order, and the pass plays both on a clock. After every matmul
 or collective it goes on with the half whose operands have arrived. If both have, they take turns from
-one collective to the next. Only a stretch with no matmul, like the norm between a reduce-scatter and a gather,
-interrupts the other half's turn.
+one collective to the next. Only a stretch with no matmul, like the norm between a reduce-scatter and a
+gather, interrupts the other half's turn.
 
     compute   A.attention  B.attention A.norm B...  A.mlp B.norm A...  B.mlp
     link                   A.scatter          A.gather B.scatter B.gather A.scatter
@@ -24,7 +24,7 @@ from shardfx.compiler.ir.mesh import Axes
 from shardfx.passes.communication.overlap_weight_grads import carries_activations
 from shardfx.passes.communication.plan_times import Times, carried_bytes
 
-# A stretch with no matmul is waited for, if it can begin within this fraction of the other half's next kernel.
+# A stretch with no matmul is waited for, if it can begin within this fraction of the other's next kernel.
 _PATIENCE = 0.5
 
 
