@@ -16,8 +16,8 @@ def measure(python: str, layers: int) -> None:
         ours, peer = ([_run(python, side, layers, tp) for _ in range(2)][-1] for side in SIDES)
         print(f"\n{f'Null devices, {layers} layers, {title}':<44}{'shardfx':>10}{'peer':>10}{'ratio':>8}")
         for name, figure in ours.items():
-            ratio = f"{figure / peer[name]:.2f}" if peer[name] else ""
-            print(f"  {name:<42}{figure:>10.6g}{peer[name]:>10.6g}{ratio:>8}", flush=True)
+            beside = f"{peer[name]:>10.6g}{figure / peer[name]:>8.2f}" if name in peer else ""
+            print(f"  {name:<42}{figure:>10.6g}{beside}", flush=True)
 
 
 def _run(python: str, side: str, layers: int, tp: int) -> dict[str, float]:

@@ -14,7 +14,6 @@ import json
 import statistics
 import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import torch
@@ -25,7 +24,6 @@ sys.modules["kernels"] = None  # where that package is installed, its wrappers s
 from transformers import LlamaConfig, LlamaForCausalLM  # noqa: E402
 
 AXIS, SEQ, STEPS = 8, 8192, 7
-_MATMULS = ("gemm", "flash", "cudnn graph")
 # What a rank sends in a ring, for each byte that NCCL is told of.
 _SENT = {"all_gather": AXIS - 1, "reduce_scatter": AXIS - 1, "all_reduce": 2 * (AXIS - 1) / AXIS}
 # Gives the module to optimize, and a function for forward, backward and clipping.
@@ -53,8 +51,10 @@ def _peer(model: LlamaForCausalLM, tp: int) -> Side:
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
     from torch.distributed.tensor.parallel import loss_parallel
 
-    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=AXIS * tp)
-    mesh, inner = init_device_mesh("cuda", (AXIS, tp), mesh_dim_names=("dp", "tp")), model.model
+    # The stand-in cannot tell the size of a communicator that is split off, so each axis makes its own.
+    dist.init_process_group("fake", store=dist.HashStore(), rank=0, world_size=AXIS * tp)
+    backends, inner = {"dp": "nccl", "tp": "nccl"}, model.model
+    mesh = init_device_mesh("cuda", (AXIS, tp), mesh_dim_names=("dp", "tp"), backend_override=backends)
     if tp > 1:
         _split_tensors(model, mesh["tp"])
     policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
@@ -114,28 +114,6 @@ def _split_tensors(model: LlamaForCausalLM, mesh: dist.DeviceMesh) -> None:
     parallel.parallelize_module(model, mesh, ends)
 
 
-def traffic(calls: Calls) -> tuple[float, float]:
-    """Return the bytes sent, and those that streams and events keep from running beside any matmul."""
-    matmuls, sent = 0, dict[int, float]()
-    # For each stream and event: how many matmuls it comes after, and which collectives.
-    follows: dict[object, tuple[int, frozenset[int]]] = defaultdict(lambda: (0, frozenset()))
-    pending, hidden = dict[int, int](), set[int]()
-    for index, call in enumerate(calls):
-        count, collectives = follows[call.stream]
-        if call.kind == "nccl":
-            sent[index], pending[index] = call.nbytes * _SENT.get(call.name, 1), count
-            follows[call.stream] = count, collectives | {index}
-        elif call.kind == "event" and call.name == "record":
-            follows[call.on] = count, collectives
-        elif call.kind == "event":
-            follows[call.stream] = max(count, follows[call.on][0]), collectives | follows[call.on][1]
-        elif call.kind == "kernel" and any(word in call.name for word in _MATMULS):
-            hidden |= {at for at, before in pending.items() if at not in collectives or before < matmuls}
-            matmuls, pending = matmuls + 1, {}
-            follows[call.stream] = matmuls, frozenset()
-    return sum(sent.values()), sum(nbytes for index, nbytes in sent.items() if index not in hidden)
-
-
 def measure(side: str, layers: int, tp: int) -> tuple[dict[str, float], Calls]:
     sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
     with torch.device("cuda"):
@@ -150,16 +128,20 @@ def measure(side: str, layers: int, tp: int) -> tuple[dict[str, float], Calls]:
                 optimizer.step()
                 optimizer.zero_grad()
             clock.append(time.process_time())
-    sent_bytes, exposed_bytes = traffic(calls)
+        # From the program's order, since the log does not show every wait for an asynchronous collective.
+        planned = module.plan.collectives() if side == "shardfx" else []
+    sent_bytes = sum(call.nbytes * _SENT.get(call.name, 1) for call in calls.of("nccl"))
     figures = {
         "GiB allocated": torch.cuda.max_memory_allocated() / 2**30,
         "Kernels": len(calls.of("kernel")),
         "GiB sent": sent_bytes / 2**30,
-        "GiB with no matmul beside them": exposed_bytes / 2**30,
         "CPU ms of the host for a step": 1e3
         * statistics.median(clock[at + 1] - clock[at] for at in (3, 4, 5)),
         "CPU seconds for the first three steps": clock[3] - clock[0],
     }
+    if planned:
+        exposed_bytes = sum(collective.sent_bytes for collective in planned if not collective.overlap_flops)
+        figures["GiB with no matmul beside them, by plan"] = exposed_bytes / 2**30
     return {name: round(figure, 2) for name, figure in figures.items()}, calls
 
 
