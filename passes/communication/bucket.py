@@ -162,8 +162,8 @@ def _taper(
             limit_bytes = max(_LAST_BYTES, later_bytes)
             last = cut(part[::-1], limit_bytes)[0][::-1]
             tapered.append(last)
-            # An embedding's gradient exceeds the limit, and has no compute to hide the bucket before it.
-            later_bytes += min(limit_bytes, sum(sizes[at] for at in last))
+            # An embedding's gradient is far above the limit, and has no compute to hide an earlier bucket.
+            later_bytes += min(2 * limit_bytes, sum(sizes[at] for at in last))
             part = part[: -len(last)]
     return tapered[::-1]
 
