@@ -43,7 +43,8 @@ def test_for_inductor_cheap_activations_are_computed_again_and_not_kept(monkeypa
     model, example, loss = build("llama", batch=8, seq=16)
     tolerance = 0.1 if "bf16" in lines else 1e-4
     run = simulated.assert_parity(model, f"{DP}\n{lines}", example, loss, tolerance=tolerance, backend=FUSED)
-    before, after = run.partition.program(0), run.programs[0]
+    _, eager = simulated.compile_call(model, f"{DP}\n{lines}", example, loss)
+    before, after = eager.program(0), run.programs[0]
     assert memory(after, False).activation_bytes < 0.9 * memory(before, False).activation_bytes
     assert sum(map(flops, body(after.graph))) <= sum(map(flops, body(before.graph)))
 
