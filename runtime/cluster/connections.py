@@ -111,7 +111,8 @@ class Connections:
         if os.getpid() != self._process:  # a forked child, which has none of the threads
             return
         atexit.unregister(self._exit)
-        Connections.current = self.reads.control = None
+        Connections.current = None
+        self.reads.close()
         self.watchdog.stop()
         self.lone_calls.stop()
         self.breaker.release_graphs()

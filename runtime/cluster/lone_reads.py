@@ -105,9 +105,18 @@ class LoneReads:
 
     def keep_after(self, owner: object, tensors: object) -> weakref.finalize[Any, Any]:
         """Keep `tensors` briefly once `owner` is freed, in case this rank is on its way to the exit."""
-        finalizer = weakref.finalize(owner, lambda: self._retired.append((time.monotonic(), tensors)))
+        finalizer = weakref.finalize(owner, self._retire, tensors)
         finalizer.atexit = False
         return finalizer
+
+    def _retire(self, tensors: object) -> None:
+        if self.control is not None:
+            self._retired.append((time.monotonic(), tensors))
+
+    def close(self) -> None:
+        """Serve no more reads, and let go of what was kept for them."""
+        self.control, self._retired = None, []
+        self.cache.clear()
 
     def release_retired(self) -> None:
         if self._retired and not self._lock.locked():

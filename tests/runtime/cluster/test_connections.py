@@ -5,7 +5,7 @@ import os
 import torch
 
 import shardfx
-from tests.support import ranks
+from tests.support import habits, ranks
 
 
 def policies():
@@ -40,3 +40,14 @@ def with_many_timeouts():
 
 def test_models_with_different_timeouts_share_their_groups():
     assert ranks.run(2, with_many_timeouts) == [(1, 63)] * 2
+
+
+def threads_before_a_step():
+    count = len(os.listdir("/proc/self/task"))
+    habits.compiled(habits.FSDP)[1].forward_backward(habits.X, habits.Y)
+    return count
+
+
+def test_the_groups_of_a_destroyed_job_are_freed_with_their_threads():
+    counts = [ranks.run(2, threads_before_a_step)[0] for _ in range(6)]
+    assert counts[-1] <= max(counts[:3])
