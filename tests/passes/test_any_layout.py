@@ -8,13 +8,14 @@ import torch
 from shardfx.compiler.errors import ShardfxWarning
 from tests.support import parity, ranks
 from tests.support.draws import DRAWS, draw
+from tests.support.marks import slow_after
 from tests.support.simulated import assert_parity
 
 # Draws that reach rare paths: stages' copies of views, constant activations, empty shares beside replicas.
 RARE = [61, 140, 156, 318, 1055, 1456]
 
 
-@pytest.mark.parametrize("seed", sorted({*range(DRAWS), *RARE}))
+@pytest.mark.parametrize("seed", slow_after(20, sorted({*range(DRAWS), *RARE})))
 def test_a_drawn_model_under_a_drawn_spec_matches_eager(seed):
     case = draw(seed)
     print(case.spec, case.rows, case.model, sep="\n")

@@ -14,7 +14,7 @@ from tests.support.draws import batch_for, draw
 from tests.support.varying import Varying
 
 DRAWS = int(os.environ.get("SHARDFX_DRAWS", 8))
-QUICK, WINDOW = 1, 6
+WINDOW = 6
 
 
 def past_the_window(module, args, x):
@@ -30,9 +30,8 @@ def shapes(rng):
     return [*usual[:4], rare, (usual[3][0], WINDOW), *usual[4:], (usual[3][0], WINDOW - 1)]
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= QUICK)) for seed in range(DRAWS)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(DRAWS))
 def test_a_drawn_sequence_of_shapes_matches_eager(seed):
     case, rng = draw(seed), random.Random(seed)
     case.model.embed.register_forward_hook(past_the_window)

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 import shardfx
 from tests.support import ranks
+from tests.support.marks import slow_after
 from tests.support.models import Block
 from tests.support.specs import DP, TP
 from tests.support.training import refusal
@@ -93,7 +94,7 @@ def _train(spec, backend="eager"):
         torch.testing.assert_close(sharded(rows(index)), plain(rows(index)))
 
 
-@pytest.mark.parametrize("name", SPECS)
+@pytest.mark.parametrize("name", slow_after(2, SPECS))
 def test_a_loop_with_any_loss_gets_the_mean_of_the_data_shards_gradients(name):
     ranks.run(2, _train, SPECS[name])
 

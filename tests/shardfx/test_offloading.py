@@ -39,6 +39,7 @@ def steps(model, optimizer, backward, clip):
     return norms
 
 
+@pytest.mark.slow
 def test_accumulating_clipping_and_resuming_equal_one_process(tmp_path):
     model = make()[0]
     optimizer = parity.ADAMW(model.parameters())

@@ -9,6 +9,7 @@ import torch
 
 import shardfx
 from tests.support import parity, ranks
+from tests.support.marks import slow_after
 from tests.support.models import build
 from tests.support.specs import DP, SCHEDULES, TP
 
@@ -16,7 +17,7 @@ TIED = functools.partial(build, "gpt2", batch=8, n_layer=2)
 MLP = functools.partial(build, "mlp", batch=8, depth=4)
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("schedule", slow_after(2, SCHEDULES))
 def test_each_schedule_trains_a_tied_model_as_one_process_does(schedule):
     parity.check(TIED, f"mesh pp=2\nmicrobatches 3\npipeline pp schedule={schedule}", 2)
 
@@ -116,6 +117,7 @@ def originals_alive_after_compile(spec):
 
 
 @pytest.mark.parametrize("spec", ["mesh pp=2\npipeline pp", "mesh tp=2\ntensor tp"])
+@pytest.mark.slow
 def test_a_trace_ahead_of_sharding_does_not_keep_the_whole_model_until_the_garbage_collector_runs(spec):
     for alive, count in ranks.run(2, originals_alive_after_compile, spec):
         assert count and not alive

@@ -34,6 +34,7 @@ def doubled(example):
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.slow
 def test_convolutions_split_by_batch_and_by_channel(memory_format):
     model, example, _ = build("resnet")
     model = model.double().to(memory_format=memory_format)

@@ -10,6 +10,7 @@ import shardfx
 from shardfx.compiler.ir.program import Start
 from shardfx.compiler.ir.verify import InvalidGraph, verify_copies
 from tests.support.draws import DRAWS, draw
+from tests.support.marks import slow_after
 from tests.support.models import Mlp
 from tests.support.simulated import assert_parity
 
@@ -20,7 +21,7 @@ DEPTH, WIDTH, HIDDEN = 8, 256, 1024
 LAYER_BYTES = 4 * (2 * WIDTH * HIDDEN + HIDDEN + 3 * WIDTH)
 
 
-@pytest.mark.parametrize("seed", range(1000, 1000 + DRAWS // 2))
+@pytest.mark.parametrize("seed", slow_after(8, range(1000, 1000 + DRAWS // 2)))
 def test_a_drawn_model_with_drawn_offloading_matches_eager(seed):
     case, rng = draw(seed), random.Random(seed)
     last = len(case.model.layers) - 1

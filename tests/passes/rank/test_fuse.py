@@ -18,6 +18,7 @@ from shardfx.passes.rank import fuse as inductor
 from shardfx.passes.request import Backend
 from tests.support import parity, ranks, simulated
 from tests.support.draws import DRAWS, draw
+from tests.support.marks import slow_after
 from tests.support.models import build
 from tests.support.varying import Varying
 
@@ -85,7 +86,7 @@ def test_regions_give_the_numbers_of_one_process(compiles, spec):
     assert compiles
 
 
-@pytest.mark.parametrize("seed", range(DRAWS // 4))
+@pytest.mark.parametrize("seed", slow_after(4, range(DRAWS // 4)))
 def test_a_drawn_model_under_a_drawn_spec_matches_eager_in_regions(compiles, seed):
     case = draw(seed)
     print(case.spec, case.rows, case.model, sep="\n")

@@ -101,6 +101,7 @@ def gradients_with_a_flipped_route(spec):
         {"*": "(tp, ...)"},
     ],
 )
+@pytest.mark.slow
 def test_all_ranks_follow_the_first_ranks_routes(layouts):
     spec = "mesh tp=2\n" + "".join(f"param **.experts.{name} {layout}\n" for name, layout in layouts.items())
     for undisturbed, flipped in ranks.run(2, gradients_with_a_flipped_route, spec):

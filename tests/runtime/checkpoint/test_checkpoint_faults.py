@@ -60,6 +60,7 @@ def load_and_save_again(path):
         pytest.param(0, "unlink", 3, 2, id="while deleting the old files"),
     ],
 )
+@pytest.mark.slow
 def test_a_kill_during_a_save_leaves_an_intact_checkpoint(victim, name, call, survivor, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     outcomes = ranks.launch(2, save_and_die, tmp_path, victim, name, call)

@@ -260,6 +260,7 @@ def autograd_uses():
     parity.assert_close(sharded.full_grads(), parity.gradients(reference.module))
 
 
+@pytest.mark.slow
 def test_backward_may_be_repeated_partial_or_checkpointed():
     ranks.run(2, autograd_uses)
 

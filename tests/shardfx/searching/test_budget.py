@@ -23,6 +23,7 @@ def planned(spec, rows=8, function=shardfx.plan, **options):
     return function(model, spec, example=(tokens, tokens + 0), **options)
 
 
+@pytest.mark.slow
 def test_less_memory_costs_more_time_and_each_budget_is_used():
     roomy = planned(FSDP + "memory 10GiB")
     assert roomy.spec == shardfx.parse(FSDP)

@@ -18,6 +18,7 @@ def measure_as_hosts(names):
 @pytest.mark.parametrize(
     ("hosts", "measured", "kept"), [("aa", "link", "network"), ("ab", "network", "link")]
 )
+@pytest.mark.slow
 def test_all_ranks_get_the_same_figures_of_the_links_that_the_job_has(hosts, measured, kept):
     first, second = ranks.run(2, measure_as_hosts, hosts)
     named = shardfx.Hardware.named("cpu")

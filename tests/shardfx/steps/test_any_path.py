@@ -5,12 +5,11 @@ import os
 import pytest
 
 from tests.support import per_rank, ranks
+from tests.support.marks import slow_after
 
 DRAWS = int(os.environ.get("SHARDFX_DRAWS", 8))
 
 
-@pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=[pytest.mark.slow] * (seed >= 2)) for seed in range(DRAWS)]
-)
+@pytest.mark.parametrize("seed", slow_after(1, range(DRAWS)))
 def test_a_drawn_model_trains_as_under_ddp(seed):
     ranks.run(2 if seed % 2 else 4, per_rank.check, seed)
