@@ -15,7 +15,7 @@ QUICK := tests/compiler/capture/test_eager_meaning.py tests/compiler/capture/tes
 	tests/shardfx/test_autograd.py tests/shardfx/test_training.py
 GPU_PYTHON = $(if $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo found),$(PYTHON),$(or $(wildcard $(BIN)/python),$(PYTHON)))
 
-.PHONY: setup demo test test-slow test-cuda test-newest test-oldest test-pretrained sweep bench gpu-check lint types
+.PHONY: setup demo test test-slow test-weekly test-cuda test-newest test-oldest test-pretrained sweep bench gpu-check lint types
 
 setup: $(READY)
 
@@ -34,7 +34,11 @@ test: $(READY)
 	$(BIN)/python $(PYTEST) $(ARGS)
 
 test-slow: $(READY)
-	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+	$(BIN)/python $(PYTEST) -m "slow and not weekly" $(ARGS)
+
+# The further models, specs and seeds of the widest tests, for which CI has no time.
+test-weekly: $(READY)
+	$(BIN)/python $(PYTEST) -m weekly $(ARGS)
 
 # torch's CUDA build, on devices that only log.
 test-cuda: $(CUDA_READY)

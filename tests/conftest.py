@@ -13,6 +13,13 @@ gc.set_threshold(200_000)
 import pytest  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (mark := item.get_closest_marker("weekly_except")) and item.callspec.id not in mark.args:
+            item.add_marker("weekly")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _rank_pool():
     yield

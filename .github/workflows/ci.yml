@@ -17,7 +17,6 @@ concurrency:
 
 jobs:
   checks:
-    if: github.event_name != 'schedule'
     runs-on: ubuntu-24.04
     timeout-minutes: 120
     steps:
@@ -33,6 +32,8 @@ jobs:
       - name: Free disk space for two installs of torch
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
+      - if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+        run: make test-weekly
 
   # Shows what the next release of torch breaks, before the upper bound in pyproject.toml is raised.
   newest-torch:

@@ -40,6 +40,7 @@ def test_the_slow_link_is_a_loopback_of_its_own():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fsdp", "pp"])
+@pytest.mark.weekly_except("fsdp")
 def test_they_train_the_same_model_on_new_lengths_too(strategy):
     peers, ours = steps.HEATS[strategy]
     names = [*peers, ours[0]]

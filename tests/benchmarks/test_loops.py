@@ -6,6 +6,7 @@ from benchmarks.contestants import Size
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", loops.HEATS)
+@pytest.mark.weekly_except("trainer")
 def test_both_loops_train_the_same_model(name):
     size = Size(hidden=16, intermediate=24, vocabulary=32, batch=4, seq=5, layers=1)
     by_rank = launch.launch(2, "cpu", loops.heat, name, size, 2)

@@ -69,6 +69,7 @@ def test_a_run_goes_on_from_its_file(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("suite", "count"), [("language", 5), ("vision", 1), ("audio", 1)])
+@pytest.mark.weekly_except("language-5")
 def test_a_seeded_sample_passes(suite, count):
     models = builders(suite)
     judged = (
@@ -86,6 +87,7 @@ def test_a_seeded_sample_passes(suite, count):
 @pytest.mark.parametrize(
     "name", ["language/jetmoe", "language/m2m_100", "language/xlm", "language/longformer", "audio/wav2vec2"]
 )
+@pytest.mark.weekly_except("language/jetmoe", "language/xlm", "language/longformer", "audio/wav2vec2")
 def test_models_that_read_values_are_right(name):
     status, why = judge(builders(name.partition("/")[0])[name], SPECS["together"])
     expected, reason = NOT_PASSED.get(name, ("passed", ""))

@@ -62,6 +62,7 @@ def alone(folder):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", sorted(spec.stem for spec in EXAMPLES.glob("strategies/*.shard")))
+@pytest.mark.weekly_except("fsdp_tp", "pipeline")
 def test_every_strategy_gives_the_losses_of_one_rank(strategy, folder, alone):
     output = finetune(STRATEGIES[strategy], strategy, folder)
     # They are printed with three decimals.

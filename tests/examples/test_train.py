@@ -13,6 +13,7 @@ FAMILIES = sorted(spec.stem for spec in EXAMPLES.glob("*.shard"))
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.weekly_except("llama", "mixtral", "resnet", "lora")
 def test_each_family_learns_under_its_spec(family):
     first, second = ranks.run(2, run_example, "train.py", family, "--steps", 4)
     assert len(losses(first)) == 4 and losses(first)[-1] < losses(first)[0] and second == ""

@@ -32,6 +32,7 @@ def shapes(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(DRAWS))
+@pytest.mark.weekly_except("1", "2", "4", "6")
 def test_a_drawn_sequence_of_shapes_matches_eager(seed):
     case, rng = draw(seed), random.Random(seed)
     case.model.embed.register_forward_hook(past_the_window)

@@ -42,6 +42,7 @@ def axes_that_experts_cross(run):
 @pytest.mark.slow
 @pytest.mark.parametrize("skewed", [False, True], ids=["routed", "one_expert"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.weekly_except("mixtral-routed", "qwen3_moe-one_expert", "deepseek_v3-routed", "gpt_oss-routed")
 def test_family_under_each_kind_of_spec(family, skewed):
     sizes = {"skewed": skewed}
     assert activations_sent(check(family, "mesh dp=2\ninput ** (dp, ...)", **sizes)) == {"all_reduce": 1}

@@ -188,6 +188,7 @@ def test_a_kill_at_any_operation_in_a_folder(kind, has_old, tmp_path):
         case("export of several files", Export(64, 64)),
     ],
 )
+@pytest.mark.weekly_except("save", "background save", "export of several files")
 def test_a_kill_at_any_request_to_s3(kind, has_old, tmp_path):
     with s3.server() as endpoint:
         check(kind, f"s3://{s3.BUCKET}/{tmp_path.name}", has_old, endpoint)

@@ -205,6 +205,7 @@ def stock(tmp_path_factory):
 
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("make", [plain_trainer, sft_trainer])
+@pytest.mark.weekly_except("plain_trainer-fsdp", "plain_trainer-pipeline", "sft_trainer-tp")
 def test_killed_and_resumed_it_has_the_logs_and_weights_of_the_stock_trainer_under_ddp(
     stock, make, name, tmp_path
 ):

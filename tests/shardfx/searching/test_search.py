@@ -165,6 +165,8 @@ def test_an_axis_may_still_be_called_auto():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["A: Llama 8B", "B: Qwen3-30B-A3B"])
+@pytest.mark.weekly_except("A: Llama 8B")
+@pytest.mark.timeout(900)
 def test_a_large_model_on_8_gpus_gets_a_spec_no_slower_than_the_published_layout(name):
     run = next(it for it in published.RUNS if it.name == name)
     with torch.device("meta"):

@@ -58,6 +58,7 @@ def test_weights_pair_up_as_columns_and_rows_with_no_names_to_go_by():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", families.ALL, ids=lambda it: it.__name__)
+@pytest.mark.weekly_except("gpt2", "llama", "mixtral", "bert", "vit", "resnet", "lora")
 def test_it_sends_no_more_than_the_example_spec_for_the_weights_that_both_split(family):
     model, example, *loss = family()
     options = {"example": example, "loss": next(iter(loss), None)}

@@ -1,4 +1,4 @@
-"""Drawn models, batches and specs in the per-rank view. `SHARDFX_DRAWS=1000` runs more."""
+"""Drawn models, batches and specs in the per-rank view. `SHARDFX_DRAWS=1000 pytest -m ''` runs more."""
 
 import os
 
@@ -11,5 +11,6 @@ DRAWS = int(os.environ.get("SHARDFX_DRAWS", 8))
 
 
 @pytest.mark.parametrize("seed", slow_after(1, range(DRAWS)))
+@pytest.mark.weekly_except("0", "1", "2", "3")
 def test_a_drawn_model_trains_as_under_ddp(seed):
     ranks.run(2 if seed % 2 else 4, per_rank.check, seed)
