@@ -574,8 +574,12 @@ def process_groups() -> list[Any]:
 
 
 def collectives_begun(group: Any) -> int:
-    """How many operations this rank has started on a process group."""
-    return sum(group._get_backend(device)._get_sequence_number_for_group() for device in group._device_types)
+    """How many operations this rank has started on a process group. Not every backend counts them."""
+    count = 0
+    for device in group._device_types:
+        with contextlib.suppress(RuntimeError):
+            count += group._get_backend(device)._get_sequence_number_for_group()
+    return count
 
 
 def without_torch_function() -> Any:

@@ -119,12 +119,8 @@ class LoneCallDetector:
 
     def _script_progress(self) -> dict[str, int]:
         """Return how many operations this rank has begun on each of the script's own groups."""
-        progress = {}
-        for group in process_groups():
-            if group not in self._breaker.links:
-                with contextlib.suppress(RuntimeError):  # not every backend counts them
-                    progress[group.group_name] = collectives_begun(group)
-        return progress
+        groups = (group for group in process_groups() if group not in self._breaker.links)
+        return {group.group_name: collectives_begun(group) for group in groups}
 
     def _script_collective(self) -> str:
         """Like `barrier 7`, if the script's thread is in a collective of the default group."""

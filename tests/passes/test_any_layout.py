@@ -1,4 +1,4 @@
-"""Whatever the spec, the numbers are one process's. `SHARDFX_DRAWS=2000` runs more draws."""
+"""Whatever the spec, the numbers are one process's. `SHARDFX_DRAWS=2000 pytest -m ''` runs more draws."""
 
 import warnings
 

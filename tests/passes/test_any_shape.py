@@ -1,6 +1,6 @@
 """One compiled model gives one process's numbers for any sequence of shapes, under any spec.
 
-`SHARDFX_DRAWS=300` runs more draws.
+`SHARDFX_DRAWS=300 pytest -m ''` runs more draws.
 """
 
 import os
