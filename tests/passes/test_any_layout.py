@@ -15,7 +15,7 @@ from tests.support.simulated import assert_parity
 RARE = [61, 140, 156, 318, 1055, 1456]
 
 
-@pytest.mark.parametrize("seed", slow_after(20, sorted({*range(DRAWS), *RARE})))
+@pytest.mark.parametrize("seed", slow_after(12, sorted({*range(DRAWS), *RARE})))
 def test_a_drawn_model_under_a_drawn_spec_matches_eager(seed):
     case = draw(seed)
     print(case.spec, case.rows, case.model, sep="\n")

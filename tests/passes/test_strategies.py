@@ -45,6 +45,7 @@ def kinds(plan, carrying_params):
     ("lines", "weights_sent"),
     [("", 1), ("fsdp dp", 1.5), ("fsdp dp stage=2", 1), ("fsdp dp stage=1", 1), ("microbatches 2", 1)],
 )
+@pytest.mark.slow
 def test_data_parallel_halves_the_flops_and_sends_the_weights_share(llama, lines, weights_sent):
     split = plan(llama, f"mesh dp=2\n{DP}{lines}")
     for rank in range(2):

@@ -57,6 +57,7 @@ def natural_lengths(spec, dump):
     [TP, pytest.param("mesh pp=2\nmicrobatches 2\npipeline pp", marks=pytest.mark.slow)],
     ids=["tp", "pipeline"],
 )
+@pytest.mark.slow
 def test_a_dim_compiles_once_more_when_it_first_changes(spec, tmp_path):
     assert ranks.run(2, natural_lengths, spec, tmp_path) == [[2, 2, 2, 2, 3, 3, 3]] * 2
 

@@ -30,6 +30,7 @@ def test_each_schedule_composes_with_fsdp_and_tensor_parallel(schedule):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "bert", "vit", "resnet", "whisper", "lora"])
+@pytest.mark.slow
 def test_real_models_run_under_a_pipeline(name):
     model, example, loss = build(name)
     assert_parity(model.train(name != "resnet"), pipeline(3, 2, "schedule=zero_bubble"), example, loss)

@@ -115,6 +115,7 @@ def test_no_compute_crosses_a_start_or_a_wait(compiles, monkeypatch, spec):
 
 
 @pytest.mark.parametrize("spec", ["dp", "fsdp", "tp"])
+@pytest.mark.slow
 def test_more_blocks_compile_no_more_regions(compiles, spec):
     program_of(SPECS[spec], depth=6)
     few = len(compiles)

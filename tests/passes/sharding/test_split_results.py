@@ -109,6 +109,7 @@ def features(*shape):
         (PIPELINE + " schedule=zero_bubble", None),
     ],
 )
+@pytest.mark.slow
 def test_results_and_gradients_are_those_of_the_mean_of_the_shards_losses(spec, rows, used):
     check(Heads(), spec, {"x": features(5, 3, 6)}, Heads.ROW_DIMS, used, rows)
 

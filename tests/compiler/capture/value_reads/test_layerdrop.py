@@ -51,6 +51,7 @@ def checkpointed(layer, x, _):
         (checkpointed, nn.LayerNorm, f"mesh dp=2\n{DATA}"),
     ],
 )
+@pytest.mark.slow
 def test_it_gives_one_process_s_numbers_with_no_gradient_for_a_skipped_layer(step, norm, spec):
     report = shardfx.verify(Stack(step, norm), spec, example=X)
     assert report.ok, report
