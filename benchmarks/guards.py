@@ -35,7 +35,7 @@ def _run(device: torch.device, size: Size, steps: int, annealed: bool) -> dict[s
     optimizer = torch.optim.AdamW(sharded.parameters(), fused=True)
     steps_of = sharded._steps
     for owner, name, part in (
-        (steps_of.guards, "snapshot", "guards"),
+        (steps_of.guards, "call_state", "guards"),
         (steps_of.cache, "valid", "guards"),
         (steps_of.guards, "adopt", "guards"),
         (steps_of.audits["train"], "run", "audits"),

@@ -61,6 +61,25 @@ def plain_trainer(spec, options):
     )
 
 
+def seq2seq_trainer(spec, options):
+    import transformers
+
+    from shardfx.integrations.transformers import Seq2SeqTrainer
+
+    def generated(prediction):
+        return {"tokens": prediction.predictions.clip(0).sum()}
+
+    options |= {"max_steps": 2, "eval_steps": 2, "save_strategy": "no"}
+    return (functools.partial(Seq2SeqTrainer, spec=spec) if spec else transformers.Seq2SeqTrainer)(
+        llama(num_hidden_layers=1, pad_token_id=0),
+        transformers.Seq2SeqTrainingArguments(**options, predict_with_generate=True, generation_max_length=6),
+        collate,
+        train_dataset=[{"input_ids": row["input_ids"][:3]} for row in texts(24)],
+        eval_dataset=[{"input_ids": row["input_ids"][:3]} for row in texts(4, seed=1)],
+        compute_metrics=generated,
+    )
+
+
 def sft_trainer(spec, options):
     import datasets
     import peft
@@ -277,6 +296,16 @@ def test_grpo_samples_the_stock_trainer_s_completions_and_ends_at_its_weights(sp
     assert expected_logs[2]["kl"] > 0
     for log, wanted in zip(logs[:-1], expected_logs[:-1], strict=True):
         assert log == pytest.approx(wanted, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["fsdp", "tp"])
+def test_seq2seq_ends_at_the_stock_trainer_s_weights_and_metrics(stock, name, tmp_path):
+    spec, rows = SPECS[name]
+    logs, weights = train(seq2seq_trainer, spec, tmp_path, rows)
+    _, expected_logs, expected = stock(seq2seq_trainer)
+    torch.testing.assert_close(weights, expected, **CLOSE)
+    assert expected_logs[2]["eval_tokens"] > 0
+    assert logs[2] == pytest.approx(expected_logs[2], rel=1e-3)
 
 
 def _generate(spec, folder):
