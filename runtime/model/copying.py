@@ -35,12 +35,9 @@ _saving = _Saving()
 
 
 def deep_copy(tensor: ShardedTensor, memo: dict[int, Any]) -> Tensor:
-    """A rank that copies a model alone gets full, plain parameters, which it may change as it likes."""
-    is_parameter, world, read = (
-        isinstance(tensor, nn.Parameter),
-        tensor.sharding.grid.world,
-        TensorRead([tensor]),
-    )
+    """Copy the shard. If only this rank copies a parameter, return a full, plain one instead."""
+    is_parameter = isinstance(tensor, nn.Parameter)
+    world, read = tensor.sharding.grid.world, TensorRead([tensor])
     if is_parameter and read.tensors and world.is_script_thread() and not torch.compiler.is_compiling():
         with world.consistency_check("copying a parameter", read):
             pass
@@ -70,7 +67,10 @@ def reduce_for_pickle(tensor: ShardedTensor, protocol: Any) -> Any:
 
 
 def _whole(tensor: ShardedTensor, frame: FrameType | None) -> Tensor:
-    """Gather all that `torch.save` was given at once, so that the file has the values of one step."""
+    """Return the full values of `tensor`.
+
+    The first call inside a `torch.save` gathers all of its tensors, so that they come from one step.
+    """
     if frame is not _saving.frame:
         given = sharded_among(_tensors_to_save(frame.f_locals["obj"])) if frame else ()
         _saving.frame, _saving.wholes = frame, gather_all("torch.save", given, on_host=True)

@@ -30,7 +30,7 @@ class LoneCopies:
         self._kept: weakref.WeakKeyDictionary[Lineage, str] = weakref.WeakKeyDictionary()
 
     def compare(self, check: ConsistencyCheck) -> None:
-        """Have `check` complete the copies that were made since the last one."""
+        """Make `check` gather the full values of any new copy that the other ranks lack."""
         for lineage, name in list(self._kept.items()):
             if lineage.kept and lineage.kept[0] != lineage.digest:
                 del self._kept[lineage]
@@ -80,7 +80,7 @@ class LoneCopies:
         return True
 
     def _copies_a_weight(self, recipe: Any, sharding: Sharding) -> bool:
-        """Anything else is likely a temporary for a log."""
+        """Whether `recipe` only clones or casts a parameter. Other values are likely for a log."""
         is_of_weight = recipe.source() is self._parameters[sharding.name].lineage.root
         return is_of_weight and all(op in _COPYING_OPS for op, _, _ in recipe.ops)
 

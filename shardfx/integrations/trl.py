@@ -103,7 +103,7 @@ class GRPOTrainer(_TrainerWithReference, trl.GRPOTrainer):  # type: ignore[misc]
                 )
 
     def _example(self) -> dict[str, Any]:
-        """A real batch would have to be generated first, by the model that is yet to be sharded."""
+        """Return a dummy batch to plan with, since generating a real one needs the sharded model."""
         shape = (self.args.per_device_train_batch_size, self.args.max_completion_length or _EXAMPLE_TOKENS)
         names = ("input_ids", "attention_mask", "labels")
         return {name: torch.ones(shape, dtype=torch.long) for name in names} | {"fused_lm_head": True}
