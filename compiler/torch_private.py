@@ -12,7 +12,7 @@ import operator
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import FrameType
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -48,11 +48,10 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def without_dispatch() -> Iterator[None]:
-    """A quicker `real_tensors`, for ops whose kernels call no Python."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        yield
+# Contexts in which no `__torch_dispatch__`, and no `__torch_function__`, is called. Together they are a quicker
+# `real_tensors`, for ops whose kernels call no Python.
+without_dispatch = torch._C._DisableTorchDispatch
+without_functions = torch._C.DisableTorchFunction
 
 
 @contextlib.contextmanager
@@ -113,6 +112,8 @@ def pointerless_fake_mode(environment: ShapeEnvironment | None) -> FakeTensorMod
     """A fake mode whose tensors raise when C++ code asks for their memory, instead of giving it address 0."""
     mode = FakeTensorMode(shape_env=environment.torch if environment else None)
     mode._allow_unsafe_data_ptr_access = False
+    # On SymInts, filling torch's cache costs more than the ops do, and `FakeResults` answers the repeats.
+    mode.cache_enabled &= environment is None
     return mode
 
 
@@ -184,6 +185,7 @@ class ShapeEnvironment:
 
         # Values that depend on data must raise, as they do without symbols.
         self.torch = Watched(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
+        self._hints: tuple[int, ...] = ()
 
     def symbol(self, hint: int) -> Any:
         """A new SymInt, which torch takes to be at least 2."""
@@ -191,8 +193,28 @@ class ShapeEnvironment:
         from torch.fx.experimental.symbolic_shapes import DimDynamic
 
         source = ConstantSource(f"size{len(self.torch.var_to_range)}")
+        self._hints += (hint,)
         return self.torch.create_symintnode(
             self.torch.create_symbol(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source
+        )
+
+    def symint(self, expression: Any, hint: int) -> Any:
+        return self.torch.create_symintnode(expression, hint=hint)
+
+    def unguarded(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which comparing SymInts records no assumption."""
+        return self.torch.suppress_guards()
+
+    def state(self) -> Hashable:
+        """Equal for environments that answer every question about a SymInt alike."""
+        known = self.torch
+        return (
+            self._hints,
+            tuple(known.var_to_range.items()),
+            tuple(known.replacements.items()),
+            frozenset(known.divisible),
+            tuple([guard.expr for guard in known.guards]),
+            tuple([check.expr for checks in known.deferred_runtime_asserts.values() for check in checks]),
         )
 
     def assumptions(self) -> Iterator[Any]:
@@ -329,6 +351,12 @@ def ignoring_torch_compile(model: nn.Module) -> contextlib.AbstractContextManage
     if any(map(_dynamo_contexts, model.modules())):
         return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
     return contextlib.nullcontext()
+
+
+def gradient_accumulator(leaf: torch.Tensor) -> Any:
+    """Return the autograd node of a leaf. Unlike `get_gradient_edge`, this runs no op in Python."""
+    with without_dispatch(), without_functions(), torch.enable_grad():
+        return torch.ops.aten.alias.default(leaf).grad_fn.next_functions[0][0]
 
 
 def next_autograd_number() -> int:

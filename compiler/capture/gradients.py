@@ -6,12 +6,11 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import Port
-from shardfx.compiler.torch_private import real_tensors
+from shardfx.compiler.torch_private import gradient_accumulator, real_tensors
 
 _GRAD: Any = Tensor.grad
 _WRITE = "this sets the .grad of {name}, which the step adds to only afterwards. Do that between steps."
@@ -25,7 +24,7 @@ class Gradients:
         self._leaves, self._originals = leaves, originals
         self._ports = {id(fake): port for port, fake in leaves.items() if port.kind == "grad"}
         self._sums: dict[Port, Tensor] = {}
-        self._edges: dict[Port, Any] = {}  # kept because autograd holds these nodes weakly
+        self._accumulators: dict[Port, Any] = {}  # kept because autograd holds these nodes weakly
         self.read: dict[str, None] = {}
         self.replacements: dict[Any, Callable[..., Any]] = {
             _GRAD.__get__: self._get,
@@ -35,9 +34,9 @@ class Gradients:
     def watch(self) -> None:
         """The leaves that require a gradient by now. The loss may unfreeze more."""
         for port, fake in self._leaves.items():
-            if fake.requires_grad and port not in self._edges:
-                self._edges[port] = torch.autograd.graph.get_gradient_edge(fake)
-                self._edges[port].node.register_prehook(functools.partial(self._take, port))
+            if fake.requires_grad and port not in self._accumulators:
+                self._accumulators[port] = gradient_accumulator(fake)
+                self._accumulators[port].register_prehook(functools.partial(self._take, port))
 
     def _take(self, port: Port, arrived: tuple[Tensor | None]) -> tuple[None]:
         if (grad := arrived[0]) is not None and self._leaves[port].requires_grad:

@@ -37,6 +37,7 @@ from shardfx.compiler.torch_private import (
     schema,
     storage_id,
     symbolic_settings,
+    without_functions,
 )
 
 aten = torch.ops.aten
@@ -68,7 +69,8 @@ _NORMS = (
 def _with_cpu_statistics(result: Sequence[Tensor], operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """Real CPU norms give their statistics in the weights' dtype, and fake ones in the input's."""
     dtype = operands[-1].dtype
-    return result[0], *(statistic.to(dtype) for statistic in result[1:3]), *result[3:]
+    statistics = (part if part.dtype == dtype else part.to(dtype) for part in result[1:3])
+    return result[0], *statistics, *result[3:]
 
 
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, aten.convolution)
@@ -93,7 +95,8 @@ class Recorder(TorchDispatchMode):
         """With `symbols`, sizes may vary. The graph has SymInts for them until it is finished."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.symbols = symbols
-        self.fakes = pointerless_fake_mode(symbols.environment if symbols else None)
+        environment = symbols.environment if symbols else None
+        self.fakes = pointerless_fake_mode(environment)
         self.graph = fx.Graph()
         self.device = device
         # Autograd on fake CUDA tensors aborts a process that has no GPU.
@@ -106,7 +109,7 @@ class Recorder(TorchDispatchMode):
         self.writes: list[tuple[int, fx.Node]] = []  # the storage that each mutating node changes
         self.read_only: dict[int, str] = {}  # by storage: the error for a write to it
         self._locate = locate
-        self._results = None if symbols else FakeResults(self.fakes, self.fake_device)
+        self._results = FakeResults(self.fakes, self.fake_device, environment)
         # In eager PyTorch a constrained tensor is the tensor itself, but here it has a storage of its own.
         self._twins: dict[int, set[int]] = {}
         self._outdated: set[int] = set()
@@ -139,7 +142,7 @@ class Recorder(TorchDispatchMode):
             else (aten.empty_strided.default, [kind.shape, kind.stride])
         )
         with real_tensors(), self.fakes:
-            fake: Tensor = self._run(op, args, {"dtype": kind.dtype, "device": self.fake_device})
+            fake: Tensor = self._results.call(op, args, {"dtype": kind.dtype, "device": self.fake_device})
         last = self._last_placeholder
         with self.graph.inserting_after(last) if last else self.graph.inserting_before():
             name = f"{port.kind}_{port.name}" if port else "operand"
@@ -214,7 +217,7 @@ class Recorder(TorchDispatchMode):
         if kwargs.get("device") is not None:
             kwargs = {**kwargs, "device": self.fake_device}
         try:
-            result = self._run(func, args, kwargs)
+            result = self._results.call(func, args, kwargs)
         except (DataDependentOutputException, DynamicOutputShapeException) as error:
             with real_tensors():
                 value = self.known.evaluate(func, args, kwargs, operands, self.node, error)
@@ -227,11 +230,9 @@ class Recorder(TorchDispatchMode):
         if func in (aten.detach.default, aten.detach_.default, aten.lift_fresh.default):
             self.track(result, self.node(args[0]))
         elif schema(func).is_mutable or tensors_in(result):
-            self._record(func, args, kwargs, operands, result)
+            with without_functions():
+                self._record(func, args, kwargs, operands, result)
         return result
-
-    def _run(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self._results.call(op, args, kwargs) if self._results else op(*args, **kwargs)
 
     def _record(self, op: Any, args: Any, kwargs: Any, operands: Sequence[Tensor], result: Any) -> None:
         name = op.__name__.partition(".")[0]
