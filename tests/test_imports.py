@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+TORCH_PRIVATE = ROOT / "compiler" / "torch_private"
 DATA_TYPES = ["ir", "errors", "torch_private"]
 ALLOWED = {
     "compiler": ["shardfx.compiler"],
@@ -22,9 +23,9 @@ def imports(folder):
     for path in sorted((ROOT / folder).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
-                yield from ((path.name, alias.name) for alias in node.names)
+                yield from ((path, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
-                yield from ((path.name, f"{node.module}.{alias.name}") for alias in node.names)
+                yield from ((path, f"{node.module}.{alias.name}") for alias in node.names)
 
 
 def under(name, packages):
@@ -42,16 +43,16 @@ def test_a_folder_imports_only_those_below_it(folder):
 def test_compiling_touches_no_process_group(folder):
     found = [it for it in imports(folder) if under(it[1], ["torch.distributed"])]
     assert [
-        it for it in found if it[0] != "torch_private.py" and it[1] != "torch.distributed.tensor.DTensor"
+        it for it in found if it[0].parent != TORCH_PRIVATE and it[1] != "torch.distributed.tensor.DTensor"
     ] == []
 
 
 @pytest.mark.parametrize("folder", [*ALLOWED, "shardfx"])
-def test_the_source_uses_no_peer_and_keeps_private_torch_names_in_one_file(folder):
+def test_the_source_uses_no_peer_and_keeps_private_torch_names_in_one_folder(folder):
     for file, name in imports(folder):
         assert not under(name, [*PEERS, "torch.nn.parallel"]), file
         private = name.startswith("torch.") and "._" in name
-        assert not private or file == "torch_private.py", f"{file} imports {name}"
+        assert not private or file.parent == TORCH_PRIVATE, f"{file} imports {name}"
 
 
 def modules():

@@ -1,8 +1,8 @@
 """Remember what ops gave on fake tensors. Layers and traces repeat their calls, and torch's cache is slow.
 
-The key is the op, its arguments with each tensor's shape, strides, offset and dtype, the device and the default
-dtype. Where sizes vary, it also has each symbol's hint and all that torch has assumed so far. A call that
-assumes something new is not remembered, so no guard is lost.
+The key is the op, its arguments with each tensor's shape, strides, offset and dtype, the device and the
+default dtype. Where sizes vary, it also has each symbol's hint and all that torch has assumed so far. A call
+that assumes something new is not remembered, so no guard is lost.
 """
 
 from __future__ import annotations
@@ -119,11 +119,8 @@ class FakeResults:
             return type(remembered)(part and self._make(part, base) for part in remembered)
         shape, stride, offset, dtype = remembered
         if self._environment:
-            shape, stride, offset = (
-                [*map(self._symint, shape)],
-                [*map(self._symint, stride)],
-                self._symint(offset),
-            )
+            shape, stride = tuple(map(self._symint, shape)), tuple(map(self._symint, stride))
+            offset = self._symint(offset)
         if base is None:
             made = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
         else:
