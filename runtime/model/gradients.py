@@ -31,6 +31,7 @@ def as_gradient(shards: Shards, name: str, shard: torch.Tensor | None) -> Sharde
 
 
 def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> None:
+    """Add each shard to its parameter's `.grad`, unless it is that `.grad`'s own, and so has been added."""
     totals, terms = [], []
     for name, shard in gradients.items():
         parameter = shards.parameters[name]
@@ -40,7 +41,7 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
         total = local_gradient(shards, name)
         if isinstance(parameter.grad, ShardedTensor):
             parameter.grad.lineage.root.mix(shards.grid.calls)
-        if shard is not None:
+        if shard is not None and shard is not total:
             totals.append(total)
             terms.append(shard)
     if totals:

@@ -17,9 +17,14 @@ from torch import Tensor
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.graph import Port
-from shardfx.compiler.torch_private import fate_of_gradient, hidden_from_dynamo, version, wrap_hooks
+from shardfx.compiler.torch_private import (
+    fate_of_gradient,
+    has_hooks,
+    hidden_from_dynamo,
+    version,
+    wrap_hooks,
+)
 from shardfx.runtime.model.gradients import as_gradient
-from shardfx.runtime.model.replaced_parameters import mark_missing_gradients
 from shardfx.runtime.model.tensor import not_averaged
 from shardfx.steps.calls import Steps
 from shardfx.steps.run import Run
@@ -83,8 +88,7 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         given = {at: grad for at, grad in enumerate(grads) if grad is not None}
         returned = returned_parameters(ctx)
-        gradients = ctx.steps.backward(ctx.run, ctx.number, given, returned)
-        mark_missing_gradients()
+        gradients = ctx.steps.backward(ctx.run, ctx.number, given, returned, _is_watched(ctx))
 
         def gradient(port: Port, leaf: Tensor) -> Tensor | None:
             if port not in gradients:
@@ -99,6 +103,15 @@ class _Node(torch.autograd.Function):
             )
 
         return None, None, None, *map(gradient, ctx.leaves, ctx.leaves.values())
+
+
+def _is_watched(ctx: Any) -> bool:
+    """Whether autograd would do anything else with a parameter's gradient than add it to `.grad`."""
+    return any(
+        node is None or not leaf.requires_grad or has_hooks(leaf) or fate_of_gradient(node) != "accumulated"
+        for (port, leaf), (node, _) in zip(ctx.leaves.items(), ctx.next_functions, strict=True)
+        if port.kind == "grad"
+    )
 
 
 def returned_parameters(ctx: Any) -> list[str] | None:

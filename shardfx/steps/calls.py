@@ -33,6 +33,7 @@ from shardfx.frontend import Arguments, Compiler
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
 from shardfx.runtime.execute.cuda_graphs import AddressNumbers
 from shardfx.runtime.execute.forward_backward import NOTHING
+from shardfx.runtime.model.gradients import accumulate
 from shardfx.runtime.model.reading_methods import ForwardRead
 from shardfx.runtime.model.shards import Shards
 from shardfx.runtime.transport.failures import SAME_CALLS
@@ -56,6 +57,7 @@ class _Offer(NamedTuple):
     audit_wait: int = 0
     used: Sequence[int] = ()  # in backward: the results that have gradients
     skips: bool = False  # whether the key decides which layers run, and so the agenda
+    is_watched: bool = False  # in backward: whether autograd must see the parameters' gradients
     addresses: int = 0  # for CUDA graphs: a number for where its parameters are
 
 
@@ -167,7 +169,9 @@ class Steps:
             sizes = self.inputs.sizes(given) if self.inputs.are_joined else ()
             digest, skips = agenda.digest if agenda else "", bool(choice and choice.step.trace.skips)
             addresses = self._addresses(parameters) if self.compiler.options.backend.replayed else 0
-            self._offer(check, _Offer(list(valid), digest, key, sizes, wait, (), skips, addresses))
+            self._offer(
+                check, _Offer(list(valid), digest, key, sizes, wait, skips=skips, addresses=addresses)
+            )
         if read is not None and read.is_alone:
             return None
         offers = _offers(check)
@@ -214,12 +218,18 @@ class Steps:
         )
 
     def backward(
-        self, run: Run, number: int, grads: Mapping[int, torch.Tensor], returned: Sequence[str] | None
+        self,
+        run: Run,
+        number: int,
+        grads: Mapping[int, torch.Tensor],
+        returned: Sequence[str] | None,
+        is_watched: bool,
     ) -> dict[Port, torch.Tensor | None]:
         """Run the backward of the call `number`, given its results' gradients. Return the others by port.
 
         `returned` is None if parameters' gradients go to `.grad`. Otherwise it names those that the caller
-        takes, which are this data shard's own, as `autograd.grad` gives them under DDP.
+        takes, which are this data shard's own, as `autograd.grad` gives them under DDP. Unless any rank
+        `is_watched`, a gradient whose parameter has a `.grad` is added to it here, and is not returned.
         """
         step, used, accumulates = run.step, frozenset(grads), returned is None
         syncs = run.syncs and accumulates
@@ -247,7 +257,8 @@ class Steps:
             self._world.compare_values(check, message, advice, self.inputs.sharers, named)
             executable = run.executable if used == run.executable.request.used else None
             agenda = agenda_of(executable)
-            self._offer(check, _Offer([sorted(used)] if executable else [], agenda.digest, used=sorted(used)))
+            steps = [sorted(used)] if executable else []
+            self._offer(check, _Offer(steps, agenda.digest, used=sorted(used), is_watched=is_watched))
         offers = _offers(check)
         digests = None if check.unanimous else [offer.agenda for offer in offers]
         if not all(offer.steps for offer in offers) or not self._is_settled(check, offers):
@@ -259,7 +270,12 @@ class Steps:
             self.connect([groups for _, groups in check.payloads])
             digests = [digest for digest, _ in check.payloads]
         agreement = self.data_shards.agree(agenda, digests)
-        gradients = run.backward(executable, grads, agreement)
+        # The ranks must take the same way, or the lineages of their gradients would differ.
+        in_place = not any(offer.is_watched for offer in offers)
+        gradients = run.backward(executable, grads, agreement, in_place)
+        parameters = self.shards.parameters
+        added = [name for name in agreement.gradients if in_place and parameters[name].grad is not None]
+        accumulate(self.shards, {name: gradients.pop(Port("grad", name)) for name in added})
         for name in returned or ():
             if name not in agreement.unsynced or not self.shards.parameters[name].sharding.replicated:
                 refuse_own_gradient(name)
@@ -305,7 +321,7 @@ class Steps:
         check.expected = [
             ((offer.steps, offer.key, offer.used), self.peers.ranks),
             (offer.agenda, self.data_shards.counterparts),
-            ((bool(offer.steps), offer.sizes, offer.audit_wait, offer.addresses), ()),
+            ((bool(offer.steps), offer.sizes, offer.audit_wait, offer.is_watched, offer.addresses), ()),
         ]
 
     def _is_settled(self, check: ConsistencyCheck, offers: Sequence[_Offer]) -> bool:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +18,12 @@ from torch import Tensor
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.collectives import Collective, Exchange, TensorSpec
+from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.ir.program import Start
 from shardfx.compiler.ir.sizes import Bindings, varies
 from shardfx.compiler.spec import Spec
-from shardfx.compiler.torch_private import foreach_add_, running_autograd_number
+from shardfx.compiler.torch_private import running_autograd_number
 from shardfx.runtime.execute.channel import Channel
 from shardfx.runtime.execute.executor import Executor
 from shardfx.runtime.execute.forward_backward import Half
@@ -30,6 +31,7 @@ from shardfx.runtime.model.gradients import local_gradient
 from shardfx.runtime.model.members import buffers_of
 from shardfx.runtime.model.optimizers import BEFORE_NEXT_STEP
 from shardfx.runtime.model.shards import Shards, write_buffer
+from shardfx.steps.accumulation import AccumulatingReduction
 from shardfx.steps.agenda import Agenda, AgendaItem, Agreement, merge, take_turns, union
 from shardfx.steps.parameter_exchanges import ParameterExchanges
 
@@ -42,6 +44,7 @@ class _Starts(NamedTuple):
     places: tuple[int, ...]  # in the code
     items: tuple[AgendaItem, ...]
     replicated: Mapping[int, AgendaItem]  # by the id of its exchange: each all-reduce that `no_sync` can skip
+    reduced_once: frozenset[str]  # the parameters whose whole gradient is in one collective
 
 
 class DataShards:
@@ -145,21 +148,36 @@ class DataShards:
         self.settle()
 
     def run(
-        self, executor: Executor, half: Half, values: list[Any], sizes: Bindings, agreement: Agreement
+        self,
+        executor: Executor,
+        half: Half,
+        values: list[Any],
+        sizes: Bindings,
+        agreement: Agreement,
+        in_place: bool,
     ) -> dict[str, Tensor]:
-        """Run `half`, and return the terms of this rank's gradients that are not in its outputs."""
+        """Run `half`, and return the terms of this rank's gradients that are not in its outputs.
+
+        With `in_place`, a gradient may be added to `.grad` at once. That output is then `.grad`'s own shard.
+        """
         has_gradients = bool(self._unsynced) and agreement.syncs and agreement.reduces
         if not (agreement.is_merged or agreement.unsynced or has_gradients):
             executor.run(half.code, values, sizes)
             return {}
-        starts, channels = self._starts_of(half, sizes), dict[int, Any]()
-        if not agreement.syncs:
-            channels = {key: _Skipped(executor.channels_for(sizes)[key]) for key in starts.replicated}
-            self.leave_unsynced(agreement.unsynced if agreement.reduces else ())
-        elif has_gradients and not agreement.is_merged:
+        starts, channels = self._starts_of(half, sizes), dict[int, AccumulatingReduction]()
+        if not agreement.syncs or (has_gradients and not agreement.is_merged):
+            earlier = self.take_unsynced if agreement.syncs else self._gradients_of
+            addable = starts.reduced_once.intersection(agreement.gradients if in_place else ())
             for key, item in starts.replicated.items():
-                add = functools.partial(self._add_unsynced, item)
-                channels[key] = _Topped(executor.channels_for(sizes)[key], add)
+                channels[key] = AccumulatingReduction(
+                    executor.channels_for(sizes)[key],
+                    functools.partial(self._exchanges.pieces, item),
+                    functools.partial(earlier, item.params),
+                    agreement.syncs,
+                    addable.issuperset(item.params),
+                )
+        if not agreement.syncs:
+            self.leave_unsynced(agreement.unsynced if agreement.reduces else ())
         # By the axes that each still has to be summed over.
         partial: defaultdict[Axes, dict[str, Tensor | None]] = defaultdict(dict)
         for item in agreement.served_by_any:
@@ -180,6 +198,10 @@ class DataShards:
             for item in items:
                 self._serve(item, borrowed, partial[item.unreduced])
         executor.run(half.code[done:], values, sizes, channels)
+        for name, total in (entry for channel in channels.values() for entry in channel.totals.items()):
+            if (result := values[number := half.outputs[Port("grad", name)]]).data_ptr() != total.data_ptr():
+                total.copy_(result)
+            values[number] = total
         if has_gradients:
             self.settle()  # those that no all-reduce of this half has taken along
         totals = self._finish_sums(partial)
@@ -209,7 +231,9 @@ class DataShards:
             and all(self._shards.regions[name] is not None for name in item.params)
             and {item.axes} == set(map(self._replica_axes, item.params))
         }
-        described = _Starts(tuple(starts), tuple(items), replicated)
+        reductions = Counter(name for item in items if item.kind != "all_gather" for name in item.params)
+        once = frozenset(name for name, count in reductions.items() if count == 1)
+        described = _Starts(tuple(starts), tuple(items), replicated, once)
         if not any(
             varies(start.exchange.tensor_specs)
             for start in starts.values()
@@ -324,21 +348,13 @@ class DataShards:
 
     def take_unsynced(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Return the shards of these `.grad`s that have not been averaged, and forget that they have not."""
-        names = [name for name in list(names) if self._unsynced.pop(name, True) is None]
+        return self._gradients_of([name for name in list(names) if self._unsynced.pop(name, True) is None])
+
+    def _gradients_of(self, names: Iterable[str]) -> dict[str, Tensor]:
         parameters = self._shards.parameters
         return {
             name: local_gradient(self._shards, name) for name in names if parameters[name].grad is not None
         }
-
-    def _add_unsynced(self, item: AgendaItem, operands: Sequence[Tensor]) -> None:
-        """Move what `no_sync` has left in `.grad` into the all-reduce that is about to start."""
-        if earlier := self.take_unsynced(item.params):
-            pieces = dict(zip(item.params, self._exchanges.pieces(item, operands), strict=True))
-            foreach_add_(
-                [pieces[name] for name in earlier], [it.to(self._world.device) for it in earlier.values()]
-            )
-            for gradient in earlier.values():
-                gradient.zero_()
 
     def _broadcast_buffers(self) -> None:
         if not self._diverged:
@@ -359,37 +375,3 @@ class DataShards:
                 (flat,) = channel.wait(channel.start(flat))
                 for buffer, values in zip(buffers, flat.split([it.numel() for it in buffers]), strict=True):
                     write_buffer(buffer, values.view(buffer.shape))
-
-
-def _writable(channel: Channel, operands: Sequence[Tensor]) -> list[Tensor]:
-    pairs = zip(operands, channel.exchange.tensor_specs, strict=True)
-    return [
-        operand
-        if tensor_spec.donated and operand.is_contiguous()
-        else operand.clone(memory_format=torch.contiguous_format)
-        for operand, tensor_spec in pairs
-    ]
-
-
-class _Skipped:
-    """Stands in for an all-reduce under `no_sync`, and leaves this shard's own gradients."""
-
-    def __init__(self, channel: Channel) -> None:
-        self._channel, self.activity = channel, channel.activity
-
-    def start(self, *operands: Tensor) -> list[Tensor]:
-        return _writable(self._channel, operands)
-
-    def wait(self, handle: list[Tensor]) -> list[Tensor]:
-        return handle
-
-
-class _Topped:
-    """An all-reduce whose operands get more terms just before it starts."""
-
-    def __init__(self, channel: Channel, add: Callable[[Sequence[Tensor]], None]) -> None:
-        self._channel, self._add, self.activity, self.wait = channel, add, channel.activity, channel.wait
-
-    def start(self, *operands: Tensor) -> Any:
-        self._add(own := _writable(self._channel, operands))
-        return self._channel.start(*own)

@@ -60,7 +60,7 @@ class Run:
             self._versions = {port: self._version(port) for port in reads}
         with self.shards.world.abort_on_error(self.name):
             values = self._inputs(executable.program, half)
-            served = self._execute(executable, half, values, self.agreement)
+            served = self._execute(executable, half, values, self.agreement, self.agreement.reduces)
             # The caller may write to what it is given.
             shared = executable.aliased(values, self.sizes) if executable.saved and half.code else ()
             made = {
@@ -97,9 +97,16 @@ class Run:
         return executable.backward if executable is self.executable and self._values else executable.both
 
     def backward(
-        self, executable: Executable | None, grads: Mapping[int, Tensor], agreement: Agreement
+        self,
+        executable: Executable | None,
+        grads: Mapping[int, Tensor],
+        agreement: Agreement,
+        in_place: bool = False,
     ) -> Gradients:
-        """Run the backward half of `executable`, or only serve the other data shards if there is none."""
+        """Run the backward half of `executable`, or only serve the other data shards if there is none.
+
+        `in_place` promises that the caller passes the gradients to `accumulate`.
+        """
         half = self.backward_half(executable) if executable else NOTHING
         executable, values, self._values = executable or self.executable, self._values, None
         program, device = executable.program, self.shards.world.device
@@ -120,7 +127,7 @@ class Run:
                     values[number] = (
                         grad[None] if len(program.input_types[number].shape) > grad.dim() else grad
                     )
-            served = self._execute(executable, half, values, agreement)
+            served = self._execute(executable, half, values, agreement, in_place)
         return self._gradients(
             {port: values[number] for port, number in half.outputs.items()}, served, agreement
         )
@@ -135,7 +142,7 @@ class Run:
                 )
 
     def _execute(
-        self, executable: Executable, half: Half, values: list[Any], agreement: Agreement
+        self, executable: Executable, half: Half, values: list[Any], agreement: Agreement, in_place: bool
     ) -> dict[str, Tensor]:
         """Run `half` on `values`. Return the gradients that other data shards have added to this rank's."""
         program = executable.program
@@ -143,7 +150,9 @@ class Run:
             recorder.executables[executable.executor] = executable
         with self.step.shape_guards.guards.sealed(), executable.running():
             if recorder is not None or not executable.request.replayed:
-                return self.data_shards.run(executable.executor, half, values, self.sizes, agreement)
+                return self.data_shards.run(
+                    executable.executor, half, values, self.sizes, agreement, in_place
+                )
             results = executable.cuda_graph(values[: len(program.inputs)], self.addresses, self.sizes)
         for number, value in zip(program.results, results, strict=True):
             values[number] = value

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardfx
 from shardfx.runtime.cluster import consistency
+from shardfx.steps import calls
 from tests.support import parity, ranks
 from tests.support.models import build
 from tests.support.per_rank import Net, loss_of
@@ -155,6 +156,38 @@ def accumulated():
 def test_no_sync_sends_nothing_and_a_step_without_a_sync_keeps_replicas_equal():
     first, second = ranks.run(2, accumulated)
     assert torch.equal(first, second)
+
+
+def accumulated_in_place(bucket, logging_ranks):
+    model, batch = net_and_batch(4)
+    plain = DistributedDataParallel(copy.deepcopy(model), find_unused_parameters=True)
+    sharded, logged = ported(model, f"{DP}\nbucket {bucket}"), []
+    if dist.get_rank() in logging_ranks:
+        model.embed.weight.register_hook(lambda gradient: logged.append(None))
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (plain, sharded)]
+    for set_to_none in (False, True):
+        for step in range(3):
+            for each in (plain, sharded):
+                with each.no_sync() if step < 2 else torch.enable_grad():
+                    loss = loss_of(each, **batch) * (step + 1)
+                    with mock.patch.object(calls, "accumulate", wraps=calls.accumulate) as add:
+                        loss.backward()
+            # A hook on any rank leaves the adding to autograd. Otherwise it was done during the backward.
+            terms = add.call_args.args[1]
+            assert bool(terms) == (step > 0 or set_to_none) * (not logging_ranks)
+            for name, term in terms.items():
+                assert term.data_ptr() == model.get_parameter(name).grad.to_local().data_ptr()
+        expected = {name: parameter.grad for name, parameter in plain.module.named_parameters()}
+        parity.assert_close(sharded.full_grads(), expected, bucket)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none)
+    assert len(logged) == (6 if dist.get_rank() in logging_ranks else 0)
+
+
+@pytest.mark.parametrize(("bucket", "logging_ranks"), [("200B", ()), ("off", ()), ("1MiB", (0,))])
+def test_no_sync_adds_each_bucket_to_the_gradients_as_it_is_computed(bucket, logging_ranks):
+    ranks.run(2, accumulated_in_place, bucket, logging_ranks)
 
 
 def compiles_and_rounds(options):
