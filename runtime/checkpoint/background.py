@@ -97,11 +97,15 @@ class BackgroundSave:
         self._ranks = _StoreCoordinator(world, path, name)
         self._process, self._path = os.getpid(), path
         self._finished, self._lock = threading.Event(), threading.Lock()
-        self._callbacks: list[Callable[[], object]] | None = []  # None once the checkpoint is committed
+        self._callbacks: list[Callable[[], object]] | None = []  # None once all have been called
+        self._is_committed = False
         self._error: BaseException | None = None
         self._is_reported = False
         _wait_at_exit()
-        threading.Thread(target=self._run, args=(snapshot, world), name="shardfx-save", daemon=True).start()
+        self._thread = threading.Thread(
+            target=self._run, args=(snapshot, world), name="shardfx-save", daemon=True
+        )
+        self._thread.start()
         BackgroundSave._latest = self
 
     def done(self) -> bool:
@@ -121,7 +125,8 @@ class BackgroundSave:
     def when_committed(self, callback: Callable[[], object]) -> None:
         """Call `callback` as soon as the checkpoint is complete, and never if the save fails.
 
-        Use it to delete an older checkpoint. It may run on another thread, so it must not use collectives.
+        Use it to delete an older checkpoint. Callbacks run in order, and maybe on another thread, so they
+        must not use collectives.
         """
         with self._lock:
             if self._callbacks is not None:
@@ -130,9 +135,11 @@ class BackgroundSave:
         callback()
 
     def _join(self) -> None:
+        if threading.current_thread() is self._thread:  # a callback, as one that calls `has_checkpoint`
+            return
         while not self._finished.wait(_LONGEST_POLL_SECONDS):
             # The thread cannot notice that it is stuck in a write.
-            if self._callbacks is not None and (error := self._ranks.give_up_if_stuck()):
+            if not self._is_committed and (error := self._ranks.give_up_if_stuck()):
                 self._error = error
                 self._finished.set()
 
@@ -145,9 +152,8 @@ class BackgroundSave:
                     write(snapshot.contents, self._path, world, self._ranks)
                 finally:
                     snapshot.recycle(world)
-            with self._lock:
-                callbacks, self._callbacks = self._callbacks or [], None
-            for callback in callbacks:
+            self._is_committed = True
+            while (callback := self._next_callback()) is not None:
                 callback()
         except BaseException as error:
             self._error = error
@@ -155,6 +161,11 @@ class BackgroundSave:
                 logging.getLogger("shardfx").error("The background save to %s failed. %s", self._path, error)
         finally:
             self._finished.set()
+
+    def _next_callback(self) -> Callable[[], object] | None:
+        with self._lock:
+            self._callbacks = self._callbacks or None
+            return self._callbacks.pop(0) if self._callbacks else None
 
 
 def wait_for_previous(*, report: bool = True) -> None:

@@ -36,7 +36,7 @@ def train_while_saving(path, spec):
     with pytest.MonkeyPatch.context() as patch:
         release = hold_writers(patch)
         saving = shardfx.save(path, run.sharded, run.optimizer, extra, background=True)
-        saving.when_committed(lambda: committed.append(os.path.exists(path / ".metadata")))
+        saving.when_committed(lambda: committed.append(shardfx.has_checkpoint(path)))
         extra["steps"].append(2)
         torch._foreach_zero_([losses, *average])
         later = run.train(2).weights()
@@ -80,6 +80,30 @@ def save_twice(path):
 def test_host_buffers_are_reused_and_no_keys_stay_in_the_store(tmp_path):
     (first, second), extra, keys = ranks.run(2, save_twice, tmp_path)[0]
     assert first and first == second and extra == 1 and not keys
+
+
+def adding_a_callback_while_one_runs(path):
+    saving, called = shardfx.save(path, Run(FSDP).sharded, background=True), []
+    started, release = threading.Event(), threading.Event()
+
+    def export():
+        started.set()
+        if threading.current_thread() is not threading.main_thread():
+            release.wait(60)
+        called.append("export")
+
+    saving.when_committed(export)
+    started.wait(60)
+    saving.when_committed(lambda: called.append("delete the older one"))
+    release.set()
+    saving.wait()
+    return called
+
+
+def test_callbacks_run_in_the_order_in_which_they_were_added(tmp_path):
+    assert (
+        ranks.run(2, adding_a_callback_while_one_runs, tmp_path) == [["export", "delete the older one"]] * 2
+    )
 
 
 def failing(path):
