@@ -42,7 +42,7 @@ def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: 
     with world.consistency_check("load") as check:
         background.wait_for_previous()
         for shards in job.shards:
-            shards.check_structure()
+            shards.check_before_loading(check)
         folder = locate(path)
         check.required.append(
             ExpectedValues(

@@ -69,7 +69,7 @@ class LoneCallDetector:
         # Once the store or the group is gone, the timeout takes over.
         with contextlib.suppress(RuntimeError, RunError):
             while not self._stopped.wait(self._pause_seconds()):
-                self._reads.release_retired()
+                self._reads.release_kept()
                 if self._default is not dist.group.WORLD:
                     continue
                 self._pass_on_requests()

@@ -6,6 +6,7 @@ Otherwise the others send their shards to one reader over Gloo, and then repeat 
 | The other rank is                       | It joins the reader's check from   |
 |-----------------------------------------|------------------------------------|
 | At its next call of shardfx             | That call's own check              |
+| About to update its weights             | `before_update`                    |
 | Blocked in a collective of the script's | The thread of `lone_calls.py`      |
 | In `destroy_process_group`, or exiting  | `leave`, until all ranks have come |
 
@@ -36,14 +37,15 @@ from shardfx.runtime.transport.base import as_bytes
 from shardfx.runtime.transport.failures import named
 from shardfx.runtime.transport.pending import Group, PendingOps
 
-_RETIRED_SECONDS = 2.0
+_KEEP_SECONDS = 2.0
 _GPU_SECONDS = 2.0
 _CATCH_UP_SECONDS = 10.0
 # Another thread may begin a round while the script's thread sends other messages on the same group.
 _ROUND_TAG = 1
 _POLL_SECONDS = 0.001
+_UPDATE_TERM = 2**64
 
-Absence = Literal["blocked", "destroy", "exit"]
+Absence = Literal["blocked", "update", "destroy", "exit"]
 
 
 class Source(Protocol):
@@ -92,11 +94,12 @@ class LoneReads:
         self.cache: dict[Any, Any] = {}  # for a lone reader, until all ranks next make a call together
         self._sources: weakref.WeakValueDictionary[int, Source] = weakref.WeakValueDictionary()
         self._numbers = itertools.count()
-        self._retired: list[tuple[float, object]] = []
+        self._kept: list[tuple[float, object]] = []
         self._lock = threading.Lock()
         self._script_has_come = threading.Event()  # set while its thread waits for the lock
         self._has_served = False  # since the script's thread last looked at `deferred`
         self._gpu_deadline: float | None = None
+        self._update_is_due = False
 
     def add_source(self, source: Source) -> int:
         """Return the number by which ranks ask for `source`. All ranks must add theirs in one order."""
@@ -105,24 +108,22 @@ class LoneReads:
 
     def keep_after(self, owner: object, tensors: object) -> weakref.finalize[Any, Any]:
         """Keep `tensors` briefly once `owner` is freed, in case this rank is on its way to the exit."""
-        finalizer = weakref.finalize(owner, self._retire, tensors)
+        finalizer = weakref.finalize(owner, self._keep, tensors)
         finalizer.atexit = False
         return finalizer
 
-    def _retire(self, tensors: object) -> None:
+    def _keep(self, tensors: object) -> None:
         if self.control is not None:
-            self._retired.append((time.monotonic(), tensors))
+            self._kept.append((time.monotonic(), tensors))
 
     def close(self) -> None:
         """Serve no more reads, and let go of what was kept for them."""
-        self.control, self._retired = None, []
+        self.control, self._kept = None, []
         self.cache.clear()
 
-    def release_retired(self) -> None:
-        if self._retired and not self._lock.locked():
-            self._retired = [
-                entry for entry in self._retired if time.monotonic() < entry[0] + _RETIRED_SECONDS
-            ]
+    def release_kept(self) -> None:
+        if self._kept and not self._lock.locked():
+            self._kept = [entry for entry in self._kept if time.monotonic() < entry[0] + _KEEP_SECONDS]
 
     def exchange(
         self, group: Group, activity: str, own: Message, call: str = "", read: Read | None = None
@@ -157,6 +158,21 @@ class LoneReads:
             finally:
                 self._lock.release()
 
+    def expect_update(self, always: bool) -> None:
+        """After a backward, have `before_update` wait: `always`, or else once any rank has read alone."""
+        self._update_is_due |= always or self.last_served > 0
+
+    def before_update(self) -> None:
+        """Serve the ranks that still read the weights which this one is about to change.
+
+        A reader cannot be refused instead, because `torch.save` empties its file before it reads anything.
+        """
+        if self._update_is_due and (group := self.control) and not torch.compiler.is_compiling():
+            self._update_is_due = False
+            # These terms cancel out if all ranks are here, so that no messages need to be gathered.
+            term = _UPDATE_TERM * (1 if group.member else 1 - len(group.ranks))
+            self.exchange(group, "the update of the weights", _absent("update")._replace(required=term))
+
     def leave(self, how: Absence) -> None:
         """Serve reads until the other ranks leave too, or until they make a call that needs this rank."""
         has_crashed = hasattr(sys, "last_value") and not sys.flags.interactive and not hasattr(sys, "ps1")
@@ -174,7 +190,7 @@ class LoneReads:
                 self._deferred.restart()  # since not every rank has looked at its queue in the last round
                 own, self._has_served = own._replace(is_waiting=not self._deferred.is_ready()), False
             self.rounds += 1
-            self.needs_peers = bool(own.read) or own.absence in ("destroy", "exit")
+            self.needs_peers = bool(own.read) or own.absence not in (None, "blocked")
             try:
                 messages, is_anyone_waiting = exchange_messages(group, activity, own, self._pace)
             finally:
@@ -182,7 +198,7 @@ class LoneReads:
             reader, absences = _choose_reader(messages), {message.absence for message in messages} - {None}
             if reader is None and not absences:
                 self.cache.clear()
-                self._retired, self._gpu_deadline = [], None
+                self._kept, self._gpu_deadline = [], None
                 return messages, is_anyone_waiting
             if reader is not None:
                 is_reader = reader == group.member
@@ -233,13 +249,13 @@ class LoneReads:
 
     def _find(self, tensor: Wanted) -> tuple[torch.Tensor, Callable[[torch.Tensor], torch.Tensor]] | None:
         for number, description in tensor.choices:
-            if (source := self._sources.get(number)) and (found := source.find(description)):
-                return found
+            if (source := self._sources.get(number)) and (located := source.find(description)):
+                return located
         return None
 
     def _host_copy(self, tensor: Wanted, rank: int) -> torch.Tensor:
-        if found := self._find(tensor):
-            shard, derive = found
+        if located := self._find(tensor):
+            shard, derive = located
             copy = self._from_gpu(shard) if shard.is_cuda else shard.clone()
             # On GPUs the script's thread can get past a collective that has not finished.
             if self._find(tensor):

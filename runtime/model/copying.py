@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import sys
 import threading
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -28,7 +30,7 @@ class _Saving(threading.local):
 
     def __init__(self) -> None:
         self.frame: FrameType | None = None
-        self.wholes: dict[int, Tensor] = {}
+        self.full_tensors: dict[int, Tensor] = {}
 
 
 _saving = _Saving()
@@ -55,29 +57,35 @@ def reduce_for_pickle(tensor: ShardedTensor, protocol: Any) -> Any:
     """Pickle the full values as a plain tensor. Those of a sharded tensor are gathered to the host."""
     if is_local(tensor):
         saved = local_shard(tensor)
-    elif (frame := enclosing_torch_save()) or tensor.sharding.grid.world.is_script_thread():
-        is_view = isinstance(tensor, ShardedView)
-        saved = tensor.replay(_whole(tensor.base, frame)).clone() if is_view else _whole(tensor, frame)  # type: ignore[attr-defined]
+    elif not tensor.sharding.grid.world.is_script_thread() and _is_inside_torch_checkpoint():
+        saved = as_dtensor(tensor)  # its asynchronous saves send shards to a process
+    elif isinstance(tensor, ShardedView):
+        saved = tensor.replay(_full_values(tensor.base)).clone()
     else:
-        saved = as_dtensor(tensor)  # for torch's asynchronous checkpoints, which send shards to a process
+        saved = _full_values(tensor)
     saved = saved.detach().requires_grad_(tensor.requires_grad)
     return (as_parameter(saved, tensor) if isinstance(tensor, nn.Parameter) else saved).__reduce_ex__(
         protocol
     )
 
 
-def _whole(tensor: ShardedTensor, frame: FrameType | None) -> Tensor:
+def _is_inside_torch_checkpoint() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(module.startswith("torch.distributed.checkpoint.") for module in modules)
+
+
+def _full_values(tensor: ShardedTensor) -> Tensor:
     """Return the full values of `tensor`.
 
     The first call inside a `torch.save` gathers all of its tensors, so that they come from one step.
     """
-    if frame is not _saving.frame:
+    if (frame := enclosing_torch_save()) is not _saving.frame:
         given = sharded_among(_tensors_to_save(frame.f_locals["obj"])) if frame else ()
-        _saving.frame, _saving.wholes = frame, gather_all("torch.save", given, on_host=True)
-    whole = _saving.wholes.pop(id(tensor), None)
-    if not _saving.wholes:
+        _saving.frame, _saving.full_tensors = frame, gather_all("torch.save", given, on_host=True)
+    full = _saving.full_tensors.pop(id(tensor), None)
+    if not _saving.full_tensors:
         _saving.frame = None  # which holds all that was saved
-    return gather_all("torch.save", [tensor], on_host=True)[id(tensor)] if whole is None else whole
+    return gather_all("torch.save", [tensor], on_host=True)[id(tensor)] if full is None else full
 
 
 def _tensors_to_save(value: Any) -> list[Tensor]:

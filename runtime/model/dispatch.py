@@ -61,9 +61,12 @@ def rule_for(op: OpOverload) -> Rule:
     if op not in _RULES and (parts := composite_kernel(op, "cpu")):
         return lambda _, args, kwargs: parts(*args, **kwargs)
     compute = _computation_for(op)
-    may_be_replayed = compute is _elementwise and not schema(op).is_mutable
+    writes = schema(op).is_mutable
+    may_be_replayed = compute is _elementwise and not writes
 
     def rule(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+        if writes:
+            _before_write(args[0][0] if type(args[0]) is list and args[0] else args[0])
         result = compute(op, args, kwargs)
         lineage.record(op, args, kwargs, result)
         if compute in full_tensor_ops.MAY_COMMUNICATE:
@@ -76,6 +79,12 @@ def rule_for(op: OpOverload) -> Rule:
 
 
 ShardedTensor.rule_for = staticmethod(rule_for)
+
+
+def _before_write(target: Any) -> None:
+    """For updates that are written by hand. An optimizer's step has a hook."""
+    if isinstance(target, ShardedTensor) and target.lineage.root.of_parameter:
+        target.sharding.grid.world.reads.before_update()
 
 
 def _mark_totals(args: Args, result: Any) -> None:

@@ -47,6 +47,7 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
     if totals:
         foreach_add_(totals, terms)
     mark_missing_gradients()
+    shards.world.reads.expect_update(always=False)
 
 
 def stage_gradients(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:

@@ -36,6 +36,10 @@ class Lineage:
     from_all_ranks = False
     # Plain GPU tensors that went into the values and are not in `digest`: the host cannot read them yet.
     device_values: tuple[DeviceValue, ...] = ()
+    # Whether this is a parameter's memory.
+    of_parameter = False
+    # Counts the writes, since the digest repeats when a tensor is overwritten twice, as by two loads.
+    writes = 0
     # The op that wrote last, with its numbers, for an error.
     last_write = ""
     # After `parameter.data = x`: an alias of x, and the fingerprint that it had then.
@@ -45,6 +49,8 @@ class Lineage:
     recipe: Any = None
     # Set by `lone_copies.py`: a digest, and the full values on the host for as long as it is this one's.
     kept: tuple[int, Tensor] | None = None
+    # Also set there: an alias of the shard, from which other ranks are served after the script has freed it.
+    alias: Tensor | None = None
 
     def __init__(self, digest: int) -> None:
         self.digest = digest
@@ -56,6 +62,7 @@ class Lineage:
     def restart(self, fresh: Lineage) -> None:
         """Forget the history, because all ranks have just got consistent values."""
         self.digest, self.last_write, self.device_values, self.assigned = fresh.digest, "", (), None
+        self.writes += 1
 
     def mix(self, number: int) -> None:
         self.digest = hash((self.digest, number))
@@ -164,6 +171,7 @@ class _Call:
             lineage.device_values = tuple(waiting)[-_MAX_DEVICE_VALUES:]
             lineage.from_all_ranks = any(source.from_all_ranks for source in marked)
         lineage.digest, lineage.last_write = digest, self.description
+        lineage.writes += 1
 
 
 def _record_places(shared: _Call, lists: list[list[Any]], targets: list[list[Any]]) -> None:

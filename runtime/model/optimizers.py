@@ -62,6 +62,8 @@ def _watch_optimizers() -> None:
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for key in sorted(BEFORE_NEXT_STEP):
         BEFORE_NEXT_STEP.pop(key).settle_before_step()
+    if not torch.compiler.is_compiling():
+        _serve_readers(optimizer)
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     seen_state, seen_count = _SEEN.get(optimizer, (None, 0))
     if seen_state is optimizer.state and seen_count == count:
@@ -77,6 +79,14 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                 shard_state(parameter, optimizer.state.get(parameter, {}))
     _SEEN[optimizer] = optimizer.state, count
     allow_lone_saves(optimizer)
+
+
+def _serve_readers(optimizer: Optimizer) -> None:
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if isinstance(parameter, ShardedTensor):
+                parameter.sharding.grid.world.reads.before_update()
+                return
 
 
 def shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:

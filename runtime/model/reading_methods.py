@@ -118,19 +118,23 @@ def _generate(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: d
     tensors: list[Tensor] = list(model.parameters())
     parameters = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
     can_gather = not torch.compiler.is_compiling() and _fit(parameters)
-    wholes = gather_all("generate", parameters) if can_gather else {}
-    wholes = {key: whole.to(parameters[0].sharding.grid.world.device) for key, whole in wholes.items()}
-    with _with_full_weights(model, wholes, "generate"):
+    full_tensors = gather_all("generate", parameters) if can_gather else {}
+    full_tensors = {
+        key: full.to(parameters[0].sharding.grid.world.device) for key, full in full_tensors.items()
+    }
+    with _with_full_weights(model, full_tensors, "generate"):
         return method(*args, **kwargs)
 
 
 def _save_pretrained(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     state = kwargs.get("state_dict")
     tensors = sharded_among(model.parameters() if state is None else state.values())
-    wholes = gather_all("save_pretrained", tensors, on_host=True)
+    full_tensors = gather_all("save_pretrained", tensors, on_host=True)
     if state is not None:
-        return method(*args, **kwargs | {"state_dict": {k: wholes.get(id(v), v) for k, v in state.items()}})
-    with _with_full_weights(model, wholes, "save_pretrained"):
+        return method(
+            *args, **kwargs | {"state_dict": {k: full_tensors.get(id(v), v) for k, v in state.items()}}
+        )
+    with _with_full_weights(model, full_tensors, "save_pretrained"):
         return method(*args, **kwargs)
 
 
@@ -152,25 +156,25 @@ def _fit(parameters: Sequence[ShardedTensor]) -> bool:
 
 
 @contextlib.contextmanager
-def _with_full_weights(model: nn.Module, wholes: Mapping[int, Tensor], call: str) -> Iterator[None]:
-    """Replace parameters by `wholes`, which are keyed by their ids, for the duration of the block."""
+def _with_full_weights(model: nn.Module, full_tensors: Mapping[int, Tensor], call: str) -> Iterator[None]:
+    """Replace parameters by `full_tensors`, which are keyed by their ids, for the duration of the block."""
     replaced = []
     with torch.inference_mode(False):
-        for member in parameters_of(model).values() if wholes else ():
-            if id(parameter := member.get()) in wholes:
-                whole = as_parameter(wholes[id(parameter)], parameter)
-                if whole.requires_grad:
-                    whole.register_hook(functools.partial(_pass_gradient_on, parameter))
-                replaced.append((member, parameter, whole, version(whole)))
-    for member, _, whole, _ in replaced:
-        member.set(whole)
+        for member in parameters_of(model).values() if full_tensors else ():
+            if id(parameter := member.get()) in full_tensors:
+                full = as_parameter(full_tensors[id(parameter)], parameter)
+                if full.requires_grad:
+                    full.register_hook(functools.partial(_pass_gradient_on, parameter))
+                replaced.append((member, parameter, full, version(full)))
+    for member, _, full, _ in replaced:
+        member.set(full)
     try:
         yield
     finally:
         for member, parameter, _, _ in replaced:
             member.set(parameter)
-    for member, _, whole, version_before in replaced:
-        if version(whole) != version_before:
+    for member, _, full, version_before in replaced:
+        if version(full) != version_before:
             raise RunError(
                 f"{call} wrote to {member.names[0]}, but it runs on a gathered copy of the weights. Run it "
                 "on every rank, inside `with sharded.unsharded(write_back=True) as model:`."

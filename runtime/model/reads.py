@@ -39,10 +39,10 @@ class TensorRead(Read):
             torch.cuda.current_stream(gpu).synchronize()  # the other ranks rely on it
         self._missing = []
         for tensor in self.tensors:
-            if (whole := kept_values(tensor.lineage.root)) is None:
+            if (full := kept_values(tensor.lineage.root)) is None:
                 self._missing.append(tensor)
             else:
-                self._received[id(local_shard(tensor))] = whole if self._on_host else whole.to(tensor.device)
+                self._received[id(local_shard(tensor))] = full if self._on_host else full.to(tensor.device)
         return [
             Wanted(tensor.sharding.name, list(tensor.sharding.other_parts), ways_to_find(tensor.lineage.root))
             for tensor in self._missing
@@ -53,14 +53,14 @@ class TensorRead(Read):
         sharding, shard = tensor.sharding, local_shard(tensor)
         # A tensor made in inference mode could not be used outside it.
         with torch.inference_mode(False):
-            whole = shard.new_empty_strided(
+            full = shard.new_empty_strided(
                 tensor.shape, tensor.stride(), device="cpu" if self._on_host else None
             )
-            sharding.cut(whole).copy_(shard)
+            sharding.cut(full).copy_(shard)
             for holder, region in sharding.other_parts.items():
-                receive(part := torch.empty(whole[region].shape, dtype=shard.dtype, device="cpu"), holder)
-                whole[region] = part
-        self._received[id(shard)] = whole
+                receive(part := torch.empty(full[region].shape, dtype=shard.dtype, device="cpu"), holder)
+                full[region] = part
+        self._received[id(shard)] = full
 
     def full(self, tensor: ShardedTensor) -> Tensor:
         """Return the full values. Unless this rank is alone, all ranks must ask in the same order."""
@@ -69,8 +69,8 @@ class TensorRead(Read):
             return shard
         if self.is_alone:
             return self._received[id(shard)]
-        whole = tensor.sharding.gather(shard, tensor.stride())
-        return whole.cpu() if self._on_host else whole
+        full = tensor.sharding.gather(shard, tensor.stride())
+        return full.cpu() if self._on_host else full
 
 
 def gather_all(call: str, tensors: Sequence[ShardedTensor], on_host: bool = False) -> dict[int, Tensor]:
@@ -85,8 +85,8 @@ def gather_all(call: str, tensors: Sequence[ShardedTensor], on_host: bool = Fals
             grid.world.reads.read_in_background(grid.world.control, call, read)
     by_shard = {id(local_shard(tensor)): tensor for tensor in tensors}
     with torch.inference_mode(False):
-        wholes = {key: read.full(tensor) for key, tensor in by_shard.items()}
-    return {id(tensor): wholes[id(local_shard(tensor))] for tensor in tensors}
+        full_tensors = {key: read.full(tensor) for key, tensor in by_shard.items()}
+    return {id(tensor): full_tensors[id(local_shard(tensor))] for tensor in tensors}
 
 
 def sharded_among(values: Iterable[object]) -> Sequence[ShardedTensor]:

@@ -86,7 +86,7 @@ class Shards:
         self._copies = Copies(self.grid, self.parameters, buffers)
         if sharded_among(self.parameters.values()):
             self.world.serve_reads()
-            self.world.reads.keep_after(self, self.parameters)
+            self.world.reads.keep_after(self, (self.parameters, self.lone_copies))
         mark_replaced(originals[name] for name in self.members)
 
     def local(self, name: str) -> torch.Tensor:
@@ -101,7 +101,8 @@ class Shards:
         state = OrderedDict(state_dict)
         # Modules read the version of their format from an attribute of the dict.
         vars(state).update(getattr(state_dict, "__dict__", {}))
-        with self.world.consistency_check("load_state_dict"):
+        with self.world.consistency_check("load_state_dict") as check:
+            self.lone_copies.compare(check)
             for first, own in self.parameters.items():
                 for name in self.members[first].names:
                     if isinstance(value := state.get(name), torch.Tensor) and value.shape == own.shape:
@@ -219,6 +220,11 @@ class Shards:
                     "shardfx.compile, and choose the device with its `device` argument."
                 )
 
+    def check_before_loading(self, check: ConsistencyCheck) -> None:
+        """Check the structure, and complete the copies that one rank has made of the present weights."""
+        self.check_structure()
+        self.lone_copies.compare(check)
+
     def check_structure(self) -> None:
         """Raise if parameters were added or replaced. This is too slow for every step."""
         for name, parameter in self.model.named_parameters():
@@ -262,6 +268,7 @@ class Shards:
             shard = sharding.empty(stride, original.dtype, self.world.device)
         _filled(shard, None if full is None else sharding.cut(full))
         parameter: ShardedTensor = as_parameter(wrap(sharding, shard, stride), original)
+        parameter.lineage.of_parameter = True
         share_hooks(original, parameter)
         return parameter
 

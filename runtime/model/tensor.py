@@ -103,8 +103,11 @@ class ShardedTensor(DTensor, HasLineage):
                 f"{_described(value)}. Convert the model before shardfx.compile, or change it inside "
                 "`with sharded.unsharded(write_back=True) as model:`."
             )
+        if of_parameter := self.lineage.root.of_parameter:
+            self.sharding.grid.world.reads.before_update()
         # Other tensors keep the old values, as a backup made by `old = p.data` must.
         dtensor_become(self, laid_out_like(self, value))
+        self.lineage.root.of_parameter |= of_parameter
         torch.autograd.graph.increment_version(self)
         source = value.base if isinstance(value, ShardedView) else value
         source = (local_shard(source) if isinstance(source, DTensor) else source).detach()

@@ -31,6 +31,8 @@ def unsharded(
     with world.consistency_check(f"unsharded(rank={rank}, write_back={bool(write_back)})") as check:
         check_rank(rank, world.size)
         shards.check_before_saving(check)
+        if write_back:
+            shards.lone_copies.compare(check)
     wanted, full_tensors = rank in (None, world.rank), {}
     # Tensors made in inference mode could not be edited or trained outside it.
     with torch.inference_mode(False):

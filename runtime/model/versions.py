@@ -30,10 +30,10 @@ Op = tuple[OpOverload, Sequence[Any], Mapping[str, Any]]
 
 
 class _Recipe(NamedTuple):
-    """How a tensor was computed from one other. It holds while neither digest has changed."""
+    """How a tensor was computed from one other. It holds while neither has been written to."""
 
     source: weakref.ref[Lineage]
-    source_digest: int
+    source_state: tuple[int, int]  # its digest and its count of writes
     ops: tuple[Op, ...]
     digest: int
 
@@ -85,9 +85,9 @@ def record_recipe(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT_OPTIONS}
     if all(type(value) in _SCALARS for value in (*args[1:], *options.values())):
         source, last = args[0].lineage.root, (op, args[1:], options)
-        before = _recipe_of(source) or _Recipe(weakref.ref(source), source.digest, (), 0)
+        before = _recipe_of(source) or _Recipe(weakref.ref(source), (source.digest, source.writes), (), 0)
         if len(before.ops) < _MAX_OPS:
-            made.recipe = _Recipe(before.source, before.source_digest, (*before.ops, last), made.digest)
+            made.recipe = _Recipe(before.source, before.source_state, (*before.ops, last), made.digest)
             result.sharding.grid.new_copies[made] = result.sharding, result.stride()
 
 
@@ -116,11 +116,18 @@ def _recipe_of(lineage: Lineage) -> _Recipe | None:
     if recipe is None or recipe.digest != lineage.digest:
         return None
     source = recipe.source()
-    return recipe if source is not None and source.digest == recipe.source_digest else None
+    return recipe if source is not None and (source.digest, source.writes) == recipe.source_state else None
 
 
 def shard_of(lineage: Lineage) -> Tensor | None:
+    if lineage.alias is not None:
+        return lineage.alias
     return lineage.home[1]() if lineage.home else None
+
+
+def is_freed(lineage: Lineage) -> bool:
+    """Return whether the script has dropped every tensor with this lineage."""
+    return lineage.home[1]() is None
 
 
 def _are_equal(shards: Sequence[Tensor]) -> bool:

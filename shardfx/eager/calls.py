@@ -350,6 +350,7 @@ class _Parameters(torch.autograd.Function):
         call, shards = ctx.call(), ctx.steps.shards
         own, unsynced = ctx.calls._finish(call)
         mark_missing_gradients()
+        shards.world.reads.expect_update(always=call.gradients is None)
         gradients: Gradients = {}
         if call.gradients is not None:
             call.gradients = own

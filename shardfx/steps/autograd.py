@@ -89,6 +89,7 @@ class _Node(torch.autograd.Function):
         given = {at: grad for at, grad in enumerate(grads) if grad is not None}
         returned = returned_parameters(ctx)
         gradients = ctx.steps.backward(ctx.run, ctx.number, given, returned, _is_watched(ctx))
+        ctx.steps.shards.world.reads.expect_update(always=True)
 
         def gradient(port: Port, leaf: Tensor) -> Tensor | None:
             if port not in gradients:

@@ -22,8 +22,8 @@ Rename = Callable[[str], str | None]
 def load_safetensors(path: Location, shards: Shards, strict: bool, rename: Rename | None) -> list[str]:
     """Load the weights at `path`, and return the keys of the model's tensors that they did not fill."""
     world, model = shards.world, shards.model
-    with world.consistency_check("load_safetensors"):
-        shards.check_structure()
+    with world.consistency_check("load_safetensors") as check:
+        shards.check_before_loading(check)
     with (disk := Disk(world, "load_safetensors", path)).working():
         entries, file = entries_of(model, world), main_file(path)
         stored = _renamed(stored_in(file), rename)

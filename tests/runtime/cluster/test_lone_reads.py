@@ -7,6 +7,8 @@ import io
 import pickle
 import threading
 import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -15,6 +17,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import shardfx
+from shardfx.runtime.cluster import consistency
 from shardfx.runtime.model import reading_methods
 from shardfx.runtime.model.reads import TensorRead
 from shardfx.runtime.model.sharding import Sharding
@@ -134,6 +137,51 @@ def saving_too_late(path):
     sharded.forward_backward(X, Y)
 
 
+def saving_before_the_update(path):
+    (model, sharded), reference = compiled(FSDP, **PER_RANK), network()
+    optimizers = {each: torch.optim.Adam(each.parameters()) for each in (sharded, reference)}
+
+    def assign(model):
+        for weight in model.parameters():
+            weight.data = weight.data - weight.grad
+
+    updates = [
+        lambda model: optimizers[model].step(),
+        lambda model: [weight.data.sub_(weight.grad) for weight in model.parameters()],
+        assign,
+    ]
+    for update in updates:
+        for each in optimizers:
+            each.zero_grad()
+            mse(each, X, Y).backward()
+        if dist.get_rank() == 0:
+            torch.save(model, path)
+            assert_close(torch.load(path, weights_only=False).state_dict(), reference.state_dict())
+        for each in optimizers:
+            update(each)
+    mse(sharded, X, Y).backward()
+    with mock.patch.object(consistency, "_shift", wraps=consistency._shift) as messages:
+        for update in updates:
+            update(sharded)
+    return messages.call_count
+
+
+def test_the_update_after_a_backward_waits_in_one_round_for_a_rank_that_saves(tmp_path):
+    assert ranks.run(2, saving_before_the_update, tmp_path / "model.pt") == [1, 1]
+
+
+def saving_again_before_the_update(path):
+    sharded, optimizer, *reference = trained(FSDP)
+    for next_line in (lambda: sharded.forward_backward(X, Y), optimizer.step):
+        if dist.get_rank() == 0:
+            assert_saves(path, checkpoint(sharded, optimizer), checkpoint(*reference))
+        next_line()
+
+
+def test_after_forward_backward_the_update_waits_once_a_rank_has_read_alone(tmp_path):
+    ranks.run(2, saving_again_before_the_update, tmp_path / "model.pt")
+
+
 def saving_after_a_peer_has_died(path):
     sharded, *_ = trained(FSDP)
     if dist.get_rank() == 1:
@@ -189,6 +237,48 @@ def test_copies_that_one_rank_made_keep_their_values_while_training_goes_on(tmp_
     ranks.run(2, keeping_copies, tmp_path / "best.pt")
 
 
+def keeping_what_the_others_free(path):
+    sharded, optimizer, *reference = trained(FSDP)
+    expected, is_first = checkpoint(*reference), dist.get_rank() == 0
+    best = copy.deepcopy(checkpoint(sharded, optimizer))
+    memory = weakref.ref(best["model"]["0.weight"].to_local().untyped_storage())
+    train([(sharded, optimizer)])
+    best = best if is_first else None
+    for _ in range(2):
+        if is_first:
+            assert_saves(path, best, expected)
+        dist.barrier()
+        train([(sharded, optimizer)])
+    return memory() is None
+
+
+def test_a_copy_that_the_other_ranks_have_freed_is_saved_and_their_memory_is_released(tmp_path):
+    assert ranks.run(2, keeping_what_the_others_free, tmp_path / "best.pt") == [False, True]
+
+
+def copying_between_two_loads(folder):
+    (model, sharded), is_first = compiled(FSDP), dist.get_rank() == 0
+    for value in (1, 2):
+        torch.nn.init.constant_(model[0].weight, value)
+        shardfx.save(folder / str(value), sharded)
+    shardfx.load(folder / "1", sharded)
+    first = model[0].weight.detach().clone() if is_first else None
+    shardfx.load(folder / "2", sharded)
+    if is_first:
+        assert first.full_tensor().eq(1).all()
+    with torch.no_grad():
+        model[0].weight.copy_(values(9, 6))
+        second = model[0].weight.clone() if is_first else None
+        model[0].weight.copy_(values(9, 6, seed=2))
+    if is_first:
+        with pytest.raises(shardfx.RunError, match="rank 1 cannot send"):
+            second.full_tensor()
+
+
+def test_a_copy_never_gets_the_other_ranks_shards_from_a_later_load(tmp_path):
+    ranks.run(2, copying_between_two_loads, tmp_path)
+
+
 def saving_in_a_thread(path):
     sharded, optimizer, *reference = trained(FSDP)
     models = [(sharded, optimizer), tuple(reference)]
@@ -208,6 +298,10 @@ def saving_in_a_thread(path):
         dist.barrier()
         assert_close(torch.load(path), expected)
         dist.barrier()
+    if dist.get_rank() == 0:
+        with ThreadPoolExecutor() as pool:
+            pickled = pool.submit(pickle.dumps, sharded.state_dict()).result()
+        assert_close(pickle.loads(pickled), reference[0].state_dict())
 
 
 def test_a_background_thread_saves_while_training_goes_on(tmp_path):
