@@ -19,10 +19,12 @@ GPU_PYTHON = $(if $(shell $(PYTHON) -c 'import torch' 2>/dev/null && echo found)
 
 setup: $(READY)
 
+# transformers imports torchao if it can, which prints warnings in every rank. So only its tests get to see it.
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/torchao "torchao>=0.18"
 	touch $@
 
 # make demo [SPEC=FILE] [TEXT=FILE] [SCRATCH=1] [ARGS="--steps 50"]

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import sys
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from tests.support.trainers import llama
 DP = "mesh dp=2\ninput ** (dp, ...)\n"
 FSDP = DP + "fsdp dp\n"
 WIDTH, WIDE = 64, 320
+sys.path.append(f"{sys.prefix}/torchao")  # where `make setup` installs it
+
 KINDS = ["nf4", "nested", "in bf16", "int8", "outliers", "torchao int8", "torchao int4"]
 
 
