@@ -65,12 +65,18 @@ def _put_back(stream: Any, items: list[Any], iterators: list[Any]) -> None:
         _with_iter(stream, replay)
 
 
-def _tensors(batch: Any) -> dict[str, torch.Tensor]:
+def _leaves(batch: Any, kind: Any) -> dict[str, Any]:
     flatten(batch, "batch", leaves := dict[str, object]())
-    return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+    return {name: leaf for name, leaf in leaves.items() if isinstance(leaf, kind)}
+
+
+def _tensors(batch: Any) -> dict[str, torch.Tensor]:
+    return _leaves(batch, torch.Tensor)
 
 
 def _are_equal(one: Any, other: Any) -> bool:
+    if _leaves(one, str | bytes | int | float) != _leaves(other, str | bytes | int | float):
+        return False
     ours, theirs = _tensors(one), _tensors(other)
     return ours.keys() == theirs.keys() and all(map(torch.equal, ours.values(), theirs.values()))
 
@@ -86,13 +92,17 @@ class HostCopies:
 
     def remember(self, before: Any, moved: Any) -> None:
         on_host = {
-            name: it for name, it in _tensors(before).items() if it.is_cpu and not it.is_floating_point()
+            name: tensor
+            for name, tensor in _tensors(before).items()
+            if tensor.is_cpu and not tensor.is_floating_point()
         }
         pairs = [
-            (it, on_host[name]) for name, it in _tensors(moved).items() if name in on_host and not it.is_cpu
+            (tensor, on_host[name])
+            for name, tensor in _tensors(moved).items()
+            if name in on_host and not tensor.is_cpu
         ]
         if pairs:
-            self._originals = {id(it): (it, version(it), original) for it, original in pairs}
+            self._originals = {id(tensor): (tensor, version(tensor), original) for tensor, original in pairs}
 
     def substitute(self, arguments: Any) -> Any:
         """Return `arguments` with the host's tensor in place of each moved one that is unchanged."""

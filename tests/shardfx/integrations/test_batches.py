@@ -24,6 +24,13 @@ def test_a_stream_gives_each_item_once_after_a_peek(source):
     assert type(stream) is Stream
 
 
+def test_a_stream_of_text_loses_no_batch_either():
+    stream = Stream(iter("abcde"))
+    loader = DataLoader(stream, batch_size=2)
+    assert peek(lambda: next(iter(loader)), [stream]) == ["a", "b"]
+    assert list(loader) == [["a", "b"], ["c", "d"], ["e"]]
+
+
 def test_only_unchanged_integer_tensors_are_taken_from_the_host():
     before = {"mask": torch.ones(2, dtype=torch.long), "labels": torch.arange(2), "pixels": torch.ones(2)}
     moved, copies = {name: tensor.to("meta") for name, tensor in before.items()}, HostCopies()
