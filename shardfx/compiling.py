@@ -8,7 +8,7 @@ import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import nn
@@ -36,6 +36,15 @@ from shardfx.searching.machines import hardware_at_hand
 from shardfx.steps.calls import Steps
 
 Example = tuple[Any, ...] | Mapping[str, Any]
+
+
+class _Setup(NamedTuple):
+    """The arguments of `compile` that still hold when the model is sharded again."""
+
+    options: Options
+    example: Arguments | None
+    world: World
+    local_inputs: bool
 
 
 @with_weights_taken_apart(lasting=True)
@@ -121,43 +130,28 @@ def compile(
         raise spec.memory.span.error(f"this is more than the {size} that a rank has", "Write a smaller size.")
     options = Options(loss, world.device, hardware, chosen, autograd, per_rank, strict, dump)
     options = replace(options, broadcast_buffers=broadcast_buffers).under(spec)
-    compiler = _plan_storage(model, spec, options, arguments, world, local_inputs)
-    shard = functools.partial(_shard, model, compiler.spec, options, arguments, world, local_inputs)
+    setup = _Setup(options, arguments, world, local_inputs)
+    compiler = _plan_storage(model, spec, setup)
+    shard_again = functools.partial(_shard_again, model, compiler.spec, setup)
     settings |= {"loss": loss, "example": example if spec.pipeline else None, "timeout": timeout}
     # The rank that unpickles the model may have another GPU.
     settings |= {"seed": seed, "device": "cpu" if world.device.type == "cpu" else None}
     unpickle = functools.partial(compile, spec=str(compiler.spec), **settings)
-    return ShardedModel(_install(compiler, arguments, world, local_inputs, seed), shard, unpickle)
+    return ShardedModel(_install(compiler, setup, seed), shard_again, unpickle)
 
 
 @with_weights_taken_apart(lasting=True)
-def _shard(
-    model: nn.Module,
-    spec: Spec,
-    options: Options,
-    example: Arguments | None,
-    world: World,
-    local_inputs: bool,
-    seed: int | None,
-) -> Steps:
+def _shard_again(model: nn.Module, spec: Spec, setup: _Setup, seed: int | None) -> Steps:
     """Shard a model again, after its structure has changed."""
-    with world.consistency_check("compile") as check:
+    with setup.world.consistency_check("compile") as check:
         check_shardable(model)
         check.required += _expected_setup(model, spec, {})
-    return _install(
-        _plan_storage(model, spec, options, example, world, local_inputs), example, world, local_inputs, seed
-    )
+    return _install(_plan_storage(model, spec, setup), setup, seed)
 
 
-def _plan_storage(
-    model: nn.Module,
-    spec: Spec,
-    options: Options,
-    example: Arguments | None,
-    world: World,
-    local_inputs: bool,
-) -> Compiler:
+def _plan_storage(model: nn.Module, spec: Spec, setup: _Setup) -> Compiler:
     """Decide where parameters are stored. Ranks may have different examples, so rank 0's decides."""
+    options, example, world, local_inputs = setup
     if not spec.is_complete:
         # A budget must know that the example is one data shard's batch, also if the batches are then joined.
         planned = replace(options, per_rank=True) if spec.memory and local_inputs else options
@@ -194,9 +188,8 @@ def _check_host(compiler: Compiler, available_bytes: float) -> None:
         )
 
 
-def _install(
-    compiler: Compiler, example: Arguments | None, world: World, local_inputs: bool, seed: int | None
-) -> Steps:
+def _install(compiler: Compiler, setup: _Setup, seed: int | None) -> Steps:
+    _, example, world, local_inputs = setup
     shards = Shards(compiler.model, compiler.storage, compiler.mesh, world)
     shards.keeps_own_buffers = bool(compiler.options.per_rank) and not compiler.options.broadcast_buffers
     steps = Steps(compiler, shards, local_inputs, seed)

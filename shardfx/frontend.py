@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -37,6 +37,7 @@ from shardfx.passes.sharding.follow_dims import find_use_of_positions
 from shardfx.passes.sharding.plan_batch import Batch, plan_batch
 from shardfx.passes.sharding.plan_storage import plan_storage
 from shardfx.passes.sharding.split_results import held_rows
+from shardfx.runtime.model.members import parameters_of
 from shardfx.shapes.padding import Padding
 
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]
@@ -246,13 +247,10 @@ class Compiler:
                 f"{pieces[0].skips.modules[0]} is skipped at random, which exact=false cannot do separately "
                 "for each microbatch. Remove exact=false, or set layerdrop to 0."
             )
-        trace = (
-            pieces[0]
-            if pieces
-            else replace(captured, graph=copy_graph(captured.graph))
-            if captured
-            else run(call)
-        )
+        if pieces:
+            trace = pieces[0]
+        else:
+            trace = replace(captured, graph=copy_graph(captured.graph)) if captured else run(call)
         request = CompileRequest(
             trace,
             spec,
@@ -305,7 +303,7 @@ class Compiler:
         if propagated.unrouted:
             self._warn_once(
                 "experts",
-                f"{propagated.unrouted[0]} runs on the whole batch on every rank, which is right but slow. "
+                f"{propagated.unrouted[0]} runs on the global batch on every rank, which is right but slow. "
                 "Its groups do not come from a sort of the routes, or a result depends on the sorted rows' "
                 "order. docs/experts.md lists what is recognised.",
             )
@@ -325,12 +323,10 @@ class Compiler:
 
 
 def _plan_storage(model: nn.Module, spec: Spec, mesh: Mesh) -> dict[str, Storage]:
-    names = defaultdict(list)
-    for name, parameter in model.named_parameters(remove_duplicate=False):
-        names[id(parameter)].append(name)
-    parameters = dict(model.named_parameters())
-    types = {name: TensorType(tuple(tensor.shape), tensor.dtype) for name, tensor in parameters.items()}
-    return plan_storage(spec, mesh, types, {name: tuple(names[id(it)]) for name, it in parameters.items()})
+    types = {name: TensorType(tuple(tensor.shape), tensor.dtype) for name, tensor in model.named_parameters()}
+    return plan_storage(
+        spec, mesh, types, {name: member.names for name, member in parameters_of(model).items()}
+    )
 
 
 def _microbatch(call: Call, batch: Batch, rows: int) -> Call:
@@ -355,7 +351,10 @@ def _input_shapes(trace: Trace) -> dict[str, Shape]:
 
 
 def _list_ops(origins: Sequence[Origin]) -> str:
-    counts, firsts = Counter(it.op for it in origins), {it.op: it for it in reversed(origins)}
+    counts, firsts = (
+        Counter(origin.op for origin in origins),
+        {origin.op: origin for origin in reversed(origins)},
+    )
     return "\n".join(
         f"{firsts[op]} has no sharding rule"
         + (f", here and in {count - 1} more places." if count > 1 else ".")

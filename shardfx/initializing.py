@@ -63,7 +63,9 @@ def init_shards(shards: Shards, function: Callable[[nn.Module], object], seed: i
     with world.consistency_check("the end of init_weights") as check:
         # What was only scaled, or written in part, still has NaN in it.
         check.payload = [name for name in blank if _has_nan(tensors[name])]
-    shards.mark_unfilled({name: tensors[name] for name in blank if any(name in it for it in check.payloads)})
+    shards.mark_unfilled(
+        {name: tensors[name] for name in blank if any(name in names for names in check.payloads)}
+    )
 
 
 def _has_nan(tensor: Tensor) -> bool:

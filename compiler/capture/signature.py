@@ -9,7 +9,7 @@ import torch
 from shardfx.compiler.capture.call import Call
 from shardfx.compiler.ops.attention.backends import current_backends
 from shardfx.compiler.pytrees import Branch, Tree
-from shardfx.compiler.state.facts import describe_change
+from shardfx.compiler.state.summaries import describe_change
 
 
 def _outline(tree: Tree) -> str:

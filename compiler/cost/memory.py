@@ -45,7 +45,7 @@ class Memory:
     peak_bytes: int  # with parameters, gradients, inputs and buffers, but no optimizer state
     host_gradient_bytes: int = 0
     host_peak_bytes: int = 0  # of offloaded parameters, gradients and activations
-    largest_bytes: int = field(default=0, compare=False)  # see `Walk`
+    largest_bytes: int = field(default=0, compare=False)  # see `MemoryWalk`
     by_instruction: tuple[int, ...] = field(default=(), compare=False, repr=False)  # the peak during each
 
     @property
@@ -61,7 +61,7 @@ class Memory:
 
 def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
     """`pairwise` is for collectives made of sends and receives, as on Gloo, which need more buffers."""
-    walk = Walk(program, pairwise, fused)
+    walk = MemoryWalk(program, pairwise, fused)
     peaks = [walk.tally.peak]
     for instruction in program.code:
         walk.tally.peak = walk.tally.live
@@ -87,7 +87,7 @@ def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
     )
 
 
-class Walk:
+class MemoryWalk:
     """Follows a program's instructions, and counts the buffers that they make and free."""
 
     def __init__(self, program: Program, pairwise: bool, fused: bool) -> None:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shardfx.compiler.cost.block_memory import Buffer, Tally
-from shardfx.compiler.cost.memory import Walk
+from shardfx.compiler.cost.memory import MemoryWalk
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, Wait, module_of
 
@@ -25,7 +25,7 @@ def memory_by_module(program: Program, pairwise: bool, fused: bool = False) -> d
     return dict(sorted(modules.items(), key=lambda item: -sum(item[1].values())))
 
 
-class _LabellingWalk(Walk):
+class _LabellingWalk(MemoryWalk):
     def __init__(self, program: Program, pairwise: bool, fused: bool) -> None:
         self.at_peak, self._live = Counter[_Label](), Counter[_Label]()
         self._labels: dict[Buffer, _Label] = {}

@@ -22,8 +22,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from shardfx.compiler.state.facts import Substitute
 from shardfx.compiler.state.python_state import State
+from shardfx.compiler.state.summaries import Substitute
 from shardfx.compiler.state.walker import LOSS, Location
 
 # From the values of a state, by path.

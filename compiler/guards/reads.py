@@ -18,8 +18,8 @@ from torch import Tensor
 
 from shardfx.compiler.guards.numbers import Substitution
 from shardfx.compiler.state.contents import DeepSnapshot, TooLarge, is_same
-from shardfx.compiler.state.facts import Substitute, is_array, is_scalar
 from shardfx.compiler.state.python_state import State, prefixes
+from shardfx.compiler.state.summaries import Substitute, is_array, is_scalar
 
 # In items. Up to the first, values are watched without asking whether they are read: about 0.3 ms a call.
 # Above the second, tracing again is about as quick as comparing.

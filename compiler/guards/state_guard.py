@@ -30,8 +30,8 @@ from shardfx.compiler.ir.sizes import NO_SIZES, Bindings
 from shardfx.compiler.ir.trace import Trace
 from shardfx.compiler.state.contents import DeepSnapshot
 from shardfx.compiler.state.effects import Write, holds_substitute
-from shardfx.compiler.state.facts import is_cache, is_scalar
 from shardfx.compiler.state.python_state import State, differences, prefixes
+from shardfx.compiler.state.summaries import is_cache, is_scalar
 from shardfx.compiler.state.walker import Location
 
 _VARIANTS = 8
@@ -53,7 +53,7 @@ def equal_values(one: Tensor, other: Tensor) -> bool:
 class Variant:
     """One state in which a trace was made, and those that are known to give the same."""
 
-    facts: Mapping[str, Hashable]
+    summaries: Mapping[str, Hashable]
     numbers: Sequence[int | float]  # in the order of `GraphHash.numbers`
     constants: Mapping[str, str | Tensor]  # the path of each, unless the trace made it or none leads to it
     read: Sequence[tuple[str | Tensor, Tensor]]  # the tensors whose values Python read, and those values
@@ -76,19 +76,19 @@ class Variant:
         constants = {name: paths.get(id(it), it) for name, it in trace.constants.items()}
         read = [(paths.get(id(it), it), it.detach().clone()) for it in trace.read or ()]
         after = state.now()
-        filled = {it: after.facts[it] for it in after.walk.value_guards if is_cache(after.values.get(it))}
+        filled = {it: after.summaries[it] for it in after.walk.value_guards if is_cache(after.values.get(it))}
         assert isinstance(trace.rebuild, OutputSpec)
         variant = Variant(
-            {**state.facts, **filled}, graph_hash.numbers, constants, read, trace.rebuild, trace.writes
+            {**state.summaries, **filled}, graph_hash.numbers, constants, read, trace.rebuild, trace.writes
         )
         variant.absent = {path: grad is None for path, grad in grads.items()}
         variant.spent = bool(after.changes(state))
         return variant
 
     def changes(self, state: State) -> list[str]:
-        changed = differences(self.facts, state.facts)
+        changed = differences(self.summaries, state.summaries)
         if not changed:
-            self.facts = state.facts  # the same object, so that the next call need not compare
+            self.summaries = state.summaries  # the same object, so that the next call need not compare
         unfree = (path for path in changed if self.free.get(path) is not type(state.values.get(path)))
         return [path for path in unfree if not any(map(self.ignored.__contains__, prefixes(path)))]
 

@@ -3,7 +3,7 @@
     kernel([operands], [the dims of all results], *numbers, donated=[...])  ->  [results]
 
 The code writes only to copies of its operands, unless they are `donated`, and the results share no memory.
-A Function's forward also gives a *context*, a stand-in tensor that carries its `ctx` to its backward. That
+A Function's forward also gives a *context*, a placeholder tensor that carries its `ctx` to its backward. That
 tensor's size is the memory that the `ctx` holds, so plans count it.
 """
 

@@ -18,8 +18,8 @@ from torch import Tensor, nn
 
 from shardfx.compiler.pytrees import SCALARS, attributes
 from shardfx.compiler.state.code import is_installed, is_users
-from shardfx.compiler.state.facts import has_buffer, is_array, is_scalar
 from shardfx.compiler.state.python_state import State
+from shardfx.compiler.state.summaries import has_buffer, is_array, is_scalar
 
 _BYTES_AN_ITEM = 64  # that take as long to compare as one item
 _ITEMS_A_WALK = 20_000  # what an object costs that needs a walk of its own

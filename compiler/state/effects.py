@@ -14,8 +14,8 @@ from torch import Tensor
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.pytrees import flatten, unflatten
-from shardfx.compiler.state.facts import ABSENT, Substitute, is_array, is_cache
 from shardfx.compiler.state.python_state import State, differences
+from shardfx.compiler.state.summaries import ABSENT, Substitute, is_array, is_cache
 from shardfx.compiler.state.walker import Location
 from shardfx.compiler.torch_private import FakeTensor, module_tables, without_torch_function
 
@@ -130,8 +130,8 @@ class Snapshot:
         if not taken_back:
             caching.add(None)
         for path, tensor in self.state.tensors.items():
-            place, facts = self.state.walk.places[path], self.state.facts[path]
-            if id(place.table) in members and tensor.requires_grad != facts.requires_grad and tensor.is_leaf:  # type: ignore[attr-defined]
+            place, before = self.state.walk.places[path], self.state.summaries[path]
+            if id(place.table) in members and tensor.requires_grad != before.requires_grad and tensor.is_leaf:  # type: ignore[attr-defined]
                 stored.append(Write(place.table, place.key, _Trainable(tensor.requires_grad)))
         return *stored, *(write for write, module in recorded if module not in caching)
 
@@ -168,7 +168,7 @@ class Snapshot:
             if scope.owned:
                 _refill(container, contents)
         before, after = self.state, self.state.now()
-        for path in differences(before.facts, after.facts):
+        for path in differences(before.summaries, after.summaries):
             if is_cache(cache := after.values.get(path)) and _caches_substitutes(cache):
                 cache.cache_clear()  # type: ignore[union-attr]
         new = (value for path, value in after.values.items() if value is not before.values.get(path))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from shardfx.compiler.ir.graph import Origin
 from shardfx.compiler.state.code import is_users, likeliest_line, names_in
-from shardfx.compiler.state.facts import TensorFacts, is_cache, is_scalar, tensor_facts
+from shardfx.compiler.state.summaries import TensorSummary, is_cache, is_scalar, tensor_summary
 from shardfx.compiler.state.walker import Walk
 from shardfx.compiler.torch_private import without_torch_function
 
@@ -28,10 +28,12 @@ class State:
         self.model, self.loss, self.inputs = model, loss, inputs
         with without_torch_function():
             walk = self.walk = Walk(model, loss, inputs)
-        self.values, self.facts = walk.values, walk.facts
+        self.values, self.summaries = walk.values, walk.summaries
         self._reads = [place.read for place in walk.places.values()]
         self._structures = list(map(operator.call, walk.structure_guards))
-        self._tensors = [path for path, fact in self.facts.items() if isinstance(fact, TensorFacts)]
+        self._tensors = [
+            path for path, summary in self.summaries.items() if isinstance(summary, TensorSummary)
+        ]
 
     def now(self) -> State:
         """This very object if nothing has changed."""
@@ -40,22 +42,25 @@ class State:
             return State(self.model, self.loss, self.inputs)
         rebound = map(operator.is_not, map(operator.call, self._reads), self.values.values())
         values = {path: walk.places[path].read() for path in itertools.compress(walk.places, rebound)}
-        facts: dict[str, Hashable] = {path: read() for path, read in walk.value_guards.items()}
+        summaries: dict[str, Hashable] = {path: read() for path, read in walk.value_guards.items()}
         for path, value in values.items():
             old = self.values[path]
             if is_scalar(old) and is_scalar(value):
-                facts[path] = repr(value)
+                summaries[path] = repr(value)
             elif not self._is_lone_tensor(path, value, values):
                 return State(self.model, self.loss, self.inputs)
         with without_torch_function():
             tensors = (values[path] if path in values else self.values[path] for path in self._tensors)
-            if any(map(operator.ne, map(tensor_facts, tensors), map(self.facts.get, self._tensors))):
+            if any(map(operator.ne, map(tensor_summary, tensors), map(self.summaries.get, self._tensors))):
                 return State(self.model, self.loss, self.inputs)
-        facts = {path: fact for path, fact in facts.items() if fact != self.facts[path]}
-        if not values and not facts:
+        summaries = {path: summary for path, summary in summaries.items() if summary != self.summaries[path]}
+        if not values and not summaries:
             return self
         state = copy.copy(self)
-        state.values, state.facts = self.values | values, self.facts | facts if facts else self.facts
+        state.values, state.summaries = (
+            self.values | values,
+            self.summaries | summaries if summaries else self.summaries,
+        )
         return state
 
     def _is_lone_tensor(self, path: str, value: object, new: Mapping[str, object]) -> bool:
@@ -81,16 +86,16 @@ class State:
 
     @functools.cached_property
     def _flag_paths(self) -> list[str]:
-        return [it for it in self.facts if it.startswith("input ") or it.rpartition(".")[2] == "training"]
+        return [it for it in self.summaries if it.startswith("input ") or it.rpartition(".")[2] == "training"]
 
     def flags(self) -> dict[str, str]:
         """The modes, what is frozen, and the arguments, as text that is equal across processes that agree."""
-        tensors: Any = ((path, self.facts[path]) for path in self._tensors)
+        tensors: Any = ((path, self.summaries[path]) for path in self._tensors)
         frozen = {
             f"{path}.requires_grad": str(it.requires_grad) for path, it in tensors if self._is_own(path)
         }
         shown = (it for it in self._flag_paths if it.startswith("input ") or self._is_own(it))
-        return frozen | {path: str(self.facts[path]) for path in shown if "._" not in path}
+        return frozen | {path: str(self.summaries[path]) for path in shown if "._" not in path}
 
     def _is_own(self, path: str) -> bool:
         """Whether it is a parameter, a buffer or the mode of one of the model's modules."""
@@ -102,7 +107,7 @@ class State:
     def describe(self) -> dict[str, str]:
         """The public numbers and flags, to show when ranks turn out to differ."""
         return {
-            path: str(self.facts[path])
+            path: str(self.summaries[path])
             for path, value in self.values.items()
             if isinstance(value, int | float) and not path.rpartition(".")[2].startswith("_")
         }
@@ -115,7 +120,7 @@ class State:
         """What a run of the step has changed since `before`, other than by replacing a tensor."""
         return [
             path
-            for path in differences(before.facts, self.facts)
+            for path in differences(before.summaries, self.summaries)
             if not (isinstance(before.values.get(path), Tensor) and isinstance(self.values.get(path), Tensor))
             and not is_cache(self.values.get(path))
             and not self._is_another_threads(path)

@@ -28,19 +28,19 @@ from torch import Tensor, nn
 from shardfx.compiler.ir.tensor_classes import class_of
 from shardfx.compiler.pytrees import SCALARS, attributes
 from shardfx.compiler.state import code
-from shardfx.compiler.state.facts import (
+from shardfx.compiler.state.summaries import (
     ABSENT,
     LARGEST_ARRAY_BYTES,
     Identity,
     Outline,
     Substitute,
-    array_fact,
+    array_summary,
     has_buffer,
     is_array,
     is_cache,
     is_scalar,
-    keys_fact,
-    tensor_facts,
+    keys_summary,
+    tensor_summary,
 )
 from shardfx.compiler.torch_private import (
     GLOBAL_MODULE_HOOKS,
@@ -126,11 +126,11 @@ class Walk:
     def __init__(self, model: nn.Module, loss: object, inputs: Mapping[str, object]) -> None:
         self.places: dict[str, Location] = {}
         self.values: dict[str, Any] = {}
-        self.facts: dict[str, Hashable] = {}
+        self.summaries: dict[str, Hashable] = {}
         self.structure_guards: list[
             Callable[[], Hashable]
         ] = []  # if one gives something new, the places are outdated
-        self.value_guards: dict[str, Callable[[], Hashable]] = {}  # these give facts that can change in place
+        self.value_guards: dict[str, Callable[[], Hashable]] = {}  # read again, since they change in place
         self.unnamed: set[str] = set()
         self.unopened: dict[str, bool] = {}  # too large or deep to follow, and whether each is `in_library`
         self.entangled: set[str] = set()  # the tensors that have other paths, or attributes
@@ -150,7 +150,7 @@ class Walk:
         self._hooks(None, "torch", GLOBAL_MODULE_HOOKS, top)
         self.structure_guards += [partial(tuple, table) for table in GLOBAL_MODULE_HOOKS.values()]
         for name, module in model.named_modules():
-            self.facts[name or "the model"] = self._module(
+            self.summaries[name or "the model"] = self._module(
                 module, name and f"{name}.", Scope(name, True, _WIDTH)
             )
         self._drain()
@@ -173,7 +173,7 @@ class Walk:
     def _drain(self) -> None:
         while self._queue:
             path, scope = self._queue.popleft()
-            self.facts[path] = self._visit(self.values[path], path, scope)
+            self.summaries[path] = self._visit(self.values[path], path, scope)
 
     def _learn(self, names_in: tuple[str, ...]) -> None:
         for word in names_in:
@@ -259,7 +259,7 @@ class Walk:
             self._class(class_of(tensor) or Tensor, scope)
             for key in itertools.filterfalse(_IMPLICIT.__contains__, vars(tensor)):
                 self._if_named(key, partial(attribute, key))
-        return tensor_facts(tensor)
+        return tensor_summary(tensor)
 
     def _module(self, module: nn.Module, prefix: str, scope: Scope) -> Hashable:
         fields = vars(module)
@@ -274,7 +274,7 @@ class Walk:
         for table in module_tables(fields):
             for key, member in table.items():
                 if self.modules.get(id(member)) == prefix + key:
-                    # The walk of the model gives it its facts.
+                    # The walk of the model summarizes it.
                     self.places[prefix + key] = Location(module, table, key, partial(table.get, key), scope)
                     self.values[prefix + key] = member
                 else:
@@ -382,16 +382,16 @@ class Walk:
         if isinstance(container, dict | list | deque | set):
             self.containers.append((container, path, scope))
         if isinstance(container, set | frozenset):
-            return self._value_guard(path, lambda: Outline(kind.__name__, frozenset(keys_fact(container))))
+            return self._value_guard(path, lambda: Outline(kind.__name__, frozenset(keys_summary(container))))
         items = container.values() if isinstance(container, Mapping) else container
         branches = size - sum(map(SCALARS.__contains__, map(type, items)))
         inner = scope._replace(width=(scope.width - size) // max(branches, 1))
         if isinstance(container, dict | types.MappingProxyType):
-            self.structure_guards.append(partial(keys_fact, container))
+            self.structure_guards.append(partial(keys_summary, container))
             for at, key in enumerate(container):
                 name = f"{path}.{key if is_scalar(key) else at}"
                 self._entry(name, container, container, key, inner, sure=not isinstance(key, str))
-            details: Hashable = keys_fact(container)
+            details: Hashable = keys_summary(container)
         else:
             self.structure_guards.append(partial(len, container))
             for at in range(size):
@@ -417,7 +417,7 @@ class Walk:
             self.containers.append((value, path, scope))
             if value.nbytes > LARGEST_ARRAY_BYTES:
                 self.unopened[path] = scope.in_library
-            return self._value_guard(path, partial(array_fact, value))
+            return self._value_guard(path, partial(array_summary, value))
         elif isinstance(value, itertools.count | bytearray):
             return self._value_guard(path, partial(repr, value))
         elif has_buffer(value):

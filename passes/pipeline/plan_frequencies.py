@@ -120,13 +120,13 @@ def _mixes_samples(collect: fx.Node, only_in_backward: bool) -> CompileError:
     if only_in_backward:
         return CompileError(
             f"{info(culprit).origin} mixes samples: each row's gradient depends on the other rows, as under "
-            "a balance loss. The whole batch's numbers need every forward before the first backward.\n"
+            "a balance loss. The full batch's numbers need every forward before the first backward.\n"
             "Write `pipeline AXIS schedule=gpipe`, where the axis may have size 1, or write `microbatches N "
             "exact=false` to treat each microbatch as a batch of its own."
         )
     return CompileError(
         f"{info(culprit).origin} mixes samples: each row's result depends on the other rows, so "
-        "microbatches cannot give the whole batch's numbers.\n"
+        "microbatches cannot give the full batch's numbers.\n"
         "Remove the microbatches statement, put such layers in eval mode, or write `microbatches N "
         "exact=false` to treat each microbatch as a batch of its own."
     )

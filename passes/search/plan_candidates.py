@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.spec.values import Schedule
-from shardfx.passes.search.plan_profile import Profile
+from shardfx.passes.search.plan_profile import StepFigures
 
 Recomputed = Literal["", "matmuls", "all"]  # nothing; all but the matmuls' results; everything in a layer
 
@@ -49,7 +49,7 @@ class Candidate(NamedTuple):
 
 
 def candidates(
-    model: Profile, world_size: int, hardware: Hardware, fixed: Mapping[str, object]
+    model: StepFigures, world_size: int, hardware: Hardware, fixed: Mapping[str, object]
 ) -> Iterator[Candidate]:
     """`fixed` has the fields that the user's statements settle."""
 
@@ -89,7 +89,7 @@ def _microbatch_counts(rows: int) -> list[int]:
     return even + [it for it in counts if it.bit_count() == 1 and not any(it <= own < 2 * it for own in even)]
 
 
-def _is_sensible(it: Candidate, model: Profile, fixed: Mapping[str, object]) -> bool:
+def _is_sensible(it: Candidate, model: StepFigures, fixed: Mapping[str, object]) -> bool:
     if it.rep != fixed.get("rep", it.rep) or (
         it.rep > 1 and "rep" not in fixed and not (it.stage and it.dp > 1)
     ):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.cost.op_cost import OPS_PER_EXCHANGE, ring_seconds, straddles
 from shardfx.passes.search.plan_candidates import Candidate
-from shardfx.passes.search.plan_profile import Profile
+from shardfx.passes.search.plan_profile import StepFigures
 
 # The part of the weights' traffic that compute hides, if there is enough of it.
 _HIDDEN = 0.9
@@ -20,13 +20,13 @@ class Estimate:
     peak_bytes: float
 
 
-def estimate(it: Candidate, model: Profile, hardware: Hardware) -> Estimate:
+def estimate(it: Candidate, model: StepFigures, hardware: Hardware) -> Estimate:
     rank = _BusiestRank(it, model, hardware)
     return Estimate(rank.seconds(), rank.peak_bytes())
 
 
 class _BusiestRank:
-    def __init__(self, it: Candidate, model: Profile, hardware: Hardware) -> None:
+    def __init__(self, it: Candidate, model: StepFigures, hardware: Hardware) -> None:
         self._it, self._model, self._hardware = it, model, hardware
         self._data = it.rep * it.dp * it.cp * it.ep
         self._shards = it.dp * it.cp * it.ep if it.stage else 1

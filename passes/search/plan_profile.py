@@ -36,7 +36,7 @@ from shardfx.passes.search.plan_tensor import TensorPlan
 
 
 @dataclass(frozen=True)
-class Profile:
+class StepFigures:
     rows: int
     tokens: int  # of attention's queries, or 0
     layer_names: tuple[str, ...]
@@ -85,7 +85,7 @@ def profile(
     narrowed: Collection[str],
     hardware: Hardware,
     device: torch.device,
-) -> Profile:
+) -> StepFigures:
     """`narrowed` are the parameters that are split over the tensor axis."""
     nodes, dependencies, bases = body(graph), Dependencies.of(graph), memory_bases(graph)
     seconds = {node: compute_seconds(node, hardware) for node in nodes if is_compute(node)}
@@ -118,7 +118,7 @@ def profile(
     trained = sum(_bytes(it) for it in outputs(graph) if (port := info(it).port) and port.kind == "grad")
     used = sum(min([_bytes(it), *map(_bytes, filter(is_cast, it.users))]) for it in params.values())
     split = sum(time for node, time in seconds.items() if info(node).origin.position in tensor.positions)
-    return Profile(
+    return StepFigures(
         rows=rows,
         tokens=max(
             (shape(node.all_input_nodes[0])[2] for node in forward if node.target is ATTENTION), default=0

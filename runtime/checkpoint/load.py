@@ -58,7 +58,9 @@ def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: 
         entries = {key: entry for key, entry in job.entries.items() if qualified(*key) not in left_out}
         if ("data_shards",) not in reader.items:  # shardfx 0.1 did not save a quantized weight's scales
             entries = {
-                key: it for key, it in entries.items() if key in reader.items or not is_packed(it.tensor)
+                key: entry
+                for key, entry in entries.items()
+                if key in reader.items or not is_packed(entry.tensor)
             }
         other_keys = list(job.other_state())
         differences = _model_differences(reader, job, entries, other_keys)

@@ -112,7 +112,7 @@ def _computation_for(op: OpOverload) -> Rule:
         return _view
     if name in _FUSED or (name.startswith("_foreach_") and _is_elementwise(name.removeprefix("_foreach_"))):
         return _foreach
-    gives_one_tensor = [str(it.type) for it in schema(op).returns] == ["Tensor"]
+    gives_one_tensor = [str(formal.type) for formal in schema(op).returns] == ["Tensor"]
     return _elementwise if gives_one_tensor and _is_elementwise(name) else on_full_tensors
 
 
@@ -120,7 +120,7 @@ def _is_elementwise(name: str) -> bool:
     name = name.removesuffix("_")
     # `max` is elementwise for two tensors, and a reduction for one.
     overloads = overloads_of(getattr(aten, name, None)) if name not in ("max", "min") else []
-    return name in _UNTAGGED or any(torch.Tag.pointwise in it.tags for it in overloads)
+    return name in _UNTAGGED or any(torch.Tag.pointwise in overload.tags for overload in overloads)
 
 
 def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -147,19 +147,19 @@ def _mixed_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     given = written_by(op, args, kwargs)
     args, kwargs = adopted(args, kwargs)
     operands, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
-    shape = torch.broadcast_shapes(*(it.shape for it in operands))
+    shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
     # A result that is made from an activation is an activation too, and so plain.
-    plain = any(not isinstance(it, DTensor) and not _is_scalar(it) for it in operands)
+    plain = any(not isinstance(operand, DTensor) and not _is_scalar(operand) for operand in operands)
     leads = [
-        it
-        for it in written or ([] if plain else operands)
-        if type(it) is ShardedTensor and it.shape == shape and not it.sharding.replicated
+        operand
+        for operand in written or ([] if plain else operands)
+        if type(operand) is ShardedTensor and operand.shape == shape and not operand.sharding.replicated
     ]
     if not leads:
         result = on_full_tensors(op, args, kwargs)
         return given[0] if given else result
     lead = leads[0]
-    others = {id(it): it for it in operands if not has_sharding(it, lead.sharding)}
+    others = {id(operand): operand for operand in operands if not has_sharding(operand, lead.sharding)}
     full_tensors = FullTensors(op, list(others.values()), [lead])
 
     def part(tensor: Tensor) -> Tensor:
@@ -174,25 +174,25 @@ def _mixed_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 def _foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """In one call if the tensors at each place of the lists are alike, and else place by place."""
-    leads = next(it for it in args if isinstance(it, list))
+    leads = next(arg for arg in args if isinstance(arg, list))
     if kwargs.get("found_inf") is not None:
         full_tensor_ops.await_scaler(leads[0])
-    shardings = [it.sharding if type(it) is ShardedTensor else None for it in leads]
-    local = [_shards(it, shardings) if isinstance(it, list) else _setting(it) for it in args]
+    shardings = [tensor.sharding if type(tensor) is ShardedTensor else None for tensor in leads]
+    local = [_shards(arg, shardings) if isinstance(arg, list) else _setting(arg) for arg in args]
     settings = {key: _setting(value) for key, value in kwargs.items()}
-    if not any(it is NotImplemented for it in (*local, *settings.values())):
+    if not any(arg is NotImplemented for arg in (*local, *settings.values())):
         results = op(*local, **settings)
         return results and [
             result if sharding is None else _like(lead, result, kwargs)
             for lead, sharding, result in zip(leads, shardings, results, strict=True)
         ]
-    if len(leads) == 1 or any(isinstance(it, Tensor) and it.dim() for it in args):
+    if len(leads) == 1 or any(isinstance(arg, Tensor) and arg.dim() for arg in args):
         return on_full_tensors(op, args, kwargs)
-    found = [
-        op(*(it[at : at + 1] if isinstance(it, list) else it for it in args), **kwargs)
+    by_place = [
+        op(*(arg[at : at + 1] if isinstance(arg, list) else arg for arg in args), **kwargs)
         for at in range(len(leads))
     ]
-    return None if found[0] is None else [result for (result,) in found]
+    return None if by_place[0] is None else [result for (result,) in by_place]
 
 
 def _shards(values: list[Any], shardings: list[Sharding | None]) -> Any:
@@ -204,7 +204,7 @@ def _shards(values: list[Any], shardings: list[Sharding | None]) -> Any:
         return list(map(local_shard, values))
     if kinds == {Tensor} and not any(map(Tensor.dim, values)):
         return values
-    found = []
+    shards = []
     for value, sharding in zip(values, shardings, strict=True):
         if type(value) is ShardedTensor:
             if value.sharding is not sharding and (sharding is None or value.sharding.key != sharding.key):
@@ -212,8 +212,8 @@ def _shards(values: list[Any], shardings: list[Sharding | None]) -> Any:
             value = local_shard(value)
         elif isinstance(value, DTensor) or (sharding is not None and value.dim()):
             return NotImplemented
-        found.append(value)
-    return found
+        shards.append(value)
+    return shards
 
 
 def _setting(value: Any) -> Any:
@@ -327,7 +327,8 @@ def _communication(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
                 "between the ranks already, so remove the call. To send this rank's shard, pass to_local()."
             )
     full_tensors = map_tensors(
-        (args, kwargs), lambda it: local_shard(it) if isinstance(it, ShardedTensor) else it
+        (args, kwargs),
+        lambda operand: local_shard(operand) if isinstance(operand, ShardedTensor) else operand,
     )
     group: Any = arguments.get("process_group")
     for tensor in tensors:
@@ -353,7 +354,8 @@ _RULES: dict[OpOverload, Rule] = {
     aten._foreach_norm.Scalar: full_tensor_ops.list_of_norms,
     aten._amp_foreach_non_finite_check_and_unscale_.default: full_tensor_ops.unscale,
     **{
-        getattr(aten, f"new_{it}").default: _new for it in ("empty", "empty_strided", "zeros", "ones", "full")
+        getattr(aten, f"new_{kind}").default: _new
+        for kind in ("empty", "empty_strided", "zeros", "ones", "full")
     },
     aten.is_pinned.default: _about_the_shard,
     aten.record_stream.default: _about_the_shard,

@@ -44,17 +44,19 @@ class FullTensors:
     ) -> None:
         """Those of `written` are not gathered, unless they are in `read` too."""
         self._gathered: dict[int, Tensor] = {}
-        targets = [_base(it) for it in written if isinstance(it, ShardedTensor)]
-        sources = [_base(it) for it in read if isinstance(it, ShardedTensor)]
-        outside = [it for it in read if is_outside(it)] if targets else []
+        targets = [_base(tensor) for tensor in written if isinstance(tensor, ShardedTensor)]
+        sources = [_base(tensor) for tensor in read if isinstance(tensor, ShardedTensor)]
+        outside = [tensor for tensor in read if is_outside(tensor)] if targets else []
         self.grid = (targets + sources)[0].sharding.grid
         self._read = TensorRead(sources)
-        if not (draws or outside or any(not it.sharding.replicated for it in sources)):
+        if not (draws or outside or any(not tensor.sharding.replicated for tensor in sources)):
             return
         lone_read = None if targets or draws else self._read
         with self.grid.world.consistency_check(_call(op, targets + sources), lone_read) as check:
             compare_lineages(
-                check, self.grid, {it.sharding.name: it for it in sources if not it.sharding.replicated}
+                check,
+                self.grid,
+                {tensor.sharding.name: tensor for tensor in sources if not tensor.sharding.replicated},
             )
             if outside:
                 sharding = targets[0].sharding
@@ -64,7 +66,7 @@ class FullTensors:
                         f"would write different values to {sharding.name}",
                         "A plain tensor counts as replicated, so it must be equal on all ranks. Seed them "
                         "alike, or broadcast it first. To write this rank's shard alone, use to_local().",
-                        {f"operand {at}": checksum(it) for at, it in enumerate(compared, 1)},
+                        {f"operand {at}": checksum(tensor) for at, tensor in enumerate(compared, 1)},
                         among=sharding.stage,
                     )
                 )
@@ -86,22 +88,30 @@ def on_full_tensors(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Run any op on full tensors, and write this rank's part of what it changed back to the shards."""
     args, kwargs = adopted(args, kwargs)
     operands, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
-    if any(isinstance(it, DTensor) and not isinstance(it, ShardedTensor) for it in written):
+    if any(isinstance(tensor, DTensor) and not isinstance(tensor, ShardedTensor) for tensor in written):
         raise RunError(
             f"{op} writes to a DTensor that is sharded unlike its operands. Pass their full_tensor()."
         )
-    targets = [it for it in written if isinstance(it, ShardedTensor)]
-    gives_plain = any(is_outside(it) or _is_traced_scalar(it) for it in operands)
+    targets = [tensor for tensor in written if isinstance(tensor, ShardedTensor)]
+    gives_plain = any(is_outside(operand) or _is_traced_scalar(operand) for operand in operands)
     # Every rank draws, so that their generators stay in step, but rank 0's values count.
     draws = torch.Tag.nondeterministic_seeded in op.tags and bool(targets or not gives_plain)
     full_tensors = FullTensors(op, operands, written, draws)
-    given = {id(it): full_tensors(it) for it in operands}
-    if gpu := next((it.device for it in written or operands if it.is_cuda), None):
+    given = {id(operand): full_tensors(operand) for operand in operands}
+    if gpu := next((tensor.device for tensor in written or operands if tensor.is_cuda), None):
         # Eager code computes with an offloaded weight where its other operands are.
-        offloaded = (it for it in operands if isinstance(it, ShardedTensor) and it.is_cpu and it.dim())
-        given |= {id(it): given[id(it)].to(gpu) for it in offloaded if not any(it is own for own in written)}
-    originals = {id(given[id(it)]): it for it in written}
-    new_args, new_kwargs = map_tensors((args, kwargs), lambda it: given[id(it)])
+        offloaded = (
+            operand
+            for operand in operands
+            if isinstance(operand, ShardedTensor) and operand.is_cpu and operand.dim()
+        )
+        given |= {
+            id(operand): given[id(operand)].to(gpu)
+            for operand in offloaded
+            if not any(operand is own for own in written)
+        }
+    originals = {id(given[id(tensor)]): tensor for tensor in written}
+    new_args, new_kwargs = map_tensors((args, kwargs), lambda tensor: given[id(tensor)])
     results = op(*new_args, **new_kwargs)
     for target in targets:
         _write_back(op, target, given[id(target)], full_tensors, draws)
@@ -146,26 +156,33 @@ def vector_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 def list_of_norms(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """One exchange for all of the gradients that `clip_grad_norm_` passes."""
     tensors, order, dtype = _with_defaults(args, 2, kwargs.get("dtype"))
-    divided = [it for it in tensors if _is_divided(it) and order > 0]
+    divided = [tensor for tensor in tensors if _is_divided(tensor) and order > 0]
     norms = dict(zip(map(id, divided), _norms(op, divided, order, dtype) if divided else (), strict=True))
-    if full := [it for it in tensors if type(it) is ShardedTensor and it.sharding.replicated]:
-        found = op([local_shard(it) for it in full], order, dtype)
-        norms |= {id(it): replicated(it.sharding.grid, norm) for it, norm in zip(full, found, strict=True)}
+    if full := [tensor for tensor in tensors if type(tensor) is ShardedTensor and tensor.sharding.replicated]:
+        of_replicated = op([local_shard(tensor) for tensor in full], order, dtype)
+        norms |= {
+            id(tensor): replicated(tensor.sharding.grid, norm)
+            for tensor, norm in zip(full, of_replicated, strict=True)
+        }
     return [
-        norms[id(it)] if id(it) in norms else aten.linalg_vector_norm(it, order, dtype=dtype)
-        for it in tensors
+        norms[id(tensor)] if id(tensor) in norms else aten.linalg_vector_norm(tensor, order, dtype=dtype)
+        for tensor in tensors
     ]
 
 
 def unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
     """`GradScaler` must skip the step on all ranks if any has found an overflow."""
     gradients, found_inf, inverse_scale = args
-    if any(isinstance(it, ShardedView) for it in gradients):
+    if any(isinstance(gradient, ShardedView) for gradient in gradients):
         on_full_tensors(op, args, kwargs)
         return
     await_scaler(gradients[0])
-    op([local_shard(it) if isinstance(it, DTensor) else it for it in gradients], found_inf, inverse_scale)
-    ours = [it for it in gradients if isinstance(it, ShardedTensor)]
+    op(
+        [local_shard(gradient) if isinstance(gradient, DTensor) else gradient for gradient in gradients],
+        found_inf,
+        inverse_scale,
+    )
+    ours = [gradient for gradient in gradients if isinstance(gradient, ShardedTensor)]
     found_inf.copy_(_of_all_ranks(op, ours, found_inf, None).max())
 
 
@@ -179,7 +196,7 @@ def is_outside(tensor: Tensor) -> bool:
 
 def adopted(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The arguments, with torch's own DTensors as `ShardedTensor`s if they are laid out like one there."""
-    shardings = [it.sharding for it in tensors_in((args, kwargs)) if type(it) is ShardedTensor]
+    shardings = [tensor.sharding for tensor in tensors_in((args, kwargs)) if type(tensor) is ShardedTensor]
 
     def adopt(tensor: Tensor) -> Tensor:
         for sharding in shardings if type(tensor) is DTensor else ():
@@ -216,11 +233,13 @@ def reshaped_in_place(op: OpOverload, tensor: ShardedTensor) -> RunError:
 def _norms(
     op: OpOverload, tensors: list[ShardedTensor], order: float, dtype: torch.dtype | None
 ) -> list[Tensor]:
-    shards = [local_shard(it) for it in tensors]
-    dtypes = [(dtype or it.dtype).to_real() for it in shards]
+    shards = [local_shard(tensor) for tensor in tensors]
+    dtypes = [(dtype or shard.dtype).to_real() for shard in shards]
     wide = torch.float64 if torch.float64 in dtypes else torch.float32
     zero = shards[0].new_zeros(1, dtype=dtypes[0])
-    counted = [shard if it.sharding.counted else zero for it, shard in zip(tensors, shards, strict=True)]
+    counted = [
+        shard if tensor.sharding.counted else zero for tensor, shard in zip(tensors, shards, strict=True)
+    ]
     # Clipping takes all norms at once, at every step, so the host must not wait for other hosts there.
     read = None if op is aten._foreach_norm.Scalar else TensorRead(tensors)
     parts = _of_all_ranks(op, tensors, shard_norms(counted, order, wide, zero.device), read)
@@ -236,7 +255,7 @@ def shard_norms(shards: Sequence[Tensor], order: float, dtype: torch.dtype, devi
     places = defaultdict(list)
     for place, shard in enumerate(shards):
         places[shard.device].append(place)
-    real = [it.abs() if it.is_complex() else it for it in shards]
+    real = [shard.abs() if shard.is_complex() else shard for shard in shards]
     parts = [
         torch.stack(foreach_norm([real[at] for at in own], order, dtype=dtype)) for own in places.values()
     ]
@@ -279,7 +298,7 @@ def _from_rank_0(op: OpOverload, grid: Grid, drawn: Tensor) -> None:
 
 
 def _call(op: OpOverload, tensors: list[ShardedTensor]) -> str:
-    names = list(dict.fromkeys(it.sharding.name for it in tensors))
+    names = list(dict.fromkeys(tensor.sharding.name for tensor in tensors))
     return f"{op.overloadpacket.__name__} on the sharded tensor {names[0]}" + (
         f" and {len(names) - 1} more" if names[1:] else ""
     )

@@ -73,15 +73,10 @@ def assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | 
     """Gather the shards on one rank, which broadcasts the full tensor if all ranks want it."""
     world, storage = shards.world, shards.storage[name]
     group, root, activity = world.everyone(on_host=True), rank or 0, f"gathering {name}"
-    holders: dict[str, tuple[int, tuple[slice, ...]]] = {}
-    for holder in range(world.size):
-        region = storage.region(shards.mesh, holder)
-        if region is not None and all(part.start < part.stop for part in region):
-            holders.setdefault(repr(region), (holder, region))
     empty = functools.partial(torch.empty, dtype=storage.dtype, device="cpu")
     full = empty(storage.shape) if rank in (None, world.rank) else None
     pending, arrivals = PendingOps(group, activity), []
-    for holder, region in holders.values():
+    for holder, region in shards.parameters[name].sharding.parts.items():
         if holder == world.rank:
             assert shard is not None
             part = shard.detach().cpu()

@@ -56,7 +56,10 @@ def stage_gradients(shards: Shards, gradients: Mapping[str, torch.Tensor | None]
         if shards.storage[name].owner is not None:
             shards.grid.independent_stages = shards.parameters[name].sharding.stage
     made = {name: as_gradient(shards, name, shard) for name, shard in gradients.items() if shard is not None}
-    return {name: it if shards.storage[name].owner is None else as_dtensor(it) for name, it in made.items()}
+    return {
+        name: gradient if shards.storage[name].owner is None else as_dtensor(gradient)
+        for name, gradient in made.items()
+    }
 
 
 def local_gradient(shards: Shards, name: str) -> torch.Tensor:
@@ -102,7 +105,9 @@ def clip(shards: Shards, max_norm: float, norm_type: float) -> torch.Tensor:
         )
         grads = {f"{name}.grad": parameter.grad for name, parameter in shards.parameters.items()}
         compare_lineages(
-            check, shards.grid, {name: it for name, it in grads.items() if isinstance(it, ShardedTensor)}
+            check,
+            shards.grid,
+            {name: gradient for name, gradient in grads.items() if isinstance(gradient, ShardedTensor)},
         )
 
     total: torch.Tensor = torch.linalg.vector_norm(

@@ -121,7 +121,9 @@ def record(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: 
     ]
     if not reads_first:
         # A write through a view keeps the rest of the base.
-        reads_first = any(type(getattr(it, "lineage", None)) is ViewLineage for it in tensors_in(args[0]))
+        reads_first = any(
+            type(getattr(tensor, "lineage", None)) is ViewLineage for tensor in tensors_in(args[0])
+        )
     operands = [*args[0 if reads_first else 1 :], *kwargs.values()]
     if is_foreach:
         lists = [operand for operand in operands if isinstance(operand, list) and operand]
@@ -189,7 +191,9 @@ def _record_places(shared: _Call, lists: list[list[Any]], targets: list[list[Any
     for at, digest in enumerate(map(hash, zip([shared.digest] * count, *columns, strict=False))):
         marked = shared.marked
         if marked_lists:
-            marked = marked + [it[at].lineage for it in marked_lists if isinstance(it[at], HasLineage)]
+            marked = marked + [
+                values[at].lineage for values in marked_lists if isinstance(values[at], HasLineage)
+            ]
         for places in targets:
             if isinstance(places[at], HasLineage):
                 shared.write(places[at].lineage.root, digest, marked)

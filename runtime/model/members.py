@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,28 +41,35 @@ def buffers_of(model: nn.Module) -> dict[str, Member]:
 
 
 @contextlib.contextmanager
-def copies_of_buffers(model: nn.Module) -> Iterator[None]:
-    """Give the model copies of its buffers, and afterwards its own again."""
-    originals = [(member, member.get()) for member in buffers_of(model).values()]
+def substituted(substitutes: Sequence[tuple[Member, torch.Tensor]]) -> Iterator[None]:
+    """Put other tensors in the place of these members, for the duration of the block."""
+    originals = [(member, member.get()) for member, _ in substitutes]
     try:
-        for member, buffer in originals:
-            member.set(buffer.clone())
+        for member, tensor in substitutes:
+            member.set(tensor)
         yield
     finally:
-        for member, buffer in originals:
-            member.set(buffer)
+        for member, tensor in originals:
+            member.set(tensor)
+
+
+def copies_of_buffers(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Give the model copies of its buffers, and afterwards its own again."""
+    return substituted([(member, member.get().clone()) for member in buffers_of(model).values()])
 
 
 def describe_members(model: nn.Module) -> dict[str, str]:
     """What must be equal on ranks that built the same model."""
-    found = {}
+    descriptions = {}
     for noun, members in (("parameter", parameters_of(model)), ("buffer", buffers_of(model))):
         for name, member in members.items():
             tensor = member.get()
             text = f"{dtype_text(tensor.dtype)}{list(tensor.shape)}"
             text += ", frozen" if noun == "parameter" and not tensor.requires_grad else ""
-            found[f"{noun} {name}"] = text + "".join(f", tied to {alias}" for alias in member.names[1:])
-    return found
+            descriptions[f"{noun} {name}"] = text + "".join(
+                f", tied to {alias}" for alias in member.names[1:]
+            )
+    return descriptions
 
 
 def check_shardable(model: nn.Module) -> None:

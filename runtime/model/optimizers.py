@@ -75,8 +75,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
                     "This optimizer holds a parameter that shardfx has since replaced by its shard, so it "
                     "would train nothing. Make the optimizer afterwards, from sharded.parameters()."
                 )
-            if isinstance(parameter, ShardedTensor):
-                shard_state(parameter, optimizer.state.get(parameter, {}))
+    shard_optimizer(optimizer)
     _SEEN[optimizer] = optimizer.state, count
     allow_lone_saves(optimizer)
 
@@ -87,6 +86,13 @@ def _serve_readers(optimizer: Optimizer) -> None:
             if isinstance(parameter, ShardedTensor):
                 parameter.sharding.grid.world.reads.before_update()
                 return
+
+
+def shard_optimizer(optimizer: Optimizer) -> None:
+    """Keep only this rank's shards of state that holds full tensors, as from a checkpoint of DDP."""
+    for parameter, state in optimizer.state.items():
+        if isinstance(parameter, ShardedTensor):
+            shard_state(parameter, state)
 
 
 def shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:

@@ -21,7 +21,7 @@ from shardfx.compiler.ir.operands import map_tensors
 from shardfx.compiler.torch_private import version
 from shardfx.runtime.cluster.lone_reads import Wanted
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.model.members import parameters_of
+from shardfx.runtime.model.members import parameters_of, substituted
 from shardfx.runtime.model.reads import TensorRead, gather_all, require_readable, sharded_among
 from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, averaged_gradient
 
@@ -144,7 +144,11 @@ _WRAPPERS = {"state_dict": _state_dict, "generate": _generate, "save_pretrained"
 def _fit(parameters: Sequence[ShardedTensor]) -> bool:
     """Return whether the device has room for those full weights that it lacks."""
     device = parameters[0].sharding.grid.world.device if parameters else torch.device("cpu")
-    if not (sharded := [it for it in parameters if it.device != device or not it.sharding.replicated]):
+    if not (
+        sharded := [
+            weight for weight in parameters if weight.device != device or not weight.sharding.replicated
+        ]
+    ):
         return True
     if device.type == "cuda":
         cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -165,15 +169,11 @@ def _with_full_weights(model: nn.Module, full_tensors: Mapping[int, Tensor], cal
                 full = as_parameter(full_tensors[id(parameter)], parameter)
                 if full.requires_grad:
                     full.register_hook(functools.partial(_pass_gradient_on, parameter))
-                replaced.append((member, parameter, full, version(full)))
-    for member, _, full, _ in replaced:
-        member.set(full)
-    try:
+                replaced.append((member, full))
+    versions = [version(full) for _, full in replaced]
+    with substituted(replaced):
         yield
-    finally:
-        for member, parameter, _, _ in replaced:
-            member.set(parameter)
-    for member, _, full, version_before in replaced:
+    for (member, full), version_before in zip(replaced, versions, strict=True):
         if version(full) != version_before:
             raise RunError(
                 f"{call} wrote to {member.names[0]}, but it runs on a gathered copy of the weights. Run it "

@@ -35,7 +35,9 @@ class TensorRead(Read):
         return hash(tuple([tensor.lineage.digest for tensor in self.tensors]))
 
     def wanted(self) -> list[Wanted]:
-        if self.needs_values and (gpu := next((it.device for it in self.tensors if it.is_cuda), None)):
+        if self.needs_values and (
+            gpu := next((tensor.device for tensor in self.tensors if tensor.is_cuda), None)
+        ):
             torch.cuda.current_stream(gpu).synchronize()  # the other ranks rely on it
         self._missing = []
         for tensor in self.tensors:

@@ -193,13 +193,18 @@ class Sharding:
         return _all_regions(self._storage, self.grid.mesh)
 
     @functools.cached_property
-    def other_parts(self) -> dict[int, tuple[slice, ...]]:
-        """The parts that this rank lacks, by the first rank that holds each."""
+    def parts(self) -> dict[int, tuple[slice, ...]]:
+        """The distinct regions that are not empty, by the first rank that holds each."""
         parts: dict[str, tuple[int, tuple[slice, ...]]] = {}
         for rank, region in enumerate(self.regions):
-            if region is not None and region != self.region and all(_lengths(region)):
+            if region is not None and all(_lengths(region)):
                 parts.setdefault(repr(region), (rank, region))
         return dict(parts.values())
+
+    @functools.cached_property
+    def other_parts(self) -> dict[int, tuple[slice, ...]]:
+        """Those of `parts` that this rank lacks."""
+        return {rank: region for rank, region in self.parts.items() if region != self.region}
 
     @functools.cached_property
     def _regions(self) -> list[tuple[slice, ...]]:

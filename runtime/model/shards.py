@@ -179,7 +179,7 @@ class Shards:
         self._assigned.check(self.parameters)
         others = (tensor for tensor in tensors_in(state) if isinstance(tensor, ShardedTensor))
         tensors = self.parameters | {
-            f"saved tensor {at}, like {it.sharding.name}": it for at, it in enumerate(others, 1)
+            f"saved tensor {at}, like {tensor.sharding.name}": tensor for at, tensor in enumerate(others, 1)
         }
         tensors = {
             name: tensor for name, tensor in tensors.items() if copies or not tensor.sharding.replicated

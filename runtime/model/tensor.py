@@ -84,7 +84,7 @@ class ShardedTensor(DTensor, HasLineage):
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
         """Replicating reaches the other stages too, since that is how torch's own tools gather a tensor."""
         staged = self.device_mesh.size() < self.sharding.grid.world.size
-        replicates = placements and all(it.is_replicate() for it in placements)
+        replicates = placements and all(placement.is_replicate() for placement in placements)
         if staged and replicates and device_mesh in (None, self.device_mesh):
             return replicated(self.sharding.grid, self._values())
         return super().redistribute(device_mesh, placements, **options)

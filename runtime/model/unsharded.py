@@ -93,7 +93,8 @@ def _copy(model: nn.Module, full_tensors: dict[str, nn.Parameter]) -> nn.Module:
 def _structure(model: nn.Module) -> list[object]:
     members = (*parameters_of(model).values(), *buffers_of(model).values())
     places = [
-        (it.names, [id(table) for table, _ in it.slots], it.get().shape, it.get().dtype) for it in members
+        (member.names, [id(table) for table, _ in member.slots], member.get().shape, member.get().dtype)
+        for member in members
     ]
     return [*places, *model.named_modules()]
 

@@ -56,7 +56,9 @@ def compare_lineages(check: ConsistencyCheck, grid: Grid, tensors: Mapping[str, 
 
     digest = hash(tuple([lineage.digest for lineage in lineages.values()]))
     check.required.append(ExpectedValues("", "", {"lineages": str(digest)}, among=among, investigate=explain))
-    if waiting := [(it.root, it.device_values) for it in lineages.values() if it.device_values]:
+    if waiting := [
+        (lineage.root, lineage.device_values) for lineage in lineages.values() if lineage.device_values
+    ]:
         check.afterwards.append(functools.partial(_defer, grid, waiting))
     elif grid.independent_stages:
         check.afterwards.append(functools.partial(_defer, grid, []))  # another stage may have some
@@ -83,13 +85,15 @@ class Copies:
         self, grid: Grid, parameters: Mapping[str, ShardedTensor], buffers: Mapping[str, Member]
     ) -> None:
         self._grid = grid
-        self._readers: dict[str, Callable[[], Tensor | None]] = {name: it.get for name, it in buffers.items()}
+        self._readers: dict[str, Callable[[], Tensor | None]] = {
+            name: member.get for name, member in buffers.items()
+        }
         self._axes: dict[str, Axes] = dict.fromkeys(buffers, grid.mesh.axes)
         for name, parameter in parameters.items():
             self._axes[name] = parameter.sharding.copied_over
             self._readers[name] = functools.partial(local_shard, parameter)
         self._readers = {
-            name: it for name, it in self._readers.items() if grid.mesh.size(*self._axes[name]) > 1
+            name: read for name, read in self._readers.items() if grid.mesh.size(*self._axes[name]) > 1
         }
         self._all_axes = sorted({self._axes[name] for name in self._readers})
         self._agreed = self._stamps()
@@ -97,7 +101,9 @@ class Copies:
     def compare(self, check: ConsistencyCheck) -> None:
         """Have the check `check` fail if a write has made copies differ."""
         stamps = self._stamps()
-        written = [] if stamps == self._agreed else [it for it in stamps if stamps[it] != self._agreed[it]]
+        written = (
+            [] if stamps == self._agreed else [name for name in stamps if stamps[name] != self._agreed[name]]
+        )
 
         def investigate() -> None:
             # A write on one rank is harmless if it changed nothing, or if a broadcast followed.
@@ -118,7 +124,7 @@ class Copies:
         """Compare the copies of `names` by value. The host waits for the GPU."""
         chosen = set(names)
         with self._grid.world.consistency_check("comparing writes") as check:
-            for axes, tensors in self._by_axes(it for it in self._readers if it in chosen).items():
+            for axes, tensors in self._by_axes(name for name in self._readers if name in chosen).items():
                 message, advice, among = self._topic(axes)
                 sums = {name: checksum(tensor) for name, tensor in tensors.items()}
                 check.required.append(ExpectedValues(message, advice, sums, among=among))
@@ -150,8 +156,12 @@ class AssignedData:
 
     def check(self, parameters: Mapping[str, ShardedTensor]) -> None:
         """Raise if a write to such an `x` was meant for its parameter."""
-        lineages = {name: it.lineage.root for name, it in parameters.items() if it.lineage.root.assigned}
-        self._in_transit = {name: it for name, it in self._in_transit.items() if name in lineages}
+        lineages = {
+            name: weight.lineage.root for name, weight in parameters.items() if weight.lineage.root.assigned
+        }
+        self._in_transit = {
+            name: fingerprint for name, fingerprint in self._in_transit.items() if name in lineages
+        }
         for name, lineage in lineages.items():
             assert lineage.assigned
             now = self._in_transit.pop(name, None) or Fingerprint(lineage.assigned[0])
@@ -163,7 +173,7 @@ class AssignedData:
                     "it, so the change has not reached them. Assign it again after each change, or assign a "
                     "clone() if the parameter should keep its values."
                 )
-        _release_unshared([it for name, it in lineages.items() if name not in self._in_transit])
+        _release_unshared([lineage for name, lineage in lineages.items() if name not in self._in_transit])
 
 
 def _release_unshared(lineages: list[Lineage]) -> None:

@@ -30,7 +30,7 @@ _CALL = "the optimizer's step"
 def distribute_optimizer(cls: type[_Optimizer], params: Iterable[Any], /, **options: Any) -> _Optimizer:
     """Return `cls(params, **options)`, in which one rank updates each parameter, as a full tensor.
 
-    This is for optimizers that need whole matrices, such as Muon. Otherwise every rank repeats their work.
+    This is for optimizers that need full matrices, such as Muon. Otherwise every rank repeats their work.
     """
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise RunError(
@@ -84,7 +84,7 @@ class Distribution:
 
     def __init__(self) -> None:
         self._owners: dict[ShardedTensor, int] = {}
-        self._totals: list[float] = []  # the cost that each rank has been dealt
+        self._totals: list[float] = []  # the cost that each rank has been assigned
         self._state: OwnedState
 
     def owners(self, optimizer: Optimizer) -> dict[ShardedTensor, int]:
@@ -111,12 +111,12 @@ class Distribution:
     def step(self, cls: type[Optimizer], optimizer: Optimizer) -> None:
         owners = self.owners(optimizer) if self._has_peers(optimizer) else {}
         # Parameters from outside the sharded models are updated on every rank.
-        stand_ins = {p: p for group in optimizer.param_groups for p in group["params"] if p not in owners}
+        substitutes = {p: p for group in optimizer.param_groups for p in group["params"] if p not in owners}
         states = {
-            parameter: optimizer.state[parameter] for parameter in stand_ins if parameter in optimizer.state
+            parameter: optimizer.state[parameter] for parameter in substitutes if parameter in optimizer.state
         }
         if not owners:
-            step_subset(cls, optimizer, stand_ins, states)
+            step_subset(cls, optimizer, substitutes, states)
             optimizer.state.update(states)
             return
         # A trainable parameter without a gradient goes too, since some optimizers still decay it.
@@ -129,18 +129,18 @@ class Distribution:
                 if (state := self._state.on_owner(owners[parameter], optimizer.state[parameter])) is not None:
                     states[parameter] = state
             with world.abort_on_error(_CALL):
-                stand_ins |= self._gather(owners, gradients)
+                substitutes |= self._gather(owners, gradients)
         with world.consistency_check(_CALL) as check:
-            step_subset(cls, optimizer, stand_ins, states)
+            step_subset(cls, optimizer, substitutes, states)
             own = {at: split(states[p]) for at, p in enumerate(owners) if p in states}
             check.payload = [(at, base64.b64encode(outline).decode()) for at, (outline, _) in own.items()]
         self._state.grid.count_call()
         optimizer.state.update({p: state for p, state in states.items() if p not in owners})
         owned = list(owners.items())
         with torch.no_grad(), world.abort_on_error(_CALL):
-            for parameter in filter(stand_ins.__contains__, owners):
-                stand_ins[parameter].grad = None  # which makes room for the buffers
-            scatter_from_owners(world, [(p, owner, stand_ins.get(p)) for p, owner in owners.items()])
+            for parameter in filter(substitutes.__contains__, owners):
+                substitutes[parameter].grad = None  # which makes room for the buffers
+            scatter_from_owners(world, [(p, owner, substitutes.get(p)) for p, owner in owners.items()])
             for at, outline in sorted(dict(itertools.chain(*check.payloads)).items()):
                 (parameter, owner), tensors = owned[at], own[at][1] if at in own else []
                 optimizer.state[parameter] = self._state.publish(
@@ -185,15 +185,15 @@ class Distribution:
         """Return a full, plain parameter with its gradient for each parameter that this rank owns."""
         shards = [*owners.items(), *((gradient, owners[p]) for p, gradient in gradients.items())]
         full_tensors = gather_to_owners(self._state.grid.world, shards)
-        stand_ins: dict[Tensor, Tensor] = {
+        substitutes: dict[Tensor, Tensor] = {
             parameter: as_parameter(full, parameter)
             for parameter, full in zip(owners, full_tensors, strict=False)
             if full is not None
         }
         for parameter, full in zip(gradients, full_tensors[len(owners) :], strict=True):
             if full is not None:
-                stand_ins[parameter].grad = full
-        return stand_ins
+                substitutes[parameter].grad = full
+        return substitutes
 
 
 def _gradient_shard(parameter: ShardedTensor, gradient: Tensor) -> ShardedTensor:

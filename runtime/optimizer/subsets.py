@@ -19,9 +19,12 @@ _TRIAL_STEPS, _TRIAL_SIZE = 4, 8
 
 
 def step_subset(
-    cls: type[Optimizer], optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor], states: dict[Tensor, Any]
+    cls: type[Optimizer],
+    optimizer: Optimizer,
+    substitutes: Mapping[Tensor, Tensor],
+    states: dict[Tensor, Any],
 ) -> None:
-    """Run `cls.step` as if the optimizer held only the values of `stand_ins`, each in the place of its key.
+    """Run `cls.step` as if the optimizer held only the values of `substitutes`, each in the place of its key.
 
     `states` has their state under the same keys, and is updated.
     """
@@ -30,18 +33,18 @@ def step_subset(
         {key: group[key] for key in ("params", "param_names") if key in group} for group in groups
     ]
     for group, full in zip(groups, lists, strict=True):
-        kept = [index for index, parameter in enumerate(full["params"]) if parameter in stand_ins]
+        kept = [index for index, parameter in enumerate(full["params"]) if parameter in substitutes]
         group.update({key: [values[index] for index in kept] for key, values in full.items()})
-        group["params"] = [stand_ins[parameter] for parameter in group["params"]]
+        group["params"] = [substitutes[parameter] for parameter in group["params"]]
     optimizer.state = defaultdict(
-        dict, _global_state(state) | {stand_ins[key]: states[key] for key in states}
+        dict, _global_state(state) | {substitutes[key]: states[key] for key in states}
     )
     try:
         # torch wraps a class's step to run the hooks, which the caller's step has done already.
         step: Any = cls.step
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
         states.update(
-            {key: optimizer.state[value] for key, value in stand_ins.items() if value in optimizer.state}
+            {key: optimizer.state[value] for key, value in substitutes.items() if value in optimizer.state}
         )
         state.update(_global_state(optimizer.state))
     finally:
@@ -120,15 +123,15 @@ def _trial(
                 # Of very different sizes, which change: a constant factor would cancel in most updates.
                 first.grad = random(first.shape, first.device) * 10.0 ** (step + 1)
                 second.grad = random(second.shape, second.device) + 1
-            stand_ins = {tensor: _copy(tensor) for pair in pairs for tensor in pair[kept or slice(0)]}
+            substitutes = {tensor: _copy(tensor) for pair in pairs for tensor in pair[kept or slice(0)]}
             if kept is None:
                 optimizer.step()
                 continue
-            states = {tensor: optimizer.state[tensor] for tensor in stand_ins if tensor in optimizer.state}
-            step_subset(cls, optimizer, stand_ins, states)
+            states = {tensor: optimizer.state[tensor] for tensor in substitutes if tensor in optimizer.state}
+            step_subset(cls, optimizer, substitutes, states)
             optimizer.state.update(states)
-            for tensor, stand_in in stand_ins.items():
-                tensor.detach().copy_(stand_in.detach())
+            for tensor, substitute in substitutes.items():
+                tensor.detach().copy_(substitute.detach())
     return [second.detach().cpu() for _, second in pairs], describe_settings(optimizer)
 
 

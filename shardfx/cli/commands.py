@@ -30,7 +30,9 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
     """What to print, and the exit status."""
     # Options are checked first, because the rest can take a minute.
     try:
-        figures = {it.name: vars(options)[it.name] for it in fields(Hardware) if it.name in options}
+        figures = {
+            field.name: vars(options)[field.name] for field in fields(Hardware) if field.name in options
+        }
         hardware = replace(vars(options).get("hardware", Hardware()), **figures)
         if options.command == "graph":
             _check_graph_options(options, mesh)
@@ -43,15 +45,15 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
 
     print("Building the model...")
     verifying = options.command == "verify"
-    it = load_model.load(options.model, options.batch, options.seq, options.dtype, with_values=verifying)
+    loaded = load_model.load(options.model, options.batch, options.seq, options.dtype, with_values=verifying)
     if verifying:
         print(f"Running the ranks of mesh {mesh}, and eager PyTorch...")
         try:
             report = shardfx.verify(
-                it.model,
+                loaded.model,
                 spec,
-                example=it.example,
-                loss=it.loss,
+                example=loaded.example,
+                loss=loaded.loss,
                 world_size=mesh.world_size,
                 per_rank=options.per_rank,
             )
@@ -66,14 +68,14 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
     print("Tracing and partitioning...")
     if options.command == "search" or spec.mesh.auto:
         chosen = Options(
-            it.loss,
+            loaded.loss,
             torch.device(options.device),
             hardware,
             Backend.named(options.backend),
             per_rank=options.per_rank,
         )
-        take_apart(it.model, contextlib.ExitStack())
-        traced = TracedModel(it.model, spec, split_example(it.example), chosen)
+        take_apart(loaded.model, contextlib.ExitStack())
+        traced = TracedModel(loaded.model, spec, split_example(loaded.example), chosen)
         search = Search(traced, mesh.world_size, lambda step: print(f"{step}..."))
         spec = search.best()[0].spec
         if options.command == "search":
@@ -81,10 +83,10 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
                 options.output.write_text(str(spec), "utf-8")
             return table(search.planned, budget.within(traced.spec.memory, hardware, options.device)), 0
     plan = shardfx.plan(
-        it.model,
+        loaded.model,
         spec,
-        example=it.example,
-        loss=it.loss,
+        example=loaded.example,
+        loss=loaded.loss,
         world_size=mesh.world_size,
         device=options.device,
         per_rank=options.per_rank,

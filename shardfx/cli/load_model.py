@@ -82,9 +82,9 @@ def _blaming(doing: str, path: Path | None = None) -> Iterator[None]:
     except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         places = [
-            f"\n  {path}:{it.lineno}: {it.line}"
-            for it in frames
-            if path and it.filename == str(path.resolve())
+            f"\n  {path}:{frame.lineno}: {frame.line}"
+            for frame in frames
+            if path and frame.filename == str(path.resolve())
         ]
         raise ShardfxError(
             f"{doing} failed: {type(error).__name__}: {error}{''.join(places[-1:])}"

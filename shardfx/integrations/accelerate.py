@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from shardfx.compiler.versions import require_supported
@@ -72,11 +73,7 @@ class DataShardAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         return super().prepare_data_loader(data_loader, *args, **kwargs)
 
     def gather(self, tensor: Any) -> Any:
-        def once(gathered: torch.Tensor) -> torch.Tensor:
-            parts = gathered.tensor_split(len(self.indices))
-            return torch.cat([parts[rank] for rank in self._holders()])
-
-        return recursively_apply(once, super().gather(tensor))
+        return recursively_apply(self.once_per_data_shard, super().gather(tensor))
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         try:
@@ -86,7 +83,7 @@ class DataShardAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         if not use_gather_object or self.indices == list(range(len(self.indices))):
             return super().gather_for_metrics(input_data, use_gather_object)
         by_rank, state = gather_object([input_data]), self.gradient_state
-        items = [item for rank in self._holders() for item in by_rank[rank]]
+        items = [item for own in self.once_per_data_shard(by_rank) for item in own]
         return items[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else items
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
@@ -103,10 +100,11 @@ class DataShardAccelerator(accelerate.Accelerator):  # type: ignore[misc]
             inner.module if isinstance(inner, ShardedModel) else model, *args, **kwargs
         )
 
-    def once_per_data_shard(self, gathered: Sequence[Any]) -> list[Any]:
-        """Drop the peers' items from a sequence that has equally many from each rank."""
+    def once_per_data_shard(self, gathered: Any) -> Any:
+        """Drop the peers' rows from a tensor or a list that has equally many from each rank."""
         count = len(gathered) // len(self.indices)
-        return [item for rank in self._holders() for item in gathered[rank * count : (rank + 1) * count]]
+        parts = [gathered[rank * count : (rank + 1) * count] for rank in self._holders()]
+        return torch.cat(parts) if isinstance(gathered, torch.Tensor) else list(itertools.chain(*parts))
 
     def _holders(self) -> list[int]:
         """A rank for each data shard."""
@@ -117,7 +115,7 @@ class Accelerator(DataShardAccelerator):
     """`accelerate.Accelerator` whose `prepare` shards each model by `spec`.
 
     A loader's batch is that of one data shard, which tensor-parallel peers and the stages of a pipeline
-    share. `example` is one call's inputs, which a pipeline or a `tensor` statement needs.
+    share. `example` is one call's inputs, which a pipeline, `tensor` and `memory` need.
     """
 
     _optimizers: list[Any]

@@ -6,10 +6,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
-from torch.optim import Optimizer
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.spec import Spec
@@ -53,12 +50,3 @@ def first_call(
         "This spec is planned from the step's first call of the model, but the step made none. Call the "
         "model as model(...), and not as model.forward(...)."
     )
-
-
-@torch.no_grad()
-def shard_state(optimizer: Optimizer) -> None:
-    """Keep only this rank's shards of state that holds full tensors, as in a checkpoint from DDP."""
-    for parameter, state in optimizer.state.items():
-        for key, value in state.items() if isinstance(parameter, DTensor) else ():
-            if type(value) is torch.Tensor and value.shape == parameter.shape and key != "step":
-                state[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)

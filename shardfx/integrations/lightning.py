@@ -45,6 +45,7 @@ from shardfx.model import ShardedModel
 from shardfx.runtime.checkpoint import load as loading
 from shardfx.runtime.checkpoint.background import wait_for_previous
 from shardfx.runtime.checkpoint.storage import locate
+from shardfx.runtime.model.optimizers import shard_optimizer
 
 _FOLDER_KEY = "shardfx_folder"  # in a loaded checkpoint, if this strategy saved it
 _STEPS = {
@@ -190,7 +191,9 @@ class ShardfxStrategy(DDPStrategy):
     def _compile(self, trainer: pl.Trainer) -> ShardedModel:
         network = _Network(self._module)
         self._callees = {
-            it: name for name, it in network.named_modules() if name and any(True for _ in it.parameters())
+            callee: name
+            for name, callee in network.named_modules()
+            if name and any(True for _ in callee.parameters())
         }
         with self.precision_plugin.forward_context():
             return compile(
@@ -241,7 +244,7 @@ class ShardfxStrategy(DDPStrategy):
             )
 
     def _compiling_calls(self) -> contextlib.AbstractContextManager[None]:
-        return redirect_calls({it: functools.partial(self._call, it) for it in self._callees})
+        return redirect_calls({callee: functools.partial(self._call, callee) for callee in self._callees})
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self._compiling_calls():
@@ -334,7 +337,7 @@ class ShardfxStrategy(DDPStrategy):
         else:
             super().load_optimizer_state_dict(checkpoint)
             for optimizer in self.optimizers:
-                common.shard_state(optimizer)
+                shard_optimizer(optimizer)
 
 
 def _is_everyone(group: Any) -> bool:

@@ -33,6 +33,7 @@ from shardfx.runtime.checkpoint.background import wait_for_previous
 from shardfx.runtime.checkpoint.pretrained.adapters import adapted_modules
 from shardfx.runtime.checkpoint.pretrained.save import plan_export_from_checkpoint
 from shardfx.runtime.checkpoint.storage import locate
+from shardfx.runtime.model.optimizers import shard_optimizer
 
 # Inside a Trainer's checkpoint: the shards of the weights and of the optimizer's state.
 SHARDS_FOLDER = "shardfx"
@@ -296,7 +297,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
-            common.shard_state(self.optimizer)
+            shard_optimizer(self.optimizer)
 
     def _load_best_model(self) -> None:
         if checkpoints.has_checkpoint(shards := Path(self.state.best_model_checkpoint, SHARDS_FOLDER)):

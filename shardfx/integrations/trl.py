@@ -113,8 +113,8 @@ class GRPOTrainer(_TrainerWithReference, trl.GRPOTrainer):  # type: ignore[misc]
         model = self.sharded if model is self.model else model
         return super()._get_per_token_logps_and_entropies(model, *args, **kwargs)
 
-    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return torch.stack(self.accelerator.once_per_data_shard(super()._calculate_rewards(*args, **kwargs)))
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
+        return self.accelerator.once_per_data_shard(super()._calculate_rewards(*args, **kwargs))
 
 
 class _Log(collections.deque[Any]):

@@ -71,10 +71,10 @@ class StepCache:
         return self._labelled(passing, call_state)
 
     def choose(
-        self, valid: Mapping[str, Step], offers: Iterable[Iterable[str]], lengths: Lengths
+        self, valid: Mapping[str, Step], proposals: Iterable[Iterable[str]], lengths: Lengths
     ) -> Choice | None:
-        """Return the oldest step that all peers offer. Steps for fixed sizes come before their successors."""
-        for label in sorted(set(valid).intersection(*offers)):
+        """Return the oldest step that all peers propose. Those for fixed sizes precede their successors."""
+        for label in sorted(set(valid).intersection(*proposals)):
             if (sizes := valid[label].shape_guards.bind(lengths)) is not None:
                 valid[label].last_use = next(self._clock)
                 return Choice(valid[label], sizes)

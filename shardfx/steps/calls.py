@@ -3,7 +3,7 @@
 A call that hits the cache takes one round of messages between the hosts:
 
     bind the arguments, and snapshot the Python state
-    offer the steps whose guards pass         <- the consistency check
+    propose the steps whose guards pass       <- the consistency check
     run the step that all peers offered
 
 After a miss on any rank, a second check encloses trace, guards and compile. In the per-rank view only the
@@ -47,7 +47,7 @@ from shardfx.steps.run import Run
 from shardfx.steps.step import Executable
 
 
-class _Offer(NamedTuple):
+class _Proposal(NamedTuple):
     """What a rank tells the others before it runs."""
 
     steps: Sequence[Any]  # that it can run. Peers must find one in common
@@ -169,21 +169,21 @@ class Steps:
             sizes = self.inputs.sizes(given) if self.inputs.are_joined else ()
             digest, skips = agenda.digest if agenda else "", bool(choice and choice.step.trace.skips)
             addresses = self._addresses(parameters) if self.compiler.options.backend.replayed else 0
-            self._offer(
-                check, _Offer(list(valid), digest, key, sizes, wait, skips=skips, addresses=addresses)
+            self._propose(
+                check, _Proposal(list(valid), digest, key, sizes, wait, skips=skips, addresses=addresses)
             )
         if read is not None and read.is_alone:
             return None
-        offers = _offers(check)
-        padded = padded or self.inputs.joined(given, [offer.sizes for offer in offers])
-        key = offers[self.peers.ranks[0]].key
+        proposals = _proposals(check)
+        padded = padded or self.inputs.joined(given, [proposal.sizes for proposal in proposals])
+        key = proposals[self.peers.ranks[0]].key
         if not (choice and check.unanimous):
             choice = self.cache.choose(
-                valid, (offers[rank].steps for rank in self.peers.ranks), padded.lengths
+                valid, (proposals[rank].steps for rank in self.peers.ranks), padded.lengths
             )
             agenda = None
-        digests = None if check.unanimous else [offer.agenda for offer in offers]
-        if not choice or not self._is_settled(check, offers):
+        digests = None if check.unanimous else [proposal.agenda for proposal in proposals]
+        if not choice or not self._is_settled(check, proposals):
             with self._compiling(mode) as check:
                 choice = choice or self.cache.find_or_compile(call_state, padded.call, padded.lengths)
                 key = self._first_peers(own_key()) if choice.step.is_random else None
@@ -196,7 +196,7 @@ class Steps:
         )
         if choice.step.is_random:
             own_key()  # so that generators which were seeded alike stay alike
-        audits.count_call(max(offer.audit_wait for offer in offers))
+        audits.count_call(max(proposal.audit_wait for proposal in proposals))
         choice.step.guard.finish()
         if parameters is None:
             self.counter += 1
@@ -214,7 +214,7 @@ class Steps:
             self.shards,
             self.data_shards,
             self.guards.buffers,
-            tuple([offer.addresses for offer in offers]),
+            tuple([proposal.addresses for proposal in proposals]),
         )
 
     def backward(
@@ -258,11 +258,11 @@ class Steps:
             executable = run.executable if used == run.executable.request.used else None
             agenda = agenda_of(executable)
             steps = [sorted(used)] if executable else []
-            self._offer(check, _Offer(steps, agenda.digest, used=sorted(used), is_watched=is_watched))
-        offers = _offers(check)
-        digests = None if check.unanimous else [offer.agenda for offer in offers]
-        if not all(offer.steps for offer in offers) or not self._is_settled(check, offers):
-            used = used.union(*(offers[rank].used for rank in self.peers.ranks))
+            self._propose(check, _Proposal(steps, agenda.digest, used=sorted(used), is_watched=is_watched))
+        proposals = _proposals(check)
+        digests = None if check.unanimous else [proposal.agenda for proposal in proposals]
+        if not all(proposal.steps for proposal in proposals) or not self._is_settled(check, proposals):
+            used = used.union(*(proposals[rank].used for rank in self.peers.ranks))
             with self._world.consistency_check("compiling") as check:
                 executable = self.cache.executable_for(step, used, run.sizes) if used else None
                 agenda = agenda_of(executable)
@@ -271,7 +271,7 @@ class Steps:
             digests = [digest for digest, _ in check.payloads]
         agreement = self.data_shards.agree(agenda, digests)
         # The ranks must take the same way, or the lineages of their gradients would differ.
-        in_place = not any(offer.is_watched for offer in offers)
+        in_place = not any(proposal.is_watched for proposal in proposals)
         gradients = run.backward(executable, grads, agreement, in_place)
         parameters = self.shards.parameters
         added = [name for name in agreement.gradients if in_place and parameters[name].grad is not None]
@@ -315,22 +315,23 @@ class Steps:
         self.inputs.compare_shapes(check, call)
         return call
 
-    def _offer(self, check: ConsistencyCheck, offer: _Offer) -> None:
-        """If the ranks' offers are as expected, the check does not have to gather them."""
-        check.payload = offer
+    def _propose(self, check: ConsistencyCheck, proposal: _Proposal) -> None:
+        """If the ranks' proposals are as expected, the check does not have to gather them."""
+        check.payload = proposal
+        everywhere = proposal.sizes, proposal.audit_wait, proposal.is_watched, proposal.addresses
         check.expected = [
-            ((offer.steps, offer.key, offer.used), self.peers.ranks),
-            (offer.agenda, self.data_shards.counterparts),
-            ((bool(offer.steps), offer.sizes, offer.audit_wait, offer.is_watched, offer.addresses), ()),
+            ((proposal.steps, proposal.key, proposal.used), self.peers.ranks),
+            (proposal.agenda, self.data_shards.counterparts),
+            ((bool(proposal.steps), *everywhere), ()),
         ]
 
-    def _is_settled(self, check: ConsistencyCheck, offers: Sequence[_Offer]) -> bool:
+    def _is_settled(self, check: ConsistencyCheck, proposals: Sequence[_Proposal]) -> bool:
         """Whether every data shard runs the step that its agenda was for."""
         if check.unanimous or len(self._peer_sets) == 1:
             return True
-        assumed = [(offer.steps[:1], offer.key if offer.skips else None) for offer in offers]
+        assumed = [(proposal.steps[:1], proposal.key if proposal.skips else None) for proposal in proposals]
         return all(
-            offers[rank].steps and assumed[rank] == assumed[peers[0]]
+            proposals[rank].steps and assumed[rank] == assumed[peers[0]]
             for peers in self._peer_sets
             for rank in peers
         )
@@ -387,7 +388,7 @@ def _groups(program: Program) -> list[Any]:
     return [program.groups, program.links]
 
 
-def _offers(check: ConsistencyCheck) -> list[_Offer]:
+def _proposals(check: ConsistencyCheck) -> list[_Proposal]:
     if check.unanimous:
         return [check.payload] * len(check.payloads)
-    return [_Offer(*payload) for payload in check.payloads]
+    return [_Proposal(*payload) for payload in check.payloads]

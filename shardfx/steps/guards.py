@@ -15,8 +15,8 @@ from shardfx.compiler.errors import CompileError, warn
 from shardfx.compiler.guards.graph_hash import GraphHash, Site
 from shardfx.compiler.guards.state_guard import Retrace, StateGuard
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode, Trace
-from shardfx.compiler.state.facts import describe_change
 from shardfx.compiler.state.python_state import State
+from shardfx.compiler.state.summaries import describe_change
 from shardfx.compiler.torch_private import version
 from shardfx.runtime.cluster.checksums import Fingerprint, checksum
 from shardfx.runtime.cluster.consistency import ExpectedValues
@@ -62,7 +62,7 @@ class GuardManager:
         if before is None or state.walk is not before.state.walk:
             self._shards.check_structure()
             self.buffers = buffers_of(self._shards.model)
-        if before and before.state.facts is state.facts and before.signature == call_signature:
+        if before and before.state.summaries is state.summaries and before.signature == call_signature:
             expected = before.expected
         else:
             advice = (
@@ -91,8 +91,10 @@ class GuardManager:
         traces, miss = dict[int, tuple[Trace, GraphHash]](), Miss([], frozenset())
         for step in sorted(steps, key=lambda step: (step.guard.distance(state), -step.serial)):
             guard = step.guard
-            facts, changed = guard.nearest(state).facts, guard.nearest(state).changes(state)
-            causes = [describe_change(path, facts.get(path), state.facts.get(path)) for path in changed]
+            summaries, changed = guard.nearest(state).summaries, guard.nearest(state).changes(state)
+            causes = [
+                describe_change(path, summaries.get(path), state.summaries.get(path)) for path in changed
+            ]
             miss = miss._replace(causes=miss.causes or causes)
             # Steps for fixed sizes are of the very same call, but each of the others has symbols of its own.
             symbols = step.serial if step.shape_guards.shared_symbols else 0

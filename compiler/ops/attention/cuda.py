@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from shardfx.compiler.errors import warn
 from shardfx.compiler.ops.attention.backends import allowed_backends
-from shardfx.compiler.ops.attention.kernels import MATH, Kernel
+from shardfx.compiler.ops.attention.kernels import MATH, AttentionKernel
 from shardfx.compiler.ops.attention.problem import Problem, additive, heads_inside, upload
 from shardfx.compiler.torch_private import any_sdpa_backend
 
@@ -24,7 +24,7 @@ aten = torch.ops.aten
 _HIDDEN = -(2.0**15)
 
 
-def choose(p: Problem) -> Kernel | None:
+def choose(p: Problem) -> AttentionKernel | None:
     """Return the first allowed kernel that can run `p`, or None if `p` must be cut into tiles.
 
     The choice depends on `p` alone. Backward must get its forward's kernel, since each kernel draws its own
@@ -242,10 +242,10 @@ def _efficient_backward(problem: Problem, grad: Tensor, out: Tensor, logsumexp: 
     return query, problem.regroup(key), problem.regroup(value), logits
 
 
-CUDNN = Kernel(_cudnn, _cudnn_backward)
-FLASH = Kernel(_flash, _flash_backward)
-EFFICIENT = Kernel(_efficient, _efficient_backward)
-_KERNELS: dict[str, tuple[Callable[[Problem], bool], Kernel]] = {
+CUDNN = AttentionKernel(_cudnn, _cudnn_backward)
+FLASH = AttentionKernel(_flash, _flash_backward)
+EFFICIENT = AttentionKernel(_efficient, _efficient_backward)
+_KERNELS: dict[str, tuple[Callable[[Problem], bool], AttentionKernel]] = {
     "cudnn": (_takes_cudnn, CUDNN),
     "flash": (_takes_flash, FLASH),
     "efficient": (_takes_efficient, EFFICIENT),

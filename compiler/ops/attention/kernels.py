@@ -14,7 +14,7 @@ from shardfx.compiler.ops.attention.problem import Problem, additive
 aten = torch.ops.aten
 
 
-class Kernel(NamedTuple):
+class AttentionKernel(NamedTuple):
     # Gives the output and the logsumexp of each query's scores. A query that sees nothing gets zeros,
     # and whichever logsumexp gives it no gradient.
     forward: Callable[[Problem], tuple[Tensor, Tensor]]
@@ -80,5 +80,5 @@ def _cpu_flash_backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor
     return *grads, None
 
 
-MATH = Kernel(_math, _math_backward)
-CPU_FLASH = Kernel(_cpu_flash, _cpu_flash_backward)
+MATH = AttentionKernel(_math, _math_backward)
+CPU_FLASH = AttentionKernel(_cpu_flash, _cpu_flash_backward)

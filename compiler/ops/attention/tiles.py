@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardfx.compiler.ops.attention import cuda
 from shardfx.compiler.ops.attention.backends import allowed_backends
-from shardfx.compiler.ops.attention.kernels import CPU_FLASH, MATH, Kernel
+from shardfx.compiler.ops.attention.kernels import CPU_FLASH, MATH, AttentionKernel
 from shardfx.compiler.ops.attention.problem import Problem, cut
 
 HOST_TILE_QUERIES, DEVICE_TILE_QUERIES = 512, 2048
@@ -25,10 +25,10 @@ class Tile(NamedTuple):
     queries: slice
     keys: slice
     problem: Problem
-    kernel: Kernel
+    kernel: AttentionKernel
 
 
-def choose(p: Problem) -> Kernel | None:
+def choose(p: Problem) -> AttentionKernel | None:
     if p.query.is_cuda:
         return cuda.choose(p)
     fits = p.query.is_cpu and p.query.shape[-1] == p.value.shape[-1] and not (p.dropout or p.mask_grad)

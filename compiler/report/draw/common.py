@@ -24,7 +24,7 @@ from shardfx.compiler.report.draw.dot import Box, Diagram, Look
 _NAMES_SHOWN = 3
 
 
-def subject(node: fx.Node) -> fx.Node:
+def producer(node: fx.Node) -> fx.Node:
     """The call behind a wait or a part of a result. Any other node is its own."""
     while node.target is collectives.wait or is_getitem(node):
         node = node.all_input_nodes[0]
@@ -33,7 +33,7 @@ def subject(node: fx.Node) -> fx.Node:
 
 def home(node: fx.Node) -> Info:
     """The `Info` that says where to draw a node. A recv has its sender's, so it takes its first reader's."""
-    node = subject(node)
+    node = producer(node)
     if (collective := info(node).collective) and collective.kind == "recv":
         readers = [reader for wait in node.users for result in wait.users for reader in result.users]
         node = min((reader for reader in readers if reader.op != "output"), default=node)
@@ -66,7 +66,7 @@ def one_microbatch(graph: fx.Graph) -> tuple[list[fx.Node], str]:
         once = communicates(node) and errand(node) not in repeated
         return chosen in times.get(node, (chosen,)) or once
 
-    shown = {node for node in nodes if shows(subject(node))}
+    shown = {node for node in nodes if shows(producer(node))}
     for node in reversed(nodes):
         if only_renames(node) and not is_getitem(node) and not shown.isdisjoint(node.users):
             shown.add(node)
@@ -117,7 +117,7 @@ def overlaps(graph: fx.Graph) -> dict[fx.Node, int]:
         if node.target is collectives.start:
             found[node] = done
         elif node.target is collectives.wait:
-            found[subject(node)] = done - found[subject(node)]
+            found[producer(node)] = done - found[producer(node)]
     return found
 
 

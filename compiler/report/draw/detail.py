@@ -26,7 +26,7 @@ def detail(graph: fx.Graph, pattern: Pattern) -> Diagram:
     )
     inside = {module for module in called if chosen.intersection(common.paths(module))}
     # A bucket stands in one module, but its results are for several.
-    serving = {common.subject(it) for it in nodes if is_getitem(it) and info(it).origin.module in inside}
+    serving = {common.producer(it) for it in nodes if is_getitem(it) and info(it).origin.module in inside}
 
     diagram, boxes = Diagram(note=note), dict[fx.Node, Box]()
     local, sections, overlaps = is_local(graph), common.sections(nodes), common.overlaps(graph)
@@ -42,13 +42,13 @@ def detail(graph: fx.Graph, pattern: Pattern) -> Diagram:
 
     for node in nodes:
         clusters = (sections[node], *(module for module in origins[node].modules if module in inside))
-        if len(clusters) == 1 and common.subject(node) not in serving:
+        if len(clusters) == 1 and common.producer(node) not in serving:
             continue
         # A bucket's label names its parameters, which may be from many other modules.
         bucket = (collective := info(node).collective) and len(collective.params) > 1
         tails = [source(it, clusters) for it in node.all_input_nodes if it in boxes or not bucket]
         if node.target is collectives.wait:
-            boxes[node] = common.add_wait(diagram, tails[0], overlaps[common.subject(node)])
+            boxes[node] = common.add_wait(diagram, tails[0], overlaps[common.producer(node)])
         elif is_getitem(node):
             boxes[node] = tails[0]
         elif common.communicates(node):
@@ -60,7 +60,7 @@ def detail(graph: fx.Graph, pattern: Pattern) -> Diagram:
 
 
 def _name(node: fx.Node) -> str:
-    node_info, maker = info(node), common.subject(node)
+    node_info, maker = info(node), common.producer(node)
     if node_info.port:
         return f"{node_info.port.kind} {node_info.port.name}"
     collective = info(maker).collective

@@ -50,7 +50,7 @@ def overview(graph: fx.Graph) -> Diagram:
         # Arrows for all that backward reads from forward would hide the rest.
         tails = [boxes[it] for it in node.all_input_nodes if it in boxes and _phase(it) == _phase(node)]
         if node.target is collectives.wait and tails[0].look != "repeat":
-            overlap = overlaps[common.subject(node)]
+            overlap = overlaps[common.producer(node)]
             box = common.add_wait(diagram, tails[0], overlap) if overlap else tails[0]
         elif only_renames(node) or op_name(node) == "emit":
             if not tails:

@@ -49,7 +49,9 @@ def load_safetensors(path: Location, shards: Shards, strict: bool, rename: Renam
                 entry.part.write(block, values)
                 disk.progress()
         if state := {
-            it.name: _read(match.sources[it.name], shards) for it in settings if it.name in match.sources
+            entry.name: _read(match.sources[entry.name], shards)
+            for entry in settings
+            if entry.name in match.sources
         }:
             model.load_state_dict(state, strict=False)
     shards.mark_filled(entry.name for entry in filled)

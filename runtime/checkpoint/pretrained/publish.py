@@ -92,9 +92,9 @@ class Staging:
                 if name == "config.json" or name.endswith("model.safetensors.index.json")
             ]
             needed = {
-                found
+                export_id
                 for name in readers
-                for found in _HIDDEN.findall((self._folder / name).read().decode("latin-1"))
+                for export_id in _HIDDEN.findall((self._folder / name).read().decode("latin-1"))
             }
             for name in names:
                 if (match := _HIDDEN.match(name)) and match[1] not in needed:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from shardfx.runtime.checkpoint.storage import LocalPath, Location
 from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.gather import assemble
-from shardfx.runtime.model.members import parameters_of
+from shardfx.runtime.model.members import parameters_of, substituted
 from shardfx.runtime.model.shards import Shards
 
 DEFAULT_FILE_BYTES = 5 * 10**9
@@ -179,18 +179,10 @@ def _output_of(write: Callable[[Path], object]) -> dict[str, bytes]:
         return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
-@contextlib.contextmanager
-def _holding(model: nn.Module, values: Mapping[str, torch.Tensor]) -> Iterator[None]:
+def _holding(model: nn.Module, values: Mapping[str, torch.Tensor]) -> contextlib.AbstractContextManager[None]:
     """Temporarily replace the model's sharded parameters with plain tensors."""
-    members = parameters_of(model)
-    originals = {name: member.get() for name, member in members.items()}
-    try:
-        for name, value in values.items():
-            members[name].set(nn.Parameter(value, originals[name].requires_grad))
-        yield
-    finally:
-        for name, parameter in originals.items():
-            members[name].set(parameter)
+    pairs = [(member, values[name]) for name, member in parameters_of(model).items()]
+    return substituted([(member, nn.Parameter(value, member.get().requires_grad)) for member, value in pairs])
 
 
 def _ignoring_os_errors(action: Callable[[], object]) -> None:

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from shardfx.compiler.capture import bind, signature
-from shardfx.compiler.state.facts import describe_change
 from shardfx.compiler.state.python_state import State, differences
+from shardfx.compiler.state.summaries import describe_change
 
 Pair = namedtuple("Pair", "left right")
 
@@ -58,7 +58,7 @@ def signed(model, batch=None, **kwargs):
 
 
 def changes(before):
-    old, new = before.facts, before.now().facts
+    old, new = before.summaries, before.now().summaries
     return [describe_change(path, old.get(path), new.get(path)) for path in differences(old, new)]
 
 
@@ -114,7 +114,7 @@ def test_a_change_to_what_the_loss_reads_is_seen_and_any_other_is_marked(wrap, m
     before = State(model, loss, {})
     trainer.step += 1
     monkeypatch.setitem(WEIGHTS, "unread", 1)
-    unread = differences(before.facts, before.now().facts)
+    unread = differences(before.summaries, before.now().summaries)
     assert len(unread) == 2 and all(map(before.unnamed_root, unread))
     for change in (
         lambda: setattr(trainer, "beta", 0.5),
@@ -133,7 +133,7 @@ def test_a_change_to_the_call_is_seen_and_named():
     assert signed(model, torch.ones(4)).changes(signed(model)) == [
         "input batch changed from float32[3] to float32[4]"
     ]
-    assert State(model, None, {"flag": 1}).facts != State(model, None, {"flag": 1.0}).facts
+    assert State(model, None, {"flag": 1}).summaries != State(model, None, {"flag": 1.0}).summaries
     assert signed(model, [torch.ones(1)]) != signed(model, (torch.ones(1),))
     with torch.autocast("cpu"):
         inside = signed(model)

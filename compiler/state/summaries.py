@@ -69,7 +69,7 @@ class Identity:
 
 
 class Outline(NamedTuple):
-    """An object whose parts have facts of their own."""
+    """An object whose parts have summaries of their own."""
 
     name: str
     details: object
@@ -78,7 +78,7 @@ class Outline(NamedTuple):
         return self.name
 
 
-class TensorFacts(NamedTuple):
+class TensorSummary(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
     requires_grad: bool
@@ -89,13 +89,13 @@ class TensorFacts(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)}"
 
 
-def tensor_facts(tensor: Tensor) -> TensorFacts:
+def tensor_summary(tensor: Tensor) -> TensorSummary:
     """All but the values. Call it with subclasses' `__torch_function__` off."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested:
-        return TensorFacts(torch.Size(), tensor.dtype, False, False, type(tensor))
+        return TensorSummary(torch.Size(), tensor.dtype, False, False, type(tensor))
     stride = tensor.stride() if tensor.layout is torch.strided else None
     details = type(tensor), stride, len(vars(tensor))
-    return TensorFacts(tensor.shape, tensor.dtype, tensor.requires_grad, has_hooks(tensor), details)
+    return TensorSummary(tensor.shape, tensor.dtype, tensor.requires_grad, has_hooks(tensor), details)
 
 
 def is_array(value: object) -> bool:
@@ -107,14 +107,14 @@ def has_buffer(value: object) -> bool:
     return issubclass(type(value), _BUFFERS) and not getattr(value, "closed", False)
 
 
-def array_fact(array: Any) -> str:
+def array_summary(array: Any) -> str:
     """The values of a large array are watched only where the trace reads them."""
     small = array.nbytes <= LARGEST_ARRAY_BYTES
     values = f"with checksum {zlib.crc32(array.tobytes()):08x}" if small else f"at {id(array):#x}"
     return f"{array.dtype}{list(array.shape)} {values}"
 
 
-def keys_fact(keys: Collection[Any]) -> tuple[Hashable, ...]:
+def keys_summary(keys: Collection[Any]) -> tuple[Hashable, ...]:
     """A tensor as a key has no `==` that gives a bool."""
     if SCALARS.issuperset(map(type, keys)):
         return tuple(keys)
@@ -122,9 +122,9 @@ def keys_fact(keys: Collection[Any]) -> tuple[Hashable, ...]:
 
 
 def describe_change(path: str, old: Hashable, new: Hashable) -> str:
-    if isinstance(old, TensorFacts) and isinstance(new, TensorFacts) and str(old) == str(new):
+    if isinstance(old, TensorSummary) and isinstance(new, TensorSummary) and str(old) == str(new):
         for flag in ("requires_grad", "has_hooks"):
             if getattr(old, flag) != getattr(new, flag):
                 return describe_change(f"{path}.{flag}", getattr(old, flag), getattr(new, flag))
-    was, now = ("absent" if fact is None else str(fact) for fact in (old, new))
+    was, now = ("absent" if summary is None else str(summary) for summary in (old, new))
     return f"{path} changed" + (f" from {was} to {now}" if was != now else "")
