@@ -7,10 +7,12 @@ import functools
 import itertools
 import random
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from transformers import LlamaForCausalLM
 
 import shardfx
 from benchmarks import steps
@@ -44,13 +46,25 @@ def _ported_fsdp(job: Job) -> Step:
     return training(model, model, job.batches())
 
 
+class _LoggingLlama(LlamaForCausalLM):
+    def forward(self, **batch: torch.Tensor) -> Any:
+        output = super().forward(**batch)
+        self.last_loss = output.loss.item()
+        return output
+
+
+class UntraceableTop(Job):
+    """The top module's own code reads a value."""
+
+    def model(self) -> LlamaForCausalLM:
+        model = super().model()
+        model.__class__ = _LoggingLlama
+        return model
+
+
 def _untraceable(statement: str, job: Job) -> Step:
-    """The top module reads a value, as a hook that logs the loss does."""
-    model, losses = job.model(), []
-    model.register_forward_hook(lambda module, args, output: losses.append(output.loss.item()))
-    sharded = shardfx.compile(
-        model, f"{SPECS['fsdp']}\n{statement}", device=job.device, per_rank=True, autograd=True
-    )
+    spec = f"{SPECS['fsdp']}\n{statement}"
+    sharded = shardfx.compile(job.model(), spec, device=job.device, per_rank=True, autograd=True)
     return training(sharded, sharded, job.batches(own=True))
 
 
@@ -68,7 +82,10 @@ def _accumulating(wrap: Callable[[Job], nn.Module], job: Job) -> Step:
 
 
 HEATS = {
-    "untraceable": (Job, {"FSDP2": fsdp2, "shardfx fsdp, eager top": functools.partial(_untraceable, "")}),
+    "untraceable": (
+        UntraceableTop,
+        {"FSDP2": fsdp2, "shardfx fsdp, eager top": functools.partial(_untraceable, "")},
+    ),
     "eager": (Job, {"FSDP2": fsdp2, "shardfx fsdp, all eager": functools.partial(_untraceable, "eager **")}),
     "lengths": (NaturalLengths, {"FSDP2, own lengths": fsdp2, "shardfx fsdp, own lengths": _ported_fsdp}),
     "accumulation": (

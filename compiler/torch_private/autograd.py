@@ -78,6 +78,11 @@ def after_this_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def release_saved_tensors(context: Any) -> None:
+    """In a Function's backward: free what it has saved now, unless the graph is retained."""
+    context.maybe_clear_saved_tensors()
+
+
 def backward_retains_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 

@@ -69,6 +69,7 @@ class EagerCalls:
         self._calls = self._forwards = self._installs = 0  # those made, those running, and their needs
         self._uninstall = contextlib.ExitStack()
         self._buffer_types: dict[str, Any] = {}
+        self._split_stacks: dict[Mode, set[str]] = {}
         self._last_results: dict[Mode, tuple[Tree, dict[str, Any]]] = {}
 
     def call(
@@ -90,8 +91,12 @@ class EagerCalls:
             steps.inputs.compare_values(check, given, wait=not self._calls)
             stored = {each: shards.local(each) for each in shards.parameters}
             stored = stored if parameters is None else shards.locals_of(parameters)
+            check.payload = self.modules.stacks_to_split(steps.refusals[mode])
         if read is not None and read.is_alone:
             return steps.run_alone(read, args, kwargs), {}
+        # Shards that ran one stack in different ways would have to take turns.
+        if running_autograd_number() is None or mode not in self._split_stacks:
+            self._split_stacks[mode] = {name for names in check.payloads for name in names}
         call = self._begin(mode, stored, returns_gradients=parameters is not None)
         padded = steps.inputs.padded(given)
         is_trial = parameters is not None or padded.is_empty
@@ -127,7 +132,8 @@ class EagerCalls:
             self._rounds.reset()
             self._rounds.accumulates = not returns_gradients
             self.modules.begin_step()
-        call = _Call(stored, steps.syncs or returns_gradients, self._resume, number=self._calls)
+        syncs = steps.syncs or returns_gradients
+        call = _Call(stored, syncs, self._resume, split_stacks=self._split_stacks[mode], number=self._calls)
         if returns_gradients:
             call.gradients = {}
         else:
@@ -221,7 +227,9 @@ class EagerCalls:
         stack.callback(setattr, call, "syncs", call.syncs)
         call.syncs, self._rounds.accumulates = syncs, call.returned is None and call.gradients is None
         # A reentrant checkpoint's backward must not reach the node that ends this one.
-        self._weights.switch_to(CallContext(call.stored, syncs, lambda _: None, self._new_leaf()))
+        self._weights.switch_to(
+            CallContext(call.stored, syncs, lambda _: None, self._new_leaf(), call.split_stacks)
+        )
 
         def finish() -> None:
             """If only inputs' gradients were asked for, the last node has not run."""
@@ -232,19 +240,21 @@ class EagerCalls:
         weakref.finalize(finish, stack.close)
 
     def _finish(self, call: _Call) -> tuple[Gradients, set[str]]:
+        """End a backward. Return the gradients' shards, and the names of those that are this shard's own."""
         self._resume(call)
         with call.backward or contextlib.nullcontext():
-            gradients, unsynced = self._rounds.gradients(f"the end of the backward of call {call.number}")
+            gradients, unsynced, averaged = self._rounds.gradients(
+                f"the end of the backward of call {call.number}"
+            )
         self._shards.accept_writes(self._buffer_types)
         for name, shard in gradients.items():
-            if self._shards.regions[name] is not None:
-                local = self._shards.local(name)
-                gradients[name] = torch.zeros_like(local) if shard is None else shard.to(local.device)
+            if shard is None and self._shards.regions[name] is not None:
+                gradients[name] = torch.zeros_like(self._shards.local(name))
         if self._rounds.accumulates and call.syncs:
             self._steps.data_shards.settle()
         elif self._rounds.accumulates:
             self._steps.data_shards.leave_unsynced(name for name in gradients if name in unsynced)
-        return gradients, unsynced
+        return gradients, unsynced - averaged
 
     def _joined(self, call: _Call, result: Any) -> Any:
         """Return `result` with a backward that takes part in the rounds, even if it has used no weight."""

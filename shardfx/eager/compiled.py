@@ -22,9 +22,15 @@ from shardfx.compiler.ir.graph import Port, body, outputs, phase, tensor_type
 from shardfx.compiler.ir.sizes import at_hints
 from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.ops.random import draw_key
-from shardfx.compiler.torch_private import backward_retains_graph, hidden_from_dynamo, storage_id
+from shardfx.compiler.torch_private import (
+    backward_retains_graph,
+    fate_of_gradient,
+    hidden_from_dynamo,
+    release_saved_tensors,
+    storage_id,
+)
 from shardfx.eager.parts import PartCompiler
-from shardfx.eager.weights import Weights, in_memory_order
+from shardfx.eager.weights import CallContext, Weights, in_memory_order
 from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.execute.forward_backward import Half
@@ -43,15 +49,16 @@ from shardfx.steps.step import Executable, Step
 _MOST_COMPILES, _MOST_TRACES = 16, 8
 _TWINS_TRIED = 3
 _ALONE = Agreement((), (), (), syncs=True, reduces=False)
+_TOKEN = Port("grad", "")  # the call's token, which stands for a stack's weights in the autograd graph
 
 
 @dataclass
 class _PartShards:
-    """What the cache and a run need of `Shards`, for one module whose weights are gathered."""
+    """What the cache and a run need of `Shards`, for one module."""
 
     compiler: PartCompiler
     world: World
-    weights: dict[str, Tensor] = field(default_factory=dict)
+    weights: Mapping[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.model, self.storage = self.compiler.model, self.compiler.storage
@@ -97,9 +104,11 @@ class _TwinCache(StepCache):
 
 
 class CompiledModule:
+    """A module whose program takes gathered weights, and returns this data shard's own gradients."""
+
     def __init__(self, steps: Steps, weights: Weights, compiler: PartCompiler, twins: deque[Step]) -> None:
         self.compiler, self._steps, self._weights, self._world = compiler, steps, weights, steps.shards.world
-        shards = cast(Shards, _PartShards(compiler, self._world))
+        self.rounds, shards = weights.rounds, cast(Shards, _PartShards(compiler, self._world))
         self._guards = GuardManager(shards, None, steps.peers.ranks)
         self._guards._warned = True
         self.cache = _TwinCache(compiler, shards, self._guards, steps.peers)
@@ -133,7 +142,7 @@ class CompiledModule:
             shapes = {
                 f"the shape of {name}": str(list(tensor.shape)) for name, tensor in call.tensors.items()
             }
-            self._weights.rounds.join_peers(f"the call of {self.compiler.name}", shapes | values)
+            self.rounds.join_peers(f"the call of {self.compiler.name}", shapes | values)
         call_state, lengths, cache = self._guards.call_state(call), lengths_of(call, {}), self.cache
         is_alone = len(self._steps.peers.ranks) == 1  # and so need not agree on a cached step
         choice = cache.choose(cache.valid(call_state, lengths), (), lengths) if is_alone else None
@@ -143,11 +152,14 @@ class CompiledModule:
         self.is_unsteady = self.cache.compiles[call.mode] >= _MOST_COMPILES or guard.misses >= _MOST_TRACES
         return choice
 
+    def can_run(self, choice: Choice) -> bool:
+        return True
+
     def run(self, call: Call, choice: Choice) -> Any:
-        step, first_names = choice.step, self.compiler.first_names
-        ports = [port for port in step.read_ports if port.kind == "param"]
-        tensors = {port: self._weights.weight(first_names[port.name], full=False) for port in ports}
-        tensors |= {Port("input", name): tensor for name, tensor in call.tensors.items()}
+        step = choice.step
+        tensors = self.weight_inputs(step) | {
+            Port("input", name): each for name, each in call.tensors.items()
+        }
         step.guard.finish()
         run = _ModuleRun(
             name=f"the call of {self.compiler.name}",
@@ -164,7 +176,7 @@ class CompiledModule:
             buffers=self._guards.buffers,
             addresses=(),
         )
-        run.module = self
+        run.module, run.call = self, self._weights.call
         run.executable = step.executables[self._used.setdefault(step, step.request.used)]
         if step.differentiable:
             return run.rebuild(_Node.apply(run, list(tensors), *tensors.values()))  # type: ignore[no-untyped-call]
@@ -176,13 +188,53 @@ class CompiledModule:
         self._used_next[run.step] = used
         return self.cache.executable_for(run.step, used, run.sizes)
 
-    def prepare(self, executable: Executable, half: Half, run: Run) -> None:
-        """Make a program's process groups, and wait for the other data shards if it needs them."""
-        rounds = self._weights.rounds
-        if not executable.is_connected:
-            rounds.connect(executable.program)
+    def weight_inputs(self, step: Step) -> dict[Port, Tensor]:
+        """Return the tensors through which autograd sends the gradients of the weights."""
+        first_names, ports = self.compiler.first_names, step.read_ports
+        return {
+            port: self._weights.weight(first_names[port.name], full=False)
+            for port in ports
+            if port.kind == "param"
+        }
+
+    def program_weights(self, call: CallContext, tensors: Mapping[Port, Tensor]) -> Mapping[str, Tensor]:
+        return {port.name: plain(tensor) for port, tensor in tensors.items() if port.kind == "param"}
+
+    def agree(self, run: _ModuleRun, half: Half, gradients: tuple[str, ...] | None) -> Agreement:
+        """Wait for the other data shards if `half` needs them. `gradients` is None in forward."""
         if items := self._steps.data_shards.agenda(half, run.sizes, True, (), reduces=False).items:
-            rounds.meet(f"the {', '.join(map(str, items))} in {self.compiler.name}")
+            self.rounds.meet(f"the {', '.join(map(str, items))} in {self.compiler.name}")
+        return _ALONE
+
+
+class CompiledStack(CompiledModule):
+    """A module whose program takes the stored shards. Their gradients go straight to the rounds."""
+
+    def can_run(self, choice: Choice) -> bool:
+        """Whether a data shard that does not call the stack can take part in all its collectives."""
+        executable, agenda = choice.step.executable, self._steps.data_shards.agenda
+        halves = (executable.forward, executable.backward)
+        return all(
+            item.params
+            for half in halves
+            for item in agenda(half, choice.sizes, True, (), reduces=False).items
+        )
+
+    def weight_inputs(self, step: Step) -> dict[Port, Tensor]:
+        token = self._weights.call.token
+        return {_TOKEN: token} if token is not None and step.written["grad"] else {}
+
+    def program_weights(self, call: CallContext, tensors: Mapping[Port, Tensor]) -> Mapping[str, Tensor]:
+        return call.stored
+
+    def agree(self, run: _ModuleRun, half: Half, gradients: tuple[str, ...] | None) -> Agreement:
+        syncs, reduces = gradients is None or run.call.syncs, bool(gradients) and self.rounds.accumulates
+        agenda = self._steps.data_shards.agenda(half, run.sizes, syncs, gradients or (), reduces=reduces)
+        if gradients is None and not agenda.items:
+            return _ALONE
+        work = "the call" if gradients is None else "the backward" if gradients else "the inputs' gradients"
+        place = f"{work} of {self.compiler.name}{'' if syncs else ' under no_sync'}"
+        return self.rounds.agree(place, self.compiler.name, agenda)
 
 
 def forward_flops(step: Step) -> int:
@@ -198,10 +250,18 @@ class _ModuleRun(Run):
     """Holds no activations or weights between forward and backward. Autograd does, so its hooks see them."""
 
     module: CompiledModule
+    call: CallContext
+
+    def agree(
+        self, executable: Executable, half: Half, gradients: tuple[str, ...] | None = None
+    ) -> Agreement:
+        if not executable.is_connected:
+            self.module.rounds.connect(executable.program)
+        return self.module.agree(self, half, gradients)
 
     def results(self, tensors: Mapping[Port, Tensor]) -> list[Tensor]:
         self.give(tensors)
-        self.module.prepare(self.executable, self.executable.forward, self)
+        self.agreement = self.agree(self.executable, self.executable.forward)
         results = self.forward()[0]
         self.give({})
         # The caller may take any view that it could take of the eager module's result.
@@ -214,8 +274,7 @@ class _ModuleRun(Run):
         """Set the weights and the inputs."""
         inputs = {port.name: tensor for port, tensor in tensors.items() if port.kind == "input"}
         self.padded = Padded(self.given.with_tensors(inputs), {}, {})
-        weights = {port.name: plain(tensor) for port, tensor in tensors.items() if port.kind == "param"}
-        cast(_PartShards, self.shards).weights = weights
+        cast(_PartShards, self.shards).weights = self.module.program_weights(self.call, tensors)
 
     def _version(self, port: Port) -> tuple[int, int]:
         return 0, 0
@@ -223,6 +282,8 @@ class _ModuleRun(Run):
     def _gradients(
         self, own: Mapping[Port, Tensor], served: Mapping[str, Tensor], agreement: Agreement
     ) -> Gradients:
+        for terms in (served, {port.name: term for port, term in own.items() if port.kind == "grad"}):
+            self.module.rounds.add_reduced(agreement, terms)
         return dict(own)
 
 
@@ -245,7 +306,7 @@ class _Node(torch.autograd.Function):
         ctx.others = [
             None if at in saved or at not in run.executable.saved else it for at, it in enumerate(values)
         ]
-        ctx.run, ctx.call, ctx.numbers, ctx.kept = run, run.module._weights.call, list(saved), list(kept)
+        ctx.run, ctx.numbers, ctx.kept = run, list(saved), list(kept)
         ctx.inputs = [(port, tensor.device, tensor.dtype) for port, tensor in given.items()]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -265,8 +326,9 @@ class _Node(torch.autograd.Function):
                 f"The backward of the compiled module {run.module.compiler.name} cannot be differentiated, "
                 "as create_graph=True asks. Add `eager **` to the spec."
             )
-        ctx.call.resume(ctx.call)
+        run.call.resume(run.call)
         tensors = [tensor.detach() for tensor in ctx.saved_tensors]
+        release_saved_tensors(ctx)
         run.give(dict(zip(ctx.kept, tensors[count:], strict=True)))
         # The program overwrites what it has finished with.
         saved = copy.deepcopy(tensors[:count]) if backward_retains_graph() else tensors[:count]
@@ -274,10 +336,13 @@ class _Node(torch.autograd.Function):
         for number, tensor in zip(ctx.numbers, saved, strict=True):
             run._values[number] = tensor
         del tensors, saved
-        run.module._weights.rounds.join_peers(f"the backward of {run.module.compiler.name}", {})
+        run.module.rounds.join_peers(f"the backward of {run.module.compiler.name}", {})
         executable = run.module.executable_for(run, frozenset(given))
-        run.module.prepare(executable, run.backward_half(executable), run)
-        gradients, trained = run.backward(executable, given, _ALONE), run.touched(executable.gradients)
+        trained = run.touched(executable.gradients)
+        # `autograd.grad` may ask only for the inputs' gradients.
+        is_wanted = ctx.inputs[0][0] == _TOKEN and fate_of_gradient(ctx.next_functions[0][0]) != "dropped"
+        agreement = run.agree(executable, run.backward_half(executable), trained if is_wanted else ())
+        gradients = run.backward(executable, given, agreement)
         run.give({})
 
         def gradient(port: Port, device: torch.device, dtype: torch.dtype) -> Tensor | None:

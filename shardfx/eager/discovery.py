@@ -77,8 +77,7 @@ def traceable_parts(whole: Compiler, call: Call, reason: str, only_largest: bool
             raise _Enough
 
     redirects: dict[nn.Module, Callable[..., Any]] = {
-        module: functools.partial(visit, name, module)
-        for name, module in compilable_modules(whole, by_layer=False).items()
+        module: functools.partial(visit, name, module) for name, module in compilable_modules(whole).items()
     }
     snapshot = Snapshot(State(model, whole.options.loss, call.others))
     rewind = snapshot.state.save_generators()

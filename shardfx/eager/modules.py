@@ -1,13 +1,15 @@
 """Decides at each call of a module whether its program runs, or its own code.
 
 A module is tried from the outside in. If its trace is refused, its own code runs from then on, and each of
-the modules that this code calls is tried in turn. Data shards decide on their own.
+the modules that this code calls is tried in turn. Data shards decide on their own, except that a stack which
+one of them must run layer by layer is run so by all, from the next call of the model on.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -26,8 +28,8 @@ from shardfx.compiler.torch_private import (
     module_hooks,
     redirect_calls,
 )
-from shardfx.eager.compiled import CompiledModule, forward_flops
-from shardfx.eager.parts import PartCompiler, compilable_modules, parameter_bytes
+from shardfx.eager.compiled import CompiledModule, CompiledStack, forward_flops
+from shardfx.eager.parts import PartCompiler, compilable_modules, parameter_bytes, weight_units
 from shardfx.eager.weights import Weights
 from shardfx.plans import Plan
 from shardfx.steps.calls import Steps
@@ -46,23 +48,37 @@ class Modules:
         self._options, storage = whole.options, steps.shards.storage
         # Weights that one stage stores can be used by the pipeline's program, and by eager code.
         staged = {id(steps.shards.parameters[name]) for name, stored in storage.items() if stored.owner}
+        stacks = {name for name, is_unit in weight_units(whole.model).items() if not is_unit}
+        # Under a pipeline, one data shard's stages could not serve another's stack.
+        left_out = stacks if whole.spec.pipeline else stacks & {""}
         modules = {
             name: module
-            for name, module in compilable_modules(whole, by_layer=True).items()
-            if staged.isdisjoint(map(id, module.parameters()))
+            for name, module in compilable_modules(whole).items()
+            if name not in left_out and staged.isdisjoint(map(id, module.parameters()))
         }
+        self._stacks = {name: module for name, module in modules.items() if name in stacks}
         self._pipelined = whole.pipelined[0] if whole.pipelined else None
         if self._pipelined is not None:
             modules[self._pipelined] = whole.model.get_submodule(self._pipelined)
         self.redirects = {module: _Redirect(self, name, module) for name, module in modules.items()}
         self._compiled: dict[str, CompiledModule] = {}
         self._twins: defaultdict[str, deque[Step]] = defaultdict(lambda: deque(maxlen=_TWINS_KEPT))
-        self._refusals: dict[str, str] = {}  # by module
+        self._refusals: dict[str, str] = {}  # by module; the reason is empty if it is not worth a warning
         self._counter: _FlopCounter | None = None
         self._has_warned = False
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
         return redirect_calls(self.redirects)
+
+    def stacks_to_split(self, reason: str) -> list[str]:
+        """Return the stacks that this rank cannot compile. `reason` is why the whole model was refused."""
+        return [
+            name
+            for name, module in self._stacks.items()
+            if name in self._refusals
+            or self.redirects[module].has_inner_hooks()
+            or (re.search(rf": in {re.escape(name)}[.:]", reason) and not any(module_hooks(vars(module))))
+        ]
 
     def begin_step(self) -> None:
         """Apply what must not change between a forward and its recomputation."""
@@ -84,7 +100,7 @@ class Modules:
     @contextlib.contextmanager
     def warning_once(self, reason: str) -> Iterator[None]:
         """Around a forward: say which code was refused, and what share of the FLOPs runs eagerly."""
-        if self._has_warned or not (reason or self._refusals):
+        if self._has_warned or not (reason or any(self._refusals.values())):
             yield
             return
         self._counter = counter = _FlopCounter(self._weights)
@@ -108,13 +124,12 @@ class Modules:
 
     def call(self, redirect: _Redirect, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         name, module = redirect.name, redirect.module
-        if not self._weights.gathers_on_access or name in self._refusals:
-            return call_unredirected(module, args, kwargs)
-        # Hooks always run eagerly, since their purpose is often a side effect.
-        has_global_hooks = any(
-            not is_profiling_hook(hook) for table in GLOBAL_MODULE_HOOKS.values() for hook in table.values()
-        )
-        if name != self._pipelined and (has_global_hooks or any(map(any, map(module_hooks, redirect.inner)))):
+        if (
+            not self._weights.gathers_on_access
+            or name in self._refusals
+            or name in self._weights.call.split_stacks
+            or (name != self._pipelined and redirect.has_inner_hooks())
+        ):
             return call_unredirected(module, args, kwargs)
         if not any(module_hooks(vars(module))):
             return self._try_compiled(
@@ -142,18 +157,20 @@ class Modules:
                 if self._options.strict or not (error.is_untraceable or call is None):
                     raise
                 self._refuse(name, str(error).removeprefix("in the top module: "))
-            if call and choice:
+            if choice and not compiled.can_run(choice):
+                self._refuse(name, "")
+            elif call and choice:
                 if self._counter:
                     self._counter.compiled += forward_flops(choice.step)
                 return compiled.run(call, choice)
         return eagerly()
 
     def _add(self, name: str) -> CompiledModule:
-        local = self._weights.transfers.local
-        compiler = PartCompiler(self._steps.compiler, name, name == self._pipelined, local)
-        self._compiled[name] = CompiledModule(
-            self._steps, self._weights, compiler, self._twins[compiler.family]
+        kind, storage = (
+            (CompiledStack, None) if name in self._stacks else (CompiledModule, self._weights.transfers.local)
         )
+        compiler = PartCompiler(self._steps.compiler, name, name == self._pipelined, storage)
+        self._compiled[name] = kind(self._steps, self._weights, compiler, self._twins[compiler.family])
         return self._compiled[name]
 
     def _refuse(self, name: str, reason: str) -> None:
@@ -166,8 +183,13 @@ class _Redirect:
 
     def __init__(self, modules: Modules, name: str, module: nn.Module) -> None:
         self._modules, self.name, self.module = modules, name, module
-        self.inner = [vars(descendant) for descendant in module.modules() if descendant is not module]
+        self._inner = [vars(descendant) for descendant in module.modules() if descendant is not module]
         self.no_hooks: dict[str, Any] = {key: type(vars(module)[key])() for key in GLOBAL_MODULE_HOOKS}
+
+    def has_inner_hooks(self) -> bool:
+        """Hooks always run eagerly, since their purpose is often a side effect."""
+        global_hooks = (hook for table in GLOBAL_MODULE_HOOKS.values() for hook in table.values())
+        return not all(map(is_profiling_hook, global_hooks)) or any(map(any, map(module_hooks, self._inner)))
 
     @hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,7 +1,8 @@
 """Divides a model into modules that are compiled one by one, and units of weights that are gathered together.
 
-A part's program works inside one data shard. It takes weights that are already gathered over the data axes,
-and returns that shard's own gradients. So it never waits for a shard that does not call it.
+A *stack* is a module that spans several units, such as a transformer's body. Its program gathers its own
+weights and averages their gradients, as a whole model's does. Any other module's program works inside one
+data shard: it takes gathered weights, and returns that shard's own gradients.
 """
 
 from __future__ import annotations
@@ -62,28 +63,28 @@ def _has_repeated_layers(module: nn.Module) -> bool:
     return max(kinds.values(), default=0) > 1
 
 
-def compilable_modules(whole: Compiler, by_layer: bool) -> dict[str, nn.Module]:
-    """Return the modules with parameters that the spec lets a program cover. `by_layer` leaves out stacks."""
-    stacks = {name for name, is_whole in weight_units(whole.model).items() if by_layer and not is_whole}
+def compilable_modules(whole: Compiler) -> dict[str, nn.Module]:
+    """Return the modules with parameters that the spec lets a program cover."""
     return {
         name: module
         for name, module in whole.model.named_modules()
-        if name not in stacks
-        and parameter_bytes(module)
-        and not any(is_within(eager, name) for eager in whole.eager)
+        if parameter_bytes(module) and not any(is_within(eager, name) for eager in whole.eager)
     }
 
 
 class Holder(nn.Module):
-    """Holds one module under a dotted path, and calls it."""
+    """Holds one module under a dotted path, and calls it. `tied` gives some of its parameters first names."""
 
-    def __init__(self, module: nn.Module, path: str) -> None:
+    def __init__(self, module: nn.Module, path: str, tied: Mapping[str, nn.Parameter]) -> None:
         super().__init__()
-        *parents, key = path.split(".")
-        parent: nn.Module = self
-        for segment in parents:
-            parent.add_module(segment, parent := nn.Module())
-        parent.add_module(key, module)
+        for name, member in (*tied.items(), (path, module)):
+            *parents, key = name.split(".")
+            parent: nn.Module = self
+            for segment in parents:
+                if segment not in dict(parent.named_children()):
+                    parent.add_module(segment, nn.Module())
+                parent = parent.get_submodule(segment)
+            setattr(parent, key, member)
         self._path = path
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +106,8 @@ class PartCompiler(Compiler):
     """Compiles the calls of the module `name` of `whole`'s model.
 
     With `storage`, the program takes its weights in those layouts and does not average gradients. Equal
-    layers then get equal programs, because their names have `*` in place of numbers.
+    layers then get equal programs, because their names have `*` in place of numbers. Without it, parameters
+    have the names that they have in the model, by which other data shards take part in their collectives.
     """
 
     def __init__(
@@ -116,7 +118,14 @@ class PartCompiler(Compiler):
         if storage is not None and not is_pipelined:
             self.path = re.sub(r"(?<![^.])\d+(?![^.])", "*", self.path)
         module = whole.model.get_submodule(name)
-        holder = Holder(module, self.path)
+        first_names = {id(parameter): first for first, parameter in whole.model.named_parameters()}
+        members = set(map(id, module.parameters())) if storage is None else ()
+        tied = {
+            first: parameter
+            for first, parameter in whole.model.named_parameters()
+            if id(parameter) in members and not is_within(first, name)
+        }
+        holder = Holder(module, self.path, tied)
         # Each of the module's submodules, by its name in the model and its name here.
         renamed = {
             f"{name}.{key}".strip("."): f"{self.path}.{key}".rstrip(".") for key, _ in module.named_modules()
@@ -124,7 +133,6 @@ class PartCompiler(Compiler):
         spec = _spec_of_part(whole.spec, holder, renamed, is_pipelined)
         options = replace(whole.options, loss=None, autograd=True, dump=None)
         super().__init__(holder, spec, options, whole.mesh.world_size)
-        first_names = {id(parameter): first for first, parameter in whole.model.named_parameters()}
         self.first_names = {own: first_names[id(parameter)] for own, parameter in holder.named_parameters()}
         layouts = storage or whole.storage
         self._layouts = {own: layouts[first] for own, first in self.first_names.items()}

@@ -8,6 +8,9 @@ The shard with the most work left goes first, so that the others fall into step 
 
     shard 0:  vision.0  vision.1  text.0  text.1
     shard 1:  (serves)  (serves)  text.0  text.1
+
+A stack's program has collectives of its own, and takes one round for all of them. The shards that do not run
+it then serve its agenda, as they would a whole model's.
 """
 
 from __future__ import annotations
@@ -21,9 +24,13 @@ from torch import Tensor
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.program import Program
+from shardfx.compiler.ir.sizes import NO_SIZES
 from shardfx.compiler.torch_private import running_autograd_number
+from shardfx.eager.parts import is_within
 from shardfx.eager.transfers import Transfer, Transfers
 from shardfx.runtime.cluster.consistency import ExpectedValues, require_equal
+from shardfx.runtime.execute.forward_backward import NOTHING
+from shardfx.steps.agenda import Agenda, Agreement
 from shardfx.steps.calls import Steps
 
 ROUND = "running eager modules"
@@ -46,7 +53,16 @@ class _Offer(NamedTuple):
     gathers: Sequence[int] = ()  # units
     reductions: Sequence[int] = ()  # parameters
     groups: Any = None  # the process groups that a program needs
+    agenda: tuple[str, bool, bool] | None = None  # of a stack's program: its digest, `syncs` and `reduces`
     payload: Any = None
+
+
+class _Use(NamedTuple):
+    """One use of a unit's weights in a forward or a backward."""
+
+    in_backward: bool
+    unit: int
+    earlier_uses: int
 
 
 class Rounds:
@@ -64,25 +80,39 @@ class Rounds:
         self._pending: dict[str, Tensor] = {}  # gradients that no round has taken yet
         self._totals: dict[str, Tensor] = {}
         self._averaged, self._unsynced = set[str](), set[str]()
-        # The units that this pass has used, as (in backward, unit, how often before).
-        self._path: list[tuple[bool, int, int]] = []
+        self._path: dict[_Use, bool] = {}  # of this pass, each with whether a round gathered the unit
         self._uses: Counter[tuple[bool, int]] = Counter()
-        # For each of those, from the last pass that had it: the units that came next, and how many in all.
-        self._history: dict[tuple[bool, int, int], tuple[list[int], int]] = {}
+        # For each use, from the last pass that had it: the units to prefetch, and how many uses were left.
+        self._history: dict[_Use, tuple[list[int], int]] = {}
 
     def gather(self, unit: int) -> dict[str, Tensor]:
         """Return a unit's local weights, and start to gather those that followed it in the last step."""
         if not self._is_split[unit]:
             return self._start_gather(unit).wait()
-        in_backward = running_autograd_number() is not None
-        self._path.append(key := (in_backward, unit, self._uses[in_backward, unit]))
-        self._uses[in_backward, unit] += 1
-        ahead, remaining = self._history.get(key) or ([], unit if in_backward else len(self._units) - unit)
+        ahead, remaining = self._record_use(unit, is_gathered=True)
         wanted = [*dict.fromkeys([unit, *ahead])]
         self._drop_gathers(keep=wanted)
         self._take_part(_Offer(f"the gather of {self._units[unit][0]}", remaining, wanted))
         with self._world.abort_on_error(ROUND):
             return self._gathers.pop(unit).wait()
+
+    def agree(self, place: str, stack: str, agenda: Agenda) -> Agreement:
+        """Wait until the program of `stack` may run, and return what the data shards have agreed on."""
+        units = [at for at, unit in enumerate(self._units) if is_within(unit[0], stack)]
+        units = units if running_autograd_number() is None else units[::-1]
+        forecasts = [self._record_use(unit, is_gathered=False) for unit in units] or [([], _AT_ONCE)]
+        (_, remaining), (ahead, _) = forecasts[0], forecasts[-1]
+        self._drop_gathers(keep=ahead)
+        own = _Offer(place, remaining, ahead, agenda=(agenda.digest, agenda.syncs, agenda.reduces))
+        return self._agreement(own, self._take_part(own), agenda)
+
+    def add_reduced(self, agreement: Agreement, terms: Mapping[str, Tensor]) -> None:
+        """Take shards of gradients that a stack's program has reduced, or has left as `no_sync` asks."""
+        unsynced = set(agreement.unsynced)
+        for name in agreement.gradients:
+            (self._unsynced if name in unsynced else self._averaged).add(name)
+            if name in terms:
+                self._add_total(name, terms[name])
 
     def reduce(self, unit: int, gradients: Mapping[str, Tensor], syncs: bool) -> None:
         """Take this rank's gradients of a unit's local weights."""
@@ -122,27 +152,29 @@ class Rounds:
 
     def end_pass(self) -> None:
         """Remember the order in which this forward or backward used the weights."""
-        prefetch = self._steps.compiler.spec.prefetch
-        for at, key in enumerate(self._path):
-            ahead = self._path[at + 1 :][: prefetch.backward if key[0] else prefetch.forward]
-            self._history[key] = [unit for _, unit, _ in ahead], len(self._path) - at
+        prefetch, path = self._steps.compiler.spec.prefetch, list(self._path)
+        for at, use in enumerate(path):
+            ahead = path[at + 1 : at + 1 + (prefetch.backward if use.in_backward else prefetch.forward)]
+            self._history[use] = [later.unit for later in ahead if self._path[later]], len(path) - at
         self._path.clear()
         self._uses.clear()
         self._drop_gathers()
 
-    def gradients(self, place: str) -> tuple[dict[str, Tensor | None], set[str]]:
-        """Finish a backward. Return the shards of the gradients, and the names of those not yet averaged.
+    def gradients(self, place: str) -> tuple[dict[str, Tensor | None], set[str], set[str]]:
+        """Finish a backward. Return the gradients' shards, and which have unaveraged and averaged terms.
 
-        The shard is None on another stage, and where only other data shards have an unaveraged gradient.
+        A shard is None on another stage, and where only other data shards have an unaveraged gradient.
         """
         own = [self._numbered(self._averaged - self._pending.keys()), self._numbered(self._unsynced)]
         payloads = self.meet(place, own)
         averaged, unsynced = ({self._names[at] for each in payloads for at in each[part]} for part in (0, 1))
         self._finish_reductions()
-        names = averaged | unsynced | self._averaged
-        gradients = {name: self._totals.get(name) for name in self._names if name in names}
+        averaged |= self._averaged
+        gradients = {
+            name: self._totals.get(name) for name in self._names if name in averaged or name in unsynced
+        }
         self.reset()
-        return gradients, unsynced
+        return gradients, unsynced, averaged
 
     def reset(self) -> None:
         """Forget all gradients, as those of a backward that has failed."""
@@ -158,6 +190,14 @@ class Rounds:
             error.is_on_all_ranks = True  # type: ignore[attr-defined]
             raise
 
+    def _record_use(self, unit: int, is_gathered: bool) -> tuple[list[int], int]:
+        """Return the units to prefetch, and an estimate of the uses that are left in this pass."""
+        in_backward = running_autograd_number() is not None
+        use = _Use(in_backward, unit, self._uses[in_backward, unit])
+        self._path[use] = is_gathered
+        self._uses[in_backward, unit] += 1
+        return self._history.get(use) or ([], unit if in_backward else len(self._units) - unit)
+
     def _take_part(self, own: _Offer, values: Mapping[str, str] | None = None) -> list[_Offer]:
         """Go through rounds until it is this rank's turn, and return the last round's offers."""
         wanted, peers = own.gathers, self._steps.inputs.sharers
@@ -171,11 +211,31 @@ class Rounds:
                 check.payload = own
             offers = [own] if check.unanimous else [_Offer(*payload) for payload in check.payloads]
             most = max((offer.remaining for offer in offers if offer.remaining is not None), default=None)
-            places = {offer.place for offer in offers if offer.remaining == most}
+            first = [offer for offer in offers if offer.remaining == most]
+            stack = next((offer for offer in first if offer.agenda), None)  # which has the round to itself
+            places = {stack.place} if stack else {offer.place for offer in first}
             with self._world.abort_on_error(ROUND):
                 self._serve([offer for offer in offers if offer.place in places], wanted)
             if own.place in places:
                 return offers
+            if stack:
+                agreement = self._agreement(stack, offers, None)
+                with self._world.abort_on_error(ROUND):
+                    terms = self._steps.data_shards.run(
+                        None, NOTHING, [], NO_SIZES, agreement, self.stored.__getitem__
+                    )
+                self.add_reduced(agreement, terms)
+
+    def _agreement(self, stack: _Offer, offers: Sequence[_Offer], own: Agenda | None) -> Agreement:
+        """Merge the agendas of the ranks that are where `stack` is. The others have an empty one."""
+        assert stack.agenda
+        empty = Agenda((), (), syncs=stack.agenda[1], reduces=stack.agenda[2])
+        digests = [
+            offer.agenda[0] if offer.agenda and offer.place == stack.place else empty.digest
+            for offer in offers
+        ]
+        with self._failing_together():
+            return self._steps.data_shards.agree(own or empty, digests if len(offers) > 1 else None)
 
     def _serve(self, offers: Sequence[_Offer], wanted: Sequence[int]) -> None:
         if groups := [offer.groups for offer in offers if offer.groups]:
@@ -218,8 +278,8 @@ class Rounds:
 
     def _add_total(self, name: str, term: Tensor) -> None:
         if self._shards.regions[name] is not None:
-            term = term.to(self._shards.storage[name].dtype)
-            self._totals[name] = self._totals[name].add_(term) if name in self._totals else term
+            term = term.to(self._shards.device_of(name), self._shards.storage[name].dtype)
+            self._totals[name] = self._totals[name] + term if name in self._totals else term
 
     def _drop_gathers(self, keep: Sequence[int] = ()) -> None:
         for unit in [unit for unit in self._gathers if unit not in keep]:

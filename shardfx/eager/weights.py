@@ -11,7 +11,7 @@ import contextlib
 import operator
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -64,6 +64,7 @@ class CallContext:
     syncs: bool
     resume: Callable[[CallContext], None]  # called before any work of its backward
     token: Tensor | None = None  # which every gradient's path leads to, if the call has a backward
+    split_stacks: Collection[str] = ()  # the stacks that run layer by layer
 
 
 @dataclass

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -149,23 +149,26 @@ class DataShards:
 
     def run(
         self,
-        executor: Executor,
+        executor: Executor | None,
         half: Half,
         values: list[Any],
         sizes: Bindings,
         agreement: Agreement,
-        in_place: bool,
+        shard_of: Callable[[str], Tensor],
+        in_place: bool = False,
     ) -> dict[str, Tensor]:
         """Run `half`, and return the terms of this rank's gradients that are not in its outputs.
 
         With `in_place`, a gradient may be added to `.grad` at once. That output is then `.grad`'s own shard.
+        A rank that only serves needs no `executor`. `shard_of` returns its shard of a parameter.
         """
+        run_code = executor.run if executor else lambda *_: None
         has_gradients = bool(self._unsynced) and agreement.syncs and agreement.reduces
         if not (agreement.is_merged or agreement.unsynced or has_gradients):
-            executor.run(half.code, values, sizes)
+            run_code(half.code, values, sizes)
             return {}
         starts, channels = self._starts_of(half, sizes), dict[int, AccumulatingReduction]()
-        if not agreement.syncs or (has_gradients and not agreement.is_merged):
+        if executor and (not agreement.syncs or (has_gradients and not agreement.is_merged)):
             earlier = self.take_unsynced if agreement.syncs else self._gradients_of
             addable = starts.reduced_once.intersection(agreement.gradients if in_place else ())
             for key, item in starts.replicated.items():
@@ -182,7 +185,7 @@ class DataShards:
         partial: defaultdict[Axes, dict[str, Tensor | None]] = defaultdict(dict)
         for item in agreement.served_by_any:
             partial[item.unreduced] |= dict.fromkeys(item.params)
-        borrowed = {name: self._borrow(name) for name in agreement.borrowed}
+        borrowed = {name: self._borrow(name, shard_of(name)) for name in agreement.borrowed}
         places, done = [place for place, _ in self._kept(starts, agreement.syncs)], 0
         for index, items in sorted(agreement.served.items()):
             # A stage that first waited for a transfer would hold up the shard whose turn it is.
@@ -193,11 +196,11 @@ class DataShards:
                 if index or not self._pipeline
                 else 0
             )
-            executor.run(half.code[done:place], values, sizes, channels)
+            run_code(half.code[done:place], values, sizes, channels)
             done = place
             for item in items:
-                self._serve(item, borrowed, partial[item.unreduced])
-        executor.run(half.code[done:], values, sizes, channels)
+                self._serve(item, lambda name: borrowed.get(name, shard_of(name)), partial[item.unreduced])
+        run_code(half.code[done:], values, sizes, channels)
         for name, total in (entry for channel in channels.values() for entry in channel.totals.items()):
             if (result := values[number := half.outputs[Port("grad", name)]]).data_ptr() != total.data_ptr():
                 total.copy_(result)
@@ -301,23 +304,20 @@ class DataShards:
             for axes in sorted({self._sum_axes(name, unreduced) for name, unreduced in sums} - {()}):
                 self._world.over(self._mesh, axes)
 
-    def _borrow(self, name: str) -> Tensor:
+    def _borrow(self, name: str, shard: Tensor) -> Tensor:
         """Return this rank's shard of a parameter, from the stage that stores it. All stages call this."""
         stored, at = self._shards.storage[name], self._shards.grid.at
         assert stored.owner
-        shard = self._shards.local(name)
         if self._shards.regions[name] is None:
             shard = shard.new_empty(stored.layout(self._mesh).local_shape(stored.shape, self._mesh, at))
         self._shards.grid.broadcast(stored.owner[:1], f"lending {name}", shard, root=stored.owner[1])
         return shard
 
     def _serve(
-        self, item: AgendaItem, borrowed: Mapping[str, Tensor], partial: dict[str, Tensor | None]
+        self, item: AgendaItem, shard_of: Callable[[str], Tensor], partial: dict[str, Tensor | None]
     ) -> None:
         if item.kind == "all_gather":
-            self._exchanges.gather(
-                item, [borrowed.get(name, self._shards.local(name)) for name in item.params]
-            )
+            self._exchanges.gather(item, list(map(shard_of, item.params)))
             return
         for name, term in zip(item.params, self._exchanges.reduce(item, ()), strict=True):
             partial[name] = term if (before := partial[name]) is None else before.add_(term)

@@ -151,7 +151,7 @@ class Run:
         with self.step.shape_guards.guards.sealed(), executable.running():
             if recorder is not None or not executable.request.replayed:
                 return self.data_shards.run(
-                    executable.executor, half, values, self.sizes, agreement, in_place
+                    executable.executor, half, values, self.sizes, agreement, self._parameter, in_place
                 )
             results = executable.cuda_graph(values[: len(program.inputs)], self.addresses, self.sizes)
         for number, value in zip(program.results, results, strict=True):
@@ -186,7 +186,7 @@ class Run:
     def _input(self, port: Port, program: Program, half: Half) -> Tensor:
         """Return this rank's tensor for one program input."""
         if port.kind == "param":
-            shard = self.shards.local(port.name) if self.parameters is None else self.parameters[port.name]
+            shard = self._parameter(port.name)
             return shard.contiguous() if self.shards.storage[port.name].offloaded else shard
         if port.kind == "constant" and port.name in program.constants:
             return program.constants[port.name]
@@ -196,6 +196,9 @@ class Run:
             value = self._changing_input(port)
             self._kept[port] = value.clone() if self.executable.saved and port in half.outputs else value
         return self._kept[port]
+
+    def _parameter(self, name: str) -> Tensor:
+        return self.shards.local(name) if self.parameters is None else self.parameters[name]
 
     def _changing_input(self, port: Port) -> Tensor:
         if port.kind == "key":

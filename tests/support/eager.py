@@ -1,5 +1,6 @@
 """The draws of `per_rank.py`, with code that cannot be traced in various places."""
 
+import functools
 import random
 
 import torch
@@ -23,9 +24,9 @@ class Stack(nn.Module):
         super().__init__()
         self.layers = layers
 
-    def forward(self, h, index):
-        for layer in self.layers:
-            h = layer(h, index)
+    def forward(self, h, index, order=None):
+        for at in order or range(len(self.layers)):
+            h = self.layers[at](h, index)
         return h
 
 
@@ -47,13 +48,17 @@ class Untraceable(nn.Module):
             )
         if self.reads == "always":
             h = scaled_by_value(h) * self.heads[1].bias
-        if hasattr(self, "stack"):
-            return self.heads[task](self.stack(h, index))
-        for at in order or range(len(self.layers)):
+        if not hasattr(self, "stack"):
+            calls = [self.layers[at] for at in order or range(len(self.layers))]
+        elif order:  # none, one or two calls
+            calls = [functools.partial(self.stack, order=order[:2])] * (len(order) - 1)
+        else:
+            calls = [self.stack]
+        for call in calls:
             if self.checkpoints is None:
-                h = self.layers[at](h, index)
+                h = call(h, index)
             else:
-                h = checkpoint(self.layers[at], h, index, use_reentrant=self.checkpoints == "reentrant")
+                h = checkpoint(call, h, index, use_reentrant=self.checkpoints == "reentrant")
         return self.heads[task](h)
 
 
@@ -61,18 +66,23 @@ def draw(seed, world_size):
     drawn, rng = per_rank.draw(seed, world_size), random.Random(-seed)
     net, pipeline = drawn.model, "pipeline" in drawn.spec
     has_buffers = any(True for _ in net.buffers())
-    checkpoints = None if has_buffers else rng.choice([None, None, "reentrant", "plain"])
-    drawn.model = Untraceable(net, rng.choice(["always", "images"]), checkpoints, stacked=pipeline)
+    checkpoints = None if has_buffers or pipeline else rng.choice([None, None, "reentrant", "plain"])
+    stacked = pipeline or seed % 3 != 1
+    drawn.model = Untraceable(net, rng.choice(["always", "images"]), checkpoints, stacked)
     drawn.model.tower.requires_grad_(rng.random() < 0.8)
     if pipeline:
-        drawn.spec = drawn.spec.replace("recompute layers", "recompute stack.layers")
         drawn.spec = drawn.spec.replace("interleaved", "1f1b").replace("zbv", "gpipe")
-    elif rng.random() < 0.4:
+    elif rng.random() < 0.3:
         net.layers[1].__class__ = ReadingBlock
     if not pipeline:
         drawn.spec += rng.choice(
             ["", "", "\neager layers.0", "\neager **", "\nprefetch forward=2 backward=0"]
         )
+    if stacked:
+        drawn.spec = drawn.spec.replace(" layers.", " stack.layers.")
+    if stacked and "pp" not in drawn.spec and "tp" not in drawn.spec and rng.random() < 0.4:
+        net.layers[2].up, net.layers[2].down = (nn.Linear(per_rank.WIDTH, per_rank.WIDTH) for _ in range(2))
+        net.layers[2].up.weight = net.embed.weight
     drawn.spec += "\noffload params **" * (rng.random() < 0.15)
     # Each shard keeps its sizes, since tracing every module for varying ones would take most of the time.
     for batches in drawn.batches:

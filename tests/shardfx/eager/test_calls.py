@@ -1,5 +1,6 @@
 """Eager modules on real ranks: what is compiled, what is sent and kept, and what is refused."""
 
+import contextlib
 import copy
 import random
 import types
@@ -18,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import shardfx
 from shardfx.eager.transfers import Transfers
 from shardfx.frontend import Compiler
+from shardfx.runtime.cluster.world import World
 from tests.support import parity, ranks
 
 DP = "mesh dp=*\ninput ** (dp, ...)"
@@ -139,6 +141,58 @@ def test_each_weight_is_gathered_once_a_pass_ahead_of_its_use_and_then_freed(spe
     # The shard without images prefetches the first layer while the other is still at the tower.
     assert [gathers.count(layer) for layer in "012"] == [3, 2, 2]
     assert [count for _, count in events] == [5, 6, 6], "the next layer's gather has started"
+
+
+class Stacked(nn.Module):
+    """Two stacks, which share a weight. The top module also differentiates one by its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.vision, self.text = Net(lambda model, h: h), Net(lambda model, h: h.tanh())
+        self.text.mix = self.vision.mix
+
+    def forward(self, x, images=None, saliency=False):
+        x = read(self, x) * (1 if images is None else self.vision(images))
+        if saliency:
+            x = x * torch.autograd.grad(self.text(probe := x.detach().requires_grad_()), probe)[0]
+        return self.text(x)
+
+
+def stacks(spec):
+    images, sent = own(2, 4) if dist.get_rank() else None, []
+
+    def accumulate(model):
+        with model.no_sync():
+            model(own(5, 4, seed=1), images, saliency=not dist.get_rank()).backward()
+        model(own(5, 4), images).backward()
+
+    sharded = assert_like_ddp(Stacked, accumulate, spec)
+    for is_hooked in (False, True, False):
+        with contextlib.ExitStack() as hooks, sharded._world.recording() as log:
+            if is_hooked and not dist.get_rank():
+                hooks.enter_context(sharded.text.layers[1].register_forward_hook(lambda *_: None))
+            with mock.patch.object(
+                World, "consistency_check", autospec=True, side_effect=World.consistency_check
+            ) as check:
+                sharded(own(5, 4)).backward()
+        sent.append((check.call_count, sum(each.exchange.cause == "eager modules" for each in log)))
+
+    trial = ported(Stacked(), spec, autograd=False)
+    loss, _ = trial.value_and_grad(
+        {name: each.detach() * 2 for name, each in trial.named_parameters()}, own(5, 4), images
+    )
+    doubled = {name: parameter * 2 for name, parameter in Stacked().named_parameters()}
+    parity.assert_close(loss, torch.func.functional_call(Stacked(), doubled, (own(5, 4), images)).detach())
+    return sent
+
+
+@pytest.mark.parametrize("spec", [FSDP, pytest.param(DP, marks=pytest.mark.slow)])
+def test_a_stack_is_one_program_unless_a_shard_must_run_it_layer_by_layer(spec):
+    first, second = ranks.run(2, stacks, spec)
+    whole, hooked, again = first
+    assert first == second and whole == again and hooked[1] > 0
+    # The call, the stack's forward under fsdp, the end of forward, its backward, and the end of backward.
+    assert whole == (5 if spec == FSDP else 4, 0)
 
 
 def split_over_tp():
