@@ -19,15 +19,17 @@ _FIELDS = {"depth": 2, "out_hidden_size": 32, "mm_tokens_per_image": 4, "num_pos
 _FIELDS |= {"deepstack_visual_indexes": [0], "fullatt_block_indexes": [1], "projector_hidden_size": 32}
 _FIELDS |= {"image_token_id": _IMAGE, "image_token_index": _IMAGE, "vision_start_token_id": _IMAGE - 2}
 _FIELDS |= {"video_token_id": _IMAGE - 1, "video_token_index": _IMAGE - 1, "vision_end_token_id": _IMAGE - 3}
-_TOKENS_AN_IMAGE = (4, 16, 1, 17, 64, 5, 0)
+_FIELDS |= dict.fromkeys(("text_hidden_size", "projection_dim", "projection_hidden_size"), 32)
+_FIELDS |= {"image_grid_pinpoints": [[64, 64]], "patch_to_query_dict": {4: 4}}
+_FEATURE_LAYERS = ("vision_feature_layer", "vision_feature_layers")
+_TOKENS_AN_IMAGE = (4, 16, 1, 17, 64, 5, 0, 6, 10, 36)
 
 
 def build(kind: str, name: str) -> Subject:
     """No processor is at hand, so this tries the usual forms of input until the images reach the loss."""
     transformers.logging.set_verbosity_error()
     model_class = getattr(transformers, name)
-    config = tiny_config(model_class.config_class, CHANGES.get(kind, {}))
-    _shrink(config)
+    config = tiny_config(model_class.config_class, CHANGES.get(kind, {}), _adjusted)
     model = tiny_model(model_class, config)
     names, failure = inspect.signature(model.forward).parameters, None
     for images, count in itertools.product(_images(config, names), _TOKENS_AN_IMAGE):
@@ -46,17 +48,25 @@ def build(kind: str, name: str) -> Subject:
     raise ValueError("no usual form of images fits") from failure
 
 
-def _shrink(config: Any) -> None:
-    for field, value in _FIELDS.items():
-        if isinstance(vars(config).get(field, ""), type(value) | None):
-            setattr(config, field, value)
-    rope = getattr(config, "rope_parameters", None)
-    if rope and "rope_theta" in rope and hasattr(config, "vocab_size"):
-        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        pairs = int(width * rope.get("partial_rotary_factor", 1)) // 2
-        rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]
-    for inner in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
-        _shrink(inner)
+def _adjusted(fields: dict[str, Any]) -> dict[str, Any]:
+    """Shrink the fields that only these models have. Configs check them against each other when made."""
+    changes = {
+        name: value for name, value in _FIELDS.items() if isinstance(fields.get(name, ""), type(value) | None)
+    }
+    changes |= {
+        name: [-1] * len(fields[name])
+        for name in _FEATURE_LAYERS
+        if isinstance(fields.get(name), list | tuple)
+    }
+    if isinstance(fields.get("image_size"), list | tuple):
+        changes["image_size"] = [56, 56]
+    if "rope_theta" in (rope := fields.get("rope_parameters") or {}) and "vocab_size" in fields:
+        width = fields.get("head_dim") or fields["hidden_size"] // fields["num_attention_heads"]
+        pairs = (fields.get("qk_rope_head_dim") or int(width * rope.get("partial_rotary_factor", 1))) // 2
+        changes["rope_parameters"] = rope | {
+            "mrope_section": [pairs // 3, pairs // 3, pairs - 2 * (pairs // 3)]
+        }
+    return changes
 
 
 def _text(image_tokens: int, names: Any) -> dict[str, torch.Tensor]:
@@ -74,12 +84,27 @@ def _text(image_tokens: int, names: Any) -> dict[str, torch.Tensor]:
 
 
 def _images(config: Any, names: Any) -> Iterator[dict[str, torch.Tensor]]:
-    vision = getattr(config, "vision_config", config)
-    if "image_grid_thw" in names:
-        width = 3 * getattr(vision, "temporal_patch_size", 1) * vision.patch_size**2
-        yield {"pixel_values": torch.randn(32, width), "image_grid_thw": torch.tensor([[1, 4, 4]] * 2)}
-    size = getattr(vision, "image_size", None) or 64
+    """Yield two images in each usual form, with the other inputs that the model's signature names."""
+    vision = getattr(config, "vision_config", None) or config
+    size, patch = getattr(vision, "image_size", None) or 64, getattr(vision, "patch_size", 16)
     sides = tuple(size) if isinstance(size, list | tuple) else (size, size)
-    for extra in [{}] + [{"image_sizes": torch.tensor([sides] * 2)}] * ("image_sizes" in names):
-        yield {"pixel_values": torch.randn(2, 3, *sides), **extra}
-        yield {"pixel_values": torch.randn(2, 1, 3, *sides), **extra}
+    others = {
+        "image_grid_thw": [1, 4, 4],
+        "image_merge_sizes": 2,
+        "image_sizes": sides,
+        "spatial_shapes": [4, 4],
+        "qformer_input_ids": [5, 6, 7],
+    }
+    given = {name: torch.tensor([value] * 2) for name, value in others.items() if name in names}
+    shapes = [(2, *tiles, 3, *sides) for tiles in ((), (1,), (2,))]
+    if "spatial_shapes" in names:
+        shapes, given["pixel_attention_mask"] = [(2, 16, 3 * patch**2)], torch.ones(2, 16, dtype=torch.long)
+    if "image_grid_thw" in names:
+        shapes = [(32, 3 * frames * patch**2) for frames in (1, 2)] + [(32, 3, patch, patch), *shapes]
+    for shape in shapes:
+        yield {
+            "pixel_values": torch.randn(shape),
+            **{key: given[key] for key in given.keys() - {"image_sizes"}},
+        }
+        if "image_sizes" in given:
+            yield {"pixel_values": torch.randn(shape), **given}

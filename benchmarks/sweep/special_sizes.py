@@ -46,6 +46,8 @@ CHANGES: dict[str, dict[str, Any]] = {
     "mobilenet_v1": {"depth_multiplier": 0.25},
     "mobilevitv2": {"width_multiplier": 0.25},
     "perceiver": {"max_position_embeddings": 8},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 93},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 93},
     "qwen4_exp": _QWEN4,
     "qwen4_exp_text": _QWEN4,
     "reformer": {"axial_pos_shape": (2, 4), "axial_pos_embds_dim": (16, 16), "attn_layers": ["local", "lsh"]},

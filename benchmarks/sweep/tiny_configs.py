@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,8 +60,16 @@ _OFF = ("use_cache", "apply_spec_augment")
 _NEEDED = {"vocab_size", "num_key_value_heads", "n_routed_experts", "num_experts_per_tok"}
 
 
-def tiny_config(kind: Any, changes: dict[str, Any], default: Any = None) -> Any:
-    """`changes` are for what the names of the fields do not tell. Those of a nested config are a dict."""
+def tiny_config(
+    kind: Any,
+    changes: dict[str, Any],
+    adjust: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    default: Any = None,
+) -> Any:
+    """`changes` are for what the names of the fields do not tell. Those of a nested config are a dict.
+
+    `adjust` takes the fields of each config, nested ones too, and returns more changes.
+    """
     default = default or kind()
     default.allow_global_per_layer_attribute_access = True
     fields = {it.name: getattr(default, it.name, None) for it in dataclasses.fields(kind) if it.init}
@@ -72,7 +81,7 @@ def tiny_config(kind: Any, changes: dict[str, Any], default: Any = None) -> Any:
     tiny: dict[str, Any] = {}
     for name, value in fields.items():
         if name in kind.sub_configs and value is not None:
-            tiny[name] = tiny_config(type(value), changes.get(name, {}), value)
+            tiny[name] = tiny_config(type(value), changes.get(name, {}), adjust, value)
         elif name in by_layer:
             tiny[name] = [_TINY.get(name, value[at]) for at in kept]
         elif name in _LAYER_COUNTS and by_layer:
@@ -95,6 +104,7 @@ def tiny_config(kind: Any, changes: dict[str, Any], default: Any = None) -> Any:
             tiny[name] = 0
     if default.is_encoder_decoder and not hasattr(default, "decoder_start_token_id"):
         tiny["decoder_start_token_id"] = 0
+    tiny |= adjust(fields | tiny) if adjust else {}
     own = {name: value for name, value in changes.items() if name not in kind.sub_configs}
     return kind(**copy.deepcopy(tiny | own))
 
