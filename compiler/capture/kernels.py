@@ -260,6 +260,16 @@ def _names(terms: Terms, term: str, shape: Sequence[int]) -> list[str | None]:
         ) from None
 
 
+class _MethodInTrace:
+    """A static method that is `traced` in the thread that traces. Other threads get `original` itself."""
+
+    def __init__(self, owner: OpaqueFunctions, original: Any, traced: Callable[..., Any]) -> None:
+        self._owner, self._original, self._traced = owner, original, functools.wraps(original)(traced)
+
+    def __get__(self, instance: object, kind: type) -> Any:
+        return self._traced if threading.get_ident() == self._owner.thread else self._original
+
+
 class OpaqueFunctions:
     """While it is `active`, applying one of `functions`, or one that has a rule, records a kernel op."""
 
@@ -273,29 +283,31 @@ class OpaqueFunctions:
         """`is_state` tells the tensors whose values outlast the step."""
         self.device, self.symbols, self.is_state = device, symbols, is_state
         # A subclass inherits the replaced methods, so it needs replacements of its own.
-        self._functions = {each for it in (*functions, *FUNCTION_RULES) for each in (it, *_subclasses(it))}
-        self._thread: int | None = threading.get_ident()
+        self._functions = {
+            each for base in (*functions, *FUNCTION_RULES) for each in (base, *_subclasses(base))
+        }
+        self.thread: int | None = threading.get_ident()  # None while a trial runs the Function's own code
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        thread, self._thread = self._thread, None
+        thread, self.thread = self.thread, None
         try:
             yield
         finally:
-            self._thread = thread
+            self.thread = thread
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """`apply` has no hook, and may be bound already, so the third party's class gets other methods."""
+        """Give the third party's classes other methods in this thread, since `apply` has no hook."""
         replacements = {
-            (function, name): self._in_trace(getattr(function, name), method)
+            (function, name): _MethodInTrace(self, getattr(function, name), method)
             for function in self._functions
             for name, method in self._methods(function).items()
         }
         originals = {(function, name): vars(function).get(name) for function, name in replacements}
         try:
             for (function, name), method in replacements.items():
-                setattr(function, name, staticmethod(method))
+                setattr(function, name, method)
             yield
         finally:
             for (function, name), original in originals.items():
@@ -303,13 +315,6 @@ class OpaqueFunctions:
                     delattr(function, name)
                 else:
                     setattr(function, name, original)
-
-    def _in_trace(self, original: Callable[..., Any], traced: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return (traced if threading.get_ident() == self._thread else original)(*args, **kwargs)
-
-        return method
 
     def _methods(self, function: type) -> dict[str, Callable[..., Any]]:
         pending: list[_Application] = []

@@ -16,6 +16,7 @@ from shardfx.compiler.ir.graph import argument, info, operands
 from shardfx.compiler.ir.rule import Local, Rule
 from shardfx.compiler.ops.kernels import KERNELS, Backward, Forward, Terms
 from shardfx.compiler.rules.table import RULES
+from shardfx.compiler.state.code import is_users
 from shardfx.compiler.torch_private import overloads_of, tensor_arguments
 
 _EXAMPLE = '"m k, k n -> m n"'
@@ -52,6 +53,11 @@ def register_rule(op: Any, rule: str, *, summed: str | Iterable[str] = ()) -> No
             f"register_rule needs an op, but got {op!r}. Pass what torch.library.custom_op returned, "
             "torch.ops.NAMESPACE.NAME, or a subclass of torch.autograd.Function. A plain Python function is "
             "traced through, and needs no rule."
+        )
+    if is_function and not is_users(op.__module__):
+        raise CompileError(
+            f"{op.__name__} is a Function of {op.__module__}, which is traced and takes no rule. Register the "
+            "rule for a subclass of your own, and call that."
         )
     sums = set(re.findall(r"[^\s,]+", summed if isinstance(summed, str) else " ".join(summed)))
     try:

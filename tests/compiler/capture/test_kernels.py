@@ -1,6 +1,7 @@
 """Third-party kernels run in the step: Functions that cannot be traced, and custom ops that write."""
 
 import copy
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
@@ -11,6 +12,7 @@ from torch.autograd import Function
 from torch.utils.checkpoint import checkpoint
 
 import shardfx
+from shardfx.compiler.capture.kernels import OpaqueFunctions
 from shardfx.compiler.ir.graph import body, op_name
 from shardfx.compiler.rules.check_custom import check_user_rules
 from shardfx.compiler.rules.custom import FUNCTION_RULES
@@ -63,6 +65,15 @@ def test_raw_kernels_need_no_rule(spec):
     forward = vars(Norm)["forward"]
     assert_parity(Net(), spec, batch())
     assert vars(Norm)["forward"] is forward
+
+
+def test_other_threads_and_torchs_own_functions_keep_their_methods():
+    own = Norm.forward, Norm.backward
+    with OpaqueFunctions([Norm], CPU, None, bool).active(), ThreadPoolExecutor() as pool:
+        assert Norm.forward is not own[0]
+        assert pool.submit(lambda: (Norm.forward, Norm.backward)).result() == own
+    with pytest.raises(shardfx.CompileError, match="takes no rule"):
+        shardfx.register_rule(Function, "... -> ...")
 
 
 @pytest.mark.slow
