@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.operands import map_tensors, tensors_in, written_by
-from shardfx.compiler.torch_private import OpOverload, dtensor_become, foreach_norm, local_shard
+from shardfx.compiler.torch_private import OpOverload, dtensor_become, foreach_norm, local_shard, schema
 from shardfx.runtime.cluster.checksums import checksum
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
 from shardfx.runtime.model.reads import TensorRead
@@ -95,7 +95,7 @@ def on_full_tensors(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     targets = [tensor for tensor in written if isinstance(tensor, ShardedTensor)]
     gives_plain = any(is_outside(operand) or _is_traced_scalar(operand) for operand in operands)
     # Every rank draws, so that their generators stay in step, but rank 0's values count.
-    draws = torch.Tag.nondeterministic_seeded in op.tags and bool(targets or not gives_plain)
+    draws = _is_random(op, args, kwargs) and bool(targets or not gives_plain)
     full_tensors = FullTensors(op, operands, written, draws)
     given = {id(operand): full_tensors(operand) for operand in operands}
     if gpu := next((tensor.device for tensor in written or operands if tensor.is_cuda), None):
@@ -126,6 +126,15 @@ def on_full_tensors(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         return replicated(full_tensors.grid, result)
 
     return map_tensors(results, finish)
+
+
+def _is_random(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
+    """Attention and recurrent ops are tagged as random, but draw nothing without dropout."""
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    defaults = {formal.name: formal.default_value for formal in schema(op).arguments}
+    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    return all(given.get(name) != 0 for name in ("dropout_p", "dropout", "train", "training"))
 
 
 def reduction(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
