@@ -38,6 +38,7 @@ _CONVERTS = (
     "this moves or casts a module inside the step. Remove it: shardfx puts the model on its device, and any "
     "other module belongs there before the first call."
 )
+_WRITES_LEAF = "this changes an input or a parameter in place. Change a clone() of it."
 _UNTRACEABLE = (
     "If the model runs in plain PyTorch, write this line with torch ops alone, "
     "or wrap it in a torch.library.custom_op that has a fake implementation."
@@ -160,7 +161,7 @@ def capture(
 
     try:
         with unobserved(), ignoring_torch_compile(model):
-            return trace_one_side(trace_assuming) if one_sided else trace_assuming(Assumption())
+            return trace_one_side(trace_assuming) if one_sided else trace_assuming(Assumption(False))
     except PlacedError as error:
         # A traceback shows the class, which should be the one that the docs name.
         raise untraceable(str(error)) from error.__cause__
@@ -194,6 +195,8 @@ def _running(
                 origin = step.origins.of_error(error)
                 if _converts_a_module(error):
                     raise refusal(origin, _CONVERTS) from error
+                if "leaf Variable that requires grad" in str(error):
+                    raise refusal(origin, _WRITES_LEAF) from error
                 advice = _UNTRACEABLE
                 if isinstance(error, TypeError) and not origin.file:
                     advice = _LOSS_CALL if loss is not None and call.mode in WITH_LOSS else _MODEL_CALL

@@ -62,9 +62,9 @@ class ValueReads:
         except PlacedError:
             raise
         except Exception as error:
-            if _may_come_from_unread(error) and all(it.used for it in self._unread):
+            if _may_come_from_unread(error) and all(proxy.used for proxy in self._unread):
                 raise CompileError(BRANCH).with_traceback(error.__traceback__) from None
-            if all(it.used for it in self._unread):
+            if all(proxy.used for proxy in self._unread):
                 raise
         for value in self._unread:
             if not value.used:
@@ -126,9 +126,11 @@ class ValueReads:
         except CompileError as error:
             if not is_mask(index) or index.shape != tensor.shape[: index.dim()]:
                 raise
-            return Selection(
-                index, self._origins.of_caller(), type(error)(f"{error} {USES}"), self._require
-            ).of(tensor)
+            origin, require = (
+                self._origins.of_caller(),
+                self._require if self._assumption.is_allowed else None,
+            )
+            return Selection(index, origin, type(error)(f"{error} {USES}"), require).of(tensor)
 
     def _item(self, tensor: Tensor) -> Any:
         try:

@@ -7,7 +7,6 @@ process would have refused still raises, on every rank, when it ends.
 from __future__ import annotations
 
 import dis
-import itertools
 import linecache
 import sys
 import traceback
@@ -46,11 +45,11 @@ class Checked:
 def passing_answer() -> bool | None:
     """If the model is testing a condition, and raises on one answer, the other answer."""
     stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    frame = next((it for it in stack if is_users(it.f_globals.get("__name__"))), None)
+    frame = next((frame for frame in stack if is_users(frame.f_globals.get("__name__"))), None)
     if frame is None:
         return None
     code = list(dis.get_instructions(frame.f_code))
-    at = max(number for number, it in enumerate(code) if it.offset <= frame.f_lasti)
+    at = max(number for number, instruction in enumerate(code) if instruction.offset <= frame.f_lasti)
     at += code[at].opname == "TO_BOOL"
     jump = code[at]
     if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("_TRUE", "_FALSE")):
@@ -58,11 +57,10 @@ def passing_answer() -> bool | None:
     jumps_on = jump.opname.endswith("_TRUE")
     if _raises(code[at + 1 :]):
         return jumps_on
-    return not jumps_on if _raises([it for it in code if it.offset >= jump.argval]) else None
+    return not jumps_on if _raises([later for later in code if later.offset >= jump.argval]) else None
 
 
 def _raises(code: Sequence[dis.Instruction]) -> bool:
-    straight = itertools.takewhile(
-        lambda it: it.opcode not in dis.hasjrel and "RETURN" not in it.opname, code
-    )
-    return any(it.opname == "RAISE_VARARGS" for it in straight)
+    """Whether `code` raises before it jumps or returns."""
+    ends = (op for op in code if op.opcode in dis.hasjrel or "RETURN" in op.opname or "RAISE" in op.opname)
+    return next((op.opname for op in ends), None) == "RAISE_VARARGS"

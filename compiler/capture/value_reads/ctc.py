@@ -36,7 +36,9 @@ def ctc_loss(
 ) -> Tensor:
     """`require` has the step check a condition when it runs."""
     device, batched = log_probs.device, log_probs.dim() == 3
-    lengths, counts = (torch.as_tensor(it).to(device).reshape(-1) for it in (input_lengths, target_lengths))
+    lengths, counts = (
+        torch.as_tensor(given).to(device).reshape(-1) for given in (input_lengths, target_lengths)
+    )
     if isinstance(targets, Selected):
         if targets.values.dim() != 2 or targets.values.shape != targets.mask.shape:
             targets.refuse()

@@ -56,7 +56,7 @@ class Branches:
     ) -> None:
         self._model, self._recorder, self._drop, self._hooks = model, recorder, drop, hooks
         # A run that only checks that the first can be repeated must not replace what that found.
-        self._found = LayerDrop() if drop.origins else drop
+        self._record = LayerDrop() if drop.origins else drop
         self._answers: dict[fx.Node, bool] = {}
         self._waiting: tuple[int, Tensor] | None = None
         self._gates: dict[str, tuple[int, Tensor]] = {}
@@ -67,7 +67,7 @@ class Branches:
         node = self._recorder.node(condition)
         if node not in self._answers:
             drop, number = self._drop, len(self._answers)
-            self._found.origins.append(info(node).origin)
+            self._record.origins.append(info(node).origin)
             if self._waiting or phase(node) == "backward" or (drop.outcomes and number >= len(drop.outcomes)):
                 raise NotLayerDrop(_OTHER)
             if not number:
@@ -101,9 +101,9 @@ class Branches:
         else:
             kept = torch.where((~condition if self._drop.runs_on else condition).view(()), given, made)
         # Checkpointing calls the module again in backward.
-        if name not in self._found.modules:
-            self._found.modules.append(name)
-            self._found.positions.append(info(self._recorder.node(kept)).origin.position)
+        if name not in self._record.modules:
+            self._record.modules.append(name)
+            self._record.positions.append(info(self._recorder.node(kept)).origin.position)
         return (kept, *rest) if type(output) is tuple else kept
 
 
@@ -145,19 +145,21 @@ def trace_with_skips(trace: Callable[[Call, LayerDrop, bool], Trace], call: Call
     for runs_on in (False, True):
         drop = LayerDrop(runs_on)
         try:
-            found = trace(call, drop, checked)
+            traced = trace(call, drop, checked)
         except PlacedError as error:
             if not isinstance(error.reason, NotLayerDrop):
                 raise
             errors.append(error)
             continue
         if not drop.origins:
-            return found
-        if skips := _skips(found, drop):
+            return traced
+        if skips := _skips(traced, drop):
             forward = replace(call, mode="evaluate" if call.mode in WITH_LOSS else "forward")
             trials = _pairwise(len(drop.origins))
-            if all(_holds(trace, forward, drop, skips, it) for it in (trials if checked else trials[:1])):
-                return replace(found, skips=skips)
+            if all(
+                _holds(trace, forward, drop, skips, trial) for trial in (trials if checked else trials[:1])
+            ):
+                return replace(traced, skips=skips)
         errors.append(refusal(drop.origins[0], _OTHER))
     raise errors[0]
 
@@ -222,26 +224,26 @@ def _skips(trace: Trace, drop: LayerDrop) -> Skips | None:
 
 
 def _ancestors(nodes: Iterable[fx.Node], stops: Mapping[fx.Node, int]) -> set[fx.Node]:
-    found, waiting = set(), list(nodes)
+    reached, waiting = set(), list(nodes)
     while waiting:
-        if (node := waiting.pop()) not in found:
-            found.add(node)
+        if (node := waiting.pop()) not in reached:
+            reached.add(node)
             waiting += node.all_input_nodes if node not in stops and reads_operands(node) else ()
-    return found
+    return reached
 
 
 def _reach(nodes: Iterable[fx.Node], gates: Mapping[fx.Node, int]) -> Reach:
-    found = _ancestors(nodes, gates)
-    ports = [port for node in found if (port := info(node).port) and port.kind in _GRADS]
+    ancestors = _ancestors(nodes, gates)
+    ports = [port for node in ancestors if (port := info(node).port) and port.kind in _GRADS]
     grads = frozenset(Port(_GRADS[port.kind], port.name) for port in ports)  # type: ignore[arg-type]
-    return Reach(grads, frozenset(gates[node] for node in found if node in gates))
+    return Reach(grads, frozenset(gates[node] for node in ancestors if node in gates))
 
 
 def is_draw(node: fx.Node) -> bool:
     """Whether it depends on the call's key and on nothing else."""
-    found = _ancestors([node], {})
-    closed = all(found.issuperset(it.all_input_nodes) for it in found)
-    return closed and {port.kind for it in found if (port := info(it).port)} == {"key"}
+    ancestors = _ancestors([node], {})
+    closed = all(ancestors.issuperset(ancestor.all_input_nodes) for ancestor in ancestors)
+    return closed and {port.kind for ancestor in ancestors if (port := info(ancestor).port)} == {"key"}
 
 
 def _on_host(conditions: Sequence[fx.Node]) -> fx.Graph:

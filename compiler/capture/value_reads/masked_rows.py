@@ -41,10 +41,14 @@ _POINTWISE_LOSSES = {
 
 
 class Selection:
-    """One `x[mask]`. `require` has the step check a condition when it runs."""
+    """One `x[mask]`. `require` has the step check that two masks are equal. Without it, they are refused."""
 
     def __init__(
-        self, mask: Tensor, origin: Origin, message: CompileError, require: Callable[[Tensor, str], None]
+        self,
+        mask: Tensor,
+        origin: Origin,
+        message: CompileError,
+        require: Callable[[Tensor, str], None] | None,
     ) -> None:
         self.mask, self.origin, self.message = mask.clone(), origin, message
         self._require, self._source, self._version = require, mask, version(mask)
@@ -54,9 +58,9 @@ class Selection:
             mask, source, at = other.mask, other._source, other._version
         else:
             mask, source, at = other, other, version(other)
-        if mask.numel() != self.mask.numel():
-            raise refusal(self.origin, self.message)
         if source is not self._source or at != self._version:
+            if not self._require or mask.numel() != self.mask.numel():
+                raise refusal(self.origin, self.message)
             cause = "this pairs the rows of two masks, which differ in this batch"
             self._require((mask.reshape(-1) == self.mask.reshape(-1)).all(), cause)
 
@@ -128,7 +132,7 @@ class MaskedRows(Opaque):
         return other
 
     def _map(self, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> MaskedRows:
-        if any(isinstance(it, Opaque) for it in (*args, *kwargs.values())):
+        if any(isinstance(value, Opaque) for value in (*args, *kwargs.values())):
             self.refuse()
         return MaskedRows(self.selection, function(self.rows, *args, **kwargs))
 
@@ -150,8 +154,8 @@ class MaskedRows(Opaque):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         first, kwargs = next(iter(args), None), kwargs or {}
         if not isinstance(first, MaskedRows):
-            leaves = (it for value in (*args, *kwargs.values()) for it in _items(value))
-            next(it for it in leaves if isinstance(it, MaskedRows)).refuse()
+            leaves = (item for value in (*args, *kwargs.values()) for item in _items(value))
+            next(item for item in leaves if isinstance(item, MaskedRows)).refuse()
         if func in _POINTWISE and not kwargs.get("inplace"):
             return first._map(func, *args[1:], **kwargs)
         if func in _ON_THE_LAST_DIM and first.ndim > (len(args[1]) if func is functional.layer_norm else 1):

@@ -20,8 +20,9 @@ OTHER_SIDE = "this batch takes the side of the branch that makes shapes from val
 
 @dataclass
 class Assumption:
-    """About the first condition of a run whose value is not known."""
+    """The answer that a run assumes for its first condition whose value is not known."""
 
+    is_allowed: bool = True  # false if code may run eagerly, where a wrong assumption could fail a step
     answer: bool | None = None
     needed: bool = False
 
@@ -36,7 +37,7 @@ def trace_one_side(trace: Callable[[Assumption], Trace]) -> Trace:
         traces, reasons = [], []
         for answer in (False, True):
             try:
-                traces.append(trace(Assumption(answer)))
+                traces.append(trace(Assumption(answer=answer)))
             except CompileError as error:
                 reasons.append(error.reason if isinstance(error, PlacedError) else error)
         if len(traces) == 1 and isinstance(reasons[0], ValueDependentShape):

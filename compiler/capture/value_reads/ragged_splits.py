@@ -69,15 +69,19 @@ def _cat(parts: Sequence[Any], dim: int = 0) -> Tensor:
 
     def joined(each: Sequence[Any]) -> Any:
         """One value for all rows from one value for each part."""
-        if all(it is None or isinstance(it, int | float | str) for it in each) and len(set(each)) == 1:
+        if (
+            all(value is None or isinstance(value, int | float | str) for value in each)
+            and len(set(each)) == 1
+        ):
             return each[0]
         if not all(
-            isinstance(it, _Part) and it.split is split and it.number == at for at, it in enumerate(each)
+            isinstance(part, _Part) and part.split is split and part.number == at
+            for at, part in enumerate(each)
         ):
             first.refuse()
-        if any((it.function, it.kwargs) != (each[0].function, each[0].kwargs) for it in each):
+        if any((part.function, part.kwargs) != (each[0].function, each[0].kwargs) for part in each):
             first.refuse()
-        function, columns = each[0].function, list(zip(*(it.args for it in each), strict=True))
+        function, columns = each[0].function, list(zip(*(part.args for part in each), strict=True))
         if function is functional.linear and not each[0].kwargs:
             return _linear(ends, joined(columns[0]), *columns[1:])
         return function(*map(joined, columns), **each[0].kwargs) if function else split.rows

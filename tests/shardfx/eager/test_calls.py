@@ -269,6 +269,13 @@ def python_state():
 
     assert_like_ddp(lambda: Net(lambda model, h: h), logged)
 
+    def moving_rows(model, h):
+        moved, mask = h.clone(), h[:, 0] == h[:, 0].max()
+        moved[mask.roll(1)] = h[mask]
+        return moved
+
+    assert_like_ddp(lambda: Net(moving_rows), lambda model: steps(model, 1))
+
 
 def test_python_state_randomness_and_hooks_act_as_under_ddp():
     ranks.run(2, python_state)
