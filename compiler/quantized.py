@@ -53,7 +53,9 @@ class _Wrapper(NamedTuple):
 
     @property
     def names(self) -> list[str]:
-        return [name for it in self.inner.values() for name in ([it] if isinstance(it, str) else it.names)]
+        return [
+            name for part in self.inner.values() for name in ([part] if isinstance(part, str) else part.names)
+        ]
 
     def build(self, parameters: Mapping[str, Any]) -> Tensor:
         inner = {
@@ -86,7 +88,7 @@ def _assign(holder: Any, path: Path, tensor: Tensor) -> None:
     old = vars(holder).get(path[0])
     if (
         old is not None
-        and functools.reduce(lambda it, name: getattr(it, name, None), path, holder) is not tensor
+        and functools.reduce(lambda owner, name: getattr(owner, name, None), path, holder) is not tensor
     ):
         if path[1:]:
             _assign(new := copy.copy(old), path[1:], tensor)
@@ -134,14 +136,9 @@ class QuantizedWeights:
 
     def _find_references(self, key: str, weight: Tensor) -> dict[str, Tensor]:
         names, parts = {id(weight): key}, {}
-        paths = list(_tensors_under(vars(weight), (key,)))
-        for path, tensor in paths:
-            same = (tensor.shape, tensor.dtype, tensor.data_ptr()) == (
-                weight.shape,
-                weight.dtype,
-                weight.data_ptr(),
-            )
-            name = key if same else "_".join(["", key, *(path[2:] or path[1:])])
+        for path, tensor in _tensors_under(vars(weight), (key,)):
+            is_weight = len({(each.shape, each.dtype, each.data_ptr()) for each in (tensor, weight)}) == 1
+            name = key if is_weight else "_".join(["", key, *(path[2:] or path[1:])])
             if names.setdefault(id(tensor), name) != key:
                 parts[names[id(tensor)]] = tensor
         mark_packed(weight)

@@ -31,7 +31,7 @@ def main() -> int:
     suites = {
         suite: builders(suite) for suite in options.suites or [*filter(SUITES.__contains__, named)] or usual
     }
-    models = {name: build for found in suites.values() for name, build in found.items()}
+    models = {name: build for members in suites.values() for name, build in members.items()}
     if unknown := set(options.models) - models.keys():
         sys.exit(f"There is no model {min(unknown)}. Names look like {next(iter(models), 'language/gpt2')}.")
     # In a seeded order, so that the first part of a run is a fair sample.
@@ -44,9 +44,11 @@ def main() -> int:
             with options.results.open("a") as stream:
                 stream.write(json.dumps(results[name]) + "\n")
             print(_line(results[name]), flush=True)
-    rows = {suite: [results[name] for name in found if name in results] for suite, found in suites.items()}
+    rows = {
+        suite: [results[name] for name in members if name in results] for suite, members in suites.items()
+    }
     print(_table(rows))
-    return any(row["status"] in ("wrong", "crashed") for found in rows.values() for row in found)
+    return any(row["status"] in ("wrong", "crashed") for suite_rows in rows.values() for row in suite_rows)
 
 
 def _line(row: dict[str, Any]) -> str:
@@ -56,8 +58,8 @@ def _line(row: dict[str, Any]) -> str:
 def _table(rows: dict[str, list[dict[str, Any]]]) -> str:
     statuses = get_args(Status)
     table = [["suite", *statuses]]
-    for suite, found in rows.items():
-        counts = Counter(row["status"] for row in found)
+    for suite, suite_rows in rows.items():
+        counts = Counter(row["status"] for row in suite_rows)
         table.append([suite, *(str(counts[status]) for status in statuses)])
     return "\n" + "\n".join("".join(f"{cell:>16}" for cell in row) for row in table)
 

@@ -107,7 +107,9 @@ def _build(name: str) -> Subject:
     fixed = _FIXED.get(name, dict)()
 
     def loss(model: Any, **inputs: Any) -> torch.Tensor:
-        parts = [it for it in model(**inputs, **fixed, return_dict=False) if isinstance(it, torch.Tensor)]
-        return torch.stack([(it - 1).square().mean() for it in parts]).sum()
+        parts = [
+            part for part in model(**inputs, **fixed, return_dict=False) if isinstance(part, torch.Tensor)
+        ]
+        return torch.stack([(part - 1).square().mean() for part in parts]).sum()
 
     return Subject(getattr(diffusers, name)(**arguments), example, loss)

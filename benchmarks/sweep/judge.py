@@ -91,7 +91,7 @@ def judge(build: Builder, specs: dict[str, str]) -> tuple[Status, str]:
             return "wrong", f"{name}: {report}"
         caveats["one microbatch"] += [f"{name}: {refusal}"] if refusal else []
         caveats["not split"] += [
-            str(it.message) for it in caught if issubclass(it.category, shardfx.ShardfxWarning)
+            str(warning.message) for warning in caught if issubclass(warning.category, shardfx.ShardfxWarning)
         ]
         caveats["not split"] += [f"{name}: {fault}" for fault in _unsplit(report.plan, subject.model)]
     reasons = dict.fromkeys(reason for listed in caveats.values() for reason in listed)
@@ -115,7 +115,9 @@ def built(build: Builder) -> Subject:
 
 def _in_float64(subject: Subject) -> Subject:
     example = pytree.tree_map_only(
-        torch.Tensor, lambda it: it.double() if it.is_floating_point() else it, subject.example
+        torch.Tensor,
+        lambda tensor: tensor.double() if tensor.is_floating_point() else tensor,
+        subject.example,
     )
     return Subject(copy.deepcopy(subject.model).double(), example, subject.loss)
 
@@ -147,12 +149,16 @@ def _unsplit(plan: shardfx.Plan, model: nn.Module) -> Iterator[str]:
         yield f"the ranks do {repeats:.2f} times the FLOPs of one process"
     if not all(ends):
         yield "a rank has no FLOPs"
-    travelling = (name for it in plan.collectives() if "ep" in it.axes for name in it.params)
+    travelling = (
+        name for collective in plan.collectives() if "ep" in collective.axes for name in collective.params
+    )
     if moved := _experts(model).intersection(travelling):
         yield f"{min(moved)} travels along ep"
 
 
 def place_of(error: Exception) -> str:
     frames = traceback.extract_tb((error.__cause__ or error).__traceback__)[-2:]
-    places = "".join(f"\n  {it.filename.rpartition('-packages/')[2]}:{it.lineno}: {it.line}" for it in frames)
+    places = "".join(
+        f"\n  {frame.filename.rpartition('-packages/')[2]}:{frame.lineno}: {frame.line}" for frame in frames
+    )
     return f"{type(error).__name__}: {str(error).strip()[:400]}{places}"

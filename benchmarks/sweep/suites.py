@@ -27,5 +27,5 @@ def builders(suite: str) -> dict[str, Builder]:
     if importlib.util.find_spec(library) is None:
         print(f"The suite {suite} is left out. It needs: pip install {library}", file=sys.stderr)
         return {}
-    found = getattr(importlib.import_module(f"benchmarks.sweep.{library}_models"), suite)()
-    return {f"{suite}/{name}": build for name, build in found.items()}
+    by_name = getattr(importlib.import_module(f"benchmarks.sweep.{library}_models"), suite)()
+    return {f"{suite}/{name}": build for name, build in by_name.items()}

@@ -72,11 +72,17 @@ def tiny_config(
     """
     default = default or kind()
     default.allow_global_per_layer_attribute_access = True
-    fields = {it.name: getattr(default, it.name, None) for it in dataclasses.fields(kind) if it.init}
+    fields = {
+        field.name: getattr(default, field.name, None) for field in dataclasses.fields(kind) if field.init
+    }
     layers = next((fields[name] for name in _LAYER_COUNTS if isinstance(fields.get(name), int)), None)
     # Lists with an entry for each layer keep one layer of each kind.
-    by_layer = {name: it for name, it in fields.items() if _is_list(it) and len(it) == layers and layers > 2}
-    by_layer = {name: it for name, it in by_layer.items() if name not in _BLOCK_COUNTS}
+    by_layer = {
+        name: value
+        for name, value in fields.items()
+        if _is_list(value) and len(value) == layers and layers > 2
+    }
+    by_layer = {name: value for name, value in by_layer.items() if name not in _BLOCK_COUNTS}
     kept = _one_of_each_kind(list(by_layer.values()))
     tiny: dict[str, Any] = {}
     for name, value in fields.items():
@@ -111,7 +117,7 @@ def tiny_config(
 
 def tiny_model(model_class: Any, config: Any) -> Any:
     with torch.device("meta"):
-        sizes = {name: it.numel() for name, it in model_class(config).named_parameters()}
+        sizes = {name: parameter.numel() for name, parameter in model_class(config).named_parameters()}
     if sum(sizes.values()) > _MOST_PARAMETERS:
         raise ValueError(f"it is not tiny: {max(sizes, key=sizes.__getitem__)} is its largest parameter")
     return model_class(config)

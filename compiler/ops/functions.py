@@ -74,7 +74,7 @@ class Invocation:
             requires_grad=tuple(tensor.requires_grad for tensor in tensors.values()),
             autocast=torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None,
             optional_tensors=tuple(
-                name in tensors for name, it in leaves.items() if name in tensors or it is None
+                name in tensors for name, leaf in leaves.items() if name in tensors or leaf is None
             ),
         )
         return invocation, list(tensors.values()), list(numbers.values())

@@ -209,8 +209,7 @@ def op_of(kernel: Kernel) -> OpOverload:
         f"kernel{len(KERNELS)}(Tensor[] tensors, SymInt[] sizes, {numbers}*, int[] donated=[]) -> Tensor[]"
     )
     op = define(schema, kernel.__call__, kernel.fake, namespace=NAMESPACE)
-    op.__name__ = (
-        kernel.name
-    )  # for messages, and for digests, since ranks may number their kernels differently
+    # For messages, and for digests, since ranks may number their kernels differently.
+    op.__name__ = kernel.name
     KERNELS[op] = kernel
     return op

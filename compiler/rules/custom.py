@@ -56,8 +56,8 @@ def register_rule(op: Any, rule: str, *, summed: str | Iterable[str] = ()) -> No
         )
     if is_function and not is_users(op.__module__):
         raise CompileError(
-            f"{op.__name__} is a Function of {op.__module__}, which is traced and takes no rule. Register the "
-            "rule for a subclass of your own, and call that."
+            f"{op.__name__} is a Function of {op.__module__}, which is traced and takes no rule. Register "
+            "the rule for a subclass of your own, and call that."
         )
     sums = set(re.findall(r"[^\s,]+", summed if isinstance(summed, str) else " ".join(summed)))
     try:

@@ -27,7 +27,7 @@ from shardfx.compiler.capture.run_model import run_model
 from shardfx.compiler.errors import CompileError, RunError
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.trace import WITH_BACKWARD, Mode
-from shardfx.compiler.pytrees import Tree, flatten, unflatten
+from shardfx.compiler.pytrees import flatten, unflatten
 from shardfx.compiler.torch_private import (
     after_this_backward,
     collectives_begun,
@@ -38,6 +38,7 @@ from shardfx.compiler.torch_private import (
 )
 from shardfx.eager.modules import Modules
 from shardfx.eager.weights import CallContext, Weights
+from shardfx.frontend import Arguments
 from shardfx.runtime.checkpoint.generators import global_generators
 from shardfx.runtime.cluster.consistency import gather_bytes
 from shardfx.runtime.model.gradients import as_gradient
@@ -70,7 +71,7 @@ class EagerCalls:
         self._uninstall = contextlib.ExitStack()
         self._buffer_types: dict[str, Any] = {}
         self._split_stacks: dict[Mode, set[str]] = {}
-        self._last_results: dict[Mode, tuple[Tree, dict[str, Any]]] = {}
+        self._empty_results: dict[Mode, Any] = {}
 
     def call(
         self,
@@ -101,28 +102,31 @@ class EagerCalls:
         padded = steps.inputs.padded(given)
         is_trial = parameters is not None or padded.is_empty
         with copies_of_buffers(shards.model) if is_trial else contextlib.nullcontext():
-            # A batch without samples needs only the structure of a result.
-            if padded.is_empty and mode in self._last_results:
-                with self._forward(call):
-                    loss = None
-            else:
-                with self._forward(call):
-                    result, loss = self._run(padded.call if padded.is_empty else given, args, kwargs, given)
-                self._remember(mode, result)
+            with self._forward(call):
+                # A batch without samples needs only the structure of a result.
+                if not (padded.is_empty and mode in self._empty_results):
+                    result, loss = (
+                        self._run(padded.call, None) if padded.is_empty else self._run(given, (args, kwargs))
+                    )
+                    self._empty_results[mode] = _map_tensors(result, _without_samples)
             if padded.is_empty:
-                result, loss = self._empty_result(mode), torch.zeros((), device=world.device)
+                result, loss = (
+                    _map_tensors(self._empty_results[mode], self._zeros),
+                    torch.zeros((), device=world.device),
+                )
             if mode == "train":
-                assert loss is not None
                 with torch.enable_grad():
                     self._joined(call, loss).backward()
         steps.counter += parameters is None
         if mode == "autograd":
             return self._joined(call, result), {}
-        return _map_tensors(result, lambda tensors: [refuse_backward(it.detach()) for it in tensors]), (
-            call.gradients or {}
+        result = _map_tensors(
+            result, lambda tensors: [refuse_backward(tensor.detach()) for tensor in tensors]
         )
+        return result, call.gradients or {}
 
     def _begin(self, mode: Mode, stored: Mapping[str, Tensor], returns_gradients: bool) -> _Call:
+        """Return the call's context. If it has a backward, its token leads to the node that ends that."""
         steps, self._calls = self._steps, self._calls + 1
         if self._calls == 1:
             with self._world.abort_on_error("connecting the data shards"):
@@ -151,11 +155,15 @@ class EagerCalls:
                 call.token = _Parameters.apply(self, call, leaves, *leaves.values())  # type: ignore[no-untyped-call]
         return call
 
-    def _run(self, call: Call, args: Sequence[Any], kwargs: Mapping[str, Any], given: Call) -> Any:
-        """Run the model on the caller's own objects, unless their tensors have to be replaced."""
+    def _run(self, call: Call, arguments: Arguments | None) -> Any:
+        """Run the model on the caller's own `arguments`, unless their tensors have to be replaced."""
         world, compiler = self._world, self._steps.compiler
-        moved = {name: world.upload(it) for name, it in call.tensors.items() if it.device != world.device}
-        arguments = (args, kwargs) if call is given and not moved else call.with_tensors(moved).arguments()
+        moved = {
+            name: world.upload(tensor)
+            for name, tensor in call.tensors.items()
+            if tensor.device != world.device
+        }
+        arguments = arguments if arguments and not moved else call.with_tensors(moved).arguments()
         collectives = collectives_begun(dist.group.WORLD)
         with (
             self.modules.warning_once(self._steps.refusals[call.mode]),
@@ -271,7 +279,7 @@ class EagerCalls:
 
     @contextlib.contextmanager
     def _installed(self) -> Iterator[None]:
-        """Calls and their backward passes can overlap in any order."""
+        """Redirect the modules' calls and weights while any forward or backward runs. They may overlap."""
         if not self._installs:
             self._uninstall.enter_context(self._weights.installed())
             self._uninstall.enter_context(self.modules.installed())
@@ -307,20 +315,8 @@ class EagerCalls:
             for name in changed:
                 generators[name].set_state(before[name])
 
-    def _remember(self, mode: Mode, result: Any) -> None:
-        tree = flatten(result, "result", leaves := dict[str, Any]())
-        for name, leaf in leaves.items():
-            if isinstance(leaf, Tensor):
-                leaves[name] = torch.empty(
-                    (0, *leaf.shape[1:])[: leaf.dim()], dtype=leaf.dtype, device="meta"
-                )
-        self._last_results[mode] = tree, leaves
-
-    def _empty_result(self, mode: Mode) -> Any:
-        return _map_tensors(
-            unflatten(*self._last_results[mode]),
-            lambda tensors: [torch.zeros_like(tensor, device=self._world.device) for tensor in tensors],
-        )
+    def _zeros(self, tensors: list[Tensor]) -> list[Tensor]:
+        return [torch.zeros_like(tensor, device=self._world.device) for tensor in tensors]
 
     def _new_leaf(self) -> Tensor:
         return torch.empty(0, device=self._world.device, requires_grad=True)
@@ -333,6 +329,12 @@ class EagerCalls:
 
     def _current_buffer_types(self) -> dict[str, Any]:
         return {name: (buffer.shape, buffer.dtype) for name, buffer in self._shards.model.named_buffers()}
+
+
+def _without_samples(tensors: list[Tensor]) -> list[Tensor]:
+    return [
+        torch.empty((0, *each.shape[1:])[: each.dim()], dtype=each.dtype, device="meta") for each in tensors
+    ]
 
 
 def _map_tensors(value: Any, function: Any) -> Any:

@@ -134,14 +134,9 @@ class CompiledModule:
         """Return the step for `call`, and compile it if need be."""
         if len(self._steps.peers.ranks) > 1:
             # GPU kernels may round differently on each rank.
-            values = {
-                name: str(Fingerprint(tensor.detach()))
-                for name, tensor in call.tensors.items()
-                if tensor.is_cpu
-            }
-            shapes = {
-                f"the shape of {name}": str(list(tensor.shape)) for name, tensor in call.tensors.items()
-            }
+            tensors = call.tensors.items()
+            values = {name: str(Fingerprint(tensor.detach())) for name, tensor in tensors if tensor.is_cpu}
+            shapes = {f"the shape of {name}": str(list(tensor.shape)) for name, tensor in tensors}
             self.rounds.join_peers(f"the call of {self.compiler.name}", shapes | values)
         call_state, lengths, cache = self._guards.call_state(call), lengths_of(call, {}), self.cache
         is_alone = len(self._steps.peers.ranks) == 1  # and so need not agree on a cached step
@@ -304,13 +299,14 @@ class _Node(torch.autograd.Function):
         ctx.save_for_backward(*saved.values(), *kept.values())
         run._values = None
         ctx.others = [
-            None if at in saved or at not in run.executable.saved else it for at, it in enumerate(values)
+            None if at in saved or at not in run.executable.saved else value
+            for at, value in enumerate(values)
         ]
         ctx.run, ctx.numbers, ctx.kept = run, list(saved), list(kept)
         ctx.inputs = [(port, tensor.device, tensor.dtype) for port, tensor in given.items()]
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
-            *(it for at, it in enumerate(results) if at not in run.step.differentiable)
+            *(result for at, result in enumerate(results) if at not in run.step.differentiable)
         )
         return tuple(results)
 
@@ -348,9 +344,8 @@ class _Node(torch.autograd.Function):
         def gradient(port: Port, device: torch.device, dtype: torch.dtype) -> Tensor | None:
             if port.kind == "input":
                 port = Port("input_grad", port.name)
-                return (
-                    gradients[port].to(device) if port in gradients and port not in run._untouched else None
-                )
+                is_made = port in gradients and port not in run._untouched
+                return gradients[port].to(device) if is_made else None
             if port.name not in trained:
                 return None
             value = gradients.get(Port("grad", port.name))

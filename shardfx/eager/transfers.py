@@ -67,9 +67,8 @@ class Transfer:
 class Transfers:
     def __init__(self, shards: Shards, spec: Spec) -> None:
         self._shards, self._mesh, self._world = shards, shards.mesh, shards.world
-        self._reduce_dtype = (
-            DTYPES[spec.precision.reduce] if spec.precision and spec.precision.reduce else None
-        )
+        reduce = spec.precision.reduce if spec.precision else None
+        self._reduce_dtype = DTYPES[reduce] if reduce else None
         self._channel = functools.lru_cache(4096)(self._make_channel)
         self.local, self.to_local, self.to_full, self.to_stored = {}, {}, {}, {}
         self.replicated = set[str]()  # those whose gradients take only an all-reduce over the data axes
@@ -79,13 +78,9 @@ class Transfers:
             local = tuple(axes if gathered.isdisjoint(axes) else () for axes in dims)
             dtype = parameter_dtype(spec, shards.parameters[name])
             self.local[name] = replace(stored, dims=local, dtype=dtype, fsdp_axes=(), offloaded=False)
-            self.to_local[name], self.to_full[name] = (
-                _gathers(dims, local),
-                _gathers(local, ((),) * len(dims)),
-            )
-            hops = [
-                Hop("reduce_scatter", hop.axes, hop.target, hop.source) for hop in self.to_local[name][::-1]
-            ]
+            gathers = self.to_local[name] = _gathers(dims, local)
+            self.to_full[name] = _gathers(local, ((),) * len(dims))
+            hops = [Hop("reduce_scatter", hop.axes, hop.target, hop.source) for hop in reversed(gathers)]
             # Replicas inside a data shard too, because their eager code may round differently.
             if copies := self._busy(shards.parameters[name].sharding.copied_over):
                 if not (hops or stored.owner) and set(copies) <= set(spec.data_axes):
@@ -157,9 +152,8 @@ class Transfers:
         def wait() -> None:
             results = channel.wait(handle)
             if is_flat:
-                results = list(
-                    map(Tensor.view, results[0].split([shape.numel() for shape in shapes]), shapes)
-                )
+                pieces = results[0].split([shape.numel() for shape in shapes])
+                results = list(map(Tensor.view, pieces, shapes))
             tensors.update(zip(names, results, strict=True))
 
         return wait

@@ -277,9 +277,7 @@ class _Table(dict[str, Any]):
     def __setitem__(self, key: str, value: Any) -> None:
         # `torch.func.functional_call` puts back the weight that it has read.
         name = self._names.get(id(self.original.get(key)))
-        is_own = (
-            any(self._weights._alive.get((name, full)) is value for full in (False, True)) if name else False
-        )
+        is_own = name and any(self._weights._alive.get((name, full)) is value for full in (False, True))
         super().__setitem__(key, self.original[key] if is_own and value is not None else value)
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -329,12 +327,8 @@ class _FromStored(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, weights: Weights, unit: int, trained: Mapping[Key, Tensor], token: Tensor) -> Any:
-        ctx.weights, ctx.call, ctx.unit, ctx.names = (
-            weights,
-            weights.call,
-            unit,
-            [name for name, _ in trained],
-        )
+        ctx.rounds, ctx.call, ctx.unit = weights.rounds, weights.call, unit
+        ctx.names = [name for name, _ in trained]
         ctx.set_materialize_grads(False)
         return tuple(trained.values())
 
@@ -344,7 +338,7 @@ class _FromStored(torch.autograd.Function):
         ctx.call.resume(ctx.call)
         pairs = zip(ctx.names, grads, strict=True)
         gradients = {name: grad.detach().to_dense() for name, grad in pairs if grad is not None}
-        ctx.weights.rounds.reduce(ctx.unit, gradients, ctx.call.syncs)
+        ctx.rounds.reduce(ctx.unit, gradients, ctx.call.syncs)
         return None, None, None, None
 
 

@@ -114,6 +114,7 @@ def reading():
         lambda weight: weight[2:7].tolist(),
         lambda weight: pickle.loads(pickle.dumps(weight.detach().cpu().half())),
         lambda weight: X @ weight.T,
+        lambda weight: torch.nn.functional.scaled_dot_product_attention(*[weight[None, None]] * 3).tolist(),
     ]
     for model in (sharded.module, average) if dist.get_rank() == 0 else ():
         for read in reads:
