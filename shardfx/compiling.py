@@ -36,6 +36,7 @@ from shardfx.searching.machines import hardware_at_hand
 from shardfx.steps.calls import Steps
 
 Example = tuple[Any, ...] | Mapping[str, Any]
+_LONGEST_TIMEOUT_SECONDS = 2e6  # 23 days. torch counts some timeouts as milliseconds in 32 bits
 
 
 class _Setup(NamedTuple):
@@ -95,7 +96,7 @@ def compile(
     """
     if not isinstance(timeout, int | float) or not 0 < timeout < math.inf:
         raise CompileError(f"timeout must be a positive, finite number of seconds, not {timeout!r}.")
-    world = World(device, float(timeout))
+    world = World(device, min(float(timeout), _LONGEST_TIMEOUT_SECONDS))
     per_rank = True if per_rank is None and local_inputs and autograd else per_rank
     local_inputs = local_inputs or bool(per_rank)
     with world.consistency_check("compile") as check:

@@ -76,6 +76,10 @@ class ShardedModel(ModelWrapper):
         No parameter, `.grad` or buffer changes. The gradient is None for a parameter that is frozen, unused,
         or stored on another stage.
         """
+        if not isinstance(params, Mapping):
+            raise RunError(
+                f"value_and_grad first takes dict(sharded.named_parameters()), not a {type(params).__name__}."
+            )
         result, shards = self._call("value_and_grad", "train", args, kwargs, params)
         own = gradients.stage_gradients(self._shards, shards)
         return result, {name: own.get(name) for name in params}

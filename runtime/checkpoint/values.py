@@ -41,6 +41,10 @@ def plain(value: Any, where: str, on_sharded: Callable[[ShardedTensor], Any] | N
         return {PLACEHOLDER: "numpy", "values": torch.from_numpy(value.copy())}
     if numpy and isinstance(value, numpy.bool_):
         return bool(value)
+    if isinstance(value, str):  # a subclass, such as a StrEnum
+        return str.__str__(value)
+    if isinstance(value, Mapping) and PLACEHOLDER in value:
+        raise _refusal(f"{where} has the key {PLACEHOLDER!r}, which is reserved")
     # These include NumPy's scalars, which learning-rate schedules often return.
     if isinstance(value, numbers.Integral):
         return int(value)

@@ -65,7 +65,7 @@ def full_grads(shards: Shards, rank: int | None) -> dict[str, torch.Tensor | Non
 
 
 def check_rank(rank: int | None, size: int) -> None:
-    if rank is not None and rank not in range(size):
+    if rank is not None and (isinstance(rank, float) or rank not in range(size)):
         raise RunError(f"There is no rank {rank!r}. Pass one from 0 to {size - 1}, or None for every rank.")
 
 

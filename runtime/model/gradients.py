@@ -84,7 +84,13 @@ def with_gradients(shards: Shards) -> list[str]:
 @torch.no_grad()
 def clip(shards: Shards, max_norm: float, norm_type: float) -> torch.Tensor:
     """Scale the gradients to a norm of at most `max_norm`, and return the norm before."""
-    max_norm, norm_type = float(max_norm), float(norm_type)
+    try:
+        max_norm, norm_type = float(max_norm), float(norm_type)
+    except (TypeError, ValueError):
+        raise RunError(
+            "sharded.clip_grad_norm_ takes only numbers, as in sharded.clip_grad_norm_(1.0). To clip some of "
+            "the parameters, use torch.nn.utils.clip_grad_norm_."
+        ) from None
     if not (max_norm >= 0 and norm_type > 0):
         raise RunError(
             f"clip_grad_norm_ needs max_norm >= 0 and norm_type > 0, not {max_norm} and {norm_type}."

@@ -98,6 +98,10 @@ class Shards:
 
     def cut_state(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """A state dict with this rank's shards in place of the parameters' full tensors."""
+        if not isinstance(state_dict, Mapping):
+            raise RunError(
+                f"load_state_dict takes a dict, not a {type(state_dict).__name__}. Load the file first."
+            )
         state = OrderedDict(state_dict)
         # Modules read the version of their format from an attribute of the dict.
         vars(state).update(getattr(state_dict, "__dict__", {}))

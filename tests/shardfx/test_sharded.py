@@ -1,6 +1,7 @@
 """The calls of a `ShardedModel`, and what `compile` does to a model."""
 
 import copy
+import enum
 import io
 import os
 import subprocess
@@ -239,6 +240,31 @@ def changed_after_compile():
 
 def test_changes_to_the_parameters_that_the_step_would_miss_are_refused():
     ranks.run(1, changed_after_compile)
+
+
+def wrong_arguments(folder):
+    model = nn.Linear(2, 2)
+    sharded = shardfx.compile(model, FSDP, timeout=1e30)
+    torch.save(nn.Linear(2, 2, device="meta").state_dict(), folder / "meta.bin")
+    torch.save({0: torch.ones(2)}, folder / "numbered.bin")
+    for message, call in {
+        "takes only numbers": lambda: sharded.clip_grad_norm_(model.parameters(), 1.0),
+        "There is no rank 0.0": lambda: sharded.full_state_dict(rank=0.0),
+        "takes a dict, not a str": lambda: sharded.load_state_dict("model.pt"),
+        "named_parameters.*not a list": lambda: sharded.value_and_grad(list(model.parameters())),
+        "rename must be a function": lambda: shardfx.load_safetensors(folder, sharded, rename={}),
+        "no values for weight": lambda: shardfx.load_safetensors(folder / "meta.bin", sharded),
+        "not a state dict": lambda: shardfx.load_safetensors(folder / "numbered.bin", sharded),
+        "is reserved": lambda: shardfx.save(folder, sharded, extra={"__shardfx__": "numpy"}),
+    }.items():
+        with pytest.raises(shardfx.RunError, match=message):
+            call()
+    shardfx.save(folder, sharded, extra=enum.StrEnum("Phase", ["warmup"]).warmup)
+    assert repr(shardfx.load(folder, sharded)) == "'warmup'"
+
+
+def test_wrong_arguments_are_named_and_leave_the_job_usable(tmp_path):
+    ranks.run(1, wrong_arguments, tmp_path)
 
 
 def branching(model, x):

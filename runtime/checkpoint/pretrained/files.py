@@ -198,9 +198,15 @@ def _in_pickle(file: Location) -> list[Stored]:
             f"({type(error).__name__}). Download it again, or load it with torch.load and save only the "
             "state dict."
         ) from error
-    if not isinstance(state, dict) or not all(isinstance(value, torch.Tensor) for value in state.values()):
+    if not isinstance(state, dict) or not all(
+        isinstance(key, str) and isinstance(value, torch.Tensor) for key, value in state.items()
+    ):
         raise RunError(
             f"{file} is not a state dict of tensors. Load it with torch.load, and save only the weights."
+        )
+    if empty := next((key for key, value in state.items() if value.is_meta), None):
+        raise RunError(
+            f"{file} has no values for {empty}, which was on the meta device. Save it again with values."
         )
     return [
         Stored(file, key, value.to("meta"), functools.partial(_rows_of, value))

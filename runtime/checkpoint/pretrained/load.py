@@ -23,6 +23,8 @@ def load_safetensors(path: Location, shards: Shards, strict: bool, rename: Renam
     """Load the weights at `path`, and return the keys of the model's tensors that they did not fill."""
     world, model = shards.world, shards.model
     with world.consistency_check("load_safetensors") as check:
+        if rename is not None and not callable(rename):
+            raise RunError("rename must be a function. For a dict, pass lambda name: names.get(name, name).")
         shards.check_before_loading(check)
     with (disk := Disk(world, "load_safetensors", path)).working():
         entries, file = entries_of(model, world), main_file(path)
