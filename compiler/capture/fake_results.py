@@ -18,10 +18,10 @@ from torch import Tensor
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.torch_private import (
-    FakeTensor,
     FakeTensorMode,
     OpOverload,
     ShapeEnvironment,
+    fake_maker,
     storage_id,
     without_dispatch,
     without_functions,
@@ -55,7 +55,7 @@ class FakeResults:
     def __init__(
         self, mode: FakeTensorMode, device: torch.device, environment: ShapeEnvironment | None = None
     ) -> None:
-        self._mode, self._device, self._environment = mode, device, environment
+        self._wrap, self._device, self._environment = fake_maker(mode, device), device, environment
         self._assumed: Hashable = None
         self._known = _table(device, None)
         self._symints: dict[Hashable, Any] = {}
@@ -66,7 +66,8 @@ class FakeResults:
             return op(*args, **kwargs)
         with without_functions():
             try:
-                key = op, self._describe(args), self._describe([*kwargs.items()]), torch.get_default_dtype()
+                kwargs_key = self._describe([*kwargs.items()]) if kwargs else ()
+                key = op, self._describe(args), kwargs_key, torch.get_default_dtype()
             except _Unusual:
                 return op(*args, **kwargs)
             base, known = args[0] if effect == "view" else None, self._current_table()
@@ -90,10 +91,8 @@ class FakeResults:
         return self._known
 
     def _describe(self, value: Any) -> Hashable:
-        if type(value) is int:
-            return value
-        if isinstance(value, list | tuple):
-            return tuple([self._describe(item) for item in value])
+        if isinstance(value, (list, tuple)):
+            return tuple([item if type(item) is int else self._describe(item) for item in value])
         if isinstance(value, Tensor):
             return self._geometry(value)
         # By text, because 1, 1.0 and True are equal.
@@ -127,7 +126,7 @@ class FakeResults:
             made = torch.empty(0, dtype=dtype, device="meta").set_(
                 base.untyped_storage(), offset, shape, stride
             )
-        return FakeTensor(self._mode, made, self._device)
+        return self._wrap(made)
 
     def _symint(self, size: Any) -> Any:
         if type(size) is int:

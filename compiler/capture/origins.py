@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import traceback
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -86,7 +85,7 @@ class Origins:
             # The engine turns gradients off, and checkpointing turns them on to recompute.
             if torch.is_grad_enabled():
                 found = self._first_computed(self._place(self._site(sys._getframe(1)), op), found)
-            found = replace(found, phase="backward", op=op)
+            found = Origin("backward", found.modules, op, found.file, found.line, found.position)
         self._claim_autograd_nodes(found, any(operand.requires_grad for operand in operands))
         self.latest = found
         return found

@@ -6,6 +6,7 @@ This is `make_fx` without proxies, and with each node's `Info` filled in as it i
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -114,9 +115,12 @@ class Recorder(TorchDispatchMode):
         self._twins: dict[int, set[int]] = {}
         self._outdated: set[int] = set()
         # Tensors are kept so that their ids stay theirs.
-        self._nodes: dict[int, tuple[Tensor, fx.Node]] = {}
+        self._tracked: list[Tensor] = []
+        self._nodes: dict[int, fx.Node] = {}
         self._fakes_of_real: dict[int, tuple[Tensor, Tensor]] = {}
         self._last_placeholder: fx.Node | None = None
+        # Layers repeat their types. SymInts have no hash.
+        self._type: Callable[..., TensorType] = TensorType if symbols else functools.cache(TensorType)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -125,13 +129,15 @@ class Recorder(TorchDispatchMode):
 
     def forget_tensors(self) -> None:
         self._nodes.clear()
+        self._tracked.clear()
         self._fakes_of_real.clear()
 
     def node(self, tensor: Tensor) -> fx.Node:
-        return self._nodes[id(self._fake(tensor))][1]
+        return self._nodes[id(self._fake(tensor))]
 
     def track(self, tensor: Tensor, node: fx.Node) -> None:
-        self._nodes[id(tensor)] = tensor, node
+        self._nodes[id(tensor)] = node
+        self._tracked.append(tensor)
 
     def placeholder(self, kind: TensorType, port: Port | None, real: Tensor | None = None) -> Tensor:
         """A new input of the graph. It also stands in for `real` wherever an op is given that."""
@@ -248,7 +254,7 @@ class Recorder(TorchDispatchMode):
         node_args, node_kwargs = map_tensors((args, kwargs), self.node)
         if node_kwargs.get("device") is not None:
             node_kwargs["device"] = self.device
-        node = call(self.graph, op, node_args, Info(_type_of(result), origin), node_kwargs)
+        node = call(self.graph, op, node_args, Info(self._type_of(result), origin), node_kwargs)
         self.known.add(node, operands, results, written)
         self._follow_writes(node, operands, results, written)
         if isinstance(result, Tensor):
@@ -256,7 +262,7 @@ class Recorder(TorchDispatchMode):
             return
         for index, part in enumerate(result or ()):
             if isinstance(part, Tensor):
-                node_info = info(node).but(type=TensorType.of(part))
+                node_info = info(node).but(type=self._type_of(part))
                 self.track(part, call(self.graph, operator.getitem, (node, index), node_info))
 
     def _follow_writes(
@@ -278,11 +284,10 @@ class Recorder(TorchDispatchMode):
             self._outdated |= twins - {storage}
             self.writes.append((storage, node))
 
-
-def _type_of(result: Any) -> TensorType | tuple[TensorType | None, ...] | None:
-    if isinstance(result, list | tuple):
-        return tuple(TensorType.of(part) if isinstance(part, Tensor) else None for part in result)
-    return None if result is None else TensorType.of(result)
+    def _type_of(self, result: Any) -> Any:
+        if isinstance(result, Tensor):
+            return self._type(tuple(result.shape), result.dtype, result.stride())
+        return tuple(map(self._type_of, result)) if isinstance(result, list | tuple) else None
 
 
 UNREGISTERED = (

@@ -95,7 +95,7 @@ def copy_for_users(
             for node in sorted(_reach(user.all_input_nodes, inputs.__getitem__, missing)):
                 args, kwargs = fx.map_arg(arguments[node], local)
                 copies[node, there] = call(graph, node.target, args, adopt(info(node), user), kwargs)  # type: ignore[arg-type]
-        user.args, user.kwargs = fx.map_arg((user.args, user.kwargs), local)
+        set_arguments(user, *fx.map_arg((user.args, user.kwargs), local))
 
     for user in body(graph):
         serve(user)

@@ -145,7 +145,14 @@ class Info(NamedTuple):
         return place.but(**fields)
 
     def but(self, **changes: Any) -> Info:
-        return self._replace(**changes)
+        """Like `_replace`, whose time grows with the number of fields."""
+        values = list(self)
+        for name, value in changes.items():
+            values[_INFO_INDEX[name]] = value
+        return tuple.__new__(Info, values)
+
+
+_INFO_INDEX = {name: index for index, name in enumerate(Info._fields)}
 
 
 def info(node: fx.Node) -> Info:

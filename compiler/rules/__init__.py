@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from shardfx.compiler.ir.graph import info, result_types, shape
+from shardfx.compiler.ir.graph import info, result_types, tensor_type
 from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.ops.kernels import KERNELS
 from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the table)
@@ -30,7 +30,7 @@ from shardfx.compiler.rules import (  # noqa: F401  (importing these fills the t
     views,
 )
 from shardfx.compiler.rules.custom import kernel_rule, register_rule
-from shardfx.compiler.rules.pointwise import is_tagged_pointwise, pointwise
+from shardfx.compiler.rules.pointwise import cast, is_tagged_pointwise, pointwise
 from shardfx.compiler.rules.strided import STRIDED_OPS
 from shardfx.compiler.rules.table import EXPANSIONS, RULES, RuleMaker
 from shardfx.compiler.rules.third_party import RULES_BY_NAME
@@ -38,8 +38,11 @@ from shardfx.compiler.rules.torch_decompositions import decomposed, is_known
 
 __all__ = ["STRIDED_OPS", "expansion_for", "register_rule", "rule_for", "rule_key"]
 
-# These read nothing but a call's shapes and plain arguments. Others may look at a node's neighbours.
-_BY_SHAPES = (pointwise, views.reshape, views.permute, RULES[torch.ops.aten.mm.default])
+# These read nothing but a call's types and plain arguments. Others may look at a node's neighbours.
+_BY_TYPES = {
+    *(pointwise, cast, views.reshape, views.permute, views.expand, slices.window, slices.cat),
+    *(reductions.combining, reductions.reducing, RULES[torch.ops.aten.mm.default]),
+}
 
 
 def rule_for(node: fx.Node) -> Rule | None:
@@ -50,9 +53,9 @@ def rule_for(node: fx.Node) -> Rule | None:
 
 def rule_key(node: fx.Node) -> Hashable:
     """Equal for calls in one graph that can share a rule, as most calls of a repeated layer can."""
-    if _maker(node.target) not in _BY_SHAPES:
+    if _maker(node.target) not in _BY_TYPES:
         return node
-    return node.target, info(node).type, fx.map_arg((node.args, node.kwargs), shape)  # type: ignore[return-value]
+    return node.target, info(node).type, fx.map_arg((node.args, node.kwargs), tensor_type)  # type: ignore[arg-type, return-value]
 
 
 def _maker(op: Any) -> RuleMaker | None:

@@ -214,8 +214,8 @@ class Walk:
             self._queue.append((path, self._deferred.pop(path)))
 
     def _entry(self, path: str, owner: Any, table: Any, key: Any, scope: Scope, sure: bool = True) -> None:
-        get = partial(dict.get, table) if isinstance(table, dict) and type(table) is not dict else table.get
-        self._add(path, owner, table, key, partial(get, key, ABSENT), scope, sure)
+        get = dict.get if isinstance(table, dict) else type(table).get
+        self._add(path, owner, table, key, partial(get, table, key, ABSENT), scope, sure)
 
     def _visit(self, value: Any, path: str, scope: Scope) -> Hashable:
         if is_scalar(value):

@@ -24,6 +24,22 @@ def pointerless_fake_mode(environment: ShapeEnvironment | None) -> FakeTensorMod
     return mode
 
 
+def fake_maker(mode: FakeTensorMode, device: torch.device) -> Callable[[torch.Tensor], FakeTensor]:
+    """Return a function that wraps a meta tensor for a `pointerless_fake_mode`, and skips torch's checks."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        attributes = vars(FakeTensor(mode, torch.empty(0, device="meta"), device))
+
+    def wrap(meta: torch.Tensor) -> FakeTensor:
+        fake = torch.Tensor._make_subclass(
+            FakeTensor, meta, dispatch_device=True, device_for_backend_keys=device
+        )
+        torch._C._set_throw_on_mutable_data_ptr(fake)
+        fake.__dict__ = attributes.copy()
+        return fake
+
+    return wrap
+
+
 class ShapeEnvironment:
     """torch's record of what a trace on SymInts has assumed of them. Symbols and assumptions are sympy's."""
 

@@ -66,6 +66,11 @@ foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 
 
+_NO_KWARGS: Any = torch.fx.immutable_collections.immutable_dict()
+
+
 def set_arguments(node: torch.fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Like assigning both, without filing the node anew in its graph's index."""
     node._update_args_kwargs(args, kwargs)
+    if not kwargs:  # one object fewer for the garbage collector to walk
+        object.__setattr__(node, "_kwargs", _NO_KWARGS)

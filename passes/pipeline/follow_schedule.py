@@ -64,7 +64,8 @@ class _Writer:
                 call(self.graph, collectives.wait, (send,), node_info)
         for node, microbatches in pipeline_plan.nodes[key]:
             self._receive(node.all_input_nodes if due else [], when, due)
-            self._values[node] = self._copy(node, when._replace(microbatches=microbatches))
+            own = when if microbatches == when.microbatches else when._replace(microbatches=microbatches)
+            self._values[node] = self._copy(node, own)
         self._receive(list(due), when, due)  # for later runs
         for number in pipeline_plan.sent[key]:
             values = [self._values[value] for value in pipeline_plan.transfers[number].values]

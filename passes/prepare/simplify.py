@@ -8,7 +8,7 @@ Shards have other strides than the traced tensors, and `reshape`, unlike `view`,
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -127,7 +127,7 @@ def _reshape(node: fx.Node) -> fx.Node:
         source = inner if len(source.users) == 1 or inner.target is not aten.expand.default else source
     if shape(source) == shape(node):
         return source
-    return call(node.graph, aten.reshape.default, (source, list(shape(node))), info(node))
+    return _as_call(node, aten.reshape.default, source, list(shape(node)))
 
 
 def _permute(node: fx.Node) -> fx.Node:
@@ -137,7 +137,11 @@ def _permute(node: fx.Node) -> fx.Node:
         source, order = source.all_input_nodes[0], [inner[dim] for dim in order]
     if order == sorted(order):
         return source
-    return call(node.graph, aten.permute.default, (source, order), info(node))
+    return _as_call(node, aten.permute.default, source, order)
+
+
+def _as_call(node: fx.Node, op: Any, *args: Any) -> fx.Node:
+    return node if node.target is op and node.args == args else call(node.graph, op, args, info(node))
 
 
 def _order(node: fx.Node) -> list[int]:
@@ -188,12 +192,19 @@ def _identity(node: fx.Node) -> Hashable:
     # A Function's backward may use up its context.
     if node_info.port or is_random or node.target in KERNELS:
         return node
-    arguments = _frozen([node.args, sorted(node.kwargs.items())])
-    return node.target, arguments, node_info.phase, node_info.microbatch, node_info.stage
+    key = [node.target, node_info.phase, node_info.microbatch, node_info.stage]
+    _flatten(node.args, key)
+    _flatten(sorted(node.kwargs.items()), key)
+    return tuple(key)
 
 
-def _frozen(value: Any) -> Hashable:
-    if isinstance(value, list | tuple):
-        return tuple([item if type(item) is int else _frozen(item) for item in value])
-    # By text, because 1, 1.0 and True are equal, and so are 0.0 and -0.0.
-    return value if isinstance(value, fx.Node) else repr(value)
+def _flatten(items: Sequence[Any], key: list[Any]) -> None:
+    key.append(len(items))
+    for item in items:
+        if type(item) is int or isinstance(item, fx.Node):
+            key.append(item)
+        elif isinstance(item, list | tuple):
+            key.append(list)
+            _flatten(item, key)
+        else:  # by text, because 1, 1.0 and True are equal, and so are 0.0 and -0.0
+            key.append(repr(item))

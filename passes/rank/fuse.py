@@ -8,6 +8,7 @@ passes put them, and repeats come out equal and compile once.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -22,6 +23,7 @@ from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.accumulators import final_total
+from shardfx.compiler.ir.digest import by_node, node_key
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     TensorType,
@@ -66,7 +68,11 @@ class _Fuser:
         self._mode = inductor_fake_mode(self._symbols.environment)
         self._graph = fx.Graph()
         self._made: dict[fx.Node, fx.Node] = {}
+        # Values of one type on one device share a fake tensor, so a repeated call has the very same operands.
         self._fakes: dict[fx.Node, Any] = {}
+        self._shared = functools.cache(self._empty)
+        self._results: dict[Hashable, Any] = {}  # by the op, its fake operands and its other arguments
+        self._type = functools.cache(self._read_type)  # by the fake tensor
         self._kernels: dict[Hashable, tuple[FusedKernel, list[int]]] = {}  # with the sizes that it takes
 
     def run(self, graph: fx.Graph) -> fx.Graph:
@@ -75,7 +81,7 @@ class _Fuser:
         for node in placeholders(graph):
             port = info(node).port
             device = _HOST if port == HOST_KEY or (port and port.kind == "given") else self._device
-            self._fakes[node] = self._empty(replace(tensor_type(node), stride=None), device)
+            self._fakes[node] = self._shared(replace(tensor_type(node), stride=None), device)
             # These come contiguous, and reach the device only later.
             if not (info(node).offloaded or (port and port.kind == "result_grad")):
                 self._pin_strides(node)
@@ -161,7 +167,7 @@ class _Fuser:
         for index, (node, kind) in enumerate(zip(region.outputs, kernel.results, strict=True)):
             node_info = info(node).but(overwrites=None)
             self._made[node] = call(self._graph, operator.getitem, (fused, index), node_info)
-            self._fakes[node] = self._empty(kind)
+            self._fakes[node] = self._shared(kind, self._device)
 
     def _compile(self, region: Region, kinds: Sequence[TensorType], sizes: Sequence[int]) -> FusedKernel:
         """The kernel takes the tensors, and then the `sizes` that all others in the region are made of."""
@@ -197,10 +203,18 @@ class _Fuser:
         if node.target is collectives.start:
             return None
         if node.target is collectives.wait:
-            return [self._empty(replace(kind, stride=None)) for kind in result_types(node) if kind]
+            kinds = filter(None, result_types(node))
+            return [self._shared(replace(kind, stride=None), self._device) for kind in kinds]
+        if _accumulates(node) or is_getitem(node):
+            source = self._fakes[node.args[0]]  # type: ignore[index]
+            return source[node.args[1]] if is_getitem(node) else source
+        key = node_key(node, by_node(lambda value: f"%{id(self._fakes[value])}"))
+        if key not in self._results:
+            self._results[key] = self._run_fake(node)
+        return self._results[key]
+
+    def _run_fake(self, node: fx.Node) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
-        if _accumulates(node):
-            return args[0]
         args = [it.values[0] if isinstance(it, PerMicrobatch) else it for it in args]  # type: ignore[assignment]
         args, kwargs = self._symbols.to_torch((args, kwargs))
         settings = symbolic_settings() if varies(info(node).type) else contextlib.nullcontext()
@@ -208,13 +222,13 @@ class _Fuser:
         with settings, self._mode, torch.no_grad(), torch.autocast(self._device.type, enabled=False):
             return node.target(*args, **kwargs)
 
-    def _type(self, fake: torch.Tensor) -> TensorType:
+    def _read_type(self, fake: torch.Tensor) -> TensorType:
         return TensorType(
             self._symbols.read(tuple(fake.shape)), fake.dtype, self._symbols.read(fake.stride())
         )
 
-    def _empty(self, kind: TensorType, device: torch.device | None = None) -> torch.Tensor:
-        kind, device = self._symbols.to_torch(kind), device or self._device
+    def _empty(self, kind: TensorType, device: torch.device) -> torch.Tensor:
+        kind = self._symbols.to_torch(kind)
         with self._mode:
             if kind.stride is None:
                 return torch.empty(kind.shape, dtype=kind.dtype, device=device)

@@ -8,6 +8,7 @@ own sizes, so uneven shards need no padding here.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -76,6 +77,7 @@ class _Localizer:
         # Of the node being localized. Its microbatches are alike, so the first stands for all but in offsets.
         self.node_info: Info
         self.microbatches = range(1)
+        self._type: Callable[..., TensorType] = functools.cache(TensorType)  # layers repeat their types
 
     def run(self, graph: fx.Graph) -> fx.Graph:
         for node in graph.nodes:
@@ -93,12 +95,12 @@ class _Localizer:
         return fx.map_arg(arguments, self.values.__getitem__)
 
     def shard_type(self, kind: TensorType, layout: Layout) -> TensorType:
-        return TensorType(layout.local_shape(kind.shape, self.mesh, self.at), kind.dtype)
+        return self._type(layout.local_shape(kind.shape, self.mesh, self.at), kind.dtype)
 
     def _own_type(self, node: fx.Node) -> TensorType:
         """A transfer between stages carries values of both halves, so each has its own coordinate."""
         kind, at = tensor_type(node), {**self.at, HALF: info(node).half or 0}
-        return TensorType(info(node).layout.local_shape(kind.shape, self.mesh, at), kind.dtype)
+        return self._type(info(node).layout.local_shape(kind.shape, self.mesh, at), kind.dtype)
 
     def add(self, kind: Any, target: Callable[..., Any], args: Any, kwargs: Any = None) -> fx.Node:
         return call(self.graph, target, args, self.node_info.but(type=kind), kwargs)

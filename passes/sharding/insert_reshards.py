@@ -9,6 +9,7 @@ gather their own.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from dataclasses import replace
 
@@ -32,21 +33,30 @@ from shardfx.compiler.ir.layout import Layout
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.queries import is_cast, is_constraint, only_renames, parameter_behind
 from shardfx.compiler.ir.rule import Assignment
+from shardfx.compiler.torch_private import set_arguments
 
 
 def insert_reshards(graph: fx.Graph, regather: bool) -> None:
     _cast_before_gathering(graph)
-    needs = {node: _needs(node) for node in body(graph)}
+    misplaced = {
+        value
+        for node in body(graph)
+        for value, layout in zip(operands(node), _needs(node), strict=False)
+        if info(value).layout != layout
+    }
+    needs = {node: _needs(node) for node in body(graph) if not misplaced.isdisjoint(node.all_input_nodes)}
     wanted: dict[fx.Node, list[Layout]] = {}
     for node, layouts in needs.items():
         for value, layout in zip(operands(node), layouts, strict=False):
             wanted.setdefault(value, []).append(layout)
-    finished = {value: _finish_early(value, layouts) for value, layouts in wanted.items()}
+    finished = {
+        value: _finish_early(value, layouts) for value, layouts in wanted.items() if value in misplaced
+    }
 
     made: dict[Hashable, fx.Node] = {}
 
     def fetch(value: fx.Node, layout: Layout, user: fx.Node) -> fx.Node:
-        value = finished[value]
+        value = finished.get(value, value)
         node_info = info(value if user.target is markers.emit and value.op != "placeholder" else user)
         if info(value).layout == layout:
             return value
@@ -61,7 +71,7 @@ def insert_reshards(graph: fx.Graph, regather: bool) -> None:
     for node, layouts in needs.items():
         if layouts:
             values = iter([fetch(*pair, node) for pair in zip(operands(node), layouts, strict=True)])
-            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(values))  # noqa: B023
+            set_arguments(node, *fx.map_arg((node.args, node.kwargs), lambda _: next(values)))  # noqa: B023
     for node in filter(is_constraint, body(graph)):
         node.replace_all_uses_with(node.all_input_nodes[0])
         graph.erase_node(node)
@@ -126,10 +136,11 @@ def _cause(value: fx.Node) -> Origin:
 
 def _cast_before_gathering(graph: fx.Graph) -> None:
     """Narrow a parameter while it is still a shard, so that gathers move the narrow dtype."""
+    elementwise = functools.cache(Assignment.elementwise)
     for node in body(graph):
         if not (is_cast(node) and parameter_behind(node)):
             continue
         param = node.all_input_nodes[0]
         if tensor_type(node).nbytes < tensor_type(param).nbytes:
             layout = info(param).layout
-            update(node, layout=layout, assignment=Assignment.elementwise(shape(node), layout))
+            update(node, layout=layout, assignment=elementwise(shape(node), layout))
