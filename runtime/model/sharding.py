@@ -95,9 +95,10 @@ class Grid:
         return restored(total, tensor.dtype).view(tensor.shape).to(tensor.device)
 
     def broadcast(self, axes: Axes, activity: str, tensor: torch.Tensor, root: int = 0) -> None:
-        sent = tensor.to(self.world.wire_device).contiguous()
-        broadcast(self.world.over(self.mesh, axes), activity, sent, root)
-        tensor.copy_(sent)
+        group, sent = self.world.over(self.mesh, axes), tensor.to(self.world.wire_device).contiguous()
+        broadcast(group, activity, sent, root)
+        if group.member != root:  # whose tensor may be a parameter that a backward is still to read
+            tensor.copy_(sent)
 
     def _replicated(self, shape: torch.Size) -> Sharding:
         storage = Storage(tuple(shape), torch.float32, ((),) * len(shape))

@@ -14,3 +14,8 @@ DRAWS = int(os.environ.get("SHARDFX_DRAWS", 8))
 @pytest.mark.weekly_except("0", "1", "2", "3")
 def test_a_drawn_model_trains_as_under_ddp(seed):
     ranks.run(2 if seed % 2 else 4, per_rank.check, seed)
+
+
+@pytest.mark.slow
+def test_lending_a_tied_weight_to_another_stage_does_not_count_as_writing_it():
+    ranks.run(4, per_rank.check, 48)
