@@ -123,5 +123,5 @@ def from_bytes(data: bytes) -> Any:
 def _refusal(cause: str) -> RunError:
     return RunError(
         f"{cause}, so nothing was saved. Use numbers, strings, bytes, None, dtypes, tensors, NumPy arrays, "
-        "and lists, tuples, sets and dicts of them. For another object, pass its state_dict()."
+        "and lists, tuples, sets and dicts of them. Otherwise pass the state_dict(), or use torch.save."
     )

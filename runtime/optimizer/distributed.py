@@ -30,7 +30,7 @@ _CALL = "the optimizer's step"
 def distribute_optimizer(cls: type[_Optimizer], params: Iterable[Any], /, **options: Any) -> _Optimizer:
     """Return `cls(params, **options)`, in which one rank updates each parameter, as a full tensor.
 
-    This is for optimizers that need full matrices, such as Muon. Otherwise every rank repeats their work.
+    This is for optimizers that need whole matrices, such as Muon. Otherwise every rank repeats their work.
     """
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise RunError(
@@ -49,11 +49,11 @@ def distribute_optimizer(cls: type[_Optimizer], params: Iterable[Any], /, **opti
 
 
 def _listed(group: Any) -> Any:
+    """Return the group with its parameters in a list, since the trial would use up a generator."""
     if not isinstance(group, dict) or isinstance(group["params"], set):
         return group
-    return group | {
-        "params": [group["params"]] if isinstance(group["params"], Tensor) else [*group["params"]]
-    }
+    params = group["params"]
+    return group | {"params": [params] if isinstance(params, Tensor) else list(params)}
 
 
 @functools.cache
@@ -84,7 +84,7 @@ class Distribution:
 
     def __init__(self) -> None:
         self._owners: dict[ShardedTensor, int] = {}
-        self._totals: list[float] = []  # the cost that each rank has been assigned
+        self._totals: list[float] = []  # the cost that each rank has been dealt
         self._state: OwnedState
 
     def owners(self, optimizer: Optimizer) -> dict[ShardedTensor, int]:
@@ -112,9 +112,7 @@ class Distribution:
         owners = self.owners(optimizer) if self._has_peers(optimizer) else {}
         # Parameters from outside the sharded models are updated on every rank.
         substitutes = {p: p for group in optimizer.param_groups for p in group["params"] if p not in owners}
-        states = {
-            parameter: optimizer.state[parameter] for parameter in substitutes if parameter in optimizer.state
-        }
+        states = {p: optimizer.state[p] for p in substitutes if p in optimizer.state}
         if not owners:
             step_subset(cls, optimizer, substitutes, states)
             optimizer.state.update(states)
@@ -170,12 +168,8 @@ class Distribution:
                 related: dict[str, Any] = {name: parameter, f"{name}.grad": gradients.get(parameter)}
                 state = tensors_in(optimizer.state.get(parameter))
                 related |= {f"the optimizer's state {index} of {name}": t for index, t in enumerate(state)}
-                tensors |= {
-                    key: tensor for key, tensor in related.items() if isinstance(tensor, ShardedTensor)
-                }
-            advice = (
-                "Give all ranks the same parameters, and call zero_grad and the scheduler on all of them."
-            )
+                tensors |= {key: value for key, value in related.items() if isinstance(value, ShardedTensor)}
+            advice = "Give all ranks the same parameters, and call zero_grad and the scheduler on every rank."
             check.required.append(ExpectedValues("would take different optimizer steps", advice, steps))
             compare_lineages(check, grid, tensors)
 
@@ -197,7 +191,7 @@ class Distribution:
 
 
 def _gradient_shard(parameter: ShardedTensor, gradient: Tensor) -> ShardedTensor:
-    """The script may have set `.grad` to a full tensor."""
+    """Return the gradient sharded like its parameter. The script may have set `.grad` to a full tensor."""
     if isinstance(gradient, ShardedTensor) and has_sharding(gradient, parameter.sharding):
         return gradient
     return laid_out_like(parameter, gradient, checked=False)

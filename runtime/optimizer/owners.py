@@ -47,15 +47,13 @@ def gather_to_owners(world: World, tensors: Sequence[tuple[ShardedTensor, int]])
     full_tensors: list[Tensor | None] = []
     for tensor, owner in tensors:
         sharding, shard, full = tensor.sharding, local_shard(tensor), None
+        senders = sharding.grid.mesh.group(sharding.divided_over, owner)  # the replica that the owner is in
         if owner == world.rank:
             full = shard.new_empty_strided(tensor.shape, tensor.stride())
-            for rank in sharding.grid.mesh.group(sharding.divided_over, owner):
+            for rank in senders:
                 if (region := sharding.regions[rank]) is not None:
                     incoming[rank].append(full[region])
-        # Of several replicas, the one that the owner belongs to sends.
-        if sharding.region is not None and owner in sharding.grid.mesh.group(
-            sharding.divided_over, world.rank
-        ):
+        if sharding.region is not None and world.rank in senders:
             outgoing[owner].append(shard)
         full_tensors.append(full)
     _all_to_all(world, "sending parameters and gradients to their owners", outgoing, incoming)
@@ -105,10 +103,6 @@ def _buffer(by_rank: list[list[Tensor]], device: torch.device) -> tuple[Tensor, 
     """Return a buffer of bytes, the size of each rank's part, and a view of it like each tensor."""
     sizes = [[tensor.nbytes + -tensor.nbytes % _ALIGNMENT_BYTES for tensor in tensors] for tensors in by_rank]
     buffer = torch.empty(sum(map(sum, sizes)), dtype=torch.uint8, device=device)
-    pieces = [
-        piece[: tensor.nbytes].view(tensor.dtype).view(tensor.shape)
-        for piece, tensor in zip(
-            buffer.split([*itertools.chain(*sizes)]), itertools.chain(*by_rank), strict=True
-        )
-    ]
+    padded = zip(buffer.split([*itertools.chain(*sizes)]), itertools.chain(*by_rank), strict=True)
+    pieces = [piece[: tensor.nbytes].view(tensor.dtype).view(tensor.shape) for piece, tensor in padded]
     return buffer, list(map(sum, sizes)), pieces

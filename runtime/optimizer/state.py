@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,13 +74,10 @@ class OwnedState:
         def make(shape: tuple[int, ...], dtype: torch.dtype, stride: tuple[int, ...], is_cpu: bool) -> Tensor:
             if (key := (name, owner, len(made), shape)) not in self._shardings:
                 storage = Storage(shape, dtype, ((),) * len(shape), owner=(_AXIS, owner))
-                self._shardings[key] = Sharding(
-                    self.grid, f"the optimizer's state {len(made)} of {name}", storage
-                )
-            device = "cpu" if is_cpu else world.device
-            shard = (
-                next(values).detach() if owner == world.rank else torch.empty(0, dtype=dtype, device=device)
-            )
+                label = f"the optimizer's state {len(made)} of {name}"
+                self._shardings[key] = Sharding(self.grid, label, storage)
+            empty = torch.empty(0, dtype=dtype, device="cpu" if is_cpu else world.device)
+            shard = next(values).detach() if owner == world.rank else empty
             made.append(wrap(self._shardings[key], shard, stride))
             return made[-1]
 
@@ -93,18 +90,15 @@ class OwnedState:
         """
         outline, tensors = split(state)
 
-        def full_tensors() -> Iterator[Tensor]:
-            for tensor in tensors:
-                if not isinstance(tensor, ShardedTensor):
-                    yield tensor
-                elif is_owned(tensor) and tensor.sharding.key[-1] == (_AXIS, owner):
-                    yield local_shard(tensor)
-                else:
-                    yield tensor.full_tensor()
+        def full(tensor: Tensor) -> Tensor:
+            if not isinstance(tensor, ShardedTensor):
+                return tensor
+            is_on_owner = is_owned(tensor) and tensor.sharding.key[-1] == (_AXIS, owner)
+            return local_shard(tensor) if is_on_owner else tensor.full_tensor()
 
-        values = full_tensors()
+        values = map(full, tensors)
         if owner == self.grid.world.rank:
             return join(outline, lambda *_: next(values))
-        for _ in values:
+        for _ in values:  # the other ranks take part in the gathers
             pass
         return None

@@ -9,11 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from shardfx.compiler.torch_private import unobserved
+from shardfx.compiler.errors import RunError
+from shardfx.compiler.torch_private import TorchDispatchMode, unobserved
 from shardfx.runtime.model.tensor import as_parameter
+from shardfx.runtime.optimizer.state import split
 
 _TRIAL_STEPS, _TRIAL_SIZE = 4, 8
 
@@ -36,16 +38,12 @@ def step_subset(
         kept = [index for index, parameter in enumerate(full["params"]) if parameter in substitutes]
         group.update({key: [values[index] for index in kept] for key, values in full.items()})
         group["params"] = [substitutes[parameter] for parameter in group["params"]]
-    optimizer.state = defaultdict(
-        dict, _global_state(state) | {substitutes[key]: states[key] for key in states}
-    )
+    optimizer.state = defaultdict(dict, _global_state(state) | {substitutes[p]: states[p] for p in states})
     try:
         # torch wraps a class's step to run the hooks, which the caller's step has done already.
         step: Any = cls.step
         (step.__wrapped__ if getattr(step, "hooked", False) else step)(optimizer)
-        states.update(
-            {key: optimizer.state[value] for key, value in substitutes.items() if value in optimizer.state}
-        )
+        states |= {p: optimizer.state[full] for p, full in substitutes.items() if full in optimizer.state}
         state.update(_global_state(optimizer.state))
     finally:
         optimizer.state = state
@@ -80,15 +78,31 @@ def why_inseparable(cls: type[Optimizer], params: Sequence[Any], options: Mappin
     if closure is not None and closure.default is closure.empty:
         return "its step evaluates the model itself"
     try:
-        with unobserved():
-            (expected, settings), (alone, settings_alone), (_, settings_idle) = (
-                _trial(cls, params, options, kept) for kept in (None, slice(1, 2), slice(0))
-            )
+        # Eagerly, so that a compiled step is not specialized to the tiny shapes.
+        with unobserved(), torch.compiler.set_stance("force_eager"), _NoCollectives():  # type: ignore[no-untyped-call]
+            trials = [_trial(cls, params, options, kept) for kept in (None, slice(1, 2), slice(0))]
+    except _CollectiveCalled:
+        raise RunError(
+            f"{cls.__name__} calls torch.distributed, so it would divide the work a second time. Give "
+            "distribute_optimizer a class that is written for one process, such as torch.optim.Muon."
+        ) from None
     except Exception as error:
         return f"it failed in a trial on a subset of small tensors ({type(error).__name__}: {error})"
+    (expected, settings), (alone, settings_alone), (_, settings_idle) = trials
     if settings == settings_alone == settings_idle and all(map(torch.equal, expected, alone)):
         return None
     return "one parameter's update depends on the others, as through a global norm or shared random draws"
+
+
+class _CollectiveCalled(Exception):
+    pass
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in getattr(func, "namespace", ""):
+            raise _CollectiveCalled
+        return func(*args, **kwargs or {})
 
 
 def _trial(
@@ -123,22 +137,19 @@ def _trial(
                 # Of very different sizes, which change: a constant factor would cancel in most updates.
                 first.grad = random(first.shape, first.device) * 10.0 ** (step + 1)
                 second.grad = random(second.shape, second.device) + 1
-            substitutes = {tensor: _copy(tensor) for pair in pairs for tensor in pair[kept or slice(0)]}
             if kept is None:
                 optimizer.step()
                 continue
+            substitutes = {p: as_parameter(p.detach().clone(), p) for pair in pairs for p in pair[kept]}
+            for tensor, substitute in substitutes.items():
+                substitute.grad = tensor.grad
             states = {tensor: optimizer.state[tensor] for tensor in substitutes if tensor in optimizer.state}
             step_subset(cls, optimizer, substitutes, states)
             optimizer.state.update(states)
+            split(list(states.values()))  # which fails if the state cannot be sent to the other ranks
             for tensor, substitute in substitutes.items():
                 tensor.detach().copy_(substitute.detach())
     return [second.detach().cpu() for _, second in pairs], describe_settings(optimizer)
-
-
-def _copy(parameter: Tensor) -> nn.Parameter:
-    copied: nn.Parameter = as_parameter(parameter.detach().clone(), parameter)
-    copied.grad = parameter.grad
-    return copied
 
 
 def _global_state(state: Mapping[Any, Any]) -> dict[Any, Any]:

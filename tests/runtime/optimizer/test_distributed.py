@@ -50,6 +50,17 @@ class GloballyClipped(optim.SGD):
         return super().step()
 
 
+class WithAFunction(optim.SGD):
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            self.state[parameter]["schedule"] = lambda step: 1 / step
+
+
+class Averaging(optim.SGD):
+    def step(self, closure=None):
+        dist.all_reduce(self.param_groups[0]["params"][0].grad)
+
+
 CLASSES = [
     (optim.Muon, {"lr": 0.02}),
     (optim.Adafactor, {}),
@@ -189,6 +200,8 @@ def disagreeing():
         with pytest.raises(shardfx.RunError, match=message):
             pair.optimizer.step()
     assert_equal(pair.sharded.full_state_dict(), before)
+    with pytest.raises(shardfx.RunError, match="written for one process"):
+        shardfx.distribute_optimizer(Averaging, pair.model.parameters())
 
 
 def test_ranks_that_would_step_differently_raise_and_keep_their_weights():
@@ -196,11 +209,25 @@ def test_ranks_that_would_step_differently_raise_and_keep_their_weights():
 
 
 @pytest.mark.parametrize(
-    ("cls", "reason"), [(GloballyClipped, "depends on the others"), (optim.LBFGS, "evaluates")]
+    ("cls", "reason"),
+    [(GloballyClipped, "depends on the others"), (optim.LBFGS, "evaluates"), (WithAFunction, "pickle")],
 )
-def test_an_optimizer_that_couples_parameters_stays_undistributed(cls, reason):
+def test_an_optimizer_that_cannot_be_divided_stays_undistributed(cls, reason):
     with pytest.warns(shardfx.ShardfxWarning, match=reason):
         assert type(shardfx.distribute_optimizer(cls, network().parameters())) is cls
+
+
+def test_the_trial_compiles_nothing_for_its_tiny_tensors():
+    backend = mock.Mock(side_effect=lambda graph, inputs: graph)
+
+    class Compiled(optim.SGD):
+        def step(self, closure=None):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.detach().sub_(sign(parameter.grad))
+
+    sign = torch.compile(lambda gradient: gradient.sign(), backend=backend, fullgraph=True)
+    assert type(shardfx.distribute_optimizer(Compiled, network().parameters())) is not Compiled
+    backend.assert_not_called()
 
 
 def test_bad_arguments_get_the_optimizer_s_own_error_or_the_right_call():
