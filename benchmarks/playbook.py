@@ -50,7 +50,9 @@ class Run(NamedTuple):
             f"precision compute=bf16 params=bf16 reduce=fp32\nmicrobatches {self.microbatches}\n"
             + TENSOR_PARALLEL * (self.tp > 1)
             + "fsdp dp stage=1\n" * self.zero_stage
-            + "pipeline pp\n" * (self.pp > 1)
+            # nanotron gathers the weights after the optimizer's step, where nothing hides them. Its stages do
+            # so all at once, while a pipeline that did not prefetch would gather one stage after another.
+            + ("pipeline pp\n" if self.pp > 1 else "prefetch forward=0\n")
         )
 
 
@@ -117,9 +119,7 @@ def report() -> None:
     for (model, ranks), runs in itertools.groupby(RUNS, lambda run: (run.model, run.pp * run.dp * run.tp)):
         planned = {run: planned_seconds(run) for run in runs}
         ratio = min(planned, key=planned.get).seconds / min(run.seconds for run in planned)
-        print(
-            f"\n{model} on {ranks} GPUs: the layout that is ranked first takes {ratio:.2f} of the best time"
-        )
+        print(f"\n{model} on {ranks} GPUs: the layout ranked first takes {ratio:.2f} of the best time")
         for run, seconds in planned.items():
             errors.append(seconds / run.seconds - 1)
             print(f"  {run}: planned {seconds:.3g} s, {errors[-1]:+.0%}", flush=True)
