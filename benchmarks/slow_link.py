@@ -45,9 +45,7 @@ def run(*options: str) -> None:
 
 def measure_waiting(rounds: int, names: Sequence[str] = tuple(_CASES)) -> None:
     """Compare each step with itself, on a fast link and on one where its bytes take 70% of its time."""
-    print(
-        f"\n{'A step against itself':<24}{'fast link, ms':>24}{'slow over fast (quartiles)':>30}", flush=True
-    )
+    print(f"\n{'A step against itself':<24}{'fast link, ms':>24}{'slow over fast':>30}", flush=True)
     _in_namespace("-c", f"from benchmarks import slow_link; slow_link._launch({rounds}, {names!r})")
 
 
@@ -64,11 +62,15 @@ def _heat(device: torch.device, rounds: int, names: Sequence[str]) -> None:
     for name in names:
         make, spec, size = _CASES[name]
         timed = functools.partial(_timed, make(spec, Job(size, device)))
-        warm_up = [timed(_FAST_BYTES_PER_S) for _ in range(WARM_UP_STEPS + 2)][-3:]
-        usual_seconds, sent_bytes = map(statistics.median, zip(*warm_up, strict=True))
-        rates = _FAST_BYTES_PER_S, sent_bytes / (_LINK_FRACTION * usual_seconds)
-        pairs = [[timed(rate)[0] for rate in rates] for _ in range(rounds)]
-        times, ratios = [1e3 * fast for fast, _ in pairs], [slow / fast for fast, slow in pairs]
+        times, ratios = [], []
+        for _ in range(WARM_UP_STEPS):
+            timed(_FAST_BYTES_PER_S)
+        for _ in range(rounds):
+            seconds, sent_bytes = timed(_FAST_BYTES_PER_S)
+            times.append(1e3 * seconds)
+            # From the latest steps, because a core's speed drifts.
+            link_seconds = _LINK_FRACTION * statistics.median(times[-3:]) / 1e3
+            ratios.append(timed(sent_bytes / link_seconds)[0] / seconds)
         if dist.get_rank() == 0:
             print(f"  {name:<22}{quartiles(times, 1):>24}{quartiles(ratios, 2):>30}", flush=True)
 
@@ -84,4 +86,5 @@ def _timed(step: Step, bytes_per_s: float) -> tuple[float, float]:
     step()
     figures = [None] * dist.get_world_size()
     dist.all_gather_object(figures, (time.perf_counter() - began, process_figure("io", "wchar") - sent))
-    return max(it[0] for it in figures), sum(it[1] for it in figures)
+    seconds, sent_bytes = zip(*figures, strict=True)
+    return max(seconds), sum(sent_bytes)

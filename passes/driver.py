@@ -26,7 +26,7 @@ from shardfx.compiler.rules import STRIDED_OPS
 from shardfx.passes.communication.bucket import bucket
 from shardfx.passes.communication.halve import halve
 from shardfx.passes.communication.interleave import interleave
-from shardfx.passes.communication.overlap_weight_grads import overlap
+from shardfx.passes.communication.overlap_weight_grads import hide_last_reductions, overlap
 from shardfx.passes.communication.plan_halves import plan_halves
 from shardfx.passes.communication.plan_times import Times
 from shardfx.passes.communication.prefetch import prefetch
@@ -206,6 +206,8 @@ def _interleave(graph: fx.Graph, context: Context) -> None:
     if context.halved:
         request = context.request
         interleave(graph, Times(request.mesh_with_halves, request.hardware), request.batch.manual_axes)
+        if request.spec.overlap:
+            hide_last_reductions(graph)
 
 
 def _unroll(graph: fx.Graph, context: Context) -> fx.Graph:

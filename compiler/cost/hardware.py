@@ -79,12 +79,12 @@ class Hardware:
 
     @staticmethod
     def usual(device_type: str) -> Hardware:
-        """The figures to compile with where none are given."""
+        """Return the figures to compile with where none are given."""
         return NAMED["cpu"] if device_type == "cpu" else Hardware()
 
     @staticmethod
     def named(name: str) -> Hardware:
-        """The figures of a100, h100, h200 or b200, in hosts of eight, or of a cpu core."""
+        """Return the figures of a100, h100, h200 or b200, in hosts of eight, or of a cpu core."""
         if name.lower() not in NAMED:
             raise ValueError(f"there is no hardware called {name}. The names are: {', '.join(NAMED)}.")
         return NAMED[name.lower()]
@@ -120,7 +120,7 @@ class Hardware:
 def _gpu(
     tflops: float, fp32_tflops: float, gb: float, gb_per_s: float, link: float, network: float
 ) -> Hardware:
-    """From what large matmuls sustain, and a data sheet's other peaks."""
+    """Return a GPU's figures, from the rate that large matmuls sustain and its data sheet's other peaks."""
     rates = tflops, 0.75 * fp32_tflops, gb, 0.8 * gb_per_s, 0.8 * link, 0.85 * network
     return Hardware(
         *rates,

@@ -43,9 +43,9 @@ OPS_PER_EXCHANGE = 12
 
 
 def flops(node: fx.Node, type_of: Callable[[fx.Node], object] = lambda value: info(value).type) -> int:
-    """Multiplies and adds, by the formulas of torch's `FlopCounterMode` and any that users register there.
+    """Return the node's FLOPs, by the formulas of `FlopCounterMode` and any that users register there.
 
-    Like it, this counts all of a causal attention, and nothing for pointwise ops and reductions.
+    Like that mode, this counts all of a causal attention, and nothing for pointwise ops and reductions.
     """
     if isinstance(node.target, FusedKernel):
         return node.target.flops
@@ -119,25 +119,28 @@ def compute_seconds(node: fx.Node, hardware: Hardware) -> float:
     moved_bytes, launches = sum(map(_result_bytes, (node, *node.all_input_nodes))), 1.0
     if hardware.fusion and _fuses(node):
         stored = not is_fused_away(node)
-        least_bytes = stored * _result_bytes(node) + sum(_fused_read(it, node) for it in node.all_input_nodes)
+        least_bytes = sum(_fused_read(value, node) for value in node.all_input_nodes)
+        least_bytes += stored * _result_bytes(node)
         moved_bytes += round(hardware.fusion * (least_bytes - moved_bytes))
         launches -= hardware.fusion * (not stored)
-    arithmetic = 0.0
+    seconds = traffic = moved_bytes / (hardware.memory_gb_per_s * 1e9)
     if count := flops(node):
-        narrow = tensor_type(operands(node)[1]).dtype.itemsize < 4
-        arithmetic = count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12)
-        if node.target in (ATTENTION, ATTENTION_BACKWARD):
-            arithmetic *= attention_factor(node, hardware)
-    traffic = moved_bytes / (hardware.memory_gb_per_s * 1e9)
-    return (
-        launches * hardware.launch_us * 1e-6
-        + math.hypot(arithmetic, traffic)
-        + bool(count) * hardware.packing * traffic
-    )
+        seconds = math.hypot(arithmetic_seconds(node, count, hardware), traffic) + hardware.packing * traffic
+    return launches * hardware.launch_us * 1e-6 + seconds
+
+
+def arithmetic_seconds(node: fx.Node, flop_count: int, hardware: Hardware) -> float:
+    """Return the time that the node's FLOPs take. A score's softmax costs the same in any size of head."""
+    narrow = tensor_type(operands(node)[:2][-1]).dtype.itemsize < 4
+    seconds = flop_count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12)
+    if node.target not in (ATTENTION, ATTENTION_BACKWARD):
+        return seconds
+    head_size: int = hint(shape(argument(node, "query"))[-1])
+    return seconds * _unmasked_fraction(node) * (1 + hardware.softmax / head_size) / hardware.attention
 
 
 def dispatch_seconds(node: fx.Node, hardware: Hardware) -> float:
-    """The host's time to issue the op. The device does other work meanwhile, if it has any queued."""
+    """Return the host's time to issue the op. The device does other work meanwhile, if it has any queued."""
     if not is_compute(node):
         return 0.0
     return hardware.dispatch_us * 1e-6 * (1 - (hardware.fusion and hardware.fusion * is_fused_away(node)))
@@ -159,32 +162,26 @@ def _fuses(node: fx.Node) -> bool:
 
 
 def _readers(value: fx.Node) -> list[fx.Node]:
-    return [it for user in value.users for it in (_readers(user) if only_renames(user) else [user])]
+    return [node for user in value.users for node in (_readers(user) if only_renames(user) else [user])]
 
 
 def _fused_read(value: fx.Node, reader: fx.Node) -> float:
-    """Nothing if the same kernel makes the value, and otherwise a share of the one read that serves it."""
+    """Return the reader's share of a fused kernel's one read of the value, or 0 if that kernel makes it."""
     source = value
     while source.op == "call_function" and only_renames(source):
         source = source.all_input_nodes[0]
     if _fuses(source) and phase(source) == phase(reader):
         return 0.0
-    sharing = sum(_fuses(it) and phase(it) == phase(reader) for it in _readers(source))
+    sharing = sum(_fuses(other) and phase(other) == phase(reader) for other in _readers(source))
     return min(_result_bytes(value), _result_bytes(source)) / max(sharing, 1)
 
 
-def attention_factor(node: fx.Node, hardware: Hardware) -> float:
-    """Attention's time over that of a matmul with its FLOPs. A score's softmax costs alike in any head."""
-    head_size: int = hint(shape(argument(node, "query"))[-1])
-    return _unmasked_fraction(node) * (1 + hardware.softmax / head_size) / hardware.attention
-
-
 def _unmasked_fraction(node: fx.Node) -> float:
-    """Attention's kernels skip the keys that are behind a window or ahead of a causal query."""
+    """Return the fraction of scores that a kernel computes. It skips what a window or causality hides."""
     queries, keys = (hint(shape(argument(node, name))[2]) for name in ("query", "key"))
     behind, ahead = (
-        keys + queries if it is None else hint(it)
-        for it in (argument(node, "behind"), argument(node, "ahead"))
+        keys + queries if reach is None else hint(reach)
+        for reach in (argument(node, "behind"), argument(node, "ahead"))
     )
     # The middle query stands for all.
     return float(max(0, min(keys, queries / 2 + ahead + 0.5) - max(0, queries / 2 - behind - 0.5)) / keys)
@@ -196,7 +193,7 @@ def straddles(block: int, world_size: int, host: int) -> bool:
 
 
 def exchange_seconds(what: Exchange, hardware: Hardware, mesh: Mesh | None = None) -> float:
-    """With `mesh`, of the slowest group that does the like, for which the others come to wait."""
+    """Return the exchange's time. With `mesh`, take the slowest group over its axes, which all wait for."""
     if what.is_copy:
         return what.copied_bytes / (hardware.host_link_gb_per_s * 1e9)
     group, kind = what.group, what.collective.kind
@@ -205,21 +202,23 @@ def exchange_seconds(what: Exchange, hardware: Hardware, mesh: Mesh | None = Non
     if mesh and in_host == len(group) > 1:
         block = mesh.size(*itertools.dropwhile(lambda axis: axis not in what.collective.axes, mesh.axes))
         in_host = 1 if straddles(block, mesh.world_size, hardware.ranks_per_host) else in_host
+    world_size = mesh.world_size if mesh else len(group)
+    return collective_seconds(kind, hint(what.sent_bytes), len(group), in_host, hardware, world_size)
+
+
+def collective_seconds(
+    kind: str, sent_bytes: float, size: int, in_host: int, hardware: Hardware, world_size: int
+) -> float:
+    """Return the time of a collective of `size` ranks, of which `in_host` are on this rank's host."""
     # NCCL reduces along trees where rings would be slow, but gathers and scatters only in rings.
-    hops = {"all_reduce": 2 * math.ceil(math.log2(len(group))), "all_to_all": 1}.get(kind, len(group) - 1)
-    return ring_seconds(
-        hint(what.sent_bytes),
-        hops,
-        len(group),
-        1 if kind == "all_to_all" and in_host < len(group) else in_host,
-        hardware,
-        mesh.world_size if mesh else len(group),
-    )
+    hops = {"all_reduce": 2 * math.ceil(math.log2(size)), "all_to_all": 1}.get(kind, size - 1)
+    in_host = 1 if kind == "all_to_all" and in_host < size else in_host
+    return ring_seconds(sent_bytes, hops, size, in_host, hardware, world_size)
 
 
 def packing_seconds(what: Exchange, hardware: Hardware) -> float:
-    """What a CPU spends on copying the pieces of tensors that are cut, in about four calls for each."""
-    cuts = [(cut, it.dtype) for it in what.tensor_specs if (cut := it.send or it.receive)]
+    """Return a CPU's time to copy the pieces of the tensors that are split, in about four calls for each."""
+    cuts = [(cut, spec.dtype) for spec in what.tensor_specs if (cut := spec.send or spec.receive)]
     copied_bytes = sum(hint(math.prod(cut.view)) * dtype.itemsize for cut, dtype in cuts)
     seconds = 2 * copied_bytes / (hardware.memory_gb_per_s * 1e9) + 4 * len(cuts) * hardware.launch_us * 1e-6
     return hardware.packing * seconds
@@ -241,10 +240,10 @@ def ring_seconds(
 
 
 def by_block(program: Program, cost: Callable[[fx.Node], _Cost]) -> list[_Cost | int]:
-    """The cost of one call of each block."""
+    """Return the cost of one call of each block."""
     return [sum(map(cost, body(block))) for block in program.blocks]
 
 
 def total(program: Program, cost: Callable[[fx.Node], _Cost]) -> _Cost | int:
     costs = by_block(program, cost)
-    return sum(costs[it.block] for it in program.code if isinstance(it, CallBlock))
+    return sum(costs[call.block] for call in program.code if isinstance(call, CallBlock))

@@ -21,7 +21,7 @@ class Representative:
 
 
 def representatives(program: Program) -> list[Representative]:
-    """For the stage whose first rank runs `program`: its ranks in classes, by how much they hold.
+    """Return the ranks of the stage whose first rank runs `program`, in classes by how much they hold.
 
     Ranks differ only by uneven shards. A class is led by its heaviest rank, and holds those within 2% of it,
     or more where that would make many classes.
@@ -40,16 +40,16 @@ def representatives(program: Program) -> list[Representative]:
     weights = {mesh.rank(at): weight(at) for at in mesh.members(axes, first)}
     heaviest, lightest = max(weights.values()), min(weights.values())
     width = max(_TOLERANCE * heaviest, (heaviest - lightest) / _MOST_A_STAGE)
-    counts, symbol_dim = Counter[int](), None
+    counts, leader = Counter[int](), None
     for rank in sorted(weights, key=lambda rank: -weights[rank]):
-        if symbol_dim is None or weights[symbol_dim] - weights[rank] > width:
-            symbol_dim = rank
-        counts[symbol_dim] += ranks // len(weights)
+        if leader is None or weights[leader] - weights[rank] > width:
+            leader = rank
+        counts[leader] += ranks // len(weights)
     return [Representative(rank, count) for rank, count in sorted(counts.items())]
 
 
 def _uneven_bytes(program: Program) -> tuple[Counter[Split], int]:
-    """The bytes of the program's values under each uneven split, and the bytes of all its values."""
+    """Return the bytes of the program's values under each uneven split, and those of all its values."""
     mesh, at = program.mesh, program.mesh.coordinates(program.rank)
     uneven, total_bytes = Counter[Split](), 0
     for node in program.graph.nodes:

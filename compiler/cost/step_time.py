@@ -72,7 +72,7 @@ class Simulation:
         return max(track.end_seconds for track in self.tracks)
 
     def bubble(self, track: Track) -> float:
-        """The part of the step in which this rank has nothing to do but wait for other stages."""
+        """Return the fraction of the step in which this rank only waits for other stages."""
         busy = track.compute_seconds + track.exposed_seconds + track.starved_seconds
         return max(0.0, 1 - busy / self.step_seconds) if self.step_seconds else 0.0
 
@@ -87,7 +87,7 @@ class _Meeting:
 
 
 def simulate(programs: Sequence[Program], hardware: Hardware) -> Simulation:
-    """`programs` has one for each coordinate on the pipeline's axis, in order."""
+    """Run `programs`, one for each coordinate on the pipeline's axis, on a common clock."""
     tracks = tuple(Track(program.rank) for program in programs)
     meetings: dict[object, _Meeting] = {}
     running = {
@@ -115,11 +115,11 @@ def _run(
     counts = Counter[object]()
     block_seconds = op_cost.by_block(program, lambda node: op_cost.compute_seconds(node, hardware))
     host_seconds = op_cost.by_block(program, lambda node: op_cost.dispatch_seconds(node, hardware))
-    exchanges = {id(it.exchange): it.exchange for it in program.code if isinstance(it, Start)}
-    exchange_seconds = {
-        key: op_cost.exchange_seconds(it, hardware, program.mesh) for key, it in exchanges.items()
+    exchanges = {id(start.exchange): start.exchange for start in program.code if isinstance(start, Start)}
+    times = {
+        key: (op_cost.exchange_seconds(what, hardware, program.mesh), op_cost.packing_seconds(what, hardware))
+        for key, what in exchanges.items()
     }
-    packing_seconds = {key: op_cost.packing_seconds(it, hardware) for key, it in exchanges.items()}
     for place, instruction in enumerate(program.code):
         action = instruction.action
         if isinstance(instruction, CallBlock):
@@ -128,7 +128,7 @@ def _run(
             track.spend(action, block_seconds[instruction.block])
         elif isinstance(instruction, Start):
             (handle,), what = instruction.results, instruction.exchange.collective
-            seconds, packing = (it[id(instruction.exchange)] for it in (exchange_seconds, packing_seconds))
+            seconds, packing = times[id(instruction.exchange)]
             # A collective's kernel takes cores from compute while it runs. Copy engines take none.
             contended = 0.0 if instruction.exchange.is_copy else hardware.contention * seconds
             lost = packing + contended
@@ -144,9 +144,7 @@ def _run(
                 ends_of = (stage, what.peer) if what.kind == "send" else (what.peer, stage)
                 link = what.axes if what.peer is None else ends_of
                 counts[link] += 1
-                needed = (
-                    stages if what.peer is None else 1
-                )  # a recv is posted early, so it needs only its send
+                needed = stages if what.peer is None else 1  # a recv is posted early, so only its send counts
                 meeting = ends[handle] = meetings.setdefault((link, counts[link]), _Meeting(needed))
                 if what.kind != "recv":
                     meeting.missing -= 1
@@ -158,10 +156,8 @@ def _run(
             if isinstance(end, _Meeting):
                 while end.missing:
                     yield place
-                transfer.start_seconds, transfer.end_seconds = (
-                    end.begin_seconds,
-                    end.begin_seconds + end.seconds,
-                )
+                transfer.start_seconds = end.begin_seconds
+                transfer.end_seconds = end.begin_seconds + end.seconds
                 track.end_seconds = max(track.end_seconds, transfer.end_seconds)
             elif end > track.end_seconds:
                 track.exposed_seconds += end - track.end_seconds

@@ -14,7 +14,7 @@ _MUCH_ARITHMETIC = ("_trilinear", "_cdist_", "_euclidean_dist", "_fft_")
 
 
 def of_unknown_cost(graph: fx.Graph) -> list[Origin]:
-    """`graph` is one rank's."""
+    """Return the origins of those ops in one rank's graph."""
     return [info(node).origin for node in body(graph) if _is_unknown(node)]
 
 

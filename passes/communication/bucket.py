@@ -19,23 +19,27 @@ from torch import fx
 from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.edit import descendants, hoist, sink, sink_past
 from shardfx.compiler.ir.graph import body, call, info, outputs, placeholders, section, tensor_type, update
+from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.ir.queries import collective_of, parameter_behind
 from shardfx.compiler.spec import Bucket
-from shardfx.passes.communication.plan_times import shard_bytes
+from shardfx.passes.communication.plan_times import carried_bytes, shard_bytes
 
-DEFAULT_LIMIT_BYTES = 25 * 2**20
+_DEFAULT_BYTES = 25 * 2**20
 # By default a bucket holds at most 1 / this of the model, so that there is compute left to overlap it.
 _DEFAULT_DIVISOR = 4
 # The last buckets of gradients shrink to this, since there is little compute left to hide them.
 _LAST_BYTES = 2**20
 # Activation collectives are merged only while latency, not bandwidth, decides their time.
 _SMALL_BYTES = 64 * 2**10
-# A bucket of gradients does not wait for the one before it, if it has at most 1 / this of that one's bytes.
-_NEGLIGIBLE_DIVISOR = 256
+
+
+def is_negligible(nbytes: int, other_bytes: int) -> bool:
+    """Whether a bucket takes no memory to speak of beside another, like a final norm's beside a layer's."""
+    return 256 * nbytes <= other_bytes
 
 
 def plan_buckets(sizes: Sequence[int], limit_bytes: int) -> list[list[int]]:
-    """Consecutive runs of items that stay within the limit. An item above it stands alone."""
+    """Return consecutive runs of items that stay within the limit. An item above it stands alone."""
     buckets: list[list[int]] = []
     total = 0
     for index, size in enumerate(sizes):
@@ -51,52 +55,50 @@ def plan_layer_buckets(
     sizes: Sequence[int],
     layers: Sequence[str],
     limit_bytes: int,
-    across_layers: bool,
+    shared_bytes: int,
     whole_layers: bool = False,
 ) -> list[list[int]]:
-    """Buckets that end where layers do, so that repeated layers get the same program."""
-    runs = [list(run) for _, run in itertools.groupby(range(len(sizes)), layers.__getitem__)]
-    parts = [
-        [run[at] for at in part]
-        for run in runs
-        for part in (
-            [range(len(run))]
-            if whole_layers and layers[run[0]]
-            else plan_buckets([sizes[i] for i in run], limit_bytes)
-        )
-    ]
-    if not across_layers:
-        return parts
-    merged = plan_buckets([sum(sizes[index] for index in part) for part in parts], limit_bytes)
+    """Return buckets that end where layers do, so that repeated layers get the same program.
+
+    Several layers share a bucket only while it stays within `shared_bytes`.
+    """
+    parts = list[list[int]]()
+    for layer, indices in itertools.groupby(range(len(sizes)), layers.__getitem__):
+        run = list(indices)
+        pieces = plan_buckets([sizes[index] for index in run], limit_bytes)
+        parts += [run] if whole_layers and layer else [[run[at] for at in piece] for piece in pieces]
+    merged = plan_buckets([sum(sizes[index] for index in part) for part in parts], shared_bytes)
     return [[index for at in bucket for index in parts[at]] for bucket in merged]
 
 
 def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool, offloaded: Collection[str] = ()) -> None:
     """On a GPU a layer is one bucket by default, because each launch's latency grows with the ranks."""
-    stored_bytes = sum(_bytes(node) for node in placeholders(graph) if parameter_behind(node))
+    stored_bytes = sum(shard_bytes(node) for node in placeholders(graph) if parameter_behind(node))
     role = defaultdict(list)
     for node in body(graph):
         if node.target is markers.communicate:
             role[collective_of(node).role].append(node)
+    busy_links = {collective_of(node).axes for node in role["activation"] if info(node).half is not None}
 
     def buckets(nodes: Iterable[fx.Node]) -> list[list[fx.Node]]:
-        return [part for run in _alike(nodes, on_gpu) for part in _fill(run, option, stored_bytes, on_gpu)]
+        runs = _alike(nodes, on_gpu)
+        return [part for run in runs for part in _fill(run, option, stored_bytes, on_gpu, busy_links)]
 
     small_bytes = min(_SMALL_BYTES, option.limit_bytes or 0) if option else _SMALL_BYTES
     for half in (None, 0, 1):
-        for members in _independent([it for it in role["activation"] if info(it).half == half], small_bytes):
+        own = [node for node in role["activation"] if info(node).half == half]
+        for members in _independent(own, small_bytes):
             _wait_at_first_use(_merge(members, at_first=False))
     for level in _levels(role["weight"], upward=True):
         for members in buckets(level):
             _wait_at_first_use(_merge(members, at_first=True))
     for level in _levels(role["gradient"], upward=False):
-        _place_gradient_waits(
-            graph, [_merge(members, at_first=False) for members in buckets(level)], offloaded
-        )
+        waits = [_merge(members, at_first=False) for members in buckets(level)]
+        _place_gradient_waits(graph, waits, offloaded)
 
 
 def channel(node: fx.Node, any_dtype: bool = False) -> Hashable:
-    """Equal for collectives that do the same thing to different tensors."""
+    """Return a key that is equal for collectives that do the same thing to different tensors."""
     collective = collective_of(node)
     if collective.ragged:
         return node
@@ -111,40 +113,36 @@ def channel(node: fx.Node, any_dtype: bool = False) -> Hashable:
     )
 
 
-def _bytes(node: fx.Node) -> int:
-    """The most that one rank holds of the node or of its operand."""
-    kind = tensor_type(node)
-    layouts = [info(value).layout for value in (node, *node.all_input_nodes)]
-    return max(layout.largest_numel(kind.shape) for layout in layouts) * kind.dtype.itemsize
-
-
 def _alike(nodes: Iterable[fx.Node], on_gpu: bool) -> list[list[fx.Node]]:
     runs = defaultdict(list)
     for node in sorted(nodes):
         node_info, when = info(node), section(node)
         # A gather only moves bytes, so a layer's fp32 norms can share the launch of its bf16 weights.
         any_dtype = on_gpu and collective_of(node).kind == "all_gather"
-        runs[channel(node, any_dtype), node_info.stage, when.task, when.microbatches, node_info.phase].append(
-            node
-        )
+        key = channel(node, any_dtype), node_info.stage, when.task, when.microbatches, node_info.phase
+        runs[key].append(node)
     return list(runs.values())
 
 
 def _fill(
-    nodes: list[fx.Node], option: Bucket | None, stored_bytes: int, on_gpu: bool
+    nodes: list[fx.Node], option: Bucket | None, stored_bytes: int, on_gpu: bool, busy_links: set[Axes]
 ) -> list[list[fx.Node]]:
-    sizes, collective = [_bytes(node) for node in nodes], collective_of(nodes[0])
+    sizes, collective = list(map(carried_bytes, nodes)), collective_of(nodes[0])
     if option:
-        limit_bytes, across_layers = option.limit_bytes or 0, True
+        limit_bytes = shared_bytes = option.limit_bytes or 0
     else:
-        limit_bytes = min(DEFAULT_LIMIT_BYTES, max(sum(sizes), stored_bytes) // _DEFAULT_DIVISOR)
-        # A gathered weight or an unscattered gradient is extra memory for as long as its bucket lives.
-        across_layers = collective.role == "gradient" and collective.kind != "reduce_scatter"
+        limit_bytes = shared_bytes = min(_DEFAULT_BYTES, max(sum(sizes), stored_bytes) // _DEFAULT_DIVISOR)
+        if collective.role != "gradient" or collective.kind == "reduce_scatter":
+            shared_bytes = 0  # a gathered weight or an unscattered gradient is extra memory while it waits
+        elif collective.axes in busy_links:
+            shared_bytes = _LAST_BYTES  # the halves' activations would queue behind a larger bucket
 
     def cut(part: Sequence[int], most_bytes: int) -> list[list[int]]:
         own, layers = [sizes[at] for at in part], [info(nodes[at]).layer for at in part]
-        found = plan_layer_buckets(own, layers, most_bytes, across_layers, whole_layers=on_gpu and not option)
-        return [[part[at] for at in piece] for piece in found]
+        pieces = plan_layer_buckets(
+            own, layers, most_bytes, min(most_bytes, shared_bytes), on_gpu and not option
+        )
+        return [[part[at] for at in piece] for piece in pieces]
 
     parts = cut(range(len(nodes)), limit_bytes)
     if collective.role == "gradient" and not option:
@@ -173,15 +171,14 @@ def _levels(nodes: list[fx.Node], upward: bool) -> list[list[fx.Node]]:
 
     Gradients count from the start of their chain, and weights, with `upward`, from its end.
     """
-    members, depth = set(nodes), dict[fx.Node, int]()
+    members, depth = set(nodes), defaultdict[fx.Node, int](int)
     levels = defaultdict(list)
     order = body(nodes[0].graph) if nodes else []
     for node in reversed(order) if upward else order:
-        found = [depth[other] for other in (node.users if upward else node.all_input_nodes) if other in depth]
+        level = max((depth[other] for other in (node.users if upward else node.all_input_nodes)), default=0)
+        depth[node] = level + (node in members)
         if node in members:
-            levels[max(found, default=0)].append(node)
-        if found or node in members:
-            depth[node] = max(found, default=0) + (node in members)
+            levels[level].append(node)
     return [levels[level] for level in sorted(levels)]
 
 
@@ -193,7 +190,7 @@ def _independent(nodes: list[fx.Node], limit_bytes: int) -> list[list[fx.Node]]:
         if (
             group
             and (channel(node), section(node)) == (channel(group[0]), section(group[0]))
-            and sum(map(_bytes, [*group, node])) <= limit_bytes
+            and sum(map(carried_bytes, [*group, node])) <= limit_bytes
             and all(user > node for member in group for user in member.users)
         ):
             group.append(node)
@@ -237,7 +234,7 @@ def _wait_at_first_use(wait: fx.Node) -> None:
 
 
 def _may_go_before(wait: fx.Node, anchor: fx.Node) -> bool:
-    """Other microbatches run between two tasks, but none after the last one."""
+    """Whether no other microbatch runs in between. They run between two tasks, but not after the last."""
     own, end = section(wait), section(wait.graph.output_node().prev)
     return own.task == section(anchor).task or own.microbatches == end.microbatches
 
@@ -253,16 +250,13 @@ def _place_gradient_waits(graph: fx.Graph, waits: list[fx.Node], offloaded: Coll
     end = outputs(graph)[0]
     later_starts: dict[Hashable, list[fx.Node]] = defaultdict(list)  # the nearest last
     for wait in sorted(waits, reverse=True):
-        start = wait.all_input_nodes[0]
-        urgent = collective_of(wait).kind == "reduce_scatter" or any(
-            user.target is not markers.emit for user in _users(wait)
-        )
-        urgent |= any(name in offloaded for name in collective_of(wait).params)
-        # A final norm's bucket comes right after the head's, and takes no memory to speak of.
+        start, collective = wait.all_input_nodes[0], collective_of(wait)
+        urgent = collective.kind == "reduce_scatter" or any(name in offloaded for name in collective.params)
+        urgent |= any(user.target is not markers.emit for user in _users(wait))
         larger = (
             later
             for later in reversed(later_starts[channel(start)])
-            if _bucket_bytes(later) * _NEGLIGIBLE_DIVISOR > _bucket_bytes(start)
+            if not is_negligible(_bucket_bytes(later), _bucket_bytes(start))
         )
         anchor = next(larger, end) if urgent else end
         if _may_go_before(wait, anchor):

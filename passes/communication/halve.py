@@ -73,9 +73,8 @@ class _Halver:
                 splits = (*assignment.factor_splits, factor)
                 self._assignments[key] = replace(assignment, rule=rule, factor_splits=splits)
             node_info = node_info.but(assignment=self._assignments[key])
-        self._copy(
-            node, [self._operand(it, factor.on(places), node) for it, places in op.operands], node_info
-        )
+        values = [self._operand(value, factor.on(places), node) for value, places in op.operands]
+        self._copy(node, values, node_info)
 
     def _copy(self, node: fx.Node, values: list[_Pair], node_info: Info) -> None:
         node_info = node_info.but(layout=self._layouts.get(node, node_info.layout))
@@ -98,7 +97,7 @@ class _Halver:
         key = value, cut, near.stage, near.phase, near.microbatch, near.layer
         if key not in self._slices:
             infos = (near.beside(tensor_type(value), layout=layout, half=half) for half in range(2))
-            self._slices[key] = tuple(call(self._graph, markers.shard, (whole,), it) for it in infos)
+            self._slices[key] = tuple(call(self._graph, markers.shard, (whole,), own) for own in infos)
         return self._slices[key]
 
     def _whole(self, value: fx.Node) -> fx.Node:

@@ -14,13 +14,16 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Hashable
+from typing import NamedTuple
 
 from torch import fx
 
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir import collectives, markers
+from shardfx.compiler.ir.edit import descendants
 from shardfx.compiler.ir.graph import body, info, section
 from shardfx.compiler.ir.mesh import Axes
+from shardfx.compiler.ir.queries import collective_of, only_renames
 from shardfx.passes.communication.overlap_weight_grads import carries_activations
 from shardfx.passes.communication.plan_times import Times, carried_bytes
 
@@ -34,8 +37,18 @@ def interleave(graph: fx.Graph, times: Times, data_axes: Axes) -> None:
         nodes = list(action)
         if any(_half(node) is not None for node in nodes):
             end = nodes[-1].next
+            _sink_views(nodes, end)
+            nodes.sort()
             for node in _Clock(nodes, times, data_axes).play():
                 end.prepend(node)
+
+
+def _sink_views(nodes: list[fx.Node], end: fx.Node) -> None:
+    """Move the views of a half's collective to their first use, so that its result is not awaited sooner."""
+    views = descendants(filter(_travels, nodes), lambda node: _travels(node) or only_renames(node))
+    for view in sorted(views, reverse=True):
+        if view < end and not _travels(view) and _half(view) is not None:
+            min([end, *view.users]).prepend(view)
 
 
 def _action(node: fx.Node) -> Hashable:
@@ -51,6 +64,14 @@ def _travels(node: fx.Node) -> bool:
     return node.target is markers.communicate and carries_activations(node)
 
 
+class _Turn(NamedTuple):
+    """What a half does from one node up to its next collective."""
+
+    end: fx.Node  # that collective
+    multiplies: bool
+    next_multiplies: bool  # whether the turn after it has a matmul
+
+
 class _Clock:
     def __init__(self, nodes: list[fx.Node], times: Times, data_axes: Axes) -> None:
         self._times, self._seconds = times, {node: times.compute(node) for node in nodes}
@@ -59,16 +80,18 @@ class _Clock:
         self._now = 0.0
         self._done: dict[fx.Node, float] = {}  # in the new order, each with the time when its value is there
         self._free_at: dict[Axes, float] = {}
-        self._needs = {node: [it for it in node.all_input_nodes if it in self._seconds] for node in nodes}
+        self._needs = {node: list(filter(self._seconds.__contains__, node.all_input_nodes)) for node in nodes}
         shared = [node for node in nodes if _travels(node) and _crosses(node, data_axes)]
         self._follows = dict(zip(shared[1:], shared, strict=False))
-        # For each node: whether a matmul comes before its half's next collective, and that collective.
-        self._turns: dict[fx.Node, tuple[bool, fx.Node]] = {}
+        self._turns: dict[fx.Node, _Turn] = {}
         for half in filter(None, self._halves):
-            multiplies, end = True, half[-1]
+            turn = _Turn(half[-1], multiplies=True, next_multiplies=True)
             for node in reversed(half):
-                multiplies, end = (False, node) if _travels(node) else (multiplies or flops(node) > 0, end)
-                self._turns[node] = multiplies, end
+                if _travels(node):
+                    turn = _Turn(node, multiplies=False, next_multiplies=turn.multiplies)
+                elif flops(node):
+                    turn = turn._replace(multiplies=True)
+                self._turns[node] = turn
 
     def play(self) -> list[fx.Node]:
         while any(self._halves):
@@ -89,19 +112,30 @@ class _Clock:
 
     def _choose(self) -> deque[fx.Node]:
         """Return the half that goes on."""
-        halves, options = list(filter(None, self._halves)), []
+        halves = list(filter(None, self._halves))
+        ready = [
+            (half, begin, self._turns[half[0]])
+            for half in halves
+            if (begin := self._begin(half[0])) is not None
+        ]
+        if not any(turn.multiplies for _, _, turn in ready):
+            # Nothing hides the next collective, so the link goes first to the one that a matmul waits for.
+            return min(
+                (max(begin, self._link_free_at(turn.end)), not turn.next_multiplies, turn.end, half)
+                for half, begin, turn in ready
+            )[-1]
         # A long kernel cannot be interrupted, so a short wait before it can save a longer one after it.
         patience = _PATIENCE * max(self._seconds[half[0]] for half in halves)
-        for half in halves:
-            if (begin := self._begin(half[0])) is not None:
-                multiplies, end = self._turns[half[0]]
-                options.append(
-                    ((begin if multiplies else max(self._now, begin - patience), multiplies, end), half)
-                )
-        return min(options, key=lambda option: option[0])[1]
+        return min(
+            (begin if turn.multiplies else max(self._now, begin - patience), turn.multiplies, turn.end, half)
+            for half, begin, turn in ready
+        )[-1]
+
+    def _link_free_at(self, node: fx.Node) -> float:
+        return self._free_at.get(collective_of(node).axes, 0.0)
 
     def _missing(self, node: fx.Node) -> set[fx.Node]:
-        """The node, the whole nodes that must run first, and the halves' nodes that those are waiting for."""
+        """Return the node, the whole nodes that must run first, and the halves' nodes that those need."""
         missing, waiting = {node}, [node]
         while waiting:
             user = waiting.pop()
@@ -112,7 +146,7 @@ class _Clock:
         return missing
 
     def _begin(self, node: fx.Node) -> float | None:
-        """When the node can run, or None if the other half must go on first."""
+        """Return when the node can run, or None if the other half must go on first."""
         missing = self._missing(node)
         if any(_half(other) is not None for other in missing if other is not node):
             return None
@@ -123,8 +157,8 @@ class _Clock:
 
     def _run(self, node: fx.Node) -> None:
         self._now = self._done[node] = self._arrival(node) + self._seconds[node]
-        if _travels(node) and (collective := info(node).collective):
-            begin = max(self._now, self._free_at.get(collective.axes, 0.0))
+        if _travels(node):
+            collective, begin = collective_of(node), max(self._now, self._link_free_at(node))
             end = begin + self._times.transfer(collective, carried_bytes(node))
             self._done[node] = self._free_at[collective.axes] = end
 
@@ -144,5 +178,4 @@ class _Clock:
 
 
 def _crosses(node: fx.Node, axes: Axes) -> bool:
-    collective = info(node).collective
-    return collective is not None and not set(axes).isdisjoint(collective.axes)
+    return not set(axes).isdisjoint(collective_of(node).axes)

@@ -64,7 +64,7 @@ class Halving:
             rule, held = node_info.assignment.rule, node_info.assignment.factor_splits
         elif node.target in (markers.communicate, markers.shard) or is_pointwise(node) or is_cast(node):
             # A step of a reshard, which has a layout on either side.
-            sides = [Assignment.elementwise(shape(node), info(it).layout) for it in (node, *values)]
+            sides = [Assignment.elementwise(shape(node), info(side).layout) for side in (node, *values)]
             rule, held = sides[0].rule, tuple(split for side in sides for split in side.factor_splits)
             rule = Rule(rule.sizes, rule.operands * len(values), rule.results)
         else:
@@ -86,21 +86,21 @@ def plan_halves(graph: fx.Graph, times: Times, forced: bool, data_axes: Axes) ->
         for node in graph.find_nodes(op="call_function", target=markers.communicate)
         if (collective := info(node).collective) and collective.role == "activation" and shape(node)
     }
-    barred = {node for node, it in transfers.items() if not set(data_axes).isdisjoint(it.axes)}
+    barred = {node for node, sent in transfers.items() if not set(data_axes).isdisjoint(sent.axes)}
     for region in regions:
         if axes := sending_axes(region, times.mesh, data_axes):
             sends = (*region.calls(DISPATCH), *region.calls(COMBINE))
             transfers |= dict.fromkeys(sends, Collective("all_to_all", axes))
             if set(axes) & set(data_axes) and not (forced and phase(sends[-1]) == "backward"):
                 barred.update(region.ops)
-    transfers = {node: it for node, it in transfers.items() if node not in barred}
+    transfers = {node: sent for node, sent in transfers.items() if node not in barred}
     if not (transfers and (forced or any(_saving(times, *entry) > 0 for entry in transfers.items()))):
         return {}
     return _Planner(graph, times, regions, transfers, barred).plan(forced)
 
 
 def _saving(times: Times, node: fx.Node, collective: Collective) -> float:
-    """The most that cutting a collective can save. Its latency is paid twice."""
+    """Return the most that cutting a collective can save. Its latency is paid twice."""
     latency = times.transfer(collective, 0)
     sending = times.transfer(collective, carried_bytes(node)) - latency
     return _HIDDEN_FRACTION * sending - latency
@@ -116,6 +116,7 @@ class _Planner:
         barred: set[fx.Node],
     ) -> None:
         self._times, self._transfers, self._barred = times, transfers, barred
+        self._all_regions = regions
         self._regions = {node: region for region in regions for node in region.ops}
         self._dependencies = Dependencies.of(graph)
         self._flops = {node: count for node in body(graph) if (count := flops(node))}
@@ -143,7 +144,7 @@ class _Planner:
         )
 
     def _starts(self, seed: fx.Node) -> Iterator[tuple[fx.Node, Cut]]:
-        """Each way to halve a rank's shard of the seed's value. Its reshapes show where samples begin."""
+        """Yield each way to halve a rank's shard of the seed. Its reshapes show where samples begin."""
 
         def keeps_values(node: fx.Node) -> bool:
             return node in self._ops and (node.target in REARRANGEMENTS or not info(node).assignment)
@@ -152,7 +153,7 @@ class _Planner:
         near = ancestors([source], keeps_values) | descendants([seed, *seed.users], keeps_values)
         near |= {source, seed, *(value for node in near for value in node.all_input_nodes)}
         values = sorted(filter(self._dependencies.is_activation, near))
-        for value in sorted(values, key=lambda it: -len(shape(it))):
+        for value in sorted(values, key=lambda value: -len(shape(value))):
             for dim, size in enumerate(shape(value)):
                 run = min((split.stride for split in info(value).layout.of_dim(dim)), key=hint, default=size)
                 if hint(run) > 1:
@@ -177,14 +178,14 @@ class _Planner:
                             cuts[other] = cut
                             queue.append(other)
         tried.update(cuts.items())
-        for region in {id(it): it for node in halved if (it := self._regions.get(node))}.values():
-            if not self._is_cut_alike(region, halved):
-                halved = {node: it for node, it in halved.items() if self._regions.get(node) is not region}
+        for region in self._all_regions:
+            if not halved.keys().isdisjoint(region.ops) and not self._is_cut_alike(region, halved):
+                halved = {node: cut for node, cut in halved.items() if self._regions.get(node) is not region}
         return halved
 
     def _admits(self, node: fx.Node, factor: FactorSplit) -> bool:
         op, name = self._ops[node], factor.factor
-        if not all(it.split.fits_with(factor.split) for it in op.held if it.factor == name):
+        if not all(held.split.fits_with(factor.split) for held in op.held if held.factor == name):
             return False
         if node.target in ATTENTION_OPS and name in ("query", "key"):
             return False
@@ -205,7 +206,7 @@ class _Planner:
         return op.rule.reduction == "sum" and is_cheap
 
     def _is_cut_alike(self, region: ExpertRegion, halved: Halved) -> bool:
-        """Each half sorts its own routes, so sorted rows can be neither joined nor cut."""
+        """Whether all of the region is cut one way. Each half sorts its own routes, so they cannot meet."""
         if not all(node in halved for node in region.ops):
             return False
         made = {value: halved[node].on(at) for node in region.ops for value, at in self._ops[node].results}
@@ -250,24 +251,20 @@ class _Planner:
 
     def _pays(self, halved: Halved) -> bool:
         times, hardware = self._times, self._times.hardware
-        saving = sum(
-            _saving(times, node, self._transfers[node]) for node in halved if node in self._transfers
-        )
+        saving = sum(_saving(times, node, sent) for node, sent in self._transfers.items() if node in halved)
         extra_bytes = launches = 0
         for node, factor in halved.items():
             op = self._ops[node]
             if is_compute(node) and not info(node).collective:
                 launches += 1
                 # Both halves read an operand that is not cut. Their terms of a sum are written, and added.
-                extra_bytes += sum(shard_bytes(it) for it, at in op.operands if factor.factor not in at)
+                extra_bytes += sum(shard_bytes(x) for x, places in op.operands if factor.factor not in places)
             for value, places in op.results:
                 if factor.factor not in places or not all(user in halved for user in value.users):
                     extra_bytes += 2 * shard_bytes(value)
         hidden = min(saving, _HIDDEN_FRACTION * sum(map(times.compute, halved)))
-        return (
-            hidden
-            > times.traffic(extra_bytes) * (1 + hardware.packing) + launches * hardware.launch_us * 1e-6
-        )
+        extra_seconds = times.traffic(extra_bytes) * (1 + hardware.packing)
+        return hidden > extra_seconds + launches * hardware.launch_us * 1e-6
 
 
 def _maker(value: fx.Node) -> fx.Node:

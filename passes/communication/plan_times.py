@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from torch import fx
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.op_cost import attention_factor, flops, is_compute, ring_seconds
+from shardfx.compiler.cost.op_cost import arithmetic_seconds, collective_seconds, flops, is_compute
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.collectives import Collective
-from shardfx.compiler.ir.graph import TensorType, info, operands, tensor_type
+from shardfx.compiler.ir.graph import TensorType, info, tensor_type
 from shardfx.compiler.ir.mesh import HALF, MICROBATCH, Mesh
-from shardfx.compiler.ops.attention import ATTENTION_OPS
 
 # Of the memory traffic of ops other than matmuls, the part that fusing them saves.
 _FUSED_AWAY = 0.75
@@ -50,25 +49,17 @@ class Times:
         traffic = self.traffic(sum(map(shard_bytes, (node, *node.all_input_nodes))))
         if not (count := flops(node, shard_type)):
             return (hardware.launch_us * 1e-6 + traffic) * (1 - _FUSED_AWAY * hardware.fusion)
-        narrow = tensor_type(operands(node)[:2][-1]).dtype.itemsize < 4
-        arithmetic = count / ((hardware.tflops if narrow else hardware.fp32_tflops) * 1e12)
-        if node.target in ATTENTION_OPS:
-            arithmetic *= attention_factor(node, hardware)
-        return hardware.launch_us * 1e-6 + math.hypot(arithmetic, traffic)
+        return hardware.launch_us * 1e-6 + math.hypot(arithmetic_seconds(node, count, hardware), traffic)
 
     def transfer(self, collective: Collective, nbytes: float) -> float:
-        """`nbytes` is the size of the operand or of the result, whichever is larger."""
+        """Return the time of a collective whose `carried_bytes` are `nbytes`."""
         group = self.mesh.group(collective.axes, 0)
         size, in_host = len(group), bisect.bisect_left(group, self.hardware.ranks_per_host)
-        sent_bytes, hops = nbytes * (size - 1) / size, size - 1
-        if collective.kind == "all_reduce":
-            sent_bytes, hops = 2 * sent_bytes, 2 * math.ceil(math.log2(size))
-        elif collective.kind == "all_to_all":
-            hops, in_host = 1, in_host if in_host == size else 1
+        sent_bytes = nbytes * (size - 1) / size * (2 if collective.kind == "all_reduce" else 1)
         ranks = self.mesh.size(*(axis for axis in self.mesh.axes if axis not in (HALF, MICROBATCH)))
-        return ring_seconds(sent_bytes, hops, size, in_host, self.hardware, ranks)
+        return collective_seconds(collective.kind, sent_bytes, size, in_host, self.hardware, ranks)
 
 
 def carried_bytes(node: fx.Node) -> int:
-    """Return what `Times.transfer` needs to know of a node that communicates."""
+    """Return the size of a collective's operand or of its result, whichever is larger."""
     return max(shard_bytes(node), shard_bytes(node.all_input_nodes[0]))

@@ -23,7 +23,7 @@ from shardfx.compiler.ir.edit import ancestors, hoist, join_section
 from shardfx.compiler.ir.graph import body, info, section, tensor_type, update
 from shardfx.compiler.ir.queries import collective_of
 from shardfx.compiler.spec import Prefetch
-from shardfx.passes.communication.bucket import channel
+from shardfx.passes.communication.bucket import channel, is_negligible
 
 
 def prefetch(graph: fx.Graph, option: Prefetch) -> None:
@@ -39,7 +39,7 @@ def prefetch(graph: fx.Graph, option: Prefetch) -> None:
             elif collective.role == "weight" and not _feeds_another(node):
                 gathers[channel(node, any_dtype=mixed), section(node).task].append(node)
     for starts in gathers.values():
-        turns, counted = _turns(starts, reductions), _counted(starts, work)
+        turns, counted = _turns(starts, reductions), _counted_buckets(starts, work)
         for index, start in enumerate(starts):
             backward = info(start).phase == "backward"
             ahead = option.backward if backward else option.forward
@@ -63,7 +63,7 @@ def _gathers_several_dtypes(start: fx.Node) -> bool:
 def _start_early(start: fx.Node) -> bool:
     """Move a gather out of its task, if it needs nothing but parameters."""
     needed, task = ancestors([start], lambda node: node.op != "placeholder"), section(start).task
-    received = (it.peer is not None for node in needed if (it := info(node).collective))
+    received = (collective_of(node).peer is not None for node in needed if info(node).collective)
     if any(section(node).task != task for node in needed) or any(received):
         return False
     first = start
@@ -80,11 +80,16 @@ def _start_early(start: fx.Node) -> bool:
     return True
 
 
-def _counted(starts: list[fx.Node], work: dict[fx.Node, int]) -> list[int]:
-    """The buckets that count as a step ahead. A bias or a lone norm has no compute to hide a gather."""
+def _counted_buckets(starts: list[fx.Node], work: dict[fx.Node, int]) -> list[int]:
+    """Return the buckets that count as a step ahead. A bias or a lone norm hides no gather."""
     sizes = [sum(tensor_type(value).nbytes for value in start.all_input_nodes) for start in starts]
     done, largest = [work[_wait(start)] for start in starts], max(sizes)
-    return [at for at in range(len(starts) - 1) if done[at + 1] > done[at] or 2 * sizes[at] > largest]
+    return [
+        at
+        for at in range(len(starts) - 1)
+        if (done[at + 1] > done[at] or 2 * sizes[at] > largest)
+        and not is_negligible(sizes[at], sizes[at + 1])
+    ]
 
 
 def _wait(start: fx.Node) -> fx.Node:
@@ -98,7 +103,7 @@ def _feeds_another(start: fx.Node) -> bool:
 
 
 def _turns(starts: list[fx.Node], reductions: list[fx.Node]) -> list[fx.Node]:
-    """Where each bucket's turn begins: at the reduction that ends the turn before, or else at its wait."""
+    """Return where each bucket's turn begins: at the previous bucket's reduction, or else at its wait."""
     turns = [_wait(start) for start in starts]
     for index in range(1, len(starts)):
         before = starts[index - 1]

@@ -15,6 +15,7 @@ from torch import fx
 
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.graph import body, info, remove_dead, section, tensor_type
+from shardfx.compiler.ir.queries import collective_of
 
 # Other weights of up to 1 / this of its size may come in between, like a bias or a norm's.
 _SMALL_DIVISOR = 16
@@ -23,21 +24,14 @@ _SMALL_DIVISOR = 16
 def reuse_gathers(graph: fx.Graph) -> None:
     gathered = Counter[tuple[str, ...]]()  # bytes so far, by parameter
     total = 0
-    latest: dict[Hashable, tuple[fx.Node, int]] = {}
+    latest: dict[Hashable, tuple[fx.Node, int]] = {}  # each gather, and the other weights' bytes up to it
     dropped = False
     for node in body(graph):
-        node_info = info(node)
-        if (
-            node.target is not markers.communicate
-            or not node_info.collective
-            or node_info.collective.role != "weight"
-        ):
+        if node.target is not markers.communicate or collective_of(node).role != "weight":
             continue
-        params, kind, when = node_info.collective.params, tensor_type(node), section(node)
-        key, others = (
-            (params, node_info.layout, kind.dtype, when.task, when.microbatches),
-            total - gathered[params],
-        )
+        params, kind, when = collective_of(node).params, tensor_type(node), section(node)
+        key = params, info(node).layout, kind.dtype, when.task, when.microbatches
+        others = total - gathered[params]
         if key in latest and (others - latest[key][1]) * _SMALL_DIVISOR <= kind.nbytes:
             node.replace_all_uses_with(latest[key][0])
             dropped = True

@@ -19,8 +19,8 @@ def test_a_bucket_ends_before_it_would_pass_the_limit():
 
 def test_a_block_that_fits_a_bucket_is_never_cut():
     sizes, blocks = [20, 20] * 3, "aabbcc"
-    assert plan_layer_buckets(sizes, blocks, 100, across_layers=True) == [[0, 1, 2, 3], [4, 5]]
-    assert plan_layer_buckets(sizes, blocks, 100, across_layers=False) == [[0, 1], [2, 3], [4, 5]]
+    assert plan_layer_buckets(sizes, blocks, 100, shared_bytes=100) == [[0, 1, 2, 3], [4, 5]]
+    assert plan_layer_buckets(sizes, blocks, 100, shared_bytes=0) == [[0, 1], [2, 3], [4, 5]]
 
 
 def mlp_reductions(line):

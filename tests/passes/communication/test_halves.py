@@ -155,6 +155,22 @@ def test_the_layers_of_llama_8b_hardly_wait_under_tensor_parallelism():
     assert more_waited - waited < 0.05 * (longer_step - step)
 
 
+@pytest.mark.slow
+def test_the_halves_of_one_row_hide_most_of_llama_8b_s_bytes():
+    with torch.device("meta"):
+        model, tokens = llama_3_8b(3), torch.zeros(8, 8192, dtype=torch.long)
+    spec = f"mesh dp=8 tp=8\n{DP}fsdp dp\ntensor tp\n{RECOMPUTE}precision compute=bf16 params=bf16"
+    example = {"input_ids": tokens, "labels": tokens, "use_cache": False}
+    assert bare_fraction(shardfx.plan(model, spec, example=example)) <= 0.25
+
+
+@pytest.mark.parametrize("line", ["", slow("microbatches 2\nfsdp ep\n")])
+def test_the_experts_weight_gradients_hide_the_embedding_s_reduction(line):
+    model, example, _ = moe("mixtral", batch=4, seq=8, num_hidden_layers=1, output_router_logits=False)
+    last = assert_parity(model, EP + METHODS[1] + ON + line, example).plan.collectives()[-1]
+    assert "model.embed_tokens.weight" in last.params and last.overlap_flops > 0
+
+
 def own_batches(family, spec):
     """Each data shard has its own shape, and the loss is outside the graph."""
     model, example, _ = build(family, batch=4, num_hidden_layers=1, output_router_logits=False)

@@ -48,10 +48,13 @@ def test_only_the_weight_between_forward_and_backward_is_gathered_once_for_both(
     }
 
 
-def test_the_head_s_gradient_is_scattered_beside_the_last_layer_s_backward():
+def test_the_head_s_and_the_last_layer_s_backward_hide_each_other_s_collectives():
     with torch.device("meta"):
         model, tokens = llama_3_8b(1), torch.zeros(2, 64, dtype=torch.long)
     plan = shardfx.plan(model, f"mesh dp=2\n{DP}fsdp dp", example={"input_ids": tokens, "labels": tokens})
     head, norm, *_ = (it for it in plan.collectives() if it.kind == "reduce_scatter")
     assert (head.params, norm.params) == (("lm_head.weight",), ("model.norm.weight",))
     assert head.overlap_flops >= norm.overlap_flops > 0
+    gathers = [it for it in plan.collectives() if it.kind == "all_gather" and it.phase == "backward"]
+    assert gathers[-1].params[0].startswith("model.layers.0.")
+    assert gathers[-1].overlap_flops >= 2 * 2 * 64 * model.lm_head.weight.numel()
