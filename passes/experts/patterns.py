@@ -41,7 +41,7 @@ def is_ascending_sort(node: fx.Node) -> bool:
 
 
 def uncast(node: fx.Node) -> fx.Node:
-    """What `node` is a cast of, as long as the casts keep ids and counts."""
+    """Return the value that `node` is a cast of, as long as the casts keep ids and counts."""
     while is_cast(node) and tensor_type(node).dtype in _WIDE:
         node = node.all_input_nodes[0]
     return node
@@ -57,7 +57,7 @@ def _only_index(node: fx.Node) -> Any:
 
 
 def _column(node: fx.Node, full: fx.Node) -> Any:
-    """The vector that `gather` or `scatter` has repeated for each column of `full`."""
+    """Return the vector that `gather` or `scatter` has repeated for each column of `full`."""
     index = argument(node, "index")
     if not _along_rows(node) or shape(index)[1:] != shape(full)[1:]:
         return None
@@ -100,7 +100,7 @@ def write_of(node: fx.Node) -> RowWrite | None:
 
 
 def divisor_of(node: fx.Node) -> int | None:
-    """`k` in `x // k`."""
+    """Return `k` if the node is `x // k`."""
     floors = node.target in (aten.floor_divide.default, aten.floor_divide.Scalar) or (
         node.target in (aten.div.Tensor_mode, aten.div.Scalar_mode) and argument(node, "rounding_mode")
     )
@@ -109,7 +109,7 @@ def divisor_of(node: fx.Node) -> int | None:
 
 
 def repeats_of_count(node: fx.Node) -> int | None:
-    """`k` in `arange(n * k) // k` and in `arange(n).repeat_interleave(k)`."""
+    """Return `k` if the node is `arange(n * k) // k` or `arange(n).repeat_interleave(k)`."""
     if divisor := divisor_of(node):
         return divisor if is_count(node.all_input_nodes[0]) else None
     wide = node.all_input_nodes[0] if node.target is aten.reshape.default else node
@@ -151,20 +151,17 @@ def are_ends(ends: fx.Node, ids: fx.Node, sorted_ids: Collection[fx.Node]) -> bo
 
 
 def _unstacked(node: fx.Node) -> fx.Node:
-    """`x` in `stack(list(x))`, or else the node itself."""
+    """Return `x` if the node is `stack(list(x))`, or else the node itself."""
     if node.target not in (aten.cat.default, aten.stack.default):
         return node
     parts = [_element(_unshaped(part)) for part in argument(node, "tensors")]
     source = parts[0][0]
-    return (
-        source
-        if parts == [(source, at) for at in range(len(parts))] and shape(source) == shape(node)
-        else node
-    )
+    is_whole = parts == [(source, at) for at in range(len(parts))] and shape(source) == shape(node)
+    return source if is_whole else node
 
 
 def _element(node: fx.Node) -> tuple[fx.Node, Any]:
-    """`x` and `i` in `x[i]`."""
+    """Return `x` and `i` if the node is `x[i]`."""
     if node.target is aten.select.int:
         return argument(node, "self"), argument(node, "index")
     if is_getitem(node) and (parts := node.all_input_nodes[0]).target is aten.unbind.int:
@@ -173,7 +170,7 @@ def _element(node: fx.Node) -> tuple[fx.Node, Any]:
 
 
 def _marked_ids(counts: fx.Node) -> Any:
-    """`ids` in a sum over all but the last dim of `one_hot(ids)`, or of `zeros.scatter(-1, ids, 1)`."""
+    """Return `ids` from a sum over all but the last dim of `one_hot(ids)` or of its `scatter` form."""
     marks = argument(counts, "self")
     rank = len(shape(marks))
     if {dim % rank for dim in argument(counts, "dim") or ()} != {*range(rank - 1)}:

@@ -20,7 +20,7 @@ from shardfx.passes.sharding.expert_regions import find_regions
 
 
 def split_experts(graph: fx.Graph, storage: Mapping[str, Storage], data_axes: Axes) -> list[str]:
-    """The weights and biases of routed experts whose `param` statements split dim 0 over a data axis."""
+    """Return the routed experts' weights and biases whose `param` statements split dim 0 over a data axis."""
     names = {
         parameter_under(argument(node, name))
         for region in (find_regions(graph) if data_axes else ())
@@ -41,18 +41,16 @@ def only_experts_are_split(graph: fx.Graph, data_axes: Axes) -> bool:
     """
     inside = {node for region in find_regions(graph) for node in region.ops}
 
-    def axes(node: fx.Node) -> set[str]:
-        node_info = info(node)
-        return set(node_info.assignment.axes if node_info.assignment else node_info.layout.axes).intersection(
-            data_axes
-        )
+    def data_axes_in(axes: Axes) -> set[str]:
+        return set(axes).intersection(data_axes)
 
     for node in body(graph):
         if node in inside or is_getitem(node) or node.target is markers.emit or parameter_under(node):
             continue
         gradients = [value for value in node.all_input_nodes if not parameter_under(value)]
-        split = [set(info(value).layout.axes).intersection(data_axes) for value in gradients]
+        own = data_axes_in((info(node).assignment or info(node).layout).axes)
+        split = [data_axes_in(info(value).layout.axes) for value in gradients]
         finishes_gradient = len(gradients) == len(node.all_input_nodes)
-        if any(each != axes(node) for each in split) or (axes(node) and not (split and finishes_gradient)):
+        if any(axes != own for axes in split) or (own and not (split and finishes_gradient)):
             return False
     return True

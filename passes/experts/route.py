@@ -76,24 +76,25 @@ class _Rewriter:
         self._sorted: set[fx.Node] = set()  # any other value of `routing.rows` is now in the routes' order
 
     def run(self) -> None:
-        it = self._routing
-        for node in sorted([*it.entries, *it.exits, *it.lookups, *it.sums, *it.grouped, *it.row_wise]):
-            if node in it.entries:
-                self._replace(node, self._dispatch(node, *it.entries[node]))
-            elif node in it.exits:
-                self._replace(node, self._exit(node, *it.exits[node]))
-            elif node in it.lookups:
-                table = self._current(it.lookups[node])
+        routing = self._routing
+        borders = *routing.entries, *routing.exits, *routing.lookups, *routing.sums
+        for node in sorted([*borders, *routing.grouped, *routing.row_wise]):
+            if node in routing.entries:
+                self._replace(node, self._dispatch(node, *routing.entries[node]))
+            elif node in routing.exits:
+                self._replace(node, self._exit(node, *routing.exits[node]))
+            elif node in routing.lookups:
+                table = self._current(routing.lookups[node])
                 self._replace(node, _add(node, _plain(node), EXPERT_ROWS, table, self._groups))
                 self._sorted.add(self._new[node])
-            elif node in it.sums:
-                rows = self._as_sorted(node, it.sums[node])
+            elif node in routing.sums:
+                rows = self._as_sorted(node, routing.sums[node])
                 self._replace(node, _add(node, _plain(node), EXPERT_SUMS, rows, self._groups, self._ends))
-            elif node in it.row_wise:
-                self._row_wise(node, *it.row_wise[node])
+            elif node in routing.row_wise:
+                self._row_wise(node, *routing.row_wise[node])
             else:
                 node.update_arg(2, self._ends)
-                self._row_wise(node, {0: 0} if node in it.rows else {0: 0, 1: 0}, {0: 0})
+                self._row_wise(node, {0: 0} if node in routing.rows else {0: 0, 1: 0}, {0: 0})
 
     def _current(self, node: fx.Node) -> fx.Node:
         return self._new.get(node, node)
@@ -123,9 +124,8 @@ class _Rewriter:
 
     def _row_wise(self, node: fx.Node, ins: dict[int, int], outs: dict[int, int]) -> None:
         results = [user for user in node.users if is_getitem(user)] or [node]
-        stays = node in self._routing.grouped or (
-            not any([*ins.values(), *outs.values()]) and all(it in self._routing.rows for it in results)
-        )
+        in_dim_0 = not any([*ins.values(), *outs.values()]) and self._routing.rows.keys() >= set(results)
+        stays = in_dim_0 or node in self._routing.grouped
         values = operands(node)
         for at in ins:
             if stays:
@@ -134,7 +134,7 @@ class _Rewriter:
                 values[at] = self._combine(node, _plain(values[at]), values[at], 1)
         given = iter(values)
         node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(given))
-        self._sorted.update(it for it in results if stays and it in self._routing.rows)
+        self._sorted.update(result for result in results if stays and result in self._routing.rows)
 
 
 def _narrow(node: fx.Node) -> None:

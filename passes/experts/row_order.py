@@ -23,26 +23,14 @@ from shardfx.passes.experts.patterns import Read, RowWrite
 
 aten = torch.ops.aten
 # Another rule that adapts its call to a shard may do so by the rows' positions.
-_ADAPTED_TO_SIZES_ALONE = frozenset(
-    [
-        "reshape",
-        "expand",
-        "slice",
-        "slice_backward",
-        "slice_scatter",
-        "select_backward",
-        "split",
-        "split_with_sizes",
-        "constant_pad_nd",
-        "native_layer_norm_backward",
-        "_fused_rms_norm_backward",
-    ]
-)
+_ADAPTED_TO_SIZES_ALONE = {"reshape", "expand", "split", "split_with_sizes", "constant_pad_nd"}
+_ADAPTED_TO_SIZES_ALONE |= {"slice", "slice_backward", "slice_scatter", "select_backward"}
+_ADAPTED_TO_SIZES_ALONE |= {"native_layer_norm_backward", "_fused_rms_norm_backward"}
 
 
 @dataclass
 class Routing:
-    """All that depends on one sort of routes, by the part that it plays."""
+    """The nodes that depend on one sort of routes, by their roles."""
 
     sort: fx.Node
     experts: int = 0
@@ -57,7 +45,7 @@ class Routing:
 
 
 def find_routing(sort: fx.Node) -> Routing | None:
-    """None if the proof fails, or if the sort serves no grouped matmul."""
+    """Return what depends on the sort, or None if the proof fails or the sort serves no grouped matmul."""
     proof = _Proof(sort)
     waiting, seen = sorted(sort.users), set(sort.users)
     while waiting:
@@ -68,17 +56,17 @@ def find_routing(sort: fx.Node) -> Routing | None:
             if user not in seen:
                 seen.add(user)
                 heapq.heappush(waiting, user)
-    found = proof.found
-    tables = [*found.lookups.values(), *found.sums, *(argument(node, "ends") for node in found.grouped)]
-    if not found.grouped or len({shape(table)[0] for table in tables}) > 1:
+    routing = proof.routing
+    tables = [*routing.lookups.values(), *routing.sums, *(argument(node, "ends") for node in routing.grouped)]
+    if not routing.grouped or len({shape(table)[0] for table in tables}) > 1:
         return None
-    found.experts = shape(tables[0])[0]
-    return found
+    routing.experts = shape(tables[0])[0]
+    return routing
 
 
 class _Proof:
     def __init__(self, sort: fx.Node) -> None:
-        self.found = Routing(sort)
+        self.routing = Routing(sort)
         self._ids: fx.Node = argument(sort, "self")
         self._length = shape(self._ids)[0]
         self._orders: dict[fx.Node, int] = {}  # the route of each row, divided by k
@@ -87,12 +75,14 @@ class _Proof:
         self._index_nodes: set[fx.Node] = set()  # of orders and slots, which only a read or write may use
 
     def has_order(self, node: fx.Node) -> bool:
-        found = self.found
-        results = found.row_wise[node][1] if node in found.row_wise else {}
-        return bool(results) or any(node in it for it in (found.rows, self._orders, self._index_nodes))
+        routing = self.routing
+        results = routing.row_wise[node][1] if node in routing.row_wise else {}
+        return bool(results) or any(
+            node in nodes for nodes in (routing.rows, self._orders, self._index_nodes)
+        )
 
     def take(self, node: fx.Node) -> bool:
-        """Find the part of a node that uses something in sorted order, or say that it has none."""
+        """Record the role of a node that uses a value in sorted order. Return False if no role fits."""
         if is_getitem(node):
             return self._take_result(node)
         if node.target in (GROUPED_MM, GROUPED_OUTER):
@@ -104,12 +94,12 @@ class _Proof:
         return self._take_index(node) or self._take_row_wise(node)
 
     def _is_rows(self, node: fx.Node) -> bool:
-        return self.found.rows.get(node) == 0
+        return self.routing.rows.get(node) == 0
 
     def _enter(self, node: fx.Node, source: fx.Node, k: int) -> bool:
         if self.has_order(source) or shape(source)[0] * k != self._length:
             return False
-        self.found.entries[node], self.found.rows[node] = (source, k), 0
+        self.routing.entries[node], self.routing.rows[node] = (source, k), 0
         if patterns.uncast(source) is patterns.uncast(self._ids):
             self._sorted_ids.add(node)
         return True
@@ -121,14 +111,14 @@ class _Proof:
 
     def _take_result(self, node: fx.Node) -> bool:
         source, index = node.all_input_nodes[0], node.args[1]
-        if source is self.found.sort and index == 1:
+        if source is self.routing.sort and index == 1:
             self._orders[node] = 1
-        elif source is self.found.sort:
+        elif source is self.routing.sort:
             return self._enter(node, self._ids, 1)
         elif source in self._index_nodes:  # the sort of the order, which inverts it
             return bool(index == 1) and self._name_slots(node)
-        elif index in (dims := self.found.row_wise[source][1]):
-            self.found.rows[node] = dims[index]  # type: ignore[index]
+        elif index in (dims := self.routing.row_wise[source][1]):
+            self.routing.rows[node] = dims[index]  # type: ignore[index]
         return True
 
     def _take_grouped(self, node: fx.Node) -> bool:
@@ -136,9 +126,9 @@ class _Proof:
         fits = not self.has_order(right) if node.target is GROUPED_MM else self._is_rows(right)
         if not (fits and self._is_rows(left) and patterns.are_ends(ends, self._ids, self._sorted_ids)):
             return False
-        self.found.grouped.append(node)
+        self.routing.grouped.append(node)
         if node.target is GROUPED_MM:
-            self.found.rows[node] = 0
+            self.routing.rows[node] = 0
         return True
 
     def _take_read(self, node: fx.Node, read: Read) -> bool:
@@ -148,9 +138,9 @@ class _Proof:
         elif index in self._orders:
             return self._enter(node, source, self._orders[index])
         elif index in self._slots and self._is_rows(source):
-            self.found.exits[node] = source, 1
+            self.routing.exits[node] = source, 1
         elif index in self._sorted_ids and not self.has_order(source):
-            self.found.lookups[node], self.found.rows[node] = source, 0
+            self.routing.lookups[node], self.routing.rows[node] = source, 0
         else:
             return False
         return True
@@ -164,11 +154,11 @@ class _Proof:
         if k == 1 and replaces and is_count(values) and shape(base) == shape(values):
             return self._name_slots(node)
         if adds and replaces and index in self._sorted_ids and self._is_rows(values):
-            self.found.sums[node] = values
+            self.routing.sums[node] = values
             return True
         if shape(base)[0] * k != self._length or not (adds or k == 1) or not self._is_rows(values):
             return False
-        self.found.exits[node] = values, k
+        self.routing.exits[node] = values, k
         return not (adds and self.has_order(base))
 
     def _take_index(self, node: fx.Node) -> bool:
@@ -183,7 +173,7 @@ class _Proof:
         return inverts or is_cast(node) or node.target in (aten.reshape.default, aten.expand.default)
 
     def _take_row_wise(self, node: fx.Node) -> bool:
-        rule, values, rows = rule_for(node), operands(node), self.found.rows
+        rule, values, rows = rule_for(node), operands(node), self.routing.rows
         if rule is None or (rule.local and op_name(node) not in _ADAPTED_TO_SIZES_ALONE):
             return False
         first = next((at for at, value in enumerate(values) if value in rows), None)
@@ -192,7 +182,7 @@ class _Proof:
         named = (name for name, place in rule.operands[first].items() if place.dim == rows[values[first]])
         factor = next((name for name in named if rule.sizes[name] == self._length), None)
         if factor is None:  # the op needs all rows
-            self.found.row_wise[node] = {0: rows[values[first]]}, {}
+            self.routing.row_wise[node] = {0: rows[values[first]]}, {}
             return node.target in (aten.mean.default, aten.mean.dim)
         ins = {at: places[factor].dim for at, places in enumerate(rule.operands) if factor in places}
         outs = {at: places[factor].dim for at, places in enumerate(rule.results) if factor in places}
@@ -205,7 +195,7 @@ class _Proof:
         kinds = result_types(node)
         if any(kind and at in outs and kind.shape[outs[at]] != self._length for at, kind in enumerate(kinds)):
             return False
-        self.found.row_wise[node] = ins, outs
+        self.routing.row_wise[node] = ins, outs
         if 0 in outs and not any(map(is_getitem, node.users)):
             rows[node] = outs[0]
         return True

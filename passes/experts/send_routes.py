@@ -45,16 +45,11 @@ from shardfx.passes.sharding.expert_regions import ExpertRegion, find_regions
 from shardfx.passes.sharding.lower_reshards import Lowering, lower_reshard
 
 # Their second argument is the shape of their result.
-_SIZED = (
-    aten.reshape.default,
-    aten.expand.default,
-    aten.slice_backward.default,
-    aten.select_backward.default,
-)
+_SIZED = aten.reshape.default, aten.expand.default, aten.slice_backward.default, aten.select_backward.default
 
 
 @dataclass(frozen=True)
-class _Stated(Assignment):
+class _GivenLayouts(Assignment):
     """Layouts that no rule explains. The op runs even on a rank with no tokens or no experts of its own."""
 
     ins: tuple[Layout, ...] = ()
@@ -87,7 +82,7 @@ def sending_axes(region: ExpertRegion, mesh: Mesh, manual_axes: Axes) -> Axes:
 
 def _splits(region: ExpertRegion, factor: str) -> list[Split]:
     splits = _assignment(region.calls(SORT_ROUTES)[0]).factor_splits
-    return [it.split for it in splits if it.factor == factor]
+    return [entry.split for entry in splits if entry.factor == factor]
 
 
 @effects.declare("view")
@@ -114,14 +109,20 @@ def _axes(splits: Sequence[Split]) -> list[str]:
     return [axis for split in splits for axis in split.axes]
 
 
-def _state(node: fx.Node, outs: Sequence[Layout], local: Callable[[Local], fx.Node] | None = None) -> fx.Node:
+def _set_layouts(
+    node: fx.Node, outs: Sequence[Layout], local: Callable[[Local], fx.Node] | None = None
+) -> fx.Node:
     ins = tuple(info(value).layout for value in operands(node))
     rule = Rule({}, ({},) * len(ins), ({},) * len(outs), local=local)
-    update(node, assignment=_Stated(rule, ins=ins, outs=tuple(outs)))
+    update(node, assignment=_GivenLayouts(rule, ins=ins, outs=tuple(outs)))
     picks: dict[fx.Node, Any] = {user: user.args[1] for user in node.users if is_getitem(user)}
     for value, index in picks.items() if isinstance(info(node).type, tuple) else [(node, 0)]:
         update(value, layout=outs[index], type=result_types(node)[index], ragged=info(node).ragged)
     return node
+
+
+def _add(near: fx.Node, kind: Any, target: Any, *args: Any, **fields: Any) -> fx.Node:
+    return call(near.graph, target, args, info(near).beside(kind, **fields))
 
 
 class _Sender:
@@ -156,33 +157,29 @@ class _Sender:
         splits += [entry for entry in layout.splits if entry[0]]
         return TensorType((rows, *kind.shape[1:]), kind.dtype), Layout.of(splits, layout.partial_axes)
 
-    def _add(self, near: fx.Node, kind: Any, target: Any, *args: Any, **fields: Any) -> fx.Node:
-        return call(near.graph, target, args, info(near).beside(kind, **fields))
-
     def _sort_arrivals(self, sort: fx.Node) -> None:
         mesh, experts = self._mesh, argument(sort, "experts")
-        routes, own = Layout.of((0, it) for it in self._tokens), Layout.of((0, it) for it in self._experts)
+        routes, own = (Layout.of((0, split) for split in splits) for splits in (self._tokens, self._experts))
         kinds = result_types(sort)
-        order, ends = (self._add(sort, kinds[at], operator.getitem, sort, at) for at in (0, 3))
-        _state(sort, [routes] * 3 + [REPLICATED])
+        order, ends = (_add(sort, kinds[at], operator.getitem, sort, at) for at in (0, 3))
+        _set_layouts(sort, [routes] * 3 + [REPLICATED])
         # Each shard of the tokens has a row of counts, so a reshard gives each rank its experts' columns.
         table = TensorType((self._shards, experts), torch.int32)
         by_shard = Layout.chunked(mesh, [self._token_axes], table.shape)
-        counts = _state(self._add(sort, table, COUNT_ROUTES, ends), [by_shard])
+        counts = _set_layouts(_add(sort, table, COUNT_ROUTES, ends), [by_shard])
         kept = [entry for entry in by_shard.splits if entry[1].axes[0] not in self._expert_axes]
-        by_expert = Layout.of([*kept, *((1, it) for it in self._experts)])
-        arriving = lower_reshard(
-            self._add(sort, table, markers.reshard, counts, layout=by_expert), Lowering(mesh)
-        )
+        by_expert = Layout.of([*kept, *((1, split) for split in self._experts)])
+        reshard = _add(sort, table, markers.reshard, counts, layout=by_expert)
+        arriving = lower_reshard(reshard, Lowering(mesh))
         members = mesh.members(self._expert_axes, {})
         shard_sizes = [own.local_shape((experts,), mesh, member)[0] for member in members]
         rows = [self._ragged(kind, REPLICATED) for kind in kinds[:3] if kind]
         sizes = TensorType((2, len(shard_sizes)), torch.int64), REPLICATED
         kinds, layouts = zip(*rows, (kinds[3], own), sizes, sizes, strict=True)
         args = order, ends, arriving, shard_sizes, self._expected
-        made = self._add(sort, kinds, SORT_ARRIVALS, *args, ragged=True)
-        self._arrivals[sort] = [self._add(sort, None, operator.getitem, made, at) for at in range(len(kinds))]
-        _state(made, layouts)
+        made = _add(sort, kinds, SORT_ARRIVALS, *args, ragged=True)
+        self._arrivals[sort] = [_add(sort, None, operator.getitem, made, at) for at in range(len(kinds))]
+        _set_layouts(made, layouts)
 
     def _arrived(self, result: fx.Node) -> list[fx.Node]:
         return self._arrivals[result.all_input_nodes[0]]
@@ -191,16 +188,16 @@ class _Sender:
         kind, layout = result
         collective = Collective("all_to_all", self._expert_axes, ragged=True)
         fields = {"layout": layout, "collective": collective, "ragged": True}
-        return self._add(near, kind, markers.communicate, rows, sizes, **fields)
+        return _add(near, kind, markers.communicate, rows, sizes, **fields)
 
     def _permute(self, near: fx.Node, rows: fx.Node, index: fx.Node) -> fx.Node:
-        permuted = self._add(near, tensor_type(rows), DISPATCH, rows, index, 1, ragged=True)
-        return _state(permuted, [info(rows).layout])
+        permuted = _add(near, tensor_type(rows), DISPATCH, rows, index, 1, ragged=True)
+        return _set_layouts(permuted, [info(rows).layout])
 
     def _send(self, node: fx.Node) -> None:
         order, _, _, _, sizes, _ = self._arrived(argument(node, "order"))
         kind, layout = tensor_type(node), info(node).layout
-        rows = _state(self._add(node, kind, DISPATCH, *node.args), [layout])
+        rows = _set_layouts(_add(node, kind, DISPATCH, *node.args), [layout])
         arrived = self._all_to_all(node, rows, sizes, *self._ragged(kind, layout))
         node.replace_all_uses_with(self._permute(node, arrived, order))
 
@@ -212,7 +209,7 @@ class _Sender:
         home = _assignment(node).operand_layout(0)
         back = self._all_to_all(node, self._permute(node, rows, slots), sizes, kind, home)
         node.args = (back, own_slots, None, *rest)
-        _state(node, [info(node).layout])
+        _set_layouts(node, [info(node).layout])
 
     def _compute(self, node: fx.Node) -> None:
         def arrived(value: fx.Node) -> fx.Node:
@@ -236,4 +233,4 @@ class _Sender:
         kinds, layouts = zip(*results, strict=True)
         update(node, type=kinds if isinstance(node_info.type, tuple) else kinds[0], ragged=True)
         local = node_info.assignment.rule.local
-        _state(node, layouts, _for_any_rows(local) if local and node.target in _SIZED else local)
+        _set_layouts(node, layouts, _for_any_rows(local) if local and node.target in _SIZED else local)

@@ -61,7 +61,7 @@ def tile_head(graph: fx.Graph, parts: int, device: torch.device) -> None:
 
 
 def _count_labels_first(graph: fx.Graph) -> None:
-    """Move before each head what its rows' gradients need of forward, so that a tile can use them at once."""
+    """Move the forward values that a head's gradient needs before the head, for its tiles to use."""
     dependencies = Dependencies.of(graph)
     for backward in graph.find_nodes(op="call_function", target=HEAD_BACKWARD):
         if (grad := argument(backward, "grad")) not in dependencies.params:
@@ -75,7 +75,7 @@ def limit_bytes(device: torch.device) -> int:
 
 
 def logit_bytes(node: fx.Node) -> int:
-    """In float32, if this is a loss without class weights, and else 0."""
+    """Return the logits' size in float32 if the node is a loss without class weights, and else 0."""
     if node.target is not aten.nll_loss_forward.default or argument(node, "weight") is not None:
         return 0
     return 4 * math.prod(map(hint, shape(node.all_input_nodes[0])))
@@ -92,15 +92,12 @@ class _Match:
 
 
 def _meaning(node: fx.Node) -> tuple[Any, ...] | None:
-    """What a step does to the logits, equal for a step and its derivative. None if it cannot be tiled."""
+    """Return a key that is equal for a step on the logits and its derivative, or None if it cannot tile."""
     target = _DERIVATIVES.get(node.target, node.target)
     if target is aten.slice.Tensor:
         dim = argument(node, "dim") % len(shape(node))
-        return (
-            (target, dim, argument(node, "start"), argument(node, "step"))
-            if dim < len(shape(node)) - 1
-            else None
-        )
+        cuts_rows = dim < len(shape(node)) - 1
+        return (target, dim, argument(node, "start"), argument(node, "step")) if cuts_rows else None
     if target is aten.reshape.default:
         return () if shape(node)[-1:] == shape(node.all_input_nodes[0])[-1:] else None
     if target in _FACTORS and type(node.args[1]) in (int, float) and node.args[1]:
@@ -111,21 +108,16 @@ def _meaning(node: fx.Node) -> tuple[Any, ...] | None:
 def _match(loss: fx.Node) -> _Match | None:
     softmax = argument(loss, "self")
     softmax = softmax.args[0] if is_cast(softmax) else softmax
-    if (
-        softmax.target is not aten._log_softmax.default
-        or len(shape(softmax)) != 2
-        or softmax.args[1] not in (1, -1)
-    ):
+    is_softmax = softmax.target is aten._log_softmax.default
+    if not (is_softmax and len(shape(softmax)) == 2 and softmax.args[1] in (1, -1)):
         return None
     steps, node = list[fx.Node](), softmax.args[0]
     while node.op == "call_function" and _meaning(node) is not None:
         steps.insert(0, node)
         node = node.args[0]
     biased = node.target is aten.addmm.default and not node.kwargs and shape(node.args[0]) == shape(node)[1:]
-    if (
-        not (node.target is aten.mm.default or biased)
-        or sum(it.target is aten.tanh.default for it in steps) > 1
-    ):
+    caps = [step for step in steps if step.target is aten.tanh.default]
+    if not (node.target is aten.mm.default or biased) or len(caps) > 1:
         return None
     match = _Match(loss, node, steps)
     large = {node, *steps, softmax, argument(loss, "self")}
@@ -135,28 +127,26 @@ def _match(loss: fx.Node) -> _Match | None:
             large |= _match_backward(match, user, softmax)
     meanings = [list(filter(None, map(_meaning, chain))) for chain in (steps, match.steps_back[::-1])]
     mirrored = match.loss_backward is None or (match.grads and meanings[0] == meanings[1])
-    is_private = all(
-        user in large or user in match.grads or user is loss for it in large for user in it.users
-    )
+    is_private = {user for value in large for user in value.users} <= {*large, *match.grads, loss}
     return match if mirrored and is_private and phase(node) == "forward" else None
 
 
 def _match_backward(match: _Match, node: fx.Node, softmax: fx.Node) -> set[fx.Node]:
-    """Follow the gradient from the loss to the head's operands. Gives the nodes on the way."""
-    found, user = {node}, next(iter(node.users), node)
+    """Follow the gradient from the loss to the head's operands. Return the nodes on the way."""
+    path, user = {node}, next(iter(node.users), node)
     if is_cast(user):
-        found, user = found | {user}, next(iter(user.users), user)
+        path, user = path | {user}, next(iter(user.users), user)
     if user.target is not aten._log_softmax_backward_data.default or user.args[1] is not softmax:
-        return found
+        return path
     node = user
-    found.add(node)
+    path.add(node)
     while len(node.users) == 1 and _meaning(user := next(iter(node.users))) is not None:
         match.steps_back.append(node := user)
     if shape(node) != shape(match.product):
-        return found
+        return path
     x, weight = match.product.args[-2:]
     turned = [user for user in node.users if user.target is aten.permute.default]
-    for user in (*node.users, *(it for each in turned for it in each.users)):
+    for user in (*node.users, *(reader for view in turned for reader in view.users)):
         if user.target is aten.mm.default:
             left, right = user.args
             if left is node and _is_transpose(right, weight):
@@ -165,11 +155,11 @@ def _match_backward(match: _Match, node: fx.Node, softmax: fx.Node) -> set[fx.No
                 match.grads[user] = 1, right is node
         elif user.target is aten.sum.dim_IntList and user.args[:2] == (node, [0]) and not user.kwargs:
             match.grads[user] = 2, False
-    return {*found, *match.steps_back, *turned}
+    return {*path, *match.steps_back, *turned}
 
 
 def _is_transpose(first: Any, second: Any) -> bool:
-    """For matrices. A simplified graph has no permute of a permute."""
+    """Whether one matrix is the other's transpose. A simplified graph has no permute of a permute."""
     return any(
         a.target is aten.permute.default and a.args[0] is b for a, b in ((first, second), (second, first))
     )
@@ -180,7 +170,7 @@ def _add(near: fx.Node, kind: Any, target: Any, *args: Any, **kwargs: Any) -> fx
 
 
 def _on_rows(value: fx.Node, steps: list[fx.Node]) -> fx.Node:
-    """`value` after those of `steps` that rearrange rows."""
+    """Return `value` after those of `steps` that rearrange rows."""
     for step in steps:
         kind = TensorType((*shape(step)[:-1], shape(value)[-1]), tensor_type(value).dtype)
         if step.target in (*REARRANGEMENTS, aten.slice_backward.default) and kind.shape != shape(value):
@@ -211,18 +201,15 @@ def _rewrite(match: _Match, device: torch.device) -> None:
         args = (_on_rows(x, match.steps), weight, bias, target, ignored, *_scale_and_cap(match.steps))
         head = _add(product, (column, column), HEAD, *args)
         total, picked = (_add(product, column, operator.getitem, head, at) for at in range(2))
-        chance = _add(loss, column, aten.sub.Tensor, picked, total)
-        chance = (
-            chance
-            if narrow == column
-            else _add(loss, narrow, aten._to_copy.default, chance, dtype=narrow.dtype)
-        )
+        log_prob = _add(loss, column, aten.sub.Tensor, picked, total)
+        if narrow != column:
+            log_prob = _add(loss, narrow, aten._to_copy.default, log_prob, dtype=narrow.dtype)
         # The one class is 0, and 1 stands for a target that is ignored.
         flags = _add(loss, TensorType(shape(target), torch.bool), aten.eq.Scalar, target, ignored)
         labels = _add(
             loss, TensorType(shape(target), torch.int64), aten._to_copy.default, flags, dtype=torch.int64
         )
-    loss.args = (chance, labels, None, argument(loss, "reduction"), 1)
+    loss.args = (log_prob, labels, None, argument(loss, "reduction"), 1)
     if (grad := match.loss_backward) is None:
         return
     # It reads only the scores' shape, and the labels' count only for a mean.
@@ -235,9 +222,8 @@ def _rewrite(match: _Match, device: torch.device) -> None:
     update(grad, type=narrow)
     first, wanted = min(match.grads), [at in dict(match.grads.values()) for at in range(3)]
     shapes = (shape(args[0]), shape(weight)[::-1], shape(weight)[1:])
-    kinds = tuple(
-        TensorType(it, tensor_type(x).dtype) if wanted[at] else None for at, it in enumerate(shapes)
-    )
+    dtype = tensor_type(x).dtype
+    kinds = tuple(TensorType(sizes, dtype) if wanted[at] else None for at, sizes in enumerate(shapes))
     with graph.inserting_before(first):
         backward = _add(first, kinds, HEAD_BACKWARD, *args, grad, total, wanted)
         # By this, `tile_logits` tells which head it belongs to.

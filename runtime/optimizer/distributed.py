@@ -30,7 +30,7 @@ _CALL = "the optimizer's step"
 def distribute_optimizer(cls: type[_Optimizer], params: Iterable[Any], /, **options: Any) -> _Optimizer:
     """Return `cls(params, **options)`, in which one rank updates each parameter, as a full tensor.
 
-    This is for optimizers that need whole matrices, such as Muon. Otherwise every rank repeats their work.
+    This is for optimizers that need full matrices, such as Muon. Otherwise every rank repeats their work.
     """
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         raise RunError(
@@ -84,7 +84,7 @@ class Distribution:
 
     def __init__(self) -> None:
         self._owners: dict[ShardedTensor, int] = {}
-        self._totals: list[float] = []  # the cost that each rank has been dealt
+        self._totals: list[float] = []  # the cost that each rank has been assigned
         self._state: OwnedState
 
     def owners(self, optimizer: Optimizer) -> dict[ShardedTensor, int]:

@@ -6,7 +6,7 @@ import json
 import os
 import statistics
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -115,7 +115,7 @@ class Profile:
 
 
 def _totals(rank: int, own: RankProfile) -> list[str]:
-    planned = [sum(it.planned_seconds for it in rows.values()) for rows in (own.modules, own.collectives)]
+    planned = [sum(row.planned_seconds for row in rows.values()) for rows in (own.modules, own.collectives)]
     return table(
         [
             [f"Time on rank {rank}", "measured", "planned"],
@@ -126,7 +126,7 @@ def _totals(rank: int, own: RankProfile) -> list[str]:
     )
 
 
-def _largest(rows: Iterator[tuple[str, float, float]]) -> list[tuple[str, float, float]]:
+def _largest(rows: Iterable[tuple[str, float, float]]) -> list[tuple[str, float, float]]:
     """Add up the measured and planned figures of equal names, and return the largest."""
     totals: dict[str, tuple[str, float, float]] = {}
     for name, measured, planned in rows:
@@ -140,59 +140,43 @@ def _pattern(module: str) -> str:
 
 
 def _modules(own: RankProfile) -> list[str]:
-    lines = {
-        _pattern(name): it.line for name, it in sorted(own.modules.items(), key=lambda item: item[1].seconds)
-    }
-    rows = _largest((_pattern(name), it.seconds, it.planned_seconds) for name, it in own.modules.items())
+    by_time = sorted(own.modules.items(), key=lambda item: item[1].seconds)
+    lines = {_pattern(name): figures.line for name, figures in by_time}
+    rows = _largest((_pattern(name), figures.seconds, figures.planned_seconds) for name, figures in by_time)
     cells = ([f"  {name}", *map(seconds_text, times), lines[name]] for name, *times in rows)
     return table([["Computing, by module", "measured", "planned", "slowest line"], *cells])
 
 
 def _collectives(own: RankProfile) -> list[str]:
     rows = _largest(
-        (short_cause(name).replace("* more", "others"), it.seconds, it.planned_seconds)
-        for name, it in own.collectives.items()
+        (short_cause(name).replace("* more", "others"), times.seconds, times.planned_seconds)
+        for name, times in own.collectives.items()
     )
-    lines = (
-        f"  {seconds_text(measured):>9} {seconds_text(planned):>9}  {name}"
-        for name, measured, planned in rows
-    )
-    return [
-        f"  {'measured':>9} {'planned':>9}  Collectives, by the time that computing does not hide",
-        *lines,
-    ]
+    cells = [(*map(seconds_text, times), name) for name, *times in rows]
+    heading = "measured", "planned", "Collectives, by the time that computing does not hide"
+    return [f"  {measured:>9} {planned:>9}  {name}" for measured, planned, name in (heading, *cells)]
 
 
 def _memory(own: RankProfile) -> list[str]:
-    modules = [(_pattern(name), it.nbytes, it.planned_nbytes) for name, it in own.modules.items()]
-    rows = [*_largest(("all", *sizes) for _, *sizes in modules), *_largest(iter(modules))]  # type: ignore[misc]
+    modules = [(_pattern(name), row.nbytes, row.planned_nbytes) for name, row in own.modules.items()]
+    rows = _largest(("all", measured, planned) for _, measured, planned in modules) + _largest(modules)
     cells = ([f"  {name}", *map(bytes_text, sizes)] for name, *sizes in rows)
     return table([["Memory at the peak, by module", "measured", "planned"], *cells])
 
 
 def _events(rank: int, own: RankProfile, is_slowest: bool) -> Iterator[dict[str, Any]]:
     """Yield a slice for each span, one from each collective's start to the end of its wait, and memory."""
-    yield {
-        "ph": "M",
-        "pid": rank,
-        "name": "process_name",
-        "args": {"name": f"rank {rank}" + is_slowest * " (slowest)"},
-    }
+    title = f"rank {rank} (slowest)" if is_slowest else f"rank {rank}"
+    yield {"ph": "M", "pid": rank, "name": "process_name", "args": {"name": title}}
     started: defaultdict[str, deque[int]] = defaultdict(deque)
     for number, span in enumerate(own.spans):
         # Whole nanoseconds, because Perfetto drops slices that overlap by a rounding error.
-        start, end = (
-            round(1e9 * seconds) for seconds in (span.start_seconds, span.start_seconds + span.seconds)
-        )
+        start, end = round(1e9 * span.start_seconds), round(1e9 * (span.start_seconds + span.seconds))
         event = {"pid": rank, "tid": rank, "cat": span.kind, "ts": start / 1e3}
         name = f"{span.module}: {span.name}" if span.module else span.name
         name = _OUTSIDE.get(span.kind) or (name if span.kind == "op" else f"{span.kind} {name}")
-        yield event | {
-            "ph": "X",
-            "name": name,
-            "dur": max(end - start - 1, 0) / 1e3,
-            "args": {"line": span.line},
-        }
+        duration = max(end - start - 1, 0) / 1e3
+        yield event | {"ph": "X", "name": name, "dur": duration, "args": {"line": span.line}}
         yield event | {"ph": "C", "name": "live tensors", "args": {"bytes": span.live_bytes}}
         flight = event | {"cat": "collective", "name": span.name.partition(" of ")[0].partition(", for ")[0]}
         if span.kind == "start":
