@@ -11,7 +11,7 @@ from torch import fx
 
 from shardfx.compiler.cost import op_cost
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.memory import Memory, memory, reserved_for, tensor_limit
+from shardfx.compiler.cost.memory import ADAMW_PASSES, Memory, memory, reserved_for, tensor_limit
 from shardfx.compiler.cost.memory_by_module import memory_by_module
 from shardfx.compiler.cost.representatives import representatives
 from shardfx.compiler.cost.step_time import Simulation, simulate
@@ -63,11 +63,10 @@ class Plan:
 
     def seconds_by_cause(self, hardware: Hardware | str | None = None) -> dict[str, float]:
         """`step_seconds` broken down by cause, for the busiest pipeline stage."""
-        hardware = Hardware.of(hardware)
+        hardware = self._hardware(hardware)
         simulation = self._simulation(hardware)
         track = max(simulation.tracks, key=lambda it: it.compute_seconds)
-        # AdamW reads a parameter, its gradient and two moments, and writes three of them.
-        update_seconds = 7e-9 * max(
+        update_seconds = (ADAMW_PASSES / 1e9) * max(
             it.gradient_bytes / hardware.memory_gb_per_s + it.host_gradient_bytes / hardware.host_gb_per_s
             for it in (self._memory(track.rank) for track in simulation.tracks)
         )
@@ -96,7 +95,7 @@ class Plan:
 
     def fits(self, hardware: Hardware | str | None = None) -> bool:
         """Whether every rank has room for `needed_bytes` and `host_bytes`, and stays within its budget."""
-        hardware, budget_bytes = Hardware.of(hardware), self._request.budget_bytes
+        hardware, budget_bytes = self._hardware(hardware), self._request.budget_bytes
         has_room = (
             self.needed_bytes() <= hardware.usable_bytes and self.host_bytes() <= hardware.host_gb * 1e9
         )
@@ -128,11 +127,11 @@ class Plan:
 
     def summary(self, hardware: Hardware | str | None = None) -> str:
         """`str(plan)`, with times estimated for `hardware`."""
-        return summary.summary(self._figures(Hardware.of(hardware)))
+        return summary.summary(self._figures(self._hardware(hardware)))
 
     def to_json(self, hardware: Hardware | str | None = None) -> str:
         """The summary's figures, and every collective of its ranks, as a JSON document."""
-        return summary.as_json(self._figures(Hardware.of(hardware)))
+        return summary.as_json(self._figures(self._hardware(hardware)))
 
     def to_dot(self, rank: int = 0, *, after: str | None = None, module: str | None = None) -> str:
         """Graphviz source for the graph of `rank`, as it runs or as the pass `after` left it.
@@ -148,7 +147,7 @@ class Plan:
         """Graphviz source for a chart of what each stage does when, estimated for `hardware`."""
         pipeline = self._partition.spec.pipeline
         title = f"mesh {self._partition.mesh}" + (f", schedule {pipeline.schedule}" if pipeline else "")
-        return timeline(self._simulation(Hardware.of(hardware)), title)
+        return timeline(self._simulation(self._hardware(hardware)), title)
 
     def __str__(self) -> str:
         return self.summary()
@@ -159,6 +158,9 @@ class Plan:
     @property
     def _request(self) -> CompileRequest:
         return self._source.request if isinstance(self._source, Partitioned) else self._source
+
+    def _hardware(self, given: Hardware | str | None) -> Hardware:
+        return Hardware.of(given or self._request.hardware)
 
     @functools.cached_property
     def _ranks(self) -> list[int]:
@@ -258,6 +260,7 @@ class Plan:
             tuple(origin for program in programs for origin in of_unknown_cost(program.graph)),
             self.memory_by_module(rank),
             self._rows_per_shard(),
+            bool(self._request.used),
             "inductor" if self._request.fused else "eager",
             memory_chart.columns(self._program(rank), self._memory(rank).by_instruction, hardware),
             self.reserved_bytes(),

@@ -52,7 +52,7 @@ class Value(NamedTuple):
 
 @dataclass
 class Tally:
-    """Bytes alive, and the most that have been: in all, and of activations."""
+    """The live bytes and their peak, for all tensors and for activations alone."""
 
     live: int = 0
     live_activations: int = 0
@@ -105,20 +105,19 @@ class Profiler:
         unwritten, reads = set[fx.Node](), dict[fx.Node, dict[fx.Node, None]]()
         for node in (*body(block), block.output_node()):
             sources = node.all_input_nodes
-            reads[node] = dict.fromkeys(
-                [*sources, *(it for own in sources if own in unwritten for it in reads[own])]
-            )
+            indirect = (read for source in sources if source in unwritten for read in reads[source])
+            reads[node] = dict.fromkeys([*sources, *indirect])
             if self._fused and (_is_unwritten(node) or (only_renames(node) and sources[0] in unwritten)):
                 unwritten.add(node)
-        uses_left = Counter(it for node, read in reads.items() for it in (*read, node))
+        uses_left = Counter(used for node, read in reads.items() for used in (*read, node))
         stretches, tally = list[tuple[Tally, int | None]](), Tally()
         for index, node in enumerate(body(block)):
             held[node] = self._run(node, index, held, unwritten)
             for _, buffer in filter(None, held[node]):
                 tally.count(buffer, not holders[buffer])
                 holders[buffer] += 1
-            if self._fused and _sums_aside(node):
-                workspace = Buffer(_in_float32(tensor_type(node)), False, index)
+            if self._fused and _needs_workspace(node):
+                workspace = Buffer(_float32_bytes(tensor_type(node)), False, index)
                 tally.count(workspace, +1)
                 tally.count(workspace, -1)
             for used in (*reads[node], node):
@@ -140,12 +139,9 @@ class Profiler:
         if is_getitem(node):
             return [held[node.all_input_nodes[0]][node.args[1]]]
         taken = 0 if effect_of(node.target) == "mutates" else info(node).overwrites
-        if (
-            taken is not None
-            and isinstance(operand := node.args[taken], fx.Node)
-            and operand not in unwritten
-        ):
-            return list(held[operand])
+        overwritten = None if taken is None else node.args[taken]
+        if isinstance(overwritten, fx.Node) and overwritten not in unwritten:
+            return list(held[overwritten])
         operands: list[Value] = []
 
         def describe(operand: fx.Node) -> Any:
@@ -159,28 +155,24 @@ class Profiler:
         if key not in self._effects:
             self._effects[key] = _effect(node, arguments)
         if self._fused and op_name(node) == _EMBEDDING and is_fused_away(node):
-            return [Value(tensor_type(node), Buffer(_in_float32(tensor_type(node)), forward, index))]
-        return [
-            made
-            and Value(
-                made[0],
-                Buffer(made[0].nbytes * (node not in unwritten), forward, index)
-                if made[1] is None
-                else operands[made[1]].buffer,
-            )
-            for made in self._effects[key]
-        ]
+            return [Value(tensor_type(node), Buffer(_float32_bytes(tensor_type(node)), forward, index))]
+
+        def value(kind: TensorType, shared: int | None) -> Value:
+            nbytes = 0 if node in unwritten else kind.nbytes
+            return Value(kind, Buffer(nbytes, forward, index) if shared is None else operands[shared].buffer)
+
+        return [result and value(*result) for result in self._effects[key]]
 
 
 def _is_unwritten(node: fx.Node) -> bool:
     return is_fused_away(node) and op_name(node) not in _SCATTERS
 
 
-def _sums_aside(node: fx.Node) -> bool:
+def _needs_workspace(node: fx.Node) -> bool:
     return op_name(node) == _EMBEDDING and tensor_type(node).dtype.itemsize < 4 and not is_fused_away(node)
 
 
-def _in_float32(kind: TensorType) -> int:
+def _float32_bytes(kind: TensorType) -> int:
     return kind.nbytes * max(1, 4 // kind.dtype.itemsize)
 
 
@@ -189,19 +181,16 @@ def _effect(node: fx.Node, arguments: Any) -> _Effect:
 
     def on_meta(value: Any) -> Any:
         if isinstance(value, TensorType):
-            if value.stride is None:
-                tensors.append(torch.empty(value.shape, dtype=value.dtype, device="meta"))
-            else:
-                tensors.append(
-                    torch.empty_strided(value.shape, value.stride, dtype=value.dtype, device="meta")
-                )
+            stride = value.stride or torch.empty(value.shape, device="meta").stride()
+            tensors.append(torch.empty_strided(value.shape, stride, dtype=value.dtype, device="meta"))
             return tensors[-1]
         return torch.device("meta") if isinstance(value, torch.device) else value
 
     def described(result: object) -> tuple[TensorType, int | None] | None:
         if not isinstance(result, torch.Tensor):
             return None
-        shared = (at for at, it in enumerate(tensors) if it.untyped_storage() is result.untyped_storage())
+        storage = result.untyped_storage()
+        shared = (at for at, operand in enumerate(tensors) if operand.untyped_storage() is storage)
         return TensorType.of(result), next(shared, None)
 
     args, kwargs = fx.node.map_aggregate(arguments, on_meta)

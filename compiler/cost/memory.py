@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -18,11 +17,14 @@ from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.program import CallBlock, Instruction, Program, Start, Wait
 
 # What torch's CUDA allocator needs beyond a step's tensors, if it starts with one large segment. Gaps take a
-# fraction, and may each be just too small for the largest tensors. Workspaces and small tensors add the rest.
+# fraction, and may each be just too small for the largest tensor. Workspaces and small tensors add the rest.
 _FRAGMENTATION, _FIXED_BYTES = 0.05, 256 * 2**20
+# AdamW reads a parameter, its gradient and two moments, and writes three of them.
+ADAMW_PASSES = 7
 
 
 def reserved_for(tensor_bytes: int, largest_bytes: int, device_type: str) -> int:
+    """Return what the allocator must reserve to hold `tensor_bytes`."""
     if device_type != "cuda":
         return tensor_bytes
     return int(tensor_bytes * (1 + _FRAGMENTATION)) + largest_bytes + _FIXED_BYTES
@@ -45,7 +47,7 @@ class Memory:
     peak_bytes: int  # with parameters, gradients, inputs and buffers, but no optimizer state
     host_gradient_bytes: int = 0
     host_peak_bytes: int = 0  # of offloaded parameters, gradients and activations
-    largest_bytes: int = field(default=0, compare=False)  # see `MemoryWalk`
+    largest_bytes: int = field(default=0, compare=False)  # of one tensor that the step makes
     by_instruction: tuple[int, ...] = field(default=(), compare=False, repr=False)  # the peak during each
 
     @property
@@ -67,16 +69,12 @@ def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
         walk.tally.peak = walk.tally.live
         walk.step(instruction)
         peaks.append(walk.tally.peak)
-    inputs, offloaded = (
-        enumerate(zip(program.inputs, program.input_types, strict=True)),
-        offloaded_among(program, "param"),
-    )
+    parameters = (number for number, port in enumerate(program.inputs) if port.kind == "param")
+    on_device = set(parameters).difference(offloaded_among(program, "param"))
     outputs = zip(program.outputs, program.results, strict=True)
-    gradients = [walk.held[at][0] for port, at in outputs if port.kind == "grad"]
+    gradients = [walk.held[number][0] for port, number in outputs if port.kind == "grad"]
     return Memory(
-        parameter_bytes=sum(
-            kind.nbytes for at, (port, kind) in inputs if port.kind == "param" and at not in offloaded
-        ),
+        parameter_bytes=sum(program.input_types[number].nbytes for number in on_device),
         gradient_bytes=sum(kind.nbytes for kind, buffer in gradients if not buffer.on_host),
         activation_bytes=walk.tally.peak_activations,
         peak_bytes=max(peaks),
@@ -113,16 +111,10 @@ class MemoryWalk:
 
     @property
     def largest_bytes(self) -> int:
-        """The size of the largest tensor that the step makes, doubled if a block has two such at once."""
-        blocks = [
-            [it for tally, _ in own.stretches for it in tally.changes] for own in self._profiles.values()
-        ]
-        made = (*itertools.chain(*blocks), *(change for change in self.tally.changes if change[1] < 0))
-        largest = max((buffer.nbytes for buffer, _ in made), default=0)
-        counts = (
-            itertools.accumulate(sign for it, sign in changes if it.nbytes == largest) for changes in blocks
-        )
-        return largest * (1 + any(count > 1 for count in itertools.chain(*counts)))
+        tallies = [tally for profile in self._profiles.values() for tally, _ in profile.stretches]
+        in_blocks = (buffer for tally in tallies for buffer, _ in tally.changes)
+        freed = (buffer for buffer, sign in self.tally.changes if sign < 0)  # which leaves out the inputs
+        return max((buffer.nbytes for buffer in (*in_blocks, *freed)), default=0)
 
     def step(self, instruction: Instruction) -> None:
         operands = [value for number in instruction.operands for value in self.held[number]]
@@ -149,7 +141,7 @@ class MemoryWalk:
         kinds = [value.type for value in operands]
         key = call.block, tuple([kind.stride for kind in kinds])
         if key not in self._profiles:
-            integers = [it.value({MICROBATCH: call.action.microbatch}) for it in call.integers]
+            integers = [integer.value({MICROBATCH: call.action.microbatch}) for integer in call.integers]
             self._profiles[key] = self._profiler.profile(self._program.blocks[call.block], kinds, integers)
         profile = self._profiles[key]
         for change, released in profile.stretches:
@@ -157,29 +149,27 @@ class MemoryWalk:
             if released is not None:
                 self._release(dying.pop(call.operands[released], ()))
         # The stretches have counted these already.
-        made = {it: self._outliving(it) for _, it in profile.results if isinstance(it, Buffer)}
+        made = {home: self._outliving(home) for _, home in profile.results if isinstance(home, Buffer)}
         results = [
-            Value(kind, made[it] if isinstance(it, Buffer) else operands[it].buffer)
-            for kind, it in profile.results
+            Value(kind, made[home] if isinstance(home, Buffer) else operands[home].buffer)
+            for kind, home in profile.results
         ]
         self._holders.update(value.buffer for value in results)
         return [[value] for value in results]
 
     def _start(self, start: Start, operands: list[Value]) -> list[Value]:
-        what, pairwise = start.exchange, self._pairwise
-        if what.collective.kind == "send":
+        exchange, collective = start.exchange, start.exchange.collective
+        if collective.kind == "send":
             return operands
-        if what.is_copy:
-            is_activation, on_host = what.collective.role == "activation", what.collective.kind == "download"
-            targets = {it: Buffer(it.nbytes, is_activation, on_host=on_host) for _, it in operands}
-            return [*(Value(kind, targets[buffer]) for kind, buffer in operands), *operands]
-        in_place = what.collective.kind == "all_reduce" and not (pairwise and what.can_swap)
-        staging, is_activation = (
-            self._staging(what),
-            start.phase == "forward" and what.collective.role == "activation",
-        )
+        if exchange.is_copy:
+            is_activation, on_host = collective.role == "activation", collective.kind == "download"
+            copies = {source: Buffer(source.nbytes, is_activation, on_host=on_host) for _, source in operands}
+            return [*(Value(kind, copies[source]) for kind, source in operands), *operands]
+        in_place = collective.kind == "all_reduce" and not (self._pairwise and exchange.can_swap)
+        staging = self._staging(exchange)
+        is_activation = start.phase == "forward" and collective.role == "activation"
         results = []
-        for index, tensor_spec in enumerate(what.tensor_specs):
+        for index, tensor_spec in enumerate(exchange.tensor_specs):
             made = TensorType(tensor_spec.shape, tensor_spec.dtype)
             if index in staging.late:
                 results.append(Value(made, Buffer(0, is_activation)))
@@ -199,12 +189,12 @@ class MemoryWalk:
         self._follow(Tally(peak=staging.unpacking_bytes))
         return results
 
-    def _staging(self, what: Exchange) -> Staging:
-        if what.is_copy:
+    def _staging(self, exchange: Exchange) -> Staging:
+        if exchange.is_copy:
             return Staging(0)
-        if id(what) not in self._stagings:
-            self._stagings[id(what)] = (pairwise_staging if self._pairwise else native_staging)(what)
-        return self._stagings[id(what)]
+        if id(exchange) not in self._stagings:
+            self._stagings[id(exchange)] = (pairwise_staging if self._pairwise else native_staging)(exchange)
+        return self._stagings[id(exchange)]
 
     def _count(self, buffer: Buffer, sign: int) -> None:
         if buffer.on_host:

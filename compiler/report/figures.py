@@ -58,6 +58,7 @@ class Figures:
     unknown_costs: tuple[Origin, ...]  # ops whose FLOPs are missing from all these
     memory_by_module: Mapping[str, Mapping[str, int]]  # of the fullest rank
     rows_per_shard: int  # of the batch
+    autograd: bool  # whether the loss is outside the trace, so that all forwards run before any backward
     backend: str
     memory_over_time: Sequence[Column]  # of the fullest rank
     reserved_bytes: int

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 from shardfx.compiler.report.figures import Figures
 
 # Less than this fraction of the memory is not worth a change.
@@ -9,16 +11,20 @@ _LARGE = 0.2
 
 
 def memory_advice(figures: Figures) -> list[str]:
-    """Return what to try, for the larger of the activations and the training state first."""
-    memory = figures.fullest.memory
-    activations = sum(kinds.get("activations", 0) for kinds in figures.memory_by_module.values())
-    state = memory.parameter_bytes + memory.gradient_bytes + memory.adamw_bytes
-    parts = [(activations, _for_activations(figures)), (state, _for_state(figures))]
+    """Return what to try, starting with the changes for the kind of memory that is largest."""
+    memory, by_kind = figures.fullest.memory, Counter[str]()
+    for kinds in figures.memory_by_module.values():
+        by_kind.update(kinds)
+    keeps_gathered = figures.spec.fsdp_stage in (1, 2)
+    parts = [
+        (by_kind["activations"], _for_activations(figures)),
+        (memory.parameter_bytes + memory.gradient_bytes + memory.adamw_bytes, _for_state(figures)),
+        (by_kind["gathered weights"], ["fsdp stage=3" if keeps_gathered else "tensor parallelism"]),
+    ]
     large = _LARGE * (memory.peak_bytes + memory.adamw_bytes)
     ranked = sorted(parts, key=lambda part: -part[0])
-    return [change for nbytes, changes in ranked if nbytes >= large for change in changes] or [
-        "a smaller batch"
-    ]
+    advice = [change for nbytes, changes in ranked if nbytes >= large for change in changes]
+    return advice or ["a smaller batch"]
 
 
 def can_trade_time(figures: Figures) -> bool:
@@ -37,8 +43,10 @@ def _for_activations(figures: Figures) -> list[str]:
         changes.append("recompute")
     elif any(statement.keeps_matmuls for statement in spec.recompute):
         changes.append("recompute without keep=matmuls")
-    # GPipe keeps the activations of all microbatches at once.
-    if spec.pipeline and spec.pipeline.schedule == "gpipe":
+    # `loss.backward()` and GPipe keep the activations of all microbatches at once.
+    if figures.autograd:
+        changes += ["forward_backward with microbatches"] * (figures.rows_per_shard > 1)
+    elif spec.pipeline and spec.pipeline.schedule == "gpipe":
         changes.append("schedule=1f1b")
     elif figures.rows_per_shard > spec.microbatches.count:
         changes.append("more microbatches")

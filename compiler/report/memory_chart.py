@@ -19,15 +19,16 @@ Column = tuple[int, str]
 
 def columns(program: Program, by_instruction: Sequence[int], hardware: Hardware) -> list[Column]:
     seconds = op_cost.by_block(program, lambda node: op_cost.compute_seconds(node, hardware))
-    each = (seconds[it.block] if isinstance(it, CallBlock) else 0 for it in program.code)
+    each = (seconds[call.block] if isinstance(call, CallBlock) else 0 for call in program.code)
     clock = list(itertools.accumulate(each, initial=0.0))
     scale = _COLUMNS / (clock[-1] or 1)
     peaks, kinds = [0] * _COLUMNS, [" "] * _COLUMNS
-    for it, nbytes, (start, end) in zip(program.code, by_instruction, itertools.pairwise(clock), strict=True):
+    actions = (instruction.action for instruction in program.code)
+    for action, nbytes, (start, end) in zip(actions, by_instruction, itertools.pairwise(clock), strict=True):
         for column in range(min(int(start * scale), _COLUMNS - 1), min(int(end * scale) + 1, _COLUMNS)):
             peaks[column] = max(peaks[column], nbytes)
-            if it.action.kind in SCHEDULED and start * scale <= column + 0.5 < end * scale:
-                kinds[column] = it.action.kind
+            if action.kind in SCHEDULED and start * scale <= column + 0.5 < end * scale:
+                kinds[column] = action.kind
     return list(zip(peaks, kinds, strict=True))
 
 
@@ -38,6 +39,6 @@ def chart(over_time: Sequence[Column], lasting_bytes: int) -> list[str]:
     for row in reversed(range(_ROWS)):
         halves = (round(2 * _ROWS * height / top) - 2 * row for height in heights)
         label = bytes_text(top * (row + 1) / _ROWS) if (row + 1) % (_ROWS // 2) == 0 else ""
-        lines.append(f"  {label:>9} |{''.join(' .#'[max(0, min(2, it))] for it in halves)}".rstrip())
+        lines.append(f"  {label:>9} |{''.join(' .#'[max(0, min(2, half))] for half in halves)}".rstrip())
     runs = itertools.groupby(kind for _, kind in over_time)
     return [*lines, f"  {'':>9} +" + "".join(kind.ljust(len(list(run)), "-") for kind, run in runs)]

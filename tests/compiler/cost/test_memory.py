@@ -62,10 +62,10 @@ def test_an_exchange_holds_its_operand_and_its_result_while_in_flight(donated, p
     assert memory(write.program(write.wait(start, SHAPE))).peak_bytes == peak_bytes
 
 
-@pytest.mark.parametrize(("at_once", "largest_bytes"), [(1, 100), (2, 200), (3, 200)])
-def test_the_allocator_needs_room_for_up_to_two_of_the_largest_temporaries(at_once, largest_bytes):
+def test_the_allocator_needs_room_for_the_largest_tensor_that_the_step_makes():
     write = Writer()
+    write.param(1000)
     weight = write.param(*SHAPE)
-    values = [write.call(aten.neg.default, weight, shape=SHAPE) for _ in range(at_once)]
+    values = [write.call(aten.neg.default, weight, shape=SHAPE) for _ in range(2)]
     rows = [write.call(aten.amax.default, value, [0], shape=(10,)) for value in values]
-    assert memory(write.program(*rows)).largest_bytes == largest_bytes
+    assert memory(write.program(*rows)).largest_bytes == 100

@@ -11,6 +11,7 @@ from tests.support.models import Mlp
 DP = "mesh dp=4\ninput ** (dp, ...)\n"
 FSDP = DP + "fsdp dp\n"
 RECOMPUTE = "recompute layers.*\n"
+TINY = shardfx.Hardware(memory_gb=1e-3)
 
 
 def plan_of(spec, rows=16, length=512, **options):
@@ -48,8 +49,16 @@ def test_each_layer_is_named_for_its_own_shards_and_activations():
         (FSDP + RECOMPUTE, 16, 2048, "more microbatches"),
         (FSDP + RECOMPUTE, 4, 8192, "shorter rows, or tensor or context parallelism"),
         (DP, 4, 1, "fsdp over dp"),
-        (FSDP, 4, 1, "more ranks"),
+        (FSDP, 4, 1, "more ranks, or tensor parallelism"),
+        (DP + "fsdp dp stage=1", 4, 1, "fsdp stage=3, or more ranks"),
+        (FSDP + "offload params **", 4, 1, "tensor parallelism"),
     ],
 )
 def test_advice_names_only_what_would_help(spec, rows, length, advice):
-    assert f"Try {advice}.\n" in plan_of(spec, rows, length).summary(shardfx.Hardware(memory_gb=1e-3))
+    plan = plan_of(spec, rows, length, hardware=TINY)
+    assert f"Try {advice}.\n" in str(plan) and not plan.fits() and plan.fits("h100")
+
+
+def test_microbatches_are_advised_only_with_the_call_in_which_they_save_memory():
+    plan = plan_of(FSDP + RECOMPUTE, 4, 2048, hardware=TINY, autograd=True, per_rank=True)
+    assert "Try forward_backward with microbatches.\n" in str(plan)
