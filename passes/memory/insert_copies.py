@@ -54,7 +54,7 @@ def insert_copies(program: Program, values: Mapping[fx.Node, range], cut: int | 
         if set(program.results).intersection(numbers) <= set(gradients):
             copies += timeline.between_uses(numbers, role)
     copies += (timeline.download((at,), "gradient", timeline.uses[at][-1][1] + 1) for at in sorted(gradients))
-    return _rewrite(program, timeline, copies, nodes)
+    return _rewrite(program, timeline, _merged(copies, timeline), nodes)
 
 
 def _sharing_memory(marked: Mapping[fx.Node, range]) -> Iterator[tuple[int, ...]]:
@@ -74,16 +74,15 @@ class Timeline:
     def __init__(self, program: Program, cut: int | None) -> None:
         self._code, self._cut = program.code, cut
         flops = op_cost.by_block(program, op_cost.flops)
-        each = (flops[it.block] if isinstance(it, CallBlock) else 0 for it in program.code)
+        each = (flops[call.block] if isinstance(call, CallBlock) else 0 for call in program.code)
         self.work = list(itertools.accumulate(each, initial=0))  # before each place
         self._window = _layer_flops(program.graph)
-        waits = {it.operands[0]: place for place, it in enumerate(program.code) if isinstance(it, Wait)}
-        # The first and the last place of each use. Making a value is one, and a collective's lasts until its
-        # wait.
+        waits = {wait.operands[0]: place for place, wait in enumerate(program.code) if isinstance(wait, Wait)}
+        # Each use's first and last place. Making a value is a use, and a collective's lasts until its wait.
         self.uses: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
-        for place, it in enumerate(program.code):
-            end = waits.get(it.results[0] or -1, place) if isinstance(it, Start) else place
-            for number in (*it.operands, *it.results):
+        for place, instruction in enumerate(program.code):
+            end = waits.get(instruction.results[0] or -1, place) if isinstance(instruction, Start) else place
+            for number in (*instruction.operands, *instruction.results):
                 if number is not None:
                     self.uses[number].append((place, end))
 
@@ -113,31 +112,18 @@ class Timeline:
 
     def download(self, numbers: tuple[int, ...], role: Role, start: int) -> _Copy:
         end = self._cut if self._cut is not None and start <= self._cut else len(self._code)
-        return _Copy(
-            "download",
-            role,
-            start,
-            min(end, self.after(start)),
-            numbers,
-        )
+        return _Copy("download", role, start, min(end, self.after(start)), numbers)
 
     def _upload(self, numbers: tuple[int, ...], role: Role, use: int) -> _Copy:
         first = self._cut if self._cut is not None and use >= self._cut else 0
-        return _Copy(
-            "upload",
-            role,
-            max(first, self.before(use)),
-            use,
-            numbers,
-        )
+        return _Copy("upload", role, max(first, self.before(use)), use, numbers)
 
     def phase_of(self, copy: _Copy) -> Phase:
         """Return the phase of the use that a download follows, or that an upload comes before."""
         place = copy.start - 1 if copy.kind == "download" else copy.wait
-        is_forward = (
-            self._code[place].action.kind in ("weights", "F") if self._cut is None else place < self._cut
-        )
-        return "forward" if is_forward else "backward"
+        if self._cut is not None:
+            return "forward" if place < self._cut else "backward"
+        return "forward" if self._code[place].action.kind in ("weights", "F") else "backward"
 
 
 def _layer_flops(graph: fx.Graph) -> int:
@@ -149,21 +135,21 @@ def _layer_flops(graph: fx.Graph) -> int:
     return statistics.median_low((+layers).values() or [1])
 
 
+def _merged(copies: Sequence[_Copy], timeline: Timeline) -> list[_Copy]:
+    """Join the copies that are awaited together, and have no compute between their starts."""
+    merged: dict[Hashable, _Copy] = {}
+    for copy in copies:
+        key = copy.kind, copy.role, timeline.phase_of(copy), timeline.work[copy.start], copy.wait
+        other = merged.get(key, copy._replace(numbers=()))
+        merged[key] = copy._replace(start=max(other.start, copy.start), numbers=other.numbers + copy.numbers)
+    return list(merged.values())
+
+
 def _rewrite(
     program: Program, timeline: Timeline, copies: Sequence[_Copy], nodes: Mapping[int, fx.Node]
 ) -> Program:
-    # Copies that are awaited together, and have no compute between their starts, become one.
-    batches = defaultdict(list)
-    for copy in copies:
-        batches[copy.kind, copy.role, timeline.phase_of(copy), timeline.work[copy.start], copy.wait].append(
-            copy
-        )
     events: defaultdict[int, list[tuple[bool, bool, int, int]]] = defaultdict(list)
-    merged = [
-        batch[0]._replace(start=max(it.start for it in batch), numbers=sum((it.numbers for it in batch), ()))
-        for batch in batches.values()
-    ]
-    for index, copy in enumerate(merged):
+    for index, copy in enumerate(copies):
         for waits, place in enumerate((copy.start, copy.wait)):
             events[place].append((copy.kind == "upload", bool(waits), copy.wait, index))
 
@@ -175,7 +161,7 @@ def _rewrite(
     for place in range(len(program.code) + 1):
         action = program.code[min(place, len(program.code) - 1)].action
         for uploads, waits, _, index in sorted(events[place]):
-            copy = merged[index]
+            copy = copies[index]
             source, target = (on_host, on_device) if uploads else (on_device, on_host)
             if waits:
                 target.update({number: next(fresh) for number in copy.numbers})
@@ -183,13 +169,11 @@ def _rewrite(
                 code.append(Wait(action, start.results, results, (), start.exchange))  # type: ignore[arg-type]
             else:
                 operands = tuple(source.get(number, number) for number in copy.numbers)
-                exchange = _exchange(copy, program.rank, nodes, names)
-                started[index] = Start(
-                    action, operands, (next(fresh),), (), exchange, timeline.phase_of(copy)
-                )
+                exchange, when = _exchange(copy, program.rank, nodes, names), timeline.phase_of(copy)
+                started[index] = Start(action, operands, (next(fresh),), (), exchange, when)
                 code.append(started[index])
-        for it in program.code[place : place + 1]:
-            code.append(replace(it, operands=tuple(on_device.get(number, number) for number in it.operands)))
+        for original in program.code[place : place + 1]:
+            code.append(replace(original, operands=tuple(on_device.get(at, at) for at in original.operands)))
     gradients = offloaded_among(program, "grad")
     results = tuple(on_host[number] if number in gradients else number for number in program.results)
     return replace(program, code=with_frees(code, results)[0], results=results, value_count=next(fresh))
@@ -199,10 +183,9 @@ def _exchange(copy: _Copy, rank: int, nodes: Mapping[int, fx.Node], names: Mappi
     largest: dict[Hashable, TensorType] = {}  # of the values that share memory
     for number in copy.numbers:
         kind, mark = at_hints(tensor_type(nodes[number])), info(nodes[number]).offloaded or number
-        largest[mark] = max(largest.get(mark, kind), kind, key=lambda it: it.nbytes)
+        largest[mark] = max(largest.get(mark, kind), kind, key=lambda alias: alias.nbytes)
     params = tuple(names[number] for number in copy.numbers if number in names)
     tensor_specs = tuple(TensorSpec(kind.shape, kind.dtype) for kind in largest.values())
     cause = params[0] if copy.role == "weight" else str(info(nodes[copy.numbers[0]]).origin)
-    return Exchange(
-        Collective(copy.kind, (), role=copy.role, params=params), rank, (rank,), tensor_specs, cause
-    )
+    collective = Collective(copy.kind, (), role=copy.role, params=params)
+    return Exchange(collective, rank, (rank,), tensor_specs, cause)

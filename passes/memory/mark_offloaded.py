@@ -8,7 +8,7 @@ Needs a localized graph. Values that share memory get the same mark, so that the
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from torch import fx
 
@@ -32,7 +32,7 @@ def mark_offloaded(graph: fx.Graph, modules: Collection[str], parameters: Collec
         for base, readers in saved_for_backward(aliases, weights)
         if all(info(reader).origin.within(modules) for reader in readers)
     ]
-    marked += (it for it in _running_sums(graph, aliases, parameters) if it not in weights)
+    marked += (total for total in _running_sums(graph, aliases, parameters) if total not in weights)
     for base in marked:
         for node in aliases[base]:
             update(node, offloaded=base.name)
@@ -51,11 +51,8 @@ def aliases_of(graph: fx.Graph) -> _Aliases:
     """Return the tensors that may share memory, under the node that allocates it."""
     aliases = defaultdict(list)
     for node, base in memory_bases(graph, through_writes=True).items():
-        if (
-            node.op != "output"
-            and node.target is not markers.emit
-            and isinstance(info(node).type, TensorType)
-        ):
+        is_value = node.op != "output" and node.target is not markers.emit
+        if is_value and isinstance(info(node).type, TensorType):
             aliases[base].append(node)
     return dict(aliases)
 
@@ -77,32 +74,29 @@ def saved_for_backward(aliases: _Aliases, weights: set[fx.Node]) -> Iterator[tup
             continue
         users = [user for node in nodes for user in node.users]
         readers = [user for user in users if phase(user) == "backward"]
-        times = section(base).microbatches
-        if readers and all(
-            it.target is not markers.emit and section(it).microbatches == times for it in users
-        ):
+        is_output = any(user.target is markers.emit for user in users)
+        if readers and not is_output and not _crosses_microbatches(base, users):
             yield base, readers
+
+
+def _crosses_microbatches(node: fx.Node, users: Iterable[fx.Node]) -> bool:
+    own = section(node).microbatches
+    return any(user.target is not markers.emit and section(user).microbatches != own for user in users)
 
 
 def _running_sums(graph: fx.Graph, aliases: _Aliases, parameters: Collection[str]) -> Iterator[fx.Node]:
     """Yield the memory in which these parameters' gradients are summed over microbatches."""
-    stack = [
-        it
-        for it in outputs(graph)
-        if (port := info(it).port) and port.kind == "grad" and port.name in parameters
-    ]
+    ports = ((node, info(node).port) for node in outputs(graph))
+    stack = [node for node, port in ports if port and port.kind == "grad" and port.name in parameters]
     seen = set(stack)
     while stack:
         node = stack.pop()
-        users = (user for alias in aliases.get(node, ()) for user in alias.users)
-        if any(
-            it.target is not markers.emit and section(it).microbatches != section(node).microbatches
-            for it in users
-        ):
+        if _crosses_microbatches(node, (user for alias in aliases.get(node, ()) for user in alias.users)):
             yield node
         inputs = node.all_input_nodes
         if flops(node):  # whose factors are activations
             inputs = inputs[: effect_of(node.target) == "mutates"]
-        fresh = [it for it in inputs if it not in seen and it.op != "placeholder" and phase(it) == "backward"]
+        unseen = (term for term in inputs if term not in seen and term.op != "placeholder")
+        fresh = [term for term in unseen if phase(term) == "backward"]
         seen.update(fresh)
         stack += fresh

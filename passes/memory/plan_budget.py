@@ -8,16 +8,18 @@ where activations count, to the end of backward, where gradients do.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.passes.memory.plan_parts import Lifetimes, Part
+from shardfx.compiler.cost.memory import ADAMW_PASSES, Memory
+from shardfx.compiler.ir.program import Program
+from shardfx.passes.memory.plan_parts import Part, lifetimes
 
-# Of a copy's time, what is lost even where compute hides it. Ranks share the host's memory and its links.
+# The part of a copy's time that is lost even if compute hides it. Ranks share the host's links.
 _CONTENTION = 0.1
 _STATEMENT_SECONDS = 1e-5  # so that nothing is chosen for a few bytes
 
@@ -41,30 +43,28 @@ class _Option(NamedTuple):
 
 
 class Stage:
+    """The options of each part of one pipeline stage, in the order of `program`."""
+
     def __init__(
-        self,
-        parts: Mapping[str, Part],
-        lifetimes: Mapping[str, Lifetimes],
-        microbatches: int,
-        hardware: Hardware,
+        self, program: Program, parts: Mapping[str, Part], microbatches: int, hardware: Hardware
     ) -> None:
-        self._counts = {name: torch.stack(lifetimes[name]) for name in parts}
+        self._counts = {name: torch.stack(counts) for name, counts in lifetimes(program, parts).items()}
         self._options = {
             name: _options(part, self._counts[name], microbatches, hardware) for name, part in parts.items()
         }
 
     def choose(
         self,
-        device_bytes: Sequence[int],
-        host_bytes: int,
+        memory: Memory,
         made_with: Mapping[str, Choice],
         least: Mapping[str, Choice],
         limit_bytes: float,
         host_limit_bytes: float,
     ) -> dict[str, Choice]:
         """Return choices that cover `least` and promise to fit, or else the leanest that were found."""
-        self._curve = torch.tensor(device_bytes, dtype=torch.float64, device="cpu") - limit_bytes
-        self._host_room = host_limit_bytes - host_bytes
+        peaks = torch.tensor(memory.by_instruction, dtype=torch.float64, device="cpu")
+        self._curve = peaks + memory.adamw_bytes - limit_bytes  # positive where the limit is exceeded
+        self._host_room = host_limit_bytes - memory.host_bytes
         self._chosen = {name: made_with.get(name, Choice()) for name in self._options}
         for name in self._options:
             self._switch(name, least.get(name, Choice()))
@@ -104,44 +104,35 @@ class Stage:
         return min(moves)[2:] if moves else None
 
     def _host_has_room(self, name: str, choice: Choice) -> bool:
-        options = self._options[name]
-        return options[choice].host_bytes - options[self._chosen[name]].host_bytes <= max(0, self._host_room)
+        return self._host_change(name, choice) <= max(0, self._host_room)
+
+    def _host_change(self, name: str, choice: Choice) -> float:
+        return self._options[name][choice].host_bytes - self._options[name][self._chosen[name]].host_bytes
 
     def _change(self, name: str, choice: Choice) -> Tensor:
-        old, new = (self._options[name][it] for it in (self._chosen[name], choice))
+        old, new = self._options[name][self._chosen[name]], self._options[name][choice]
         counts = self._counts[name]
         change = (counts.new_tensor(new.sizes) - counts.new_tensor(old.sizes)) @ counts
         return change + (new.lasting_bytes - old.lasting_bytes)
 
     def _switch(self, name: str, choice: Choice) -> None:
         self._curve += self._change(name, choice)
-        self._host_room -= (
-            self._options[name][choice].host_bytes - self._options[name][self._chosen[name]].host_bytes
-        )
+        self._host_room -= self._host_change(name, choice)
         self._chosen[name] = choice
 
 
 def _options(part: Part, counts: Tensor, microbatches: int, hardware: Hardware) -> dict[Choice, _Option]:
     options, means, in_flight = {}, counts.mean(1).tolist(), float(counts[0].max())
     parameter, gradient = part.parameter_bytes, part.gradient_bytes
+    slower_on_host = max(0, 1 / hardware.host_gb_per_s - 1 / hardware.memory_gb_per_s) / 1e9  # seconds a byte
     for choice in itertools.starmap(Choice, itertools.product(range(3), (False, True), (False, True))):
         # A layer that is cut between stages gets the choices of both, so all must exist.
         level, (_, activations, params) = min(choice.recompute, len(part.kept_bytes) - 1), choice
         kept, state = part.kept_bytes[level], parameter + 2 * gradient
-        sizes = (
-            kept * (not activations),
-            gradient * (not params),
-            kept * activations,
-            gradient * params,
-            parameter * params,
-        )
-        seconds = microbatches * _microbatch_seconds(
-            part, choice._replace(recompute=level), microbatches, hardware
-        )
-        # AdamW reads a parameter, its gradient and two moments, and writes three of them.
-        seconds += (
-            params * 7e-9 * gradient * max(0, 1 / hardware.host_gb_per_s - 1 / hardware.memory_gb_per_s)
-        )
+        staying = kept * (not activations), gradient * (not params)
+        sizes = (*staying, kept * activations, gradient * params, parameter * params)
+        each = _microbatch_seconds(part, choice._replace(recompute=level), microbatches, hardware)
+        seconds = microbatches * each + params * ADAMW_PASSES * gradient * slower_on_host
         options[choice] = _Option(
             seconds + _STATEMENT_SECONDS * sum(choice),
             activations * kept * in_flight + params * (state + gradient),
@@ -153,15 +144,11 @@ def _options(part: Part, counts: Tensor, microbatches: int, hardware: Hardware) 
 
 
 def _microbatch_seconds(part: Part, choice: Choice, microbatches: int, hardware: Hardware) -> float:
-    """Recomputing, and what of each phase's copies its compute cannot hide. Directions do not compete."""
-    activations, parameter, gradient = (
-        nbytes / (hardware.host_link_gb_per_s * 1e9)
-        for nbytes in (
-            choice.offloads_activations * part.kept_bytes[choice.recompute],
-            choice.offloads_params * part.parameter_bytes,
-            choice.offloads_params * part.gradient_bytes,
-        )
-    )
+    """Return the time to recompute, and that of the copies which compute cannot hide."""
+    rate = hardware.host_link_gb_per_s * 1e9  # in each direction at once
+    activations = choice.offloads_activations * part.kept_bytes[choice.recompute] / rate
+    parameter = choice.offloads_params * part.parameter_bytes / rate
+    gradient = choice.offloads_params * part.gradient_bytes / rate
     again, forward = part.recompute_seconds[choice.recompute], part.forward_seconds
     backward_uploads = activations + parameter + gradient * (1 - 1 / microbatches)
     exposed = max(0, max(activations, parameter) - forward) + max(0, backward_uploads - 2 * forward - again)

@@ -79,7 +79,8 @@ def measure_parts(program: Program, hardware: Hardware, recomputed: Collection[s
         part.kept_bytes, part.recompute_seconds = [], []
         for level in range(1 if is_settled else 3):
             kept, again = _recomputing(saved[layer], layer if level else None, level == 1, bases, weights)
-            own = (it for it in kept if reading_layers[it] <= 2 and not info(it).offloaded)  # unlike a mask
+            # What many layers read, such as a mask, stays whatever one of them does.
+            own = (node for node in kept if reading_layers[node] <= 2 and not info(node).offloaded)
             part.kept_bytes.append(sum(tensor_type(node).nbytes for node in own))
             part.recompute_seconds.append(sum(_seconds(node, hardware) for node in again))
     return parts

@@ -1,9 +1,9 @@
-"""Arranges tensors as the backend's collectives need them, in a number of copies that ranks do not add to."""
+"""Arranges tensors for the backend's collectives. The number of copies does not grow with the ranks."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -49,12 +49,8 @@ class PaddedRows:
     def to_full(self, rows: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         if not self.width:
             return rows.new_empty(0, dtype=dtype)
-        full = (
-            rows.view(dtype)
-            .view(self._count, self._outer, -1)
-            .transpose(0, 1)
-            .reshape(self._outer, -1, self._inner)
-        )
+        blocks = rows.view(dtype).view(self._count, self._outer, -1)
+        full = blocks.transpose(0, 1).reshape(self._outer, -1, self._inner)
         chosen = full[:, : self._middle] if self._places is None else full.index_select(1, self._places)
         return chosen.contiguous()
 
@@ -82,7 +78,7 @@ class Buffers:
         return buffers
 
     def unpack(self, buffers: Sequence[torch.Tensor], empty: torch.Tensor) -> list[torch.Tensor]:
-        """Rows with memory of their own, so that each is freed after its own last use."""
+        """Return rows with memory of their own, so that each is freed after its own last use."""
         rows = dict(zip(self._alone, buffers, strict=False))
         if self._flat:
             flat, widths = buffers[-1], [*self._flat_widths, *filter(None, [self._filler])]
@@ -100,16 +96,12 @@ class RaggedRows:
 
     def __init__(self, splits: Sequence[SplitSizes | None], count: int, device: torch.device) -> None:
         self._splits = [split_sizes for split_sizes in splits if split_sizes]
-        self.numels = [
-            sum(split_sizes.numel(member) for split_sizes in self._splits) for member in range(count)
-        ]
+        self.numels = [sum(split.numel(member) for split in self._splits) for member in range(count)]
         self.in_place = len(self._splits) == 1 and self._splits[0].in_order
         self._blocks: list[tuple[int, list[Piece]]] = []
         for _, alike in itertools.groupby(range(0 if self.in_place else count), self._likeness):
             members = list(alike)
-            joined = [
-                SplitSizes(split_sizes.view, (_joined(split_sizes, members),)) for split_sizes in self._splits
-            ]
+            joined = [SplitSizes(split.view, (_joined(split, members),)) for split in self._splits]
             self._blocks.append((len(members), [Piece(split_sizes, 0, device) for split_sizes in joined]))
 
     def of(self, full_tensors: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -137,21 +129,15 @@ class RaggedRows:
             for ((start, stop),) in runs
         ]
 
-    def _places(self, buffer: torch.Tensor) -> list[tuple[int, Piece, torch.Tensor]]:
-        """For each tensor of each block, its part of `buffer` as (outer, member, the rest)."""
+    def _places(self, buffer: torch.Tensor) -> Iterator[tuple[int, Piece, torch.Tensor]]:
+        """Yield each tensor's part of each block of `buffer`, shaped as (outer, member, the rest)."""
         sizes = [sum(piece.numel for piece in pieces) for _, pieces in self._blocks]
-        found = []
         for (members, pieces), block in zip(self._blocks, buffer.split_with_sizes(sizes), strict=True):
             widths = [piece.numel // members for piece in pieces]
             columns = block.view(members, sum(widths)).split_with_sizes(widths, dim=1)
-            for index, (split_sizes, piece, column) in enumerate(
-                zip(self._splits, pieces, columns, strict=True)
-            ):
+            for index, (split, piece, column) in enumerate(zip(self._splits, pieces, columns, strict=True)):
                 if piece.numel:
-                    found.append(
-                        (index, piece, column.view(members, split_sizes.view[0], -1).transpose(0, 1))
-                    )
-        return found
+                    yield index, piece, column.view(members, split.view[0], -1).transpose(0, 1)
 
 
 def _joined(split_sizes: SplitSizes, members: Sequence[int]) -> tuple[tuple[int, int], ...]:
@@ -160,8 +146,6 @@ def _joined(split_sizes: SplitSizes, members: Sequence[int]) -> tuple[tuple[int,
 
 
 def _padded(tensor: torch.Tensor, length: int) -> torch.Tensor:
-    """With dim 1 made up to `length`. The padding is never read, so it is left as it comes."""
+    """Pad dim 1 to `length`. The padding is never read, so it is left uninitialized."""
     outer, own, inner = tensor.shape
-    return (
-        tensor if own == length else torch.cat([tensor, tensor.new_empty(outer, length - own, inner)], dim=1)
-    )
+    return tensor if own == length else torch.cat([tensor, tensor.new_empty(outer, length - own, inner)], 1)

@@ -96,7 +96,7 @@ def _complete_from_trace(
     if spec.memory is None:
         return spec
     hardware = budget.within(spec.memory, traced.hardware, traced.device.type)
-    plan = budget.fit(replace(spec, memory=None), lambda it: Plan(traced.partition(it, world_size)), hardware)
+    plan = budget.fit(replace(spec, memory=None), lambda trial: traced.plan(trial, world_size), hardware)
     if not plan.fits(hardware):
         raise budget.failure(spec.memory, plan, hardware)
     return plan.spec
@@ -108,10 +108,7 @@ def _split_largest(whole: Compiler, spec: Spec, example: Arguments, reason: str)
     part, arguments = largest_part(whole, whole.bind_example(example), reason)
     traced = TracedModel(part.model, replace(part.spec, tensor=spec.tensor), arguments, part.options)
     size = whole.mesh.size(spec.tensor.axis)
-    dims = statements.param_dims(
-        traced.shapes, {spec.tensor.axis: traced.tensor_plan(size).dims} if size > 1 else {}
-    )
-    by_name = {part.first_names[name]: entries for name, entries in dims.items()}
+    by_name = {part.first_names[name]: entries for name, entries in traced.tensor_dims(size).items()}
     return replace(spec, tensor=None, params=statements.layouts(by_name, whole.storage) + spec.params)
 
 
@@ -120,13 +117,11 @@ class Search:
         self._traced, self._world_size = traced, world_size
         self._hardware = budget.within(traced.spec.memory, traced.hardware, traced.device.type)
         self._progress = progress
-        self._inputs = {name: tuple(it.shape) for name, it in traced.call.tensors.items() if it.dim()}
+        self._inputs = {name: shape for name, shape in traced.input_shapes.items() if shape}
         self._rows, tensor = plan_rows(traced.graph, self._inputs, traced.device), traced.tensor_plan(2)
         narrowed = {*tensor.dims, *(name for name, is_split in traced.stated.items() if is_split)}
-        self._profile = profile(
-            traced.graph, self._rows.size, tensor, narrowed, traced.hardware, traced.device
-        )
-        self._profile = replace(self._profile, per_shard=traced.call.per_rank)
+        measured = profile(traced.graph, self._rows.size, tensor, narrowed, traced.hardware, traced.device)
+        self._profile = replace(measured, per_shard=traced.call.per_rank)
         self._mixes_samples = False
         self.planned: list[Plan] = []  # whether they fit or not
         self._refusal: Exception | None = None
@@ -143,12 +138,9 @@ class Search:
                 queue.learn(chosen, plan)
             else:
                 queue.drop(functools.partial(self._shares_the_fault, chosen))
-        # Candidates treat all layers alike, and offload nothing. The most promising is refined layer by
-        # layer.
-        if queue.fitting:
-            rough = min(queue.fitting, key=self._seconds_a_batch)
-        else:
-            rough = min(self.planned, key=Plan.needed_bytes, default=None)  # type: ignore[assignment]
+        # Candidates treat all layers alike and offload nothing, so the best is refined layer by layer.
+        leanest = min(self.planned, key=Plan.needed_bytes, default=None)
+        rough = min(queue.fitting, key=self._seconds_a_batch) if queue.fitting else leanest
         if rough and (not queue.fitting or rough.spec.recompute != self._traced.spec.recompute):
             self._refine(rough)
         if not (fitting := [plan for plan in self.planned if plan.fits(self._hardware)]):
@@ -158,59 +150,58 @@ class Search:
     def _refine(self, rough: Plan) -> None:
         self._progress(f"Choosing what each layer recomputes and offloads: {rough.spec.mesh}")
         spec = replace(rough.spec, recompute=self._traced.spec.recompute)
-        plan = budget.fit(spec, lambda it: Plan(self._traced.partition(it)), self._hardware)
-        if all(plan.spec != other.spec for other in self.planned):
+        known = {plan.spec: plan for plan in self.planned}
+        plan = budget.fit(spec, lambda trial: known.get(trial) or self._traced.plan(trial), self._hardware)
+        if plan.spec not in known:
             self.planned.append(plan)
 
     def _seconds_a_batch(self, plan: Plan) -> float:
-        mesh = plan.spec.build_mesh(self._world_size)
-        return plan.step_seconds(self._hardware) / (
-            mesh.size(*plan.spec.data_axes) if self._profile.per_shard else 1
-        )
+        data_shards = plan.spec.build_mesh(self._world_size).size(*plan.spec.data_axes)
+        return plan.step_seconds(self._hardware) / (data_shards if self._profile.per_shard else 1)
 
-    def _is_usual(self, it: Candidate) -> bool:
+    def _is_usual(self, candidate: Candidate) -> bool:
         """Whether this is FSDP over all ranks."""
-        return it.dp * it.ep == self._world_size and it.stage == 3
+        return candidate.dp * candidate.ep == self._world_size and candidate.stage == 3
 
     def _estimates(self, world_size: int) -> dict[Candidate, Estimate]:
         fixed = _settled(self._traced.spec, world_size, self._traced.module_names)
         token_dim = 1 - self._rows.dim
-        if (self._profile.tokens,) not in (it[token_dim : token_dim + 1] for it in self._inputs.values()):
+        if (self._profile.tokens,) not in (dims[token_dim : token_dim + 1] for dims in self._inputs.values()):
             fixed.setdefault("cp", 1)  # the tokens are no dim of an input, as for an image's patches
         # Microbatches are cut from dim 0. They save no memory if all forwards run before any backward.
         if self._rows.dim or self._mixes_samples or self._traced.call.mode == "autograd":
             fixed.setdefault("microbatches", 1)
-        found = candidates(self._profile, world_size, self._hardware, fixed)
-        return {it: estimate(it, self._profile, self._hardware) for it in found}
+        possible = candidates(self._profile, world_size, self._hardware, fixed)
+        return {candidate: estimate(candidate, self._profile, self._hardware) for candidate in possible}
 
-    def _plan(self, it: Candidate, attempt: int) -> Plan | None:
+    def _plan(self, candidate: Candidate, attempt: int) -> Plan | None:
         traced, model = self._traced, self._profile
-        experts = {name: 0 for name in model.expert_names if it.ep > 1 and name not in traced.stated}
-        by_axis = {"ep": experts, "tp": traced.tensor_plan(it.tp).dims if it.tp > 1 else {}}
-        inputs = statements.input_dims(it, self._inputs, self._rows, model.tokens)
+        experts = {name: 0 for name in model.expert_names if candidate.ep > 1 and name not in traced.stated}
+        by_axis = {"ep": experts, "tp": traced.tensor_plan(candidate.tp).dims if candidate.tp > 1 else {}}
+        inputs = statements.input_dims(candidate, self._inputs, self._rows, model.tokens)
         layers = statements.patterns(dict.fromkeys(model.layer_names), traced.module_names)
         spec = statements.write(
-            it,
+            candidate,
             traced.spec,
             statements.input_layouts(inputs, self._inputs),
             statements.layouts(statements.param_dims(traced.shapes, by_axis), traced.shapes),
             [pattern for pattern, _ in layers],
         )
-        spec = traced.with_split_tokens(spec, "tp", it.tp)
+        spec = traced.with_split_tokens(spec, "tp", candidate.tp)
         self._progress(f"Planning candidate {attempt}: {spec.mesh}")
         try:
-            self.planned.append(Plan(traced.partition(spec)))
+            self.planned.append(traced.plan(spec))
         except (CompileError, SpecError) as error:
             self._refusal = self._refusal or error
             self._mixes_samples |= isinstance(error, CompileError) and error.mixes_samples
             return None
         return self.planned[-1]
 
-    def _shares_the_fault(self, refused: Candidate, it: Candidate) -> bool:
+    def _shares_the_fault(self, refused: Candidate, other: Candidate) -> bool:
         """A model that mixes samples refuses all microbatches, and one with few modules any long pipeline."""
         if self._mixes_samples and refused.microbatches > 1:
-            return it.microbatches > 1
-        return it.mesh == refused.mesh
+            return other.microbatches > 1
+        return other.mesh == refused.mesh
 
     def _failure(self, queue: CandidateQueue) -> Exception:
         if not self.planned:
@@ -251,7 +242,7 @@ class Search:
 
 
 def _settled(spec: Spec, world_size: int, modules: Sequence[str]) -> dict[str, object]:
-    """The choices that the spec makes itself."""
+    """Return the choices that the spec has made already."""
     fixed: dict[str, object] = {}
     if not spec.mesh.auto:
         mesh = spec.build_mesh(world_size)
@@ -261,10 +252,7 @@ def _settled(spec: Spec, world_size: int, modules: Sequence[str]) -> dict[str, o
                 f"Write mesh auto, or name them from {', '.join(AUTO_AXES)}, in this order.",
             )
         fixed |= dict.fromkeys(AUTO_AXES, 1) | dict(zip(mesh.axes, mesh.sizes, strict=True))
-    for statement, axis, meant in (
-        (spec.pipeline, "pp", "stages"),
-        (spec.tensor, "tp", "tensor parallelism"),
-    ):
+    for statement, axis, meant in (spec.pipeline, "pp", "stages"), (spec.tensor, "tp", "tensor parallelism"):
         if statement and statement.axis != axis:
             raise statement.span.error(f"the search keeps {meant} on the axis {axis}", f"Write {axis} here.")
     if spec.inputs:  # an axis that they leave out would have nothing to split

@@ -7,17 +7,17 @@ and corrects the estimates for the next round.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.cost.memory import tensor_limit
 from shardfx.compiler.errors import SpecError
 from shardfx.compiler.ir.printing import bytes_text
-from shardfx.compiler.spec import Spec
+from shardfx.compiler.spec import Pattern, Spec
 from shardfx.compiler.spec.values import Budget, Offload, Recompute
 from shardfx.passes.memory.plan_budget import Choice, Stage
-from shardfx.passes.memory.plan_parts import Part, lifetimes, measure_parts
+from shardfx.passes.memory.plan_parts import Part, measure_parts
 from shardfx.plans import Plan
 from shardfx.searching.statements import ranges
 
@@ -39,83 +39,70 @@ def fit(spec: Spec, make_plan: Callable[[Spec], Plan], hardware: Hardware) -> Pl
     if plan.fits(hardware):
         return plan
     limit, request = plan._limit_bytes(hardware), plan._partition.request
-    ranks = plan._fullest_of_each_stage()
-    parts = [measure_parts(plan._program(rank), hardware, request.recomputed) for rank in ranks]
-    least: dict[str, Choice] = {}
-    for rank, own in zip(ranks, parts, strict=True):
-        # With one parameter on the host, torch's AdamW steps them one by one, and needs no temporaries.
-        if request.budget_bytes and plan._optimizer_bytes(rank) > limit:
-            last = max(
-                reversed(own),
-                key=lambda name: (
-                    own[name].is_layer and own[name].gradient_bytes > 0,
-                    own[name].gradient_bytes,
-                ),
-            )
-            least[last] = Choice(offloads_params=True)
+    stage_parts = {
+        rank: measure_parts(plan._program(rank), hardware, request.recomputed)
+        for rank in plan._fullest_of_each_stage()
+    }
+    all_parts = {name: part for parts in stage_parts.values() for name, part in parts.items()}
+    # With one parameter on the host, torch's AdamW steps them one by one, and needs no temporaries.
+    least = {
+        _largest_trained(parts): Choice(offloads_params=True)
+        for rank, parts in stage_parts.items()
+        if request.budget_bytes and plan._optimizer_bytes(rank) > limit
+    }
 
-    def choose(
-        plan: Plan, made_with: Mapping[str, Choice], limit: float, host_limit: float
-    ) -> dict[str, Choice]:
+    def choose(host_limit: float) -> dict[str, Choice]:
+        """Return new choices, from the latest plan. A layer on two stages gets the choices of both."""
         merged: dict[str, Choice] = {}
-        for rank, own in zip(ranks, parts, strict=True):
-            memory = plan._memory(rank)
-            stage = Stage(own, lifetimes(plan._program(rank), own), request.batch.microbatches, hardware)
-            curve = [nbytes + memory.adamw_bytes for nbytes in memory.by_instruction]
-            for name, choice in stage.choose(
-                curve, memory.host_bytes, made_with, least, limit, host_limit
-            ).items():
+        for rank, parts in stage_parts.items():
+            stage = Stage(plan._program(rank), parts, request.batch.microbatches, hardware)
+            chosen = stage.choose(plan._memory(rank), choices, least, limit * (1 - margin), host_limit)
+            for name, choice in chosen.items():
                 merged[name] = Choice(*map(max, choice, merged.get(name, choice)))  # type: ignore[arg-type]
         return merged
 
-    everything = {name: part for own in parts for name, part in own.items()}
     choices, margin, host_limit = dict[str, Choice](), _MARGIN, hardware.host_gb * 1e9
     tried, best, leanest = {spec}, None, plan
     for _ in range(_MOST_PLANS):
-        chosen = choose(plan, choices, limit * (1 - margin), host_limit)
-        if (candidate := _with_choices(spec, chosen, everything)) in tried and best is None:
-            # So that the error can say how much of the host's memory would do.
-            chosen = choose(plan, choices, limit * (1 - margin), host_limit := math.inf)
-            candidate = _with_choices(spec, chosen, everything)
-        if candidate in tried:
+        chosen = choose(host_limit)
+        if best is None and _with_choices(spec, chosen, all_parts) in tried:
+            chosen = choose(host_limit := math.inf)  # so that the error can say how much the host lacks
+        if (candidate := _with_choices(spec, chosen, all_parts)) in tried:
             break
         tried.add(candidate)
         plan, choices = make_plan(candidate), chosen
         limit = plan._limit_bytes(hardware)
-        leanest = min(leanest, plan, key=lambda it: max(limit, it.needed_bytes()))
+        leanest = min(leanest, plan, key=lambda other: max(limit, other.needed_bytes()))
         if not plan.fits(hardware):
             margin *= 2 if len(tried) > 2 else 1
             continue
-        best = min(best or plan, plan, key=lambda it: it.step_seconds(hardware))
+        best = min(best or plan, plan, key=lambda other: other.step_seconds(hardware))
         if plan.needed_bytes() >= limit * (1 - _CLOSE):
             break
     if best is None and leanest.needed_bytes() > limit:
-        plan = make_plan(_with_choices(spec, dict.fromkeys(everything, Choice(2, True, True)), everything))
+        plan = make_plan(_with_choices(spec, dict.fromkeys(all_parts, Choice(2, True, True)), all_parts))
         leanest = min(leanest, plan, key=Plan.needed_bytes)
     return best or leanest
 
 
+def _largest_trained(parts: Mapping[str, Part]) -> str:
+    """Return the part with the largest gradients. Layers come first, and among equals the last."""
+    layers = [name for name, part in parts.items() if part.is_layer and part.gradient_bytes]
+    return max(reversed(layers or list(parts)), key=lambda name: parts[name].gradient_bytes)
+
+
 def _with_choices(spec: Spec, choices: Mapping[str, Choice], parts: Mapping[str, Part]) -> Spec:
-    def named(is_chosen: Callable[[Choice, Part], object]) -> list[str]:
-        return [name for name, choice in choices.items() if is_chosen(choice, parts[name])]
+    def named(is_chosen: Callable[[Choice, Part], object]) -> Iterator[Pattern]:
+        return ranges([name for name, choice in choices.items() if is_chosen(choice, parts[name])])
 
     but_matmuls = named(lambda choice, part: choice.recompute == 1 and part.kept_bytes[1:])
     entirely = named(lambda choice, part: choice.recompute == 2 and part.kept_bytes[1:])
     params = named(lambda choice, part: choice.offloads_params and part.parameter_bytes)
     activations = named(lambda choice, part: choice.offloads_activations and part.is_layer)
-    return replace(
-        spec,
-        recompute=(
-            *spec.recompute,
-            *map(Recompute, ranges(entirely)),
-            *(Recompute(it, True) for it in ranges(but_matmuls)),
-        ),
-        offload=(
-            *spec.offload,
-            *(Offload("params", pattern) for pattern in ranges(params)),
-            *(Offload("activations", pattern) for pattern in ranges(activations)),
-        ),
-    )
+    recompute = (*map(Recompute, entirely), *(Recompute(layers, True) for layers in but_matmuls))
+    offload = [Offload("params", pattern) for pattern in params]
+    offload += [Offload("activations", pattern) for pattern in activations]
+    return replace(spec, recompute=(*spec.recompute, *recompute), offload=(*spec.offload, *offload))
 
 
 def failure(budget: Budget, leanest: Plan, hardware: Hardware) -> SpecError:

@@ -34,14 +34,14 @@ class CandidateQueue:
         self._leanest_error: _Errors = {}  # of the plan that needs those
 
     def next(self, preferred: Callable[[Candidate], bool] | None = None) -> Candidate | None:
-        """The fastest that promises to fit, if possible a `preferred` one. Or else the leanest, or none."""
+        """Return the fastest candidate likely to fit, if possible a `preferred` one, or else the leanest."""
         left, errors = self._left, self._memory_errors
         likely = self._likely(left, errors)
         if likely:
             return min(list(filter(preferred, likely)) or likely, key=self._seconds)
         if self.fitting or not left:
             return None
-        leanest = min(left, key=lambda it: left[it].peak_bytes * errors.get(it.kind, 1.0))
+        leanest = min(left, key=lambda candidate: left[candidate].peak_bytes * errors.get(candidate.kind, 1))
         is_hopeless = self._turns and left[leanest].peak_bytes > _DOUBT * self._hardware.usable_bytes
         return None if is_hopeless else leanest
 
@@ -58,25 +58,24 @@ class CandidateQueue:
             self.fitting.append(plan)
 
     def drop(self, is_refused: Callable[[Candidate], bool]) -> None:
-        self._left = {it: guess for it, guess in self._left.items() if not is_refused(it)}
+        self._left = {other: guess for other, guess in self._left.items() if not is_refused(other)}
 
     def would_fit(self, estimates: Mapping[Candidate, Estimate]) -> bool:
-        """Whether any of these, for another number of ranks, promises to."""
+        """Return whether any of these candidates, for another number of ranks, is likely to fit."""
         return bool(self._likely(estimates, self._memory_errors | self._leanest_error))
 
-    def _seconds(self, it: Candidate) -> float:
-        error = self._time_errors.get(it.mesh) or statistics.fmean(self._time_errors.values() or [1.0])
-        return (
-            self._left[it].seconds
-            / (it.data_shards if self._per_shard else 1)
-            * error
-            * (1 + _HANDICAP * self._turns[it.mesh])
-        )
+    def _seconds(self, candidate: Candidate) -> float:
+        error = self._time_errors.get(candidate.mesh) or statistics.fmean(self._time_errors.values() or [1.0])
+        seconds = self._left[candidate].seconds / (candidate.data_shards if self._per_shard else 1)
+        return seconds * error * (1 + _HANDICAP * self._turns[candidate.mesh])
 
     def _likely(self, estimates: Mapping[Candidate, Estimate], errors: _Errors) -> list[Candidate]:
-        """Those that promise to fit. A kind that has had no plan is trusted until two others have misled."""
+        """Return the candidates likely to fit. An unplanned kind is trusted until two others were wrong."""
         unknown = min(errors.values()) if len(errors) > 1 else 1.0
         if len(self.fitting) >= _ENOUGH:
             unknown = min(unknown, 1 / _DOUBT)
-        needs = ((it, guess.peak_bytes * errors.get(it.kind, unknown)) for it, guess in estimates.items())
-        return [it for it, needed in needs if needed <= self._hardware.usable_bytes]
+        return [
+            candidate
+            for candidate, guess in estimates.items()
+            if guess.peak_bytes * errors.get(candidate.kind, unknown) <= self._hardware.usable_bytes
+        ]

@@ -43,7 +43,7 @@ def hardware_at_hand(device: torch.device) -> Hardware:
     if device.type == "cpu":
         return replace(Hardware.named("cpu"), memory_gb=host_gb, host_gb=host_gb)
     gpu = torch.cuda.get_device_properties(device)
-    known = next((it for name, it in NAMED.items() if name in gpu.name.lower()), Hardware())
+    known = next((figures for name, figures in NAMED.items() if name in gpu.name.lower()), Hardware())
     return replace(known, memory_gb=gpu.total_memory / 1e9, host_gb=host_gb)
 
 
@@ -62,14 +62,13 @@ def measure_hardware(device: torch.device | str | None = None) -> Hardware:
         raise RunError("To measure the links, give every host equally many ranks, with consecutive numbers.")
     mesh, timer = Mesh(("network", "link"), (hosts, per_host)), _Timer(world.device)
     with world.abort_on_error("measuring the hardware"):
-        found = _device_figures(timer)
+        measured = _device_figures(timer)
         for axis in reversed([axis for axis in mesh.axes if mesh.size(axis) > 1]):
-            found |= _link_figures(world, mesh, axis, timer)
+            measured |= _link_figures(world, mesh, axis, timer)
     with world.consistency_check("measure_hardware") as check:
-        check.payload = found | {"memory_gb": hardware_at_hand(world.device).memory_gb}
-    figures = {
-        name: float(f"{statistics.median(it[name] for it in check.payloads):.3g}") for name in check.payload
-    }
+        check.payload = measured | {"memory_gb": hardware_at_hand(world.device).memory_gb}
+    medians = {name: statistics.median(own[name] for own in check.payloads) for name in check.payload}
+    figures = {name: float(f"{median:.3g}") for name, median in medians.items()}
     return replace(hardware_at_hand(world.device), ranks_per_host=per_host, **figures)
 
 
@@ -78,7 +77,7 @@ class _Timer:
         self.device = device
 
     def seconds(self, work: Work) -> float:
-        """The median. Its first run warms up."""
+        """Return the median time of `work`, after one run to warm up."""
         stamps = []
         for _ in range(_REPEATS + 1):
             work()
@@ -88,7 +87,7 @@ class _Timer:
         return statistics.median(end - start for start, end in itertools.pairwise(stamps))
 
     def grown(self, make: Callable[[int], Work], size: int, most: int) -> tuple[int, float]:
-        """The first doubling of `size` whose work is not short, and its seconds."""
+        """Double `size` until its work takes long enough to time. Return that size and its seconds."""
         while (seconds := self.seconds(make(size))) < _OP_SECONDS and size < most:
             size *= 2
         return size, seconds
@@ -100,49 +99,46 @@ class _Timer:
         return lambda: left @ right
 
     def addition(self, numel: int) -> Work:
-        """With the views that a step has between its kernels."""
+        """Return an addition, with views such as a step has between its kernels."""
         left, right, total = torch.zeros(3, 1, numel, device=self.device)
         return lambda: torch.add(left.reshape(numel, 1).permute(1, 0), right, out=total)
 
     def thin_matmuls(self, count: int) -> Work:
-        """Of a few rows with each of many weights, as in a small microbatch."""
-        weights, rows = (
-            torch.ones(count, _WIDTH, _WIDTH, device=self.device),
-            torch.ones(_ROWS, _WIDTH, device=self.device),
-        )
+        """Return products of a few rows with each of many weights, as in a small microbatch."""
+        weights = torch.ones(count, _WIDTH, _WIDTH, device=self.device)
+        rows = torch.ones(_ROWS, _WIDTH, device=self.device)
         return lambda: [rows @ weight.t() for weight in weights]
 
 
 def _device_figures(timer: _Timer) -> dict[str, float]:
-    found = {}
+    measured = {}
     for name, dtype in (("tflops", torch.bfloat16), ("fp32_tflops", torch.float32)):
         size, seconds = timer.grown(functools.partial(timer.matmul, dtype=dtype), 64, 8192)
-        found[name] = 2 * size**3 / seconds / 1e12
+        measured[name] = 2 * size**3 / seconds / 1e12
     numel = _STREAMED_BYTES[timer.device.type] // 4
     seconds, small = timer.seconds(timer.addition(numel)), timer.addition(1)
     launches = timer.seconds(lambda: [small() for _ in range(100)])
-    found |= {"memory_gb_per_s": 3 * 4 * numel / seconds / 1e9, "launch_us": launches / 100 * 1e6}
+    measured |= {"memory_gb_per_s": 3 * 4 * numel / seconds / 1e9, "launch_us": launches / 100 * 1e6}
     if timer.device.type == "cpu":
         count = 3 * numel // _WIDTH**2
-        arithmetic = count * 2 * _ROWS * _WIDTH**2 / (found["fp32_tflops"] * 1e12)
+        arithmetic = count * 2 * _ROWS * _WIDTH**2 / (measured["fp32_tflops"] * 1e12)
         # These read as many bytes as the addition moved.
-        found["packing"] = max(0.0, timer.seconds(timer.thin_matmuls(count)) - arithmetic) / seconds
+        measured["packing"] = max(0.0, timer.seconds(timer.thin_matmuls(count)) - arithmetic) / seconds
     else:
         pinned = torch.empty(numel, device="cpu", pin_memory=True)
-        found["host_link_gb_per_s"] = 4 * numel / timer.seconds(lambda: pinned.to(timer.device)) / 1e9
-    return found
+        measured["host_link_gb_per_s"] = 4 * numel / timer.seconds(lambda: pinned.to(timer.device)) / 1e9
+    return measured
 
 
 def _link_figures(world: World, mesh: Mesh, axis: str, timer: _Timer) -> dict[str, float]:
-    """From gathers by the transport that steps use, alone and beside matmuls."""
+    """Time all-gathers over `axis` with the transport that steps use, alone and beside matmuls."""
     group, count = world.over(mesh, (axis,)), mesh.size(axis)
 
     def gathering(numel: int, meanwhile: Work = list) -> float:
         split_sizes = SplitSizes((1, count, numel), tuple(((at, at + 1),) for at in range(count)))
         tensor_spec = TensorSpec((count, numel), torch.float32, receive=split_sizes)
-        exchange = Exchange(
-            Collective("all_gather", (axis,)), world.rank, group.ranks, (tensor_spec,), "measuring"
-        )
+        collective = Collective("all_gather", (axis,))
+        exchange = Exchange(collective, world.rank, group.ranks, (tensor_spec,), "measuring")
         channel, shard = Channel(world, exchange, group), torch.zeros(1, numel, device=world.device)
 
         def gather() -> None:

@@ -59,10 +59,10 @@ def _families(
     for name in names:
         families[numberless(name, stars) if stars else name].append(name)
     for family, members in families.items():
-        found = {values[name] for name in members if name in values}
-        if len(found) == 1 and all(name in values for name in members):
-            yield family, found.pop()
-        elif found:
+        distinct = {values[name] for name in members if name in values}
+        if len(distinct) == 1 and all(name in values for name in members):
+            yield family, distinct.pop()
+        elif distinct:
             yield from _families(values, members, stars - 1)
 
 
@@ -74,26 +74,26 @@ def param_dims(
     shapes: Mapping[str, Shape], by_axis: Mapping[str, Mapping[str, int]]
 ) -> dict[str, tuple[Axes, ...]]:
     """From the dim that each axis splits of each parameter."""
-    found: dict[str, list[Axes]] = {}
+    splits: dict[str, list[Axes]] = {}
     for axis, dims in by_axis.items():
         for name, dim in dims.items():
-            entries = found.setdefault(name, [()] * len(shapes[name]))
+            entries = splits.setdefault(name, [()] * len(shapes[name]))
             entries[dim] += (axis,)
-    return {name: tuple(entries) for name, entries in found.items()}
+    return {name: tuple(entries) for name, entries in splits.items()}
 
 
 def input_dims(
-    it: Candidate, shapes: Mapping[str, Shape], rows: Rows, tokens: int
+    candidate: Candidate, shapes: Mapping[str, Shape], rows: Rows, tokens: int
 ) -> dict[str, tuple[Axes, ...]]:
-    data = tuple(axis for axis in ("rep", "dp", "ep") if it.sizes[axis] > 1)
-    found = {}
+    data = tuple(axis for axis in ("rep", "dp", "ep") if candidate.sizes[axis] > 1)
+    splits = {}
     for name, sizes in shapes.items():
-        wanted = [(("cp",) * (it.cp > 1), tokens), *[((), 0)] * len(sizes)]
+        wanted = [(("cp",) * (candidate.cp > 1), tokens), *[((), 0)] * len(sizes)]
         wanted.insert(rows.dim, (data, rows.size))
-        found[name] = tuple(
+        splits[name] = tuple(
             axes if size == length else () for size, (axes, length) in zip(sizes, wanted, strict=False)
         )
-    return {name: dims for name, dims in found.items() if any(dims)}
+    return {name: dims for name, dims in splits.items() if any(dims)}
 
 
 def input_layouts(
@@ -115,19 +115,20 @@ def input_layouts(
 
 
 def write(
-    it: Candidate,
+    chosen: Candidate,
     given: Spec,
     inputs: tuple[Annotation, ...],
     params: tuple[Annotation, ...],
     layers: Collection[Pattern],
 ) -> Spec:
-    """`given` with the candidate's choice for whatever it leaves out."""
-    sizes = {axis: size for axis, size in it.sizes.items() if size > 1 or axis in given.named_axes} or {
-        "dp": 1
-    }
-    sharded = tuple(axis for axis in ("dp", "cp", "ep") if it.sizes[axis] > 1)
-    pipeline = Pipeline("pp", it.schedule, chunks=USUAL_CHUNKS.get(it.schedule, 1))
-    recompute = tuple(Recompute(layer, it.recomputed == "matmuls") for layer in layers if it.recomputed)
+    """`given` with the candidate's choice for whatever chosen leaves out."""
+    sizes = {axis: size for axis, size in chosen.sizes.items() if size > 1 or axis in given.named_axes}
+    sizes = sizes or {"dp": 1}
+    sharded = tuple(axis for axis in ("dp", "cp", "ep") if chosen.sizes[axis] > 1)
+    pipeline = Pipeline("pp", chosen.schedule, chunks=USUAL_CHUNKS.get(chosen.schedule, 1))
+    recompute = tuple(
+        Recompute(layer, chosen.recomputed == "matmuls") for layer in layers if chosen.recomputed
+    )
     return replace(
         given,
         mesh=MeshSpec(tuple(sizes), tuple(sizes.values()), span=given.mesh.span),
@@ -135,9 +136,9 @@ def write(
         params=params + given.params,
         tensor=None,
         memory=None,
-        fsdp=replace(given.fsdp or Fsdp(sharded), stage=it.stage) if it.stage else given.fsdp,
-        microbatches=replace(given.microbatches, count=it.microbatches),
-        pipeline=given.pipeline or (pipeline if it.pp > 1 else None),
+        fsdp=replace(given.fsdp or Fsdp(sharded), stage=chosen.stage) if chosen.stage else given.fsdp,
+        microbatches=replace(given.microbatches, count=chosen.microbatches),
+        pipeline=given.pipeline or (pipeline if chosen.pp > 1 else None),
         recompute=given.recompute or recompute,
     )
 
@@ -155,9 +156,7 @@ def ranges(names: Collection[str]) -> Iterator[Pattern]:
         for some in (sorted(numbers)[at : at + 128] for at in range(0, len(numbers), 128)):
             runs = (
                 [number for _, number in run]
-                for _, run in itertools.groupby(enumerate(some), lambda it: it[1] - it[0])
+                for _, run in itertools.groupby(enumerate(some), lambda pair: pair[1] - pair[0])
             )
             choices = ",".join(f"{run[0]}..{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-            yield parse_pattern(
-                f"{prefix}{{{choices}}}{suffix}" if some[1:] else f"{prefix}{choices}{suffix}"
-            )
+            yield parse_pattern(prefix + (f"{{{choices}}}" if some[1:] else choices) + (suffix or ""))
