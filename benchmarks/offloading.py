@@ -57,7 +57,7 @@ def peer(name: str, ranks: int) -> dict[str, Any]:
     with (
         # Neither side touches its weights' memory, or builds a causal mask.
         mock.patch.object(
-            torch.Tensor, "pin_memory", lambda it, *_, **__: torch.empty_like(it, pin_memory=True)
+            torch.Tensor, "pin_memory", lambda tensor, *_, **__: torch.empty_like(tensor, pin_memory=True)
         ),
         mock.patch.object(modeling_llama, "create_causal_mask", lambda **_: None),
     ):
@@ -90,19 +90,19 @@ def headlines() -> None:
 
 
 def budgets() -> None:
-    print(f"\n{'Budgets':<44}{'GiB':>4}{'reserved':>10}{'allocated':>11}{'planned over allocated':>24}")
+    """The column `unreserved` has the same choices without `memory`, so that nothing is reserved up front."""
+    print(f"\n{'Budgets':<44}{'GiB':>4}{'allocated':>11}{'reserved':>11}{'unreserved':>11}{'planned':>9}")
     for name, layers, ranks, backend, sizes in BUDGETS:
-        spec = f"mesh dp={ranks}\ninput ** (dp, ...)\nprecision compute=bf16 params=bf16\n" + "fsdp dp\n" * (
-            ranks > 1
-        )
+        title = f"{name}, {layers} layers, on {ranks}, {backend}"
+        spec = f"mesh dp={ranks}\ninput ** (dp, ...)\nprecision compute=bf16 params=bf16\n"
+        spec += "fsdp dp\n" * (ranks > 1)
         for size in sizes:
             figures = apart(ours, name, layers, ranks, f"{spec}memory {size}GiB", backend)
-            reserved, allocated = (figures[key] / GIB / size for key in ("reserved", "allocated"))
-            title, error = (
-                f"{name}, {layers} layers, on {ranks}, {backend}",
-                figures["planned"] / figures["allocated"],
-            )
-            print(f"  {title:<42}{size:>4}{reserved:>10.1%}{allocated:>11.1%}{error:>24.3f}", flush=True)
+            unreserved = apart(ours, name, layers, ranks, spec + "\n".join(figures["choices"]), backend)
+            peaks = figures["allocated"], figures["reserved"], unreserved["reserved"]
+            of_budget = "".join(f"{nbytes / GIB / size:>11.1%}" for nbytes in peaks)
+            of_allocated = figures["planned"] / figures["allocated"]
+            print(f"  {title:<42}{size:>4}{of_budget}{of_allocated:>9.3f}", flush=True)
 
 
 if __name__ == "__main__":

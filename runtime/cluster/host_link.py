@@ -7,9 +7,8 @@ early. On a CPU device a copy is made at its wait, which is the latest that a GP
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -32,7 +31,7 @@ class HostLink:
         # A stream for each direction, since the link carries both at once.
         self._stream = functools.cache(lambda kind: torch.cuda.Stream(device))
         self._latest: dict[Kind, torch.cuda.Event] = {}
-        # What a step on a GPU had on the host anyway, such as counts of rows.
+        # Tensors that a step on a GPU keeps on the host anyway, such as counts of rows.
         self._not_moved = WeakIdKeyDictionary()
 
     def empty_like(self, tensor: Tensor) -> Tensor:
@@ -69,22 +68,22 @@ class HostLink:
         return InFlight(results, pairs, self._latest[kind])
 
     def wait(self, copy: InFlight) -> list[Tensor]:
-        """Make the step's stream wait. The host must not read a download before the end of `call`."""
+        """Make the step's stream wait. The host must `synchronize` before it reads a download."""
         if copy.done is None:
             _copy(copy.pairs)
         else:
             torch.cuda.current_stream(self._device).wait_event(copy.done)
         return copy.results
 
-    @contextlib.contextmanager
-    def call(self) -> Iterator[None]:
-        """Around a call. The host then waits for its copies, since the script may touch their memory."""
-        try:
-            yield
-        finally:
-            self._memory.calls += 1
-            while self._latest:
-                self._latest.popitem()[1].synchronize()
+    def synchronize(self) -> None:
+        """Make the host wait for all copies, so that it may read their targets and write their sources."""
+        while self._latest:
+            self._latest.popitem()[1].synchronize()
+
+    def end_step(self) -> None:
+        """Synchronize, because the script may now read the gradients."""
+        self._memory.steps += 1
+        self.synchronize()
 
 
 def _copy(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:

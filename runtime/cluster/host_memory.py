@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import mmap
+import operator
 import weakref
 from collections import deque
 
@@ -16,13 +17,14 @@ import torch
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.printing import bytes_text
 
-# A free buffer serves a request that is at most so many times smaller.
+# A free buffer serves a request that is at most this many times smaller.
 _MOST_WASTE = 4
+_NBYTES = operator.attrgetter("nbytes")
 
 
 class _Buffer:
     def __init__(self, nbytes: int, device: torch.device) -> None:
-        self.nbytes, self.memory, self.last_call = nbytes, mmap.mmap(-1, nbytes), 0
+        self.nbytes, self.memory, self.last_step = nbytes, mmap.mmap(-1, nbytes), 0
         if device.type == "cuda":
             address = torch.frombuffer(self.memory, dtype=torch.uint8).data_ptr()
             try:
@@ -32,11 +34,12 @@ class _Buffer:
                     f"Cannot pin {bytes_text(nbytes)} more of host memory: {error}. Offload less, or give "
                     "the job more host memory."
                 ) from error
-            weakref.finalize(self, _unpin, address, self.memory).atexit = False
+            weakref.finalize(self, _unpin, device, address, self.memory).atexit = False
 
 
-def _unpin(address: int, memory: mmap.mmap) -> None:
-    """`memory` stays mapped until this returns."""
+def _unpin(device: torch.device, address: int, memory: mmap.mmap) -> None:
+    """Wait for any copy that still uses `memory`, which stays mapped until this returns."""
+    torch.cuda.synchronize(device)
     torch.cuda.cudart().cudaHostUnregister(address)
 
 
@@ -44,7 +47,7 @@ class HostMemory:
     """A pool of buffers. One comes back when the last tensor in it is freed, whoever held that."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self.calls = device, 0
+        self._device, self.steps = device, 0
         self._free: list[_Buffer] = []  # by size
         self._returned = deque[_Buffer]()  # by any thread, at any time
 
@@ -52,7 +55,7 @@ class HostMemory:
         if not nbytes:
             return torch.UntypedStorage(0, device="cpu")
         buffer = self._find(nbytes) if reuse else _Buffer(nbytes, self._device)
-        buffer.last_call = self.calls
+        buffer.last_step = self.steps
         # The storage keeps this view alive.
         lent = memoryview(buffer.memory)[:nbytes]
         weakref.finalize(lent, self._returned.append if reuse else id, buffer).atexit = False
@@ -61,15 +64,15 @@ class HostMemory:
     def _find(self, nbytes: int) -> _Buffer:
         free = self._free
         while self._returned:
-            bisect.insort(free, self._returned.pop(), key=lambda it: it.nbytes)
-        step = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 5))
-        rounded = -(-nbytes // step) * step
-        at = bisect.bisect_left(free, nbytes, key=lambda it: it.nbytes)
+            bisect.insort(free, self._returned.pop(), key=_NBYTES)
+        unit = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 5))
+        rounded = -(-nbytes // unit) * unit
+        at = bisect.bisect_left(free, nbytes, key=_NBYTES)
         if at < len(free) and free[at].nbytes <= _MOST_WASTE * rounded:
             return free.pop(at)
-        # Where batches grow, each new buffer replaces one that they have outgrown, and that no copy is using.
+        # Where batches grow, each new buffer replaces a smaller one that this step has not used.
         for smaller in reversed(range(at)):
-            if free[smaller].last_call < self.calls and _MOST_WASTE * free[smaller].nbytes >= nbytes:
+            if free[smaller].last_step < self.steps and _MOST_WASTE * free[smaller].nbytes >= nbytes:
                 del free[smaller]
                 break
         return _Buffer(rounded, self._device)

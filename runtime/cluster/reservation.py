@@ -16,6 +16,8 @@ def reserve(device: torch.device, nbytes: int) -> torch.Tensor | None:
     Left to itself, it adds a segment whenever no cached one is large enough, and segments never merge. That
     can reserve half as much again as the tensors take. Within one segment, free neighbours do merge.
 
+    torch's peak of allocated bytes counts the segment, until the script resets it.
+
     Returns a small tensor in the segment. For as long as that lives, `empty_cache` keeps the segment.
     """
     torch.cuda.empty_cache()
@@ -24,6 +26,5 @@ def reserve(device: torch.device, nbytes: int) -> torch.Tensor | None:
     with contextlib.suppress(torch.OutOfMemoryError):
         if missing > _ANCHOR_BYTES:
             torch.empty(missing, dtype=torch.uint8, device=device)
-            torch.cuda.reset_peak_memory_stats(device)  # or they would report that tensor for ever
             return torch.empty(_ANCHOR_BYTES, dtype=torch.uint8, device=device)
     return None

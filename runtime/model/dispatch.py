@@ -67,6 +67,9 @@ def rule_for(op: OpOverload) -> Rule:
     def rule(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         if writes:
             _before_write(args[0][0] if type(args[0]) is list and args[0] else args[0])
+            for target in tensors_in((args[0], kwargs)):
+                if isinstance(target, ShardedTensor):
+                    (target.base if isinstance(target, ShardedView) else target).sharding.await_uploads()
         result = compute(op, args, kwargs)
         lineage.record(op, args, kwargs, result)
         if compute in full_tensor_ops.MAY_COMMUNICATE:

@@ -78,6 +78,7 @@ def check_arguments(shards: Shards, function: object, seed: object) -> None:
     if not callable(function) or not isinstance(seed, int):
         raise RunError("init_weights takes a function of one module, and an int as its seed.")
     shards.check_structure()
+    shards.world.host_link.synchronize()
 
 
 def check_replacement(
@@ -107,7 +108,7 @@ class _Substitutes(TorchFunctionMode):
         self.in_consistency_check = False
         self._shards, self._members = shards, {**shards.members, **buffers_of(shards.model)}
         self._real = {name: member.get() for name, member in self._members.items()}
-        self._tensors = {name: _like(real, _hollow(real)) for name, real in self._real.items()}
+        self._tensors = {name: _like(real, _placeholder(real)) for name, real in self._real.items()}
         self._names = {id(tensor): name for name, tensor in self._tensors.items()}
         self._blank = set(shards.unfilled())
         self._materialized: list[str] = []
@@ -130,7 +131,7 @@ class _Substitutes(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         if func not in _DESCRIBING:
-            self._bring(list(self._among([*args, *(kwargs or {}).values()])))
+            self._materialize(list(self._among([*args, *(kwargs or {}).values()])))
         return func(*args, **(kwargs or {}))
 
     def put_all_back(self) -> None:
@@ -151,14 +152,13 @@ class _Substitutes(TorchFunctionMode):
             elif id(value) in self._names:
                 yield self._names[id(value)]
 
-    def _bring(self, names: list[str]) -> None:
+    def _materialize(self, names: list[str]) -> None:
         for name in names:
             if name in self._materialized:
                 continue
-            for idle in [
-                it for it in self._materialized if it not in names and not has_views(self._tensors[it])
-            ]:
-                self._put_back(idle)
+            for other in list(self._materialized):
+                if other not in names and not has_views(self._tensors[other]):
+                    self._put_back(other)
             self._tensors[name].data = self._values(name)
             self._materialized.append(name)
 
@@ -192,15 +192,15 @@ class _Substitutes(TorchFunctionMode):
             shards.mark_filled([name])
         self._blank.discard(name)
         self._materialized.remove(name)
-        full.data = _hollow(real)
+        full.data = _placeholder(real)
 
 
-def _hollow(tensor: torch.Tensor) -> torch.Tensor:
+def _placeholder(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
 
 
 def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """`values` as a parameter if `original` is one, and with the attributes that libraries have given it."""
+    """Return `values` as a parameter if `original` is one, with the attributes that libraries gave it."""
     made = nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values
     vars(made).update(vars(original))
     return made

@@ -74,6 +74,10 @@ class ShardedTensor(DTensor, HasLineage):
         made = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec, outer_size, outer_stride)
         return wrap(flatten_spec[0].sharding, local_shard(made), made.stride())
 
+    def to_local(self, *, grad_placements: Any = None) -> torch.Tensor:
+        self.sharding.await_uploads()
+        return super().to_local(grad_placements=grad_placements)
+
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         """Return the full value as a plain tensor. Unless it is replicated, every rank must call this."""
         full: torch.Tensor = torch.empty_strided(

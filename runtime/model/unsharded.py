@@ -107,6 +107,7 @@ def _write_back(shards: Shards, root: int) -> None:
         check.payload = [member.get().requires_grad for member in shards.members.values()]
     for parameter, trainable in zip(shards.parameters.values(), check.payloads[root], strict=True):
         parameter.requires_grad_(trainable)
+    world.host_link.synchronize()
     with world.abort_on_error(_END):
         for name, member in (shards.members | buffers).items():
             own = member.get()

@@ -148,7 +148,7 @@ class Run:
         program = executable.program
         if (recorder := self.shards.world.recorder) is not None:
             recorder.executables[executable.executor] = executable
-        with self.step.shape_guards.guards.sealed(), executable.running():
+        with self.step.shape_guards.guards.sealed(), executable.running(half):
             if recorder is not None or not executable.request.replayed:
                 return self.data_shards.run(
                     executable.executor, half, values, self.sizes, agreement, self._parameter, in_place

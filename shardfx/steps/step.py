@@ -73,11 +73,10 @@ class Executable:
         return CudaGraphRunner(self.executor, self.program.inputs, self._world, self.executor.channels_for)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        """Around a half: finish its copies, and explain running out of memory or over the budget."""
+    def running(self, half: Half) -> Iterator[None]:
+        """Around a half: explain running out of memory or over the budget, and finish a step's copies."""
         try:
-            with self._world.host_link.call():
-                yield
+            yield
         except torch.OutOfMemoryError as error:
             error.add_note(
                 f"The step's plan needs {bytes_text(self.plan.needed_bytes())} a rank with AdamW's state. It "
@@ -85,6 +84,9 @@ class Executable:
                 + self.plan._advice(self.request.hardware)
             )
             raise
+        finally:
+            if half is not self.forward or not self.backward.code:
+                self._world.host_link.end_step()
         budget_bytes, device = self.request.budget_bytes, self._world.device
         if budget_bytes and device.type == "cuda" and not self._world.has_exceeded_budget:
             self._world.has_exceeded_budget = torch.cuda.memory_reserved(device) > budget_bytes

@@ -94,8 +94,15 @@ def train_sharded(model, spec, batch, **options):
         sharded = shardfx.compile(model, spec, example=batch, **options)
     seconds = time.process_time() - began
     sharded._shards.mark_filled(sharded._shards.unfilled())
-    figures = train(sharded.parameters(), lambda: sharded.forward_backward(**batch))
-    return figures | {
+
+    def backward():
+        if options.get("autograd"):
+            outputs = sharded(**batch)  # alive through backward, as plans assume
+            outputs.loss.backward()
+        else:
+            sharded.forward_backward(**batch)
+
+    return train(sharded.parameters(), backward) | {
         "planned": sharded.plan.needed_bytes(),
         "choices": [str(it) for it in (*sharded.plan.spec.recompute, *sharded.plan.spec.offload)],
         "compile seconds": seconds,

@@ -63,6 +63,34 @@ def test_a_ddp_script_can_offload():
     assert {(it.is_cpu, it.grad.is_cpu) for it in model.parameters()} == {(True, True), (False, False)}
 
 
+def test_a_forward_leaves_its_copies_to_backward_or_to_a_write_of_their_source():
+    model, batch, _ = build("mlp", batch=4, depth=4)
+    with one_rank_of(2):
+        sharded = shardfx.compile(model, OFFLOAD, local_inputs=True, autograd=True)
+        for _ in range(3):
+            with logged() as forward:
+                loss = sharded(**batch)
+            with logged() as backward:
+                loss.backward()
+            sharded.zero_grad()
+        assert forward.of("copy", "pinned") and not forward.of("sync")
+        assert [call.name for call in backward.of("sync")] == ["event"] * 2
+        weight = model.layers[1].up.weight.detach()
+        for write in (weight.zero_, lambda: torch._foreach_mul_([weight], 2), weight.to_local):
+            sharded(**batch)
+            with logged() as calls:
+                write()
+            assert calls.of("sync", "event")
+
+
+def test_a_budget_leaves_the_peak_statistics_running(empty_cache):
+    model, batch, _ = build("mlp")
+    torch.empty(2**31, dtype=torch.uint8, device="cuda")
+    with one_rank_of(2):
+        shardfx.compile(model, FSDP + "memory 1GiB", example=batch)
+    assert torch.cuda.max_memory_allocated() >= 2**31
+
+
 @pytest.fixture
 def empty_cache():
     """cuBLAS's workspace would keep a budget's segment for the tests that follow."""
@@ -77,13 +105,18 @@ def empty_cache():
     release()
 
 
-@pytest.mark.parametrize(("name", "gib"), [("Llama-3-8B", 11), ("Qwen3-1.7B", 6.5)])
-def test_the_allocator_stays_within_a_budget_and_near_the_plan(name, gib, empty_cache):
+@pytest.mark.parametrize(
+    ("name", "gib", "options"),
+    [("Llama-3-8B", 11, {}), ("Qwen3-1.7B", 6.5, {}), ("Llama-3-8B", 24, {"autograd": True})],
+)
+def test_the_allocator_stays_within_a_budget_and_near_the_plan(name, gib, options, empty_cache):
     with one_rank_of(2):
         before = torch.cuda.memory_allocated()
-        figures = large.train_sharded(large.on_meta(name, 3), f"{FSDP}memory {gib}GiB", large.text(2))
+        model, batch = large.on_meta(name, 3), large.text(2)
+        figures = large.train_sharded(model, f"{FSDP}memory {gib}GiB", batch, **options)
     assert figures["choices"] and not figures["early waits"]
-    assert 0.8 * gib < figures["reserved"] / 2**30 <= gib
+    assert figures["reserved"] <= gib * 2**30
+    assert figures["allocated"] - before > 0.7 * gib * 2**30
     assert figures["planned"] == pytest.approx(figures["allocated"] - before, rel=0.05)
 
 

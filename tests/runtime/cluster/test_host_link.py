@@ -32,5 +32,5 @@ def test_growing_batches_do_not_pile_up_buffers():
     for nbytes in range(100_000, 1_000_000, 30_000):
         storages = [memory.take(nbytes) for _ in range(3)]
         storages.clear()
-        memory.calls += 1
+        memory.steps += 1
     assert len(memory._free) + len(memory._returned) == 3
