@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -47,7 +48,7 @@ class Memory:
     peak_bytes: int  # with parameters, gradients, inputs and buffers, but no optimizer state
     host_gradient_bytes: int = 0
     host_peak_bytes: int = 0  # of offloaded parameters, gradients and activations
-    largest_bytes: int = field(default=0, compare=False)  # of one tensor that the step makes
+    largest_bytes: int = field(default=0, compare=False)  # see `MemoryWalk`
     by_instruction: tuple[int, ...] = field(default=(), compare=False, repr=False)  # the peak during each
 
     @property
@@ -89,7 +90,7 @@ class MemoryWalk:
     """Follows a program's instructions, and counts the buffers that they make and free."""
 
     def __init__(self, program: Program, pairwise: bool, fused: bool) -> None:
-        self._program, self._pairwise = program, pairwise
+        self._program, self._pairwise, self._fused = program, pairwise, fused
         self.tally = Tally()
         # Pinned buffers are reused only for tensors of about their size, and are never given back.
         self._on_host, self._most_on_host = Counter[int](), Counter[int]()
@@ -111,10 +112,16 @@ class MemoryWalk:
 
     @property
     def largest_bytes(self) -> int:
-        tallies = [tally for profile in self._profiles.values() for tally, _ in profile.stretches]
-        in_blocks = (buffer for tally in tallies for buffer, _ in tally.changes)
-        freed = (buffer for buffer, sign in self.tally.changes if sign < 0)  # which leaves out the inputs
-        return max((buffer.nbytes for buffer in (*in_blocks, *freed)), default=0)
+        """The largest tensor that the step makes. It counts twice if a fused block has two such at once.
+
+        Inductor holds an embedding's float32 gradient twice, and both can miss the allocator's gaps.
+        """
+        profiles = self._profiles.values()
+        blocks = [[change for tally, _ in block.stretches for change in tally.changes] for block in profiles]
+        freed = [change for change in self.tally.changes if change[1] < 0]  # which leaves out the inputs
+        largest = max((buffer.nbytes for buffer, _ in itertools.chain(freed, *blocks)), default=0)
+        signs = ([sign for buffer, sign in changes if buffer.nbytes == largest] for changes in blocks)
+        return largest * (1 + (self._fused and any(2 in itertools.accumulate(block) for block in signs)))
 
     def step(self, instruction: Instruction) -> None:
         operands = [value for number in instruction.operands for value in self.held[number]]

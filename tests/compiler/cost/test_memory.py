@@ -62,10 +62,13 @@ def test_an_exchange_holds_its_operand_and_its_result_while_in_flight(donated, p
     assert memory(write.program(write.wait(start, SHAPE))).peak_bytes == peak_bytes
 
 
-def test_the_allocator_needs_room_for_the_largest_tensor_that_the_step_makes():
+@pytest.mark.parametrize(
+    ("at_once", "fused", "largest_bytes"), [(1, True, 100), (2, True, 200), (3, True, 200), (2, False, 100)]
+)
+def test_the_allocator_needs_room_for_the_largest_temporary_or_two_fused_ones(at_once, fused, largest_bytes):
     write = Writer()
     write.param(1000)
     weight = write.param(*SHAPE)
-    values = [write.call(aten.neg.default, weight, shape=SHAPE) for _ in range(2)]
+    values = [write.call(aten.cumsum.default, weight, 0, shape=SHAPE) for _ in range(at_once)]
     rows = [write.call(aten.amax.default, value, [0], shape=(10,)) for value in values]
-    assert memory(write.program(*rows)).largest_bytes == 100
+    assert walk.memory(write.program(*rows), False, fused).largest_bytes == largest_bytes
