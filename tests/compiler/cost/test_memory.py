@@ -69,6 +69,6 @@ def test_the_allocator_needs_room_for_the_largest_temporary_or_two_fused_ones(at
     write = Writer()
     write.param(1000)
     weight = write.param(*SHAPE)
-    values = [write.call(aten.cumsum.default, weight, 0, shape=SHAPE) for _ in range(at_once)]
+    values = [write.call(aten.mm.default, weight, weight, shape=SHAPE) for _ in range(at_once)]
     rows = [write.call(aten.amax.default, value, [0], shape=(10,)) for value in values]
     assert walk.memory(write.program(*rows), False, fused).largest_bytes == largest_bytes
