@@ -47,7 +47,7 @@ _SHARDS_DIFFER = (
 )
 
 
-class _Offer(NamedTuple):
+class _Request(NamedTuple):
     place: str
     remaining: int | None  # an estimate of the units that are still to come, or None to wait for all ranks
     gathers: Sequence[int] = ()  # units
@@ -92,7 +92,7 @@ class Rounds:
         ahead, remaining = self._record_use(unit, is_gathered=True)
         wanted = [*dict.fromkeys([unit, *ahead])]
         self._drop_gathers(keep=wanted)
-        self._take_part(_Offer(f"the gather of {self._units[unit][0]}", remaining, wanted))
+        self._take_part(_Request(f"the gather of {self._units[unit][0]}", remaining, wanted))
         with self._world.abort_on_error(ROUND):
             return self._gathers.pop(unit).wait()
 
@@ -103,7 +103,7 @@ class Rounds:
         forecasts = [self._record_use(unit, is_gathered=False) for unit in units] or [([], _AT_ONCE)]
         (_, remaining), (ahead, _) = forecasts[0], forecasts[-1]
         self._drop_gathers(keep=ahead)
-        own = _Offer(place, remaining, ahead, agenda=(agenda.digest, agenda.syncs, agenda.reduces))
+        own = _Request(place, remaining, ahead, agenda=(agenda.digest, agenda.syncs, agenda.reduces))
         return self._agreement(own, self._take_part(own), agenda)
 
     def add_reduced(self, agreement: Agreement, terms: Mapping[str, Tensor]) -> None:
@@ -126,23 +126,23 @@ class Rounds:
         # By their full sizes, which are the same on all ranks.
         parameters = [self._shards.parameters[name] for name in self._pending]
         if sum(parameter.numel() * parameter.element_size() for parameter in parameters) >= BUCKET_BYTES:
-            self._take_part(_Offer(f"the gradient of {self._units[unit][0]}", unit))
+            self._take_part(_Request(f"the gradient of {self._units[unit][0]}", unit))
 
     def join_peers(self, place: str, values: Mapping[str, str]) -> None:
         """Check that the ranks of this data shard are all at `place`, before they communicate."""
         if len(self._steps.inputs.sharers) > 1:
-            self._take_part(_Offer(place, _AT_ONCE), values)
+            self._take_part(_Request(place, _AT_ONCE), values)
 
     def connect(self, program: Program) -> None:
-        self._take_part(_Offer("connecting", _AT_ONCE, groups=[program.groups, program.links]))
+        self._take_part(_Request("connecting", _AT_ONCE, groups=[program.groups, program.links]))
 
     def meet(self, place: str, payload: Any = None) -> list[Any]:
         """Serve the other ranks until all are at `place`, and return their payloads."""
-        offers = self._take_part(_Offer(place, None, payload=payload))
-        places = {rank: {"waiting at": offer.place} for rank, offer in enumerate(offers)}
+        requests = self._take_part(_Request(place, None, payload=payload))
+        places = {rank: {"waiting at": request.place} for rank, request in enumerate(requests)}
         with self._failing_together():
             require_equal("wait for different things", _SHARDS_DIFFER, places)
-        return [offer.payload for offer in offers]
+        return [request.payload for request in requests]
 
     def fail(self, error: Exception) -> None:
         """Have the other ranks' next round raise too, unless `error` comes from a round."""
@@ -198,8 +198,8 @@ class Rounds:
         self._uses[in_backward, unit] += 1
         return self._history.get(use) or ([], unit if in_backward else len(self._units) - unit)
 
-    def _take_part(self, own: _Offer, values: Mapping[str, str] | None = None) -> list[_Offer]:
-        """Go through rounds until it is this rank's turn, and return the last round's offers."""
+    def _take_part(self, own: _Request, values: Mapping[str, str] | None = None) -> list[_Request]:
+        """Go through rounds until it is this rank's turn, and return the last round's requests."""
         wanted, peers = own.gathers, self._steps.inputs.sharers
         same = {"next": own.place, **(values or {})}
         required = ExpectedValues("of one data shard took different paths", _PEERS_DIFFER, same, among=peers)
@@ -209,42 +209,47 @@ class Rounds:
             with self._failing_together(), self._world.consistency_check(ROUND) as check:
                 check.required.append(required)
                 check.payload = own
-            offers = [own] if check.unanimous else [_Offer(*payload) for payload in check.payloads]
-            most = max((offer.remaining for offer in offers if offer.remaining is not None), default=None)
-            first = [offer for offer in offers if offer.remaining == most]
-            stack = next((offer for offer in first if offer.agenda), None)  # which has the round to itself
-            places = {stack.place} if stack else {offer.place for offer in first}
+            requests = [own] if check.unanimous else [_Request(*payload) for payload in check.payloads]
+            most = max(
+                (request.remaining for request in requests if request.remaining is not None), default=None
+            )
+            first = [request for request in requests if request.remaining == most]
+            # A request with an agenda has the round to itself.
+            stack = next((request for request in first if request.agenda), None)
+            places = {stack.place} if stack else {request.place for request in first}
             with self._world.abort_on_error(ROUND):
-                self._serve([offer for offer in offers if offer.place in places], wanted)
+                self._serve([request for request in requests if request.place in places], wanted)
             if own.place in places:
-                return offers
+                return requests
             if stack:
-                agreement = self._agreement(stack, offers, None)
+                agreement = self._agreement(stack, requests, None)
                 with self._world.abort_on_error(ROUND):
                     terms = self._steps.data_shards.run(
                         None, NOTHING, [], NO_SIZES, agreement, self.stored.__getitem__
                     )
                 self.add_reduced(agreement, terms)
 
-    def _agreement(self, stack: _Offer, offers: Sequence[_Offer], own: Agenda | None) -> Agreement:
+    def _agreement(self, stack: _Request, requests: Sequence[_Request], own: Agenda | None) -> Agreement:
         """Merge the agendas of the ranks that are where `stack` is. The others have an empty one."""
         assert stack.agenda
         empty = Agenda((), (), syncs=stack.agenda[1], reduces=stack.agenda[2])
         digests = [
-            offer.agenda[0] if offer.agenda and offer.place == stack.place else empty.digest
-            for offer in offers
+            request.agenda[0] if request.agenda and request.place == stack.place else empty.digest
+            for request in requests
         ]
         with self._failing_together():
-            return self._steps.data_shards.agree(own or empty, digests if len(offers) > 1 else None)
+            return self._steps.data_shards.agree(own or empty, digests if len(requests) > 1 else None)
 
-    def _serve(self, offers: Sequence[_Offer], wanted: Sequence[int]) -> None:
-        if groups := [offer.groups for offer in offers if offer.groups]:
+    def _serve(self, requests: Sequence[_Request], wanted: Sequence[int]) -> None:
+        if groups := [request.groups for request in requests if request.groups]:
             self._steps.connect(groups)
-        for unit in dict.fromkeys(unit for offer in offers for unit in offer.gathers):
+        for unit in dict.fromkeys(unit for request in requests for unit in request.gathers):
             transfer = self._start_gather(unit)
             if unit not in wanted or self._gathers.setdefault(unit, transfer) is not transfer:
                 transfer.wait()
-        if names := [self._names[at] for at in sorted({at for offer in offers for at in offer.reductions})]:
+        if names := [
+            self._names[at] for at in sorted({at for request in requests for at in request.reductions})
+        ]:
             earlier, self._reductions = self._reductions, []
             for transfer in earlier:
                 if transfer.advance():
