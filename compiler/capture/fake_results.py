@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from shardfx.compiler.ir.effects import effect_of
+from shardfx.compiler.ir.graph import TensorType
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.torch_private import (
     FakeTensorMode,
@@ -59,6 +60,13 @@ class FakeResults:
         self._assumed: Hashable = None
         self._known = _table(device, None)
         self._symints: dict[Hashable, Any] = {}
+
+    def empty(self, kind: TensorType) -> Tensor:
+        """Return a new fake tensor, which is contiguous unless `kind` has strides."""
+        with without_dispatch(), without_functions():
+            if kind.stride is None:
+                return self._wrap(torch.empty(kind.shape, dtype=kind.dtype, device="meta"))
+            return self._wrap(torch.empty_strided(kind.shape, kind.stride, dtype=kind.dtype, device="meta"))
 
     def call(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         effect = effect_of(op)

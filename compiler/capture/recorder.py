@@ -142,19 +142,15 @@ class Recorder(TorchDispatchMode):
     def placeholder(self, kind: TensorType, port: Port | None, real: Tensor | None = None) -> Tensor:
         """A new input of the graph. It also stands in for `real` wherever an op is given that."""
         kind = self.symbols.to_torch(kind) if self.symbols else kind
-        op, args = (
-            (aten.empty.memory_format, [kind.shape])
-            if kind.stride is None
-            else (aten.empty_strided.default, [kind.shape, kind.stride])
-        )
-        with real_tensors(), self.fakes:
-            fake: Tensor = self._results.call(op, args, {"dtype": kind.dtype, "device": self.fake_device})
+        fake = self._results.empty(kind)
         last = self._last_placeholder
         with self.graph.inserting_after(last) if last else self.graph.inserting_before():
             name = f"{port.kind}_{port.name}" if port else "operand"
             node = self._last_placeholder = self.graph.placeholder(name)
         node.target = node.name  # the name has been made an identifier
-        self.track(fake, set_info(node, Info(TensorType.of(fake), Origin(), port)))
+        with without_functions():
+            node_info = Info(self._type_of(fake), Origin(), port)
+        self.track(fake, set_info(node, node_info))
         if real is not None:
             self._fakes_of_real[id(real)] = real, fake
         return fake

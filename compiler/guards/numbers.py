@@ -22,9 +22,10 @@ from typing import Any
 
 from torch import Tensor, fx
 
+from shardfx.compiler.state.places import Location
 from shardfx.compiler.state.python_state import State
 from shardfx.compiler.state.summaries import Substitute
-from shardfx.compiler.state.walker import LOSS, Location
+from shardfx.compiler.state.walker import LOSS
 
 # From the values of a state, by path.
 Formula = Callable[[Mapping[str, Any]], Any]

@@ -30,9 +30,9 @@ from shardfx.compiler.ir.sizes import NO_SIZES, Bindings
 from shardfx.compiler.ir.trace import Trace
 from shardfx.compiler.state.contents import DeepSnapshot
 from shardfx.compiler.state.effects import Write, holds_substitute
+from shardfx.compiler.state.places import Location
 from shardfx.compiler.state.python_state import State, differences, prefixes
 from shardfx.compiler.state.summaries import is_cache, is_scalar
-from shardfx.compiler.state.walker import Location
 
 _VARIANTS = 8
 # A value that no code names is ignored once it has changed so often to no effect, unless the trace uses it.

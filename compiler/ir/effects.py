@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any, Literal, TypeVar
@@ -21,24 +20,25 @@ from shardfx.compiler.torch_private import OpOverload, schema
 Effect = Literal["pure", "view", "mutates", "communicates", "opaque"]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_DECLARED: dict[Any, Effect] = {operator.getitem: "pure", torch.ops.aten._unsafe_view.default: "view"}
+_EFFECTS: dict[Any, Effect] = {operator.getitem: "pure", torch.ops.aten._unsafe_view.default: "view"}
 
 
 def declare(effect: Effect) -> Callable[[_Function], _Function]:
     """State the effect of a Python function that graphs call. One that has none stated is opaque."""
 
     def register(function: _Function) -> _Function:
-        _DECLARED[function] = effect
+        _EFFECTS[function] = effect
         return function
 
     return register
 
 
 def effect_of(target: Any) -> Effect:
-    return _DECLARED.get(target) or (_from_schema(target) if isinstance(target, OpOverload) else "opaque")
+    if effect := _EFFECTS.get(target):
+        return effect
+    return _EFFECTS.setdefault(target, _from_schema(target)) if isinstance(target, OpOverload) else "opaque"
 
 
-@functools.cache
 def _from_schema(op: OpOverload) -> Effect:
     if op.is_view:
         return "view"

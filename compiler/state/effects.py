@@ -14,9 +14,9 @@ from torch import Tensor
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.pytrees import flatten, unflatten
+from shardfx.compiler.state.places import Location
 from shardfx.compiler.state.python_state import State, differences
 from shardfx.compiler.state.summaries import ABSENT, Substitute, is_array, is_cache
-from shardfx.compiler.state.walker import Location
 from shardfx.compiler.torch_private import FakeTensor, module_tables, without_torch_function
 
 _LARGEST_COPY_BYTES = 1 << 20

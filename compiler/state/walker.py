@@ -18,16 +18,17 @@ import sys
 import threading
 import types
 import weakref
-from collections import ChainMap, UserDict, UserList, defaultdict, deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from shardfx.compiler.ir.tensor_classes import class_of
 from shardfx.compiler.pytrees import SCALARS, attributes
 from shardfx.compiler.state import code
+from shardfx.compiler.state.places import IMPLICIT, Location, Places, Scope
 from shardfx.compiler.state.summaries import (
     ABSENT,
     LARGEST_ARRAY_BYTES,
@@ -57,12 +58,6 @@ _WIDTH, _UNNAMED = 4096, 16
 _LIBRARY_WIDTH = 8  # for the globals of installed code
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _WRAPPED = ("fn", "hook", "__wrapped__")  # the attributes in which wrappers keep their function
-# What Python and torch call without the user's code naming it.
-_IMPLICIT = (
-    *("forward", "backward", "setup_context", "training", "__torch_function__", "__call__", "__getattr__"),
-    *("__getattribute__", "__getitem__", "__iter__", "__len__", "__contains__", "__enter__", "__exit__"),
-    *("__bool__", "__float__", "__mul__", "__rmul__"),
-)
 # The parts of Python's own wrappers.
 _PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -73,23 +68,6 @@ _PARTS: dict[type, tuple[str, ...]] = {
     functools.partial: ("func", "args", "keywords"),
     functools.partialmethod: ("func", "args", "keywords"),
 }
-
-
-class Scope(NamedTuple):
-    """How the walk came to a place."""
-
-    module: str  # the last module of the model that it passed
-    owned: bool  # whether only attributes and items lie between a module, or an input, and the place
-    width: int
-    in_library: bool = False  # whether it passed a global of installed code
-
-
-class Location(NamedTuple):
-    owner: Any  # the object, container, class or function that has it
-    table: Any  # the dict, list or cell that holds the value, if one does
-    key: Any
-    read: Callable[[], Any]
-    scope: Scope
 
 
 def _cell_value(cell: types.CellType) -> Any:
@@ -120,32 +98,26 @@ def _generator_state(value: Any) -> Callable[[], Any] | None:
     return None
 
 
-class Walk:
+class Walk(Places):
     """Everything is under its path, like `layers.0.eps` or `beta (of loss)`."""
 
     def __init__(self, model: nn.Module, loss: object, inputs: Mapping[str, object]) -> None:
-        self.places: dict[str, Location] = {}
-        self.values: dict[str, Any] = {}
+        super().__init__()
         self.summaries: dict[str, Hashable] = {}
         self.structure_guards: list[
             Callable[[], Hashable]
         ] = []  # if one gives something new, the places are outdated
         self.value_guards: dict[str, Callable[[], Hashable]] = {}  # read again, since they change in place
-        self.unnamed: set[str] = set()
         self.unopened: dict[str, bool] = {}  # too large or deep to follow, and whether each is `in_library`
         self.entangled: set[str] = set()  # the tensors that have other paths, or attributes
         self.containers: list[tuple[Any, str, Scope]] = []
         self.generators: dict[str, Callable[[], Any]] = {}
         self.codes: dict[types.CodeType, str] = {}  # with the module that each was found through
-        self._queue: deque[tuple[str, Scope]] = deque()
-        self._names: set[str] = set()
-        self._waiting: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)
-        self._deferred: dict[str, Scope] = {}
         self._classes: set[type] = set()
         self.modules = {id(module): name for name, module in model.named_modules()}
         self._first = {key: name or "the model" for key, name in self.modules.items()}
 
-        self._learn(_IMPLICIT)
+        self._learn(IMPLICIT)
         top = Scope("", False, _WIDTH)
         self._hooks(None, "torch", GLOBAL_MODULE_HOOKS, top)
         self.structure_guards += [partial(tuple, table) for table in GLOBAL_MODULE_HOOKS.values()]
@@ -157,7 +129,7 @@ class Walk:
         # A library's models use so many names that all of a trainer would seem to be read.
         # The script's own stay, because the loss may call the same functions, which are not walked again.
         own = (it for it in self.codes if not code.is_installed(it.co_filename))
-        self._names &= {*_IMPLICIT, *itertools.chain.from_iterable(map(code.names_in, own))}
+        self._names &= {*IMPLICIT, *itertools.chain.from_iterable(map(code.names_in, own))}
         self._add(LOSS, None, None, None, lambda: loss, top)
         for name in sorted(inputs):
             self._entry(f"input {name}", inputs, inputs, name, Scope("", True, _WIDTH))
@@ -174,48 +146,6 @@ class Walk:
         while self._queue:
             path, scope = self._queue.popleft()
             self.summaries[path] = self._visit(self.values[path], path, scope)
-
-    def _learn(self, names_in: tuple[str, ...]) -> None:
-        for word in names_in:
-            if word not in self._names and (not word.startswith("__") or word in _IMPLICIT):
-                self._names.add(word)
-                for action in self._waiting.pop(word, ()):
-                    action()
-
-    def _if_named(self, word: str, action: Callable[[], Any]) -> None:
-        if word in self._names:
-            action()
-        else:
-            self._waiting[word].append(action)
-
-    def _add(
-        self,
-        path: str,
-        owner: Any,
-        table: Any,
-        key: Any,
-        read: Callable[[], Any],
-        scope: Scope,
-        sure: bool = True,
-    ) -> None:
-        """Unless it is `sure` to be read, a place waits for its key to appear in some bytecode."""
-        while path in self.places:
-            path += "'"
-        self.places[path], self.values[path] = Location(owner, table, key, read, scope), read()
-        if sure or key in self._names:
-            self._queue.append((path, scope))
-        else:
-            self._deferred[path] = scope
-            self._waiting[key].append(partial(self._resume, path))
-
-    def _resume(self, path: str) -> None:
-        self.unnamed.discard(path)
-        if path in self._deferred:
-            self._queue.append((path, self._deferred.pop(path)))
-
-    def _entry(self, path: str, owner: Any, table: Any, key: Any, scope: Scope, sure: bool = True) -> None:
-        get = dict.get if isinstance(table, dict) else type(table).get
-        self._add(path, owner, table, key, partial(get, table, key, ABSENT), scope, sure)
 
     def _visit(self, value: Any, path: str, scope: Scope) -> Hashable:
         if is_scalar(value):
@@ -257,7 +187,7 @@ class Walk:
 
         if not isinstance(tensor, FakeTensor):
             self._class(class_of(tensor) or Tensor, scope)
-            for key in itertools.filterfalse(_IMPLICIT.__contains__, vars(tensor)):
+            for key in itertools.filterfalse(IMPLICIT.__contains__, vars(tensor)):
                 self._if_named(key, partial(attribute, key))
         return tensor_summary(tensor)
 
