@@ -159,7 +159,7 @@ def test_a_result_that_depends_on_the_order_keeps_the_whole_batchs_sort(route):
 
 
 def test_compiling_warns_of_experts_that_run_on_the_whole_batch():
-    with pytest.warns(shardfx.ShardfxWarning, match=r"(?s)grouped_mm .*test_route.py.*whole batch"):
+    with pytest.warns(shardfx.ShardfxWarning, match=r"(?s)grouped_mm .*test_route.py.*global batch"):
         shardfx.plan(Mixture(drop_by_position), DP, example=tokens())
 
 
