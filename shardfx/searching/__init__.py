@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -133,6 +134,10 @@ class Search:
             # The second plan is of what most people would write, so that the result is never worse.
             chosen = queue.next(self._is_usual if attempt == 2 else None)
             if chosen is None or (attempt > wanted and queue.fitting):
+                break
+            # A large model's plans are slow to make, so a third candidate must promise to be the fastest.
+            fastest = min(map(self._seconds_a_batch, queue.fitting), default=math.inf)
+            if attempt == wanted == _FEWEST_PLANS and queue.expected_seconds(chosen) >= fastest:
                 break
             if plan := self._plan(chosen, attempt):
                 queue.learn(chosen, plan)

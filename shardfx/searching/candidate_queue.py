@@ -38,7 +38,7 @@ class CandidateQueue:
         left, errors = self._left, self._memory_errors
         likely = self._likely(left, errors)
         if likely:
-            return min(list(filter(preferred, likely)) or likely, key=self._seconds)
+            return min(list(filter(preferred, likely)) or likely, key=self.expected_seconds)
         if self.fitting or not left:
             return None
         leanest = min(left, key=lambda candidate: left[candidate].peak_bytes * errors.get(candidate.kind, 1))
@@ -64,7 +64,7 @@ class CandidateQueue:
         """Return whether any of these candidates, for another number of ranks, is likely to fit."""
         return bool(self._likely(estimates, self._memory_errors | self._leanest_error))
 
-    def _seconds(self, candidate: Candidate) -> float:
+    def expected_seconds(self, candidate: Candidate) -> float:
         error = self._time_errors.get(candidate.mesh) or statistics.fmean(self._time_errors.values() or [1.0])
         seconds = self._left[candidate].seconds / (candidate.data_shards if self._per_shard else 1)
         return seconds * error * (1 + _HANDICAP * self._turns[candidate.mesh])

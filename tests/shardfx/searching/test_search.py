@@ -9,6 +9,7 @@ from torch import nn
 import shardfx
 from benchmarks import published
 from shardfx.cli import main
+from shardfx.searching.candidate_queue import CandidateQueue
 from tests.support import ranks
 from tests.support.models import Mlp, build
 
@@ -24,6 +25,12 @@ def large(rows=16):
 def search(spec="mesh auto", hardware=H100, rows=16):
     model, example = large(rows)
     return shardfx.search(model, spec, example=example, world_size=4, hardware=hardware)
+
+
+def test_a_large_model_gets_no_third_plan_of_a_candidate_that_looks_slower(monkeypatch):
+    monkeypatch.setattr("shardfx.searching._PLANNED_NODES", 0)
+    monkeypatch.setattr(CandidateQueue, "expected_seconds", lambda queue, candidate: 1e9)
+    assert len(search("mesh auto\nrecompute layers.*")) == 2
 
 
 def test_plans_fit_and_come_fastest_first_with_specs_that_give_them_again():
