@@ -44,11 +44,17 @@ def interleave(graph: fx.Graph, times: Times, data_axes: Axes) -> None:
 
 
 def _sink_views(nodes: list[fx.Node], end: fx.Node) -> None:
-    """Move the views of a half's collective to their first use, so that its result is not awaited sooner."""
+    """Move the views of a collective's result down, so that its half can start others before it waits.
+
+    They stop at the half's next matmul, because a later wait could cut a fused kernel in two.
+    """
     views = descendants(filter(_travels, nodes), lambda node: _travels(node) or only_renames(node))
-    for view in sorted(views, reverse=True):
-        if view < end and not _travels(view) and _half(view) is not None:
-            min([end, *view.users]).prepend(view)
+    next_matmul = dict.fromkeys((0, 1, None), end)
+    for node in reversed(nodes):
+        if flops(node):
+            next_matmul[_half(node)] = node
+        elif node in views and not _travels(node) and _half(node) is not None:
+            min([next_matmul[_half(node)], *node.users]).prepend(node)
 
 
 def _action(node: fx.Node) -> Hashable:
