@@ -144,3 +144,23 @@ def test_what_cannot_work_is_refused_before_anything_is_allocated(statement, opt
     with one_rank_of(2), pytest.raises(shardfx.SpecError, match=message):
         shardfx.compile(model, FSDP + statement, **options)
     assert model.weight.is_meta
+
+
+class Reading(torch.nn.Module):
+    def __init__(self, stack):
+        super().__init__()
+        self.stack, self.scale = stack, torch.nn.Parameter(torch.ones(2))
+
+    def forward(self, **batch):
+        return self.stack(**batch) * self.scale.sum() / (1 + len(self.scale.nonzero()))
+
+
+def test_an_eager_module_can_call_a_stack_that_offloads():
+    stack, batch, _ = build("mlp", batch=4, depth=4)
+    with one_rank_of(2), pytest.warns(shardfx.ShardfxWarning, match="runs eagerly"):
+        spec = OFFLOAD.replace(" layers", " stack.layers")
+        sharded = shardfx.compile(Reading(stack), spec, local_inputs=True, autograd=True)
+        for _ in range(2):
+            sharded(**batch).backward()
+    assert sharded.plan.copied_bytes() > 0, "the stack's own program copies the weights"
+    assert all(parameter.grad.device == parameter.device for parameter in sharded.parameters())

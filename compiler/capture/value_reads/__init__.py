@@ -62,10 +62,10 @@ class ValueReads:
         except PlacedError:
             raise
         except Exception as error:
-            if _may_come_from_unread(error) and all(proxy.used for proxy in self._unread):
-                raise CompileError(BRANCH).with_traceback(error.__traceback__) from None
             if all(proxy.used for proxy in self._unread):
-                raise
+                if (suspect := _refused_proxy(error)) is None:
+                    raise
+                raise CompileError(str(suspect.message)).with_traceback(error.__traceback__) from None
         for value in self._unread:
             if not value.used:
                 value.refuse()
@@ -142,12 +142,12 @@ class ValueReads:
             return Unread(tensor, self._origins.of_caller(), self._unread)
 
 
-def _may_come_from_unread(error: Exception) -> bool:
-    """Whether Python has refused an operand, in a function that holds the proxy for an `item()`."""
+def _refused_proxy(error: Exception) -> Opaque | None:
+    """If Python has refused an operand, return a proxy that the user's function holds."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     own = [frame for frame in frames if is_users(frame.f_globals.get("__name__"))]
-    variables = own[-1].f_locals.values() if own else ()
-    return isinstance(error, TypeError | AttributeError) and any(type(value) is Unread for value in variables)
+    variables = own[-1].f_locals.values() if own and isinstance(error, TypeError | AttributeError) else ()
+    return next((value for value in variables if isinstance(value, Opaque)), None)
 
 
 def _assign(tensor: Tensor, index: Any, value: Any) -> None:

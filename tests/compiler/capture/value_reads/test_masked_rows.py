@@ -76,6 +76,7 @@ def test_each_rank_takes_its_own_rows(name, spec):
         lambda rows: (torch.ones(12, 4) * rows).sum(),
         lambda rows: functional.softmax(rows, 0).sum(),
         lambda rows: (rows.sum(), rows),
+        lambda rows: torch.ones(size=[rows.shape[0], 1]).sum(),
     ],
 )
 def test_what_needs_their_number_or_order_is_refused(use):
