@@ -65,10 +65,11 @@ class Plan:
         """`step_seconds` broken down by cause, for the busiest pipeline stage."""
         hardware = self._hardware(hardware)
         simulation = self._simulation(hardware)
-        track = max(simulation.tracks, key=lambda it: it.compute_seconds)
+        track = max(simulation.tracks, key=lambda track: track.compute_seconds)
         update_seconds = (ADAMW_PASSES / 1e9) * max(
-            it.gradient_bytes / hardware.memory_gb_per_s + it.host_gradient_bytes / hardware.host_gb_per_s
-            for it in (self._memory(track.rank) for track in simulation.tracks)
+            memory.gradient_bytes / hardware.memory_gb_per_s
+            + memory.host_gradient_bytes / hardware.host_gb_per_s
+            for memory in (self._memory(track.rank) for track in simulation.tracks)
         )
         return {
             "compute": track.compute_seconds,
@@ -81,7 +82,8 @@ class Plan:
     def needed_bytes(self, *, backend: str | None = None) -> int:
         """The largest peak memory of any rank, including AdamW's state."""
         return max(
-            it.peak_bytes + it.adamw_bytes for it in (self._memory(rank, backend) for rank in self._ranks)
+            memory.peak_bytes + memory.adamw_bytes
+            for memory in (self._memory(rank, backend) for rank in self._ranks)
         )
 
     def reserved_bytes(self, *, backend: str | None = None) -> int:
@@ -165,7 +167,11 @@ class Plan:
     @functools.cached_property
     def _ranks(self) -> list[int]:
         """Those that stand for all others."""
-        return [it.rank for program in self._stage_programs() for it in representatives(program)]
+        return [
+            representative.rank
+            for program in self._stage_programs()
+            for representative in representatives(program)
+        ]
 
     @property
     def _largest_bytes(self) -> int:
@@ -226,21 +232,21 @@ class Plan:
         simulation = self._simulation(hardware)
         ranks = []
         for program, track in zip(programs, simulation.tracks, strict=True):
-            for it in representatives(program):
+            for representative in representatives(program):
                 seconds = op_cost.total(
-                    self._program(it.rank), lambda node: op_cost.compute_seconds(node, hardware)
+                    self._program(representative.rank), lambda node: op_cost.compute_seconds(node, hardware)
                 )
                 figures = RankFigures(
-                    rank=it.rank,
-                    stands_for=it.count,
-                    memory=self._memory(it.rank),
-                    flops=self.flops(it.rank),
-                    collectives=tuple(self.collectives(it.rank)),
+                    rank=representative.rank,
+                    stands_for=representative.count,
+                    memory=self._memory(representative.rank),
+                    flops=self.flops(representative.rank),
+                    collectives=tuple(self.collectives(representative.rank)),
                     compute_seconds=seconds,
                     # A rank with smaller shards spends what it saves in waiting for the others.
                     exposed_seconds=max(0.0, track.compute_seconds - seconds + track.exposed_seconds),
                     bubble=simulation.bubble(track),
-                    copied_bytes=self.copied_bytes(it.rank),
+                    copied_bytes=self.copied_bytes(representative.rank),
                 )
                 ranks.append(figures)
         counts: Counter[torch.dtype] = Counter()

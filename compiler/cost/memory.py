@@ -156,9 +156,9 @@ class MemoryWalk:
             if released is not None:
                 self._release(dying.pop(call.operands[released], ()))
         # The stretches have counted these already.
-        made = {home: self._outliving(home) for _, home in profile.results if isinstance(home, Buffer)}
+        new_buffers = {home: self._outliving(home) for _, home in profile.results if isinstance(home, Buffer)}
         results = [
-            Value(kind, made[home] if isinstance(home, Buffer) else operands[home].buffer)
+            Value(kind, new_buffers[home] if isinstance(home, Buffer) else operands[home].buffer)
             for kind, home in profile.results
         ]
         self._holders.update(value.buffer for value in results)
@@ -177,13 +177,13 @@ class MemoryWalk:
         is_activation = start.phase == "forward" and collective.role == "activation"
         results = []
         for index, tensor_spec in enumerate(exchange.tensor_specs):
-            made = TensorType(tensor_spec.shape, tensor_spec.dtype)
+            result_type = TensorType(tensor_spec.shape, tensor_spec.dtype)
             if index in staging.late:
-                results.append(Value(made, Buffer(0, is_activation)))
+                results.append(Value(result_type, Buffer(0, is_activation)))
             elif in_place and tensor_spec.donated:
-                results.append(Value(made, operands[index].buffer))
+                results.append(Value(result_type, operands[index].buffer))
             else:
-                results.append(_fresh(made, is_activation))
+                results.append(_fresh(result_type, is_activation))
         needed = [operand for index, operand in enumerate(operands) if index not in staging.copied]
         return [*results, *needed, _fresh(TensorType((staging.nbytes,), torch.uint8), False)]
 

@@ -44,6 +44,8 @@ def random_bits(key: torch.Tensor, indices: list[torch.Tensor], extents: list[in
     strides = [math.prod(extents[dim + 1 : -1]) for dim in range(len(sizes))]
     width = min(triton.next_power_of_2(sizes[-1]), 256)
     grid = (triton.cdiv(count, _TILE // width) * triton.cdiv(sizes[-1], width),)
-    backwards = (tuple(it[::-1]) for it in ([index.contiguous() for index in indices], sizes, strides))
+    backwards = (
+        tuple(per_dim[::-1]) for per_dim in ([index.contiguous() for index in indices], sizes, strides)
+    )
     _random_bits[grid](out, key, *backwards, count, _TILE // width, width)
     return out

@@ -30,7 +30,7 @@ def _sort_routes(ids: Tensor, experts: int, own: Tensor | None) -> tuple[Tensor,
 
 def _sorted_type(ids: Tensor, experts: int, own: Tensor | None) -> tuple[Tensor, ...]:
     ends = ids.new_empty(experts if own is None else own.shape[0], dtype=torch.int32)
-    return *(ids.new_empty(ids.shape, dtype=it) for it in (torch.int64, torch.int64, torch.int32)), ends
+    return *(ids.new_empty(ids.shape, dtype=dtype) for dtype in (torch.int64, torch.int64, torch.int32)), ends
 
 
 # Gives the route of each row, the row of each route, the expert of each row, and where each expert's rows
@@ -95,7 +95,7 @@ def _sort_arrivals(
     sent = [stop - start for start, stop in itertools.pairwise(cuts)]
     ids = torch.arange(experts, device=ends.device).repeat(ranks)
     ids = ids.repeat_interleave(arriving.flatten(), output_size=sum(received))
-    sizes = (torch.tensor(it, device="cpu") for it in ([sent, received], [received, sent]))
+    sizes = (torch.tensor(splits, device="cpu") for splits in ([sent, received], [received, sent]))
     return *_sort_routes(ids, experts, None), *sizes
 
 

@@ -74,26 +74,28 @@ def fullest(ranks: Sequence[RankFigures]) -> RankFigures:
 
 
 def copied_bytes(program: Program) -> int:
-    return sum(it.exchange.copied_bytes for it in program.code if isinstance(it, Start))
+    return sum(
+        instruction.exchange.copied_bytes for instruction in program.code if isinstance(instruction, Start)
+    )
 
 
 def communications(program: Program) -> list[Communication]:
     block_flops, done = op_cost.by_block(program, op_cost.flops), 0
     starts: dict[int | None, tuple[Start, int]] = {}
     waited_at: dict[int | None, int] = {}
-    for it in program.code:
-        if isinstance(it, CallBlock):
-            done += block_flops[it.block]
-        elif isinstance(it, Start):
-            starts[it.results[0]] = it, done
+    for instruction in program.code:
+        if isinstance(instruction, CallBlock):
+            done += block_flops[instruction.block]
+        elif isinstance(instruction, Start):
+            starts[instruction.results[0]] = instruction, done
         else:
-            waited_at[it.operands[0]] = done
-    found = []
+            waited_at[instruction.operands[0]] = done
+    records = []
     for handle, (start, began) in starts.items():
         what, collective, overlap = start.exchange, start.exchange.collective, waited_at[handle] - began
         if what.is_copy:
             continue
-        found.append(
+        records.append(
             Communication(
                 collective.kind,
                 collective.axes,
@@ -105,4 +107,4 @@ def communications(program: Program) -> list[Communication]:
                 collective.role,
             )
         )
-    return found
+    return records

@@ -19,8 +19,8 @@ Column = tuple[int, str]
 
 def columns(program: Program, by_instruction: Sequence[int], hardware: Hardware) -> list[Column]:
     seconds = op_cost.by_block(program, lambda node: op_cost.compute_seconds(node, hardware))
-    each = (seconds[call.block] if isinstance(call, CallBlock) else 0 for call in program.code)
-    clock = list(itertools.accumulate(each, initial=0.0))
+    durations = (seconds[call.block] if isinstance(call, CallBlock) else 0 for call in program.code)
+    clock = list(itertools.accumulate(durations, initial=0.0))
     scale = _COLUMNS / (clock[-1] or 1)
     peaks, kinds = [0] * _COLUMNS, [" "] * _COLUMNS
     actions = (instruction.action for instruction in program.code)

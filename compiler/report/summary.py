@@ -111,10 +111,16 @@ def _dtypes(figures: Figures) -> str:
 def _memory(figures: Figures) -> list[str]:
     rows = [["Memory", "parameters", "gradients", "activations", "peak", "AdamW state", "peak + AdamW"]]
     for rank in figures.ranks:
-        it = rank.memory
-        sizes = it.parameter_bytes, it.gradient_bytes, it.activation_bytes, it.peak_bytes, it.adamw_bytes
-        rows.append([f"  {_who(rank)}", *map(bytes_text, (*sizes, it.peak_bytes + it.adamw_bytes))])
-        rows[-1] += [bytes_text(it.host_bytes)] * bool(figures.spec.offload)
+        memory = rank.memory
+        sizes = (
+            memory.parameter_bytes,
+            memory.gradient_bytes,
+            memory.activation_bytes,
+            memory.peak_bytes,
+            memory.adamw_bytes,
+        )
+        rows.append([f"  {_who(rank)}", *map(bytes_text, (*sizes, memory.peak_bytes + memory.adamw_bytes))])
+        rows[-1] += [bytes_text(memory.host_bytes)] * bool(figures.spec.offload)
     rows[0] += ["on the host"] * bool(figures.spec.offload)
     most = figures.fullest.memory.peak_bytes + figures.fullest.memory.adamw_bytes
     limit = figures.hardware.usable_bytes
@@ -131,7 +137,7 @@ def _memory(figures: Figures) -> list[str]:
     if figures.budget_bytes:
         reserved, budget = bytes_text(figures.reserved_bytes), bytes_text(figures.budget_bytes)
         verdicts.append(f"With the allocator's gaps, a rank needs {reserved} of its budget of {budget}.")
-    if (on_host := max(it.memory.host_bytes for it in figures.ranks)) > (
+    if (on_host := max(rank.memory.host_bytes for rank in figures.ranks)) > (
         room := figures.hardware.host_gb * 1e9
     ):
         verdicts.append(
@@ -147,7 +153,7 @@ def advice(figures: Figures) -> str:
 
 
 def _choices(figures: Figures) -> list[str]:
-    statements = [f"  {it}" for it in (*figures.spec.recompute, *figures.spec.offload)]
+    statements = [f"  {statement}" for statement in (*figures.spec.recompute, *figures.spec.offload)]
     return ["To meet the budget", *statements] if figures.budget_bytes and statements else []
 
 
@@ -196,12 +202,14 @@ def _traffic(figures: Figures, rank: RankFigures) -> list[str]:
     if not rank.collectives:
         return [f"Rank {rank.rank} ({at}) does not communicate."]
     lines = [f"Sent by rank {rank.rank} ({at})"]
-    sending = [it for it in rank.collectives if it.kind != "recv"]
-    for kind, group in _grouped(sending, lambda it: f"{it.kind} over {', '.join(it.axes)}"):
+    sending = [collective for collective in rank.collectives if collective.kind != "recv"]
+    for kind, group in _grouped(
+        sending, lambda collective: f"{collective.kind} over {', '.join(collective.axes)}"
+    ):
         lines.append(_traffic_line(group, kind))
         causes = _grouped(group, _cause)
         if len(causes) > _CAUSES_SHOWN + 1:
-            rest = [it for _, members in causes[_CAUSES_SHOWN:] for it in members]
+            rest = [collective for _, members in causes[_CAUSES_SHOWN:] for collective in members]
             causes[_CAUSES_SHOWN:] = [(f"{len(causes) - _CAUSES_SHOWN} other causes", rest)]
         lines += [_traffic_line(members, f"  {cause}") for cause, members in causes]
     return lines

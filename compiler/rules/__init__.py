@@ -68,7 +68,7 @@ def _maker(op: Any) -> RuleMaker | None:
 
 def expansion_for(node: fx.Node) -> Callable[..., Any] | None:
     """A function that does what a call does in smaller ops, or returns `NotImplemented`."""
-    found = EXPANSIONS.get(node.target)
-    if found:
-        return found.function if found.covers(node) else None
+    expansion = EXPANSIONS.get(node.target)
+    if expansion:
+        return expansion.function if expansion.covers(node) else None
     return None if is_known(node.target) else decomposed(node.target, result_types(node))

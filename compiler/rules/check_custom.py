@@ -37,7 +37,7 @@ def check_user_rules(graph: fx.Graph, device: torch.device) -> None:
         kinds = [tensor_type(operand) for operand in operands(node)]
         case = (
             str(node.target),
-            repr(fx.map_arg((node.args, node.kwargs), lambda it: len(tensor_type(it).shape))),
+            repr(fx.map_arg((node.args, node.kwargs), lambda operand: len(tensor_type(operand).shape))),
         )
         # Random indices could be out of range, which on a GPU would end the process.
         has_indices = any(kind.dtype in (torch.int32, torch.int64) for kind in kinds)
@@ -111,8 +111,8 @@ def _false_factor(run: _Run, kinds: Sequence[TensorType], rule: Rule, device: to
             halves = [
                 run(
                     [
-                        _part(it, places, name, *span)
-                        for it, places in zip(samples, rule.operands, strict=True)
+                        _part(sample, places, name, *span)
+                        for sample, places in zip(samples, rule.operands, strict=True)
                     ],
                 )
                 for span in ((0, size // 2), (size // 2, size - size // 2))

@@ -39,7 +39,7 @@ class _Convolution(NamedTuple):
         ins = product(("group", groups), (fan_in, sizes[1] // groups))
         outs = product(("group", groups), ("out", output[1] // groups))
         weight: list[Name] = [ins, "out"] if transposed else [outs, fan_in]
-        found = _Convolution(["n", ins], [*weight, *[None] * len(kernel)], ["n", outs])
+        names = _Convolution(["n", ins], [*weight, *[None] * len(kernel)], ["n", outs])
         for dim, width in enumerate(kernel):
             stride, padding, dilation = (
                 (argument(node, name) * len(kernel))[dim] for name in ("stride", "padding", "dilation")
@@ -47,9 +47,9 @@ class _Convolution(NamedTuple):
             # Windows that tile a dim, as in a patch embedding, need nothing from their neighbours.
             tiles = (stride, padding, dilation) == (width, 0, 1) and sizes[2 + dim] == output[2 + dim] * width
             name = f"window{dim}" if tiles and not transposed else None
-            found.input.append(product((name, output[2 + dim]), (None, width)))
-            found.output.append(name)
-        return found
+            names.input.append(product((name, output[2 + dim]), (None, width)))
+            names.output.append(name)
+        return names
 
 
 def _local_groups(local: Local, output: Shape) -> int:
@@ -92,8 +92,8 @@ def _convolve_then_add(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
 @expansion(aten.convolution_backward.default, when=_wants_bias_gradient)
 def _bias_gradient_apart(grad: torch.Tensor, *args: Any) -> tuple[Any, ...]:
     *rest, wanted = args
-    found = aten.convolution_backward.default(grad, *rest, [*wanted[:2], False])
-    return *found[:2], grad.sum([0, *range(2, grad.ndim)])
+    gradients = aten.convolution_backward.default(grad, *rest, [*wanted[:2], False])
+    return *gradients[:2], grad.sum([0, *range(2, grad.ndim)])
 
 
 def _spatial(count: int, node: fx.Node) -> Rule:

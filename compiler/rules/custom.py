@@ -139,12 +139,12 @@ def kernel_rule(node: fx.Node) -> Rule | None:
 
 def _parse(node: fx.Node, text: str, ins: Sequence[str], outs: Sequence[str]) -> Rule:
     try:
-        found = Rule.parse(node, f"{','.join(ins)} -> {','.join(outs)}")
-        grown = [name for name in found.sizes if not any(name in places for places in found.operands)]
+        parsed = Rule.parse(node, f"{','.join(ins)} -> {','.join(outs)}")
+        grown = [name for name in parsed.sizes if not any(name in places for places in parsed.operands)]
         if grown and not isinstance(KERNELS.get(node.target), Backward):
             raise ValueError(f"{grown[0]} is longer in a result than in every argument")
     except ValueError as error:
         raise CompileError(
             f"The rule {text!r} does not fit {info(node).origin}: {error}. Correct its register_rule call."
         ) from None
-    return found
+    return parsed

@@ -21,8 +21,8 @@ def find_slots(
     index = index.long()
     wanted = torch.where(index < 0, index + size, index) if wrap else index
     wanted = wanted if ignored is None else wanted.masked_fill(index == ignored, 0)
-    found = table.index_select(0, wanted.reshape(-1)).reshape(index.shape)
-    return found if ignored is None else found.masked_fill(index == ignored, count)
+    slots = table.index_select(0, wanted.reshape(-1)).reshape(index.shape)
+    return slots if ignored is None else slots.masked_fill(index == ignored, count)
 
 
 def slots(

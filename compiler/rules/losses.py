@@ -95,7 +95,7 @@ def _elementwise_mean(op: Any, *args: Any, **kwargs: Any) -> Any:
 def _elementwise_mean_backward(op: Any, *args: Any, **kwargs: Any) -> Any:
     given = by_name(op, args, kwargs)
     # In fp16, a scaled loss's gradient overflows unless it is divided first.
-    wide = {name: widened(it) for name, it in given.items() if isinstance(it, torch.Tensor)}
+    wide = {name: widened(value) for name, value in given.items() if isinstance(value, torch.Tensor)}
     return (op(**given | wide | {"reduction": _SUM}) / given["self"].numel()).to(given["self"].dtype)
 
 

@@ -121,8 +121,8 @@ def _batch_norm(x: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
     """torch's decomposition would narrow the batch's statistics, and widen the running ones."""
     op = aten._native_batch_norm_legit_functional.default
     out, mean, rstd, *running = decomposition(op)(widened(x), *args)
-    batch = [it.to(args[2].dtype) if x.is_cpu else it for it in (mean, rstd)]
-    return out.to(x.dtype), *batch, *(it.to(args[2].dtype) for it in running)
+    batch = [statistic.to(args[2].dtype) if x.is_cpu else statistic for statistic in (mean, rstd)]
+    return out.to(x.dtype), *batch, *(statistic.to(args[2].dtype) for statistic in running)
 
 
 @rule(aten.native_batch_norm_backward.default)

@@ -103,8 +103,8 @@ def cat(node: fx.Node) -> Rule:
     # A tensor of shape [0] may be joined to tensors of any shape.
     parts = {number: shape(part) for number, part in enumerate(operands(node)) if shape(part) != (0,)}
     names = _cut(sizes, dim, [part[dim] for part in parts.values()])
-    found = relate(node, {"tensors": dict.fromkeys(parts, names)}, names)
-    return dataclasses.replace(found, linear=(tuple(parts),) if parts else ())
+    cat_rule = relate(node, {"tensors": dict.fromkeys(parts, names)}, names)
+    return dataclasses.replace(cat_rule, linear=(tuple(parts),) if parts else ())
 
 
 @rule(aten.constant_pad_nd.default)

@@ -58,10 +58,10 @@ def _unflattened(flat: torch.Tensor, sizes: Sequence[int], strides: Sequence[int
 
 
 def _addresses(x: torch.Tensor, sizes: Sequence[int], strides: Sequence[int], offset: int | None) -> Any:
-    found = torch.full((), offset or 0, device=x.device)
+    addresses = torch.full((), offset or 0, device=x.device)
     for size, stride in zip(sizes, strides, strict=True):
-        found = found[..., None] + torch.arange(size, device=x.device) * stride
-    return found
+        addresses = addresses[..., None] + torch.arange(size, device=x.device) * stride
+    return addresses
 
 
 def _covers(x: torch.Tensor, sizes: Sequence[int], strides: Sequence[int]) -> bool:

@@ -38,12 +38,12 @@ def decomposed(op: Any, kinds: tuple[TensorType | None, ...]) -> Callable[..., A
     def expand(*args: Any, **kwargs: Any) -> Any:
         with _Watch() as watch:  # type: ignore[no-untyped-call]
             try:
-                found = function(*args, **kwargs)
+                result = function(*args, **kwargs)
             except Exception:  # many cover fewer calls than the kernel does, and say so in any way
                 return NotImplemented
         # Some give dummies for the results that only the op's own backward reads.
-        pairs = zip(found if isinstance(found, tuple | list) else [found], kinds, strict=True)
+        pairs = zip(result if isinstance(result, tuple | list) else [result], kinds, strict=True)
         faithful = all(not kind or (x.shape, x.dtype) == (kind.shape, kind.dtype) for x, kind in pairs)
-        return found if watch.splittable and faithful else NotImplemented
+        return result if watch.splittable and faithful else NotImplemented
 
     return expand

@@ -91,12 +91,12 @@ def _spec(source: Source, statements: list[Tree]) -> Spec:
         return [statement for statement in statements if statement.data == keyword]
 
     def one(keyword: str, build: Callable[[Reader, Tree], _Value]) -> _Value | None:
-        found = each(keyword)
-        if len(found) > 1:
-            raise read.span(found[1]).error(
-                f"{keyword} is already given on line {found[0].meta.line}", "Keep one of the two."
+        matches = each(keyword)
+        if len(matches) > 1:
+            raise read.span(matches[1]).error(
+                f"{keyword} is already given on line {matches[0].meta.line}", "Keep one of the two."
             )
-        return build(read, found[0]) if found else None
+        return build(read, matches[0]) if matches else None
 
     mesh = one("mesh", _mesh)
     if mesh is None:
@@ -204,7 +204,7 @@ def _pad(read: Reader, statement: Tree) -> Pad:
             "the value to pad with must be a number", "Write one such as 0, -100, 0.5, -inf or false."
         )
     value = int(text) if text.lstrip("+-").isdigit() else float(text)
-    options = {name: it[0] for name, it in read.options(statement, "dim", "side", "multiple").items()}
+    options = {name: values[0] for name, values in read.options(statement, "dim", "side", "multiple").items()}
     dim = read.number(options["dim"], "dim", -MAX_DIMS, MAX_DIMS - 1) if "dim" in options else 1
     side: Side = read.choice(options["side"], get_args(Side), "side") if "side" in options else "right"
     multiple = read.number(options["multiple"], "multiple", 1, MAX_MULTIPLE) if "multiple" in options else 1

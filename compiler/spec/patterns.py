@@ -54,10 +54,10 @@ class Pattern:
     def select(self, names: Iterable[str], noun: str) -> list[str]:
         """The names that match, in order. `noun` says what they are, for the error when none does."""
         names = list(names)
-        found = [name for name in names if self.matches(name)]
-        if not found:
+        matching = [name for name in names if self.matches(name)]
+        if not matching:
             raise self.unmatched(names, noun)
-        return found
+        return matching
 
     def unmatched(self, names: Iterable[str], noun: str) -> SpecError:
         nearest = self._nearest([name for name in names if name])

@@ -36,32 +36,32 @@ class Reader:
         return self.source.span(place.line, place.column, place.end_column - place.column)
 
     def number(self, word: Token, what: str, low: int, high: int, hint: str = "") -> int:
-        found = re.fullmatch("(-?)0*([0-9]{1,18})", word)
-        if found and low <= (number := int(found[1] + found[2])) <= high:
+        match = re.fullmatch("(-?)0*([0-9]{1,18})", word)
+        if match and low <= (number := int(match[1] + match[2])) <= high:
             return number
         raise self.span(word).error(f"{what} must be a whole number from {low} to {high}", hint)
 
     def choice(self, word: Token, valid: Collection[_Word], noun: str) -> _Word:
         """The one of `valid` that `word` spells, in any case."""
-        for found in valid:
-            if found.lower() == word.lower():
-                return found
+        for candidate in valid:
+            if candidate.lower() == word.lower():
+                return candidate
         raise self.span(word).error(f"unknown {noun} {word[:40]}", suggestion(word, valid, f"{noun}s"))
 
     def options(self, statement: Tree, *valid: str, lists: Collection[str] = ()) -> Mapping[str, list[Token]]:
         """The values of a statement's options. Only those in `lists` may have more than one."""
-        found: dict[str, list[Token]] = {}
+        options: dict[str, list[Token]] = {}
         for option in subtrees(statement):
             if option.data not in ("option", "list_option"):
                 continue
             word, *values = tokens(option)
             name = self.choice(word, valid, "option")
-            if name in found:
+            if name in options:
                 raise self.span(word).error(f"{name} is given twice", "Remove one of the two.")
             if len(values) > 1 and name not in lists:
                 raise self.span(values[1]).error(f"{name} takes one value", "Put spaces between options.")
-            found[name] = values
-        return found
+            options[name] = values
+        return options
 
     def axis(self, word: Token) -> str:
         if word not in self.mesh_axes:

@@ -66,8 +66,8 @@ class Source:
         for number, line in enumerate(self.lines, 1):
             if number in skipped:
                 self.lines[number - 1] = ""
-            elif found := _UNREADABLE.search(line):
-                raise self.span(number, found.start() + 1).error(
+            elif match := _UNREADABLE.search(line):
+                raise self.span(number, match.start() + 1).error(
                     "this character is not readable text", "Save the spec as plain text in UTF-8."
                 )
             else:

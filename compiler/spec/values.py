@@ -247,10 +247,11 @@ class Spec:
     @property
     def named_axes(self) -> set[str]:
         """The axes that statements other than the mesh name."""
-        layouts = (it.layout.entries for it in (*self.inputs, *self.params, *self.outputs))
+        layouts = (annotation.layout.entries for annotation in (*self.inputs, *self.params, *self.outputs))
         axes = {axis for entries in layouts for entry in entries for axis in entry or ()}
         return axes.union(
-            self.fsdp.axes if self.fsdp else (), (it.axis for it in (self.pipeline, self.tensor) if it)
+            self.fsdp.axes if self.fsdp else (),
+            (statement.axis for statement in (self.pipeline, self.tensor) if statement),
         )
 
     @property

@@ -90,14 +90,14 @@ class _Halver:
         layout, near = _with(info(value).layout, cut), info(user)
         if self._layouts.get(value) == layout:
             return self._halves[value]
-        whole = self._whole(value)
+        unsplit = self._whole(value)
         if not cut:
-            return whole, whole
+            return unsplit, unsplit
         # A slice can be a copy, so each layer and phase takes its own in place of keeping another's.
         key = value, cut, near.stage, near.phase, near.microbatch, near.layer
         if key not in self._slices:
             infos = (near.beside(tensor_type(value), layout=layout, half=half) for half in range(2))
-            self._slices[key] = tuple(call(self._graph, markers.shard, (whole,), own) for own in infos)
+            self._slices[key] = tuple(call(self._graph, markers.shard, (unsplit,), own) for own in infos)
         return self._slices[key]
 
     def _whole(self, value: fx.Node) -> fx.Node:

@@ -209,9 +209,11 @@ class _Planner:
         """Whether all of the region is cut one way. Each half sorts its own routes, so they cannot meet."""
         if not all(node in halved for node in region.ops):
             return False
-        made = {value: halved[node].on(at) for node in region.ops for value, at in self._ops[node].results}
+        result_cuts = {
+            value: halved[node].on(at) for node in region.ops for value, at in self._ops[node].results
+        }
         return all(
-            halved[node].on(places) == made[value]
+            halved[node].on(places) == result_cuts[value]
             for node in region.ops
             for value, places in self._ops[node].operands
             if value in region.values

@@ -68,9 +68,9 @@ class _Rewriter:
             *(TensorType(shape(ids), dtype) for dtype in (torch.int64, torch.int64, torch.int32)),
             TensorType((routing.experts,), torch.int32),
         )
-        made = _add(sort, kinds, SORT_ROUTES, ids, routing.experts, None)
+        sorted_routes = _add(sort, kinds, SORT_ROUTES, ids, routing.experts, None)
         self._order, self._slots, self._groups, self._ends = (
-            _add(sort, kind, operator.getitem, made, index) for index, kind in enumerate(kinds)
+            _add(sort, kind, operator.getitem, sorted_routes, index) for index, kind in enumerate(kinds)
         )
         self._new: dict[fx.Node, fx.Node] = {}
         self._sorted: set[fx.Node] = set()  # any other value of `routing.rows` is now in the routes' order

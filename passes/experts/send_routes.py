@@ -177,9 +177,11 @@ class _Sender:
         sizes = TensorType((2, len(shard_sizes)), torch.int64), REPLICATED
         kinds, layouts = zip(*rows, (kinds[3], own), sizes, sizes, strict=True)
         args = order, ends, arriving, shard_sizes, self._expected
-        made = _add(sort, kinds, SORT_ARRIVALS, *args, ragged=True)
-        self._arrivals[sort] = [_add(sort, None, operator.getitem, made, at) for at in range(len(kinds))]
-        _set_layouts(made, layouts)
+        sorted_arrivals = _add(sort, kinds, SORT_ARRIVALS, *args, ragged=True)
+        self._arrivals[sort] = [
+            _add(sort, None, operator.getitem, sorted_arrivals, at) for at in range(len(kinds))
+        ]
+        _set_layouts(sorted_arrivals, layouts)
 
     def _arrived(self, result: fx.Node) -> list[fx.Node]:
         return self._arrivals[result.all_input_nodes[0]]

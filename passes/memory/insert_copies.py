@@ -74,8 +74,8 @@ class Timeline:
     def __init__(self, program: Program, cut: int | None) -> None:
         self._code, self._cut = program.code, cut
         flops = op_cost.by_block(program, op_cost.flops)
-        each = (flops[call.block] if isinstance(call, CallBlock) else 0 for call in program.code)
-        self.work = list(itertools.accumulate(each, initial=0))  # before each place
+        instruction_flops = (flops[call.block] if isinstance(call, CallBlock) else 0 for call in program.code)
+        self.work = list(itertools.accumulate(instruction_flops, initial=0))  # before each place
         self._window = _layer_flops(program.graph)
         waits = {wait.operands[0]: place for place, wait in enumerate(program.code) if isinstance(wait, Wait)}
         # Each use's first and last place. Making a value is a use, and a collective's lasts until its wait.

@@ -131,8 +131,10 @@ def _options(part: Part, counts: Tensor, microbatches: int, hardware: Hardware) 
         kept, state = part.kept_bytes[level], parameter + 2 * gradient
         staying = kept * (not activations), gradient * (not params)
         sizes = (*staying, kept * activations, gradient * params, parameter * params)
-        each = _microbatch_seconds(part, choice._replace(recompute=level), microbatches, hardware)
-        seconds = microbatches * each + params * ADAMW_PASSES * gradient * slower_on_host
+        microbatch_seconds = _microbatch_seconds(
+            part, choice._replace(recompute=level), microbatches, hardware
+        )
+        seconds = microbatches * microbatch_seconds + params * ADAMW_PASSES * gradient * slower_on_host
         options[choice] = _Option(
             seconds + _STATEMENT_SECONDS * sum(choice),
             activations * kept * in_flight + params * (state + gradient),

@@ -57,15 +57,16 @@ def plan_stages(
 
 def _first_uses(graph: fx.Graph) -> dict[fx.Node, int]:
     """The position at which each weight first meets the batch. A penalty on it, say, does not count."""
-    dependencies, found = Dependencies.of(graph), dict[fx.Node, int]()
+    dependencies, positions = Dependencies.of(graph), dict[fx.Node, int]()
     for node in filter(dependencies.is_weight, reversed(graph.nodes)):
         users = [user for user in node.users if user.op != "output" and phase(user) == "forward"]
         uses = [
-            found.get(user) if dependencies.is_weight(user) else info(user).origin.position for user in users
+            positions.get(user) if dependencies.is_weight(user) else info(user).origin.position
+            for user in users
         ]
         if known := [use for use in uses if use is not None]:
-            found[node] = min(known)
-    return found
+            positions[node] = min(known)
+    return positions
 
 
 def _named_cuts(graph: fx.Graph, pipeline: Pipeline, count: int, modules: Sequence[str]) -> tuple[str, ...]:
@@ -99,8 +100,10 @@ def _entries(graph: fx.Graph, modules: Sequence[str]) -> dict[str, int]:
         if (origin := info(node).origin).phase == "forward":
             firsts[origin.modules] = origin
     origins = sorted(firsts.values(), key=lambda origin: origin.position)
-    found = {name: next((origin for origin in origins if origin.within({name})), None) for name in modules}
-    return {name: origin.position for name, origin in found.items() if origin}
+    first_origins = {
+        name: next((origin for origin in origins if origin.within({name})), None) for name in modules
+    }
+    return {name: origin.position for name, origin in first_origins.items() if origin}
 
 
 def _starts(graph: fx.Graph, cuts: Sequence[str]) -> list[float]:

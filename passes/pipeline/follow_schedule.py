@@ -54,7 +54,11 @@ class _Writer:
         """Add the nodes of `work` for the run of microbatches that `when` has."""
         pipeline_plan, key = self._pipeline_plan, (work, when.microbatches)
         self._values.update(self._of_run[when.microbatches])
-        due = {value: it for it in pipeline_plan.awaited[key] for value in pipeline_plan.transfers[it].values}
+        due = {
+            value: number
+            for number in pipeline_plan.awaited[key]
+            for value in pipeline_plan.transfers[number].values
+        }
         if work[0] == "results":  # outputs come last, after all that they wait for
             self._receive(list(due), when, due)
             for send in self._sends:
@@ -72,7 +76,9 @@ class _Writer:
             self._sends.append(self._start(number, values, when))
         if work[0] == "F" and pipeline_plan.frequencies.hands_over:
             every = pipeline_plan.frequencies.every
-            self._of_run[when.microbatches] = {node: it for node, it in self._values.items() if node in every}
+            self._of_run[when.microbatches] = {
+                node: copy for node, copy in self._values.items() if node in every
+            }
 
     def _copy(self, node: fx.Node, when: Section) -> fx.Node:
         node_info = info(node).but(section=when)

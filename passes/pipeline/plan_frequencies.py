@@ -43,7 +43,7 @@ class RunFrequencies:
     def of(self, node: fx.Node) -> list[tuple[range, range]]:
         """The runs in which `node` runs, each with those of its microbatches that it runs for."""
         microbatches = self.runs if node.target is markers.collect else self.finished(node)
-        return [(self.run_of(it[0]), it) for it in microbatches]
+        return [(self.run_of(subset[0]), subset) for subset in microbatches]
 
     def finished(self, node: fx.Node) -> tuple[range, ...]:
         """The microbatches after which `node` has a value for others to read, in runs."""
@@ -83,8 +83,10 @@ def is_per_microbatch(node: fx.Node) -> bool:
 
 def _runs(graph: fx.Graph, mesh: Mesh) -> tuple[range, ...]:
     infos = list(map(info, body(graph)))
-    copied = any(it.microbatch for it in infos)
-    splits = {split for it in infos for _, split in it.layout.splits if MICROBATCH in split.axes}
+    copied = any(node_info.microbatch for node_info in infos)
+    splits = {
+        split for node_info in infos for _, split in node_info.layout.splits if MICROBATCH in split.axes
+    }
 
     def sizes(microbatch: int) -> object:
         return (

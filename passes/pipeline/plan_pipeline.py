@@ -49,7 +49,9 @@ class PipelinePlan:
         self.frequencies, self._schedule = frequencies, schedule
         self._times = dict(self._play())
         ranks = range(len(schedule.actions))
-        self._actions = [[it for it in self._times if schedule.owners[it.stage] == rank] for rank in ranks]
+        self._actions = [
+            [action for action in self._times if schedule.owners[action.stage] == rank] for rank in ranks
+        ]
         # By run, each with its own microbatches of that run.
         self.nodes: dict[tuple[StageAction, range], list[tuple[fx.Node, range]]] = defaultdict(list)
         self._ranks: dict[fx.Node, dict[int, StageAction]] = {}  # where each node is, and in which work there
@@ -67,9 +69,13 @@ class PipelinePlan:
         # The numbers of the transfers that each work sends and waits for, by run.
         self.sent: dict[tuple[StageAction, range], list[int]] = defaultdict(list)
         self.awaited: dict[tuple[StageAction, range], list[int]] = defaultdict(list)
-        for number, it in enumerate(self.transfers):
-            self.sent[it.made_in, self._run(it.made_in[0], it.microbatches[0])].append(number)
-            self.awaited[it.read_in, self._run(it.read_in[0], it.microbatches[0])].append(number)
+        for number, transfer in enumerate(self.transfers):
+            self.sent[transfer.made_in, self._run(transfer.made_in[0], transfer.microbatches[0])].append(
+                number
+            )
+            self.awaited[transfer.read_in, self._run(transfer.read_in[0], transfer.microbatches[0])].append(
+                number
+            )
         self.orders = [self._order(rank) for rank in ranks]
 
     def tasks(self, rank: int) -> list[list[StageAction]]:
@@ -78,14 +84,14 @@ class PipelinePlan:
         if not self.frequencies.last:
             return [works]
         pairs = set(itertools.pairwise(actions))
-        found = [works[:1]]
+        groups = [works[:1]]
         for one, other in itertools.pairwise(works):
             together = ((Action(*one, at), Action(*other, at)) for at in range(self.frequencies.last + 1))
             if pairs.issuperset(together) or one[0] == "totals":
-                found[-1].append(other)
+                groups[-1].append(other)
             else:
-                found.append([other])
-        return found
+                groups.append([other])
+        return groups
 
     def sends(self, action: Action) -> list[int]:
         numbers = self.sent[(action.kind, action.stage), self._run(action.kind, action.microbatch)]
@@ -101,8 +107,8 @@ class PipelinePlan:
     def _works(self, rank: int) -> list[StageAction]:
         first, *others = self._actions[rank]
         return [
-            (it.kind, it.stage)
-            for it in (first, *(it for it in others if it.microbatch == self.frequencies.last))
+            (action.kind, action.stage)
+            for action in (first, *(other for other in others if other.microbatch == self.frequencies.last))
         ]
 
     def _play(self) -> Iterator[tuple[Action, _Times]]:
@@ -112,7 +118,9 @@ class PipelinePlan:
         yield from ((Action("weights", rank, 0), _Times(-1, 0)) for rank in ranks)
         durations = {"F": 1, "B": 1 if schedule.splits_backward else 2, "W": 1}
         starts = schedule.start_times(durations)
-        yield from ((it, _Times(start, start + durations[it.kind])) for it, start in starts.items())
+        yield from (
+            (action, _Times(start, start + durations[action.kind])) for action, start in starts.items()
+        )
         clock = max(starts.values()) + 2
         for stage in reversed(range(len(schedule.owners))):
             yield Action("totals", stage, last), _Times(clock, clock := clock + 1)
@@ -138,16 +146,16 @@ class PipelinePlan:
 
         arriving = deque(
             sorted(
-                (turn(Action(*it.made_in, at)), PostRecv(number, at))
-                for number, it in enumerate(self.transfers)
-                for at in (it.microbatches if it.reader == rank else ())
+                (turn(Action(*transfer.made_in, at)), PostRecv(number, at))
+                for number, transfer in enumerate(self.transfers)
+                for at in (transfer.microbatches if transfer.reader == rank else ())
             )
         )
         order: list[Action | PostRecv | WaitForSend] = []
         unreleased: dict[WaitForSend, float] = {}
         for action in self._actions[rank]:
             start, end = self._times[action]
-            for release in [it for it, due in unreleased.items() if due < start]:
+            for release in [wait for wait, due in unreleased.items() if due < start]:
                 order.append(release)
                 del unreleased[release]
             sends = self.sends(action)
@@ -155,7 +163,8 @@ class PipelinePlan:
                 order.append(arriving.popleft()[1])
             order.append(action)
             unreleased |= {
-                WaitForSend(it, action.microbatch): self._read_at(it, action.microbatch) for it in sends
+                WaitForSend(number, action.microbatch): self._read_at(number, action.microbatch)
+                for number in sends
             }
         return (*order, *unreleased)
 

@@ -77,16 +77,20 @@ def candidates(
                         options("recomputed", "", "matmuls", "all") if model.layers else [""],
                     ):
                         assert isinstance(dp, int)
-                        found = Candidate(pp, data // dp, dp, cp, ep, tp, stage, count, schedule, recomputed)  # type: ignore[arg-type]
-                        if data % dp == 0 and _is_sensible(found, model, fixed):
-                            yield found
+                        plan = Candidate(pp, data // dp, dp, cp, ep, tp, stage, count, schedule, recomputed)  # type: ignore[arg-type]
+                        if data % dp == 0 and _is_sensible(plan, model, fixed):
+                            yield plan
 
 
 def _microbatch_counts(rows: int) -> list[int]:
     """Equal pieces, and powers of two where those leave a gap."""
     counts = range(1, min(rows, _MOST_MICROBATCHES) + 1)
     even = [count for count in counts if rows % count == 0]
-    return even + [it for it in counts if it.bit_count() == 1 and not any(it <= own < 2 * it for own in even)]
+    return even + [
+        count
+        for count in counts
+        if count.bit_count() == 1 and not any(count <= own < 2 * count for own in even)
+    ]
 
 
 def _is_sensible(it: Candidate, model: StepFigures, fixed: Mapping[str, object]) -> bool:

@@ -45,65 +45,67 @@ class _BusiestRank:
         self._stored_bytes = sharded_bytes if it.stage else self._used_bytes
 
     def seconds(self) -> float:
-        it, compute, weights = self._it, self._compute_seconds(), self._weight_seconds()
+        plan, compute, weights = self._it, self._compute_seconds(), self._weight_seconds()
         # What moves once a step has only one microbatch to hide behind.
-        hidden = _HIDDEN * min(weights, compute / (1 if it.stage == 3 else it.microbatches))
+        hidden = _HIDDEN * min(weights, compute / (1 if plan.stage == 3 else plan.microbatches))
         busy = compute + self._activation_seconds() + weights * (1 + self._hardware.contention) - hidden
         busy = max(busy, self._host_seconds())
-        shrunk = {"zero_bubble": 3, "zbv": 4, "interleaved": 2}.get(it.schedule, 1)
+        shrunk = {"zero_bubble": 3, "zbv": 4, "interleaved": 2}.get(plan.schedule, 1)
         optimizer = self._memory_seconds(7 * self._stored_bytes * self._model.trainable_fraction)
-        return busy * (1 + (it.pp - 1) / it.microbatches / shrunk) + optimizer
+        return busy * (1 + (plan.pp - 1) / plan.microbatches / shrunk) + optimizer
 
     def peak_bytes(self) -> float:
-        it, model = self._it, self._model
+        plan, model = self._it, self._model
         # Weight gradients that are put off keep their operands, recomputed or not.
-        put_off = it.pp > 1 and it.schedule in ("zero_bubble", "zbv")
-        in_flight = min(it.microbatches, it.pp) * (1.5 if it.schedule == "interleaved" else 1)
-        kept = model.kept_bytes["" if put_off else it.recomputed] * in_flight / it.pp
+        put_off = plan.pp > 1 and plan.schedule in ("zero_bubble", "zbv")
+        in_flight = min(plan.microbatches, plan.pp) * (1.5 if plan.schedule == "interleaved" else 1)
+        kept = model.kept_bytes["" if put_off else plan.recomputed] * in_flight / plan.pp
         passing = max(model.passing_bytes, 0 if self._tiled else 2 * model.logit_bytes)
         gathered = (0, model.cast_fraction + model.trainable_fraction, model.cast_fraction, 3 / self._layers)[
-            it.stage
+            plan.stage
         ]
         weights = self._stored_bytes * (1 + 3 * model.trainable_fraction) + gathered * self._used_bytes
         return weights + model.input_bytes + (kept + passing) * self._narrowed * self._piece
 
     def _compute_seconds(self) -> float:
         """Each microbatch launches every kernel, reads the weights, and reads and writes their gradients."""
-        it, model = self._it, self._model
-        launching = model.launches[it.recomputed] * self._hardware.launch_us * 1e-6
-        work = model.seconds[it.recomputed] - launching
+        plan, model = self._it, self._model
+        launching = model.launches[plan.recomputed] * self._hardware.launch_us * 1e-6
+        work = model.seconds[plan.recomputed] - launching
         again = self._memory_seconds(
-            (it.microbatches - 1) * self._used_bytes * (1 + 2 * model.trainable_fraction)
+            (plan.microbatches - 1) * self._used_bytes * (1 + 2 * model.trainable_fraction)
         )
-        return (work * self._narrowed * self._fraction + it.microbatches * launching) / it.pp + again
+        return (work * self._narrowed * self._fraction + plan.microbatches * launching) / plan.pp + again
 
     def _host_seconds(self) -> float:
         """The host issues every op and collective again for each microbatch."""
-        it = self._it
-        exchanges = self._layers * (8 * (it.tp > 1) + 4 * (it.ep > 1) + 4 * (it.cp > 1) + 3 * (it.stage == 3))
-        ops = self._model.launches[it.recomputed] / it.pp + OPS_PER_EXCHANGE * exchanges
-        return it.microbatches * ops * self._hardware.dispatch_us * 1e-6
+        plan = self._it
+        exchanges = self._layers * (
+            8 * (plan.tp > 1) + 4 * (plan.ep > 1) + 4 * (plan.cp > 1) + 3 * (plan.stage == 3)
+        )
+        ops = self._model.launches[plan.recomputed] / plan.pp + OPS_PER_EXCHANGE * exchanges
+        return plan.microbatches * ops * self._hardware.dispatch_us * 1e-6
 
     def _activation_seconds(self) -> float:
-        it, model = self._it, self._model
-        passes = 3 if it.recomputed == "all" else 2
-        own, rings = passes * self._fraction / it.pp, passes * it.microbatches * self._layers
+        plan, model = self._it, self._model
+        passes = 3 if plan.recomputed == "all" else 2
+        own, rings = passes * self._fraction / plan.pp, passes * plan.microbatches * self._layers
         return (
-            self._traffic(2 * model.summed_bytes * own, it.tp, 1, 4 * rings)
-            + self._traffic(2 * model.routed_bytes * own, it.ep, it.tp, 2 * rings)
-            + self._traffic(model.stream_bytes * own * it.cp / 2, it.cp, it.tp * it.ep, 2 * rings)
+            self._traffic(2 * model.summed_bytes * own, plan.tp, 1, 4 * rings)
+            + self._traffic(2 * model.routed_bytes * own, plan.ep, plan.tp, 2 * rings)
+            + self._traffic(model.stream_bytes * own * plan.cp / 2, plan.cp, plan.tp * plan.ep, 2 * rings)
         )
 
     def _weight_seconds(self) -> float:
-        it, model, count = self._it, self._model, self._it.microbatches
-        gathers, scatters = ((1, 1), (1, 1), (1, count), (2 * count, count))[it.stage]
-        times = gathers * (model.cast_fraction if it.stage else 1) + scatters * model.trainable_fraction
-        over, rings = self._shards if it.stage else self._data, (gathers + scatters) * self._layers
+        plan, model, count = self._it, self._model, self._it.microbatches
+        gathers, scatters = ((1, 1), (1, 1), (1, count), (2 * count, count))[plan.stage]
+        times = gathers * (model.cast_fraction if plan.stage else 1) + scatters * model.trainable_fraction
+        over, rings = self._shards if plan.stage else self._data, (gathers + scatters) * self._layers
         replicated = 2 * self._used_bytes * model.trainable_fraction / self._shards
         return (
-            self._traffic(times * self._dense_bytes, over, it.tp, rings)
-            + self._traffic(times * self._expert_bytes / it.ep, over // it.ep, it.tp * it.ep, rings)
-            + self._traffic(replicated, it.rep if it.stage else 1, it.tp * self._shards, 2)
+            self._traffic(times * self._dense_bytes, over, plan.tp, rings)
+            + self._traffic(times * self._expert_bytes / plan.ep, over // plan.ep, plan.tp * plan.ep, rings)
+            + self._traffic(replicated, plan.rep if plan.stage else 1, plan.tp * self._shards, 2)
         )
 
     def _traffic(self, total_bytes: float, size: int, stride: int, rings: float) -> float:

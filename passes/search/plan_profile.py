@@ -112,11 +112,13 @@ def profile(
 
     params = {name: node for node in placeholders(graph) if (name := parameter_behind(node))}
     grouped = [node.args[1] for node in forward if node.target is GROUPED_MM]
-    experts = {name: params[name] for it in grouped if (name := parameter_under(it))}  # type: ignore[arg-type]
+    experts = {name: params[name] for weight in grouped if (name := parameter_under(weight))}  # type: ignore[arg-type]
     dense = {name: _bytes(node) for name, node in params.items() if name not in experts}
-    all_bytes, expert_bytes = (sum(map(_bytes, it.values())) for it in (params, experts))
-    trained = sum(_bytes(it) for it in outputs(graph) if (port := info(it).port) and port.kind == "grad")
-    used = sum(min([_bytes(it), *map(_bytes, filter(is_cast, it.users))]) for it in params.values())
+    all_bytes, expert_bytes = (sum(map(_bytes, group.values())) for group in (params, experts))
+    trained = sum(
+        _bytes(node) for node in outputs(graph) if (port := info(node).port) and port.kind == "grad"
+    )
+    used = sum(min([_bytes(param), *map(_bytes, filter(is_cast, param.users))]) for param in params.values())
     split = sum(time for node, time in seconds.items() if info(node).origin.position in tensor.positions)
     return StepFigures(
         rows=rows,
@@ -137,15 +139,16 @@ def profile(
         routed_bytes=sum(_bytes(node) for node in forward if node.target is DISPATCH),
         passing_bytes=max(by_layer.values(), default=0),
         input_bytes=sum(
-            _bytes(it) for it in placeholders(graph) if (port := info(it).port) and port.kind == "input"
+            _bytes(node) for node in placeholders(graph) if (port := info(node).port) and port.kind == "input"
         ),
         logit_bytes=max(map(logit_bytes, forward), default=0),
         untiled_bytes=limit_bytes(device),
         seconds={
-            key: sum(seconds.values()) + sum(seconds.get(it, 0) for it in more) for key, more in again.items()
+            key: sum(seconds.values()) + sum(seconds.get(node, 0) for node in more)
+            for key, more in again.items()
         },
         launches={key: len(kernels) + len(more & kernels) for key, more in again.items()},
-        kept_bytes={key: sum(held.get(it, 0) for it in values) for key, values in kept.items()},
+        kept_bytes={key: sum(held.get(node, 0) for node in values) for key, values in kept.items()},
     )
 
 

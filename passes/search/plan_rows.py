@@ -28,7 +28,7 @@ class Rows(NamedTuple):
 
 def plan_rows(prepared: fx.Graph, shapes: Mapping[str, Shape], device: torch.device) -> Rows:
     """The commonest dim 0, unless splitting another dim 0 or 1 gets further through the model."""
-    sizes = [Counter(it[dim] for it in shapes.values() if it[dim : dim + 1] > (1,)) for dim in (0, 1)]
+    sizes = [Counter(dims[dim] for dims in shapes.values() if dims[dim : dim + 1] > (1,)) for dim in (0, 1)]
     if not sizes[0]:
         return Rows(0, 1)
     graph = forward_graph(prepared, device)
@@ -46,7 +46,7 @@ def plan_rows(prepared: fx.Graph, shapes: Mapping[str, Shape], device: torch.dev
                 worklist.to_users(node, rows.dim, chunk(_MESH, _MESH.axes, rows.size)[0])
         worklist.run().undo()
         # Tokens get as far as rows, if attention's keys are gathered on the way.
-        gathers = any(flops(it.op.node) for it in worklist.blocked)
+        gathers = any(flops(proposal.op.node) for proposal in worklist.blocked)
         return sum(flops(op.node) for op, _, _ in worklist.taken), not gathers
 
     return max((Rows(dim, size) for dim in (0, 1) for size, _ in sizes[dim].most_common()), key=reach)

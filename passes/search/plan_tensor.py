@@ -72,17 +72,19 @@ def plan_tensor(
     if trials.replicated_fraction() > _REPLICATED_FRACTION:
         for param in params:
             trials.split_alone(param)
-    dims = {str(parameter_behind(it)): found for it in params if (found := trials.dim_of(it)) is not None}
+    dims = {
+        str(parameter_behind(param)): dim for param in params if (dim := trials.dim_of(param)) is not None
+    }
     split = (
         op
         for op in trials.state.ops
-        if op.uses(_AXIS) or any(parameter_behind(it) in dims for it in op.operands)
+        if op.uses(_AXIS) or any(parameter_behind(operand) in dims for operand in op.operands)
     )
     return TensorPlan(
         dims,
         frozenset(info(op.node).origin.position for op in split),
-        sum(tensor_type(it).nbytes for it in trials.sums),
-        tuple(dict.fromkeys(filter(None, (info(it).layer for it in trials.sums)))),
+        sum(tensor_type(node).nbytes for node in trials.sums),
+        tuple(dict.fromkeys(filter(None, (info(node).layer for node in trials.sums)))),
     )
 
 
@@ -96,7 +98,7 @@ class _Trials:
         self._size = size
         self._flops = {node: count for node in body(graph) if (count := flops(node))}
         self._before_a_product = ancestors(
-            (it for node in self._flops for it in node.all_input_nodes), lambda node: True
+            (operand for node in self._flops for operand in node.all_input_nodes), lambda node: True
         )
         # A smaller head, like a classifier's, is not worth its collectives.
         self._usual_flops = statistics.median(self._flops.values() or [0])
@@ -117,7 +119,10 @@ class _Trials:
                 self.sums += largest
                 self._yields.append(self._saved(worklist) / (2 * sum(map(_numel, largest))))
                 # A fused width is not stored as it is split, so each step would send the experts' weights.
-                if all(it.split != split for it in op.factor_splits) and shape(param)[0] % self._size == 0:
+                if (
+                    all(factor_split.split != split for factor_split in op.factor_splits)
+                    and shape(param)[0] % self._size == 0
+                ):
                     self._by_expert.update(_expert_tables(worklist))
 
     def split_alone(self, param: fx.Node) -> None:
@@ -125,7 +130,7 @@ class _Trials:
         wanted = min(self._paying_flops, statistics.median(self._yields or [0]))
         for op, dim, split in self._proposals(param, columns=False):
             worklist = Worklist(self.state, self.dependencies).to_users(param, dim, split).run()
-            sums = [it for values in _sums(worklist) for it in values]
+            sums = [value for values in _sums(worklist) for value in values]
             gathered = sum(map(_numel, filter(self.dependencies.is_activation, op.operands)))
             sent = sum(map(_numel, sums)) + len(sums) * gathered
             if worklist.blocked or not sums or self._saved(worklist) < wanted * sent:
@@ -138,19 +143,19 @@ class _Trials:
         return replicated / (sum(self._flops.values()) or 1)
 
     def dim_of(self, param: fx.Node) -> int | None:
-        found = {0} if parameter_behind(param) in self._by_expert else self._wanted(param)
-        return found.pop() if len(found) == 1 else None
+        dims = {0} if parameter_behind(param) in self._by_expert else self._wanted(param)
+        return dims.pop() if len(dims) == 1 else None
 
     def _wanted(self, value: fx.Node) -> set[int]:
-        found = set()
+        dims = set()
         for op, index in self.state.users[value]:
             own = {dim for dim, _ in op.splits(op.rule.operands[index])}
-            found |= self._wanted(op.node) if is_cast(op.node) else own
+            dims |= self._wanted(op.node) if is_cast(op.node) else own
             if op.node.target is torch.ops.aten.embedding.default and (
                 shape(value)[0] in self._vocabularies or (not own and _numel(value) >= _LARGE_TABLE)
             ):
-                found.add(0)
-        return found
+                dims.add(0)
+        return dims
 
     def _proposals(self, param: fx.Node, columns: bool) -> Iterator[tuple[Op, int, Split]]:
         """Each unsplit product with `param`, and the dim that only its result has, or one that it sums."""
@@ -169,8 +174,8 @@ class _Trials:
     def _saved(self, worklist: Worklist) -> float:
         """The FLOPs that the busiest rank is spared."""
         return sum(
-            self._flops.get(op.node, 0) * (1 - max(it.split.shard_sizes) / it.split.size)
-            for op, it, _ in worklist.taken
+            self._flops.get(op.node, 0) * (1 - max(factor_split.split.shard_sizes) / factor_split.split.size)
+            for op, factor_split, _ in worklist.taken
         )
 
 
@@ -199,12 +204,12 @@ def _products(
 
 def _sums(worklist: Worklist) -> list[list[fx.Node]]:
     """The products whose contraction the split has reached. Those of one weight are listed together."""
-    found = defaultdict(list)
+    by_weight = defaultdict(list)
     for op, factor_split, _ in worklist.taken:
         for index, value in op.results.items():
             if flops(op.node) and factor_split.factor not in op.rule.results[index]:
-                found[next(filter(None, map(parameter_under, op.operands)), value)].append(value)
-    return list(found.values())
+                by_weight[next(filter(None, map(parameter_under, op.operands)), value)].append(value)
+    return list(by_weight.values())
 
 
 def _gets_through(worklist: Worklist, layer: str) -> bool:
@@ -212,7 +217,7 @@ def _gets_through(worklist: Worklist, layer: str) -> bool:
     norms = [proposal.op.node for proposal in worklist.blocked]
     reached = (op.node for op, _, _ in worklist.taken if flops(op.node))
     return not norms or (
-        all(map(expansion_for, norms)) and all(info(it).layer == layer != "" for it in (*norms, *reached))
+        all(map(expansion_for, norms)) and all(info(node).layer == layer != "" for node in (*norms, *reached))
     )
 
 

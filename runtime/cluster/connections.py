@@ -76,12 +76,12 @@ class Connections:
         if key not in self._groups:
             self._groups[key] = None
             for ranks in partition:
-                made = self._new_group(ranks, "nccl" if gpu else "gloo", self._timeout)
+                group = self._new_group(ranks, "nccl" if gpu else "gloo", self._timeout)
                 if self.rank in ranks:
-                    self._groups[key] = made
-                    self.breaker.protect(made, on_gpu=gpu is not None)
+                    self._groups[key] = group
+                    self.breaker.protect(group, on_gpu=gpu is not None)
                     if gpu:
-                        set_nccl_device(made, gpu)
+                        set_nccl_device(group, gpu)
         return self._groups[key]
 
     def use_timeout(self, timeout: float) -> None:
@@ -124,13 +124,13 @@ class Connections:
         options = lazy_nccl_options() if backend == "nccl" else None
         try:
             with _unbound(self.default), _patient_threads(backend):
-                made: dist.ProcessGroup = dist.new_group(
+                group: dist.ProcessGroup = dist.new_group(
                     list(ranks), timeout=limit, backend=backend, pg_options=options
                 )
         except RuntimeError as error:
             peers = tuple(rank for rank in ranks if rank != self.rank)
             raise self.breaker.lost("making a process group", peers, timeout, error) from error
-        return made
+        return group
 
 
 def _backend_limit(backend: str, timeout: float) -> timedelta:

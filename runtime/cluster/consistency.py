@@ -177,11 +177,11 @@ def _raise_if_different(group: Group, activity: str, check: ConsistencyCheck) ->
         if (members := _disagreeing(by_rank)) and differing.investigate:
             differing.investigate()
         elif members:
-            told = gather_values(
+            reports = gather_values(
                 group, activity, [differing.message, {**differing.hints, **differing.values}]
             )
             require_equal(
-                told[members[0]][0], differing.advice, {group.ranks[at]: told[at][1] for at in members}
+                reports[members[0]][0], differing.advice, {group.ranks[at]: reports[at][1] for at in members}
             )
 
 

@@ -44,8 +44,12 @@ class BlockFunction:
         self._recorder = recorder
         self._names = {node: f"v{index}" for index, node in enumerate(block.nodes)}
         self._scope: dict[str, Any] = {}
-        tensors = "".join(f"{self._names[it]}, " for it in placeholders(block) if info(it).type is not None)
-        integers = "".join(f", {self._names[it]}" for it in placeholders(block) if info(it).type is None)
+        tensors = "".join(
+            f"{self._names[node]}, " for node in placeholders(block) if info(node).type is not None
+        )
+        integers = "".join(
+            f", {self._names[node]}" for node in placeholders(block) if info(node).type is None
+        )
         dying = _last_uses(block)
         lines = [f"def run(held{integers}):", f" ({tensors}) = held; held.clear()"]
         lines += [
@@ -94,7 +98,7 @@ class BlockFunction:
         if value is None or type(value) in (bool, int, str):
             return repr(value)
         if isinstance(value, list) and (
-            not value or any(isinstance(it, fx.Node | list | tuple) for it in value)
+            not value or any(isinstance(element, fx.Node | list | tuple) for element in value)
         ):
             return f"[{', '.join(map(self._text, value))}]"
         if isinstance(value, tuple) and any(isinstance(item, fx.Node | list | tuple) for item in value):

@@ -114,10 +114,12 @@ class CudaGraphRunner:
 
 def _moved(tensors: list[torch.Tensor], homes: list[torch.Tensor]) -> list[torch.Tensor]:
     """Each tensor, copied to its home if it fits there."""
-    found = [home if home.shape == it.shape else it for it, home in zip(tensors, homes, strict=True)]
-    moved = [at for at, it in enumerate(tensors) if found[at] is not it]
-    _copy([found[at] for at in moved], [tensors[at] for at in moved])
-    return found
+    results = [
+        home if home.shape == tensor.shape else tensor for tensor, home in zip(tensors, homes, strict=True)
+    ]
+    moved = [at for at, tensor in enumerate(tensors) if results[at] is not tensor]
+    _copy([results[at] for at in moved], [tensors[at] for at in moved])
+    return results
 
 
 @torch.no_grad()

@@ -34,7 +34,7 @@ class Executor:
         self._device_type = world.device.type
         self._functions = [BlockFunction(block) for block in program.blocks]
         # All microbatches of a run share their exchanges.
-        exchanges = {id(it.exchange): it.exchange for it in program.code if isinstance(it, Start)}
+        exchanges = {id(start.exchange): start.exchange for start in program.code if isinstance(start, Start)}
         self.channels_for = _channel_maker(exchanges, program, world)
         # Of the call that is running.
         self._channels: Mapping[int, Channel] = {}
@@ -112,23 +112,26 @@ class Executor:
                     continue
                 assert isinstance(instruction, Start | Wait)
                 self._execute(instruction, values)
-                exchange, made = instruction.exchange, filter(None, instruction.results)
-                recorder.track([values[number] for number in made], module_of(exchange.collective.params))
+                exchange, results = instruction.exchange, filter(None, instruction.results)
+                recorder.track([values[number] for number in results], module_of(exchange.collective.params))
                 recorder.end_span("start" if isinstance(instruction, Start) else "wait", describe(exchange))
         finally:
             self._functions = functions
 
     def _run_profiled(self, code: Sequence[Instruction], values: list[Any]) -> None:
-        for action, instructions in itertools.groupby(code, lambda it: it.action):
+        for action, instructions in itertools.groupby(code, lambda instruction: instruction.action):
             with torch.profiler.record_function(_label(action)):
-                for it in instructions:
-                    if isinstance(it, CallBlock):
-                        self._execute(it, values)
+                for instruction in instructions:
+                    if isinstance(instruction, CallBlock):
+                        self._execute(instruction, values)
                         continue
-                    assert isinstance(it, Start | Wait)
-                    verb, channel = type(it).__name__.lower(), self._channels[id(it.exchange)]
+                    assert isinstance(instruction, Start | Wait)
+                    verb, channel = (
+                        type(instruction).__name__.lower(),
+                        self._channels[id(instruction.exchange)],
+                    )
                     with torch.profiler.record_function(f"shardfx {verb} {channel.activity}"):
-                        self._execute(it, values)
+                        self._execute(instruction, values)
 
 
 def _channel_maker(
@@ -141,16 +144,18 @@ def _channel_maker(
             return CopyChannel(world, exchange)
         return Channel(world, exchange, world.group_for(program.mesh, exchange))
 
-    fixed = {key: channel(it) for key, it in exchanges.items() if not varies(it.tensor_specs)}
-    varying = {key: it for key, it in exchanges.items() if key not in fixed}
+    fixed = {
+        key: channel(exchange) for key, exchange in exchanges.items() if not varies(exchange.tensor_specs)
+    }
+    varying = {key: exchange for key, exchange in exchanges.items() if key not in fixed}
 
     @functools.lru_cache(_SHAPES_WITH_CHANNELS)
     def channels(*sizes: tuple[str, int]) -> Mapping[int, Channel]:
         # Every layer has the same tensor specs.
         tensor_specs = functools.cache(functools.partial(bound, bindings=dict(sizes)))
         return fixed | {
-            key: channel(replace(it, tensor_specs=tensor_specs(it.tensor_specs)))
-            for key, it in varying.items()
+            key: channel(replace(exchange, tensor_specs=tensor_specs(exchange.tensor_specs)))
+            for key, exchange in varying.items()
         }
 
     return lambda sizes: channels(*sizes.items()) if varying else fixed

@@ -50,9 +50,11 @@ def simulate(
     with torch.no_grad():
         while running:
             before, waiting = waiting, {rank: next(steps, None) for rank, steps in running.items()}
-            if waiting.keys() == before.keys() and all(it is before[rank] for rank, it in waiting.items()):
+            if waiting.keys() == before.keys() and all(
+                wait is before[rank] for rank, wait in waiting.items()
+            ):
                 places = "; ".join(
-                    f"rank {rank} at {it.exchange.cause}" for rank, it in waiting.items() if it
+                    f"rank {rank} at {wait.exchange.cause}" for rank, wait in waiting.items() if wait
                 )
                 raise RunError(f"The ranks wait for each other: {places}.")
             running = {rank: steps for rank, steps in running.items() if waiting[rank]}
@@ -70,28 +72,33 @@ def _run(
     inputs = {**inputs, **{Port("constant", name): value for name, value in program.constants.items()}}
     values = program.values([inputs[port] for port in program.inputs])
     turns, host_link = Counter[Hashable](), HostLink(torch.device("cpu"))
-    for it in program.code:
-        operands = [values[number] for number in it.operands]
-        assert not any(operand is None for operand in operands), f"{it} reads a value that is not there"
-        for number in it.frees:
+    for instruction in program.code:
+        operands = [values[number] for number in instruction.operands]
+        assert not any(operand is None for operand in operands), (
+            f"{instruction} reads a value that is not there"
+        )
+        for number in instruction.frees:
             values[number] = None
-        if isinstance(it, CallBlock):
-            bindings = {**sizes, MICROBATCH: it.action.microbatch}
-            made = _call(
-                program.blocks[it.block], [*operands, *(n.value(bindings) for n in it.integers)], it, sizes
+        if isinstance(instruction, CallBlock):
+            bindings = {**sizes, MICROBATCH: instruction.action.microbatch}
+            produced = _call(
+                program.blocks[instruction.block],
+                [*operands, *(n.value(bindings) for n in instruction.integers)],
+                instruction,
+                sizes,
             )
-        elif isinstance(it, Start) and it.exchange.is_copy:
-            made = [host_link.start(it.exchange.collective.kind, operands)]
-        elif isinstance(it, Wait) and it.exchange.is_copy:
-            made = host_link.wait(operands[0])
-        elif isinstance(it, Start):
-            made = [_start(bound(it.exchange, sizes), operands, meetings, turns)]
+        elif isinstance(instruction, Start) and instruction.exchange.is_copy:
+            produced = [host_link.start(instruction.exchange.collective.kind, operands)]
+        elif isinstance(instruction, Wait) and instruction.exchange.is_copy:
+            produced = host_link.wait(operands[0])
+        elif isinstance(instruction, Start):
+            produced = [_start(bound(instruction.exchange, sizes), operands, meetings, turns)]
         else:
-            assert isinstance(it, Wait)
-            while len(operands[0]) < len(it.exchange.group):
-                yield it
-            made = _finish(operands[0], program.rank)
-        for kept, value in zip(it.results, made, strict=True):
+            assert isinstance(instruction, Wait)
+            while len(operands[0]) < len(instruction.exchange.group):
+                yield instruction
+            produced = _finish(operands[0], program.rank)
+        for kept, value in zip(instruction.results, produced, strict=True):
             if kept is not None:
                 values[kept] = value
     results.update(zip(program.outputs, (values[number] for number in program.results), strict=True))

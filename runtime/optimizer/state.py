@@ -69,17 +69,17 @@ class OwnedState:
 
     def publish(self, name: str, owner: int, outline: bytes, tensors: list[Tensor]) -> Any:
         """Return the state that `split` gave on the owner. Only the owner's `tensors` are used."""
-        world, values, made = self.grid.world, iter(tensors), list[Tensor]()
+        world, values, wrapped = self.grid.world, iter(tensors), list[Tensor]()
 
         def make(shape: tuple[int, ...], dtype: torch.dtype, stride: tuple[int, ...], is_cpu: bool) -> Tensor:
-            if (key := (name, owner, len(made), shape)) not in self._shardings:
+            if (key := (name, owner, len(wrapped), shape)) not in self._shardings:
                 storage = Storage(shape, dtype, ((),) * len(shape), owner=(_AXIS, owner))
-                label = f"the optimizer's state {len(made)} of {name}"
+                label = f"the optimizer's state {len(wrapped)} of {name}"
                 self._shardings[key] = Sharding(self.grid, label, storage)
             empty = torch.empty(0, dtype=dtype, device="cpu" if is_cpu else world.device)
             shard = next(values).detach() if owner == world.rank else empty
-            made.append(wrap(self._shardings[key], shard, stride))
-            return made[-1]
+            wrapped.append(wrap(self._shardings[key], shard, stride))
+            return wrapped[-1]
 
         return join(outline, make)
 

@@ -127,19 +127,19 @@ class FailureBreaker:
 
     def _trip(self, report: FailureReport) -> dict[int, FailureReport] | None:
         """Publish `report` and disconnect. Return the reports behind it, or None if the store is down."""
-        found: list[dict[int, FailureReport]] = []
+        reports: list[dict[int, FailureReport]] = []
 
         def inquire() -> None:
             with contextlib.suppress(RuntimeError):
                 self._store.set(_key(self.rank), json.dumps(asdict(report)))
-                found.append(_follow(self._store, {self.rank: report}))
+                reports.append(_follow(self._store, {self.rank: report}))
 
         # In a thread, because the store blocks when its server is the rank that froze.
         inquiry = threading.Thread(target=inquire, name="shardfx-inquiry", daemon=True)
         inquiry.start()
         self.cut()
         inquiry.join(_INQUIRY_SECONDS + 0.5)
-        return found[0] if found else None
+        return reports[0] if reports else None
 
 
 def named(ranks: Iterable[int]) -> str:

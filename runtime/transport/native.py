@@ -63,7 +63,8 @@ class AllReduce(_Collective):
         ]
         # Flat, because Gloo rejects a contiguous tensor that has unusual strides in its dims of size 1.
         buffers = [
-            reducible(it).view(-1) for it in self.buffers.pack([row.view(1, row.numel()) for row in rows])
+            reducible(buffer).view(-1)
+            for buffer in self.buffers.pack([row.view(1, row.numel()) for row in rows])
         ]
         if buffers:
             sent_bytes = 2 * (self.count - 1) * sum(buffer.nbytes for buffer in buffers) // self.count
@@ -80,7 +81,8 @@ class AllGather(_Collective):
             PaddedRows(tensor_spec.receive, exchange.member, device) for tensor_spec in exchange.tensor_specs
         ]
         widths = [
-            rows.width * it.dtype.itemsize for rows, it in zip(self._rows, exchange.tensor_specs, strict=True)
+            rows.width * tensor_spec.dtype.itemsize
+            for rows, tensor_spec in zip(self._rows, exchange.tensor_specs, strict=True)
         ]
         super().__init__(exchange, group, device, widths, torch.uint8)
         self._options = AllgatherOptions()
@@ -108,7 +110,9 @@ class ReduceScatter(_Collective):
         self._options.reduceOp = self.reduce_op()  # type: ignore[assignment]
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
-        packed = self.buffers.pack([rows.of_full(it) for rows, it in zip(self._rows, operands, strict=True)])
+        packed = self.buffers.pack(
+            [rows.of_full(operand) for rows, operand in zip(self._rows, operands, strict=True)]
+        )
         inputs = [reducible(buffer).view(-1) for buffer in packed]
         outputs = [buffer.new_empty(buffer.numel() // self.count) for buffer in inputs]
         if inputs:

@@ -41,16 +41,16 @@ class _Pairwise(Transport):
 
     def results_from(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The results, given a filled buffer for each of `result_messages`."""
-        found: dict[int, torch.Tensor] = {}
+        received: dict[int, torch.Tensor] = {}
         for message, buffer in zip(self.result_messages, buffers, strict=True):
             if message.packed:
                 # Copied, or the longest-lived of them would keep the whole buffer alive.
-                found.update((index, part.clone()) for index, part in message.unpack(buffer))
+                received.update((index, part.clone()) for index, part in message.unpack(buffer))
             else:
-                found[message.tensor_specs[0]] = buffer
+                received[message.tensor_specs[0]] = buffer
         return [
-            found[index].view(tensor_spec.shape)
-            if index in found
+            received[index].view(tensor_spec.shape)
+            if index in received
             else torch.empty(tensor_spec.shape, dtype=tensor_spec.dtype, device=self.device)
             for index, tensor_spec in enumerate(self.tensor_specs)
         ]

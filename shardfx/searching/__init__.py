@@ -83,8 +83,8 @@ def complete(
     from_trace = functools.partial(_complete_from_trace, model, spec, example, options, world_size)
     if not options.per_rank or spec.mesh.auto or spec.memory:
         return from_trace()
-    whole = Compiler(model, replace(spec, pipeline=None), options, world_size)
-    return whole_or_parts(whole, from_trace, functools.partial(_split_largest, whole, spec, example))
+    compiler = Compiler(model, replace(spec, pipeline=None), options, world_size)
+    return whole_or_parts(compiler, from_trace, functools.partial(_split_largest, compiler, spec, example))
 
 
 def _complete_from_trace(

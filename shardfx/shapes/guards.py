@@ -85,24 +85,25 @@ class ShapeGuards:
         return self._broken(bindings) is None
 
     def _values(self, lengths: Lengths) -> dict[str, int]:
-        found: dict[str, int] = {}
+        bindings: dict[str, int] = {}
         for symbol_dim in set(self.shared_symbols.values()):
-            found |= _named(symbol_dim, lengths[symbol_dim])
-        return found
+            bindings |= _named(symbol_dim, lengths[symbol_dim])
+        return bindings
 
     def _broken(self, bindings: Bindings) -> Formula | None:
         """The first guard that fails. Later ones may rest on it, as a division does on its divisor."""
-        return next((it for it, outcome in self._conditions if it.value(bindings) != outcome), None)
+        return next(
+            (condition for condition, outcome in self._conditions if condition.value(bindings) != outcome),
+            None,
+        )
 
     def misses(self, lengths: Lengths) -> list[Dim]:
         """The dims for whose sake the program does not serve `lengths`."""
-        found = [dim for dim, length in self._fixed.items() if lengths.get(dim, length) != length]
-        if found or lengths.keys() != self.lengths.keys():
-            return found
-        found = [
-            dim for dim, symbol_dim in self.shared_symbols.items() if lengths[dim] != lengths[symbol_dim]
-        ]
-        return found or self._dims({it.name for it in symbols(self._broken(self._values(lengths)))})
+        dims = [dim for dim, length in self._fixed.items() if lengths.get(dim, length) != length]
+        if dims or lengths.keys() != self.lengths.keys():
+            return dims
+        dims = [dim for dim, symbol_dim in self.shared_symbols.items() if lengths[dim] != lengths[symbol_dim]]
+        return dims or self._dims({symbol.name for symbol in symbols(self._broken(self._values(lengths)))})
 
     def pinned(self) -> dict[Dim, str]:
         """The dims whose very value something needed, each with that line."""

@@ -39,7 +39,12 @@ class History:
         varying, shared_symbols = self._with(lengths)
         refused = {shared_symbols[dim] for dim, reasons in self._refusals.items() if len(reasons) >= _TRIES}
         return ShapeGuards(
-            lengths, {dim: it for dim, it in shared_symbols.items() if dim in varying and it not in refused}
+            lengths,
+            {
+                dim: symbol_dim
+                for dim, symbol_dim in shared_symbols.items()
+                if dim in varying and symbol_dim not in refused
+            },
         )
 
     def add(self, lengths: Lengths, refused: Mapping[Dim, str] | None = None) -> None:

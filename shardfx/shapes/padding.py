@@ -26,7 +26,9 @@ class Padding:
         if key not in self._matched:
             # A later call may leave a named input out, and a plain forward may name its inputs otherwise.
             required = not self._checked and call.mode != "forward"
-            self._matched[key] = {dim: it for it in self._statements for dim in _dims(it, call, required)}
+            self._matched[key] = {
+                dim: statement for statement in self._statements for dim in _dims(statement, call, required)
+            }
             for dim, statement in self._matched[key].items():
                 _check_value(statement, dim.input, call.tensors[dim.input].dtype)
             self._checked |= required
@@ -48,24 +50,24 @@ class Padding:
 
 
 def _dims(statement: Pad, call: Call, required: bool) -> list[Dim]:
-    pattern, found = statement.pattern, []
+    pattern, dims = statement.pattern, []
     counts = {name: tensor.dim() for name, tensor in call.tensors.items()}
     for name in filter(pattern.matches, counts):
         if -counts[name] <= statement.dim < counts[name]:
-            found.append(Dim(name, statement.dim % counts[name]))
+            dims.append(Dim(name, statement.dim % counts[name]))
         elif pattern.spells(name):  # wildcards pass over what lacks the dim
             raise pattern.span.error(
                 f"{name} has no dim {statement.dim}: its shape is {list(call.tensors[name].shape)}",
                 "Name the dim to pad with dim=N, or remove the statement.",
             )
-    if required and not found:
+    if required and not dims:
         fitting = [name for name, count in counts.items() if -count <= statement.dim < count]
         raise pattern.span.error(
             "no input matches this pattern",
             f"Of this call's inputs, {', '.join(fitting) or 'none'} can be padded in dim {statement.dim}. "
             "Remove the statement if its input is not passed.",
         )
-    return found
+    return dims
 
 
 def _check_value(statement: Pad, name: str, dtype: torch.dtype) -> None:

@@ -112,7 +112,7 @@ def merge(sequences: Sequence[Sequence[AgendaItem]]) -> Merged:
 def take_turns(sequences: Sequence[Sequence[AgendaItem]]) -> Merged:
     """Return one sequence after the other. Interleaving could deadlock with a pipeline's transfers."""
     if len(sequences) > 1 and (
-        item := next((it for each in sequences for it in each if not it.params), None)
+        item := next((item for sequence in sequences for item in sequence if not item.params), None)
     ):
         raise RunError(
             "The data shards of a pipeline take different paths or numbers of microbatches, so they must "

@@ -79,7 +79,7 @@ class _Node(torch.autograd.Function):
         results = tuple(result.detach() for result in run.forward()[0])
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
-            *(it for at, it in enumerate(results) if at not in run.step.differentiable)
+            *(result for at, result in enumerate(results) if at not in run.step.differentiable)
         )
         return results
 

@@ -173,9 +173,9 @@ class StepCache:
         # The step keeps this call for later traces, so it must hold none of the caller's memory.
         blanks = {
             name: torch.empty(
-                at_hints(shape_guards.shapes.get(name, ())), dtype=it.dtype, device="meta"
-            ).requires_grad_(it.requires_grad)
-            for name, it in call.tensors.items()
+                at_hints(shape_guards.shapes.get(name, ())), dtype=tensor.dtype, device="meta"
+            ).requires_grad_(tensor.requires_grad)
+            for name, tensor in call.tensors.items()
         }
         varying = {name: sizes for name, sizes in shape_guards.shapes.items() if varies(sizes)}
         call = replace(call.with_tensors(blanks), varying=varying)

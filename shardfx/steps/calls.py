@@ -368,7 +368,7 @@ class Steps:
 
     def connect(self, by_rank: Sequence[Any]) -> None:
         """Make the process groups that any rank's program needs."""
-        groups, links = ({tuple(each) for payload in by_rank for each in payload[part]} for part in (0, 1))
+        groups, links = ({tuple(entry) for payload in by_rank for entry in payload[part]} for part in (0, 1))
         pipeline = self.compiler.spec.pipeline
         with self._world.abort_on_error("preparing the compiled step"):
             self._world.connect(

@@ -85,7 +85,12 @@ class DataShards:
             return Agenda(starts.items, gradients, (), buffers, syncs, reduces)
         items = tuple(item for _, item in self._kept(starts, syncs))
         return Agenda(
-            items, gradients, union(it.params for it in starts.replicated.values()), buffers, syncs, reduces
+            items,
+            gradients,
+            union(item.params for item in starts.replicated.values()),
+            buffers,
+            syncs,
+            reduces,
         )
 
     def agree(self, agenda: Agenda, digests: Sequence[str] | None) -> Agreement:
@@ -101,7 +106,7 @@ class DataShards:
             agendas = [Agenda.from_json(check.payloads[digests.index(digest)]) for digest in digests]
             with self._world.consistency_check("merging the data shards' collectives"):
                 agreement = self._merge(agendas, digests)
-            reductions = (item for each in agendas for item in each.items if item.kind != "all_gather")
+            reductions = (item for other in agendas for item in other.items if item.kind != "all_gather")
             self._connect((name, item.unreduced) for item in reductions for name in item.params)
             if len(self._agreements) >= _REMEMBERED_AGREEMENTS:
                 self._agreements.clear()
@@ -373,5 +378,7 @@ class DataShards:
                 )
                 channel = Channel(world, exchange, world.over(self._mesh, self._axes))
                 (flat,) = channel.wait(channel.start(flat))
-                for buffer, values in zip(buffers, flat.split([it.numel() for it in buffers]), strict=True):
+                for buffer, values in zip(
+                    buffers, flat.split([buffer.numel() for buffer in buffers]), strict=True
+                ):
                     write_buffer(buffer, values.view(buffer.shape))

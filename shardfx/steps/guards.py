@@ -148,7 +148,7 @@ class GuardManager:
 
 def _plain(trace: Trace) -> dict[str, torch.Tensor]:
     """Of a sharded constant, each rank has another part."""
-    return {name: it for name, it in trace.constants.items() if not isinstance(it, DTensor)}
+    return {name: tensor for name, tensor in trace.constants.items() if not isinstance(tensor, DTensor)}
 
 
 def expected_constants(trace: Trace) -> ExpectedValues:
@@ -169,5 +169,8 @@ def expected_constants(trace: Trace) -> ExpectedValues:
     return ExpectedValues(
         "traced different values of a tensor that is not a parameter, a buffer or an input",
         "Register it as a buffer, which starts from rank 0's values, or pass it as an input.",
-        {f"constant {name} of shape {list(it.shape)}": checksum(it) for name, it in _plain(trace).items()},
+        {
+            f"constant {name} of shape {list(tensor.shape)}": checksum(tensor)
+            for name, tensor in _plain(trace).items()
+        },
     )

@@ -72,8 +72,8 @@ class Inputs:
         self._padding.of(call)  # which raises if a statement does not fit the call
         if len(self.sharers) > 1:
             shapes = {
-                f"input {name}": f"{dtype_text(it.dtype)}{list(it.shape)}"
-                for name, it in call.tensors.items()
+                f"input {name}": f"{dtype_text(tensor.dtype)}{list(tensor.shape)}"
+                for name, tensor in call.tensors.items()
             }
             advice = "Pass the same shapes on all. For each to pass its own, compile with local_inputs=True."
             topic = self._shard_topic() if self.local else ("disagree on the inputs", advice)
@@ -116,7 +116,9 @@ class Inputs:
         """Pad a call to the longest among the ranks, given the `sizes` of each."""
         sizes = dict(zip(lengths_of(call, {}), zip(*by_rank, strict=True), strict=True))
         pads, dims = self._padding.of(call), self.batch_dims(call)
-        if ragged := [dim for dim, each in sizes.items() if len(set(each)) > 1 and dim not in (*pads, *dims)]:
+        if ragged := [
+            dim for dim, lengths in sizes.items() if len(set(lengths)) > 1 and dim not in (*pads, *dims)
+        ]:
             _refuse_ragged(call, sizes, ragged, dims)
         call = self._padding.apply(call, {dim: max(sizes[dim]) for dim in pads})
         samples = {
@@ -153,7 +155,10 @@ def require_values(call: Call) -> None:
 def without_sizes(call: Call) -> Call:
     """The call with placeholders for its inputs, which are the same whatever their sizes."""
     return call.with_tensors(
-        {name: _placeholder(it.dim(), it.dtype, it.requires_grad) for name, it in call.tensors.items()}
+        {
+            name: _placeholder(tensor.dim(), tensor.dtype, tensor.requires_grad)
+            for name, tensor in call.tensors.items()
+        }
     )
 
 
@@ -167,7 +172,9 @@ def _refuse_ragged(
 ) -> None:
     def text(name: str, rank: int) -> str:
         shape = (
-            "rows" if dim in rows else str(each[rank]) for dim, each in sizes.items() if dim.input == name
+            "rows" if dim in rows else str(lengths[rank])
+            for dim, lengths in sizes.items()
+            if dim.input == name
         )
         return f"{dtype_text(call.tensors[name].dtype)}[{', '.join(shape)}]"
 

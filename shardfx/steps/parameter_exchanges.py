@@ -80,7 +80,8 @@ class ParameterExchanges:
                 self.pieces(item, operands)[at].copy_(term)
         results = self.pieces(item, channel.wait(channel.start(*operands)))
         return [
-            it.to(self._shards.storage[name].dtype) for name, it in zip(item.params, results, strict=True)
+            result.to(self._shards.storage[name].dtype)
+            for name, result in zip(item.params, results, strict=True)
         ]
 
     def pieces(self, item: AgendaItem, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -113,7 +114,9 @@ class ParameterExchanges:
 
     def _shard_specs(self, item: AgendaItem) -> tuple[TensorSpec, ...]:
         stored = (self._shards.storage[name] for name in item.params)
-        shapes = (it.layout(self._mesh).local_shape(it.shape, self._mesh, self._at) for it in stored)
+        shapes = (
+            storage.layout(self._mesh).local_shape(storage.shape, self._mesh, self._at) for storage in stored
+        )
         return tuple(map(TensorSpec, shapes, _dtypes(item)))
 
     def _exchange(self, item: AgendaItem) -> Exchange:

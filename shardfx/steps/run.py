@@ -63,19 +63,19 @@ class Run:
             served = self._execute(executable, half, values, self.agreement, self.agreement.reduces)
             # The caller may write to what it is given.
             shared = executable.aliased(values, self.sizes) if executable.saved and half.code else ()
-            made = {
+            produced = {
                 port: values[at].clone() if at in shared else values[at] for port, at in half.outputs.items()
             }
         for number in set(half.outputs.values()) - executable.saved:
             values[number] = None
         self._values = values
-        for port, value in made.items():
+        for port, value in produced.items():
             if port.kind == "buffer" and self.parameters is None and port not in self._untouched:
                 _update_buffer(self.buffers[port.name], value)
-        made = self._zero_results() if self.padded.is_empty else made
-        results = {int(port.name): value for port, value in made.items() if port.kind == "result"}
+        produced = self._zero_results() if self.padded.is_empty else produced
+        results = {int(port.name): value for port, value in produced.items() if port.kind == "result"}
         self._result_types = {at: (results[at].shape, results[at].dtype) for at in self.step.differentiable}
-        gradients = self._gradients(made, served, self.agreement) if self.step.mode == "train" else {}
+        gradients = self._gradients(produced, served, self.agreement) if self.step.mode == "train" else {}
         return [results[at] for at in range(len(results))], gradients
 
     def rebuild(self, results: Sequence[Tensor]) -> Any:
@@ -235,7 +235,11 @@ class Run:
 def _dense(tensor: Tensor) -> Tensor:
     """Contiguous, unless it has its channels last, which convolutions keep and are faster in."""
     formats = (torch.channels_last, torch.channels_last_3d)
-    return tensor if any(tensor.is_contiguous(memory_format=it) for it in formats) else tensor.contiguous()
+    return (
+        tensor
+        if any(tensor.is_contiguous(memory_format=memory_format) for memory_format in formats)
+        else tensor.contiguous()
+    )
 
 
 def _update_buffer(member: Member, values: Tensor) -> None:

@@ -65,8 +65,10 @@ class Executable:
     @functools.cached_property
     def first_communication(self) -> str:
         """For the error of a rank whose peers do not come."""
-        exchanges = (it.exchange for it in self.program.code if isinstance(it, Start))
-        return next((describe(it) for it in exchanges if not it.is_copy), "")
+        exchanges = (
+            instruction.exchange for instruction in self.program.code if isinstance(instruction, Start)
+        )
+        return next((describe(exchange) for exchange in exchanges if not exchange.is_copy), "")
 
     @functools.cached_property
     def cuda_graph(self) -> CudaGraphRunner:
@@ -171,8 +173,10 @@ class Step:
     @functools.cached_property
     def nbytes(self) -> int:
         """An estimate of the memory that the step keeps alive."""
-        made = (it for it in self.guard.variants[0].constants.values() if isinstance(it, torch.Tensor))
-        constants = (*made, *self.executable.program.constants.values())
+        traced = (
+            value for value in self.guard.variants[0].constants.values() if isinstance(value, torch.Tensor)
+        )
+        constants = (*traced, *self.executable.program.constants.values())
         return sum(tensor.nbytes for tensor in constants) + _BYTES_A_NODE * len(self.trace.graph.nodes)
 
 

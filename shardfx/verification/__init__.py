@@ -80,7 +80,7 @@ def verify(
     is_list = (
         per_rank
         and isinstance(example, list)
-        and all(isinstance(it, tuple | list | Mapping) for it in example)
+        and all(isinstance(batch, tuple | list | Mapping) for batch in example)
     )
     examples = [split_example(batch) for batch in (example if is_list else [example])]
     _state(model)  # which raises if the model lacks values
@@ -194,7 +194,7 @@ def _state(model: nn.Module) -> dict[Port, Tensor]:
 
 
 def _ports(expected: Values, ranks: list[dict[Port, Tensor]]) -> list[Port]:
-    return list(dict.fromkeys([*expected, *(port for found in ranks for port in found)]))
+    return list(dict.fromkeys([*expected, *(port for outputs in ranks for port in outputs)]))
 
 
 @dataclass(frozen=True)
@@ -226,24 +226,24 @@ def _largest_gap(
     if port not in expected:
         return _Gap(math.inf, "it is None in one process, but not on the ranks")
     largest, partition = _Gap(0), by_rank[0].partition
-    for rank, found in enumerate(ranks):
+    for rank, actual in enumerate(ranks):
         region = partition.storage[port.name].region(partition.mesh, rank) if port.kind == "grad" else ()
         if region is None or not (port.kind == "grad" or port.name.endswith(by_rank[rank].label)):
             continue
         wanted = expected[port][region]
-        if port not in found:
+        if port not in actual:
             return _Gap(math.inf, f"it is None on rank {rank}, but not in one process")
-        if (found[port].shape, found[port].dtype) != (wanted.shape, wanted.dtype):
-            ours, theirs = (f"{x.dtype} {list(x.shape)}" for x in (found[port], wanted))
+        if (actual[port].shape, actual[port].dtype) != (wanted.shape, wanted.dtype):
+            ours, theirs = (f"{x.dtype} {list(x.shape)}" for x in (actual[port], wanted))
             return _Gap(math.inf, f"rank {rank} has {ours}, and should have {theirs}")
-        differences = _differences(found[port], wanted)
+        differences = _differences(actual[port], wanted)
         if differences.numel() and float(differences.max()) > largest.size:
             at = tuple(map(int, torch.unravel_index(differences.argmax(), differences.shape)))
             index = (
                 [index + part.start for index, part in zip(at, region, strict=True)] if region else list(at)
             )
             place = f" at {index}" if index else ""
-            ours, theirs = (f"{x[at].item():.7g}" for x in (found[port], wanted))
+            ours, theirs = (f"{x[at].item():.7g}" for x in (actual[port], wanted))
             largest = _Gap(
                 float(differences.max()), f"rank {rank} has {ours}{place}, and one process {theirs}"
             )
@@ -298,7 +298,9 @@ def _verdict(
         return False, "\n".join(["\n  ".join([head, *first_few(lines, _LISTED)]), _ADVICE])
     counts = Counter(port.kind for port in gaps)
     losses = [
-        it.item() for port, it in expected.items() if port.kind == "result" and port.name.startswith("loss")
+        tensor.item()
+        for port, tensor in expected.items()
+        if port.kind == "result" and port.name.startswith("loss")
     ]
     results = f"the loss ({', '.join(f'{loss:.7g}' for loss in losses)})" if losses else "the outputs"
     closest = max((gap.size / allowed[port] for port, gap in gaps.items() if gap.size), default=0)

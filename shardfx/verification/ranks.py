@@ -28,8 +28,8 @@ class Shard:
 
     def labelled(self, tensors: Mapping[Port, Tensor]) -> dict[Port, Tensor]:
         return {
-            port if port.kind == "grad" else Port(port.kind, port.name + self.label): it
-            for port, it in tensors.items()
+            port if port.kind == "grad" else Port(port.kind, port.name + self.label): tensor
+            for port, tensor in tensors.items()
         }
 
 
@@ -52,15 +52,24 @@ def mean_gradients(by_shard: Sequence[Mapping[Port, Tensor]]) -> dict[Port, Tens
     """A gradient that a shard lacks counts as zeros, as under DDP."""
     ports = dict.fromkeys(port for tensors in by_shard for port in tensors if port.kind == "grad")
     return {
-        port: torch.stack([it[port] for it in by_shard if port in it]).sum(0) / len(by_shard)
+        port: torch.stack([tensors[port] for tensors in by_shard if port in tensors]).sum(0) / len(by_shard)
         for port in ports
     }
 
 
 def _collectives(shard: Shard) -> list[object]:
     data_axes = set(shard.partition.request.batch.manual_axes)
-    starts = (it for program in shard.programs for it in program.code if isinstance(it, Start))
-    return [it.exchange.collective for it in starts if data_axes.intersection(it.exchange.collective.axes)]
+    starts = (
+        instruction
+        for program in shard.programs
+        for instruction in program.code
+        if isinstance(instruction, Start)
+    )
+    return [
+        start.exchange.collective
+        for start in starts
+        if data_axes.intersection(start.exchange.collective.axes)
+    ]
 
 
 def _run(by_rank: Sequence[Shard], state: Mapping[Port, Tensor]) -> list[dict[Port, Tensor]]:
@@ -75,8 +84,8 @@ def _run(by_rank: Sequence[Shard], state: Mapping[Port, Tensor]) -> list[dict[Po
         result = trace.rebuild([outputs[port] for port in trace.outputs if port.kind == "result"])
         buffers = {port: tensor for port, tensor in state.items() if port.kind == "buffer"}
         changed = {
-            port: it
-            for port, it in outputs.items()
+            port: tensor
+            for port, tensor in outputs.items()
             if port.kind in ("grad", "buffer") and port not in untouched
         }
         ranks.append(shard.labelled(named_results(result, shard.call.mode) | buffers | changed))

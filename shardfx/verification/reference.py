@@ -96,9 +96,9 @@ def run_eagerly(
                     else:
                         (scalar / len(pieces)).backward()
                 results.append({port: tensor.detach() for port, tensor in named.items()})
-        found = {port: _join([result[port] for result in results], batch.pieces) for port in results[0]}
+        outputs = {port: _join([result[port] for result in results], batch.pieces) for port in results[0]}
         grads = {name: member.get().grad for name, member in parameters.items()}
-        found |= {
+        outputs |= {
             Port("grad", name): grad.to(values[Port("param", name)].dtype)
             for name, grad in grads.items()
             if grad is not None
@@ -106,8 +106,8 @@ def run_eagerly(
         for name, member in buffers.items():
             # One that changed its shape is a cache, which a compiled call does not store.
             new, old = member.get(), values[Port("buffer", name)]
-            found[Port("buffer", name)] = plain(new) if new is not None and new.shape == old.shape else old
-        return found
+            outputs[Port("buffer", name)] = plain(new) if new is not None and new.shape == old.shape else old
+        return outputs
     finally:
         state.restore()
 

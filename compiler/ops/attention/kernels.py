@@ -25,11 +25,11 @@ class AttentionKernel(NamedTuple):
 def scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
     """What the softmax takes, in at least float32."""
     dtype = torch.promote_types(query.dtype, torch.float32)
-    found = (query.to(dtype) * scale) @ key.to(dtype).mT
+    logits = (query.to(dtype) * scale) @ key.to(dtype).mT
     if causal:
-        rows, columns = (torch.arange(size, device=query.device) for size in found.shape[-2:])
-        found = found + additive(rows[:, None] >= columns, dtype)
-    return found if mask is None else found + additive(mask, dtype)
+        rows, columns = (torch.arange(size, device=query.device) for size in logits.shape[-2:])
+        logits = logits + additive(rows[:, None] >= columns, dtype)
+    return logits if mask is None else logits + additive(mask, dtype)
 
 
 def _kept(p: Problem, weights: Tensor) -> Tensor | float:

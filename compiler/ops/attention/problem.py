@@ -90,8 +90,10 @@ class Problem(NamedTuple):
 
 def cut(mask: Tensor, queries: slice, keys: slice) -> Tensor:
     """A part of a tensor that broadcasts to [batch, heads, queries, keys]."""
-    whole = slice(None)
-    return mask[:, :, whole if mask.shape[2] == 1 else queries, whole if mask.shape[3] == 1 else keys]
+    full_slice = slice(None)
+    return mask[
+        :, :, full_slice if mask.shape[2] == 1 else queries, full_slice if mask.shape[3] == 1 else keys
+    ]
 
 
 def hide(mask: Tensor | None, visible: Tensor) -> Tensor:

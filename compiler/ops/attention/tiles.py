@@ -64,8 +64,8 @@ def _within_documents(p: Problem, queries: slice, keys: slice) -> slice:
         return keys
     asking, asked = cut(p.query_documents, queries, keys), p.key_documents[..., keys]
     near = (asked >= asking.amin(2, keepdim=True)) & (asked <= asking.amax(2, keepdim=True))
-    found = near.flatten(0, 2).any(0).nonzero()[:, 0] + keys.start
-    return slice(int(found[0]), int(found[-1]) + 1) if len(found) else slice(0, 0)
+    positions = near.flatten(0, 2).any(0).nonzero()[:, 0] + keys.start
+    return slice(int(positions[0]), int(positions[-1]) + 1) if len(positions) else slice(0, 0)
 
 
 def _rounded_up(keys: slice, limits: slice, least_step: int) -> slice:
@@ -97,7 +97,7 @@ def _marked(p: Problem, logsumexp: Tensor) -> Tensor:
 
 
 def forward(p: Problem, partial: bool = False) -> tuple[Tensor, Tensor]:
-    found = None
+    results = None
 
     def blank() -> tuple[Tensor, Tensor]:
         wide = torch.promote_types(p.query.dtype, torch.float32)
@@ -109,9 +109,9 @@ def forward(p: Problem, partial: bool = False) -> tuple[Tensor, Tensor]:
         logsumexp = _marked(tile.problem, logsumexp) if partial else logsumexp
         if tile.problem.lengths[0] == p.lengths[0]:
             return out, logsumexp
-        found = found or blank()
-        found[0][:, :, tile.queries], found[1][:, :, tile.queries] = out, logsumexp
-    return found or blank()
+        results = results or blank()
+        results[0][:, :, tile.queries], results[1][:, :, tile.queries] = out, logsumexp
+    return results or blank()
 
 
 def backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor) -> tuple[Any, ...]:

@@ -49,7 +49,7 @@ def one_microbatch(graph: fx.Graph) -> tuple[list[fx.Node], str]:
     nodes = body(graph)
     times = {node: when.microbatches for node in nodes if (when := info(node).section)}
     # Before there is a schedule, only `exact=false` has nodes for single microbatches.
-    times = times or {it: range(at, at + 1) for it in nodes if (at := info(it).microbatch) is not None}
+    times = times or {node: range(at, at + 1) for node in nodes if (at := info(node).microbatch) is not None}
     count = max((run.stop for run in times.values()), default=1)
     if count < 2:
         return nodes, ""
@@ -91,7 +91,11 @@ def add_transfer(diagram: Diagram, node: fx.Node, clusters: tuple[str, ...], loc
     """A box for a node that communicates, with its kind, axes, bytes and role."""
     node_info, operands = info(node), node.all_input_nodes
     if node_info.collective is None:
-        lines = ["reshard", *(value_text(it, local) for it in operands[:1]), f"to {value_text(node, local)}"]
+        lines = [
+            "reshard",
+            *(value_text(operand, local) for operand in operands[:1]),
+            f"to {value_text(node, local)}",
+        ]
         return diagram.add("activation", clusters, lines)
     if node_info.exchange is None:
         size = f"{bytes_text(sum(kind.nbytes for kind in result_types(node) if kind))} in all"
@@ -104,21 +108,21 @@ def add_transfer(diagram: Diagram, node: fx.Node, clusters: tuple[str, ...], loc
     if len(params) > 1:
         role = [f"{params[0]} and {len(params) - 1} more"]
     else:
-        role = [*params] or [*(value_text(it, local) for it in operands[:1]), place_text(node)]
+        role = [*params] or [*(value_text(operand, local) for operand in operands[:1]), place_text(node)]
     return diagram.add(look, clusters, [f"{collective_text(node_info.collective)}: {size}", *role])
 
 
 def overlaps(graph: fx.Graph) -> dict[fx.Node, int]:
     """For each `start`, the FLOPs between it and its wait."""
-    found: dict[fx.Node, int] = {}
+    overlap_flops: dict[fx.Node, int] = {}
     done = 0
     for node in body(graph):
         done += op_cost.flops(node)
         if node.target is collectives.start:
-            found[node] = done
+            overlap_flops[node] = done
         elif node.target is collectives.wait:
-            found[producer(node)] = done - found[producer(node)]
-    return found
+            overlap_flops[producer(node)] = done - overlap_flops[producer(node)]
+    return overlap_flops
 
 
 def add_wait(diagram: Diagram, start: Box, overlap_flops: int) -> Box:

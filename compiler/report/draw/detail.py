@@ -21,12 +21,14 @@ def detail(graph: fx.Graph, pattern: Pattern) -> Diagram:
     # A ModuleList is never called, but it is a fair thing to ask for.
     chosen = set(
         pattern.select(
-            dict.fromkeys(path for it in called for path in common.paths(it)), "module on this rank"
+            dict.fromkeys(path for module in called for path in common.paths(module)), "module on this rank"
         )
     )
     inside = {module for module in called if chosen.intersection(common.paths(module))}
     # A bucket stands in one module, but its results are for several.
-    serving = {common.producer(it) for it in nodes if is_getitem(it) and info(it).origin.module in inside}
+    serving = {
+        common.producer(node) for node in nodes if is_getitem(node) and info(node).origin.module in inside
+    }
 
     diagram, boxes = Diagram(note=note), dict[fx.Node, Box]()
     local, sections, overlaps = is_local(graph), common.sections(nodes), common.overlaps(graph)
@@ -46,7 +48,9 @@ def detail(graph: fx.Graph, pattern: Pattern) -> Diagram:
             continue
         # A bucket's label names its parameters, which may be from many other modules.
         bucket = (collective := info(node).collective) and len(collective.params) > 1
-        tails = [source(it, clusters) for it in node.all_input_nodes if it in boxes or not bucket]
+        tails = [
+            source(operand, clusters) for operand in node.all_input_nodes if operand in boxes or not bucket
+        ]
         if node.target is collectives.wait:
             boxes[node] = common.add_wait(diagram, tails[0], overlaps[common.producer(node)])
         elif is_getitem(node):

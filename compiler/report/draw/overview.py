@@ -48,7 +48,11 @@ def overview(graph: fx.Graph) -> Diagram:
         fold = folds.get(node)
         clusters = fold.clusters if fold else (sections[node], *_blocks(node)[:1])
         # Arrows for all that backward reads from forward would hide the rest.
-        tails = [boxes[it] for it in node.all_input_nodes if it in boxes and _phase(it) == _phase(node)]
+        tails = [
+            boxes[operand]
+            for operand in node.all_input_nodes
+            if operand in boxes and _phase(operand) == _phase(node)
+        ]
         if node.target is collectives.wait and tails[0].look != "repeat":
             overlap = overlaps[common.producer(node)]
             box = common.add_wait(diagram, tails[0], overlap) if overlap else tails[0]
@@ -101,18 +105,18 @@ def _blocks(node: fx.Node) -> list[str]:
 
 def _folds(sections: Mapping[fx.Node, str]) -> dict[fx.Node, _Fold]:
     """The nodes of blocks that repeat a sibling. A block that repeats none may hold some that do."""
-    found: dict[fx.Node, _Fold] = {}
+    folds: dict[fx.Node, _Fold] = {}
     places = {node: (section, *_blocks(node)) for node, section in sections.items()}
     for depth in (1, 2):
         siblings: dict[tuple[str, ...], dict[str, list[fx.Node]]] = {}
         for node, place in places.items():
-            if len(place) > depth and node not in found:
+            if len(place) > depth and node not in folds:
                 siblings.setdefault(place[:depth], {}).setdefault(place[depth], []).append(node)
         for clusters, contents in siblings.items():
             for run in _repeats(contents):
                 fold = _Fold(clusters, tuple(run), tuple(run.values()))
-                found |= {node: fold for block in run for node in contents[block]}
-    return found
+                folds |= {node: fold for block in run for node in contents[block]}
+    return folds
 
 
 def _repeats(contents: Mapping[str, Sequence[fx.Node]]) -> list[dict[str, str]]:
@@ -136,7 +140,9 @@ def _repeats(contents: Mapping[str, Sequence[fx.Node]]) -> list[dict[str, str]]:
 def _signature(group: Sequence[fx.Node]) -> object:
     # Only the heavy ops, where there are any: a first block often has a few light ones of its own.
     heavy = [node for node in group if op_cost.flops(node)] or group
-    return frozenset(Counter((op_name(it), value_text(it, True), op_cost.flops(it)) for it in heavy).items())
+    return frozenset(
+        Counter((op_name(node), value_text(node, True), op_cost.flops(node)) for node in heavy).items()
+    )
 
 
 def _run_lines(group: Sequence[fx.Node], local: bool) -> list[str]:
@@ -161,7 +167,9 @@ def _main_result(group: Sequence[fx.Node]) -> fx.Node:
 
     tensors = [node for node in reversed(group) if isinstance(info(node).type, TensorType)]
     handed = [node for node in tensors if any(carries_on(node, user) for user in node.users)]
-    return max(handed, key=lambda it: (tensor_type(it).nbytes, len(shape(it))), default=(tensors or group)[0])
+    return max(
+        handed, key=lambda node: (tensor_type(node).nbytes, len(shape(node))), default=(tensors or group)[0]
+    )
 
 
 def _phase(node: fx.Node) -> Phase:
@@ -174,7 +182,7 @@ def _part(node: fx.Node) -> str:
     if not layer:
         return origin.module
     prefix = layer + "."
-    return next((it.removeprefix(prefix) for it in origin.modules if it.startswith(prefix)), "")
+    return next((module.removeprefix(prefix) for module in origin.modules if module.startswith(prefix)), "")
 
 
 def _fold_lines(fold: _Fold, group: Sequence[fx.Node]) -> list[str]:

@@ -50,10 +50,12 @@ def timeline(simulation: Simulation, title: str) -> str:
     for track in simulation.tracks:
         put(-0.9, row, 0.8, f"rank {track.rank}")
         put(_WIDTH + 0.1, row, 0.8, f"{simulation.bubble(track):.0%} idle")
-        stages = sorted({it.action.stage for it in track.intervals if it.action.kind in SCHEDULED})
+        stages = sorted(
+            {interval.action.stage for interval in track.intervals if interval.action.kind in SCHEDULED}
+        )
         chunked |= len(stages) > 1
         labelled = set()
-        for action, x, end in _bars([(it.action, it) for it in track.intervals], step):
+        for action, x, end in _bars([(interval.action, interval) for interval in track.intervals], step):
             scheduled = action.kind in SCHEDULED
             kind, microbatch = (action.kind, str(action.microbatch)) if scheduled else ("", "")
             kinds.add(kind)
