@@ -43,7 +43,7 @@ class Plan:
     """The communication, compute and memory of one `forward_backward`. `print` it for a summary."""
 
     def __init__(self, source: Partitioned | CompileRequest) -> None:
-        """Given a request, it holds no graphs of ranks until it is asked for a figure."""
+        """Given a `CompileRequest`, the plan builds the ranks' graphs only when a figure is first needed."""
         self._source = source
         self._memories: dict[tuple[int, bool], Memory] = {}
         self._simulations: dict[Hardware, Simulation] = {}
@@ -166,7 +166,7 @@ class Plan:
 
     @functools.cached_property
     def _ranks(self) -> list[int]:
-        """Those that stand for all others."""
+        """One rank from each class of ranks that hold equally much."""
         return [
             representative.rank
             for program in self._stage_programs()
@@ -178,7 +178,7 @@ class Plan:
         return max(self._memory(rank).largest_bytes for rank in self._ranks)
 
     def _limit_bytes(self, hardware: Hardware) -> float:
-        """The most that `needed_bytes` may be."""
+        """Return the largest `needed_bytes` that fits both the hardware and the budget."""
         budget_bytes, device_type = self._request.budget_bytes, self._request.device.type
         in_budget = tensor_limit(budget_bytes, self._largest_bytes, device_type) if budget_bytes else math.inf
         return min(hardware.usable_bytes, in_budget)

@@ -63,7 +63,10 @@ class Memory:
 
 
 def memory(program: Program, pairwise: bool, fused: bool = False) -> Memory:
-    """`pairwise` is for collectives made of sends and receives, as on Gloo, which need more buffers."""
+    """Estimate the memory that a program uses, by following its instructions.
+
+    `pairwise` is for collectives made of sends and receives, as on Gloo, which need more buffers.
+    """
     walk = MemoryWalk(program, pairwise, fused)
     peaks = [walk.tally.peak]
     for instruction in program.code:

@@ -66,7 +66,7 @@ class _LabellingWalk(MemoryWalk):
                 totals[self._label(buffer)] += sign * buffer.nbytes
 
     def _label(self, buffer: Buffer) -> _Label:
-        """For a buffer that the current instruction makes."""
+        """Return the module and the kind of memory of a buffer that the current instruction allocates."""
         if isinstance(self._instruction, CallBlock):
             origin = self._instruction.origins[buffer.call]
             return origin.module, "activations" if origin.phase == "forward" else "gradients"

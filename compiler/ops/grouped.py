@@ -22,7 +22,7 @@ _ALIGNMENT_BYTES = 16
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """`x`, or a copy, in which each row starts where the kernels can load it."""
+    """Return `x`, or a copy of it, with each row aligned as the kernels require."""
     grain, width = _ALIGNMENT_BYTES // x.itemsize, x.shape[-1]
     *strides, last = x.stride()
     if last == 1 and strides[-1] >= width and not any(at % grain for at in (x.storage_offset(), *strides)):

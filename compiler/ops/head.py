@@ -39,7 +39,10 @@ def _forward(*args: Any) -> tuple[Tensor, Tensor]:
 
 
 def _backward(*args: Any) -> tuple[Tensor | None, ...]:
-    """`grad` is that of `picked - logsumexp`, and 0 in rows that are ignored."""
+    """Return the gradients of the input, weight and bias, or None for those that are not wanted.
+
+    `grad` is the gradient of `picked - logsumexp`, and is 0 in rows that are ignored.
+    """
     (x, weight, _, _, _, scale, cap, grad, logsumexp, wanted), (logits, is_target) = args, _logits(*args[:7])
     slope = scale if cap is None else (cap - logits.square() / cap) * scale
     product = ((is_target.to(logits.dtype) - (logits - logsumexp).exp()) * grad * slope).to(x.dtype)

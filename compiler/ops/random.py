@@ -57,7 +57,7 @@ def draw_key(device: torch.device) -> int:
 
 
 def site_key(key: Tensor, site: int) -> Tensor:
-    """Both arguments are already pseudo-random, and `random_bits` hashes the result."""
+    """Return the key for one site. XOR is enough: both are pseudo-random, and `random_bits` hashes it."""
     return key ^ site
 
 
@@ -85,7 +85,7 @@ def random_bits(key: Tensor, indices: Sequence[Tensor], extents: Sequence[int]) 
 
 @functools.cache
 def _on_gpu(device: torch.device) -> Callable[..., Tensor]:
-    """The form of `random_bits` that is one kernel, if this host can build it."""
+    """Return the Triton version of `random_bits`, or warn and return the plain one if it cannot be built."""
     try:
         from shardfx.compiler.ops import random_kernel
 

@@ -38,7 +38,7 @@ def _random_bits(out, key, indices, sizes, strides, count, height: tl.constexpr,
 
 
 def random_bits(key: torch.Tensor, indices: list[torch.Tensor], extents: list[int]) -> torch.Tensor:
-    """Each index must vary along its own dim alone."""
+    """Compute `random.random_bits` in one kernel. Each index tensor must vary only along its own dim."""
     sizes = [index.numel() for index in indices]
     out, count = key.new_empty(sizes, dtype=torch.int32), math.prod(sizes[:-1])
     strides = [math.prod(extents[dim + 1 : -1]) for dim in range(len(sizes))]

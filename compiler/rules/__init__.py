@@ -52,7 +52,7 @@ def rule_for(node: fx.Node) -> Rule | None:
 
 
 def rule_key(node: fx.Node) -> Hashable:
-    """Equal for calls in one graph that can share a rule, as most calls of a repeated layer can."""
+    """Return a key that is equal for calls in one graph that can share a rule, as repeated layers do."""
     if _maker(node.target) not in _BY_TYPES:
         return node
     return node.target, info(node).type, fx.map_arg((node.args, node.kwargs), tensor_type)  # type: ignore[arg-type, return-value]

@@ -23,7 +23,7 @@ from shardfx.compiler.rules.table import rule
 def limited_mask(
     queries: torch.Tensor, keys: int, behind: int | None, ahead: int | None, mask: torch.Tensor | None
 ) -> torch.Tensor:
-    """`mask`, also hiding the keys that are beyond the limits of the positions `queries`."""
+    """Return `mask` with the keys outside each query's window hidden too. `queries` are positions."""
     distance = (torch.arange(keys, device=queries.device) - queries[:, None])[None, None]
     mask = mask if ahead is None else hide(mask, distance <= ahead)
     mask = mask if behind is None else hide(mask, distance >= -behind)
@@ -36,7 +36,7 @@ def _is_limited(node: fx.Node) -> bool:
 
 
 def _shard(local: Local) -> fx.Node:
-    """The limits count from this rank's first query."""
+    """Return this rank's attention call, with its window shifted to count from this rank's first query."""
     if not (_is_limited(local.node) and local.is_split("query")):
         return local.same()
     positions, behind, ahead = local.positions("query"), local.arg("behind"), local.arg("ahead")
@@ -79,7 +79,7 @@ def attention_backward(node: fx.Node) -> Rule:
 
 
 def ring_rule(node: fx.Node, axes: Axes) -> Rule:
-    """The rule of an attention whose keys are split over `axes` too, and will pass by every rank."""
+    """Return the rule for ring attention, whose keys are also split over `axes` and visit every rank."""
     names = _names(node, "query")
     names["key"] = names["value"] = ["batch", "head", "key", None]
     results = ("out", "logsumexp") if node.target is ATTENTION else ("query", "key", "value")
@@ -98,7 +98,10 @@ def ring_steps(node: fx.Node, queries: Split, keys: Split) -> int:
 
 
 def ring_block(local: Local, queries: Split, keys: Split, step: int) -> fx.Node:
-    """This rank's call for the keys of the rank `step` before it. Splits are runs or stripes."""
+    """Return this rank's attention call for the keys of the rank `step` places before it in the ring.
+
+    The splits are either contiguous or striped.
+    """
     count, member = len(keys.shard_sizes), local.member(keys.axes)
     source, gap = (member - step) % count, 1 if keys.extent == shape_of(local.node, "key")[2] else count
     first_query, first_key = (

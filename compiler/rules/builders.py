@@ -58,7 +58,7 @@ def _aligned(names: Names, sizes: Shape) -> Names:
 
 
 def dims(count: int, unsplit: Iterable[int] = (), prefix: str = "d") -> list[Name]:
-    """A name for each of `count` dims but those in `unsplit`, which may count from the end."""
+    """Return a name for each of `count` dims, and None for those in `unsplit`, which may be negative."""
     unnamed = {dim % max(count, 1) for dim in unsplit}
     return [None if dim in unnamed else f"{prefix}{dim}" for dim in range(count)]
 
@@ -78,7 +78,7 @@ def shape_of(node: fx.Node, name: str = "self") -> Shape:
 
 
 def dim_of(node: fx.Node, count: int, name: str = "dim") -> int:
-    """An argument that picks one of `count` dims, counted from the front."""
+    """Return the node's argument `name` as a non-negative index into `count` dims."""
     dim: int = argument(node, name)
     return dim % max(count, 1)
 
@@ -99,7 +99,7 @@ def resized(name: str) -> Callable[[Local], fx.Node]:
 
 
 def contiguous(local: Local, *names: str) -> dict[str, fx.Node]:
-    """Contiguous forms of some arguments. A shard may have any strides, and some kernels ignore them."""
+    """Make the arguments `names` contiguous. A shard may have any strides, and some kernels ignore them."""
     given = {name: node for name in names if (node := local.arg(name)) is not None}
     return {
         name: local.prepare(TensorType(shape(node), tensor_type(node).dtype), aten.contiguous.default, node)
@@ -118,5 +118,5 @@ def by_name(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str
 
 
 def widened(x: torch.Tensor) -> torch.Tensor:
-    """`x` in the dtype in which kernels accumulate it."""
+    """Return `x` in the dtype that kernels accumulate in, which is at least float32."""
     return x.to(torch.promote_types(x.dtype, torch.float32))

@@ -59,7 +59,7 @@ def check_user_rules(graph: fx.Graph, device: torch.device) -> None:
 
 
 def _user_rule(node: fx.Node) -> UserRule | None:
-    """A Function's backward is tried together with its forward."""
+    """Return the rule that the user registered for this call. A backward is checked with its forward."""
     target, kernel = node.target, KERNELS.get(node.target)
     if kernel and kernel.terms and not isinstance(kernel, Backward):
         target = kernel.invocation.target
@@ -159,7 +159,11 @@ def _run(node: fx.Node, tensors: Sequence[Tensor]) -> Sequence[Any]:
 
 
 def _agree(actual: Any, expected: Any) -> bool:
-    """Loosely, since a kernel may compute in fewer bits than it returns. A false rule is off by far more."""
+    """Whether two results are close.
+
+    The tolerance is loose, since a kernel may compute in fewer bits than it returns. A wrong rule is off by
+    far more.
+    """
     if not isinstance(expected, Tensor):
         return True
     if actual.shape != expected.shape:

@@ -60,7 +60,7 @@ def fill_value(op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _as_full(op: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """These ops have no rule: as an operand, the model tensor would be waited for and even gathered."""
+    """Rewrite a factory op as `torch.full`, so that its template tensor is neither awaited nor gathered."""
     given = by_name(op, args, kwargs)
     model = given.get("self")
     return torch.full(

@@ -12,7 +12,7 @@ from shardfx.compiler.ir.rule import Local
 def find_slots(
     index: torch.Tensor, positions: torch.Tensor, size: int, wrap: bool, ignored: int | None
 ) -> torch.Tensor:
-    """Where each index is among `positions`, or their count for one that is elsewhere or `ignored`.
+    """Return where each index is in `positions`, or `len(positions)` if it is absent or `ignored`.
 
     An index outside the dim's `size` fails in the lookup, as it would have in the op.
     """
@@ -28,6 +28,6 @@ def find_slots(
 def slots(
     local: Local, index: fx.Node, factor: str, size: int, *, wrap: bool = False, ignored: int | None = None
 ) -> fx.Node:
-    """`index` as places in this rank's shard of `factor`, and one past the last for what it does not hold."""
+    """Convert `index` to indices into this rank's shard of `factor`. Those outside it point past its end."""
     kind = TensorType(shape(index), torch.int64)
     return local.prepare(kind, find_slots, index, local.positions(factor), size, wrap, ignored)

@@ -56,7 +56,10 @@ def nll_loss_backward(node: fx.Node) -> Rule:
 def _nll_mean(
     op: Any, x: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, _: int, ignore_index: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The count comes from the labels alone, so backward need not wait for any microbatch's forward."""
+    """Expand a mean NLL loss into a sum divided by a count.
+
+    The count comes from the labels alone, so backward need not wait for any microbatch's forward.
+    """
     wide = torch.promote_types(x.dtype, torch.float32)
     ignored = target == ignore_index
     if weight is None:

@@ -86,7 +86,7 @@ def masked_fill(node: fx.Node) -> Rule:
 
 @expansion(aten.masked_fill.Tensor)
 def _masked_fill(x: torch.Tensor, mask: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    """This has no rule, because its kernel reads `value` on the host, and so waits for the device."""
+    """Rewrite `masked_fill` as `where`, because its kernel reads `value` on the host, which forces a sync."""
     return torch.where(mask, value.to(x.dtype), x)
 
 

@@ -56,7 +56,10 @@ def _reduced_names(node: fx.Node) -> tuple[list[Name], list[Name]]:
 
 
 def _is_half_total(node: fx.Node) -> bool:
-    """Kernels add in float32. In fp16, a shard's part of a loss could overflow where the whole does not."""
+    """Whether the node sums to an fp16 scalar.
+
+    Kernels add in float32, so one shard's partial sum could overflow fp16 where the full sum does not.
+    """
     return node.target in _SUMS and result_type(node).dtype == torch.float16 and not result_type(node).shape
 
 

@@ -128,7 +128,7 @@ def _add_apart(op: Any, x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Ten
 def _put_apart(
     x: torch.Tensor, indices: Sequence[torch.Tensor | None], values: torch.Tensor, accumulate: bool = False
 ) -> Any:
-    """`x[mask] = value` as a choice for each element, and `x[indices] += values` as a sum."""
+    """Expand `x[mask] = value` into a `where`, and `x[indices] += values` into a sum."""
     *skipped, mask = indices
     if mask is None or mask.dtype != torch.bool:
         return _add_apart(aten.index_put.default, x, indices, values, True) if accumulate else NotImplemented

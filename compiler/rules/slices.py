@@ -28,7 +28,7 @@ def _cut(sizes: Shape, dim: int, offsets: Sequence[int]) -> list[Name]:
 
 
 def _scaled(offsets: Sequence[int], size: int, held: int) -> list[int]:
-    """Where cuts fall in a shard that holds `held` of a dim's `size` indices."""
+    """Scale `offsets` in a dim of `size` to a shard that holds `held` of its indices."""
     return [offset * held // max(size, 1) for offset in offsets]
 
 
@@ -63,7 +63,10 @@ def window(node: fx.Node) -> Rule:
 
 
 def _one_of_each_group(node: fx.Node, sizes: Shape, dim: int, start: int, step: int) -> Rule:
-    """`x[start::step]`, as of an interleaved gate and up projection. A split keeps each group together."""
+    """Return the rule for `x[start::step]`, such as the gate of an interleaved gate and up projection.
+
+    A split keeps each group of `step` elements on one rank.
+    """
     picked, grouped = dims(len(sizes)), dims(len(sizes))
     grouped[dim] = (Factor(f"d{dim}", sizes[dim] // step, step),)
 

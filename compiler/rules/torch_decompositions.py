@@ -30,7 +30,11 @@ class _Watch(TorchDispatchMode):
 
 @functools.lru_cache(maxsize=1024)
 def decomposed(op: Any, kinds: tuple[TensorType | None, ...]) -> Callable[..., Any] | None:
-    """An expansion that declines unless all its ops have rules, since the others may depend on strides."""
+    """Return torch's decomposition of `op` as an expansion, or None if torch has none.
+
+    The expansion returns `NotImplemented` unless all its ops have rules, since other ops may depend on
+    strides.
+    """
     function = decomposition(op)
     if function is None:
         return None

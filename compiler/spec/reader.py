@@ -42,7 +42,7 @@ class Reader:
         raise self.span(word).error(f"{what} must be a whole number from {low} to {high}", hint)
 
     def choice(self, word: Token, valid: Collection[_Word], noun: str) -> _Word:
-        """The one of `valid` that `word` spells, in any case."""
+        """Return the entry of `valid` that equals `word`, ignoring case."""
         for candidate in valid:
             if candidate.lower() == word.lower():
                 return candidate

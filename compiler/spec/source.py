@@ -101,7 +101,7 @@ class Source:
 
 
 def suggestion(word: str, valid: Collection[str], plural: str) -> str:
-    """A sentence that lists the valid words, after one that names the nearest if any is near."""
+    """Return a hint that suggests the nearest valid word, if one is near, and lists them all."""
 
     def likeness(choice: str) -> float:
         # `quick_ratio` ignores order, so swapped letters count as nearer than wrong ones.

@@ -72,7 +72,10 @@ def plan_layer_buckets(
 
 
 def bucket(graph: fx.Graph, option: Bucket | None, on_gpu: bool, offloaded: Collection[str] = ()) -> None:
-    """On a GPU a layer is one bucket by default, because each launch's latency grows with the ranks."""
+    """Merge collectives into buckets, and place their waits.
+
+    On a GPU a layer is one bucket by default, because each launch's latency grows with the ranks.
+    """
     stored_bytes = sum(shard_bytes(node) for node in placeholders(graph) if parameter_behind(node))
     role = defaultdict(list)
     for node in body(graph):

@@ -32,7 +32,10 @@ _PATIENCE = 0.5
 
 
 def interleave(graph: fx.Graph, times: Times, data_axes: Axes) -> None:
-    """Collectives over `data_axes` keep their order, since other data shards have other sizes and clocks."""
+    """Reorder the two halves' nodes, so that one half computes while the other communicates.
+
+    Collectives over `data_axes` keep their order, since other data shards have other sizes and timings.
+    """
     for _, action in itertools.groupby(body(graph), _action):
         nodes = list(action)
         if any(_half(node) is not None for node in nodes):

@@ -75,7 +75,7 @@ class Halving:
 
 
 def plan_halves(graph: fx.Graph, times: Times, forced: bool, data_axes: Axes) -> Halved:
-    """Unless `forced`, cut only where that is estimated to save time.
+    """Choose the ops to cut into two halves. Unless `forced`, cut only where that is estimated to save time.
 
     `data_axes` are those of the per-rank view. Its shards have other sizes, and must still run the same
     collectives with each other. So only a `forced` training step cuts those, and only for experts.

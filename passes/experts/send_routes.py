@@ -67,7 +67,10 @@ class _GivenLayouts(Assignment):
 
 
 def send_routes(graph: fx.Graph, mesh: Mesh, manual_axes: Axes = ()) -> None:
-    """Along `manual_axes`, each rank has tokens of its own, though no layout says so."""
+    """Add the all-to-alls that send tokens to their experts' ranks and back.
+
+    Along `manual_axes`, each rank has tokens of its own, though no layout says so.
+    """
     for region in find_regions(graph):
         if sending_axes(region, mesh, manual_axes):
             _Sender(region, mesh, _splits(region, ROW), _splits(region, EXPERT)).run()

@@ -39,7 +39,10 @@ class _Copy(NamedTuple):
 
 
 def insert_copies(program: Program, values: Mapping[fx.Node, range], cut: int | None) -> Program:
-    """`values` has each node's numbers, by microbatch. No copy may be in flight at the place `cut`."""
+    """Return `program` with the copies that move offloaded values to the host and back.
+
+    `values` has each node's value numbers, by microbatch. No copy may be in flight at the instruction `cut`.
+    """
     gradients = offloaded_among(program, "grad")
     marked = {node: numbers for node, numbers in values.items() if info(node).offloaded}
     if not (marked or gradients):

@@ -56,7 +56,7 @@ def plan_stages(
 
 
 def _first_uses(graph: fx.Graph) -> dict[fx.Node, int]:
-    """The position at which each weight first meets the batch. A penalty on it, say, does not count."""
+    """Return the position where each weight is first used with the batch. A weight penalty does not count."""
     dependencies, positions = Dependencies.of(graph), dict[fx.Node, int]()
     for node in filter(dependencies.is_weight, reversed(graph.nodes)):
         users = [user for user in node.users if user.op != "output" and phase(user) == "forward"]
@@ -148,7 +148,7 @@ def _beside(node_info: Info, user: fx.Node) -> Info:
 
 
 def _in_flow(node: fx.Node, stage: int, ties: list[fx.Node], stages: Stages) -> int:
-    """`stage`, held to the rule that forward flows up the stages and backward down."""
+    """Adjust `stage` so that forward values only flow to later stages, and gradients to earlier ones."""
     port = info(node).port
     if port and port.kind == "grad":
         return stages.params[port.name]

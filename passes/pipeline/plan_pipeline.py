@@ -98,7 +98,7 @@ class PipelinePlan:
         return [number for number in numbers if action.microbatch in self.transfers[number].microbatches]
 
     def once(self, kind: ActionKind) -> range:
-        """The microbatch of an action that is not in the schedule."""
+        """Return the microbatch to assign to an action that runs once a step, outside the schedule."""
         return range(1) if kind == "weights" else range(self.frequencies.last, self.frequencies.last + 1)
 
     def _run(self, kind: ActionKind, microbatch: int) -> range:
@@ -112,7 +112,7 @@ class PipelinePlan:
         ]
 
     def _play(self) -> Iterator[tuple[Action, _Times]]:
-        """Every action, in order on its rank."""
+        """Yield every action with its start and end times, in the order in which its rank runs it."""
         schedule, last = self._schedule, self.frequencies.last
         ranks = range(len(schedule.actions))
         yield from ((Action("weights", rank, 0), _Times(-1, 0)) for rank in ranks)

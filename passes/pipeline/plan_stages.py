@@ -49,7 +49,7 @@ def _time(node: fx.Node, flops_per_byte: int) -> int:
 
 
 def _entries(graph: fx.Graph) -> tuple[list[tuple[int, str]], list[tuple[int, str]]]:
-    """Where modules are first entered: those that are not inside a layer, and all."""
+    """Return two lists of where modules are first entered: one without those inside layers, one with all."""
     coarse, fine, seen, layers = [], [], set[str](), set[str]()
     for node in body(graph):
         origin, layer = info(node).origin, info(node).layer
@@ -64,7 +64,10 @@ def _entries(graph: fx.Graph) -> tuple[list[tuple[int, str]], list[tuple[int, st
 
 
 def partition(costs: Sequence[int], parts: int) -> list[int]:
-    """Where each part but the first begins: the largest part is least, and the others are near even."""
+    """Split `costs` into consecutive parts, and return where each part but the first begins.
+
+    The largest part is as small as possible, and the others are nearly even.
+    """
     totals = [0, *itertools.accumulate(costs)]
 
     def earliest_starts(limit: int) -> list[int]:

@@ -51,7 +51,7 @@ class Candidate(NamedTuple):
 def candidates(
     model: StepFigures, world_size: int, hardware: Hardware, fixed: Mapping[str, object]
 ) -> Iterator[Candidate]:
-    """`fixed` has the fields that the user's statements settle."""
+    """Yield each sensible combination of mesh and options. `fixed` has the fields that the user has set."""
 
     def options(name: str, *values: object) -> list[object]:
         return [fixed[name]] if name in fixed else list(dict.fromkeys(values))
@@ -83,7 +83,7 @@ def candidates(
 
 
 def _microbatch_counts(rows: int) -> list[int]:
-    """Equal pieces, and powers of two where those leave a gap."""
+    """Return the counts to try: the divisors of `rows`, and powers of two where the divisors leave a gap."""
     counts = range(1, min(rows, _MOST_MICROBATCHES) + 1)
     even = [count for count in counts if rows % count == 0]
     return even + [

@@ -68,7 +68,10 @@ class _BusiestRank:
         return weights + model.input_bytes + (kept + passing) * self._narrowed * self._piece
 
     def _compute_seconds(self) -> float:
-        """Each microbatch launches every kernel, reads the weights, and reads and writes their gradients."""
+        """Return the device's compute time for a step.
+
+        Each microbatch launches every kernel, reads the weights, and reads and writes their gradients.
+        """
         plan, model = self._it, self._model
         launching = model.launches[plan.recomputed] * self._hardware.launch_us * 1e-6
         work = model.seconds[plan.recomputed] - launching
@@ -78,7 +81,7 @@ class _BusiestRank:
         return (work * self._narrowed * self._fraction + plan.microbatches * launching) / plan.pp + again
 
     def _host_seconds(self) -> float:
-        """The host issues every op and collective again for each microbatch."""
+        """Return the host's time to issue every op and collective, once for each microbatch."""
         plan = self._it
         exchanges = self._layers * (
             8 * (plan.tp > 1) + 4 * (plan.ep > 1) + 4 * (plan.cp > 1) + 3 * (plan.stage == 3)

@@ -67,11 +67,11 @@ class StepFigures:
         return len(self.layer_names)
 
     def rows_of(self, data_shards: int) -> int:
-        """The most rows that one of so many data shards has."""
+        """Return the batch size of the largest of `data_shards` shards."""
         return self.rows if self.per_shard else -(-self.rows // data_shards)
 
     def dense_bytes(self, tp: int) -> tuple[float, float]:
-        """What one of `tp` ranks has of the parameters that are no experts: of all, and of the largest."""
+        """Return one of `tp` ranks' bytes of non-expert parameters: their total, and the largest one."""
         return (
             sum(self.split_bytes) / tp + sum(self.replicated_bytes),
             max(max(self.split_bytes, default=0) / tp, max(self.replicated_bytes, default=0)),
@@ -86,7 +86,7 @@ def profile(
     hardware: Hardware,
     device: torch.device,
 ) -> StepFigures:
-    """`narrowed` are the parameters that are split over the tensor axis."""
+    """Summarize a step's time and memory. `narrowed` are the parameters split over the tensor axis."""
     nodes, dependencies, bases = body(graph), Dependencies.of(graph), memory_bases(graph)
     seconds = {node: compute_seconds(node, hardware) for node in nodes if is_compute(node)}
     kernels = {node for node in seconds if not (hardware.fusion and is_fused_away(node))}
@@ -153,7 +153,7 @@ def profile(
 
 
 def _bytes(node: fx.Node) -> int:
-    """A part of a tuple counts by itself."""
+    """Return the bytes of a node's result. A tuple counts as 0, because its elements are counted."""
     return (
         0
         if isinstance(info(node).type, tuple) and not only_renames(node)

@@ -27,7 +27,7 @@ class Rows(NamedTuple):
 
 
 def plan_rows(prepared: fx.Graph, shapes: Mapping[str, Shape], device: torch.device) -> Rows:
-    """The commonest dim 0, unless splitting another dim 0 or 1 gets further through the model."""
+    """Choose the inputs' batch dim: the most common dim 0, unless another dim 0 or 1 shards more compute."""
     sizes = [Counter(dims[dim] for dims in shapes.values() if dims[dim : dim + 1] > (1,)) for dim in (0, 1)]
     if not sizes[0]:
         return Rows(0, 1)

@@ -60,7 +60,7 @@ class TensorPlan:
 def plan_tensor(
     prepared: fx.Graph, size: int, device: torch.device, hardware: Hardware, fixed: Collection[str] = ()
 ) -> TensorPlan:
-    """For an axis of `size` ranks. The parameters `fixed` cannot be split over it."""
+    """Choose the parameters' dims to split over a tensor axis of `size` ranks, leaving `fixed` unsplit."""
     graph = forward_graph(prepared, device)
     params = [
         node for node in placeholders(graph) if node.users and parameter_behind(node) not in (None, *fixed)
@@ -126,7 +126,10 @@ class _Trials:
                     self._by_expert.update(_expert_tables(worklist))
 
     def split_alone(self, param: fx.Node) -> None:
-        """The sum replicates the result again, and backward gathers the gradient of the other operand."""
+        """Try a row-parallel split of `param` without a partner, and keep it if it pays.
+
+        An all-reduce replicates the result again, and backward gathers the gradient of the other operand.
+        """
         wanted = min(self._paying_flops, statistics.median(self._yields or [0]))
         for op, dim, split in self._proposals(param, columns=False):
             worklist = Worklist(self.state, self.dependencies).to_users(param, dim, split).run()
@@ -158,7 +161,10 @@ class _Trials:
         return dims
 
     def _proposals(self, param: fx.Node, columns: bool) -> Iterator[tuple[Op, int, Split]]:
-        """Each unsplit product with `param`, and the dim that only its result has, or one that it sums."""
+        """Yield each unsplit matmul that uses `param`, with a dim of `param` and its split.
+
+        With `columns` that is the output dim, and otherwise the contracted dim.
+        """
         sizes = shape(param)
         for op, index, dims in _products(self.state, param, {dim: dim for dim in range(len(sizes))}):
             others = {
@@ -172,7 +178,7 @@ class _Trials:
                     break
 
     def _saved(self, worklist: Worklist) -> float:
-        """The FLOPs that the busiest rank is spared."""
+        """Return the FLOPs that the splits in `worklist` save the busiest rank."""
         return sum(
             self._flops.get(op.node, 0) * (1 - max(factor_split.split.shard_sizes) / factor_split.split.size)
             for op, factor_split, _ in worklist.taken
@@ -191,7 +197,7 @@ def forward_graph(prepared: fx.Graph, device: torch.device) -> fx.Graph:
 def _products(
     state: PropagationState, weight: fx.Node, dims: dict[int, int]
 ) -> Iterator[tuple[Op, int, dict[int, int]]]:
-    """Each product with `weight`, which operand that is, and the parameter's dim for each of its own."""
+    """Yield each matmul that uses `weight`, the operand's index, and a map of its dims to the parameter's."""
     for op, index in state.users[weight]:
         if is_view(op.node) or is_cast(op.node):
             for at, value in op.results.items():
@@ -203,7 +209,7 @@ def _products(
 
 
 def _sums(worklist: Worklist) -> list[list[fx.Node]]:
-    """The products whose contraction the split has reached. Those of one weight are listed together."""
+    """Return the results of the matmuls whose contracted dim is now split, grouped by weight."""
     by_weight = defaultdict(list)
     for op, factor_split, _ in worklist.taken:
         for index, value in op.results.items():
@@ -213,7 +219,10 @@ def _sums(worklist: Worklist) -> list[list[fx.Node]]:
 
 
 def _gets_through(worklist: Worklist, layer: str) -> bool:
-    """A norm between the two weights of a pair only adds a sum of its statistics."""
+    """Whether the split is blocked by nothing but norms within `layer`.
+
+    A norm between the two weights of a pair only adds an all-reduce of its statistics.
+    """
     norms = [proposal.op.node for proposal in worklist.blocked]
     reached = (op.node for op, _, _ in worklist.taken if flops(op.node))
     return not norms or (

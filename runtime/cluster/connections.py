@@ -94,7 +94,7 @@ class Connections:
                     group.set_timeout(_backend_limit("nccl" if gpu else "gloo", timeout))
 
     def serve_reads(self, control: Group) -> None:
-        """From now on, do not end while another rank may still read a model alone."""
+        """Keep this process from ending while another rank may still read a model's tensors on its own."""
         if self.size > 1:
             if self.reads.control is None:
                 before_groups_end(lambda: self.reads.leave("destroy"))
@@ -139,7 +139,10 @@ def _backend_limit(backend: str, timeout: float) -> timedelta:
 
 @contextlib.contextmanager
 def _unbound(default: dist.ProcessGroup) -> Iterator[None]:
-    """If the script passed `device_id`, torch would have all ranks split its communicator for every group."""
+    """Unbind the default group from its device inside the block.
+
+    If the script passed `device_id`, torch would have all ranks split its communicator for every group.
+    """
     device, default.bound_device_id = default.bound_device_id, None
     try:
         yield

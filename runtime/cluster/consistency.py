@@ -190,12 +190,12 @@ def _digest(text: str) -> bytes:
 
 
 def _term(digest: bytes, among: Sequence[int], rank: int) -> int:
-    """The first rank's term cancels those of the others, if all have its digest."""
+    """Return this rank's term of a sum that is zero if all ranks of `among` have the same digest."""
     return int.from_bytes(digest) * (1 - len(among) if rank == among[0] else 1)
 
 
 def _disagreeing(digests: Sequence[tuple[list[int], str]]) -> list[int]:
-    """The first part of the partition whose ranks have different digests, given each one's first rank."""
+    """Return the first group of ranks whose digests differ. Each digest comes with its group's first rank."""
     parts: dict[tuple[int, ...], list[int]] = {}
     for rank, (first, _) in enumerate(digests):
         parts.setdefault(tuple(first), []).append(rank)

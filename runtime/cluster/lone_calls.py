@@ -123,7 +123,7 @@ class LoneCallDetector:
         return {group.group_name: collectives_begun(group) for group in groups}
 
     def _script_collective(self) -> str:
-        """Like `barrier 7`, if the script's thread is in a collective of the default group."""
+        """Name the default group's collective that the script's thread is in, if any, as in `barrier 7`."""
         frame: FrameType | None = sys._current_frames().get(self._caller)
         if frame is None or frame.f_code.co_filename != _COLLECTIVES_FILE:
             return ""

@@ -298,7 +298,10 @@ def _have_one_call(messages: Sequence[Message]) -> bool:
 
 
 def _may_leave(own: Message, messages: Sequence[Message]) -> bool:
-    """A rank that exits stays for those that only destroy their process group, since they may save next."""
+    """Whether this rank may stop serving reads.
+
+    A rank that exits waits for those that only destroy their process group, since they may save next.
+    """
     absences = {message.absence for message in messages}
     return own.absence == "destroy" or absences != {"destroy", "exit"}
 

@@ -27,7 +27,7 @@ _LAZY = "TORCH_GLOO_LAZY_INIT"
 
 @contextlib.contextmanager
 def connecting_on_demand(size: int) -> Iterator[bool]:
-    """Large Gloo groups made inside connect two ranks at their first message. Gives whether that applies."""
+    """Have large Gloo groups created inside the block connect lazily. Yield whether `size` is that large."""
     before = os.environ.get(_LAZY)
     os.environ[_LAZY] = str(int(size > _FULL_MESH_RANKS))
     try:

@@ -18,7 +18,7 @@ BatchDims = Callable[[Any], Mapping[int, int | None]]
 
 
 def join(world: World, batches: Iterable[Batch], batch_dims: BatchDims) -> Iterator[Batch]:
-    """This rank's batches, and then empty ones for as long as any rank has more.
+    """Yield this rank's batches, and then empty ones for as long as any rank has more.
 
     An empty batch is a copy of a busy rank's with no rows, so that its other sizes are those of that step.
     """

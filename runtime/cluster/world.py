@@ -177,7 +177,7 @@ class World:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Sent]]:
-        """Gives a list of the exchanges that this rank starts inside the block, in order."""
+        """Yield a list that collects the exchanges which this rank starts inside the block, in order."""
         self.log = []
         try:
             yield self.log

@@ -78,7 +78,10 @@ class CopyChannel:
 
 
 def _zeros_for(operand: torch.Tensor, tensor_spec: TensorSpec) -> torch.Tensor:
-    """A sum of one rank's values and zeros is a broadcast that can share buckets and buffers with any sum."""
+    """Return zeros like `operand`, for a rank that receives a broadcast.
+
+    A broadcast runs as a sum of one rank's values and zeros, so it can share buckets and buffers with sums.
+    """
     return (
         operand.zero_()
         if tensor_spec.donated and operand.is_contiguous()

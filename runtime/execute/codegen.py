@@ -40,7 +40,7 @@ class BlockFunction:
     """`run(tensors, *integers)` empties its list, so that it can free what nothing else holds."""
 
     def __init__(self, block: fx.Graph, recorder: Recorder | None = None) -> None:
-        """With a `recorder`, the function reports each of its calls."""
+        """Generate the Python function that runs `block`. With a `recorder`, it reports each of its calls."""
         self._recorder = recorder
         self._names = {node: f"v{index}" for index, node in enumerate(block.nodes)}
         self._scope: dict[str, Any] = {}

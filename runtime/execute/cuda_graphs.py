@@ -87,7 +87,7 @@ class CudaGraphRunner:
     # Tensors made in inference mode could not be written outside it.
     @torch.inference_mode(False)
     def _record(self, inputs: Sequence[torch.Tensor], sizes: Bindings, addresses: Hashable) -> _Recording:
-        """Only one graph runs at a time, so all share their working memory and their gradients."""
+        """Record a CUDA graph. Only one runs at a time, so all share their working memory and gradients."""
         fixed, held = list(inputs), self._hold(sizes)
         other = next(iter(self._recordings.values()), None)
         for index in self._copied:
@@ -113,7 +113,7 @@ class CudaGraphRunner:
 
 
 def _moved(tensors: list[torch.Tensor], homes: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Each tensor, copied to its home if it fits there."""
+    """Copy each tensor into its buffer in `homes` if the shapes match, and return where each is now."""
     results = [
         home if home.shape == tensor.shape else tensor for tensor, home in zip(tensors, homes, strict=True)
     ]

@@ -50,7 +50,7 @@ class Transport(ABC):
 
 
 def reducible(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` in a dtype that every backend can reduce, to be turned back with `restored`."""
+    """Return `tensor` in a dtype that every backend can reduce. `restored` converts it back."""
     if tensor.is_complex():
         return torch.view_as_real(tensor)
     return tensor.to(_REDUCED_AS[tensor.dtype]) if tensor.dtype in _REDUCED_AS else tensor

@@ -64,7 +64,10 @@ class FailureBreaker:
         self.links[group] = set(range(group.size())) - {group.rank()} if connected else set()
 
     def release_in_time(self, graph: torch.cuda.CUDAGraph) -> None:
-        """NCCL neither closes nor aborts a communicator while a CUDA graph that uses it exists."""
+        """Have `graph` released before the process groups end.
+
+        NCCL neither closes nor aborts a communicator while a CUDA graph that uses it exists.
+        """
         self._graphs.add(graph)
         before_groups_end(self.release_graphs)
 
@@ -143,7 +146,7 @@ class FailureBreaker:
 
 
 def named(ranks: Iterable[int]) -> str:
-    """Like `rank 2`, or `ranks 0, 1, 4-7`."""
+    """Format ranks for a message, as in `rank 2` or `ranks 0, 1, 4-7`."""
     runs: list[list[int]] = []
     for rank in sorted(ranks):
         if runs and runs[-1][-1] == rank - 1:

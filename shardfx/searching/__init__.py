@@ -203,7 +203,10 @@ class Search:
         return self.planned[-1]
 
     def _shares_the_fault(self, refused: Candidate, other: Candidate) -> bool:
-        """A model that mixes samples refuses all microbatches, and one with few modules any long pipeline."""
+        """Whether `other` would be refused for the same reason as `refused`.
+
+        A model that mixes samples allows no microbatches, and one with few modules allows no long pipeline.
+        """
         if self._mixes_samples and refused.microbatches > 1:
             return other.microbatches > 1
         return other.mesh == refused.mesh
@@ -235,7 +238,10 @@ class Search:
         )
 
     def _fewest_ranks(self, queue: CandidateQueue) -> int | None:
-        """Within a host it tries every number, and beyond that eight for each doubling, in whole hosts."""
+        """Return the smallest larger world size that is likely to fit, or None.
+
+        It tries every size within one host, and beyond that eight sizes for each doubling, in whole hosts.
+        """
         size, host = self._world_size, self._hardware.ranks_per_host
         while size < 256 * self._world_size:
             step = 1 if size < host else host * max(1, (1 << (size // host).bit_length()) // 16)

@@ -54,7 +54,10 @@ def patterns(values: Mapping[str, _Value], names: Collection[str]) -> Iterator[t
 def _families(
     values: Mapping[str, _Value], names: Collection[str], stars: int
 ) -> Iterator[tuple[str, _Value]]:
-    """With `*` for as many of a name's first numbers as leave it one value, and at most `stars`."""
+    """Yield patterns with their values, in which `*` replaces up to `stars` of a name's first numbers.
+
+    Each pattern has as many wildcards as it can while all the names that it matches have the same value.
+    """
     families = defaultdict(list)
     for name in names:
         families[numberless(name, stars) if stars else name].append(name)
@@ -73,7 +76,7 @@ def layouts(dims: Mapping[str, tuple[Axes | None, ...]], names: Collection[str])
 def param_dims(
     shapes: Mapping[str, Shape], by_axis: Mapping[str, Mapping[str, int]]
 ) -> dict[str, tuple[Axes, ...]]:
-    """From the dim that each axis splits of each parameter."""
+    """Return the axes of each parameter's dims. `by_axis` has the dim that an axis splits, by parameter."""
     splits: dict[str, list[Axes]] = {}
     for axis, dims in by_axis.items():
         for name, dim in dims.items():
@@ -121,7 +124,7 @@ def write(
     params: tuple[Annotation, ...],
     layers: Collection[Pattern],
 ) -> Spec:
-    """`given` with the candidate's choice for whatever chosen leaves out."""
+    """Return the spec `given`, completed with the choices of the candidate `chosen`."""
     sizes = {axis: size for axis, size in chosen.sizes.items() if size > 1 or axis in given.named_axes}
     sizes = sizes or {"dp": 1}
     sharded = tuple(axis for axis in ("dp", "cp", "ep") if chosen.sizes[axis] > 1)

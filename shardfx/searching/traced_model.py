@@ -77,7 +77,7 @@ class TracedModel:
         return self.with_split_tokens(spec, self.spec.tensor.axis, size)
 
     def with_split_tokens(self, spec: Spec, axis: str, size: int) -> Spec:
-        """`spec` with sequence parallelism over `axis`, if that pays and no activation has a layout."""
+        """Add sequence parallelism over `axis` to `spec`, if that pays and no activation has a layout yet."""
         inputs = match_layouts(spec.inputs, self.input_shapes, "input", required=False).values()
         rows, tokens = (next((dims[at] for dims in inputs if any(dims[at : at + 1])), ()) for at in (0, 1))
         if size == 1 or self.trace.constraints or spec.outputs or axis in (*rows, *tokens):
@@ -103,7 +103,7 @@ class TracedModel:
         )
 
     def _trace_under(self, spec: Spec) -> Trace:
-        """Specs that split the tokens after the same layers share a trace, whatever their axes."""
+        """Return the trace for `spec`. Specs that split the tokens after the same layers share one."""
         if spec.outputs == self.spec.outputs:
             return self.trace
         layers = tuple(output.pattern for output in spec.outputs)

@@ -98,7 +98,7 @@ class ShapeGuards:
         )
 
     def misses(self, lengths: Lengths) -> list[Dim]:
-        """The dims for whose sake the program does not serve `lengths`."""
+        """Return the dims whose `lengths` the program was not compiled for."""
         dims = [dim for dim, length in self._fixed.items() if lengths.get(dim, length) != length]
         if dims or lengths.keys() != self.lengths.keys():
             return dims

@@ -35,7 +35,7 @@ class History:
         }, shared_symbols
 
     def shape_guards(self, lengths: Lengths) -> ShapeGuards:
-        """What to compile for, in a call with these lengths."""
+        """Return the shapes to compile for, some of them symbolic, for a call with these lengths."""
         varying, shared_symbols = self._with(lengths)
         refused = {shared_symbols[dim] for dim, reasons in self._refusals.items() if len(reasons) >= _TRIES}
         return ShapeGuards(

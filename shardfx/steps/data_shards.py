@@ -77,7 +77,7 @@ class DataShards:
         *,
         reduces: bool,
     ) -> Agenda:
-        """`reduces` says whether the half computes gradients that go to `.grad`."""
+        """Return this rank's agenda for `half`. `reduces` says whether it computes gradients for `.grad`."""
         if not self._axes:
             return Agenda((), gradients)
         starts = self._starts_of(half, sizes)
@@ -94,7 +94,10 @@ class DataShards:
         )
 
     def agree(self, agenda: Agenda, digests: Sequence[str] | None) -> Agreement:
-        """Collective. `digests` are of every rank's agenda, or None if they are known to agree."""
+        """Merge the data shards' agendas into what this rank must do. All ranks call this together.
+
+        `digests` has the digest of every rank's agenda, or is None if they are known to agree.
+        """
         if not agenda.syncs and not self._has_skipped:
             self._has_skipped = True
             self._connect((name, self._replica_axes(name)) for name in self._shards.storage)
@@ -328,7 +331,10 @@ class DataShards:
             partial[name] = term if (before := partial[name]) is None else before.add_(term)
 
     def _sum_axes(self, name: str, unreduced: Axes) -> Axes:
-        """Also those within a data shard that have replicas, which the first of them then speaks for."""
+        """Return `unreduced`, and the axes within a data shard along which the parameter is replicated.
+
+        Along the latter, only the first replica contributes to the sum.
+        """
         inner = (axis for axis in self._mesh.axes if axis not in self._axes and self._mesh.size(axis) > 1)
         return self._mesh.ordered((*unreduced, *self._replica_axes(name, inner)))
 

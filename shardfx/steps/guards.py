@@ -147,7 +147,7 @@ class GuardManager:
 
 
 def _plain(trace: Trace) -> dict[str, torch.Tensor]:
-    """Of a sharded constant, each rank has another part."""
+    """Return the trace's constants that are not sharded. A sharded one differs from rank to rank."""
     return {name: tensor for name, tensor in trace.constants.items() if not isinstance(tensor, DTensor)}
 
 

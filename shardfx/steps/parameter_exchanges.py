@@ -30,7 +30,10 @@ class ParameterExchanges:
         self._channels: dict[AgendaItem, Channel] = {}
 
     def describe(self, start: Start, sizes: Bindings) -> AgendaItem:
-        """An item has parameters only if any rank can make the same collective from their names."""
+        """Return the agenda item for a collective.
+
+        The item lists parameters only if any rank can rebuild the same collective from their names.
+        """
         exchange, collective = start.exchange, start.exchange.collective
         names, tensor_specs = collective.params, exchange.tensor_specs
         if collective.role == "activation":

@@ -233,7 +233,7 @@ class Run:
 
 
 def _dense(tensor: Tensor) -> Tensor:
-    """Contiguous, unless it has its channels last, which convolutions keep and are faster in."""
+    """Make `tensor` contiguous unless it is channels-last, which convolutions keep and are faster in."""
     formats = (torch.channels_last, torch.channels_last_3d)
     return (
         tensor

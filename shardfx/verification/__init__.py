@@ -97,7 +97,7 @@ def verify(
 
 
 def _compare_parts(whole: Compiler, examples: Sequence[Arguments], reason: str) -> Report:
-    """Eager code is its own reference, so compare each compiled module on the arguments that it gets."""
+    """Compare each compiled module on the arguments that it gets. The eager code needs no comparison."""
     reports: dict[str, Report] = {}
     for example in examples:
         for part, arguments in traceable_parts(
@@ -222,7 +222,7 @@ def _scale(tensor: Tensor) -> float:
 def _largest_gap(
     port: Port, expected: Values, ranks: list[dict[Port, Tensor]], by_rank: Sequence[Shard]
 ) -> _Gap:
-    """Over every rank's own copy or shard, so that replicas that drift apart are caught."""
+    """Return the largest error in any rank's copy or shard, which also catches replicas that drift apart."""
     if port not in expected:
         return _Gap(math.inf, "it is None in one process, but not on the ranks")
     largest, partition = _Gap(0), by_rank[0].partition

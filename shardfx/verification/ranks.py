@@ -49,7 +49,7 @@ def run_ranks(by_rank: Sequence[Shard], state: Mapping[Port, Tensor]) -> list[di
 
 
 def mean_gradients(by_shard: Sequence[Mapping[Port, Tensor]]) -> dict[Port, Tensor]:
-    """A gradient that a shard lacks counts as zeros, as under DDP."""
+    """Average the data shards' gradients. A missing gradient counts as zeros, as under DDP."""
     ports = dict.fromkeys(port for tensors in by_shard for port in tensors if port.kind == "grad")
     return {
         port: torch.stack([tensors[port] for tensors in by_shard if port in tensors]).sum(0) / len(by_shard)

@@ -39,7 +39,7 @@ def named_results(result: object, mode: Mode) -> dict[Port, Tensor]:
 
 
 def output_gradient(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Stands for the gradient that a loss outside the trace gives the model's first output."""
+    """Return a fixed, made-up gradient for the model's first output, in place of one from a loss."""
     return (
         torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device="cpu")
         .sin()
@@ -113,7 +113,7 @@ def run_eagerly(
 
 
 def _pieces(call: Call, batch: Batch, key: Tensor) -> list[tuple[Call, Tensor]]:
-    """Under `exact=false` each microbatch is a batch of its own, with a key of its own."""
+    """Return each microbatch's call and random key under `exact=false`, and otherwise the one whole call."""
     if batch.exact:
         return [(call, key)]
     parts = {name: call.tensors[name].split(list(batch.pieces)) for name in batch.batched}

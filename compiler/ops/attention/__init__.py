@@ -19,13 +19,13 @@ from shardfx.compiler.ops.attention.problem import Problem, heads_inside, upload
 
 
 def _empty(like: Tensor, last: int) -> Tensor:
-    """Inductor relies on the real results having these strides."""
+    """Return an empty result with the strides of the real one, which Inductor relies on."""
     batch, heads, seq, _ = like.shape
     return like.new_empty((batch, seq, heads, last)).transpose(1, 2)
 
 
 def _aligned(x: Tensor) -> Tensor:
-    """A GPU's kernels load 16 bytes at a time, and do not check that they can."""
+    """Return `x`, or a copy if it is not aligned. GPU kernels load 16 bytes at a time without checking."""
     grain = 1 if x.is_cpu else 16 // x.element_size()
     *strides, last = x.stride()
     if last == 1 and (grain == 1 or not any(step % grain for step in (x.storage_offset(), *strides))):

@@ -51,7 +51,10 @@ def choose(p: Problem) -> AttentionKernel | None:
 
 @contextlib.contextmanager
 def _seeded(p: Problem) -> Iterator[None]:
-    """Kernels take dropout's seed from the device's generator. Its offset is then 0."""
+    """Seed the GPU's generator inside the block, because the kernels take dropout's seed from it.
+
+    The generator's offset is then 0.
+    """
     if not (p.dropout and p.query.is_cuda):
         yield
         return
@@ -116,7 +119,7 @@ def _cudnn_backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor) ->
 
 
 def _flash_width(p: Problem) -> int:
-    """The kernel has one head size, a multiple of 8. Padded keys take one more element of it."""
+    """Return the head size for the flash kernel: a multiple of 8, with a spare element if keys are masked."""
     return -(-max(p.query.shape[-1] + (p.mask is not None), p.value.shape[-1]) // 8) * 8
 
 
@@ -144,7 +147,7 @@ def _are_runs(p: Problem) -> bool:
 
 
 def _segments(p: Problem) -> tuple[Tensor | None, Tensor | None, int, int]:
-    """Where each document's queries and keys begin, with the rows end to end, and the most that one has."""
+    """Return the flash kernel's cumulative lengths of queries and keys, and the maximum length of each."""
     if p.key_documents is None:
         return None, None, *p.lengths
     (queries, keys), ids = p.lengths, p.key_documents[:, 0, 0].expand(len(p.query), -1)
@@ -158,7 +161,7 @@ def _segments(p: Problem) -> tuple[Tensor | None, Tensor | None, int, int]:
 
 
 def _flash_tensor(p: Problem, x: Tensor, last: Tensor | float | None = None) -> Tensor:
-    """As [batch, seq, heads, width], or with documents [batch * seq, heads, width]."""
+    """Return `x` as [batch, seq, heads, width], or with documents as [batch * seq, heads, width]."""
     x, missing = x.transpose(1, 2), _flash_width(p) - x.shape[-1]
     x = functional.pad(x, (0, missing)) if missing else x
     if last is not None:
@@ -167,7 +170,10 @@ def _flash_tensor(p: Problem, x: Tensor, last: Tensor | float | None = None) -> 
 
 
 def _flash_operands(p: Problem) -> tuple[Tensor, ...]:
-    """The kernel takes no mask. One more element in each query and key adds `_HIDDEN` to padding's scores."""
+    """Return the query, key and value for the flash kernel, which takes no mask.
+
+    To mask padding, an extra element in each query and key adds `_HIDDEN` to the padding's scores.
+    """
     if p.mask is None:
         return tuple(_flash_tensor(p, x) for x in (p.query, p.key, p.value))
     penalty = additive(p.mask[:, 0].mT, p.key.dtype, _HIDDEN)
@@ -179,7 +185,10 @@ def _from_flash(x: Tensor, like: Tensor, width: int) -> Tensor:
 
 
 def _flash_limits(p: Problem) -> tuple[bool, dict[str, Any]]:
-    """The kernel counts its limits from the diagonal that ends at the last query and the last key."""
+    """Return the flash kernel's `is_causal` and its keyword arguments.
+
+    The kernel measures its window from the diagonal that ends at the last query and the last key.
+    """
     shift = p.lengths[1] - p.lengths[0]
     left = None if p.behind is None else p.behind + shift
     right = None if p.ahead is None else p.ahead - shift

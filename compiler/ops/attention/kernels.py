@@ -23,7 +23,7 @@ class AttentionKernel(NamedTuple):
 
 
 def scores(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """What the softmax takes, in at least float32."""
+    """Return the masked attention scores that go into the softmax, in at least float32."""
     dtype = torch.promote_types(query.dtype, torch.float32)
     logits = (query.to(dtype) * scale) @ key.to(dtype).mT
     if causal:

@@ -44,7 +44,7 @@ class Problem(NamedTuple):
         return self.behind is None and not self.ahead and self.key_documents is None
 
     def ungrouped(self) -> Problem:
-        """With a key and value head for each query head."""
+        """Return this problem with the key and value heads repeated, one for each query head."""
         heads = self.query.shape[1]
         return self._replace(key=repeat_heads(self.key, heads), value=repeat_heads(self.value, heads))
 
@@ -54,7 +54,7 @@ class Problem(NamedTuple):
         return grad if grad.shape[1] == heads else grad.unflatten(1, (heads, -1)).sum(2)
 
     def reach(self, start: int, stop: int) -> tuple[slice, slice]:
-        """Those of the queries from `start` to `stop` that have keys within the limits, and those keys."""
+        """Return the queries from `start` to `stop` that have keys in their window, and those keys."""
         first, last = 0, self.key.shape[2]
         if self.ahead is not None:
             start = max(start, -self.ahead)
@@ -77,7 +77,7 @@ class Problem(NamedTuple):
         return Problem._make((*tensors, self.seed + queries.start, *options))
 
     def dense(self) -> Problem:
-        """With all the structure written into the mask."""
+        """Return this problem with its window and documents written into the mask."""
         device, mask = self.query.device, self.mask
         if self.behind is not None or self.ahead is not None:
             visible = torch.ones((1, 1, *self.lengths), dtype=torch.bool, device=device)
@@ -89,7 +89,7 @@ class Problem(NamedTuple):
 
 
 def cut(mask: Tensor, queries: slice, keys: slice) -> Tensor:
-    """A part of a tensor that broadcasts to [batch, heads, queries, keys]."""
+    """Slice a tensor that broadcasts to [batch, heads, queries, keys], leaving its dims of size 1 alone."""
     full_slice = slice(None)
     return mask[
         :, :, full_slice if mask.shape[2] == 1 else queries, full_slice if mask.shape[3] == 1 else keys
@@ -97,7 +97,7 @@ def cut(mask: Tensor, queries: slice, keys: slice) -> Tensor:
 
 
 def hide(mask: Tensor | None, visible: Tensor) -> Tensor:
-    """`mask`, also hiding what is not `visible`."""
+    """Return a mask that hides what `mask` hides, and also every position where `visible` is False."""
     if mask is None:
         return visible
     return mask & visible if mask.dtype == torch.bool else mask.where(visible, -math.inf)
@@ -116,12 +116,12 @@ def repeat_heads(x: Tensor, heads: int) -> Tensor:
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
-    """`x` on `device`. A copy from pinned memory does not wait for the device."""
+    """Copy `x` to `device`, through pinned memory so that the host does not wait for the device."""
     if x.is_cpu and device.type == "cuda":
         x = x.contiguous().pin_memory()
     return x.to(device, non_blocking=True)
 
 
 def heads_inside(x: Tensor) -> Tensor:
-    """Laid out as [batch, seq, heads, dim], which is how the fused kernels write."""
+    """Return `x` with the memory layout [batch, seq, heads, dim], which the fused kernels write."""
     return x.transpose(1, 2).contiguous().transpose(1, 2)

@@ -39,7 +39,7 @@ def choose(p: Problem) -> AttentionKernel | None:
 
 
 def tiles(p: Problem) -> Iterator[Tile]:
-    """No query is in two of them, and one that is in none sees nothing."""
+    """Yield the tiles that cover the problem. Each query is in one tile, or in none if it sees no key."""
     queries, keys = p.reach(0, p.query.shape[2])
     crossed = p.behind is not None and p.ahead is not None and p.behind + p.ahead < 0
     if crossed or queries.start >= queries.stop or keys.start >= keys.stop or not p.query.numel():
@@ -59,7 +59,7 @@ def tiles(p: Problem) -> Iterator[Tile]:
 
 
 def _within_documents(p: Problem, queries: slice, keys: slice) -> slice:
-    """`keys` without those at either end that are in no document of `queries`, if the host can tell."""
+    """Trim both ends of `keys` to the documents of `queries`, if the document ids are on the host."""
     if p.query_documents is None or p.key_documents is None or not p.key_documents.is_cpu:
         return keys
     asking, asked = cut(p.query_documents, queries, keys), p.key_documents[..., keys]
@@ -86,7 +86,7 @@ def _zeros(like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
 
 
 def _marked(p: Problem, logsumexp: Tensor) -> Tensor:
-    """With -inf for the queries that see nothing. Kernels give those inf, or a number that looks real."""
+    """Set `logsumexp` to -inf for queries that see no key. Kernels return inf or a finite number there."""
     unseeing = logsumexp == math.inf
     if p.mask is not None and p.is_plain:
         visible, first = p.mask.max(-1)

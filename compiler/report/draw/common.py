@@ -45,7 +45,10 @@ def communicates(node: fx.Node) -> bool:
 
 
 def one_microbatch(graph: fx.Graph) -> tuple[list[fx.Node], str]:
-    """The calls of the last microbatch that has work and those that happen once, and a note that says so."""
+    """Return the nodes to draw, and a note that names their microbatch.
+
+    They are the nodes of the last microbatch that computes anything, and those that run once a step.
+    """
     nodes = body(graph)
     times = {node: when.microbatches for node in nodes if (when := info(node).section)}
     # Before there is a schedule, only `exact=false` has nodes for single microbatches.
@@ -131,7 +134,7 @@ def add_wait(diagram: Diagram, start: Box, overlap_flops: int) -> Box:
 
 
 def paths(module: str) -> list[str]:
-    """`a`, `a.0` and `a.0.b`, for `a.0.b`."""
+    """Return the module's path and those of its ancestors: `a`, `a.0` and `a.0.b` for `a.0.b`."""
     segments = module.split(".")
     return [".".join(segments[:count]) for count in range(1, len(segments) + 1)]
 

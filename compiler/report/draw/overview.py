@@ -90,7 +90,7 @@ def _crosses_stages(node: fx.Node) -> bool:
 
 
 def _drop_implied_arrows(box: Box) -> None:
-    """Residuals and shared weights would otherwise put a long arrow beside every short one."""
+    """Remove the arrows into `box` that other paths imply, as residuals and shared weights have many."""
     for tail in list(box.tails):
         box.tails.remove(tail)
         if not box.follows(tail):
@@ -104,7 +104,7 @@ def _blocks(node: fx.Node) -> list[str]:
 
 
 def _folds(sections: Mapping[fx.Node, str]) -> dict[fx.Node, _Fold]:
-    """The nodes of blocks that repeat a sibling. A block that repeats none may hold some that do."""
+    """Map the nodes of each block that repeats a sibling to their fold. Also look inside the other blocks."""
     folds: dict[fx.Node, _Fold] = {}
     places = {node: (section, *_blocks(node)) for node, section in sections.items()}
     for depth in (1, 2):
@@ -157,7 +157,7 @@ def _run_lines(group: Sequence[fx.Node], local: bool) -> list[str]:
 
 
 def _main_result(group: Sequence[fx.Node]) -> fx.Node:
-    """The largest tensor that a run hands on within its phase, rather than a flattened view of it."""
+    """Return the largest tensor that `group` passes on within its phase, preferring an unflattened view."""
     inside = set(group)
 
     def carries_on(node: fx.Node, user: fx.Node) -> bool:
@@ -177,7 +177,7 @@ def _phase(node: fx.Node) -> Phase:
 
 
 def _part(node: fx.Node) -> str:
-    """The child of the node's block that it is in, or outside blocks its module."""
+    """Return the child module of the node's layer that contains it. Outside layers, return its module."""
     origin, layer = info(node).origin, info(node).layer
     if not layer:
         return origin.module
