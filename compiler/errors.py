@@ -39,7 +39,9 @@ class ShardfxWarning(UserWarning):
 def warn(message: str) -> None:
     """A `ShardfxWarning` at the line that called shardfx."""
     names = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-    inside = itertools.takewhile(lambda it: it.partition(".")[0] in ("shardfx", "torch", "contextlib"), names)
+    inside = itertools.takewhile(
+        lambda name: name.partition(".")[0] in ("shardfx", "torch", "contextlib"), names
+    )
     warnings.warn(message, ShardfxWarning, stacklevel=1 + len(list(inside)))
 
 

@@ -137,7 +137,7 @@ class QuantizedWeights:
     def _find_references(self, key: str, weight: Tensor) -> dict[str, Tensor]:
         names, parts = {id(weight): key}, {}
         for path, tensor in _tensors_under(vars(weight), (key,)):
-            is_weight = len({(each.shape, each.dtype, each.data_ptr()) for each in (tensor, weight)}) == 1
+            is_weight = len({(other.shape, other.dtype, other.data_ptr()) for other in (tensor, weight)}) == 1
             name = key if is_weight else "_".join(["", key, *(path[2:] or path[1:])])
             if names.setdefault(id(tensor), name) != key:
                 parts[names[id(tensor)]] = tensor
@@ -260,7 +260,7 @@ def _prepare_bitsandbytes(module: Any, undo: contextlib.ExitStack) -> None:
 
 def take_apart(model: nn.Module, undo: contextlib.ExitStack) -> None:
     """Register the parts of all quantized weights in `model`. Closing `undo` puts the weights back."""
-    made, weights = dict[int, Tensor](), []
+    parts_by_id, weights = dict[int, Tensor](), []
     for module in model.modules():
         _prepare_bitsandbytes(module, undo)
         weights += [(module, *item) for item in own_parameters(module).items() if _is_quantized(item[1])]
@@ -273,7 +273,7 @@ def take_apart(model: nn.Module, undo: contextlib.ExitStack) -> None:
             set_member_tables(module, parameters, buffers)
             undo.callback(module.register_state_dict_post_hook(_drop_duplicates).remove)
             undo.callback(module.register_load_state_dict_pre_hook(_rename_parts).remove)
-        quantized_weights(module).add(key, weight, made)
+        quantized_weights(module).add(key, weight, parts_by_id)
 
 
 def with_weights_taken_apart(

@@ -352,22 +352,22 @@ PASSES = (
     Pass("fuse", "rank", Dialect.OWNED, _fuse, needs_device=True),
 )
 # What a dump has, and what a plan can draw.
-PASS_NAMES = ("capture", *(it.name for it in PASSES))
+PASS_NAMES = ("capture", *(graph_pass.name for graph_pass in PASSES))
 
 
 def run_passes(
     graph: fx.Graph, scopes: Iterable[Scope], context: Context, observe: Observer | None = None
 ) -> fx.Graph:
     """The first pass of the scopes `stage` and `rank` makes a new graph. The others change `graph`."""
-    for each in (it for it in PASSES if it.scope in scopes):
+    for graph_pass in (candidate for candidate in PASSES if candidate.scope in scopes):
         began = time.perf_counter()
-        if context.backend or not each.needs_device:
-            graph = each.run(graph, context) or graph
+        if context.backend or not graph_pass.needs_device:
+            graph = graph_pass.run(graph, context) or graph
         _LOG.debug(
-            "%s took %.3f s and left %d nodes", each.name, time.perf_counter() - began, len(graph.nodes)
+            "%s took %.3f s and left %d nodes", graph_pass.name, time.perf_counter() - began, len(graph.nodes)
         )
         if context.request.verified:
-            verify_graph(graph, each.leaves, f"after {each.name}")
+            verify_graph(graph, graph_pass.leaves, f"after {graph_pass.name}")
         if observe:
-            observe(each.name, graph)
+            observe(graph_pass.name, graph)
     return graph

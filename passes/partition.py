@@ -39,15 +39,17 @@ class Partitioned:
         self._graph = run_passes(prepared or prepare(request, observe), ["mesh"], self._context, observe)
         self._stage_graphs: dict[int, fx.Graph] = {}
         self._planned: dict[tuple[int, bool], Program] = {}
-        found = self._context.propagated
-        assert found
-        self.propagated = found
+        propagated = self._context.propagated
+        assert propagated
+        self.propagated = propagated
         self.outputs = _ports(outputs(self._graph))  # of all stages
         # A batch too short to split is not the spec's fault.
         wished = (axis for dims in request.batch.dims.values() for axes in dims for axis in axes)
-        busy = {request.pipeline_axis, *found.working_axes, *wished, *request.batch.manual_axes}
+        busy = {request.pipeline_axis, *propagated.working_axes, *wished, *request.batch.manual_axes}
         # Along these, all ranks compute the same.
-        self.idle_axes = tuple(it for it in self.mesh.axes if self.mesh.size(it) > 1 and it not in busy)
+        self.idle_axes = tuple(
+            axis for axis in self.mesh.axes if self.mesh.size(axis) > 1 and axis not in busy
+        )
         frequencies = plan_frequencies(self._graph, request.mesh_with_microbatches, request.regathers)
         self._pipeline_plan = self._context.pipeline_plan = PipelinePlan(
             self._graph, frequencies, request.schedule()
@@ -82,15 +84,15 @@ class Partitioned:
         return self._planned[rank, fused]
 
     def graph_after(self, pass_name: str, rank: int) -> fx.Graph:
-        """Passes rewrite in place, so this runs them again."""
-        found = {pass_name: with_hints(self.request.trace.graph)}  # which the first passes have left
+        """Return the graph of `rank` after a pass. The passes rewrite in place, so this runs them again."""
+        graphs = {pass_name: with_hints(self.request.trace.graph)}  # which the first passes have left
 
         def keep(name: str, graph: fx.Graph) -> None:
             if name == pass_name:
-                found[name] = with_hints(copy_graph(graph))
+                graphs[name] = with_hints(copy_graph(graph))
 
         Partitioned(self.request, keep).program(rank, observe=keep)
-        return found[pass_name]
+        return graphs[pass_name]
 
     def _compile(self, rank: int, backend: Backend | None, observe: Observer | None, fused: bool) -> Program:
         request, context = self.request, replace(self._context, rank=rank, backend=backend, fused=fused)
@@ -110,8 +112,14 @@ class Partitioned:
             input_types=tuple(map(tensor_type, placeholders(graph))),
             inputs=_ports(placeholders(graph)),
             outputs=_ports(outputs(graph)),
-            groups=tuple(sorted({it.axes for node in body(self._graph) if (it := info(node).collective)})),
-            links=tuple(sorted({(it.sender, it.reader) for it in self._pipeline_plan.transfers})),
+            groups=tuple(
+                sorted(
+                    {collective.axes for node in body(self._graph) if (collective := info(node).collective)}
+                )
+            ),
+            links=tuple(
+                sorted({(transfer.sender, transfer.reader) for transfer in self._pipeline_plan.transfers})
+            ),
             pipeline_axis=request.pipeline_axis,
             fingerprint=self.fingerprint if backend else "",
             constants=context.constants,

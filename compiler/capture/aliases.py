@@ -29,20 +29,22 @@ class Span:
 
 
 def _memories(tensors: Iterable[tuple[Port, Tensor]]) -> dict[Port, Span]:
-    found = {}
+    spans = {}
     for port, tensor in tensors:
         if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.numel():
             first, width = int(tensor.storage_offset()), tensor.element_size()
             last = first + sum(
                 (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
             )
-            found[port] = Span(weakref.ref(tensor.untyped_storage()), first * width, (last + 1) * width)
-    return found
+            spans[port] = Span(weakref.ref(tensor.untyped_storage()), first * width, (last + 1) * width)
+    return spans
 
 
 def trainable_memory(model: nn.Module) -> dict[Port, Span]:
-    """To be taken before shards replace the parameters."""
-    return _memories((Port("param", name), it) for name, it in model.named_parameters() if it.requires_grad)
+    """Return the memory span of each trainable parameter. Call this before shards replace the parameters."""
+    return _memories(
+        (Port("param", name), param) for name, param in model.named_parameters() if param.requires_grad
+    )
 
 
 def check_aliases(model: nn.Module, trace: Trace, trainable: dict[Port, Span]) -> None:

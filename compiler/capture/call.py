@@ -32,7 +32,7 @@ class Call:
 
     @property
     def shapes(self) -> dict[str, Shape]:
-        return {name: self.varying.get(name) or tuple(it.shape) for name, it in self.tensors.items()}
+        return {name: self.varying.get(name) or tuple(tensor.shape) for name, tensor in self.tensors.items()}
 
     @property
     def others(self) -> dict[str, object]:

@@ -146,8 +146,8 @@ class ConstantValues:
             return None
         with real_tensors():
             self._catch_up()
-            found: Tensor = self._value(node).to(tensor.device, copy=True)
-        return found
+            value: Tensor = self._value(node).to(tensor.device, copy=True)
+        return value
 
     def _guard(
         self,
@@ -162,7 +162,9 @@ class ConstantValues:
         is_choice = op is aten._local_scalar_dense.default and operands[0].dtype == torch.bool
         if unwritten and is_choice and all(map(reads_operands, nodes)):
             # As in `if positions.max() > window`, which has one answer for many sizes.
-            symbols.guard_outcome(nodes, {it: self._values[it] for it in nodes if it.op == "placeholder"})
+            symbols.guard_outcome(
+                nodes, {node: self._values[node] for node in nodes if node.op == "placeholder"}
+            )
             return
         # A write changes tensors that do not descend from it.
         for node in nodes if unwritten else self._read:
@@ -182,7 +184,9 @@ class ConstantValues:
         if self._are_fixed(operands):
             self._catch_up()
             nodes, unwritten = self._behind(operands, node_of)
-            self.record_read(it for node, it in self._constants.items() if not unwritten or node in nodes)
+            self.record_read(
+                tensor for node, tensor in self._constants.items() if not unwritten or node in nodes
+            )
             if self._symbols:
                 self._guard(self._symbols, op, operands, node_of, (args, kwargs))
             args, kwargs = fx.node.map_aggregate(

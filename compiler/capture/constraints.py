@@ -49,10 +49,10 @@ class Constraints:
         if first is None:
             return None
         shapes, aliases = {names[0]: tuple(first.shape)}, {names[0]: names}
-        found = match_layouts(self.spec.outputs, shapes, "module", aliases=aliases, required=False)
-        if not found:
+        layouts = match_layouts(self.spec.outputs, shapes, "module", aliases=aliases, required=False)
+        if not layouts:
             return None
-        constrained = self.apply(first, found[names[0]])
+        constrained = self.apply(first, layouts[names[0]])
         return unflatten(
             tree, {name: constrained if leaf is first else leaf for name, leaf in leaves.items()}
         )

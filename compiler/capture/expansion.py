@@ -52,11 +52,11 @@ def _trace(
     args, kwargs = symbols.to_torch((args, dict(kwargs))) if symbols else (args, kwargs)
     no_autocast = torch.autocast(recorder.fake_device.type, enabled=False)
     with torch.inference_mode(False), torch.no_grad(), no_autocast, recorder.active():
-        found = function(*args, **kwargs)
-    if found is NotImplemented:
+        result = function(*args, **kwargs)
+    if result is NotImplemented:
         return None
     assert not recorder.constants, f"{function} makes a tensor from data; use torch.full or torch.arange"
-    values = list(found) if isinstance(found, list | tuple) else [found]
+    values = list(result) if isinstance(result, list | tuple) else [result]
     assert len(values) == len(result_types(node)), f"{function} does not give the results of {node.target}"
     graph = finish(recorder, [recorder.node(value) for value in values if value is not None])
     output = graph.output_node()

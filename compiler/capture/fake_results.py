@@ -129,12 +129,12 @@ class FakeResults:
             shape, stride = tuple(map(self._symint, shape)), tuple(map(self._symint, stride))
             offset = self._symint(offset)
         if base is None:
-            made = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+            meta = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
         else:
-            made = torch.empty(0, dtype=dtype, device="meta").set_(
+            meta = torch.empty(0, dtype=dtype, device="meta").set_(
                 base.untyped_storage(), offset, shape, stride
             )
-        return self._wrap(made)
+        return self._wrap(meta)
 
     def _symint(self, size: Any) -> Any:
         if type(size) is int:

@@ -49,8 +49,8 @@ class Gradients:
     def _get(self, tensor: Tensor) -> Tensor | None:
         """The real gradient so far becomes a constant of the graph, like any tensor from outside."""
         if (port := self._ports.get(id(tensor))) is None:
-            found: Tensor | None = tensor.grad
-            return found
+            grad: Tensor | None = tensor.grad
+            return grad
         self.read[port.name] = None
         with real_tensors():
             before = self._originals[Port("param", port.name)].grad

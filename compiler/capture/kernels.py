@@ -44,7 +44,7 @@ _LARGEST_NAMED_SIZE = 32
 
 
 def _subclasses(kind: Any) -> list[Any]:
-    return [each for child in kind.__subclasses__() for each in (child, *_subclasses(child))]
+    return [subclass for child in kind.__subclasses__() for subclass in (child, *_subclasses(child))]
 
 
 def failing_functions(error: BaseException) -> list[type]:
@@ -198,8 +198,8 @@ class _Application:
             values, tensor_outputs = terms.operands + terms.results, self._trial.outputs or [True]
             taken = [terms.results[sum(tensor_outputs[:at])] for at in given]
             taken += [values[at] for at in forward.handed]
-            made = [*(terms.operands[at] for at in wanted), *(taken[at] for at in returned)]
-            terms = Terms(terms.text, tuple(taken), tuple(made))
+            produced = [*(terms.operands[at] for at in wanted), *(taken[at] for at in returned)]
+            terms = Terms(terms.text, tuple(taken), tuple(produced))
         types = [*trial.grads.values(), *(TensorType.of(operands[at]) for at in returned)]
         kernel = Backward(
             forward.invocation,
@@ -284,7 +284,7 @@ class OpaqueFunctions:
         self.device, self.symbols, self.is_state = device, symbols, is_state
         # A subclass inherits the replaced methods, so it needs replacements of its own.
         self._functions = {
-            each for base in (*functions, *FUNCTION_RULES) for each in (base, *_subclasses(base))
+            function for base in (*functions, *FUNCTION_RULES) for function in (base, *_subclasses(base))
         }
         self.thread: int | None = threading.get_ident()  # None while a trial runs the Function's own code
 

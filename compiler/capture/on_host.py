@@ -17,7 +17,9 @@ class OnHost(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_tensors((args, kwargs or {}), lambda it: it.cpu() if it.is_cuda else it)
+        args, kwargs = map_tensors(
+            (args, kwargs or {}), lambda tensor: tensor.cpu() if tensor.is_cuda else tensor
+        )
         if kwargs.get("device") is not None and kwargs["device"].type == "cuda":
             kwargs = kwargs | {"device": torch.device("cpu")}
         return func(*args, **kwargs)

@@ -78,17 +78,17 @@ class Origins:
     def here(self, op: str, operands: Sequence[torch.Tensor]) -> Origin:
         """The origin of the op that is being dispatched."""
         if self.phase == "forward":
-            found = self._place(self._site(sys._getframe(1)), op)
-            self._by_line.setdefault((op, found.file, found.line), []).append(found)
+            origin = self._place(self._site(sys._getframe(1)), op)
+            self._by_line.setdefault((op, origin.file, origin.line), []).append(origin)
         else:
-            found = self.of_autograd_number(running_autograd_number())
+            origin = self.of_autograd_number(running_autograd_number())
             # The engine turns gradients off, and checkpointing turns them on to recompute.
             if torch.is_grad_enabled():
-                found = self._first_computed(self._place(self._site(sys._getframe(1)), op), found)
-            found = Origin("backward", found.modules, op, found.file, found.line, found.position)
-        self._claim_autograd_nodes(found, any(operand.requires_grad for operand in operands))
-        self.latest = found
-        return found
+                origin = self._first_computed(self._place(self._site(sys._getframe(1)), op), origin)
+            origin = Origin("backward", origin.modules, op, origin.file, origin.line, origin.position)
+        self._claim_autograd_nodes(origin, any(operand.requires_grad for operand in operands))
+        self.latest = origin
+        return origin
 
     def _first_computed(self, repeat: Origin, asker: Origin) -> Origin:
         """The forward op that is repeated for the backward of `asker`. `repeat` lacks the outer modules."""

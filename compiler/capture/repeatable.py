@@ -110,17 +110,17 @@ def activations(step: ModelRun, outputs: Mapping[Port, fx.Node]) -> Callable[[Te
 
 def _varying(step: ModelRun, outputs: Mapping[Port, fx.Node]) -> set[fx.Node]:
     """The nodes whose values can differ from call to call."""
-    found: set[fx.Node] = set()
+    varying: set[fx.Node] = set()
     for node in step.recorder.graph.nodes:
         port = info(node).port
         if port is None:
-            varies = reads_operands(node) and not found.isdisjoint(node.all_input_nodes)
+            varies = reads_operands(node) and not varying.isdisjoint(node.all_input_nodes)
         else:
             trains = port.kind == "param" and step.originals[port].requires_grad
             varies = trains or port.kind in ("input", "key") or port in outputs
         if varies:
-            found.add(node)
-    return found
+            varying.add(node)
+    return varying
 
 
 def _expressions(step: ModelRun, nodes: set[fx.Node], stale: set[fx.Node]) -> dict[fx.Node, int]:

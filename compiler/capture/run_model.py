@@ -208,19 +208,19 @@ class ModelRun:
 
     def changed_buffers(self) -> dict[str, Tensor]:
         written = {storage for storage, _ in self.recorder.writes}
-        found = {}
+        changed = {}
         for table, key, port in self.slots:
             value, old = table.get(key), self.fakes_by_port[port]
             if port.kind == "buffer" and self._fits(value, port):
                 assert value is not None
                 if value is not old or storage_id(old) in written:
-                    found[port.name] = value
-        return found
+                    changed[port.name] = value
+        return changed
 
     def strays(self) -> list[tuple[str, Tensor]]:
-        """The parameters and buffers that the call made, other than the next values of buffers."""
+        """Return the parameters and buffers that the call created, other than buffers' updated values."""
         slots = {(id(table), key): port for table, key, port in self.slots}
-        found = []
+        strays = []
         for prefix, module in self.model.named_modules():
             for table in (own_parameters(module), own_buffers(module)):
                 for key, value in table.items():
@@ -229,8 +229,8 @@ class ModelRun:
                         continue
                     is_parameter = table is own_parameters(module)
                     if is_parameter or not (port and self._fits(value, port)):
-                        found.append((f"{prefix}.{key}" if prefix else key, value))
-        return found
+                        strays.append((f"{prefix}.{key}" if prefix else key, value))
+        return strays
 
     def _assign_data(self, tensor: Tensor, value: Tensor) -> None:
         source, new = self.recorder.node(tensor), self.recorder.node(value)
@@ -270,7 +270,7 @@ class ModelRun:
         replacements = reads.replacements | {Tensor.data.__set__: self._assign_data}  # type: ignore[attr-defined]
         replacements[Tensor.data_ptr] = _refuse_pointer
         replacements |= grads.replacements | {
-            it: functools.partial(self._reading, it) for it in _DIRECT_READS
+            function: functools.partial(self._reading, function) for function in _DIRECT_READS
         }
         try:
             with (
@@ -296,7 +296,7 @@ class ModelRun:
         self.origins.phase = "forward"
         self.collectives.results.clear()
         leaves = {
-            Port("grad", port.name): it for port, it in self.fakes_by_port.items() if port.kind == "param"
+            Port("grad", port.name): fake for port, fake in self.fakes_by_port.items() if port.kind == "param"
         }
         if self.call.mode == "autograd":
             leaves |= {Port("input_grad", name): fake for name, fake in inputs.items()}
@@ -318,7 +318,7 @@ class ModelRun:
                 )
             roots = _seed_results(result, self.recorder) if loss is None else {loss: None}
             # A gradient penalty may have the input itself require one, to take it with `autograd.grad`.
-            marked = [it for name, it in inputs.items() if not self.call.tensors[name].requires_grad]
+            marked = [fake for name, fake in inputs.items() if not self.call.tensors[name].requires_grad]
             self._check_leaves(roots, [*leaves.values(), *marked])
             with real_tensors():
                 grads.watch()

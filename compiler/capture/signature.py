@@ -33,7 +33,9 @@ class Signature:
         """What changed from `other` to this one."""
         old, new = other.describe(), self.describe()
         return [
-            describe_change(it, old.get(it), new.get(it)) for it in old | new if old.get(it) != new.get(it)
+            describe_change(name, old.get(name), new.get(name))
+            for name in old | new
+            if old.get(name) != new.get(name)
         ]
 
 

@@ -60,28 +60,28 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 
 def hinted(value: Any) -> Any:
     """`value` with the hints of its SymInts, and no guard."""
-    return fx.node.map_aggregate(value, lambda it: it.node.hint if isinstance(it, SYMBOLIC) else it)
+    return fx.node.map_aggregate(value, lambda leaf: leaf.node.hint if isinstance(leaf, SYMBOLIC) else leaf)
 
 
 def _users_line() -> str:
-    frames = (it for it in traceback.walk_stack(None) if is_users(it[0].f_globals.get("__name__")))
+    frames = (entry for entry in traceback.walk_stack(None) if is_users(entry[0].f_globals.get("__name__")))
     return next((f"{frame.f_code.co_filename}:{line}" for frame, line in frames), "torch")
 
 
 def _formula(function: Callable[..., Any], *args: Any) -> Any:
     if len(args) > 2:
         return _formula(function, _formula(function, *args[:2]), *args[2:])
-    found = Formula(function, args)
+    formula = Formula(function, args)
     if not sizes.varies(args):
-        return found.hint
-    return sizes.as_size(found) if isinstance(found.hint, int) else found
+        return formula.hint
+    return sizes.as_size(formula) if isinstance(formula.hint, int) else formula
 
 
 def _in_terms_of(size: Any, symint: Callable[[int], Any]) -> Any:
     def atom(it: Atom) -> Any:
         shift = max(0, 2 - it.hint)  # torch takes every symbol to be at least 2
-        found = symint(sizes.as_size(it) + shift)
-        return found - shift if shift else found
+        symbol = symint(sizes.as_size(it) + shift)
+        return symbol - shift if shift else symbol
 
     if isinstance(size, Formula):
         return size.function(*(_in_terms_of(arg, symint) for arg in size.args))
@@ -92,7 +92,9 @@ class Symbols:
     """The SymInts of one trace, or of one rank's kernels, and the sizes that they stand for."""
 
     def __init__(self) -> None:
-        self.environment = ShapeEnvironment(lambda it: sizes.pin(self._meanings[it], _users_line()))
+        self.environment = ShapeEnvironment(
+            lambda expression: sizes.pin(self._meanings[expression], _users_line())
+        )
         self._symints: dict[int, Any] = {}
         self._meanings: dict[Any, Any] = {}  # by sympy expression
 
@@ -105,13 +107,18 @@ class Symbols:
 
     @staticmethod
     def behind(value: Any) -> list[int]:
-        """The sizes that get symbols, and that those in `value` are made of.
+        """Return the sizes that `value` is built from, each of which gets a symbol.
 
         There is one for each atom, so that a size comes back from torch as it went in.
         """
-        found: dict[int, None] = {}
-        map_sizes(value, lambda size: _in_terms_of(size, lambda it: found.setdefault(it) or hint(it)))
-        return list(found)
+        atom_sizes: dict[int, None] = {}
+        map_sizes(
+            value,
+            lambda size: _in_terms_of(
+                size, lambda atom_size: atom_sizes.setdefault(atom_size) or hint(atom_size)
+            ),
+        )
+        return list(atom_sizes)
 
     def to_torch(self, value: Any, given: Mapping[int, Any] | None = None) -> Any:
         """`value` with SymInts in place of its sizes. `given` may have others for the sizes `behind` it."""
@@ -120,36 +127,40 @@ class Symbols:
     def read(self, value: Any) -> Any:
         """`value` with sizes in place of its SymInts."""
         return fx.node.map_aggregate(
-            value, lambda it: self._read(it.node.expr) if isinstance(it, SYMBOLIC) else it
+            value, lambda leaf: self._read(leaf.node.expr) if isinstance(leaf, SYMBOLIC) else leaf
         )
 
     def pin(self, value: Any) -> None:
         """Serve only the calls in which the SymInts in `value` have their hints."""
-        fx.node.map_aggregate(value, lambda it: isinstance(it, SYMBOLIC) and bool(it == hinted(it)))
+        fx.node.map_aggregate(value, lambda leaf: isinstance(leaf, SYMBOLIC) and bool(leaf == hinted(leaf)))
 
     def hints(self, symints: Sequence[Any]) -> dict[Any, int]:
         """Return the symbols that some SymInts are made of, with their values in the call being compiled."""
         used = {symbol for symint in symints for symbol in symint.node.expr.free_symbols}
-        return {it.node.expr: it.node.hint for it in self._symints.values() if it.node.expr in used}
+        return {
+            symint.node.expr: symint.node.hint
+            for symint in self._symints.values()
+            if symint.node.expr in used
+        }
 
     def guard_outcome(self, nodes: Sequence[fx.Node], constants: Mapping[fx.Node, torch.Tensor]) -> None:
         """Guard the truth of the last of `nodes`, which are made from sizes and `constants` alone."""
         graph = fx.Graph()
-        made = {node: graph.placeholder(node.name) for node in constants}
+        copies = {node: graph.placeholder(node.name) for node in constants}
         varying: list[Any] = []
 
         def copied(value: Any) -> Any:
             if isinstance(value, SYMBOLIC):
                 varying.append(self.read(value))
                 return graph.placeholder(f"size{len(varying)}")
-            return made[value] if isinstance(value, fx.Node) else value
+            return copies[value] if isinstance(value, fx.Node) else value
 
         for node in nodes:
             if callable(node.target):
                 args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), copied)
                 device = {"device": "cpu"} if "device" in kwargs else {}
-                made[node] = graph.call_function(node.target, args, {**kwargs, **device})
-        graph.output(made[nodes[-1]])
+                copies[node] = graph.call_function(node.target, args, {**kwargs, **device})
+        graph.output(copies[nodes[-1]])
         interpreter, tensors = fx.Interpreter(torch.nn.Module(), graph=graph), list(constants.values())
 
         def outcome(*values: Any) -> bool:
@@ -167,7 +178,9 @@ class Symbols:
     def finish(self, graph: fx.Graph) -> None:
         """Once tracing is over: replace the SymInts in a graph's types and arguments."""
         self.keep_guards()
-        self._meanings = {it: size for it, size in self._meanings.items() if it.is_Symbol}
+        self._meanings = {
+            expression: size for expression, size in self._meanings.items() if expression.is_Symbol
+        }
         # Written as `4 * (seq // 4)`, a size shows the rules that it has the factor.
         for symbol, divisor in self.environment.divisors().items():
             self._meanings[symbol] = divisor * (self._meanings[symbol] // divisor)
@@ -181,7 +194,9 @@ class Symbols:
 
     def read_leaves(self, leaves: Mapping[str, object]) -> dict[str, object]:
         """The plain values of a call's result, such as a count of tokens, with sizes in place of SymInts."""
-        return {name: self.read(it) if isinstance(it, SYMBOLIC) else it for name, it in leaves.items()}
+        return {
+            name: self.read(leaf) if isinstance(leaf, SYMBOLIC) else leaf for name, leaf in leaves.items()
+        }
 
     def _type(self, kind: TensorType | None) -> TensorType | None:
         if kind is None:

@@ -60,7 +60,8 @@ class OutputSpec:
 
     def __call__(self, tensors: Sequence[Tensor], sizes: Bindings = NO_SIZES) -> Any:
         others = {
-            name: it.value(sizes) if isinstance(it, HostInt) else it for name, it in self.others.items()
+            name: value.value(sizes) if isinstance(value, HostInt) else value
+            for name, value in self.others.items()
         }
         result = unflatten(self.tree, others | {name: tensors[at] for name, at in self.numbers.items()})
         return result.passed() if isinstance(result, Checked) else result
@@ -91,7 +92,7 @@ def _trace(step: ModelRun, state: State, twice: bool, path: SamePath | None) -> 
     nodes = {port: recorder.node(tensor) for port, tensor in outputs.items()}
     read = None if recorder.known.sources is None else tuple(recorder.known.sources.values())
     writes = snapshot.writes(
-        activations(step, nodes), lambda it: recorder.known.value_of(it, recorder.node(it))
+        activations(step, nodes), lambda tensor: recorder.known.value_of(tensor, recorder.node(tensor))
     )
     check_repeatable(step, before, draws, outcome, nodes, lambda result: _take_apart(result)[0], twice)
     graph = finish(recorder, list(nodes.values()))

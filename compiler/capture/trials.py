@@ -155,7 +155,9 @@ def _forward(sample: Sample) -> tuple[ForwardTrial, dict[int, Tensor], Context]:
     written = sorted({*changed, *dirty})
     returned = [at for at in written if index(operands[at], results) is None]
     constant = [
-        at for at, it in enumerate(results) if any(it is other for other in context.non_differentiable)
+        at
+        for at, result in enumerate(results)
+        if any(result is other for other in context.non_differentiable)
     ]
     results += [operands[at] for at in returned]
     values = {at: value for at, value in enumerate(operands + results) if at not in written}
@@ -209,7 +211,9 @@ def try_backward(sample: Sample, given: tuple[int, ...]) -> BackwardTrial:
 
 def at_hints(call: Sample) -> Sample:
     """Return the call that is being compiled, for one whose sizes may be SymInts."""
-    operands = (TensorType(hinted(it.shape), it.dtype, hinted(it.stride)) for it in call.operands)
+    operands = (
+        TensorType(hinted(operand.shape), operand.dtype, hinted(operand.stride)) for operand in call.operands
+    )
     return call._replace(operands=tuple(operands), numbers=hinted(call.numbers))
 
 

@@ -69,11 +69,11 @@ def _numbers(node: fx.Node) -> dict[str, int | float]:
     if node.target not in _FORMS or tensor_type(node).dtype.is_complex:
         return {}
     given = _given(node)
-    found = {name: given[name] for name in _FORMS[node.target][0] if type(given.get(name)) in (int, float)}
+    numbers = {name: given[name] for name in _FORMS[node.target][0] if type(given.get(name)) in (int, float)}
     # A size that varies is no plain number, and the tensor form of an op takes none.
-    rest = (value for name, value in given.items() if name in _FORMS[node.target][0] and name not in found)
+    rest = (value for name, value in given.items() if name in _FORMS[node.target][0] and name not in numbers)
     plain = all(value is None or isinstance(value, fx.Node) for value in rest)
-    return found if plain and not {"other", "alpha"} <= found.keys() else {}
+    return numbers if plain and not {"other", "alpha"} <= numbers.keys() else {}
 
 
 def _working_dtype(node: fx.Node, numbers: Mapping[str, int | float]) -> torch.dtype:
@@ -111,7 +111,7 @@ class GraphHash:
     def of(trace: Trace) -> GraphHash:
         index = {node: f"%{at}" for at, node in enumerate(trace.graph.nodes)}
         rename = by_node(index.__getitem__)
-        ops, found = [], list[tuple[Site, int | float]]()
+        ops, site_numbers = [], list[tuple[Site, int | float]]()
         for node, sites in _sites(trace.graph):
             arguments: Any = (node.args, node.kwargs)
             if node.op == "output":
@@ -119,10 +119,12 @@ class GraphHash:
             else:
                 about = info(node).port, [kind and (kind.shape, kind.dtype) for kind in result_types(node)]
             if sites:
-                found += sites.values()
+                site_numbers += sites.values()
                 arguments = _given(node) | dict.fromkeys(sites, _working_dtype(node, _numbers(node)))
             ops.append(hash((node_key(node, rename, arguments), repr(about))))
-        return GraphHash(tuple(ops), tuple(value for _, value in found), tuple(site for site, _ in found))
+        return GraphHash(
+            tuple(ops), tuple(value for _, value in site_numbers), tuple(site for site, _ in site_numbers)
+        )
 
 
 def same_number(one: int | float, other: int | float) -> bool:
@@ -133,11 +135,11 @@ def same_number(one: int | float, other: int | float) -> bool:
 
 def first_difference(expected: GraphHash, trace: Trace) -> Origin | None:
     """Where `trace` computes something else than `expected`, if it does."""
-    found, numbers = GraphHash.of(trace), iter(expected.numbers)
+    actual, numbers = GraphHash.of(trace), iter(expected.numbers)
     nodes = list(_sites(trace.graph))
-    if found.ops != expected.ops:
+    if actual.ops != expected.ops:
         # One new input moves all that follows it, so look for the first op that is of another kind.
-        return _odd_origin(nodes, expected, found)
+        return _odd_origin(nodes, expected, actual)
     for node, sites in nodes:
         if not all(same_number(value, next(numbers)) for _, value in sites.values()):
             return info(node).origin

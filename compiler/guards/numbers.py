@@ -53,7 +53,9 @@ def _apply(function: Callable[..., Any], *args: Any) -> Any:
     parts = [arg.formula if type(arg) is Number else (lambda _, arg=arg: arg) for arg in args]
     value = function(*(arg.value if type(arg) is Number else arg for arg in args))
     expression = function, *(arg.expression if type(arg) is Number else repr(arg) for arg in args)
-    result = Number(value, expression, lambda values: function(*[it(values) for it in parts]), traced.uses)
+    result = Number(
+        value, expression, lambda values: function(*[part(values) for part in parts]), traced.uses
+    )
     return result if is_number(value) else result.plain()
 
 
@@ -100,9 +102,9 @@ class Number(Substitute):
         return self
 
     def __getattr__(self, name: str) -> Any:
-        found = getattr(self.value, name)
+        attribute = getattr(self.value, name)
         self.plain()
-        return found
+        return attribute
 
 
 def _define_operators() -> None:
@@ -204,19 +206,19 @@ class Substitution:
             new = {place.key: self._value(path) for path, place in parts.items()}
             self._copies.setdefault(id(original), _rebuilt(original, new))
             return
-        made = self._copies[id(original)] = _shell(original, parts.values())
+        duplicate = self._copies[id(original)] = _shell(original, parts.values())
         for path, place in parts.items():
             value = self._value(path)
             if isinstance(place.table, types.CellType):
-                made.__closure__[original.__code__.co_freevars.index(place.key)].cell_contents = value
+                duplicate.__closure__[original.__code__.co_freevars.index(place.key)].cell_contents = value
             elif place.table is original:
-                made[place.key] = value
+                duplicate[place.key] = value
             elif place.table is getattr(original, "__globals__", NotImplemented):
-                made.__globals__[place.key] = value
+                duplicate.__globals__[place.key] = value
             elif place.table is None:
-                object.__setattr__(made, place.key, value)
+                object.__setattr__(duplicate, place.key, value)
             else:
-                vars(made)[place.key] = value
+                vars(duplicate)[place.key] = value
 
 
 def _rebuilt(original: Any, new: Mapping[Any, Any]) -> Any:
@@ -232,17 +234,19 @@ def _rebuilt(original: Any, new: Mapping[Any, Any]) -> Any:
 
 
 def _shell(original: Any, parts: Iterable[Location]) -> Any:
-    made: Any
+    shell: Any
     if isinstance(original, types.ModuleType):
-        made = types.ModuleType(original.__name__)
+        shell = types.ModuleType(original.__name__)
     elif isinstance(original, types.FunctionType):
         replaced = {id(place.table) for place in parts}
-        cells = tuple(types.CellType() if id(it) in replaced else it for it in original.__closure__ or ())
-        made = types.FunctionType(
+        cells = tuple(
+            types.CellType() if id(cell) in replaced else cell for cell in original.__closure__ or ()
+        )
+        shell = types.FunctionType(
             original.__code__, dict(original.__globals__), None, original.__defaults__, cells
         )
-        made.__kwdefaults__ = original.__kwdefaults__
+        shell.__kwdefaults__ = original.__kwdefaults__
     else:
         return copy.copy(original)
-    vars(made).update(vars(original))
-    return made
+    vars(shell).update(vars(original))
+    return shell

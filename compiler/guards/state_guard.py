@@ -73,10 +73,14 @@ class Variant:
         paths = {id(tensor): path for path, tensor in reversed(state.tensors.items())}
         grads = {f"{name}.grad": state.tensor(f"{name}.grad") for name in trace.grads_read}
         paths |= {id(grad): path for path, grad in grads.items()}
-        constants = {name: paths.get(id(it), it) for name, it in trace.constants.items()}
-        read = [(paths.get(id(it), it), it.detach().clone()) for it in trace.read or ()]
+        constants = {name: paths.get(id(tensor), tensor) for name, tensor in trace.constants.items()}
+        read = [(paths.get(id(tensor), tensor), tensor.detach().clone()) for tensor in trace.read or ()]
         after = state.now()
-        filled = {it: after.summaries[it] for it in after.walk.value_guards if is_cache(after.values.get(it))}
+        filled = {
+            path: after.summaries[path]
+            for path in after.walk.value_guards
+            if is_cache(after.values.get(path))
+        }
         assert isinstance(trace.rebuild, OutputSpec)
         variant = Variant(
             {**state.summaries, **filled}, graph_hash.numbers, constants, read, trace.rebuild, trace.writes
@@ -116,8 +120,8 @@ class Variant:
 
 
 def _tensor(source: str | Tensor, state: State) -> Tensor:
-    found: Tensor = state.tensor(source) if isinstance(source, str) else source
-    return found
+    tensor: Tensor = state.tensor(source) if isinstance(source, str) else source
+    return tensor
 
 
 def _settled(value: Any, state: State) -> Any:
@@ -205,7 +209,10 @@ class StateGuard:
         roots = {state.unnamed_root(path) for path in (*changed, *inside)}
         if None not in roots and before.holds(state) and self._difference(before, state, trace) is None:
             sources = {
-                it for path in variant.constants.values() if isinstance(path, str) for it in prefixes(path)
+                prefix
+                for path in variant.constants.values()
+                if isinstance(path, str)
+                for prefix in prefixes(path)
             }
             self._idle.update(root for root in roots if root and root not in sources)
         else:
@@ -236,14 +243,20 @@ class StateGuard:
             return None  # the code takes plain numbers only, which the trace before this one has had
         graph_hash = GraphHash.of(trace)
         formulas = {
-            at: uses.sentinels[it] for at, it in enumerate(graph_hash.numbers) if it in uses.sentinels
+            at: uses.sentinels[number]
+            for at, number in enumerate(graph_hash.numbers)
+            if number in uses.sentinels
         }
         # A sentinel that Python has read back, or that is not in the graph, may have decided something.
         hidden = uses.sentinels.keys() - set(graph_hash.numbers) or (formulas and trace.read is not None)
         if hidden or graph_hash.ops != self.graph_hash.ops:
             return None
         substituted = Variant.of(trace, graph_hash, state)
-        held = [(it, repr(it(state.values))) for at, it in formulas.items() if at not in self._ports]
+        held = [
+            (formula, repr(formula(state.values)))
+            for at, formula in formulas.items()
+            if at not in self._ports
+        ]
         variant = replace(
             substituted, formulas=formulas, conditions=uses.conditions + held, ignored=plain.ignored
         )
@@ -258,7 +271,9 @@ class StateGuard:
             if unexplained or not same_number(now.get(at, graph_hash.numbers[at]), number):
                 return None
         loose = (write.value for write in substituted.writes if type(write.value) is not Number)
-        same = all(_same_source(it, plain.constants[name]) for name, it in substituted.constants.items())
+        same = all(
+            _same_source(source, plain.constants[name]) for name, source in substituted.constants.items()
+        )
         return variant if same and not substituted.spent and not any(map(holds_substitute, loose)) else None
 
     def audit(self) -> Origin | None:
@@ -266,8 +281,8 @@ class StateGuard:
         state = self._state
         origin = self._difference(self.variants[0], state, self.retrace(state.loss, state.inputs))
         if origin is not None:
-            for each in self.variants:
-                each.spent = True
+            for variant in self.variants:
+                variant.spent = True
         return origin
 
     def _difference(self, variant: Variant, state: State, trace: Trace) -> Origin | None:

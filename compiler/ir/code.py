@@ -16,20 +16,26 @@ def split_phases(program: Program) -> tuple[Code, Code]:
     Each half keeps its order. A communication belongs to the half of its phase, with its start and its wait,
     and all ranks agree on that. So nothing is in flight at the cut, and no new cycle can arise.
     """
-    handles = {it.results[0] for it in program.code if isinstance(it, Start) and it.phase == "forward"}
+    handles = {
+        instruction.results[0]
+        for instruction in program.code
+        if isinstance(instruction, Start) and instruction.phase == "forward"
+    }
     outputs = zip(program.outputs, program.results, strict=True)
     needed: set[int | None] = {number for port, number in outputs if port.kind in ("result", "buffer")}
     front, back = list[Instruction](), list[Instruction]()
-    for it in reversed(program.code):
-        if isinstance(it, CallBlock):
-            is_forward = it.action.kind == "F" or not needed.isdisjoint(it.results)
+    for instruction in reversed(program.code):
+        if isinstance(instruction, CallBlock):
+            is_forward = instruction.action.kind == "F" or not needed.isdisjoint(instruction.results)
         else:
-            is_forward = (it.results if isinstance(it, Start) else it.operands)[0] in handles
+            is_forward = (instruction.results if isinstance(instruction, Start) else instruction.operands)[
+                0
+            ] in handles
         if is_forward:
-            needed.update(it.operands)
+            needed.update(instruction.operands)
         else:
-            assert needed.isdisjoint(it.results), "forward waits for a communication of backward"
-        (front if is_forward else back).append(it)
+            assert needed.isdisjoint(instruction.results), "forward waits for a communication of backward"
+        (front if is_forward else back).append(instruction)
     seeds = (number for number, port in enumerate(program.inputs) if port.kind == "result_grad")
     assert needed.isdisjoint(seeds), "forward reads the gradient of a result"
     return tuple(reversed(front)), tuple(reversed(back))
@@ -38,9 +44,9 @@ def split_phases(program: Program) -> tuple[Code, Code]:
 def with_frees(code: Sequence[Instruction], kept: Iterable[int]) -> tuple[Code, frozenset[int]]:
     """Return the code, freeing each value but those `kept` at its last use, and all values that it needs."""
     needed, backwards = set(kept), []
-    for it in reversed(code):
-        backwards.append(replace(it, frees=tuple(set(it.operands) - needed)))
-        needed.update(it.operands)
+    for instruction in reversed(code):
+        backwards.append(replace(instruction, frees=tuple(set(instruction.operands) - needed)))
+        needed.update(instruction.operands)
     return tuple(reversed(backwards)), frozenset(needed)
 
 

@@ -46,14 +46,14 @@ def descendants(nodes: Iterable[fx.Node], within: Callable[[fx.Node], bool]) -> 
 def _reach(
     nodes: Iterable[fx.Node], step: Callable[[fx.Node], Iterable[fx.Node]], within: Callable[[fx.Node], bool]
 ) -> set[fx.Node]:
-    found: set[fx.Node] = set()
+    reached: set[fx.Node] = set()
     stack = list(nodes)
     while stack:
         node = stack.pop()
-        if node not in found and within(node):
-            found.add(node)
+        if node not in reached and within(node):
+            reached.add(node)
             stack.extend(step(node))
-    return found
+    return reached
 
 
 def _move(nodes: set[fx.Node], anchor: fx.Node) -> None:
@@ -106,9 +106,9 @@ def copy_graph(graph: fx.Graph) -> fx.Graph:
     """A faster `Graph.graph_copy`, for the reason given in `call`."""
     copy, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in graph.nodes:
-        made = copies[node] = copy.create_node(node.op, node.target, name=node.name)
-        set_arguments(made, *fx.map_arg((node.args, node.kwargs), copies.__getitem__))
-        made.meta.update(node.meta)
+        new_node = copies[node] = copy.create_node(node.op, node.target, name=node.name)
+        set_arguments(new_node, *fx.map_arg((node.args, node.kwargs), copies.__getitem__))
+        new_node.meta.update(node.meta)
     return copy
 
 
@@ -126,5 +126,7 @@ def with_hints(graph: fx.Graph) -> fx.Graph:
 def bind_sizes(graph: fx.Graph, sizes: Bindings) -> None:
     """Put one call's ints in place of the sizes that vary."""
     for node in placeholders(graph) + body(graph):
-        node.args, node.kwargs = fx.node.map_aggregate((node.args, node.kwargs), lambda it: bound(it, sizes))
+        node.args, node.kwargs = fx.node.map_aggregate(
+            (node.args, node.kwargs), lambda arg: bound(arg, sizes)
+        )
         update(node, type=bound(info(node).type, sizes))

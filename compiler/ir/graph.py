@@ -156,8 +156,8 @@ _INFO_INDEX = {name: index for index, name in enumerate(Info._fields)}
 
 
 def info(node: fx.Node) -> Info:
-    found: Info = node.meta[_KEY]
-    return found
+    node_info: Info = node.meta[_KEY]
+    return node_info
 
 
 def set_info(node: fx.Node, node_info: Info) -> fx.Node:
@@ -170,9 +170,9 @@ def update(node: fx.Node, **changes: Any) -> fx.Node:
 
 
 def tensor_type(node: fx.Node) -> TensorType:
-    found = info(node).type
-    assert isinstance(found, TensorType), f"{node} is not a tensor"
-    return found
+    node_type = info(node).type
+    assert isinstance(node_type, TensorType), f"{node} is not a tensor"
+    return node_type
 
 
 def shape(node: fx.Node) -> Shape:
@@ -180,8 +180,8 @@ def shape(node: fx.Node) -> Shape:
 
 
 def result_types(node: fx.Node) -> tuple[TensorType | None, ...]:
-    found = info(node).type
-    return found if isinstance(found, tuple) else () if found is None else (found,)
+    node_type = info(node).type
+    return node_type if isinstance(node_type, tuple) else () if node_type is None else (node_type,)
 
 
 def phase(node: fx.Node) -> Phase:
@@ -189,9 +189,9 @@ def phase(node: fx.Node) -> Phase:
 
 
 def section(node: fx.Node) -> Section:
-    found = info(node).section
-    assert found, f"{node} is not scheduled"
-    return found
+    node_section = info(node).section
+    assert node_section, f"{node} is not scheduled"
+    return node_section
 
 
 def is_getitem(node: fx.Node) -> bool:
@@ -200,9 +200,9 @@ def is_getitem(node: fx.Node) -> bool:
 
 def operands(node: fx.Node) -> list[fx.Node]:
     """The nodes among `args` and `kwargs`, in order, with repeats. Rules number operands this way."""
-    found: list[fx.Node] = []
-    fx.map_arg((node.args, node.kwargs), found.append)
-    return found
+    nodes: list[fx.Node] = []
+    fx.map_arg((node.args, node.kwargs), nodes.append)
+    return nodes
 
 
 @functools.cache

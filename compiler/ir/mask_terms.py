@@ -107,26 +107,26 @@ def _picks_all(node: fx.Node, dims: tuple[int | None, ...]) -> tuple[int | None,
     """The dims of `x`, if `node` is like `x[arange(m)[:, None], arange(n)]` with `x` of shape [m, n]."""
     sizes, indices = shape(node.all_input_nodes[0]), argument(node, "indices")
     if len(indices) != len(sizes) or any(
-        it is None or tensor_type(it).dtype != torch.int64 for it in indices
+        index is None or tensor_type(index).dtype != torch.int64 for index in indices
     ):
         return None
-    found: list[int | None] = []
+    source_dims: list[int | None] = []
     for size, index in zip(sizes, indices, strict=True):
         count = _linear(_view(index, dims), ())
         dim = next((dim for dim in dims if dim is not None and count == Counter({dim: 1})), None)
-        if size != 1 and (dim is None or dim in found or shape(node)[dims.index(dim)] != size):
+        if size != 1 and (dim is None or dim in source_dims or shape(node)[dims.index(dim)] != size):
             return None
-        found.append(None if size == 1 else dim)
-    return tuple(found)
+        source_dims.append(None if size == 1 else dim)
+    return tuple(source_dims)
 
 
 def _operands(view: View) -> list[Any]:
     """The arguments of a pointwise op, with tensors as views."""
-    return [_view(it, view.dims) if isinstance(it, fx.Node) else it for it in view.node.args]
+    return [_view(arg, view.dims) if isinstance(arg, fx.Node) else arg for arg in view.node.args]
 
 
 def _takes_tensors(view: View) -> bool:
-    return all(isinstance(it, fx.Node) for it in view.node.args)
+    return all(isinstance(arg, fx.Node) for arg in view.node.args)
 
 
 def _constant(value: Any) -> Any:
@@ -142,7 +142,7 @@ def _constant(value: Any) -> Any:
 
 
 def _additive(view: View) -> list[Term]:
-    name, found = op_name(view.node), list[Term]([Bias(view)])
+    name, terms = op_name(view.node), list[Term]([Bias(view)])
     if _constant(view) == 0:
         return []
     if name in ("where", "masked_fill"):
@@ -150,13 +150,13 @@ def _additive(view: View) -> list[Term]:
         condition, chosen, other = (first, second, third) if name == "where" else (second, third, first)
         for nonzero, shown, hidden in ((True, chosen, other), (False, other, chosen)):
             if _constant(hidden) == -math.inf and (isinstance(shown, View) or shown == 0):
-                found = _flags(condition, nonzero) + (_additive(shown) if isinstance(shown, View) else [])
+                terms = _flags(condition, nonzero) + (_additive(shown) if isinstance(shown, View) else [])
     elif name in ("tril", "triu") and _constant(_operands(view)[0]) == -math.inf:
-        found = _triangle(view, inside=False) or found
+        terms = _triangle(view, inside=False) or terms
     elif name in ("add", "_to_copy") and "alpha" not in view.node.kwargs and _takes_tensors(view):
-        found = [term for it in _operands(view) for term in _additive(it)]
-    dtypes = [tensor_type(term.view.node).dtype for term in found if isinstance(term, Bias)]
-    return found if dtypes in ([], [tensor_type(view.node).dtype]) else [Bias(view)]
+        terms = [term for operand in _operands(view) for term in _additive(operand)]
+    dtypes = [tensor_type(term.view.node).dtype for term in terms if isinstance(term, Bias)]
+    return terms if dtypes in ([], [tensor_type(view.node).dtype]) else [Bias(view)]
 
 
 def _flags(view: View, nonzero: bool) -> list[Term]:
@@ -170,7 +170,7 @@ def _flags(view: View, nonzero: bool) -> list[Term]:
     if name == "_to_copy" and (boolean or tensor_type(view.node.all_input_nodes[0]).dtype == torch.bool):
         return _flags(_operands(view)[0], nonzero)
     if name == ("and" if nonzero else "or") and _takes_tensors(view):
-        return [term for it in _operands(view) for term in _flags(it, nonzero)]
+        return [term for operand in _operands(view) for term in _flags(operand, nonzero)]
     if name in ("tril", "triu") and (limits := _triangle(view, inside=nonzero)):
         rest = _flags(_operands(view)[0], True)
         if nonzero or not rest:
@@ -215,11 +215,11 @@ def _positions(same: Same) -> tuple[View, ...]:
     steps = source(restarts, aten.ne.Scalar)
     if source(steps, aten.sub.Tensor) is None or restarts.args[1] != 1:
         return ()
-    joined, again = (source(it, aten.slice.Tensor) for it in steps.args)
+    joined, again = (source(arg, aten.slice.Tensor) for arg in steps.args)
     parts = source(joined, aten.cat.default)
     if joined is not again or parts is None or len(parts) != 2 or shape(parts[0])[-1:] != (1,):
         return ()
-    cuts = [(argument(it, "start"), argument(it, "step"), shape(it)) for it in steps.args]
+    cuts = [(argument(arg, "start"), argument(arg, "step"), shape(arg)) for arg in steps.args]
     if (
         cuts != [(start, 1, shape(parts[1])) for start in (1, 0)]
         or tensor_type(parts[1]).dtype != torch.int64
@@ -243,7 +243,9 @@ def _linear(value: Any, positions: Collection[View]) -> Linear | None:
         index: dict[Hashable, int] = {} if value.dims[0] is None else {value.dims[0]: step}
         return Counter({None: start, **index}) if type(start) is type(step) is int else None
     if name in ("add", "sub") and len(node.args) == 2:
-        return _sum(*(_linear(it, positions) for it in _operands(value)), sign=1 if name == "add" else -1)
+        return _sum(
+            *(_linear(operand, positions) for operand in _operands(value)), sign=1 if name == "add" else -1
+        )
     return None
 
 

@@ -37,10 +37,10 @@ class Mesh:
         return tuple(sorted(set(axes), key=self.axes.index))
 
     def coordinates(self, rank: int) -> dict[str, int]:
-        found = {}
+        indices = {}
         for axis, size in zip(reversed(self.axes), reversed(self.sizes), strict=True):
-            rank, found[axis] = divmod(rank, size)
-        return {axis: found[axis] for axis in self.axes}
+            rank, indices[axis] = divmod(rank, size)
+        return {axis: indices[axis] for axis in self.axes}
 
     def index(self, axes: Axes, at: Coordinates) -> int:
         """The place of `at` in its group over `axes`, the first axis being major."""

@@ -124,7 +124,10 @@ def _expression(node: fx.Node) -> str:
     port = f"{node_info.port.kind} {node_info.port.name}" if node_info.port else ""
     if node.op == "placeholder":
         return port
-    arguments = [*map(_argument, node.args), *(f"{key}={_argument(it)}" for key, it in node.kwargs.items())]
+    arguments = [
+        *map(_argument, node.args),
+        *(f"{key}={_argument(value)}" for key, value in node.kwargs.items()),
+    ]
     notes = [
         port and f"as {port}",
         "" if node_info.half is None else f"in half {node_info.half}",

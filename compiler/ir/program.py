@@ -127,7 +127,7 @@ class Program:
     @property
     def given(self) -> list[Port]:
         """The inputs that the caller must supply."""
-        return [it for it in self.inputs if it.kind != "constant" or it.name not in self.constants]
+        return [port for port in self.inputs if port.kind != "constant" or port.name not in self.constants]
 
 
 @dataclass(frozen=True, eq=False)

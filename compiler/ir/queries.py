@@ -32,13 +32,13 @@ class Dependencies:
 
     @staticmethod
     def of(graph: fx.Graph) -> Dependencies:
-        found: dict[str, set[fx.Node]] = {"param": set(), "input": set()}
+        dependents: dict[str, set[fx.Node]] = {"param": set(), "input": set()}
         for node in graph.nodes:
             port = info(node).port if node.op == "placeholder" else None
-            for kind, nodes in found.items():
+            for kind, nodes in dependents.items():
                 if (port and _SOURCES.get(port.kind) == kind) or not nodes.isdisjoint(node.all_input_nodes):
                     nodes.add(node)
-        return Dependencies(frozenset(found["param"]), frozenset(found["input"]))
+        return Dependencies(frozenset(dependents["param"]), frozenset(dependents["input"]))
 
     def is_weight(self, node: fx.Node) -> bool:
         return node in self.params and node not in self.inputs
@@ -119,8 +119,8 @@ def block_place(node: fx.Node) -> tuple[Section, str, int] | None:
 
 
 def varies_by_microbatch(node: fx.Node) -> bool:
-    """Whether the node takes a number from the host that is another for each microbatch."""
-    return any(isinstance(it, PerMicrobatch) for it in node.args)
+    """Whether the node takes a number from the host that differs between microbatches."""
+    return any(isinstance(arg, PerMicrobatch) for arg in node.args)
 
 
 def parameter_under(value: fx.Node) -> str | None:

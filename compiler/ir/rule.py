@@ -108,17 +108,17 @@ class Rule:
         sizes: dict[str, int] = {}
 
         def places(names: Names, dims: Shape) -> Places:
-            found = {}
+            by_factor = {}
             for dim, (called, length) in enumerate(zip(names, dims, strict=True)):
                 if called is None or length <= 1:
                     continue
                 for name, size, stride in [(called, length, 1)] if isinstance(called, str) else called:
                     if size <= 1:
                         continue
-                    if not same(sizes.setdefault(name, size), size) or name in found:
+                    if not same(sizes.setdefault(name, size), size) or name in by_factor:
                         raise ValueError(f"factor {name} cannot be dim {dim} of shape {list(dims)}")
-                    found[name] = Place(dim, stride)
-            return found
+                    by_factor[name] = Place(dim, stride)
+            return by_factor
 
         in_places = tuple(places(names, shape(at)) for names, at in zip(ins, operands(node), strict=True))
         out_places = tuple(
@@ -226,4 +226,8 @@ def _layout(
     partial_axes: Axes,
     reduction: Reduction,
 ) -> Layout:
-    return Layout.of(filter(None, (it.on(dict(places)) for it in factor_splits)), partial_axes, reduction)
+    return Layout.of(
+        filter(None, (factor_split.on(dict(places)) for factor_split in factor_splits)),
+        partial_axes,
+        reduction,
+    )

@@ -76,8 +76,8 @@ class PerMicrobatch(HostInt):
         return values[0] if len(set(values)) == 1 else PerMicrobatch(microbatches[0], tuple(values))
 
     def value(self, bindings: Bindings) -> Any:
-        found = self.values[bindings[MICROBATCH] - self.first]
-        return found.value(bindings) if isinstance(found, HostInt) else found
+        value = self.values[bindings[MICROBATCH] - self.first]
+        return value.value(bindings) if isinstance(value, HostInt) else value
 
     def __repr__(self) -> str:
         return f"<{', '.join(map(repr, self.values[:3]))}{', ...' * (len(self.values) > 3)}>"

@@ -162,9 +162,11 @@ def _floor_divide(top: Any, bottom: Any) -> Any:
     if isinstance(bottom, Size):
         return as_size(Formula(operator.floordiv, (top, bottom)))
     top, bottom = (top, bottom) if bottom > 0 else (-top, -bottom)
-    whole = _size({product: count // bottom for product, count in _terms(top).items()})
-    rest = top - whole * bottom
-    return whole + as_size(Formula(operator.floordiv, (rest, bottom))) if isinstance(rest, Size) else whole
+    quotient = _size({product: count // bottom for product, count in _terms(top).items()})
+    rest = top - quotient * bottom
+    return (
+        quotient + as_size(Formula(operator.floordiv, (rest, bottom))) if isinstance(rest, Size) else quotient
+    )
 
 
 class Size(HostInt):
@@ -259,9 +261,9 @@ def same(left: int, right: int) -> bool:
 
 def fixed(size: int) -> int:
     """The hint of a size that has few possible values, each of which gets a program of its own."""
-    found: int = hint(size)
-    same(size, found)
-    return found
+    value: int = hint(size)
+    same(size, value)
+    return value
 
 
 def pin(size: Any, place: str) -> None:
@@ -280,12 +282,12 @@ def symbols(value: Any) -> set[Symbol]:
 
 
 def gcd(*sizes: int) -> int:
-    """The greatest size that divides all in every call. That of `seq` and 2 is 1, whatever the hint."""
-    found = math.gcd(*(size for size in sizes if not isinstance(size, Size)))
+    """Return the greatest common divisor that holds in every call. For `seq` and 2 it is always 1."""
+    divisor = math.gcd(*(size for size in sizes if not isinstance(size, Size)))
     for size in sizes:
         if isinstance(size, Size):
-            found = size if found == 0 else _cofactors(found, size)[0]
-    return -found if hint(found) < 0 else found
+            divisor = size if divisor == 0 else _cofactors(divisor, size)[0]
+    return -divisor if hint(divisor) < 0 else divisor
 
 
 def lcm(left: int, right: int) -> int:
@@ -317,37 +319,39 @@ def _cofactors(left: Any, right: Any) -> tuple[Any, Any, Any]:
     def product(powers: Iterable[int]) -> tuple[Atom, ...]:
         return tuple(atom for atom, power in zip(atoms, powers, strict=True) for _ in range(power))
 
-    found = polynomial(left).cofactors(polynomial(right))
-    common, left, right = (_size({product(at): int(count) for at, count in it.items()}) for it in found)
+    factors = polynomial(left).cofactors(polynomial(right))
+    common, left, right = (
+        _size({product(at): int(count) for at, count in factor.items()}) for factor in factors
+    )
     return common, left, right
 
 
 def map_sizes(value: _Value, function: Callable[[Any], Any]) -> _Value:
-    """`value` with `function` of each size in its lists, tuples, dicts and dataclasses. Itself, if none."""
+    """Apply `function` to each size in nested containers and dataclasses. Return `value` if it has none."""
     if value is None or isinstance(value, int | str):
         return value
-    found: Any = value
+    result: Any = value
     if isinstance(value, Size | Formula):
-        found = function(value)
+        result = function(value)
     elif isinstance(value, list | tuple):
         items = [item if type(item) is int else map_sizes(item, function) for item in value]
         if any(map(operator.is_not, items, value)):
-            found = getattr(type(value), "_make", type(value))(items)
+            result = getattr(type(value), "_make", type(value))(items)
     elif isinstance(value, dict):
         items = map_sizes(before := list(value.values()), function)
-        found = value if items is before else dict(zip(value, items, strict=True))
+        result = value if items is before else dict(zip(value, items, strict=True))
     elif is_dataclass(value) and not isinstance(value, type):
-        given = {it.name: getattr(value, it.name) for it in fields(value) if it.init}
+        given = {member.name: getattr(value, member.name) for member in fields(value) if member.init}
         changed = map_sizes(given, function)
-        found = value if changed is given else replace(value, **changed)
-    return found  # type: ignore[no-any-return]
+        result = value if changed is given else replace(value, **changed)
+    return result  # type: ignore[no-any-return]
 
 
 def guards_of(value: object) -> SizeConstraints | None:
-    """Those of the compile that the sizes in `value` belong to, if it has any."""
-    found: list[Size | Formula] = []
-    map_sizes(value, lambda size: found.append(size) or size)  # type: ignore[func-returns-value]
-    return found[0].guards if found else None
+    """Return the guards of the compile that the sizes in `value` belong to, or None if it has no sizes."""
+    sizes: list[Size | Formula] = []
+    map_sizes(value, lambda size: sizes.append(size) or size)  # type: ignore[func-returns-value]
+    return sizes[0].guards if sizes else None
 
 
 def varies(value: object) -> bool:

@@ -78,17 +78,20 @@ def verify_copies(program: Program) -> None:
         if not holds:
             raise InvalidGraph(f"The program of rank {program.rank} {problem}. This is a bug in shardfx.")
 
-    for it in program.code:
-        kind = it.exchange.collective.kind if isinstance(it, Start | Wait) else "compute"
-        if isinstance(it, Wait):
-            require(it.operands[0] in in_flight, f"waits for a {kind} that is not in flight")
-            in_flight.remove(it.operands[0])
-            on_host.update(it.results if kind == "download" else ())
+    for instruction in program.code:
+        kind = instruction.exchange.collective.kind if isinstance(instruction, Start | Wait) else "compute"
+        if isinstance(instruction, Wait):
+            require(instruction.operands[0] in in_flight, f"waits for a {kind} that is not in flight")
+            in_flight.remove(instruction.operands[0])
+            on_host.update(instruction.results if kind == "download" else ())
             continue
-        placed = all((number in on_host) == (kind == "upload") for number in it.operands)
-        require(placed, f"has an operand of {kind} in the wrong memory, in {it.action}")
-        require(kind != "download" or set(it.frees) == set(it.operands), "reads a value after downloading it")
-        in_flight.update(it.results if isinstance(it, Start) else ())
+        placed = all((number in on_host) == (kind == "upload") for number in instruction.operands)
+        require(placed, f"has an operand of {kind} in the wrong memory, in {instruction.action}")
+        require(
+            kind != "download" or set(instruction.frees) == set(instruction.operands),
+            "reads a value after downloading it",
+        )
+        in_flight.update(instruction.results if isinstance(instruction, Start) else ())
     require(not in_flight, "does not wait for all that it starts")
     gradients = set(offloaded_among(program, "grad"))
     require(on_host.intersection(program.results) == gradients, "leaves an output in the wrong memory")
@@ -169,13 +172,13 @@ def _sections(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, str]
     for node in body(graph):
         own = section(node)
         for value in node.all_input_nodes:
-            if value.op == "placeholder" or (made := section(value)) is own:
+            if value.op == "placeholder" or (source := section(value)) is own:
                 continue
             maker = value.all_input_nodes[0] if value.target is with_strides else value
-            later = made.microbatches[0] > own.microbatches[0] and maker.target is not final_total
-            if made.task > own.task or later:
-                yield node, f"runs in {own}, before {value.name} in {made}"
-            if len(own.microbatches) > 1 and made.shift > own.shift and made.task == own.task:
+            later = source.microbatches[0] > own.microbatches[0] and maker.target is not final_total
+            if source.task > own.task or later:
+                yield node, f"runs in {own}, before {value.name} in {source}"
+            if len(own.microbatches) > 1 and source.shift > own.shift and source.task == own.task:
                 yield node, f"does not wait for {value.name}, which runs an action later"
 
 
@@ -191,8 +194,8 @@ def _overwrites(graph: fx.Graph, dialect: Dialect) -> Iterator[tuple[fx.Node, st
         taken: list[Any] = [] if node_info.overwrites is None else [node.args[node_info.overwrites]]
         if node_info.exchange:
             taken += [
-                it
-                for it, tensor_spec in zip(values, node_info.exchange.tensor_specs, strict=False)
+                operand
+                for operand, tensor_spec in zip(values, node_info.exchange.tensor_specs, strict=False)
                 if tensor_spec.donated
             ]
         for value in taken:

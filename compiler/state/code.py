@@ -33,18 +33,18 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 @functools.lru_cache(maxsize=8192)
 def names_in(code: CodeType) -> tuple[str, ...]:
-    """All that may be a global, an attribute or a key."""
+    """Return every name in `code` that may be a global, an attribute or a key."""
     codes = list(_nested(code))
-    constants = [it for each in codes for it in each.co_consts]
-    constants += [item for it in constants if isinstance(it, tuple) for item in it]
-    strings = [it for it in constants if isinstance(it, str) and it.isidentifier()]
-    return _once([*(name for each in codes for name in each.co_names), *strings])
+    constants = [constant for inner in codes for constant in inner.co_consts]
+    constants += [item for constant in constants if isinstance(constant, tuple) for item in constant]
+    strings = [constant for constant in constants if isinstance(constant, str) and constant.isidentifier()]
+    return _once([*(name for inner in codes for name in inner.co_names), *strings])
 
 
 @functools.lru_cache(maxsize=8192)
 def variables(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals, and the Python modules that it imports."""
-    steps = [step for each in _nested(code) for step in dis.get_instructions(each)]
+    """Return the globals that `code` uses, and the Python modules that it imports."""
+    steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
     used = _once(step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "STORE_GLOBAL"))
     return used, _once(step.argval for step in steps if step.opname == "IMPORT_NAME")
 
@@ -55,12 +55,12 @@ def _once(names: Iterable[str]) -> tuple[str, ...]:
 
 def likeliest_line(codes: Iterable[CodeType], word: str) -> tuple[CodeType, int] | None:
     """The first line that assigns to `word`, or else that names it. A script's comes before a library's."""
-    found = [
+    mentions = [
         ((step.opname not in _STORES, is_installed(code.co_filename)), code, step.positions.lineno)
         for code in codes
         if word in names_in(code) or word in code.co_freevars
-        for each in _nested(code)
-        for step in dis.get_instructions(each)
+        for inner in _nested(code)
+        for step in dis.get_instructions(inner)
         if isinstance(step.argval, str) and step.argval == word and step.positions and step.positions.lineno
     ]
-    return min(found, key=lambda it: it[0])[1:] if found else None
+    return min(mentions, key=lambda mention: mention[0])[1:] if mentions else None

@@ -30,9 +30,9 @@ class DroppedActivation(Tensor):
     @staticmethod
     def like(fake: Tensor, path: str) -> DroppedActivation:
         shape = [size if isinstance(size, int) else size.node.hint for size in fake.shape]
-        made = torch.zeros((), dtype=fake.dtype, device="cpu").expand(shape).as_subclass(DroppedActivation)
-        made.path = path
-        return made
+        dropped = torch.zeros((), dtype=fake.dtype, device="cpu").expand(shape).as_subclass(DroppedActivation)
+        dropped.path = path
+        return dropped
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -45,9 +45,9 @@ class DroppedActivation(Tensor):
             return dropped
         with without_torch_function():
             if func.__name__ in ("__get__", "size", "dim", "numel", "__len__", "__hash__", "__reduce_ex__"):
-                found = func(*args, **kwargs or {})
-                if not isinstance(found, Tensor):
-                    return found
+                result = func(*args, **kwargs or {})
+                if not isinstance(result, Tensor):
+                    return result
         raise RunError(
             f"{dropped.path} holds an activation, which a compiled step does not keep. To read it after a "
             "step, return it from the loss function: `return loss, {'name': tensor}`."
@@ -111,22 +111,22 @@ class Snapshot:
             tree, home = flatten(write.value, path, leaves), scope.module if scope.owned else None
             fakes = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, FakeTensor)}
             real = {
-                name: DroppedActivation.like(it, name)
-                if is_activation(it)
+                name: DroppedActivation.like(fake, name)
+                if is_activation(fake)
                 else None
                 if scope.owned
-                else value_of(it)
-                for name, it in fakes.items()
+                else value_of(fake)
+                for name, fake in fakes.items()
             }
             taken_back |= bool(fakes) and not scope.owned
-            if any(it is None for it in real.values()):
+            if any(tensor is None for tensor in real.values()):
                 caching.add(home)
             elif id(write.holder) not in members:
-                made = replace(write, value=unflatten(tree, leaves | real)) if fakes else write
-                if fakes and all(isinstance(it, DroppedActivation) for it in real.values()):
-                    stored.append(made)
+                real_write = replace(write, value=unflatten(tree, leaves | real)) if fakes else write
+                if fakes and all(isinstance(tensor, DroppedActivation) for tensor in real.values()):
+                    stored.append(real_write)
                 else:
-                    recorded.append((made, home))
+                    recorded.append((real_write, home))
         if not taken_back:
             caching.add(None)
         for path, tensor in self.state.tensors.items():
@@ -136,21 +136,21 @@ class Snapshot:
         return *stored, *(write for write, module in recorded if module not in caching)
 
     def _changes(self) -> list[tuple[Write, str, Any]]:
-        found = []
+        changes = []
         for container, path, scope, contents in self._contents:
             if not _differs(container, contents):
                 continue
             if not isinstance(container, dict):
-                found.append((Write(container, ABSENT, _contents(container)), path, scope))
+                changes.append((Write(container, ABSENT, _contents(container)), path, scope))
                 continue
             now = _contents(container)
             for key in contents | now:
                 if (value := now.get(key, ABSENT)) is not contents.get(key, ABSENT):
-                    found.append((Write(container, key, value), f"{path}.{key}".lstrip("."), scope))
+                    changes.append((Write(container, key, value), f"{path}.{key}".lstrip("."), scope))
         after = self.state.now()
         for path, place in self._rebound(after).items():
-            found.append((Write(place, place.key, after.values[path]), path, place.scope))
-        return found
+            changes.append((Write(place, place.key, after.values[path]), path, place.scope))
+        return changes
 
     def _rebound(self, after: State) -> dict[str, Location]:
         """The variables, and attributes of classes, functions and Python modules, that have a new value."""
@@ -192,7 +192,7 @@ def holds_substitute(value: object) -> bool:
 
 def _caches_substitutes(cache: object) -> bool:
     # The only way into a functools cache, of which single entries cannot be removed.
-    return holds_substitute([it for it in gc.get_referents(cache) if not callable(it)])
+    return holds_substitute([referent for referent in gc.get_referents(cache) if not callable(referent)])
 
 
 def _contents(container: Any) -> Any:

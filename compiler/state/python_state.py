@@ -86,15 +86,21 @@ class State:
 
     @functools.cached_property
     def _flag_paths(self) -> list[str]:
-        return [it for it in self.summaries if it.startswith("input ") or it.rpartition(".")[2] == "training"]
+        return [
+            path
+            for path in self.summaries
+            if path.startswith("input ") or path.rpartition(".")[2] == "training"
+        ]
 
     def flags(self) -> dict[str, str]:
         """The modes, what is frozen, and the arguments, as text that is equal across processes that agree."""
         tensors: Any = ((path, self.summaries[path]) for path in self._tensors)
         frozen = {
-            f"{path}.requires_grad": str(it.requires_grad) for path, it in tensors if self._is_own(path)
+            f"{path}.requires_grad": str(summary.requires_grad)
+            for path, summary in tensors
+            if self._is_own(path)
         }
-        shown = (it for it in self._flag_paths if it.startswith("input ") or self._is_own(it))
+        shown = (path for path in self._flag_paths if path.startswith("input ") or self._is_own(path))
         return frozen | {path: str(self.summaries[path]) for path in shown if "._" not in path}
 
     def _is_own(self, path: str) -> bool:
@@ -128,7 +134,7 @@ class State:
 
     def _is_another_threads(self, path: str) -> bool:
         """True if no visited bytecode names this attribute, so that the step cannot have set it."""
-        places = (self.walk.places[it] for it in prefixes(path) if it in self.walk.unnamed)
+        places = (self.walk.places[prefix] for prefix in prefixes(path) if prefix in self.walk.unnamed)
         return any(
             not place.scope.owned
             and place.table is not place.owner
@@ -176,9 +182,11 @@ class State:
         for part in prefixes(path):
             place = self.walk.places.get(part)
             word = str(place.key) if place else part.rpartition(" ")[2].rpartition(".")[2]
-            if found := likeliest_line(codes, word):
-                module = place.scope.module if place else codes[found[0]]
-                return Origin(modules=(module,) if module else (), file=found[0].co_filename, line=found[1])
+            if mention := likeliest_line(codes, word):
+                module = place.scope.module if place else codes[mention[0]]
+                return Origin(
+                    modules=(module,) if module else (), file=mention[0].co_filename, line=mention[1]
+                )
         return Origin()
 
 

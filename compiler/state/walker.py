@@ -128,7 +128,7 @@ class Walk(Places):
         self._drain()
         # A library's models use so many names that all of a trainer would seem to be read.
         # The script's own stay, because the loss may call the same functions, which are not walked again.
-        own = (it for it in self.codes if not code.is_installed(it.co_filename))
+        own = (code_object for code_object in self.codes if not code.is_installed(code_object.co_filename))
         self._names &= {*IMPLICIT, *itertools.chain.from_iterable(map(code.names_in, own))}
         self._add(LOSS, None, None, None, lambda: loss, top)
         for name in sorted(inputs):

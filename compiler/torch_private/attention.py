@@ -28,7 +28,7 @@ def settle_sdpa_priority() -> list[int]:
         probe = torch.empty(1, 1, 8, 8, device="cuda")
         torch._fused_sdp_choice(probe, probe, probe)
     settled = sdpa_priority()
-    if before[:4] != [each.value for each in initial]:
+    if before[:4] != [choice.value for choice in initial]:
         torch._C._set_sdp_priority_order(before)
     return settled
 

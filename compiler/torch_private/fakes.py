@@ -99,11 +99,11 @@ class ShapeEnvironment:
 
     def divisors(self) -> dict[Any, int]:
         """For some symbols, a number that divides them."""
-        found: dict[Any, int] = {}
+        divisors: dict[Any, int] = {}
         for symbol, divisor in (remainder.args for remainder in self.torch.divisible):
             if symbol.is_Symbol and divisor.is_Integer:
-                found[symbol] = math.lcm(found.get(symbol, 1), int(divisor))
-        return found
+                divisors[symbol] = math.lcm(divisors.get(symbol, 1), int(divisor))
+        return divisors
 
 
 def mark_as_parameter(fake: torch.Tensor) -> None:

@@ -52,8 +52,8 @@ def link(graph: fx.Graph, order: Order) -> Linked:
     needed, code = set(results), list[Instruction]()
     for template, microbatch, action in reversed(_instances(templates, order)):
         operands = tuple([value(node, microbatch) for node in template.operands])
-        made = (node and value(node, microbatch) for node in template.results)
-        kept = tuple([number if number in needed else None for number in made])
+        produced = (node and value(node, microbatch) for node in template.results)
+        kept = tuple([number if number in needed else None for number in produced])
         needed.difference_update(kept)
         frees = tuple(set(operands) - needed)
         needed.update(frees)
@@ -84,26 +84,29 @@ def _instances(templates: Sequence[Template], order: Order) -> list[_Instance]:
                 parts[Action(when.kind, when.stage, microbatch), when.shift].append(template)
 
     def part(of: Action, shift: int, during: Action) -> list[_Instance]:
-        return [(it, of.microbatch, during) for it in parts[of, shift]]
+        return [(template, of.microbatch, during) for template in parts[of, shift]]
 
-    found: list[_Instance] = []
+    instances: list[_Instance] = []
     late: list[_Instance] = []
     previous, early_at = next(entry for entry in order if isinstance(entry, Action)), 0
     for entry in order:
         if not isinstance(entry, Action):
-            found.append((ends[entry.transfer], entry.microbatch, previous))
+            instances.append((ends[entry.transfer], entry.microbatch, previous))
             continue
         own, early = part(entry, 0, entry), part(entry, -1, previous)
-        early_at += _needed_count(found[early_at:], early)
-        found[early_at:early_at] = early
+        early_at += _needed_count(instances[early_at:], early)
+        instances[early_at:early_at] = early
         early_at += len(early)
         if own or entry.kind not in SCHEDULED:
             late_at = next(_places(own, "gradient", waits=False), len(own)) if entry.kind in SCHEDULED else 0
-            own[late_at:late_at], late = [(it, at, entry) for it, at, _ in late], []
-            previous, early_at = entry, len(found) + max(_places(own, "weight", waits=True), default=-1) + 1
-            found += own
+            own[late_at:late_at], late = [(template, at, entry) for template, at, _ in late], []
+            previous, early_at = (
+                entry,
+                len(instances) + max(_places(own, "weight", waits=True), default=-1) + 1,
+            )
+            instances += own
         late += part(entry, 1, entry)
-    return found
+    return instances
 
 
 def _needed_count(passed: Sequence[_Instance], early: Sequence[_Instance]) -> int:

@@ -52,7 +52,10 @@ class Cutter:
 
     def _call(self, region: Region, when: Section) -> Template:
         # Costs are worked out once a block, so all that they read counts.
-        infos = tuple((it.type, it.overwrites, it.phase, it.ragged) for it in map(info, region.nodes))
+        infos = tuple(
+            (node_info.type, node_info.overwrites, node_info.phase, node_info.ragged)
+            for node_info in map(info, region.nodes)
+        )
         key = region.structure, infos, tuple(info(node).type for node in region.inputs)
         number = self._numbers.setdefault(key, len(self.blocks))
         if number == len(self.blocks):
@@ -71,7 +74,7 @@ def _wait(node: fx.Node) -> Template:
 
 def _block(region: Region) -> fx.Graph:
     graph = fx.Graph()
-    made: dict[Any, fx.Node] = {}
+    copies: dict[Any, fx.Node] = {}
 
     def bare(node: fx.Node) -> Info:
         node_info = info(node)
@@ -84,14 +87,14 @@ def _block(region: Region) -> fx.Graph:
         )
 
     def inside(value: Any) -> Any:
-        return made[value] if isinstance(value, fx.Node | HostInt) else value
+        return copies[value] if isinstance(value, fx.Node | HostInt) else value
 
     for value in region.inputs:
-        made[value] = set_info(graph.placeholder(f"x{len(made)}"), bare(value).but(overwrites=None))
+        copies[value] = set_info(graph.placeholder(f"x{len(copies)}"), bare(value).but(overwrites=None))
     for integer in region.integers:
-        made[integer] = set_info(graph.placeholder(f"n{len(made)}"), Info(None, Origin()))
+        copies[integer] = set_info(graph.placeholder(f"n{len(copies)}"), Info(None, Origin()))
     for node in region.nodes:
         args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), inside)
-        made[node] = call(graph, node.target, args, bare(node), kwargs)  # type: ignore[arg-type]
-    graph.output(tuple(made[node] for node in region.outputs))
+        copies[node] = call(graph, node.target, args, bare(node), kwargs)  # type: ignore[arg-type]
+    graph.output(tuple(copies[node] for node in region.outputs))
     return graph

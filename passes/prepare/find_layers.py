@@ -25,12 +25,12 @@ def find_layers(graph: fx.Graph) -> None:
     nodes = body(graph)
     stacks = Counter(info(node).origin.modules for node in nodes)
     layers = plan_layers({stack[-1]: count for stack, count in stacks.items() if stack})
-    found: dict[tuple[str, ...], str] = {}
+    layer_of: dict[tuple[str, ...], str] = {}
     for node in nodes:
         origin = info(node).origin
-        if origin.modules not in found:
-            found[origin.modules] = origin.within(layers) or ""
-        update(node, layer=found[origin.modules])
+        if origin.modules not in layer_of:
+            layer_of[origin.modules] = origin.within(layers) or ""
+        update(node, layer=layer_of[origin.modules])
 
 
 def plan_layers(node_counts: Mapping[str, int]) -> set[str]:

@@ -61,7 +61,7 @@ def recompute_unpacked_weights(graph: fx.Graph) -> None:
         if (
             is_cheap
             and _is_forward(node)
-            and all(it in stored or it in derived for it in node.all_input_nodes)
+            and all(operand in stored or operand in derived for operand in node.all_input_nodes)
         ):
             derived.add(node)
     unpacked = descendants((user for node in packed for user in node.users), derived.__contains__)

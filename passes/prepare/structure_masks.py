@@ -34,15 +34,15 @@ aten = torch.ops.aten
 
 def structure_masks(graph: fx.Graph, device: torch.device) -> None:
     learned = Dependencies.of(graph).params
-    made: dict[fx.Node, dict[str, Any]] = {}
+    arguments_of: dict[fx.Node, dict[str, Any]] = {}
     for node in body(graph):
         mask = argument(node, "mask") if node.target in ATTENTION_OPS else None
         if mask is None or mask in learned:
             continue
-        if mask not in made:
+        if mask not in arguments_of:
             with graph.inserting_before(node):
-                made[mask] = _Builder(mask, node, device).arguments()
-        for name, value in made[mask].items():
+                arguments_of[mask] = _Builder(mask, node, device).arguments()
+        for name, value in arguments_of[mask].items():
             if name in ("behind", "ahead") and argument(node, name) is not None:
                 value = min(value, argument(node, name))
             node.update_arg(argument_names(node.target).index(name), value)
@@ -56,14 +56,14 @@ class _Builder:
 
     def arguments(self) -> dict[str, Any]:
         """The op's arguments that take the mask's place."""
-        found: dict[str, Any] = {}
+        arguments: dict[str, Any] = {}
         visible = bias = None
         for term in dict.fromkeys(terms_of(self.mask)):
             if isinstance(term, Limit):
                 name = "ahead" if term.ahead else "behind"
-                found[name] = min(term.distance, found.get(name, term.distance))
+                arguments[name] = min(term.distance, arguments.get(name, term.distance))
             elif isinstance(term, Same):
-                found |= {
+                arguments |= {
                     "query_documents": self._tensor(term.query),
                     "key_documents": self._tensor(term.key),
                 }
@@ -78,8 +78,8 @@ class _Builder:
         if visible and (bias or shape(visible)[QUERY] != 1):
             dtype = tensor_type(self.mask).dtype
             shown, hidden = bias or self._number(0.0), self._number(-math.inf)
-            return found | {"mask": self._call(aten.where.self, dtype, visible, shown, hidden)}
-        return found | {"mask": visible or bias}
+            return arguments | {"mask": self._call(aten.where.self, dtype, visible, shown, hidden)}
+        return arguments | {"mask": visible or bias}
 
     def _flags(self, term: Flags) -> fx.Node:
         tensor = self._tensor(term.view)
@@ -104,7 +104,7 @@ class _Builder:
         return call(node.graph, op, (node, how), self.node_info.beside(kind))
 
     def _call(self, op: Any, dtype: torch.dtype, *args: Any) -> fx.Node:
-        shapes = [shape(it) for it in args if isinstance(it, fx.Node) and shape(it)]
+        shapes = [shape(arg) for arg in args if isinstance(arg, fx.Node) and shape(arg)]
         sizes = tuple(next((size for size in dim if size != 1), 1) for dim in zip(*shapes, strict=True))
         return call(self.mask.graph, op, args, self.node_info.beside(TensorType(sizes, dtype)))
 

@@ -39,7 +39,7 @@ aten = torch.ops.aten
 def compute_on_host(graph: fx.Graph, replayed: bool) -> None:
     """Adds the inputs `HOST_KEY` and `given` if they are needed. A CUDA graph can read neither."""
     copies: dict[fx.Node, fx.Node] = {}
-    for node in (it for it in body(graph) if it.target in ATTENTION_OPS):
+    for node in (node for node in body(graph) if node.target in ATTENTION_OPS):
         if replayed and argument(node, "seeds"):
             raise CompileError(
                 f"{info(node).origin} has dropout, whose seed a CUDA graph would repeat at every step. "
@@ -50,9 +50,9 @@ def compute_on_host(graph: fx.Graph, replayed: bool) -> None:
         wanted = [("seeds",), ("query_documents", "key_documents"), *[("mask",)] * bool(is_padding)]
         for names in () if replayed else wanted:
             values = [argument(node, name) for name in names]
-            if all(values) and _can_move(chain := ancestors(values, lambda it: True)):
-                for each in sorted(chain - copies.keys()):
-                    copies[each] = _copy(each, copies)
+            if all(values) and _can_move(chain := ancestors(values, lambda _: True)):
+                for ancestor in sorted(chain - copies.keys()):
+                    copies[ancestor] = _copy(ancestor, copies)
                 for name, value in zip(names, values, strict=True):
                     node.update_arg(argument_names(node.target).index(name), copies[value])
     for node in copies.values():
@@ -84,7 +84,7 @@ def _copy(node: fx.Node, copies: dict[fx.Node, fx.Node]) -> fx.Node:
 def _keep_first(bits: fx.Node) -> None:
     """The kernel reads one seed, so hash only the first query's."""
     after = descendants([bits], lambda node: node.target not in ATTENTION_OPS)
-    if not all(is_cast(it) or torch.Tag.pointwise in getattr(it.target, "tags", ()) for it in after):
+    if not all(is_cast(node) or torch.Tag.pointwise in getattr(node.target, "tags", ()) for node in after):
         return
     with bits.graph.inserting_before(bits):
         firsts = [

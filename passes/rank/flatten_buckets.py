@@ -51,7 +51,10 @@ def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: 
         for value, offset in zip(operands(start), offsets, strict=True)
         if same_ops and (product := _product_behind(value))
     }
-    first, times = min(products, default=start), min(section(it).microbatches[0] for it in (start, *products))
+    first, times = (
+        min(products, default=start),
+        min(section(node).microbatches[0] for node in (start, *products)),
+    )
     with graph.inserting_before(first):
         options = {"dtype": kind.dtype, "device": device}
         node_info = info(first).beside(

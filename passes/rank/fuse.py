@@ -97,7 +97,7 @@ class _Fuser:
 
     def _compute(self, nodes: list[fx.Node]) -> None:
         for node in nodes:
-            if all(it in self._made for it in node.all_input_nodes) and self._goes_before(node):
+            if all(operand in self._made for operand in node.all_input_nodes) and self._goes_before(node):
                 self._keep(node)
         nodes, rest = _until_needed_back([node for node in nodes if node not in self._made])
         inside: set[fx.Node] = set()
@@ -121,11 +121,11 @@ class _Fuser:
         if effect_of(node.target) == "mutates":
             return False
         if effect_of(node.target) == "view":
-            found = self._fake(node)
-            first = found if isinstance(found, torch.Tensor) else found[0]
+            fake = self._fake(node)
+            first = fake if isinstance(fake, torch.Tensor) else fake[0]
             return storage_id(first) == storage_id(self._fakes[node.all_input_nodes[0]])
         return not any(
-            kind and kind.shape for it in (node, *node.all_input_nodes) for kind in result_types(it)
+            kind and kind.shape for value in (node, *node.all_input_nodes) for kind in result_types(value)
         )
 
     def _keep(self, node: fx.Node) -> None:
@@ -215,7 +215,7 @@ class _Fuser:
 
     def _run_fake(self, node: fx.Node) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
-        args = [it.values[0] if isinstance(it, PerMicrobatch) else it for it in args]  # type: ignore[assignment]
+        args = [arg.values[0] if isinstance(arg, PerMicrobatch) else arg for arg in args]  # type: ignore[assignment]
         args, kwargs = self._symbols.to_torch((args, kwargs))
         settings = symbolic_settings() if varies(info(node).type) else contextlib.nullcontext()
         assert callable(node.target)
@@ -242,7 +242,7 @@ def _accumulates(node: fx.Node) -> bool:
 
 
 def _stays_out(node: fx.Node) -> bool:
-    takes_float = any(isinstance(it, Formula) for it in (*node.args, *node.kwargs.values()))
+    takes_float = any(isinstance(arg, Formula) for arg in (*node.args, *node.kwargs.values()))
     is_total = effect_of(node.target) == "mutates" or node.target is final_total
     return (
         is_total

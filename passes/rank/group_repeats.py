@@ -25,7 +25,10 @@ def group_repeats(graph: fx.Graph) -> None:
         for node in nodes:
             own = section(node).microbatches
             turns[node] = max(
-                [(own.start, own.stop), *(turns[it] for it in node.all_input_nodes if it in turns)]
+                [
+                    (own.start, own.stop),
+                    *(turns[operand] for operand in node.all_input_nodes if operand in turns),
+                ]
             )
         end = nodes[-1].next
         for node in sorted(nodes, key=turns.__getitem__):

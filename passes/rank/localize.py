@@ -87,8 +87,8 @@ class _Localizer:
             self.node_info = info(node)
             self.microbatches = section(node).microbatches
             self.at[MICROBATCH], self.at[HALF] = self.microbatches[0], self.node_info.half or 0
-            if made := self._make(node):
-                self.values[node] = made
+            if local_node := self._make(node):
+                self.values[node] = local_node
         return self.graph
 
     def local(self, arguments: Any) -> Any:
@@ -183,7 +183,9 @@ class _Localizer:
         if division.outer == 1:
             return self.add(kind, aten.cat.default, (pieces, division.dim))
         lengths = (stop - start for start, stop in division.runs)
-        pieces = [self._unflatten(it, division, length) for it, length in zip(pieces, lengths, strict=True)]
+        pieces = [
+            self._unflatten(piece, division, length) for piece, length in zip(pieces, lengths, strict=True)
+        ]
         joined = replace(kind, shape=_unflattened(kind.shape, division, division.middle))
         return self._reshape(self.add(joined, aten.cat.default, (pieces, division.dim + 1)), kind)
 

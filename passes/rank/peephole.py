@@ -158,7 +158,10 @@ def _join_slices(node: fx.Node) -> fx.Node | None:
     spans = [_span(term) for term in _terms(node)]
     if not spans or spans[0] is None or spans[1] is None:
         return None
-    (dim, start, middle, first), (other_dim, other_start, stop, second) = sorted(spans, key=lambda it: it[1])  # type: ignore[index, misc]
+    (dim, start, middle, first), (other_dim, other_start, stop, second) = sorted(  # type: ignore[misc]
+        spans,
+        key=lambda span: span[1],  # type: ignore[index]
+    )
     if (dim, middle) != (other_dim, other_start):
         return None
     sizes = (*shape(node)[:dim], stop - start, *shape(node)[dim + 1 :])
@@ -223,7 +226,7 @@ def _fuse_accumulation(node: fx.Node) -> fx.Node | None:
                 info(node).but(origin=info(product).origin, ragged=info(product).ragged),
             )
     if is_cast(term) and is_private(term):
-        narrow, wide = (tensor_type(it).dtype for it in (term.all_input_nodes[0], term))
+        narrow, wide = (tensor_type(value).dtype for value in (term.all_input_nodes[0], term))
         if (
             narrow.is_floating_point
             and torch.promote_types(narrow, wide) == wide

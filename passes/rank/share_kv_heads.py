@@ -38,7 +38,10 @@ def share_kv_heads(graph: fx.Graph) -> None:
     for node in body(graph):
         if node.target in (ATTENTION, ATTENTION_BACKWARD):
             repeated = [argument(node, name) for name in ("key", "value")]
-            key, value = (_before_repeat(it.all_input_nodes[0] if is_cast(it) else it) for it in repeated)
+            key, value = (
+                _before_repeat(operand.all_input_nodes[0] if is_cast(operand) else operand)
+                for operand in repeated
+            )
             if key is None or value is None or shape(key)[1] != shape(value)[1]:
                 continue
             if node.target is ATTENTION or _take_over_sums(node, shape(key)[1]):

@@ -204,7 +204,9 @@ class _Tiles:
         tiles = call(
             value.graph, aten.split_with_sizes.default, (value, self._lengths), info(self._node).beside(kinds)
         )
-        return [self._add(operator.getitem, it.shape, it.dtype, tiles, at) for at, it in enumerate(kinds)]
+        return [
+            self._add(operator.getitem, kind.shape, kind.dtype, tiles, at) for at, kind in enumerate(kinds)
+        ]
 
     def _join(self, tiles: Sequence[fx.Node]) -> fx.Node:
         sizes = shape(self._x)[0], shape(tiles[0])[1]

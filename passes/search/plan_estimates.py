@@ -112,7 +112,7 @@ class _BusiestRank:
         )
 
     def _traffic(self, total_bytes: float, size: int, stride: int, rings: float) -> float:
-        """`rings` gathers or scatters of `total_bytes` in all, over ranks that are `stride` apart."""
+        """Return the time of `rings` gathers or scatters, of `total_bytes` in all, at this rank `stride`."""
         host, world_size = self._hardware.ranks_per_host, math.prod(self._it.mesh)
         in_host = 1 if straddles(size * stride, world_size, host) else max(1, min(size, host // stride))
         return ring_seconds(

@@ -34,7 +34,11 @@ def find_regions(graph: fx.Graph) -> list[ExpertRegion]:
         return first(merged[sort]) if sort in merged else sort
 
     for node in body(graph):
-        behind = {first(sorts[it]) for it in node.all_input_nodes if it in sorts and it.target not in EXITS}
+        behind = {
+            first(sorts[operand])
+            for operand in node.all_input_nodes
+            if operand in sorts and operand.target not in EXITS
+        }
         if node.target is SORT_ROUTES:
             sorts[node] = node
         elif behind:

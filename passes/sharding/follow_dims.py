@@ -47,23 +47,23 @@ def follow_rows(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> dict[fx.Nod
     Past an op that mixes rows, as BatchNorm does, a dim that kept its size is taken to have kept its meaning.
     If none did, a result has rows if its dim 0 is as long as an input's.
     """
-    found = {node: layout for node, layout in seeds.items() if layout.splits}
-    by_size = {shape(node)[0]: layout for node, layout in reversed(found.items()) if layout.of_dim(0)}
+    row_layouts = {node: layout for node, layout in seeds.items() if layout.splits}
+    by_size = {shape(node)[0]: layout for node, layout in reversed(row_layouts.items()) if layout.of_dim(0)}
     lost: set[fx.Node] = set()
-    for node, index, result in _results(graph) if found else ():
+    for node, index, result in _results(graph) if row_layouts else ():
         values = operands(node)
         if info(node).port:
             guess = by_size.get(shape(node)[0]) if values[0] in lost and shape(node) else None
-            layouts = [found.get(values[0], guess)]
+            layouts = [row_layouts.get(values[0], guess)]
         else:
-            having = [(at, found[value]) for at, value in enumerate(values) if value in found]
+            having = [(at, row_layouts[value]) for at, value in enumerate(values) if value in row_layouts]
             rule = rule_for(node) if having else None
             layouts = [_through(node, rule, index, at, layout) for at, layout in having]
         if known := [layout for layout in layouts if layout and layout.splits]:
-            found[result] = known[0]
+            row_layouts[result] = known[0]
         elif None in layouts or not lost.isdisjoint(values):
             lost.add(result)
-    return found
+    return row_layouts
 
 
 def find_use_of_positions(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> Origin | None:
@@ -115,17 +115,19 @@ def _is_from_input(index: fx.Node) -> bool:
 
 def follow_lengths(graph: fx.Graph, seeds: Mapping[fx.Node, list[Place]]) -> dict[fx.Node, list[Place]]:
     """Where the dims `seeds` lie in each value, also after a shift like `[:, 1:]` or after a prefix."""
-    found = dict(seeds)
+    places_of = dict(seeds)
     for node, index, result in _results(graph):
-        having = [(at, place) for at, value in enumerate(operands(node)) for place in found.get(value, ())]
+        having = [
+            (at, place) for at, value in enumerate(operands(node)) for place in places_of.get(value, ())
+        ]
         rule = rule_for(node) if having and not info(node).port else None
         places: dict[tuple[int, int], Place] = {}
         for at, place in having:
             layout = _through(node, rule, index, at, Layout((place,))) or _resized(node, at, *place)
             for dim, split in layout.splits:
                 places.setdefault((dim, split.stride), (dim, split))
-        found[result] = list(places.values())
-    return found
+        places_of[result] = list(places.values())
+    return places_of
 
 
 def _results(graph: fx.Graph) -> Iterator[tuple[fx.Node, int, fx.Node]]:

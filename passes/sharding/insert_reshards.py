@@ -53,7 +53,7 @@ def insert_reshards(graph: fx.Graph, regather: bool) -> None:
         value: _finish_early(value, layouts) for value, layouts in wanted.items() if value in misplaced
     }
 
-    made: dict[Hashable, fx.Node] = {}
+    reshards: dict[Hashable, fx.Node] = {}
 
     def fetch(value: fx.Node, layout: Layout, user: fx.Node) -> fx.Node:
         value = finished.get(value, value)
@@ -63,10 +63,10 @@ def insert_reshards(graph: fx.Graph, regather: bool) -> None:
         private = regather and parameter_behind(value) and user.target is not markers.emit
         key = (value, layout, node_info.stage, (node_info.phase, node_info.microbatch) if private else None)
         # With `exact=false`, one microbatch's backward comes before the next one's forward only in the graph.
-        if key not in made or (phase(made[key]), node_info.phase) == ("backward", "forward"):
+        if key not in reshards or (phase(reshards[key]), node_info.phase) == ("backward", "forward"):
             with graph.inserting_before(user):
-                made[key] = _reshard(value, layout, node_info)
-        return made[key]
+                reshards[key] = _reshard(value, layout, node_info)
+        return reshards[key]
 
     for node, layouts in needs.items():
         if layouts:

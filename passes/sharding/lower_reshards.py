@@ -105,8 +105,8 @@ def _dtype_of_terms(value: fx.Node) -> torch.dtype:
     carried = assignment.carried if assignment else ()
     if not carried or value.target not in (*REARRANGEMENTS, aten.add.Tensor, aten._to_copy.default):
         return tensor_type(value).dtype
-    made = functools.reduce(torch.promote_types, map(_dtype_of_terms, value.all_input_nodes))
-    return min(tensor_type(value).dtype, made, key=lambda dtype: dtype.itemsize)
+    term_dtype = functools.reduce(torch.promote_types, map(_dtype_of_terms, value.all_input_nodes))
+    return min(tensor_type(value).dtype, term_dtype, key=lambda dtype: dtype.itemsize)
 
 
 def _logsumexp(parts: fx.Node, mesh: Mesh, near: fx.Node) -> fx.Node:

@@ -41,7 +41,10 @@ def _offloaded(spec: Spec, aliases: Mapping[str, tuple[str, ...]]) -> set[str]:
                 held[prefix].append(first)
     patterns = spec.offloaded("params")
     return {
-        first for it in patterns for name in it.select(held, "parameter or module") for first in held[name]
+        first
+        for pattern in patterns
+        for name in pattern.select(held, "parameter or module")
+        for first in held[name]
     }
 
 

@@ -89,34 +89,34 @@ class _Ring:
         wide = torch.promote_types(tensor_type(query).dtype, torch.float32)
         query = self._cast(query, wide)
         for step in range(1, self.steps):
-            arriving = [self._shift(it, 1) for it in block]
+            arriving = [self._shift(gradient, 1) for gradient in block]
             part, *block = self._attend(step)
             query = self._add(query, aten.add.Tensor, query, part)
             block = [
                 self._add(own, aten.add.Tensor, own, other)
                 for own, other in zip(block, arriving, strict=True)
             ]
-        return [self._narrowed(query), *(self._shift(it, 1 - self.steps) for it in block)]
+        return [self._narrowed(query), *(self._shift(gradient, 1 - self.steps) for gradient in block)]
 
     def _attend(self, step: int) -> list[fx.Node]:
         """Start the next block on its way, and give this block's results."""
         given = dict(zip(argument_names(self.node.target), self.node.args, strict=False))
         given["key"], given["value"] = self.block
         if step + 1 < self.steps:
-            self.block = [self._shift(it, 1) for it in self.block]
+            self.block = [self._shift(tensor, 1) for tensor in self.block]
         splits = tuple(
-            FactorSplit("key", _turned(self.keys, step)) if it.factor == "key" else it
-            for it in self.assignment.factor_splits
+            FactorSplit("key", _turned(self.keys, step)) if factor_split.factor == "key" else factor_split
+            for factor_split in self.assignment.factor_splits
         )
         local = functools.partial(ring_block, queries=self.queries, keys=self.keys, step=step)
         assignment = Assignment(replace(self.assignment.rule, local=local), splits)
         node_info, graph = info(self.node), self.node.graph
-        made = call(graph, self.node.target, list(given.values()), node_info.but(assignment=assignment))  # type: ignore[arg-type]
+        attention = call(graph, self.node.target, list(given.values()), node_info.but(assignment=assignment))  # type: ignore[arg-type]
         return [
             call(
                 graph,
                 operator.getitem,
-                (made, at),
+                (attention, at),
                 node_info.beside(kind, layout=assignment.result_layout(at)),
             )
             for at, kind in enumerate(result_types(self.node)[:3])
@@ -126,7 +126,7 @@ class _Ring:
         if not turns:
             return value
         layout = Layout.of(
-            (dim, _turned(it, turns) if dim == 2 else it) for dim, it in info(value).layout.splits
+            (dim, _turned(split, turns) if dim == 2 else split) for dim, split in info(value).layout.splits
         )
         layout = replace(layout, partial_axes=info(value).layout.partial_axes)
         collective = Collective("all_to_all", self.keys.axes, shift=turns)

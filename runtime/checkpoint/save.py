@@ -98,7 +98,7 @@ def _describe_groups(job: Job) -> dict[str, str]:
 
 def _add_models(contents: Contents, job: Job, left_out: set[Key]) -> None:
     differing = {
-        id(buffer) for each in job.shards if each.keeps_own_buffers for buffer in each.model.buffers()
+        id(buffer) for shards in job.shards if shards.keeps_own_buffers for buffer in shards.model.buffers()
     }
     for key, entry in job.entries.items():
         if key in left_out:

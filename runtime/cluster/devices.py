@@ -67,7 +67,7 @@ def claim_gpu(
 
 
 def _local_rank(rank: int, current_devices: dict[int, int]) -> int:
-    """As torchrun says, or as the script has set with `torch.cuda.set_device`, or by the host's ranks."""
+    """Return LOCAL_RANK, else the GPU from `torch.cuda.set_device`, else the rank's index on its host."""
     if "LOCAL_RANK" in os.environ:
         return int(os.environ["LOCAL_RANK"])
     return current_devices[rank] if any(current_devices.values()) else list(current_devices).index(rank)

@@ -172,7 +172,7 @@ class World:
             check.afterwards.append(lambda: self.deferred.add(list(late.values()), report))
 
     def abort_on_error(self, activity: str) -> contextlib.AbstractContextManager[None]:
-        """Around work that communicates: an exception in it ends the other ranks' waits too."""
+        """Return a context for code that communicates. An exception in it ends the other ranks' waits."""
         return self._connections.breaker.abort_on_error(activity)
 
     @contextlib.contextmanager
@@ -185,7 +185,7 @@ class World:
             self.log = None
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
-        """`tensor` on this rank's device. The host does not wait, and may change its own copy at once."""
+        """Copy `tensor` to this rank's device without waiting. The caller may change the source at once."""
         if tensor.is_cpu and self.device.type == "cuda":
             # From pageable memory CUDA may wait for the stream, and pinned memory it reads only later.
             staged = torch.empty_like(tensor, pin_memory=True).copy_(tensor)

@@ -59,7 +59,7 @@ class CudaGraphRunner:
     def __init__(
         self, run: Run, ports: Sequence[Port], world: World, hold: Callable[[Bindings], object] = id
     ) -> None:
-        """`hold` gives what `run` keeps for some sizes, and might otherwise let go of."""
+        """`hold(sizes)` returns what `run` caches for those sizes, so that a recording can keep it alive."""
         self._run, self._world, self._hold = run, world, hold
         self._copied = [index for index, port in enumerate(ports) if port.kind != "param"]
         self._last_addresses: dict[Hashable, Hashable] = {}  # by shape

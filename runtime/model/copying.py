@@ -44,13 +44,13 @@ def deep_copy(tensor: ShardedTensor, memo: dict[int, Any]) -> Tensor:
         with world.consistency_check("copying a parameter", read):
             pass
     if read.is_alone:
-        made: Tensor = nn.Parameter(read.full(tensor), tensor.requires_grad)
+        copied: Tensor = nn.Parameter(read.full(tensor), tensor.requires_grad)
     else:
-        made = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-    vars(made).update(copy.deepcopy(attributes_of(tensor), memo))  # among them, that it is a parameter
+        copied = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    vars(copied).update(copy.deepcopy(attributes_of(tensor), memo))  # among them, that it is a parameter
     if tensor.is_leaf and not is_parameter:
-        made.grad = copy.deepcopy(tensor.grad, memo)
-    return made
+        copied.grad = copy.deepcopy(tensor.grad, memo)
+    return copied
 
 
 def reduce_for_pickle(tensor: ShardedTensor, protocol: Any) -> Any:

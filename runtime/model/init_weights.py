@@ -201,6 +201,6 @@ def _placeholder(tensor: torch.Tensor) -> torch.Tensor:
 
 def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Return `values` as a parameter if `original` is one, with the attributes that libraries gave it."""
-    made = nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values
-    vars(made).update(vars(original))
-    return made
+    result = nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values
+    vars(result).update(vars(original))
+    return result

@@ -62,7 +62,7 @@ class Shards:
         buffers = buffers_of(self.model)
         members = {**self.members, **buffers}
         originals = {name: member.get() for name, member in members.items()}
-        made = self._distribute(originals)
+        distributed = self._distribute(originals)
         # A buffer that is on the right device stays the same object, for whatever else refers to it.
         kept = {
             name
@@ -73,7 +73,7 @@ class Shards:
         wrapped = wrap_reading_methods(self.model)
         try:
             for name, member in members.items():
-                member.set(originals[name] if name in kept else made[name])
+                member.set(originals[name] if name in kept else distributed[name])
             yield
         except BaseException:
             for name, member in members.items():
@@ -82,7 +82,7 @@ class Shards:
                 del vars(self.model)[name]
             raise
         for name in kept:
-            write_buffer(originals[name], made[name])
+            write_buffer(originals[name], distributed[name])
         self._copies = Copies(self.grid, self.parameters, buffers)
         if sharded_among(self.parameters.values()):
             self.world.serve_reads()
@@ -244,7 +244,7 @@ class Shards:
         with world.consistency_check("compile") as check:
             check.payload = [name for name, tensor in originals.items() if tensor.is_meta and not world.rank]
         blank = set(check.payloads[0])
-        made: dict[str, Any] = {}
+        distributed: dict[str, Any] = {}
         with world.abort_on_error("sharding the parameters"), torch.no_grad():
             everyone = world.everyone()
             for axis in self.mesh.axes:
@@ -253,13 +253,13 @@ class Shards:
             for name, original in originals.items():
                 full = None if name in blank else _from_rank_0(everyone, world.wire_device, name, original)
                 if name in self.members:
-                    made[name] = self.parameters[name] = self._parameter(name, original, full)
+                    distributed[name] = self.parameters[name] = self._parameter(name, original, full)
                 else:
-                    made[name] = _filled(torch.empty_like(original, device=world.device), full)
-                    made[name].requires_grad_(original.requires_grad)
+                    distributed[name] = _filled(torch.empty_like(original, device=world.device), full)
+                    distributed[name].requires_grad_(original.requires_grad)
                 if full is None:
-                    self._blank[name] = (made[name], version(made[name]))
-        return made
+                    self._blank[name] = (distributed[name], version(distributed[name]))
+        return distributed
 
     def _parameter(self, name: str, original: torch.Tensor, full: torch.Tensor | None) -> ShardedTensor:
         sharding = Sharding(self.grid, name, self.storage[name])

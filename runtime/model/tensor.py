@@ -71,8 +71,8 @@ class ShardedTensor(DTensor, HasLineage):
     def __tensor_unflatten__(
         inner_tensors: Any, flatten_spec: Any, outer_size: Any, outer_stride: Any
     ) -> Any:
-        made = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec, outer_size, outer_stride)
-        return wrap(flatten_spec[0].sharding, local_shard(made), made.stride())
+        dtensor = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec, outer_size, outer_stride)
+        return wrap(flatten_spec[0].sharding, local_shard(dtensor), dtensor.stride())
 
     def to_local(self, *, grad_placements: Any = None) -> torch.Tensor:
         self.sharding.await_uploads()
@@ -186,12 +186,12 @@ adopt_dtensor_subclass(ShardedView)
 
 
 def wrap(sharding: Sharding, shard: torch.Tensor, stride: tuple[int, ...]) -> ShardedTensor:
-    """`stride` is the full tensor's."""
-    made: ShardedTensor = dtensor_of(ShardedTensor, shard, sharding.spec(stride, shard.dtype))
-    made.sharding, made.lineage = sharding, sharding.new_lineage()
+    """Return a `ShardedTensor` for this rank's `shard`. `stride` is that of the full tensor."""
+    tensor: ShardedTensor = dtensor_of(ShardedTensor, shard, sharding.spec(stride, shard.dtype))
+    tensor.sharding, tensor.lineage = sharding, sharding.new_lineage()
     if sharding.versions is not None:
-        sharding.versions.add(made.lineage, shard)
-    return made
+        sharding.versions.add(tensor.lineage, shard)
+    return tensor
 
 
 def replicated(grid: Grid, full: torch.Tensor) -> ShardedTensor:
@@ -203,16 +203,16 @@ def view_of(base: ShardedTensor, replay: Callable[[torch.Tensor], torch.Tensor],
         base.sharding.grid.replicated(meta.shape),
         local_shard(base).new_empty(0, dtype=meta.dtype),
     )
-    made = dtensor_of(ShardedView, nothing, sharding.spec(meta.stride(), meta.dtype))
-    made.sharding, made.base, made.replay, made.lineage = sharding, base, replay, base.lineage
-    return made
+    view = dtensor_of(ShardedView, nothing, sharding.spec(meta.stride(), meta.dtype))
+    view.sharding, view.base, view.replay, view.lineage = sharding, base, replay, base.lineage
+    return view
 
 
 def as_dtensor(tensor: ShardedTensor) -> torch.Tensor:
     """The same shard as a DTensor of torch's own, whose ops involve only the ranks of its stage."""
     spec = tensor.sharding.spec(tensor.stride(), tensor.dtype)
-    made: torch.Tensor = dtensor_of(DTensor, local_shard(tensor).detach(), spec)
-    return made
+    dtensor: torch.Tensor = dtensor_of(DTensor, local_shard(tensor).detach(), spec)
+    return dtensor
 
 
 def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = True) -> ShardedTensor:
@@ -235,12 +235,12 @@ def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = Tru
             return alias
     elif not checked and (not isinstance(value, DTensor) or is_local(value)):
         full = local_shard(value) if isinstance(value, DTensor) else value
-        made = sharded(sharding, full.detach(), stride, model.device)
-        inherit(made, value)
-        return made
-    made = wrap(sharding, sharding.empty(stride, value.dtype, model.device), stride)
-    made.copy_(value.detach())
-    return made
+        result = sharded(sharding, full.detach(), stride, model.device)
+        inherit(result, value)
+        return result
+    result = wrap(sharding, sharding.empty(stride, value.dtype, model.device), stride)
+    result.copy_(value.detach())
+    return result
 
 
 def sharded(
@@ -268,9 +268,9 @@ def has_sharding(value: torch.Tensor, sharding: Sharding) -> bool:
 
 def as_parameter(values: torch.Tensor, original: torch.Tensor) -> Any:
     """A parameter like `original`. Libraries mark them with attributes, such as one against weight decay."""
-    made = nn.Parameter(values, original.requires_grad)
-    vars(made).update(attributes_of(original))
-    return made
+    parameter = nn.Parameter(values, original.requires_grad)
+    vars(parameter).update(attributes_of(original))
+    return parameter
 
 
 def attributes_of(tensor: torch.Tensor) -> dict[str, Any]:

@@ -81,14 +81,14 @@ class Versions:
 
 def record_recipe(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
     """Remember that the elementwise `op` has computed `result`, if its only tensor operand is the first."""
-    made: Lineage = result.lineage
+    lineage: Lineage = result.lineage
     options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT_OPTIONS}
     if all(type(value) in _SCALARS for value in (*args[1:], *options.values())):
         source, last = args[0].lineage.root, (op, args[1:], options)
         before = _recipe_of(source) or _Recipe(weakref.ref(source), (source.digest, source.writes), (), 0)
         if len(before.ops) < _MAX_OPS:
-            made.recipe = _Recipe(before.source, before.source_state, (*before.ops, last), made.digest)
-            result.sharding.grid.new_copies[made] = result.sharding, result.stride()
+            lineage.recipe = _Recipe(before.source, before.source_state, (*before.ops, last), lineage.digest)
+            result.sharding.grid.new_copies[lineage] = result.sharding, result.stride()
 
 
 def kept_values(lineage: Lineage) -> Tensor | None:

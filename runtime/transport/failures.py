@@ -81,7 +81,7 @@ class FailureBreaker:
 
     @contextlib.contextmanager
     def abort_on_error(self, activity: str) -> Iterator[None]:
-        """Around code that communicates: if it stops halfway, the other ranks must not wait for the rest."""
+        """Disconnect if the block raises, so that other ranks do not wait for its remaining collectives."""
         if self._failure is not None:
             raise RunError(
                 "The ranks are out of step after an earlier failure. Start the job again, from a checkpoint "

@@ -90,7 +90,7 @@ class EagerCalls:
             given = steps.bind(check, mode, args, kwargs)
             shards.check_structure()
             steps.inputs.compare_values(check, given, wait=not self._calls)
-            stored = {each: shards.local(each) for each in shards.parameters}
+            stored = {name: shards.local(name) for name in shards.parameters}
             stored = stored if parameters is None else shards.locals_of(parameters)
             check.payload = self.modules.stacks_to_split(steps.refusals[mode])
         if read is not None and read.is_alone:
@@ -143,12 +143,18 @@ class EagerCalls:
         else:
             steps.data_shards.before_forward((), mode in WITH_BACKWARD and steps.syncs)
         if mode in WITH_BACKWARD:
-            trained = {name: each for name, each in self._shards.parameters.items() if each.requires_grad}
+            trained = {
+                name: parameter
+                for name, parameter in self._shards.parameters.items()
+                if parameter.requires_grad
+            }
             if mode == "train" and not trained:
                 raise CompileError(
                     "The loss depends on no trainable parameter. Unfreeze one, or call evaluate."
                 )
-            leaves: dict[Port, Tensor] = {Port("grad", name): each for name, each in trained.items()}
+            leaves: dict[Port, Tensor] = {
+                Port("grad", name): parameter for name, parameter in trained.items()
+            }
             guard_hooks(steps, leaves)
             leaves = ({} if returns_gradients else leaves) | {Port("input_grad", ""): self._new_leaf()}
             with torch.inference_mode(False), torch.enable_grad():
@@ -324,7 +330,8 @@ class EagerCalls:
     def _versions(self) -> dict[str, tuple[int, int]]:
         shards = self._shards
         return {
-            name: (version(each), version(shards.local(name))) for name, each in shards.parameters.items()
+            name: (version(parameter), version(shards.local(name)))
+            for name, parameter in shards.parameters.items()
         }
 
     def _current_buffer_types(self) -> dict[str, Any]:
@@ -333,7 +340,8 @@ class EagerCalls:
 
 def _without_samples(tensors: list[Tensor]) -> list[Tensor]:
     return [
-        torch.empty((0, *each.shape[1:])[: each.dim()], dtype=each.dtype, device="meta") for each in tensors
+        torch.empty((0, *tensor.shape[1:])[: tensor.dim()], dtype=tensor.dtype, device="meta")
+        for tensor in tensors
     ]
 
 

@@ -153,7 +153,7 @@ class CompiledModule:
     def run(self, call: Call, choice: Choice) -> Any:
         step = choice.step
         tensors = self.weight_inputs(step) | {
-            Port("input", name): each for name, each in call.tensors.items()
+            Port("input", name): tensor for name, tensor in call.tensors.items()
         }
         step.guard.finish()
         run = _ModuleRun(
@@ -351,4 +351,4 @@ class _Node(torch.autograd.Function):
             value = gradients.get(Port("grad", port.name))
             return torch.empty(0, dtype=dtype, device=device) if value is None else value  # on another stage
 
-        return None, None, *(gradient(*each) for each in ctx.inputs)
+        return None, None, *(gradient(*entry) for entry in ctx.inputs)

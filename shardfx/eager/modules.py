@@ -44,22 +44,22 @@ _UNSTEADY = (
 
 class Modules:
     def __init__(self, steps: Steps, weights: Weights) -> None:
-        self._steps, self._weights, whole = steps, weights, steps.compiler
-        self._options, storage = whole.options, steps.shards.storage
+        self._steps, self._weights, compiler = steps, weights, steps.compiler
+        self._options, storage = compiler.options, steps.shards.storage
         # Weights that one stage stores can be used by the pipeline's program, and by eager code.
         staged = {id(steps.shards.parameters[name]) for name, stored in storage.items() if stored.owner}
-        stacks = {name for name, is_unit in weight_units(whole.model).items() if not is_unit}
+        stacks = {name for name, is_unit in weight_units(compiler.model).items() if not is_unit}
         # Under a pipeline, one data shard's stages could not serve another's stack.
-        left_out = stacks if whole.spec.pipeline else stacks & {""}
+        left_out = stacks if compiler.spec.pipeline else stacks & {""}
         modules = {
             name: module
-            for name, module in compilable_modules(whole).items()
+            for name, module in compilable_modules(compiler).items()
             if name not in left_out and staged.isdisjoint(map(id, module.parameters()))
         }
         self._stacks = {name: module for name, module in modules.items() if name in stacks}
-        self._pipelined = whole.pipelined[0] if whole.pipelined else None
+        self._pipelined = compiler.pipelined[0] if compiler.pipelined else None
         if self._pipelined is not None:
-            modules[self._pipelined] = whole.model.get_submodule(self._pipelined)
+            modules[self._pipelined] = compiler.model.get_submodule(self._pipelined)
         self.redirects = {module: _Redirect(self, name, module) for name, module in modules.items()}
         self._compiled: dict[str, CompiledModule] = {}
         self._twins: defaultdict[str, deque[Step]] = defaultdict(lambda: deque(maxlen=_TWINS_KEPT))

@@ -167,7 +167,9 @@ class Rounds:
         """
         own = [self._numbered(self._averaged - self._pending.keys()), self._numbered(self._unsynced)]
         payloads = self.meet(place, own)
-        averaged, unsynced = ({self._names[at] for each in payloads for at in each[part]} for part in (0, 1))
+        averaged, unsynced = (
+            {self._names[at] for payload in payloads for at in payload[part]} for part in (0, 1)
+        )
         self._finish_reductions()
         averaged |= self._averaged
         gradients = {

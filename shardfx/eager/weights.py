@@ -96,7 +96,9 @@ class Weights:
         self._unit_of: dict[str, int] = {}
         self._units: list[list[str]] = []
         for prefix, recurse in weight_units(shards.model).items():
-            members = (names[id(each)] for each in shards.model.get_submodule(prefix).parameters(recurse))
+            members = (
+                names[id(parameter)] for parameter in shards.model.get_submodule(prefix).parameters(recurse)
+            )
             self._add_unit([name for name in members if name not in self._unit_of])
         self._add_unit([name for name in shards.parameters if name not in self._unit_of])  # the empty ones
         self.rounds = Rounds(steps, self.transfers, self._units)
@@ -166,14 +168,14 @@ class Weights:
         with torch.inference_mode(False), torch.enable_grad():
             value, held = self._value(key), self._held[unit]
             if key[1]:
-                made = {key: _ToFull.apply(self, name, value, self.weight(name, full=False))}  # type: ignore[no-untyped-call]
+                weights = {key: _ToFull.apply(self, name, value, self.weight(name, full=False))}  # type: ignore[no-untyped-call]
             else:
-                made = self._track(unit, held)
-        for each, weight in made.items():
-            parameter = self._shards.parameters[each[0]]
+                weights = self._track(unit, held)
+        for weight_key, weight in weights.items():
+            parameter = self._shards.parameters[weight_key[0]]
             vars(weight).update(attributes_of(parameter))
             weight.__class__ = class_of(parameter) or Weight
-            held.weights[each] = self._alive.setdefault(each, weight)
+            held.weights[weight_key] = self._alive.setdefault(weight_key, weight)
         return held.weights[key]
 
     def saving_references(self) -> contextlib.AbstractContextManager[Any]:
@@ -208,13 +210,13 @@ class Weights:
         if unit not in self._held:
             # A small unit that the code keeps coming back to, like a recurrent cell's, stays.
             for other in list(self._held):
-                sizes = (self._shards.parameters[each].nbytes for each in self._units[other])
+                sizes = (self._shards.parameters[member].nbytes for member in self._units[other])
                 if self._gathers[other] < 2 or sum(sizes) > BUCKET_BYTES:
                     self._release(other)
             self._gathers[unit] += 1
             gathered, self._held[unit] = self.rounds.gather(unit), _Held({})
-            for each in self._units[unit]:
-                self._keep((each, False), gathered.get(each))
+            for member in self._units[unit]:
+                self._keep((member, False), gathered.get(member))
         held = self._held[unit]
         if full and key not in held.values:
             self.rounds.join_peers(f"the full {name}", {})
@@ -233,16 +235,16 @@ class Weights:
         held.values[key] = value
 
     def _track(self, unit: int, held: _Held) -> dict[Key, Tensor]:
-        made: dict[Key, Tensor] = {
+        weights: dict[Key, Tensor] = {
             (name, False): Weight(held.values[name, False], requires_grad=False) for name in self._units[unit]
         }
         trained = {
-            key: weight for key, weight in made.items() if self._shards.parameters[key[0]].requires_grad
+            key: weight for key, weight in weights.items() if self._shards.parameters[key[0]].requires_grad
         }
         if trained and self.call.token is not None:
             tracked = _FromStored.apply(self, unit, trained, self.call.token)  # type: ignore[no-untyped-call]
-            made |= zip(trained, tracked, strict=True)
-        return made
+            weights |= zip(trained, tracked, strict=True)
+        return weights
 
     def _release(self, unit: int) -> None:
         held = self._held.pop(unit)

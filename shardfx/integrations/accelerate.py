@@ -203,7 +203,9 @@ class Accelerator(DataShardAccelerator):
     @contextlib.contextmanager
     def _full_optimizer_states(self) -> Iterator[None]:
         optimizers = self._optimizers
-        self._optimizers = [FullOptimizerState(each, self.is_local_main_process) for each in optimizers]
+        self._optimizers = [
+            FullOptimizerState(optimizer, self.is_local_main_process) for optimizer in optimizers
+        ]
         try:
             yield
         finally:

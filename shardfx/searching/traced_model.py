@@ -114,7 +114,7 @@ class TracedModel:
         return replace(trace, constraints=constraints)
 
     def _tensor_plan(self, size: int) -> TensorPlan:
-        """A weight that the user has split still gets its partners, but no second statement."""
+        """Plan tensor parallelism. Leave out weights with a `param` statement, but split their partners."""
         replicated = {name for name, is_split in self.stated.items() if not is_split}
         plan = plan_tensor(self.graph, size, self.device, self.hardware, replicated)
         return replace(plan, dims={name: dim for name, dim in plan.dims.items() if name not in self.stated})

@@ -91,7 +91,7 @@ class ShapeGuards:
         return bindings
 
     def _broken(self, bindings: Bindings) -> Formula | None:
-        """The first guard that fails. Later ones may rest on it, as a division does on its divisor."""
+        """Return the first guard that fails. Later guards may assume it, such as a nonzero divisor."""
         return next(
             (condition for condition, outcome in self._conditions if condition.value(bindings) != outcome),
             None,

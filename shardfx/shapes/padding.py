@@ -35,7 +35,7 @@ class Padding:
         return self._matched[key]
 
     def apply(self, call: Call, longest: Mapping[Dim, int] | None = None) -> Call:
-        """`call` padded to the `longest` among the ranks, and up to the statements' multiples."""
+        """Pad the inputs to the `longest` among the ranks, and then up to the statements' multiples."""
         padded: dict[str, torch.Tensor] = {}
         for dim, statement in self.of(call).items():
             tensor = padded.get(dim.input, call.tensors[dim.input])

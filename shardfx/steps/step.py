@@ -64,7 +64,7 @@ class Executable:
 
     @functools.cached_property
     def first_communication(self) -> str:
-        """For the error of a rank whose peers do not come."""
+        """A description of the program's first collective, for the error if the other ranks never come."""
         exchanges = (
             instruction.exchange for instruction in self.program.code if isinstance(instruction, Start)
         )
@@ -76,7 +76,7 @@ class Executable:
 
     @contextlib.contextmanager
     def running(self, half: Half) -> Iterator[None]:
-        """Around a half: explain running out of memory or over the budget, and finish a step's copies."""
+        """Wrap the run of `half`: explain memory errors and an exceeded budget, and finish the copies."""
         try:
             yield
         except torch.OutOfMemoryError as error:

@@ -93,13 +93,13 @@ class Branches:
             return None
         number, condition = self._gates[name]
         given = next(iter(tensors_in((args, kwargs))), None)
-        made, *rest = output if type(output) is tuple else (output,)
-        if given is None or not isinstance(made, Tensor) or given.shape != made.shape:
+        result, *rest = output if type(output) is tuple else (output,)
+        if given is None or not isinstance(result, Tensor) or given.shape != result.shape:
             raise NotLayerDrop(_OTHER)
         if self._drop.outcomes is not None:
-            kept = given if self._drop.outcomes[number] else made
+            kept = given if self._drop.outcomes[number] else result
         else:
-            kept = torch.where((~condition if self._drop.runs_on else condition).view(()), given, made)
+            kept = torch.where((~condition if self._drop.runs_on else condition).view(()), given, result)
         # Checkpointing calls the module again in backward.
         if name not in self._record.modules:
             self._record.modules.append(name)
@@ -178,15 +178,15 @@ def _holds(
     skips: Skips,
     outcomes: tuple[bool, ...],
 ) -> bool:
-    told = LayerDrop(drop.runs_on, outcomes, literal=True)
+    literal_drop = LayerDrop(drop.runs_on, outcomes, literal=True)
     try:
-        literal = trace(call, told, False)
+        literal = trace(call, literal_drop, False)
         guessed = trace(call, LayerDrop(drop.runs_on, outcomes), False)
     except CompileError:
         return False
     dropped = skips.without(outcomes)
     expected = {port: value for port, value in _expressions(guessed).items() if port not in dropped}
-    return len(told.origins) == len(outcomes) and _expressions(literal) == expected
+    return len(literal_drop.origins) == len(outcomes) and _expressions(literal) == expected
 
 
 def _expressions(trace: Trace) -> dict[Port, int]:

@@ -107,7 +107,7 @@ def replacing_split(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(rows, *args, **kwargs)
         if dim != 0:
             counts[0].refuse()
-        whole = _Split(rows, counts)
-        return tuple(_Part(whole, number) for number in range(len(counts)))
+        ragged_split = _Split(rows, counts)
+        return tuple(_Part(ragged_split, number) for number in range(len(counts)))
 
     return split

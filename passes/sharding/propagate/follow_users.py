@@ -21,7 +21,7 @@ from shardfx.passes.sharding.propagate.state import Op, PropagationState
 def follow_users(state: PropagationState, dependencies: Dependencies) -> None:
     local_axes = {axis for node in state.users if node.op == "placeholder" for axis in _local_axes(node)}
     costly, spatial = _after_real_work(state), set(state.mesh.axes) - {MICROBATCH}
-    for op in (it for it in reversed(state.ops) if not it.placed):
+    for op in (op for op in reversed(state.ops) if not op.placed):
         if is_constraint(op.node):
             if op.node not in dependencies.params:
                 op.factor_splits = _only(op.factor_splits, spatial, state.mesh)
@@ -44,13 +44,13 @@ def follow_users(state: PropagationState, dependencies: Dependencies) -> None:
 
 def _after_real_work(state: PropagationState) -> set[Op]:
     """The ops that are, or follow, a matmul or a custom op: too costly for every rank to repeat."""
-    found: set[Op] = set()
+    costly: set[Op] = set()
     for op in state.ops:
         custom = getattr(op.node.target, "namespace", "") not in ("aten", "shardfx")
         makers = (state.makers[value][0] for value in op.operands if value in state.makers)
-        if op.factor_splits and (custom or not found.isdisjoint(makers) or flops(op.node)):
-            found.add(op)
-    return found
+        if op.factor_splits and (custom or not costly.isdisjoint(makers) or flops(op.node)):
+            costly.add(op)
+    return costly
 
 
 def _local_axes(node: fx.Node) -> tuple[str, ...]:

@@ -56,15 +56,18 @@ def place_attention(
     state: PropagationState, dependencies: Dependencies, method: Method | None, hardware: Hardware
 ) -> None:
     worklist = Worklist(state, dependencies)
-    for op in (it for it in state.ops if it.node.target in ATTENTION_OPS):
+    for op in (op for op in state.ops if op.node.target in ATTENTION_OPS):
         if (site := _SplitAttention.of(op, state)) is None:
             continue
         options = list(site.options())
-        options = [it for it in options if it.method == method] or options
-        best = min(options, key=lambda it: it.seconds(site.equal_share_seconds(hardware), hardware))
+        options = [option for option in options if option.method == method] or options
+        best = min(options, key=lambda option: option.seconds(site.equal_share_seconds(hardware), hardware))
         if best.method == "ring":
             op.rule = ring_rule(op.node, site.queries.axes)
-        op.factor_splits = (*(it for it in op.factor_splits if it.factor != "query"), *best.splits)
+        op.factor_splits = (
+            *(factor_split for factor_split in op.factor_splits if factor_split.factor != "query"),
+            *best.splits,
+        )
         if best.method != "gather" and op.node.target is ATTENTION_BACKWARD:
             # These are no longer partial sums, and go back to the ranks that made the keys and values.
             for value in filter(None, map(op.results.get, (1, 2))):
@@ -85,11 +88,11 @@ class _SplitAttention:
     @staticmethod
     def of(op: Op, state: PropagationState) -> _SplitAttention | None:
         query, key = (argument(op.node, name) for name in ("query", "key"))
-        queries = [it.split for it in op.factor_splits if it.factor == "query"]
+        queries = [factor_split.split for factor_split in op.factor_splits if factor_split.factor == "query"]
         keys = layout.of_dim(2) if (layout := state.layout(key)) else ()
         if len(queries) != 1 or len(queries[0].axes) != 1 or MICROBATCH in queries[0].axes:
             return None
-        runs = [it for it in keys if it.axes == queries[0].axes and it.extent == shape(key)[2]]
+        runs = [split for split in keys if split.axes == queries[0].axes and split.extent == shape(key)[2]]
         return (
             _SplitAttention(op, state.mesh, queries[0], runs[0])
             if runs and queries[0].extent == shape(query)[2]
@@ -145,7 +148,11 @@ class _SplitAttention:
                 yield Option("gather", runs, 1.0, gathered + moved * math.sqrt(count) / 2, 8)
 
         for factor, key_traffic in (("head", swapped), ("group", gathered)):
-            held = (it.split.stride for it in self.op.factor_splits if it.factor == factor)
+            held = (
+                factor_split.split.stride
+                for factor_split in self.op.factor_splits
+                if factor_split.factor == factor
+            )
             if (size := min(held, default=self.op.rule.sizes.get(factor, 1))) > 1:
                 work = math.ceil(size / count) * count / size
                 yield Option(

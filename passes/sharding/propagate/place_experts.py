@@ -81,7 +81,9 @@ def place_experts(
     # The gradients of experts are no longer partial sums over their axes, but split like the weights.
     defer_sums(state)
     worklist = Worklist(state, dependencies)
-    for node in (it for region in regions for it in region.ops if it.target in (GROUPED_OUTER, EXPERT_SUMS)):
+    for node in (
+        node for region in regions for node in region.ops if node.target in (GROUPED_OUTER, EXPERT_SUMS)
+    ):
         for dim, split in ops[node].splits(ops[node].rule.results[0]):
             worklist.to_users(node, dim, split)
     worklist.run()
@@ -109,7 +111,9 @@ def _are_runs(splits: Splits, count: int, mesh: Mesh) -> bool:
 def _without(splits: Splits, axes: set[str], mesh: Mesh) -> Splits:
     """As much of `splits` as does not use `axes`."""
     options = ([(split,), *coarsenings(split, mesh), ()] for split in splits)
-    return tuple(it for each in options for it in next(left for left in each if not _axes(left) & axes))
+    return tuple(
+        split for choices in options for split in next(left for left in choices if not _axes(left) & axes)
+    )
 
 
 class _Layer:
@@ -134,10 +138,17 @@ class _Layer:
                 self.experts = layout.of_dim(0)
         # An axis that splits the experts' features, as under sequence parallelism, cannot split rows too.
         grouped = (ops[node] for node in region.calls(GROUPED_MM))
-        taken = _axes(it.split for op in grouped for it in op.factor_splits if it.factor in ("k", "n"))
+        taken = _axes(
+            factor_split.split
+            for op in grouped
+            for factor_split in op.factor_splits
+            if factor_split.factor in ("k", "n")
+        )
         lead = ops[self._lead]
         tokens = tuple(split for dim, split in lead.splits(lead.rule.results[0]) if dim == 0)
-        self.tokens = tuple(it for it in tokens if MICROBATCH in it.axes or taken.isdisjoint(it.axes))
+        self.tokens = tuple(
+            split for split in tokens if MICROBATCH in split.axes or taken.isdisjoint(split.axes)
+        )
 
     def place(self, method: ExpertMethod | None, wait_bytes: float) -> None:
         axes = _axes(self.experts)
@@ -159,7 +170,9 @@ class _Layer:
         """With P ranks, gathering sends P / k times the bytes, and holds and passes over P times the rows."""
         mesh = self._state.mesh
         ranks = mesh.size(*_axes(self.experts))
-        row_bytes = sum(hint(tensor_type(it).nbytes) for it in self.region.values if it in self._state.makers)
+        row_bytes = sum(
+            hint(tensor_type(value).nbytes) for value in self.region.values if value in self._state.makers
+        )
         # Each value is written once and read about twice.
         wasted_bytes = 3 * (ranks - 1) * row_bytes / mesh.size(*_axes(self.tokens))
         return wait_bytes < math.inf and (ranks > argument(self._lead, "k") or wasted_bytes > wait_bytes)
@@ -175,7 +188,7 @@ class _Layer:
             return False
 
         def features(op: Op, places: Places) -> set[tuple[int, Split]]:
-            return {(dim, it) for dim, it in op.splits(places) if dim and axes.isdisjoint(it.axes)}
+            return {(dim, split) for dim, split in op.splits(places) if dim and axes.isdisjoint(split.axes)}
 
         return all(
             features(op, places) == features(maker, maker.rule.results[index])
@@ -190,9 +203,9 @@ class _Layer:
         self._assign(tokens, self.experts)
         for op in self._outskirts():
             op.factor_splits = tuple(
-                FactorSplit(it.factor, split)
-                for it in op.factor_splits
-                for split in _without((it.split,), axes, mesh)
+                FactorSplit(factor_split.factor, split)
+                for factor_split in op.factor_splits
+                for split in _without((factor_split.split,), axes, mesh)
             )
             op.shares_sums = True
 
@@ -204,9 +217,15 @@ class _Layer:
             assert all(rows), f"{op.node} cannot split its rows"
             names = {EXPERT, *(name for name, place in places.items() if place.dim == 0)}
             kept = [
-                it for it in op.factor_splits if it.factor not in names and taken.isdisjoint(it.split.axes)
+                factor_split
+                for factor_split in op.factor_splits
+                if factor_split.factor not in names and taken.isdisjoint(factor_split.split.axes)
             ]
-            op.factor_splits = (*kept, *filter(None, rows), *(FactorSplit(EXPERT, it) for it in experts))
+            op.factor_splits = (
+                *kept,
+                *filter(None, rows),
+                *(FactorSplit(EXPERT, split) for split in experts),
+            )
             # Sorted rows are no terms of a sum over experts, and their ends none of a sum over tokens.
             inside = any(value in values for value in op.results.values())
             op.rule = replace(
@@ -223,7 +242,7 @@ class _Layer:
         return next(places for value, places in pairs if value in self.region.values)
 
     def _outskirts(self) -> set[Op]:
-        """The ops that weigh and add up each token's routes, and their derivatives.
+        """Return the ops that weight and sum each token's routes, and their derivatives.
 
         They go with the experts, so that what is sent has a row for each token and not for each route.
         """
@@ -237,16 +256,16 @@ class _Layer:
 
         border = [
             *self.region.calls(COMBINE),
-            *(argument(it, "tokens") for it in self.region.calls(DISPATCH)),
+            *(argument(dispatch, "tokens") for dispatch in self.region.calls(DISPATCH)),
         ]
-        waiting, found = list(filter(per_route, border)), set[Op]()
+        waiting, ops = list(filter(per_route, border)), set[Op]()
         while waiting:
             value = waiting.pop()
             makers = [state.makers[value]] if value in state.makers else []
             for op, _ in (*makers, *state.users[value]):
                 node = op.node
                 cheap = is_pointwise(node) or node.target in _CHEAP
-                if cheap and op not in found and not op.placed:
-                    found.add(op)
+                if cheap and op not in ops and not op.placed:
+                    ops.add(op)
                     waiting += filter(per_route, (*op.operands, *op.results.values()))
-        return found
+        return ops

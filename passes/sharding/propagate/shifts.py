@@ -61,7 +61,8 @@ def _resume(worklist: Worklist, proposal: Proposal) -> None:
     shard_sizes = [shard_size * split.stride for shard_size in split.shard_sizes]
     # A cut that takes much of a rank's shard is no shift, and would leave that rank idle.
     if not all(
-        type(it) is int and 2 * abs(it) <= shard_sizes[at] for it, at in zip(margins, (0, -1), strict=True)
+        type(margin) is int and 2 * abs(margin) <= shard_sizes[at]
+        for margin, at in zip(margins, (0, -1), strict=True)
     ):
         return
     shard_sizes[0] += margins[0]

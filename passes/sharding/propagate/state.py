@@ -43,7 +43,7 @@ class Op:
         )
 
     def splits(self, places: Places) -> list[tuple[int, Split]]:
-        return [found for factor_split in self.factor_splits if (found := factor_split.on(places))]
+        return [place for factor_split in self.factor_splits if (place := factor_split.on(places))]
 
 
 class Rules:
@@ -113,11 +113,13 @@ class PropagationState:
         ]
 
     def may_be_partial(self, value: fx.Node) -> bool:
-        """Much quicker than `layout`, and false for most values."""
+        """Whether `value` may be a partial result. This is much quicker than `layout`, and usually false."""
         if value not in self.makers:
             return False
         op, index = self.makers[value]
-        return bool(op.carried) or any(it.factor not in op.rule.results[index] for it in op.factor_splits)
+        return bool(op.carried) or any(
+            factor_split.factor not in op.rule.results[index] for factor_split in op.factor_splits
+        )
 
     def layout(self, value: fx.Node) -> Layout | None:
         """The layout of an op's result so far, or None for a graph input."""

@@ -95,11 +95,11 @@ class Worklist:
         # A constant has no layout of its own: passing one on would tie its unrelated users together.
         if op.node in self.dependencies.params or op.node in self.dependencies.inputs:
             for index, value in op.results.items():
-                if found := factor_split.on(op.rule.results[index]):
-                    self.to_users(value, *found, (proposal, op.rule.results[index]))
+                if place := factor_split.on(op.rule.results[index]):
+                    self.to_users(value, *place, (proposal, op.rule.results[index]))
         for value, places in zip(op.operands, op.rule.operands, strict=True):
-            if not (proposal.forward and value is proposal.value) and (found := factor_split.on(places)):
-                self.to_maker(value, *found, (proposal, places))
+            if not (proposal.forward and value is proposal.value) and (place := factor_split.on(places)):
+                self.to_maker(value, *place, (proposal, places))
 
     def _may_enter(self, op: Op, factor_split: FactorSplit) -> bool:
         if self.forced and self.forced(op.node):
@@ -107,9 +107,9 @@ class Worklist:
         # Users in the other phase are not asked: a gradient follows its forward value.
         phase = info(op.node).phase
         return all(
-            found in self.state.wanted(user, position) or _will_follow(user, position, found)
+            place in self.state.wanted(user, position) or _will_follow(user, position, place)
             for index, value in op.results.items()
-            if (found := factor_split.on(op.rule.results[index]))
+            if (place := factor_split.on(op.rule.results[index]))
             for user, position in self.state.users[value]
             if info(user.node).phase == phase
         )
@@ -135,23 +135,23 @@ class Worklist:
 
     def repairs(self) -> list[Split]:
         """Other splits of the seed's dim that would get past an op which factors that dim differently."""
-        found = []
+        splits = []
         for proposal in self.blocked:
             if proposal.op.rule.factor_split(proposal.places, proposal.dim, proposal.split):
                 continue
             # A dim with no other factor, like the 3 of a qkv on three ranks, was cut from one that has.
             while not (others := self._other_factors(proposal)) and proposal.sender:
                 proposal = proposal.sender[0]
-            found += [_at_seed(proposal, split) for split in others]
-        return [split for split in found if split]
+            splits += [_at_seed(proposal, split) for split in others]
+        return [split for split in splits if split]
 
     def _other_factors(self, proposal: Proposal) -> list[Split]:
-        found = []
+        options = []
         for name, place in sorted(proposal.places.items(), key=lambda item: -item[1].stride):
             splits = chunk(self.state.mesh, proposal.split.axes, proposal.op.rule.sizes[name])
             if place.dim == proposal.dim and len(splits) == 1:
-                found.append(splits[0].restrided(splits[0].stride * place.stride))
-        return [split for split in found if split != proposal.split]
+                options.append(splits[0].restrided(splits[0].stride * place.stride))
+        return [split for split in options if split != proposal.split]
 
 
 def _will_follow(user: Op, position: int, entry: tuple[int, Split]) -> bool:
@@ -165,10 +165,10 @@ def _at_seed(proposal: Proposal, split: Split) -> Split | None:
     while proposal.sender:
         earlier, places = proposal.sender
         factor_split = earlier.op.rule.factor_split(places, proposal.dim, split)
-        found = factor_split and factor_split.on(earlier.places)
-        if not found or found[0] != earlier.dim:
+        place = factor_split and factor_split.on(earlier.places)
+        if not place or place[0] != earlier.dim:
             return None
-        proposal, split = earlier, found[1]
+        proposal, split = earlier, place[1]
     return split
 
 

@@ -35,8 +35,8 @@ class _Recipe:
         converter = copy.deepcopy(self.converter)
         for pattern, stored in self.inputs:
             converter.add_tensor(self.target, stored.key, pattern, read(stored))
-        made = converter.convert(self.target, model=self.model, config=self.model.config)
-        return {name: value[0] if isinstance(value, list) else value for name, value in made.items()}
+        converted = converter.convert(self.target, model=self.model, config=self.model.config)
+        return {name: value[0] if isinstance(value, list) else value for name, value in converted.items()}
 
 
 @dataclass(frozen=True)
@@ -84,14 +84,14 @@ def as_in_model(
             recipe.inputs.append((pattern, stored[key]))
     for recipe in recipes.values():
         try:
-            made = recipe.run(lambda stored: stored.meta)
+            metas = recipe.run(lambda stored: stored.meta)
         except Exception as error:
             keys = listed([stored.key for _, stored in recipe.inputs])
             raise RunError(
                 f"Cannot make {recipe.target} from these tensors ({error}):{keys}\nNothing was loaded. Check "
                 "that the files are complete, and that the model is built from their config."
             ) from error
-        sources |= {name: _Converted(recipe, name, meta) for name, meta in made.items()}
+        sources |= {name: _Converted(recipe, name, meta) for name, meta in metas.items()}
     return sources
 
 
