@@ -113,7 +113,10 @@ class QuantizedWeights:
         self.references: dict[Path, str] = {}  # the attributes that hold a member, with its name
 
     def add(self, key: str, weight: Any, made: dict[int, Tensor]) -> None:
-        """`made` has the members that other modules have for the same tensors."""
+        """Register the parts of a quantized weight as parameters and buffers of the module.
+
+        `made` has the parts that are already registered, by id, so that modules which share one stay tied.
+        """
         module, parts = self.module, dict[str, Tensor]()
         if is_wrapper(type(weight)):
             if weight.requires_grad:

@@ -157,7 +157,7 @@ class ConstantValues:
         node_of: Callable[[Tensor], fx.Node],
         given: Any,
     ) -> None:
-        """A value that Python reads must be the same in every call that the trace serves."""
+        """Add guards, so that a value which Python reads is the same in every call that uses the trace."""
         nodes, unwritten = self._behind(operands, node_of)
         is_choice = op is aten._local_scalar_dense.default and operands[0].dtype == torch.bool
         if unwritten and is_choice and all(map(reads_operands, nodes)):

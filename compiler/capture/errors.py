@@ -30,7 +30,10 @@ def untraceable(message: str) -> CompileError:
 
 
 def refusal(origin: Origin, message: str | CompileError) -> PlacedError:
-    """`message` is the problem in one sentence and then the fix. The user's line goes between them."""
+    """Return an error that quotes the user's line between the problem and the fix.
+
+    `message` states the problem in its first sentence, and the fix in the rest.
+    """
     problem, _, fix = str(message).partition(". ")
     place = f"{origin.file}:{origin.line}: " if origin.file else ""
     source = linecache.getline(origin.file, origin.line).strip()

@@ -46,7 +46,7 @@ class _Unusual(Exception):
 
 @functools.lru_cache(maxsize=256)
 def _table(device: torch.device, assumed: Hashable) -> dict[Hashable, Any]:
-    """For each call, its result with geometries in place of tensors."""
+    """Return the cache of calls' results, in which each tensor is stored as its `_Geometry`."""
     return {}
 
 
@@ -150,7 +150,7 @@ def _size(size: Any) -> Hashable:
 
 
 def _check_memory(results: Sequence[Tensor], base: Tensor | None, operands: Sequence[Tensor]) -> None:
-    """The results must all be views of `base`, or else each have memory of its own."""
+    """Raise `_Unusual` unless the results are all views of `base` or, without one, each has new memory."""
     storages = set(map(storage_id, results))
     if base is not None:
         fits = storages == {storage_id(base)}

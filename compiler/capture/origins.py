@@ -45,7 +45,7 @@ class Origins:
         self._calls.clear()
 
     def _site(self, frame: FrameType | None) -> _CallSite:
-        """The stack is read only up to the innermost call of a module, beyond which it stands still."""
+        """Return the call site of `frame`. The stack beyond the innermost module call is cached."""
         inner = []
         while frame is not None and frame.f_code is not self._entry and frame not in self._calls:
             inner.append((frame, frame.f_lineno))
@@ -53,7 +53,11 @@ class Origins:
         return self._descend(self._calls.get(frame, _CallSite()), reversed(inner))
 
     def _descend(self, site: _CallSite, frames: Iterable[tuple[FrameType, int]]) -> _CallSite:
-        """The line is the innermost of the user's or, in a model of torch's modules alone, of a `forward`."""
+        """Extend `site` with the modules and the source line of `frames`.
+
+        The line is the innermost one in the user's code or, if the model has only torch's modules, in a
+        `forward`.
+        """
         for frame, line in frames:
             code = frame.f_code
             if code is MODULE_CALL:
@@ -103,7 +107,10 @@ class Origins:
         return (same_block or earlier[-1:] or candidates or [asker])[0]
 
     def _claim_autograd_nodes(self, origin: Origin, differentiable: bool) -> None:
-        """An op's autograd node is made just before it runs, and those of a write to a view just after."""
+        """Record the origins of the autograd nodes created since the previous op.
+
+        An op's node is created just before it runs, and the nodes of a write to a view just after.
+        """
         stop = next_autograd_number()
         for number in range(self._next_number, stop):
             is_own = number == stop - 1 and (differentiable or not torch.is_grad_enabled())

@@ -21,7 +21,7 @@ from shardfx.compiler.torch_private import redispatch
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """On the CPU, torch's own writes in place and keeps a float mask for backward."""
+    """Use `native_dropout`, because on the CPU `F.dropout` writes in place and saves a float mask."""
     if not training or not 0 < p < 1:
         return functional.dropout(input, p, training, inplace)
     dropped = torch.native_dropout(input, p, True)[0]
@@ -35,7 +35,7 @@ def autocast_operand(x: Tensor) -> Tensor:
 
 
 def set_item(x: Tensor, index: Any, value: Any) -> None:
-    """The gradient of a value that goes wherever a mask is set would pass through a data-dependent shape."""
+    """Run `x[index] = value`, as a `where` if a mask would give the gradient a data-dependent shape."""
     masked = isinstance(index, Tensor) and index.dtype == torch.bool and index.shape == x.shape[: index.dim()]
     if masked and isinstance(value, Tensor) and value.requires_grad and value.dim() <= x.dim() - index.dim():
         x.copy_(torch.where(index[..., *[None] * (x.dim() - index.dim())], value, x))
@@ -44,7 +44,7 @@ def set_item(x: Tensor, index: Any, value: Any) -> None:
 
 
 def _four_dims(x: Tensor, batch: torch.Size) -> Tensor:
-    """With the leading dims broadcast to `batch` and merged into one, unless all of them are 1."""
+    """Return `x` with four dims, by adding leading ones or by broadcasting them to `batch` and merging."""
     if x.dim() < 4:
         return x.view((1,) * (4 - x.dim()) + x.shape)
     if x.dim() == 4 and len(batch) == 1:

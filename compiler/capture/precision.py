@@ -74,8 +74,10 @@ def as_cuda_autocasts(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not (isinstance(x, Tensor) and x.dtype in narrow and x.is_cpu and torch.is_autocast_enabled("cpu")):
         return function(*args, **kwargs)
     if name in _WIDENED:
-        args, kwargs = map_tensors((args, kwargs), lambda it: it.float() if it.is_floating_point() else it)
-    elif name in _ACCUMULATED and not any(isinstance(it, torch.dtype) for it in (*args, *kwargs.values())):
+        args, kwargs = map_tensors(
+            (args, kwargs), lambda tensor: tensor.float() if tensor.is_floating_point() else tensor
+        )
+    elif name in _ACCUMULATED and not any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
         kwargs["dtype"] = torch.float32
     elif name == "cross_entropy" and not (args[1].is_floating_point() or kwargs["label_smoothing"]):
         del kwargs["label_smoothing"]

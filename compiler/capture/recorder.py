@@ -49,7 +49,7 @@ Locate = Callable[[str, Sequence[Tensor]], Origin]
 
 
 def _declared_batch_norm(args: tuple[Any, ...]) -> tuple[OpOverload, tuple[Any, ...]]:
-    """`native_batch_norm` writes to its running statistics without saying so."""
+    """Return the equivalent of a `native_batch_norm` call whose schema declares its writes to buffers."""
     x, weight, bias, mean, variance, training, momentum, eps = args
     if mean is None:
         return aten._native_batch_norm_legit.no_stats, (x, weight, bias, training, momentum, eps)

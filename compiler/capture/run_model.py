@@ -76,7 +76,10 @@ def _summary(value: Any) -> str:
 def run_model(
     model: nn.Module, loss: Loss | None, call: Call, arguments: Any = None
 ) -> tuple[Any, Tensor | None]:
-    """What the call returns to the user, and the loss within that. `arguments` replace the call's."""
+    """Run the model and the loss. Return the user's result and the scalar loss, if there is one.
+
+    If given, `arguments` replace those of `call`.
+    """
     args, kwargs = arguments or call.arguments()
     if call.mode not in WITH_LOSS:
         return model(*args, **kwargs), None
@@ -251,7 +254,7 @@ class ModelRun:
         return storage_id(tensor) in map(storage_id, state)
 
     def _reading(self, method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """These methods read a real tensor's memory without an op."""
+        """Call a method that reads a real tensor's memory without dispatching an op, and record the read."""
         if isinstance(tensor, FakeTensor):
             return method(tensor, *args, **kwargs)
         self.recorder.known.record_read([tensor])

@@ -26,7 +26,7 @@ class Signature:
     structure: tuple[Tree, ...]
 
     def describe(self) -> dict[str, str]:
-        """As text, which is equal across processes that agree."""
+        """Return the signature as text that can be compared across processes."""
         return dict(self.settings) | {"the arguments": ", ".join(sorted(map(_outline, self.structure)))}
 
     def changes(self, other: Signature) -> list[str]:

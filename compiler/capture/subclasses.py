@@ -52,7 +52,7 @@ def copy_attributes(substitute: Tensor, real: Tensor) -> None:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """The values that a program takes for a buffer, an input or a constant. The trace has all the rest."""
+    """Return a buffer, input or constant as a plain, detached tensor, which is what a program takes."""
     if isinstance(tensor, DTensor):
         tensor = tensor.full_tensor()
     if type(tensor) is not Tensor:

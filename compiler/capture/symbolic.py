@@ -59,7 +59,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
 
 
 def hinted(value: Any) -> Any:
-    """`value` with the hints of its SymInts, and no guard."""
+    """Replace the SymInts in `value` with their hints, without adding guards."""
     return fx.node.map_aggregate(value, lambda leaf: leaf.node.hint if isinstance(leaf, SYMBOLIC) else leaf)
 
 

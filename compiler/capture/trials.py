@@ -191,7 +191,7 @@ def try_forward(sample: Sample) -> ForwardTrial:
 
 @functools.lru_cache(maxsize=1024)
 def try_backward(sample: Sample, given: tuple[int, ...]) -> BackwardTrial:
-    """`given` are the positions of the outputs that have a gradient."""
+    """Run a Function's backward on sample tensors. `given` lists the outputs that have a gradient."""
     with _trying(sample):
         trial, values, context = _forward(sample)
         grads = {}

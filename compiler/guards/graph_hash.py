@@ -134,7 +134,7 @@ def same_number(one: int | float, other: int | float) -> bool:
 
 
 def first_difference(expected: GraphHash, trace: Trace) -> Origin | None:
-    """Where `trace` computes something else than `expected`, if it does."""
+    """Return the origin of the first op in which `trace` differs from `expected`, or None."""
     actual, numbers = GraphHash.of(trace), iter(expected.numbers)
     nodes = list(_sites(trace.graph))
     if actual.ops != expected.ops:

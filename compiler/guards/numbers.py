@@ -201,7 +201,7 @@ class Substitution:
         return self._copies[id(original)]
 
     def _copy(self, original: Any, parts: Mapping[str, Location]) -> None:
-        """What can be filled afterwards is noted first, since its parts may lead back to it."""
+        """Copy `original`. A mutable copy is registered before it is filled, as its parts may refer to it."""
         if isinstance(original, tuple | types.MethodType | functools.partial):
             new = {place.key: self._value(path) for path, place in parts.items()}
             self._copies.setdefault(id(original), _rebuilt(original, new))

@@ -69,7 +69,7 @@ class Variant:
 
     @staticmethod
     def of(trace: Trace, graph_hash: GraphHash, state: State) -> Variant:
-        """`trace` has just been made in `state`."""
+        """Return the variant for a `trace` that has just been made in `state`."""
         paths = {id(tensor): path for path, tensor in reversed(state.tensors.items())}
         grads = {f"{name}.grad": state.tensor(f"{name}.grad") for name in trace.grads_read}
         paths |= {id(grad): path for path, grad in grads.items()}

@@ -20,7 +20,7 @@ def slot(bucket: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offs
 
 @declare("mutates")
 def fill(bucket: torch.Tensor, tensors: Sequence[torch.Tensor], offsets: Sequence[int]) -> torch.Tensor:
-    """`bucket` with each tensor in its slot, in the bucket's dtype. Those that are there are not copied."""
+    """Copy each tensor into its slot of `bucket`, unless it is already there, and return the bucket."""
     storage = storage_id(bucket)
     for tensor, offset in zip(tensors, offsets, strict=True):
         if not (

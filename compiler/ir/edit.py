@@ -113,7 +113,7 @@ def copy_graph(graph: fx.Graph) -> fx.Graph:
 
 
 def with_hints(graph: fx.Graph) -> fx.Graph:
-    """For figures and pictures: `graph`, or a copy with hints in place of the sizes that vary."""
+    """Return `graph`, or a copy with hints in place of its symbolic sizes, for reports and pictures."""
     if not any(varies(info(node).type) for node in placeholders(graph)):
         return graph
     copy = copy_graph(graph)

@@ -145,7 +145,7 @@ class Info(NamedTuple):
         return place.but(**fields)
 
     def but(self, **changes: Any) -> Info:
-        """Like `_replace`, whose time grows with the number of fields."""
+        """Return a copy with `changes`. It is faster than `_replace`, which visits every field."""
         values = list(self)
         for name, value in changes.items():
             values[_INFO_INDEX[name]] = value

@@ -84,7 +84,7 @@ class Split:
         return [self.shard_sizes[start : start + minor] for start in starts]
 
     def without_minor_axis(self, mesh: Mesh) -> tuple[Split, ...]:
-        """What is left after gathering over the last of `axes`."""
+        """Return the splits that remain after an all-gather over the last of `axes`."""
         count = mesh.size(self.axes[-1])
         merged = [
             sum(self.shard_sizes[start : start + count]) for start in range(0, len(self.shard_sizes), count)
@@ -245,7 +245,7 @@ def _dim_text(splits: tuple[Split, ...], size: int) -> str:
 
 
 def coarsenings(split: Split, mesh: Mesh) -> Iterator[tuple[Split, ...]]:
-    """What is left of an uneven split over several axes as its minor axes go, one by one."""
+    """Yield the splits that remain of an uneven split as its minor axes are gathered, one by one."""
     major: tuple[Split, ...] = ()
     while len(split.axes) > 1:
         coarse = split.without_minor_axis(mesh)

@@ -66,7 +66,7 @@ Linear = Counter[Hashable]
 
 
 def terms_of(mask: fx.Node) -> list[Term]:
-    """For an additive mask of four dims. It has at most one `Same` and one `Bias`."""
+    """Break an additive mask of four dims into terms, with at most one `Same` and one `Bias`."""
     terms = _additive(_view(mask, (0, 1, QUERY, KEY)))
     positions: tuple[View, ...] = ()
     for term in terms:

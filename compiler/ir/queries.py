@@ -111,7 +111,7 @@ def memory_bases(graph: fx.Graph, through_writes: bool = False) -> dict[fx.Node,
 
 
 def block_place(node: fx.Node) -> tuple[Section, str, int] | None:
-    """Equal for the neighbours that make one block. None for what stays between blocks."""
+    """Return a key that is equal for neighbouring nodes of one block, or None for a node between blocks."""
     if is_getitem(node):
         return block_place(node.all_input_nodes[0])
     between = node.target in collectives.COMMUNICATION or node.target is markers.emit

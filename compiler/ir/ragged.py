@@ -21,7 +21,7 @@ from shardfx.compiler.ir.layout import Shape
 def expected_tensor_spec(
     collective: Collective, operand: Shape, result: TensorType, members: int
 ) -> TensorSpec:
-    """What a plan counts: rows that are distributed evenly."""
+    """Return the `TensorSpec` that plans assume for a ragged collective: evenly distributed rows."""
     if collective.kind != "all_to_all":
         return TensorSpec(result.shape, result.dtype)
     sent, received = (

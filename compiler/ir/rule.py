@@ -173,7 +173,7 @@ class Assignment:
 
     @staticmethod
     def elementwise(sizes: Shape, layout: Layout) -> Assignment:
-        """For a linear op of one tensor that keeps its shape and its layout."""
+        """Return the assignment for a linear op of one tensor that keeps its shape and its layout."""
         places = {f"d{dim}": Place(dim) for dim in range(len(sizes))}
         rule = Rule(dict(zip(places, sizes, strict=True)), (places,), (places,))
         factor_splits = tuple(FactorSplit(f"d{dim}", split) for dim, split in layout.splits)

@@ -55,7 +55,7 @@ class SizeConstraints:
 
     @contextlib.contextmanager
     def sealed(self) -> Iterator[None]:
-        """Around a run of the program, in which a size that was not bound must not pass for its hint."""
+        """Wrap a run of the program, during which an unbound size must not fall back to its hint."""
         self._sealed = True
         try:
             yield
@@ -260,7 +260,7 @@ def same(left: int, right: int) -> bool:
 
 
 def fixed(size: int) -> int:
-    """The hint of a size that has few possible values, each of which gets a program of its own."""
+    """Return the size's hint, and guard on it. Use this only for a size with few possible values."""
     value: int = hint(size)
     same(size, value)
     return value
@@ -360,7 +360,7 @@ def varies(value: object) -> bool:
 
 
 def at_hints(value: _Value) -> _Value:
-    """`value` as it is in the call being compiled, for estimates of cost."""
+    """Replace the sizes in `value` with their values in the call being compiled, for cost estimates."""
     return map_sizes(value, hint)
 
 

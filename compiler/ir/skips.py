@@ -40,7 +40,7 @@ class Skips:
     results: Reach
 
     def untouched(self, key: Tensor) -> set[Port]:
-        """The outputs that the call with this key does not have."""
+        """Return the outputs that a call with this random key lacks, because it skips their layers."""
         values: dict[fx.Node, Any] = {}
         for node in self.draws.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)

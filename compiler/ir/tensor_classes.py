@@ -19,7 +19,7 @@ def class_of(tensor: Tensor) -> type | None:
 
 
 def marks_of(tensor: Tensor) -> dict[str, Any]:
-    """The attributes for whatever takes the place of `tensor`."""
+    """Return the attributes to copy to a tensor that replaces `tensor`."""
     kind = class_of(tensor)
     return vars(tensor) | ({_ORIGINAL_CLASS: kind} if kind else {})
 

@@ -71,7 +71,7 @@ class Places:
         scope: Scope,
         sure: bool = True,
     ) -> None:
-        """Unless it is `sure` to be read, a place waits for its key to appear in some bytecode."""
+        """Record a place. Unless `sure`, walking it is put off until its key appears in some bytecode."""
         while path in self.places:
             path += "'"
         self.places[path], self.values[path] = Location(owner, table, key, read, scope), read()

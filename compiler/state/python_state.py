@@ -36,7 +36,7 @@ class State:
         ]
 
     def now(self) -> State:
-        """This very object if nothing has changed."""
+        """Return the current state, which is `self` if nothing has changed."""
         walk = self.walk
         if list(map(operator.call, walk.structure_guards)) != self._structures:
             return State(self.model, self.loss, self.inputs)
@@ -198,5 +198,5 @@ def differences(old: Mapping[str, Hashable], new: Mapping[str, Hashable]) -> lis
 
 
 def prefixes(path: str) -> list[str]:
-    """`path` and those that lead to it, the longest first."""
+    """Return `path` and each of its dotted prefixes, the longest first."""
     return list(itertools.accumulate(path.split("."), lambda head, key: f"{head}.{key}"))[::-1]

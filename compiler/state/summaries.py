@@ -108,14 +108,17 @@ def has_buffer(value: object) -> bool:
 
 
 def array_summary(array: Any) -> str:
-    """The values of a large array are watched only where the trace reads them."""
+    """Describe an array by its checksum or, if it is large, by its identity.
+
+    The values of a large array are watched only where the trace reads them.
+    """
     small = array.nbytes <= LARGEST_ARRAY_BYTES
     values = f"with checksum {zlib.crc32(array.tobytes()):08x}" if small else f"at {id(array):#x}"
     return f"{array.dtype}{list(array.shape)} {values}"
 
 
 def keys_summary(keys: Collection[Any]) -> tuple[Hashable, ...]:
-    """A tensor as a key has no `==` that gives a bool."""
+    """Return the keys in a form that `==` can compare, which it cannot do for tensors."""
     if SCALARS.issuperset(map(type, keys)):
         return tuple(keys)
     return tuple(repr(key) if is_scalar(key) or isinstance(key, tuple) else id(key) for key in keys)

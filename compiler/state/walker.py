@@ -286,7 +286,11 @@ class Walk(Places):
                 self._add(name + suffix, function, None, name, partial(getattr, function, name), scope)
 
     def _library_variables(self, function: types.FunctionType, suffix: str, scope: Scope) -> None:
-        """A library's calls are followed within their file, and back to the user. Further lies all of it."""
+        """Visit the globals that a library's function uses.
+
+        Calls are followed only within the same file and back into the user's code, or the walk would cover
+        the whole library.
+        """
         variables = function.__globals__
         for name in filter(variables.__contains__, code.names_in(function.__code__)):
             value, width = variables[name], _LIBRARY_WIDTH

@@ -78,7 +78,7 @@ def _rewrite(node: fx.Node, device: torch.device) -> fx.Node:
 
 
 def _forget_count(node: fx.Node, device: torch.device) -> None:
-    """Only a mean needs the count of targets, which backward would have to wait for."""
+    """Replace a loss's count of targets with 1. Only a mean needs it, and backward would wait for it."""
     count = argument(node, "total_weight")
     if count.target is not aten.full.default:
         options = {"dtype": tensor_type(count).dtype, "device": device}
@@ -103,7 +103,7 @@ def _is_identity(node: fx.Node, device: torch.device) -> bool:
 
 
 def _cast_back(node: fx.Node) -> fx.Node | None:
-    """`x` in `x.to(wider).to(x.dtype)`."""
+    """Return `x` if the node is `x.to(float32).to(x.dtype)` for a 16-bit `x`."""
     wide = node.all_input_nodes[0] if is_cast(node) else node
     if wide is node or not is_cast(wide) or any(map(_is_opaque, node.users)):
         return None
@@ -186,7 +186,7 @@ def _is_product(node: fx.Node) -> bool:
 
 
 def _identity(node: fx.Node) -> Hashable:
-    """Equal for nodes with equal values. Phases stay apart, or recomputation would be undone."""
+    """Return a key that is equal for nodes with equal values. It has the phase, to keep recomputation."""
     node_info = info(node)
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     # A Function's backward may use up its context.

@@ -88,7 +88,7 @@ class _Builder:
         return self._call(aten.ne.Scalar if term.nonzero else aten.eq.Scalar, torch.bool, tensor, 0)
 
     def _tensor(self, view: View) -> fx.Node:
-        """With the mask's four dims."""
+        """Return the view's tensor, permuted and reshaped to the mask's four dims."""
         node, dims = view
         sizes = [shape(node)[dims.index(dim)] if dim in dims else 1 for dim in range(4)]
         long = [at for at, dim in enumerate(dims) if dim is not None]

@@ -48,7 +48,10 @@ _DERIVATIVES: dict[Any, Any] = {
 
 
 def tile_head(graph: fx.Graph, parts: int, device: torch.device) -> None:
-    """`parts` is the number of ranks and microbatches that the rows will be split over."""
+    """Rewrite losses over large logits so that the logits can be computed in tiles.
+
+    `parts` is the number of ranks and microbatches that the rows will be split over.
+    """
     losses = []
     for node in body(graph):
         if logit_bytes(node) > limit_bytes(device) * parts and (match := _match(node)):

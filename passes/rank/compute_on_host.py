@@ -62,7 +62,10 @@ def compute_on_host(graph: fx.Graph, replayed: bool) -> None:
 
 
 def _can_move(chain: set[fx.Node]) -> bool:
-    """An input may be on either device, so what is computed from it must make no tensor of its own."""
+    """Whether `chain` can run on the host.
+
+    An input may be on either device, so a chain that starts from one must create no tensor of its own.
+    """
     kinds = [port.kind for node in chain if (port := info(node).port)]
     calls = [node for node in chain if node.op != "placeholder"]
     if not all(effect_of(node.target) in ("pure", "view") for node in calls):

@@ -30,7 +30,10 @@ _CARRIERS = (aten.reshape.default, aten.addmm.default, aten.add.Tensor, accumula
 
 
 def flatten_buckets(graph: fx.Graph, device: torch.device, same_ops: bool) -> None:
-    """What is sent depends on the exchange alone, since the ranks of a group need not have the same ops."""
+    """Give each all-reduce of several gradients one flat buffer.
+
+    What is sent depends on the exchange alone, since the ranks of a group need not have the same ops.
+    """
     for start in graph.find_nodes(op="call_function", target=collectives.start):
         planned = info(start).exchange
         assert planned

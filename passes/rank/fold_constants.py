@@ -31,7 +31,7 @@ _TOTAL_LIMIT_BYTES = 8 * 2**20
 
 
 def fold(graph: fx.Graph, device: torch.device) -> dict[str, torch.Tensor]:
-    """Gives the values of the new `constant` ports."""
+    """Replace constant subgraphs with `constant` inputs, and return the values of those inputs."""
     known, wanted, room = _known(graph, device), [], _TOTAL_LIMIT_BYTES
     for node in known:
         kind = info(node).type
@@ -65,7 +65,7 @@ def _known(graph: fx.Graph, device: torch.device) -> dict[fx.Node, None]:
 
 
 def _evaluate(wanted: list[fx.Node]) -> Iterator[tuple[fx.Node, torch.Tensor]]:
-    """Each value in turn, holding no more memory than a step would."""
+    """Compute and yield each wanted value in turn, freeing intermediates as a step would."""
     order, chosen = sorted(ancestors(wanted, lambda node: True)), set(wanted)
     last_users = {value: node for node in order for value in node.all_input_nodes}
     values: dict[fx.Node, Any] = {}

@@ -57,7 +57,10 @@ _LIBRARY_CALLS = frozenset({"mm", "addmm", "bmm", "attention", "attention_backwa
 
 
 def fuse(graph: fx.Graph, device: torch.device, decompositions: Decompositions) -> fx.Graph:
-    """`decompositions` gives ops that Inductor does not know in terms of those that it does."""
+    """Return the graph with its fusible regions compiled by Inductor.
+
+    `decompositions` expresses the ops that Inductor does not know in terms of those that it does.
+    """
     return _Fuser(device, decompositions).run(graph)
 
 
@@ -254,7 +257,7 @@ def _stays_out(node: fx.Node) -> bool:
 
 
 def _fusible_place(node: fx.Node) -> Hashable:
-    """Kernels are compiled for one shape."""
+    """Return the node's `block_place`, or None if it is ragged, since kernels are compiled for one shape."""
     return None if info(node).ragged else block_place(node)
 
 

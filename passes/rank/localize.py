@@ -50,7 +50,7 @@ aten = torch.ops.aten
 
 
 def localize(graph: fx.Graph, mesh: Mesh, rank: int, device: torch.device) -> fx.Graph:
-    """`mesh` has the axes of microbatches and halves too."""
+    """Return the graph that `rank` runs on its shards. `mesh` includes the microbatch and half axes."""
     return _Localizer(mesh, rank, device).run(graph)
 
 

@@ -130,7 +130,7 @@ def _before_expand(node: fx.Node) -> fx.Node | None:
 
 
 def _widen_rows_first(node: fx.Node) -> fx.Node | None:
-    """An embedding's gradient is large and mostly zeros, so it is better made in its final dtype."""
+    """Cast the rows before an embedding's backward, instead of its large, mostly zero result after."""
     table = node.all_input_nodes[0] if is_cast(node) and "device" not in node.kwargs else None
     if table is None or table.target is not aten.embedding_dense_backward.default or len(table.users) > 1:
         return None
@@ -172,7 +172,7 @@ def _join_slices(node: fx.Node) -> fx.Node | None:
 
 
 def _span(node: fx.Node) -> tuple[int, int, int, fx.Node] | None:
-    """For a tensor padded with zeros along one dim: the dim, where the tensor starts and stops, and it."""
+    """Return `(dim, start, stop, tensor)` if the node pads a tensor with zeros along one dim."""
     if node.target is not aten.slice_backward.default or len(node.users) > 1 or node.args[5] != 1:
         return None
     dim, start, stop = node.args[2:5]

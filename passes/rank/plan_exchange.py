@@ -67,7 +67,7 @@ class GroupView:
         return None, None
 
     def _all_for(self, shift: int, shape: Shape, layout: Layout) -> SplitSizes:
-        """This rank's whole shard, as the piece of the member `shift` after it."""
+        """Return split sizes that assign this rank's whole shard to the member `shift` places after it."""
         count, numel = self.mesh.size(*self.axes), math.prod(layout.local_shape(shape, self.mesh, self.at))
         peer = (self.mesh.index(self.axes, self.at) + shift) % count
         return SplitSizes(

@@ -120,7 +120,7 @@ def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -
 
 
 def _donate_to_kernels(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -> None:
-    """A third-party kernel that writes to an operand is otherwise given a copy."""
+    """Let third-party kernels write to operands that nothing reads later, instead of to copies."""
     for node in body(graph):
         if (kernel := KERNELS.get(node.target)) and kernel.written:
             values = operands(node)

@@ -67,7 +67,7 @@ def _before_repeat(node: fx.Node) -> fx.Node | None:
 
 
 def _like(value: fx.Node, old: fx.Node, sizes: Shape) -> fx.Node:
-    """`value` with the shape `sizes`, to replace `old`. Autocast may have given that another dtype."""
+    """Reshape `value` to `sizes` and cast it to the dtype of `old`, which autocast may have changed."""
     if value.target is aten.reshape.default and shape(value.all_input_nodes[0]) == sizes:
         value = value.all_input_nodes[0]
     if shape(value) != sizes:
@@ -80,7 +80,10 @@ def _like(value: fx.Node, old: fx.Node, sizes: Shape) -> fx.Node:
 
 
 def _take_over_sums(backward: fx.Node, heads: int) -> bool:
-    """If all that happens to the key's and the value's gradients is a sum over groups, give those sums."""
+    """Have `backward` sum the key and value gradients over head groups, if that is their only use.
+
+    Return whether it now does.
+    """
     sums = {result: _group_sum(result, heads) for result in backward.users if result.args[1] in (1, 2)}
     if not all(sums.values()):
         return False

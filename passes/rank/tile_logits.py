@@ -51,7 +51,7 @@ def tile_logits(graph: fx.Graph, mesh: Mesh, rank: int, device: torch.device, sa
 
 
 def _site(node: fx.Node) -> Hashable:
-    """Equal for a head and its backward, if no other microbatch runs between them."""
+    """Return a key that is equal for a head and its backward, if no other microbatch runs between them."""
     node_info, when = info(node), section(node)
     splits = frozenset(node_info.assignment.factor_splits if node_info.assignment else ())
     return node_info.origin.position, node_info.half, splits, when.task, when.microbatches

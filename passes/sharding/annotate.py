@@ -69,7 +69,10 @@ def start_layouts(
     result_grads: Mapping[fx.Node, Layout],
     experts: Collection[str] = (),
 ) -> StartLayouts:
-    """In the per-rank view, only `experts` stay split over data axes, and tokens are sent to them."""
+    """Return the layouts of inputs and parameters that propagation starts from.
+
+    In the per-rank view, only `experts` stay split over data axes, and tokens are sent to them.
+    """
     inputs = dict(result_grads)
     for node in placeholders(graph) + body(graph):
         port = info(node).port

@@ -152,7 +152,7 @@ def _through(node: fx.Node, rule: Rule | None, index: int, position: int, layout
 
 
 def _resized(node: fx.Node, position: int, dim: int, split: Split) -> Layout:
-    """A dim that an op has made longer or shorter by a fixed amount."""
+    """Return the layout of a dim that the op lengthens or shortens by a fixed amount, else `REPLICATED`."""
     before = shape(operands(node)[position])[dim]
     if node.target is aten.slice.Tensor:
         start, end, step = (hint(argument(node, name)) for name in ("start", "end", "step"))

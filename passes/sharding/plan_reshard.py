@@ -22,7 +22,10 @@ class ReshardStep(NamedTuple):
 def plan_reshard(
     mesh: Mesh, source: Layout, target: Layout, scatter_early: bool = False
 ) -> tuple[ReshardStep, ...]:
-    """With `scatter_early`, a sum is scattered for each microbatch, so that only a shard accumulates."""
+    """Return the steps that turn the layout `source` into `target`.
+
+    With `scatter_early`, a sum is scattered for each microbatch, so that only a shard accumulates.
+    """
     assert set(target.partial_axes) <= set(source.partial_axes)
     steps = []
     while source != target:

@@ -16,7 +16,10 @@ from shardfx.compiler.spec import Spec, match_layouts
 def plan_storage(
     spec: Spec, mesh: Mesh, types: Mapping[str, TensorType], aliases: Mapping[str, tuple[str, ...]]
 ) -> dict[str, Storage]:
-    """`types` has each parameter under its first name, and `aliases` all names of each."""
+    """Decide how each parameter is stored.
+
+    `types` has each parameter under its first name, and `aliases` has all of its names.
+    """
     shapes = {name: kind.shape for name, kind in types.items()}
     annotated = match_layouts(spec.params, shapes, "parameter", aliases=aliases)
     fsdp_axes = mesh.ordered(spec.fsdp.axes) if spec.fsdp else ()

@@ -121,7 +121,10 @@ class Draft:
 
 
 def has_checkpoint(folder: Location) -> bool:
-    """Also true for a damaged checkpoint or another tool's, so that a run does not start over beside it."""
+    """Whether `folder` has a checkpoint.
+
+    A damaged one or another tool's counts too, so that a run does not start over beside it.
+    """
     names = folder.names()
     if INDEX_FILE in names or (not names and folder.is_file()):
         return True

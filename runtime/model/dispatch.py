@@ -85,7 +85,7 @@ ShardedTensor.rule_for = staticmethod(rule_for)
 
 
 def _before_write(target: Any) -> None:
-    """For updates that are written by hand. An optimizer's step has a hook."""
+    """Serve ranks that still read a parameter before a manual update. Optimizers do this in a hook."""
     if isinstance(target, ShardedTensor) and target.lineage.root.of_parameter:
         target.sharding.grid.world.reads.before_update()
 
@@ -146,7 +146,7 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _mixed_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """Each rank still computes only its part, from its part of the operands that are laid out otherwise."""
+    """Run an elementwise op whose operands are sharded differently. Each rank computes only its shard."""
     given = written_by(op, args, kwargs)
     args, kwargs = adopted(args, kwargs)
     operands, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
@@ -176,7 +176,7 @@ def _mixed_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """In one call if the tensors at each place of the lists are alike, and else place by place."""
+    """Run a foreach op in one call if the lists are sharded alike, and otherwise once for each index."""
     leads = next(arg for arg in args if isinstance(arg, list))
     if kwargs.get("found_inf") is not None:
         full_tensor_ops.await_scaler(leads[0])
@@ -298,7 +298,7 @@ def _view_in_place(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _new(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """A new tensor of the same shape is sharded alike. Any other is plain."""
+    """Run a `new_*` op. A result of the source's shape is sharded like it, and any other is plain."""
     source, shape, *rest = args
     if type(source) is not ShardedTensor or tuple(shape) != source.shape or not shape:
         return op(torch.empty(0, dtype=source.dtype, device=source.device), shape, *rest, **kwargs)

@@ -180,7 +180,7 @@ def list_of_norms(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 
 def unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
-    """`GradScaler` must skip the step on all ranks if any has found an overflow."""
+    """Unscale gradients and share `found_inf`, so that all ranks skip the step if any has an overflow."""
     gradients, found_inf, inverse_scale = args
     if any(isinstance(gradient, ShardedView) for gradient in gradients):
         on_full_tensors(op, args, kwargs)
@@ -279,7 +279,7 @@ def shard_norms(shards: Sequence[Tensor], order: float, dtype: torch.dtype, devi
 
 
 def await_scaler(tensor: Tensor) -> None:
-    """`GradScaler` copies its scale to the device of an offloaded tensor, and does not wait for that copy."""
+    """Wait for `GradScaler`'s copy of its scale to an offloaded tensor's device, since it does not wait."""
     if (
         isinstance(tensor, ShardedTensor)
         and tensor.is_cpu

@@ -51,14 +51,19 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
 
 
 def stage_gradients(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
-    """Those that are stored here. Under a pipeline only this stage has them, so their ops must stay in it."""
+    """Wrap the gradient shards that this rank stores.
+
+    Under a pipeline only this stage has them, so ops on them must involve no other stage.
+    """
     for name in gradients:
         if shards.storage[name].owner is not None:
             shards.grid.independent_stages = shards.parameters[name].sharding.stage
-    made = {name: as_gradient(shards, name, shard) for name, shard in gradients.items() if shard is not None}
+    sharded = {
+        name: as_gradient(shards, name, shard) for name, shard in gradients.items() if shard is not None
+    }
     return {
         name: gradient if shards.storage[name].owner is None else as_dtensor(gradient)
-        for name, gradient in made.items()
+        for name, gradient in sharded.items()
     }
 
 

@@ -59,7 +59,7 @@ def copies_of_buffers(model: nn.Module) -> contextlib.AbstractContextManager[Non
 
 
 def describe_members(model: nn.Module) -> dict[str, str]:
-    """What must be equal on ranks that built the same model."""
+    """Describe each parameter and buffer, in text that is equal on ranks that built the same model."""
     descriptions = {}
     for noun, members in (("parameter", parameters_of(model)), ("buffer", buffers_of(model))):
         for name, member in members.items():

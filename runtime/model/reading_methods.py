@@ -114,7 +114,7 @@ def _state_dict(model: nn.Module, method: Callable[..., Any], args: Any, kwargs:
 
 
 def _generate(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-    """With full weights nothing communicates, so each rank may stop at its own last token."""
+    """Run `generate` on gathered weights if they fit, so that each rank may stop at its own last token."""
     tensors: list[Tensor] = list(model.parameters())
     parameters = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
     can_gather = not torch.compiler.is_compiling() and _fit(parameters)

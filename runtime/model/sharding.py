@@ -86,7 +86,7 @@ class Grid:
         return numbers.view(world.size, *own.shape).to(own.device)
 
     def mean(self, activity: str, tensor: torch.Tensor) -> torch.Tensor:
-        """Over all ranks."""
+        """Return the mean of `tensor` over all ranks."""
         group = self.world.over(self.mesh, self.mesh.axes)
         total = reducible(tensor.to(self.world.wire_device).contiguous() / self.world.size)
         pending = PendingOps(group, activity)

@@ -145,14 +145,14 @@ class Shards:
         return list(self._blank)
 
     def mark_filled(self, names: Iterable[str]) -> None:
-        """For code that writes to local shards, which the DTensors around them cannot notice."""
+        """Record that these tensors have values, after writes to local shards, which DTensors cannot see."""
         for name in names:
             self._blank.pop(name, None)
             if (parameter := self.parameters.get(name)) is not None:
                 parameter.lineage.root.restart(parameter.sharding.new_lineage())
 
     def mark_unfilled(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        """For tensors that were written, but still lack some of their values."""
+        """Record that these tensors still lack some of their values, although they were written to."""
         self._blank |= {name: (tensor, version(tensor)) for name, tensor in tensors.items()}
 
     def check(self, check: ConsistencyCheck) -> None:

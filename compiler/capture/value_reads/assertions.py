@@ -43,7 +43,7 @@ class Checked:
 
 
 def passing_answer() -> bool | None:
-    """If the model is testing a condition, and raises on one answer, the other answer."""
+    """If the user's code tests a condition and raises on one outcome, return the other outcome."""
     stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     frame = next((frame for frame in stack if is_users(frame.f_globals.get("__name__"))), None)
     if frame is None:

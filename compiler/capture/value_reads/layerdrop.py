@@ -121,7 +121,7 @@ class _Streams:
 
 
 def drawing_as_traced(model: nn.Module, skips: Skips | None) -> contextlib.AbstractContextManager[None]:
-    """For an eager run that is to draw what the trace does."""
+    """Return a context in which an eager run draws the same random values as the trace."""
     streams, names = _Streams(), skips.modules if skips else ()
     return _hooked([(name, model.get_submodule(name)) for name in names], streams.enter, streams.leave)
 
@@ -140,7 +140,7 @@ def _hooked(modules: Iterable[tuple[str, nn.Module]], enter: Any, leave: Any) ->
 
 
 def trace_with_skips(trace: Callable[[Call, LayerDrop, bool], Trace], call: Call, checked: bool) -> Trace:
-    """`trace(call, drop, twice)` traces once. A model with no such branch is traced only that once."""
+    """Trace a model that may skip layers at random. A model that does not is traced only once."""
     errors = []
     for runs_on in (False, True):
         drop = LayerDrop(runs_on)

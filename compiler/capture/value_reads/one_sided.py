@@ -28,7 +28,10 @@ class Assumption:
 
 
 def trace_one_side(trace: Callable[[Assumption], Trace]) -> Trace:
-    """A model with no such branch is traced only once."""
+    """Trace a model. If it branches on a value, accept the one side that has no data-dependent shape.
+
+    A model with no such branch is traced only once.
+    """
     try:
         return trace(none := Assumption())
     except CompileError:

@@ -59,7 +59,7 @@ def _local_axes(node: fx.Node) -> tuple[str, ...]:
 
 
 def _only(factor_splits: tuple[FactorSplit, ...], axes: set[str], mesh: Mesh) -> tuple[FactorSplit, ...]:
-    """As much of `factor_splits` as uses nothing but `axes`."""
+    """Return the parts of `factor_splits` that use no axis outside `axes`."""
     kept: list[FactorSplit] = []
     for factor_split in factor_splits:
         for splits in [(factor_split.split,), *coarsenings(factor_split.split, mesh)]:

@@ -110,7 +110,7 @@ class _SplitAttention:
         return limits == (None, 0) and self.queries.extent == self.keys.extent
 
     def _bytes(self, name: str) -> float:
-        """Of what this rank's group holds of an operand."""
+        """Return the bytes of the operand `name` that this rank's group holds."""
         value = argument(self.op.node, name)
         places = self.op.rule.operands[self.op.operands.index(value)]
         others = (split for dim, split in self.op.splits(places) if dim != 2)

@@ -109,7 +109,7 @@ def _are_runs(splits: Splits, count: int, mesh: Mesh) -> bool:
 
 
 def _without(splits: Splits, axes: set[str], mesh: Mesh) -> Splits:
-    """As much of `splits` as does not use `axes`."""
+    """Return the parts of `splits` that use none of `axes`."""
     options = ([(split,), *coarsenings(split, mesh), ()] for split in splits)
     return tuple(
         split for choices in options for split in next(left for left in choices if not _axes(left) & axes)
@@ -167,7 +167,10 @@ class _Layer:
             self._assign(self.tokens, ())
 
     def _is_cheaper_to_send(self, wait_bytes: float) -> bool:
-        """With P ranks, gathering sends P / k times the bytes, and holds and passes over P times the rows."""
+        """Whether sending tokens to their experts costs less than gathering all tokens.
+
+        With P ranks, gathering sends P / k times the bytes, and holds and passes over P times the rows.
+        """
         mesh = self._state.mesh
         ranks = mesh.size(*_axes(self.experts))
         row_bytes = sum(
