@@ -27,7 +27,7 @@ class GroupedMatmuls(TorchFunctionMode):
 
     def __init__(self, spec: Spec, traced: bool = False) -> None:
         super().__init__()
-        self._casts, self._traced = spec.precision is not None, traced
+        self._casts, self._traced = bool(spec.precision and spec.precision.compute), traced
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _BACKWARDS:

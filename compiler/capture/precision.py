@@ -32,7 +32,7 @@ _NORMS = (functional.batch_norm, functional.group_norm, functional.instance_norm
 def precision(spec: Spec, device: torch.device) -> Iterator[None]:
     """The autocast that the spec asks for."""
     with contextlib.ExitStack() as stack:
-        if spec.precision:
+        if spec.precision and spec.precision.compute:
             dtype = None if spec.precision.compute == "fp32" else DTYPES[spec.precision.compute]
             stack.enter_context(torch.autocast(device.type, dtype, enabled=dtype is not None))
         if spec.precision and spec.precision.params:

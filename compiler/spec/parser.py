@@ -296,9 +296,9 @@ def _precision(read: Reader, statement: Tree) -> Precision:
     dtypes: dict[str, Dtype] = {
         name: read.choice(values[0], get_args(Dtype), "dtype") for name, values in options.items()
     }
-    if "compute" not in dtypes:
+    if "compute" not in dtypes and set(dtypes) != {"reduce"}:
         raise read.span(statement).error("precision needs a compute dtype", "Add compute=bf16.")
-    return Precision(dtypes["compute"], dtypes.get("reduce"), dtypes.get("params"), span=read.span(statement))
+    return Precision(**dtypes, span=read.span(statement))
 
 
 def _attention(read: Reader, statement: Tree) -> Attention:

@@ -179,7 +179,7 @@ class Tensor(_Written):
 
 @dataclass(frozen=True)
 class Precision(_Written):
-    compute: Dtype
+    compute: Dtype | None = None  # without it, the script's own autocast applies
     reduce: Dtype | None = None
     params: Dtype | None = None
 

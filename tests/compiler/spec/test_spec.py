@@ -110,7 +110,7 @@ def test_keywords_can_name_axes_and_modules():
         ("prefetch forward=1 forward=2", "forward", "twice"),
         ("microbatches 0", "0", "from 1 to"),
         ("microbatches ２", "２", "whole number"),  # noqa: RUF001
-        ("precision reduce=fp32", "precision reduce=fp32", "compute=bf16"),
+        ("precision params=bf16", "precision params=bf16", "compute=bf16"),
         ("precision compute=bfloat16", "bfloat16", "Did you mean bf16?"),
         ("mesh dp=2", "mesh dp=2", "already given on line 1"),
     ],
