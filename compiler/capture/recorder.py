@@ -149,7 +149,8 @@ class Recorder(TorchDispatchMode):
             node = self._last_placeholder = self.graph.placeholder(name)
         node.target = node.name  # the name has been made an identifier
         with without_functions():
-            node_info = Info(self._type_of(fake), Origin(), port)
+            origin = Origin(phase="backward") if port and port.kind == "result_grad" else Origin()
+            node_info = Info(self._type_of(fake), origin, port)
         self.track(fake, set_info(node, node_info))
         if real is not None:
             self._fakes_of_real[id(real)] = real, fake
