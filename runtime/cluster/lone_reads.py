@@ -208,6 +208,12 @@ class LoneReads:
                 has_failed = any(message.error for message in messages)
                 if missing and (has_failed or (not is_agreed(messages) and _have_one_call(messages))):
                     return messages, is_anyone_waiting  # the check will say how the ranks differ
+                if missing and "update" in absences:
+                    # The reader may have updated its weights already. It asks again once these ranks have.
+                    self._has_served = True
+                    if own.absence in ("update", "blocked") and not own.read:
+                        return [], False
+                    continue
             self._has_served = True
             if reader == group.member:
                 assert read is not None
