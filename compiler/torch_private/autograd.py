@@ -13,8 +13,13 @@ from shardfx.compiler.torch_private.modes import without_dispatch, without_funct
 
 def has_hooks(tensor: torch.Tensor) -> bool:
     """Other than that of `set_own_hook`."""
+    return bool(count_gradient_hooks(tensor) or tensor._post_accumulate_grad_hooks)
+
+
+def count_gradient_hooks(tensor: torch.Tensor) -> int:
+    """Those from `register_hook`."""
     hooks = tensor._backward_hooks
-    return bool((hooks and len(hooks) > (_OWN_HOOK in hooks)) or tensor._post_accumulate_grad_hooks)
+    return len(hooks) - (_OWN_HOOK in hooks) if hooks else 0
 
 
 _OWN_HOOK = -1  # the keys of handles count from 0

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
-from shardfx.compiler.torch_private import foreach_add_, foreach_mul_, local_shard
+from shardfx.compiler.torch_private import (
+    count_gradient_hooks,
+    foreach_add_,
+    foreach_mul_,
+    gradient_accumulator,
+    local_shard,
+)
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
 from shardfx.runtime.model.full_tensor_ops import shard_norms
 from shardfx.runtime.model.replaced_parameters import mark_missing_gradients
@@ -38,6 +45,9 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
         if parameter.grad is None:
             parameter.grad = as_gradient(shards, name, shard)
             continue
+        if is_unsharded_gradient(parameter):
+            parameter.grad.add_(as_gradient(shards, name, shard))  # which gathers it
+            continue
         total = local_gradient(shards, name)
         if isinstance(parameter.grad, ShardedTensor):
             parameter.grad.lineage.root.mix(shards.grid.calls)
@@ -48,6 +58,26 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
         foreach_add_(totals, terms)
     mark_missing_gradients()
     shards.world.reads.expect_update(always=False)
+
+
+def count_hooks(shards: Shards) -> int:
+    """Count the parameters' hooks from `register_hook`. If ranks differ in it, all must `keep_for_hooks`."""
+    return sum(map(count_gradient_hooks, shards.parameters.values()))
+
+
+def keep_for_hooks(shards: Shards, names: Iterable[str]) -> None:
+    """Keep what autograd next adds to these `.grad`s until the next call, for another rank's hooks."""
+
+    def keep_once(parameter: ShardedTensor) -> None:
+        def keep(gradients: tuple[torch.Tensor | None]) -> None:
+            handle.remove()
+            shards.world.reads.cache[handle] = gradients
+
+        handle = gradient_accumulator(parameter).register_prehook(keep)
+
+    for name in names:
+        if (parameter := shards.parameters[name]).requires_grad and not parameter.sharding.replicated:
+            keep_once(parameter)
 
 
 def stage_gradients(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> dict[str, torch.Tensor]:
@@ -67,11 +97,23 @@ def stage_gradients(shards: Shards, gradients: Mapping[str, torch.Tensor | None]
     }
 
 
+def is_unsharded_gradient(parameter: ShardedTensor) -> bool:
+    """Whether the script has set the `.grad` of a sharded parameter to a plain, full tensor."""
+    return not (
+        parameter.grad is None or isinstance(parameter.grad, DTensor) or parameter.sharding.replicated
+    )
+
+
 def local_gradient(shards: Shards, name: str) -> torch.Tensor:
-    """The shard of a parameter's `.grad`, which the script may have set to a full tensor."""
+    """The shard of a parameter's `.grad`, which the script may have set to a full tensor.
+
+    A plain one stays in place, because the script may use its memory, as with views of a flat buffer.
+    """
     parameter = shards.parameters[name]
     gradient = parameter.grad
     assert gradient is not None
+    if not isinstance(gradient, DTensor):
+        return parameter.sharding.cut(gradient.detach())
     if not has_sharding(gradient, parameter.sharding):
         gradient = parameter.grad = laid_out_like(parameter, gradient, checked=False)
     return local_shard(gradient)
@@ -124,6 +166,9 @@ def clip(shards: Shards, max_norm: float, norm_type: float) -> torch.Tensor:
     total: torch.Tensor = torch.linalg.vector_norm(
         shards.grid.of_all_ranks("clip_grad_norm_", own, compare, waits=False), norm_type
     )
+    for name, parameter in shards.parameters.items():
+        if parameter.grad is not None and is_unsharded_gradient(parameter):
+            gradients[name] = parameter.grad
     if gradients and not math.isinf(max_norm):
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
         for device in {shard.device for shard in gradients.values()}:

@@ -30,6 +30,7 @@ from shardfx.eager.parts import is_within
 from shardfx.eager.transfers import Transfer, Transfers
 from shardfx.runtime.cluster.consistency import ExpectedValues, require_equal
 from shardfx.runtime.execute.forward_backward import NOTHING
+from shardfx.runtime.model.gradients import count_hooks, keep_for_hooks
 from shardfx.steps.agenda import Agenda, Agreement
 from shardfx.steps.calls import Steps
 
@@ -166,7 +167,8 @@ class Rounds:
         A shard is None on another stage, and where only other data shards have an unaveraged gradient.
         """
         own = [self._numbered(self._averaged - self._pending.keys()), self._numbered(self._unsynced)]
-        payloads = self.meet(place, own)
+        hooks = count_hooks(self._shards)
+        payloads = self.meet(place, [*own, hooks])
         averaged, unsynced = (
             {self._names[at] for payload in payloads for at in payload[part]} for part in (0, 1)
         )
@@ -175,6 +177,8 @@ class Rounds:
         gradients = {
             name: self._totals.get(name) for name in self._names if name in averaged or name in unsynced
         }
+        if any(payload[2] != hooks for payload in payloads):
+            keep_for_hooks(self._shards, gradients)
         self.reset()
         return gradients, unsynced, averaged
 

@@ -33,7 +33,7 @@ from shardfx.frontend import Arguments, Compiler
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
 from shardfx.runtime.execute.cuda_graphs import AddressNumbers
 from shardfx.runtime.execute.forward_backward import NOTHING
-from shardfx.runtime.model.gradients import accumulate
+from shardfx.runtime.model.gradients import accumulate, count_hooks, keep_for_hooks
 from shardfx.runtime.model.reading_methods import ForwardRead
 from shardfx.runtime.model.shards import Shards
 from shardfx.runtime.transport.failures import SAME_CALLS
@@ -58,6 +58,7 @@ class _Proposal(NamedTuple):
     used: Sequence[int] = ()  # in backward: the results that have gradients
     skips: bool = False  # whether the key decides which layers run, and so the agenda
     is_watched: bool = False  # in backward: whether autograd must see the parameters' gradients
+    hooks: int = 0  # in backward: the number of the parameters' hooks from `register_hook`
     addresses: int = 0  # for CUDA graphs: a number for where its parameters are
 
 
@@ -258,7 +259,10 @@ class Steps:
             executable = run.executable if used == run.executable.request.used else None
             agenda = agenda_of(executable)
             steps = [sorted(used)] if executable else []
-            self._propose(check, _Proposal(steps, agenda.digest, used=sorted(used), is_watched=is_watched))
+            hooks = count_hooks(self.shards) if is_watched else 0
+            self._propose(
+                check, _Proposal(steps, agenda.digest, used=sorted(used), is_watched=is_watched, hooks=hooks)
+            )
         proposals = _proposals(check)
         digests = None if check.unanimous else [proposal.agenda for proposal in proposals]
         if not all(proposal.steps for proposal in proposals) or not self._is_settled(check, proposals):
@@ -276,6 +280,8 @@ class Steps:
         parameters = self.shards.parameters
         added = [name for name in agreement.gradients if in_place and parameters[name].grad is not None]
         accumulate(self.shards, {name: gradients.pop(Port("grad", name)) for name in added})
+        if any(proposal.hooks != hooks for proposal in proposals):
+            keep_for_hooks(self.shards, agreement.gradients)
         for name in returned or ():
             if name not in agreement.unsynced or not self.shards.parameters[name].sharding.replicated:
                 refuse_own_gradient(name)
@@ -318,7 +324,13 @@ class Steps:
     def _propose(self, check: ConsistencyCheck, proposal: _Proposal) -> None:
         """If the ranks' proposals are as expected, the check does not have to gather them."""
         check.payload = proposal
-        everywhere = proposal.sizes, proposal.audit_wait, proposal.is_watched, proposal.addresses
+        everywhere = (
+            proposal.sizes,
+            proposal.audit_wait,
+            proposal.is_watched,
+            proposal.hooks,
+            proposal.addresses,
+        )
         check.expected = [
             ((proposal.steps, proposal.key, proposal.used), self.peers.ranks),
             (proposal.agenda, self.data_shards.counterparts),

@@ -27,7 +27,7 @@ from shardfx.compiler.torch_private import running_autograd_number
 from shardfx.runtime.execute.channel import Channel
 from shardfx.runtime.execute.executor import Executor
 from shardfx.runtime.execute.forward_backward import Half
-from shardfx.runtime.model.gradients import local_gradient
+from shardfx.runtime.model.gradients import is_unsharded_gradient, local_gradient
 from shardfx.runtime.model.members import buffers_of
 from shardfx.runtime.model.optimizers import BEFORE_NEXT_STEP
 from shardfx.runtime.model.shards import Shards, write_buffer
@@ -363,9 +363,14 @@ class DataShards:
 
     def _gradients_of(self, names: Iterable[str]) -> dict[str, Tensor]:
         parameters = self._shards.parameters
-        return {
-            name: local_gradient(self._shards, name) for name in names if parameters[name].grad is not None
-        }
+        present = [name for name in names if parameters[name].grad is not None]
+        for name in present:
+            if is_unsharded_gradient(parameters[name]):
+                raise RunError(
+                    f"{name} is sharded and its .grad is a plain tensor, in which no_sync cannot accumulate. "
+                    "Set .grad to None or to torch.zeros_like(parameter), or leave out no_sync."
+                )
+        return {name: local_gradient(self._shards, name) for name in present}
 
     def _broadcast_buffers(self) -> None:
         if not self._diverged:

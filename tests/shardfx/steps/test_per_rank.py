@@ -1,5 +1,6 @@
 """The per-rank view on real ranks, against DDP itself where DDP can run the case."""
 
+import contextlib
 import copy
 import math
 from unittest import mock
@@ -399,3 +400,100 @@ def collectives_of_split_columns():
 @pytest.mark.slow
 def test_collectives_take_an_operand_that_tensor_parallelism_has_split():
     ranks.run(4, collectives_of_split_columns)
+
+
+class Offsets(nn.Module):
+    """The gradients of `offset` and `scale` are those of the results, with no op in between."""
+
+    def __init__(self, branches=False):
+        super().__init__()
+        self.layer, self.branches = nn.Linear(3, 4), branches
+        self.offset, self.scale = nn.Parameter(torch.randn(5, 4)), nn.Parameter(torch.randn(4))
+
+    def forward(self, x):
+        if self.branches and len(x[x > 0]) % 2:  # which makes the model run eagerly
+            x = -x
+        return self.layer(x) + self.offset, self.scale
+
+
+def trained_with_habit(model, habit):
+    """Two steps of two backwards each. Return the weights, and what the script has logged."""
+    optimizer, parameters, logged = torch.optim.SGD(model.parameters(), lr=0.1), list(model.parameters()), []
+    is_first, sizes = dist.get_rank() == 0, [parameter.numel() for parameter in parameters]
+    flat = torch.zeros(sum(sizes))
+    for parameter, piece in zip(parameters, flat.split(sizes), strict=True):
+        if habit == "flat gradients":
+            parameter.grad = piece.view(parameter.shape)
+        if habit == "hook on one rank" and is_first:
+            parameter.register_hook(lambda gradient: logged.append(gradient.norm().item()))
+    for step in range(4):
+        with torch.enable_grad() if step % 2 else model.no_sync():
+            output, scale = model(own(5, 3, seed=step))
+            (output * scale).square().mean().backward()
+        if not step % 2:
+            continue
+        if habit == "flat gradients":
+            is_ddp = isinstance(model, DistributedDataParallel)
+            nn.utils.clip_grad_norm_(parameters, 0.1) if is_ddp else model.clip_grad_norm_(0.1)
+            logged.append(flat.clone())
+        if habit == "ranks step in turn" and not is_first:
+            dist.barrier()
+        optimizer.step()
+        if habit == "ranks step in turn" and is_first:
+            dist.barrier()
+        flat.zero_() if habit == "flat gradients" else optimizer.zero_grad()
+    # Under DDP a hook gets this rank's gradient, so only the number of its calls is the same.
+    log = logged if habit == "flat gradients" else len(logged)
+    return [parameter.tolist() for parameter in parameters], log
+
+
+def habit_against_ddp(spec, habit, branches):
+    torch.manual_seed(0)
+    model = Offsets(branches)
+    expected, expected_log = trained_with_habit(DistributedDataParallel(copy.deepcopy(model)), habit)
+    with pytest.warns(shardfx.ShardfxWarning, match="eager") if branches else contextlib.nullcontext():
+        weights, log = trained_with_habit(ported(model, spec), habit)
+    parity.assert_close(list(map(torch.tensor, weights)), list(map(torch.tensor, expected)))
+    torch.testing.assert_close(log, expected_log)
+
+
+@pytest.mark.parametrize(
+    ("spec", "habit", "branches"),
+    [
+        (DP, "flat gradients", False),
+        (FSDP, "flat gradients", False),
+        (FSDP, "hook on one rank", False),
+        (FSDP, "hook on one rank", True),
+        (FSDP, "ranks step in turn", False),
+    ],
+)
+def test_a_ddp_scripts_habits_give_ddps_numbers(spec, habit, branches):
+    ranks.run(2, habit_against_ddp, spec, habit, branches)
+
+
+def compressed_under_autocast():
+    with torch.autocast("cpu", torch.bfloat16):
+        output = (sharded := ported(nn.Linear(3, 4), f"{DP}\nprecision reduce=bf16"))(own(5, 3))
+    assert output.dtype == torch.bfloat16
+    sharded(own(5, 3)).square().sum().backward()
+    gradient = sharded.full_grads()["weight"]
+    assert gradient.dtype == torch.float32 and torch.equal(gradient, gradient.bfloat16().float())
+
+
+def test_a_reduce_dtype_alone_rounds_gradients_and_leaves_the_scripts_autocast():
+    ranks.run(2, compressed_under_autocast)
+
+
+def plain_gradient_of_split_weight():
+    sharded = ported(nn.Linear(3, 4), "mesh dp=2 tp=2\ninput ** (dp, ...)\nparam weight (tp, _)")
+    sharded.module.weight.grad = torch.zeros(4, 3)
+    with (
+        sharded.no_sync(),
+        pytest.raises(shardfx.RunError, match=r"weight is sharded and its \.grad is a plain"),
+    ):
+        sharded(torch.ones(5, 3)).sum().backward()
+
+
+@pytest.mark.slow
+def test_no_sync_refuses_a_plain_gradient_that_tensor_parallelism_would_split():
+    ranks.run(4, plain_gradient_of_split_weight)
