@@ -20,32 +20,32 @@ class Estimate:
     peak_bytes: float
 
 
-def estimate(it: Candidate, model: StepFigures, hardware: Hardware) -> Estimate:
-    rank = _BusiestRank(it, model, hardware)
+def estimate(plan: Candidate, model: StepFigures, hardware: Hardware) -> Estimate:
+    rank = _BusiestRank(plan, model, hardware)
     return Estimate(rank.seconds(), rank.peak_bytes())
 
 
 class _BusiestRank:
-    def __init__(self, it: Candidate, model: StepFigures, hardware: Hardware) -> None:
-        self._it, self._model, self._hardware = it, model, hardware
-        self._data = it.rep * it.dp * it.cp * it.ep
-        self._shards = it.dp * it.cp * it.ep if it.stage else 1
-        self._layers = max(model.layers, 1) / it.pp
+    def __init__(self, plan: Candidate, model: StepFigures, hardware: Hardware) -> None:
+        self._plan, self._model, self._hardware = plan, model, hardware
+        self._data = plan.rep * plan.dp * plan.cp * plan.ep
+        self._shards = plan.dp * plan.cp * plan.ep if plan.stage else 1
+        self._layers = max(model.layers, 1) / plan.pp
         # Of all tokens, those of this rank and those of one of its microbatches.
-        rows = model.rows_of(it.data_shards)
-        self._fraction = rows / model.rows / it.cp
-        self._piece = math.ceil(rows / it.microbatches) / model.rows / it.cp
-        self._narrowed = 1 - model.tensor_fraction * (1 - 1 / it.tp)  # what is left of an op, on average
-        self._tiled = model.logit_bytes > model.untiled_bytes * self._data * it.microbatches
-        dense_bytes, largest_bytes = model.dense_bytes(it.tp)
-        self._dense_bytes, self._expert_bytes = dense_bytes / it.pp, model.expert_bytes / it.tp / it.pp
+        rows = model.rows_of(plan.data_shards)
+        self._fraction = rows / model.rows / plan.cp
+        self._piece = math.ceil(rows / plan.microbatches) / model.rows / plan.cp
+        self._narrowed = 1 - model.tensor_fraction * (1 - 1 / plan.tp)  # what is left of an op, on average
+        self._tiled = model.logit_bytes > model.untiled_bytes * self._data * plan.microbatches
+        dense_bytes, largest_bytes = model.dense_bytes(plan.tp)
+        self._dense_bytes, self._expert_bytes = dense_bytes / plan.pp, model.expert_bytes / plan.tp / plan.pp
         # The weights that it computes with, and those that it stores. No stage has less than the largest.
-        self._used_bytes = max(self._dense_bytes + self._expert_bytes / it.ep, largest_bytes)
+        self._used_bytes = max(self._dense_bytes + self._expert_bytes / plan.ep, largest_bytes)
         sharded_bytes = max(self._dense_bytes + self._expert_bytes, largest_bytes) / self._shards
-        self._stored_bytes = sharded_bytes if it.stage else self._used_bytes
+        self._stored_bytes = sharded_bytes if plan.stage else self._used_bytes
 
     def seconds(self) -> float:
-        plan, compute, weights = self._it, self._compute_seconds(), self._weight_seconds()
+        plan, compute, weights = self._plan, self._compute_seconds(), self._weight_seconds()
         # What moves once a step has only one microbatch to hide behind.
         hidden = _HIDDEN * min(weights, compute / (1 if plan.stage == 3 else plan.microbatches))
         busy = compute + self._activation_seconds() + weights * (1 + self._hardware.contention) - hidden
@@ -55,7 +55,7 @@ class _BusiestRank:
         return busy * (1 + (plan.pp - 1) / plan.microbatches / shrunk) + optimizer
 
     def peak_bytes(self) -> float:
-        plan, model = self._it, self._model
+        plan, model = self._plan, self._model
         # Weight gradients that are put off keep their operands, recomputed or not.
         put_off = plan.pp > 1 and plan.schedule in ("zero_bubble", "zbv")
         in_flight = min(plan.microbatches, plan.pp) * (1.5 if plan.schedule == "interleaved" else 1)
@@ -72,7 +72,7 @@ class _BusiestRank:
 
         Each microbatch launches every kernel, reads the weights, and reads and writes their gradients.
         """
-        plan, model = self._it, self._model
+        plan, model = self._plan, self._model
         launching = model.launches[plan.recomputed] * self._hardware.launch_us * 1e-6
         work = model.seconds[plan.recomputed] - launching
         again = self._memory_seconds(
@@ -82,7 +82,7 @@ class _BusiestRank:
 
     def _host_seconds(self) -> float:
         """Return the host's time to issue every op and collective, once for each microbatch."""
-        plan = self._it
+        plan = self._plan
         exchanges = self._layers * (
             8 * (plan.tp > 1) + 4 * (plan.ep > 1) + 4 * (plan.cp > 1) + 3 * (plan.stage == 3)
         )
@@ -90,7 +90,7 @@ class _BusiestRank:
         return plan.microbatches * ops * self._hardware.dispatch_us * 1e-6
 
     def _activation_seconds(self) -> float:
-        plan, model = self._it, self._model
+        plan, model = self._plan, self._model
         passes = 3 if plan.recomputed == "all" else 2
         own, rings = passes * self._fraction / plan.pp, passes * plan.microbatches * self._layers
         return (
@@ -100,7 +100,7 @@ class _BusiestRank:
         )
 
     def _weight_seconds(self) -> float:
-        plan, model, count = self._it, self._model, self._it.microbatches
+        plan, model, count = self._plan, self._model, self._plan.microbatches
         gathers, scatters = ((1, 1), (1, 1), (1, count), (2 * count, count))[plan.stage]
         times = gathers * (model.cast_fraction if plan.stage else 1) + scatters * model.trainable_fraction
         over, rings = self._shards if plan.stage else self._data, (gathers + scatters) * self._layers
@@ -113,7 +113,7 @@ class _BusiestRank:
 
     def _traffic(self, total_bytes: float, size: int, stride: int, rings: float) -> float:
         """Return the time of `rings` gathers or scatters, of `total_bytes` in all, at this rank `stride`."""
-        host, world_size = self._hardware.ranks_per_host, math.prod(self._it.mesh)
+        host, world_size = self._hardware.ranks_per_host, math.prod(self._plan.mesh)
         in_host = 1 if straddles(size * stride, world_size, host) else max(1, min(size, host // stride))
         return ring_seconds(
             total_bytes * (size - 1) / size, rings * (size - 1), size, in_host, self._hardware, world_size
