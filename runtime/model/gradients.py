@@ -51,7 +51,7 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
         total = local_gradient(shards, name)
         if isinstance(parameter.grad, ShardedTensor):
             parameter.grad.lineage.root.mix(shards.grid.calls)
-        if shard is not None and shard is not total:
+        if shard is not None and not shard.is_set_to(total):
             totals.append(total)
             terms.append(shard)
     if totals:

@@ -424,6 +424,8 @@ def trained_with_habit(model, habit):
     for parameter, piece in zip(parameters, flat.split(sizes), strict=True):
         if habit == "flat gradients":
             parameter.grad = piece.view(parameter.shape)
+        if habit == "plain gradients":
+            parameter.grad = torch.zeros(parameter.shape)
         if habit == "hook on one rank" and is_first:
             parameter.register_hook(lambda gradient: logged.append(gradient.norm().item()))
     for step in range(4):
@@ -462,6 +464,7 @@ def habit_against_ddp(spec, habit, branches):
     [
         (DP, "flat gradients", False),
         (FSDP, "flat gradients", False),
+        (f"{DP}\nbucket off", "plain gradients", False),
         (FSDP, "hook on one rank", False),
         (FSDP, "hook on one rank", True),
         (FSDP, "ranks step in turn", False),
