@@ -112,6 +112,8 @@ class Weights:
         self.gathers_on_access = True
         self._held: dict[int, _Held] = {}
         self._gathers: Counter[int] = Counter()
+        # Of each copy that the call has released: its name, its version counter and the count that it had.
+        self._released: list[tuple[str, Tensor, int]] = []
         # A weight that the code still holds stays the same object, so that `parameters()` sees ties.
         self._alive: weakref.WeakValueDictionary[Key, Tensor] = weakref.WeakValueDictionary()
         self._copies: weakref.WeakKeyDictionary[Any, tuple[Key, int]] = weakref.WeakKeyDictionary()
@@ -147,13 +149,17 @@ class Weights:
     def switch_to(self, call: CallContext) -> None:
         self._held.clear()
         self._gathers.clear()
+        self._released.clear()
         self._alive.clear()
         self.call, self.rounds.stored = call, call.stored
 
     def check_unchanged(self) -> None:
-        """Raise if the code has replaced a parameter, or written to a copy that is still held."""
+        """Raise if the code has replaced a parameter, or written to a copy of one."""
         for unit in list(self._held):
             self._release(unit)
+        for name, counter, before in self._released:
+            if version(counter) != before:
+                raise RunError(_CHANGED.format(name=name))
         for module, table in self._tables.items():
             if table.is_changed():
                 raise RunError(_CHANGED.format(name=f"of a {type(module).__name__} to another tensor"))
@@ -247,10 +253,18 @@ class Weights:
         return weights
 
     def _release(self, unit: int) -> None:
+        """Free a unit's copies. The code may still hold one and write to it, so keep their versions."""
         held = self._held.pop(unit)
-        for key, before in held.versions.items():
-            if version(held.values[key]) != before:
-                raise RunError(_CHANGED.format(name=key[0]))
+        self._released += [
+            (key[0], _version_counter(held.values[key]), before) for key, before in held.versions.items()
+        ]
+
+
+def _version_counter(tensor: Tensor) -> Tensor:
+    """Return an empty tensor whose version follows that of `tensor`, and which does not keep its memory."""
+    alias = tensor.detach()
+    alias.data = tensor.new_empty(0)
+    return alias
 
 
 def in_memory_order(tensor: Tensor, stride: Sequence[int]) -> Tensor:

@@ -385,6 +385,14 @@ def refused():
 
     with pytest.raises(shardfx.RunError, match=r"changed the parameter tower\.up\.weight"):
         ported(Net(writing))(own(5, 4))
+
+    def averaging(model, h):
+        first, second = (next(layer.parameters()) for layer in model.layers[:2])
+        first.data.lerp_(second.data, 0.5)  # reading the second has released the first
+        return h
+
+    with pytest.raises(shardfx.RunError, match=r"changed the parameter layers\.0\."):
+        ported(Net(averaging))(own(5, 4))
     loss = sharded(own(5, 4))
     torch.optim.SGD(sharded.parameters(), lr=0.1).step()
     with pytest.raises(shardfx.RunError, match="between a forward call and its backward"):
