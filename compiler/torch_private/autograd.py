@@ -72,6 +72,12 @@ def running_autograd_number() -> int | None:
     return None if node is None else autograd_number(node)
 
 
+def running_backward_id() -> int | None:
+    """Return the id of the running `backward` call, which all of its nodes and callbacks share."""
+    task_id: int = torch._C._current_graph_task_id()
+    return None if task_id < 0 else task_id
+
+
 def saved_tensors_hooks_in_force() -> Any:
     """Return the innermost pair of pack and unpack hooks, or None."""
     autograd: Any = torch._C._autograd

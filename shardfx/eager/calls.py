@@ -265,6 +265,7 @@ class EagerCalls:
             if shard is None and self._shards.regions[name] is not None:
                 gradients[name] = torch.zeros_like(self._shards.local(name))
         if self._rounds.accumulates and call.syncs:
+            self._steps.data_shards.mark_synced()
             self._steps.data_shards.settle()
         elif self._rounds.accumulates:
             self._steps.data_shards.leave_unsynced(name for name in gradients if name in unsynced)

@@ -23,7 +23,7 @@ from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.ir.program import Start
 from shardfx.compiler.ir.sizes import Bindings, varies
 from shardfx.compiler.spec import Spec
-from shardfx.compiler.torch_private import running_autograd_number
+from shardfx.compiler.torch_private import after_this_backward, running_autograd_number, running_backward_id
 from shardfx.runtime.execute.channel import Channel
 from shardfx.runtime.execute.executor import Executor
 from shardfx.runtime.execute.forward_backward import Half
@@ -63,6 +63,7 @@ class DataShards:
         self._unsynced: dict[str, None] = {}  # parameters whose `.grad` has terms of this shard alone
         self._diverged: dict[str, None] = {}  # buffers written since they were last broadcast
         self._broadcasts, self._has_skipped = True, False
+        self._synced_backward_id: int | None = None  # of the latest backward that averaged `.grad`
         shards.settle = self.settle
         if self._axes and buffers_of(shards.model):
             self._world.over(self._mesh, self._axes)
@@ -131,9 +132,26 @@ class DataShards:
             self._diverged.pop(name, None)
 
     def leave_unsynced(self, names: Iterable[str]) -> None:
-        """Note that these parameters' `.grad` is getting terms of this shard alone."""
-        self._unsynced |= dict.fromkeys(names)
+        """Note that these parameters' `.grad` is getting terms of this shard alone.
+
+        If the same backward also covers a call outside `no_sync`, it ends by averaging them, as under DDP.
+        That call cannot do it, because autograd writes `.grad` only once it has the terms of all calls.
+        """
+        unsynced, backward_id = dict.fromkeys(names), running_backward_id()
+        self._unsynced |= unsynced
         BEFORE_NEXT_STEP[self._world.number] = self
+
+        def settle_if_synced() -> None:
+            if self._synced_backward_id == backward_id:
+                self._unsynced |= unsynced
+                self.settle()
+
+        if unsynced and backward_id is not None:
+            after_this_backward(settle_if_synced)
+
+    def mark_synced(self) -> None:
+        """Note that the running backward covers a call outside `no_sync`."""
+        self._synced_backward_id = running_backward_id()
 
     def settle(self, buffers: bool = False) -> None:
         """Average what `no_sync` has left in `.grad`. With `buffers`, take the first shard's of those too."""
@@ -171,7 +189,9 @@ class DataShards:
         A rank that only serves needs no `executor`. `shard_of` returns its shard of a parameter.
         """
         run_code = executor.run if executor else lambda *_: None
-        has_gradients = bool(self._unsynced) and agreement.syncs and agreement.reduces
+        if averages := agreement.syncs and agreement.reduces:
+            self.mark_synced()
+        has_gradients = bool(self._unsynced) and averages
         if not (agreement.is_merged or agreement.unsynced or has_gradients):
             run_code(half.code, values, sizes)
             return {}

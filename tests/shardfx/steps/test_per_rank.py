@@ -416,6 +416,31 @@ class Offsets(nn.Module):
         return self.layer(x) + self.offset, self.scale
 
 
+def two_calls_in_one_backward(branches):
+    torch.manual_seed(0)
+    model = Offsets(branches)
+    plain = DistributedDataParallel(copy.deepcopy(model))
+    with pytest.warns(shardfx.ShardfxWarning, match="eager") if branches else contextlib.nullcontext():
+        sharded = ported(model, DP)
+        for unsynced_call in range(2):
+            for each in (plain, sharded):
+                each.zero_grad()
+                loss = 0
+                for call in range(2):
+                    with each.no_sync() if call == unsynced_call else torch.enable_grad():
+                        output, scale = each(own(5, 3, seed=call))
+                    loss = loss + (output * scale).square().mean()
+                loss.backward()
+            # Not `full_grads`, which would average what is left.
+            for parameter, expected in zip(sharded.parameters(), plain.parameters(), strict=True):
+                torch.testing.assert_close(parameter.grad.to_local(), expected.grad)
+
+
+@pytest.mark.parametrize("branches", [False, True])
+def test_a_backward_through_calls_inside_and_outside_no_sync_averages_both(branches):
+    ranks.run(2, two_calls_in_one_backward, branches)
+
+
 def trained_with_habit(model, habit):
     """Two steps of two backwards each. Return the weights, and what the script has logged."""
     optimizer, parameters, logged = torch.optim.SGD(model.parameters(), lr=0.1), list(model.parameters()), []
