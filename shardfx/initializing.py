@@ -122,7 +122,7 @@ class _OnShards(TorchDispatchMode):
             target = args[0]
         elif name.endswith("_like"):
             target = torch.empty_like(args[0], **options)
-        elif name in ("rand", "randn", "normal"):
+        elif name in ("rand", "randn", "normal") and "size" in arguments:
             target = torch.empty(arguments["size"], **options)
         else:
             return op(*args, **kwargs)

@@ -35,11 +35,13 @@ ON_SHARDS = [
     lambda weight: init.normal_(weight, generator=torch.Generator().manual_seed(1)),
     lambda weight: weight.copy_(torch.rand_like(weight).log() + 1),
     lambda weight: weight.copy_(torch.randn(weight.shape) * torch.arange(weight.shape[1])),
+    lambda weight: weight.copy_(torch.normal(torch.zeros(weight.shape), 0.1)),
     in_slices,
 ]
 ON_FULL_TENSORS = [
     init.orthogonal_,
     init.eye_,
+    lambda weight: weight.copy_(torch.normal(weight.zero_(), 0.1)),
     functools.partial(init.sparse_, sparsity=0.5),
     lambda weight: weight.view(-1).normal_()[::2].zero_(),
     lambda weight: weight.normal_().div_(weight.std()),
