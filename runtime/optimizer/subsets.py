@@ -17,7 +17,7 @@ from shardfx.compiler.torch_private import TorchDispatchMode, unobserved
 from shardfx.runtime.model.tensor import as_parameter
 from shardfx.runtime.optimizer.state import split
 
-_TRIAL_STEPS, _TRIAL_SIZE = 4, 8
+_TRIAL_STEPS, _TRIAL_SIZE, _TRIAL_LEAST_LR = 4, 8, 1e-3
 
 
 def step_subset(
@@ -130,6 +130,10 @@ def _trial(
     else:
         groups = tiny(params)
     optimizer = cls(groups, **copy.deepcopy(dict(options)))
+    for group in optimizer.param_groups:
+        # A warm-up may start from 0, where all updates would look alike.
+        if isinstance(lr := group.get("lr"), int | float | Tensor) and lr < _TRIAL_LEAST_LR:
+            group["lr"] = lr + _TRIAL_LEAST_LR
     device = pairs[0][0].device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         for step in range(_TRIAL_STEPS):

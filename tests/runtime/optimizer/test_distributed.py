@@ -212,9 +212,10 @@ def test_ranks_that_would_step_differently_raise_and_keep_their_weights():
     ("cls", "reason"),
     [(GloballyClipped, "depends on the others"), (optim.LBFGS, "evaluates"), (WithAFunction, "pickle")],
 )
-def test_an_optimizer_that_cannot_be_divided_stays_undistributed(cls, reason):
+@pytest.mark.parametrize("lr", [1e-3, 0.0])
+def test_an_optimizer_that_cannot_be_divided_stays_undistributed(cls, reason, lr):
     with pytest.warns(shardfx.ShardfxWarning, match=reason):
-        assert type(shardfx.distribute_optimizer(cls, network().parameters())) is cls
+        assert type(shardfx.distribute_optimizer(cls, network().parameters(), lr=lr)) is cls
 
 
 def test_the_trial_compiles_nothing_for_its_tiny_tensors():
