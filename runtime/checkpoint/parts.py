@@ -87,7 +87,7 @@ def part_of(tensor: torch.Tensor, world: World) -> Part:
     shape = tuple(tensor.shape)
     if isinstance(tensor, ShardedTensor):
         sharding = tensor.sharding
-        sharding.await_uploads()
+        tensor.await_uploads()
         mesh, axes = sharding.grid.mesh, sharding.copied_over
         return Part(
             shape,

@@ -69,7 +69,7 @@ def rule_for(op: OpOverload) -> Rule:
             _before_write(args[0][0] if type(args[0]) is list and args[0] else args[0])
             for target in tensors_in((args[0], kwargs)):
                 if isinstance(target, ShardedTensor):
-                    (target.base if isinstance(target, ShardedView) else target).sharding.await_uploads()
+                    target.await_uploads()
         result = compute(op, args, kwargs)
         lineage.record(op, args, kwargs, result)
         if compute in full_tensor_ops.MAY_COMMUNICATE:
@@ -335,6 +335,7 @@ def _communication(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     )
     group: Any = arguments.get("process_group")
     for tensor in tensors:
+        tensor.await_uploads()
         torch.autograd.graph.increment_version(
             local_shard(tensor)
         )  # so that its copies are compared by value

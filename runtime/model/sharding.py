@@ -152,11 +152,6 @@ class Sharding:
         """Return the lineage of values that shardfx itself has just given a tensor on all ranks."""
         return Lineage(self.name_digest + (self.grid.calls << 32))
 
-    def await_uploads(self) -> None:
-        """Call before writing to a shard. If it is offloaded, a forward call may still be reading it."""
-        if self.offloaded:
-            self.grid.world.host_link.synchronize()
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 

@@ -74,8 +74,13 @@ class ShardedTensor(DTensor, HasLineage):
         dtensor = DTensor.__tensor_unflatten__(inner_tensors, flatten_spec, outer_size, outer_stride)
         return wrap(flatten_spec[0].sharding, local_shard(dtensor), dtensor.stride())
 
+    def await_uploads(self) -> None:
+        """Call before writing to the shard. A forward call may still be reading it from host memory."""
+        if self.is_cpu:  # a view of an offloaded parameter has another sharding, which is not `offloaded`
+            self.sharding.grid.world.host_link.synchronize()
+
     def to_local(self, *, grad_placements: Any = None) -> torch.Tensor:
-        self.sharding.await_uploads()
+        self.await_uploads()
         return super().to_local(grad_placements=grad_placements)
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
@@ -143,6 +148,7 @@ class ShardedTensor(DTensor, HasLineage):
 
     def numpy(self, *, force: bool = False) -> Any:
         if is_local(self):
+            self.await_uploads()
             return local_shard(self).numpy(force=force)
         array = self._values().numpy(force=force)
         array.flags.writeable = False  # since a write would not reach the shards

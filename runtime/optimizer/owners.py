@@ -64,6 +64,7 @@ def scatter_from_owners(world: World, updates: Sequence[tuple[ShardedTensor, int
     """Write to each parameter the full value that its owner has."""
     outgoing, incoming = _by_rank(world), _by_rank(world)
     for parameter, owner, full in updates:
+        parameter.await_uploads()
         for rank, region in enumerate(parameter.sharding.regions if full is not None else ()):
             if full is not None and region is not None:
                 outgoing[rank].append(full[region])

@@ -77,8 +77,11 @@ class Executable:
     @contextlib.contextmanager
     def running(self, half: Half) -> Iterator[None]:
         """Wrap the run of `half`: explain memory errors and an exceeded budget, and finish the copies."""
+        awaits_backward = False
         try:
             yield
+            # Not after an error, which frees tensors that copies are still using.
+            awaits_backward = half is self.forward and bool(self.backward.code)
         except torch.OutOfMemoryError as error:
             error.add_note(
                 f"The step's plan needs {bytes_text(self.plan.needed_bytes())} a rank with AdamW's state. It "
@@ -87,7 +90,7 @@ class Executable:
             )
             raise
         finally:
-            if half is not self.forward or not self.backward.code:
+            if not awaits_backward:
                 self._world.host_link.end_step()
         budget_bytes, device = self.request.budget_bytes, self._world.device
         if budget_bytes and device.type == "cuda" and not self._world.has_exceeded_budget:

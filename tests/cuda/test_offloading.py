@@ -1,11 +1,13 @@
 """Offloading and budgets, held to torch's real streams and allocator."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
 
 import shardfx
+from shardfx.runtime.execute.executor import Executor
 from tests.cuda import large
 from tests.cuda.calls import logged
 from tests.cuda.jobs import one_rank_of
@@ -81,6 +83,34 @@ def test_a_forward_leaves_its_copies_to_backward_or_to_a_write_of_their_source()
             with logged() as calls:
                 write()
             assert calls.of("sync", "event")
+
+
+def test_writes_that_bypass_the_parameter_also_wait_for_a_forward_s_copies():
+    model, batch, _ = build("mlp", batch=4, depth=4)
+    with one_rank_of(2):
+        spec = OFFLOAD.replace("fsdp dp\n", "")
+        sharded = shardfx.compile(model, spec, local_inputs=True, autograd=True)
+        weight = model.layers[1].up.weight
+        optimizer = shardfx.distribute_optimizer(torch.optim.SGD, [weight])
+        sharded(**batch).backward()
+        for write in (weight.data[0].zero_, weight.data.numpy, optimizer.step):
+            sharded(**batch)
+            with logged() as calls:
+                write()
+            assert calls.of("sync", "event"), write.__name__
+
+
+def test_an_error_in_forward_waits_for_the_copies_whose_memory_it_frees():
+    model, batch, _ = build("mlp")
+    with one_rank_of(1):
+        sharded = shardfx.compile(model, "mesh dp=1\noffload params **", autograd=True)
+        with (
+            mock.patch.object(Executor, "_call", side_effect=MemoryError),
+            logged() as calls,
+            pytest.raises(MemoryError),
+        ):
+            sharded(**batch)
+        assert calls.of("copy", "pinned") and calls.of("sync", "event")
 
 
 def test_a_budget_leaves_the_peak_statistics_running(empty_cache):
