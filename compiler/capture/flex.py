@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, noop_mask
 
 from shardfx.compiler.ops.attention.problem import repeat_heads
-from shardfx.compiler.torch_private import indexing_under_vmap
+from shardfx.compiler.torch_private import indexing_under_vmap, version
 
 
 def _at_every_position(function: Callable[..., Tensor], scores: Tensor, *operands: Tensor) -> Tensor:
@@ -46,11 +46,11 @@ def flex_attention(
     *options: Any,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return what torch's higher-order op does. The scores are computed only if something reads them."""
-    heads, changes = query.shape[1], []
+    heads, changes = query.shape[1], list[bool]()
 
     def modified(score: Tensor, *position: Tensor) -> Tensor:
-        result = score_mod(score, *position)
-        changes.append(result is not score)
+        before, result = version(scores), score_mod(score, *position)
+        changes.append(result is not score or version(scores) != before)
         return result
 
     with torch.autocast(query.device.type, enabled=False):

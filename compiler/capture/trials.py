@@ -31,7 +31,7 @@ from shardfx.compiler.ops.functions import (
     saved_leaves,
 )
 from shardfx.compiler.ops.kernels import Form
-from shardfx.compiler.torch_private import TorchDispatchMode, outside_tracing, storage_id
+from shardfx.compiler.torch_private import TorchDispatchMode, outside_tracing, storage_id, version
 
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 _LARGEST_ALIGNMENT = 64
@@ -128,10 +128,16 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _writes(tensors: dict[int, Tensor]) -> Iterator[list[int]]:
-    """Yield a list that afterwards has the keys of the tensors whose values changed."""
+    """Yield a list that afterwards has the keys of the tensors that were written to."""
     before, changed = {key: _bytes(tensor) for key, tensor in tensors.items()}, list[int]()
+    # An op like `relu_` leaves the sample's values as they are.
+    versions = {key: version(tensor) for key, tensor in tensors.items()}
     yield changed
-    changed += [key for key, tensor in tensors.items() if not _bytes(tensor).equal(before[key])]
+    changed += [
+        key
+        for key, tensor in tensors.items()
+        if version(tensor) != versions[key] or not _bytes(tensor).equal(before[key])
+    ]
 
 
 def _generator_states(device: torch.device) -> list[list[int]]:

@@ -42,6 +42,14 @@ def biased(model, x, ids):
     return out.square().sum() + aux.lse.sum()
 
 
+def doubled(model, x, ids):
+    def in_place(score, b, h, q, k):
+        score *= 2
+        return score
+
+    return flex_attention(*model(x), score_mod=in_place, enable_gqa=True).square().sum()
+
+
 BLOCKS = BlockMask.from_kv_blocks(
     torch.tensor([[[1, 2]]], dtype=torch.int32),
     torch.tensor([[[[0, 1], [0, 1]]]], dtype=torch.int32),
@@ -53,7 +61,7 @@ def blocks(model, x, ids):
     return flex_attention(*model(x), block_mask=BLOCKS, enable_gqa=True).square().sum()
 
 
-@pytest.mark.parametrize("loss", [documents, biased, blocks])
+@pytest.mark.parametrize("loss", [documents, biased, doubled, blocks])
 def test_flex_attention_is_split_like_any_attention(loss):
     model, x, ids = Attend(), torch.randn(ROWS, LENGTH, 3), torch.randint(2, (ROWS, LENGTH)).cumsum(1)
     ours = run(model, SPEC, {"x": x, "ids": ids}, loss)
@@ -61,6 +69,8 @@ def test_flex_attention_is_split_like_any_attention(loss):
     scores = q @ k.repeat_interleave(2, 1).mT / 2
     if loss is biased:
         scores = scores + model.slopes[:, None, None] * (AT[:, None] - AT)
+    elif loss is doubled:
+        scores = scores * 2
     else:
         visible = (
             AT[:, None] // 4 >= AT // 4
@@ -74,6 +84,6 @@ def test_flex_attention_is_split_like_any_attention(loss):
     grads = {name: it.grad for name, it in model.named_parameters() if it.grad is not None}
     torch.testing.assert_close((ours.result, ours.grads), (expected, grads), rtol=1e-4, atol=1e-4)
     nodes = body(ours.programs[0].graph)
-    assert ("bmm" in map(op_name, nodes)) == (loss is biased)
+    assert ("bmm" in map(op_name, nodes)) == (loss in (biased, doubled))
     if loss is documents:
         assert [node.args[3] for node in nodes if op_name(node) == "attention"] == [None]  # no dense mask

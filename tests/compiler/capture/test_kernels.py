@@ -102,6 +102,21 @@ def test_a_kernel_overwrites_only_what_nothing_else_reads():
     assert any(donated) and not all(len(it) == 2 for it in donated)
 
 
+class Rectify(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.positive = x.relu_() > 0
+        return torch.from_numpy(raw(x) * 2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.positive * 2
+
+
+def test_a_write_counts_even_if_it_leaves_the_samples_as_they_are():
+    assert_parity(Around(lambda self, h: Rectify.apply(h.clone()) + h), "mesh dp=1", batch())
+
+
 class Count(Function):
     @staticmethod
     def forward(ctx, x, total):
