@@ -186,6 +186,10 @@ def is_context(node: fx.Node) -> bool:
     return isinstance(kernel, Forward) and node.args[1:] == (len(kernel.results),)
 
 
+def carries_context(tensor: Tensor) -> bool:
+    return hasattr(tensor.untyped_storage(), "context")
+
+
 def _carrier(like: Tensor, nbytes: int) -> Tensor:
     return like.new_empty_strided((nbytes,), (0,), dtype=torch.uint8)
 

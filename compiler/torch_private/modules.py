@@ -25,6 +25,10 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def parametrizations_are_cached() -> bool:
+    return bool(nn.utils.parametrize._cache_enabled)
+
+
 @contextlib.contextmanager
 def redirect_calls(calls: Mapping[nn.Module, Callable[..., Any] | None]) -> Iterator[None]:
     """Meanwhile, calling each module calls its function instead, hooks and all. None is the module itself."""

@@ -47,7 +47,7 @@ from shardfx.runtime.model.misuse import refuse_backward
 from shardfx.runtime.model.replaced_parameters import mark_missing_gradients
 from shardfx.runtime.model.tensor import not_averaged
 from shardfx.steps.autograd import guard_hooks, returned_parameters
-from shardfx.steps.calls import Steps, refuse_own_gradient
+from shardfx.steps.calls import Steps, refuse_own_gradient, refuse_seeded_recomputation
 
 Gradients = dict[str, Tensor | None]
 
@@ -310,17 +310,21 @@ class EagerCalls:
                 peers, "sharing random states", b"" if peers.member else pickle.dumps(before)
             )[0]
             states = pickle.loads(first) if peers.member else {}
+        seeded = "torch" if device.type == "cpu" else "cuda"
         if seed is not None:
-            own = torch.Generator(device).manual_seed(self._steps.key() % 2**63)
-            states["torch" if device.type == "cpu" else "cuda"] = own.get_state()
+            own = torch.Generator(device).manual_seed(self._steps.seeded_key() % 2**63)
+            states[seeded] = own.get_state()
         changed = [name for name in states if name in generators]
         try:
             for name in changed:
                 generators[name].set_state(states[name])
             yield
         finally:
+            has_drawn = seed is not None and not generators[seeded].get_state().equal(states[seeded])
             for name in changed:
                 generators[name].set_state(before[name])
+            if has_drawn:
+                refuse_seeded_recomputation()
 
     def _zeros(self, tensors: list[Tensor]) -> list[Tensor]:
         return [torch.zeros_like(tensor, device=self._world.device) for tensor in tensors]

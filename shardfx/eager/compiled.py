@@ -21,6 +21,7 @@ from shardfx.compiler.guards.graph_hash import Site
 from shardfx.compiler.ir.graph import Port, body, outputs, phase, tensor_type
 from shardfx.compiler.ir.sizes import at_hints
 from shardfx.compiler.ir.trace import Mode
+from shardfx.compiler.ops.kernels import carries_context
 from shardfx.compiler.ops.random import draw_key
 from shardfx.compiler.torch_private import (
     backward_retains_graph,
@@ -29,7 +30,7 @@ from shardfx.compiler.torch_private import (
     release_saved_tensors,
     storage_id,
 )
-from shardfx.eager.parts import PartCompiler
+from shardfx.eager.parts import PartCompiler, results_in_arguments
 from shardfx.eager.weights import CallContext, Weights, in_memory_order
 from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.cluster.world import World
@@ -172,10 +173,18 @@ class CompiledModule:
             addresses=(),
         )
         run.module, run.call = self, self._weights.call
-        run.executable = step.executables[self._used.setdefault(step, step.request.used)]
+        run.returned = _returned_arguments(weakref.ref(step))
+        own = step.differentiable.difference(run.returned)
+        used = self._used.setdefault(step, (step.request.used & own) or own or step.request.used)
+        run.executable = step.executables.get(used) or self.cache.executable_for(step, used, choice.sizes)
         if step.differentiable:
-            return run.rebuild(_Node.apply(run, list(tensors), *tensors.values()))  # type: ignore[no-untyped-call]
-        return run.rebuild(run.results(tensors))
+            results = list(_Node.apply(run, list(tensors), *tensors.values()))  # type: ignore[no-untyped-call]
+        else:
+            results = run.results(tensors)
+        # The caller may write to such a result, and then read the argument.
+        for at, name in run.returned.items():
+            results[at] = call.tensors[name]
+        return run.rebuild(results)
 
     def executable_for(self, run: Run, used: frozenset[int]) -> Executable:
         if used == run.executable.request.used:
@@ -241,11 +250,17 @@ def _traced_strides(step: weakref.ref[Step]) -> list[Any]:
     return [at_hints(tensor_type(node).stride) for node in outputs(cast(Step, step()).trace.graph)]
 
 
+@functools.lru_cache(maxsize=1024)
+def _returned_arguments(step: weakref.ref[Step]) -> dict[int, str]:
+    return {at: name for at, name, _ in results_in_arguments(cast(Step, step()).trace)}
+
+
 class _ModuleRun(Run):
     """Holds no activations or weights between forward and backward. Autograd does, so its hooks see them."""
 
     module: CompiledModule
     call: CallContext
+    returned: Mapping[int, str]  # the results that are arguments, which the caller gets back themselves
 
     def agree(
         self, executable: Executable, half: Half, gradients: tuple[str, ...] | None = None
@@ -290,7 +305,8 @@ class _Node(torch.autograd.Function):
         saved = {at: values[at] for at in sorted(run.executable.saved) if isinstance(values[at], Tensor)}
         # Forward runs again if the loss uses other results than expected. Otherwise an input is saved only
         # for autograd to notice a write to it.
-        memory, may_repeat = set(map(storage_id, saved.values())), len(run.step.differentiable) > 1
+        memory = set(map(storage_id, saved.values()))
+        may_repeat = len(run.step.differentiable.difference(run.returned)) > 1
         kept = {
             port: tensor
             for port, tensor in given.items()
@@ -327,7 +343,9 @@ class _Node(torch.autograd.Function):
         release_saved_tensors(ctx)
         run.give(dict(zip(ctx.kept, tensors[count:], strict=True)))
         # The program overwrites what it has finished with.
-        saved = copy.deepcopy(tensors[:count]) if backward_retains_graph() else tensors[:count]
+        saved = tensors[:count]
+        if backward_retains_graph():
+            saved = copy.deepcopy(saved, {id(tensor): tensor for tensor in filter(carries_context, saved)})
         run._values = list(ctx.others)
         for number, tensor in zip(ctx.numbers, saved, strict=True):
             run._values[number] = tensor

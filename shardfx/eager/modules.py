@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.utils.flop_counter import flop_registry
 
 from shardfx.compiler.errors import CompileError, first_few, warn
@@ -26,6 +27,8 @@ from shardfx.compiler.torch_private import (
     hidden_from_dynamo,
     is_profiling_hook,
     module_hooks,
+    module_tables,
+    parametrizations_are_cached,
     redirect_calls,
 )
 from shardfx.eager.compiled import CompiledModule, CompiledStack, forward_flops
@@ -60,7 +63,8 @@ class Modules:
         self._pipelined = compiler.pipelined[0] if compiler.pipelined else None
         if self._pipelined is not None:
             modules[self._pipelined] = compiler.model.get_submodule(self._pipelined)
-        self.redirects = {module: _Redirect(self, name, module) for name, module in modules.items()}
+        self._modules = modules
+        self.redirects = {module: _Redirect(self, name, module, weights) for name, module in modules.items()}
         self._compiled: dict[str, CompiledModule] = {}
         self._twins: defaultdict[str, deque[Step]] = defaultdict(lambda: deque(maxlen=_TWINS_KEPT))
         self._refusals: dict[str, str] = {}  # by module; the reason is empty if it is not worth a warning
@@ -129,6 +133,7 @@ class Modules:
             or name in self._refusals
             or name in self._weights.call.split_stacks
             or (name != self._pipelined and redirect.has_inner_hooks())
+            or redirect.has_other_weights()
         ):
             return call_unredirected(module, args, kwargs)
         if not any(module_hooks(vars(module))):
@@ -169,7 +174,8 @@ class Modules:
         kind, storage = (
             (CompiledStack, None) if name in self._stacks else (CompiledModule, self._weights.transfers.local)
         )
-        compiler = PartCompiler(self._steps.compiler, name, name == self._pipelined, storage)
+        originals = self._modules[name], self._steps.shards.parameters
+        compiler = PartCompiler(self._steps.compiler, name, name == self._pipelined, storage, originals)
         self._compiled[name] = kind(self._steps, self._weights, compiler, self._twins[compiler.family])
         return self._compiled[name]
 
@@ -181,10 +187,25 @@ class Modules:
 class _Redirect:
     """Takes the calls of one module."""
 
-    def __init__(self, modules: Modules, name: str, module: nn.Module) -> None:
+    def __init__(self, modules: Modules, name: str, module: nn.Module, weights: Weights) -> None:
         self._modules, self.name, self.module = modules, name, module
         self._inner = [vars(descendant) for descendant in module.modules() if descendant is not module]
         self.no_hooks: dict[str, Any] = {key: type(vars(module)[key])() for key in GLOBAL_MODULE_HOOKS}
+        self._tables = weights.tables_of(module)
+        self._children = [
+            (module_tables(vars(parent))[2], key, child)
+            for parent in module.modules()
+            for key, child in parent.named_children()
+            if parameter_bytes(child)
+        ]
+
+    def has_other_weights(self) -> bool:
+        """Whether the caller has swapped weights, as `functional_call` and `parametrize.cached` do."""
+        return (
+            any(table.is_changed() for table in self._tables)
+            or any(children.get(key) is not child for children, key, child in self._children)
+            or (parametrizations_are_cached() and any(map(is_parametrized, self.module.modules())))
+        )
 
     def has_inner_hooks(self) -> bool:
         """Hooks always run eagerly, since their purpose is often a side effect."""

@@ -18,8 +18,11 @@ from torch import nn
 
 from shardfx.compiler.capture import Call
 from shardfx.compiler.capture.errors import untraceable
+from shardfx.compiler.ir.effects import effect_of
+from shardfx.compiler.ir.graph import info, is_getitem, outputs
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.program import Storage
+from shardfx.compiler.ir.trace import Trace
 from shardfx.compiler.pytrees import flatten
 from shardfx.compiler.spec import Annotation, LayoutSpec, Pattern, Spec
 from shardfx.compiler.state.effects import DroppedActivation
@@ -72,6 +75,17 @@ def compilable_modules(whole: Compiler) -> dict[str, nn.Module]:
     }
 
 
+def results_in_arguments(trace: Trace) -> Iterator[tuple[int, str, bool]]:
+    """Yield each result in an argument's memory: its number, the argument's name, and if it is a view."""
+    for port, result in zip(trace.outputs, outputs(trace.graph), strict=True):
+        base = result
+        while is_getitem(base) or effect_of(base.target) == "view":
+            base = base.all_input_nodes[0]
+        source = info(base).port if base.op == "placeholder" else None
+        if port.kind == "result" and source and source.kind == "input":
+            yield int(port.name), source.name, base is not result
+
+
 class Holder(nn.Module):
     """Holds one module under a dotted path, and calls it. `tied` gives some of its parameters first names."""
 
@@ -111,18 +125,25 @@ class PartCompiler(Compiler):
     """
 
     def __init__(
-        self, whole: Compiler, name: str, is_pipelined: bool, storage: Mapping[str, Storage] | None = None
+        self,
+        whole: Compiler,
+        name: str,
+        is_pipelined: bool,
+        storage: Mapping[str, Storage] | None = None,
+        originals: tuple[nn.Module, Mapping[str, Any]] | None = None,
     ) -> None:
+        """`originals` has the module and the model's parameters, in case running code has moved some."""
         self.name, self._averages = name, storage is None
         self.path = name or "model"
         if storage is not None and not is_pipelined:
             self.path = re.sub(r"(?<![^.])\d+(?![^.])", "*", self.path)
-        module = whole.model.get_submodule(name)
-        first_names = {id(parameter): first for first, parameter in whole.model.named_parameters()}
+        model = whole.model
+        module, parameters = originals or (model.get_submodule(name), dict(model.named_parameters()))
+        first_names = {id(parameter): first for first, parameter in parameters.items()}
         members = set(map(id, module.parameters())) if storage is None else ()
         tied = {
             first: parameter
-            for first, parameter in whole.model.named_parameters()
+            for first, parameter in parameters.items()
             if id(parameter) in members and not is_within(first, name)
         }
         holder = Holder(module, self.path, tied)
@@ -166,6 +187,8 @@ class PartCompiler(Compiler):
                 raise untraceable(
                     f"{self.path} stores an activation in {value.path}, for other code to read."
                 )
+        if any(is_view for *_, is_view in results_in_arguments(request.trace)):
+            raise untraceable(f"{self.path} returns a view of an argument, which other code may write to.")
         return replace(request, averages=self._averages)
 
     def _report(self, partition: Partitioned) -> None:

@@ -164,6 +164,9 @@ class Weights:
             if table.is_changed():
                 raise RunError(_CHANGED.format(name=f"of a {type(module).__name__} to another tensor"))
 
+    def tables_of(self, module: nn.Module) -> list[_Table]:
+        return [self._tables[inner] for inner in module.modules() if inner in self._tables]
+
     @hidden_from_dynamo
     def weight(self, name: str, full: bool) -> Tensor:
         """Return a weight whose gradient will be averaged into the parameter's."""

@@ -28,7 +28,7 @@ from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.program import Program
 from shardfx.compiler.ir.trace import WITH_BACKWARD, Mode
 from shardfx.compiler.ops.random import call_key, draw_key
-from shardfx.compiler.torch_private import caller_asks_for_inductor
+from shardfx.compiler.torch_private import caller_asks_for_inductor, running_autograd_number
 from shardfx.frontend import Arguments, Compiler
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
 from shardfx.runtime.execute.cuda_graphs import AddressNumbers
@@ -371,6 +371,11 @@ class Steps:
     def key(self) -> int:
         if self.seed is None:
             return draw_key(self._world.device)
+        refuse_seeded_recomputation()
+        return self.seeded_key()
+
+    def seeded_key(self) -> int:
+        assert self.seed is not None
         return int(call_key(self.seed, self.counter, self.inputs.index if self.inputs.per_rank else 0))
 
     def _first_peers(self, key: int) -> int:
@@ -386,6 +391,15 @@ class Steps:
             self._world.connect(
                 self.compiler.mesh, sorted(groups), sorted(links), pipeline.axis if pipeline else None
             )
+
+
+def refuse_seeded_recomputation() -> None:
+    """Raise during a backward, since the counter has moved on from the call that is being repeated."""
+    if running_autograd_number() is not None:
+        raise RunError(
+            "The model draws random numbers in a call during backward, as under torch.utils.checkpoint. With "
+            "seed=, those differ from forward's. Leave out seed=, or checkpoint inside the model."
+        )
 
 
 def refuse_own_gradient(name: str) -> NoReturn:

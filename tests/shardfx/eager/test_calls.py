@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -20,7 +21,7 @@ import shardfx
 from shardfx.eager.transfers import Transfers
 from shardfx.frontend import Compiler
 from shardfx.runtime.cluster.world import World
-from tests.support import parity, ranks
+from tests.support import kernels, parity, ranks
 
 DP = "mesh dp=*\ninput ** (dp, ...)"
 FSDP = f"{DP}\nfsdp dp"
@@ -279,6 +280,81 @@ def python_state():
 
 def test_python_state_randomness_and_hooks_act_as_under_ddp():
     ranks.run(2, python_state)
+
+
+class Returning(Layer):
+    def forward(self, h, part):
+        return self.down.bias.exp(), h[part] if part else h, h.detach().clone()
+
+
+class Normed(Layer):
+    def forward(self, h):
+        return kernels.Norm.apply(h, self.down.bias, 1e-3)
+
+
+def with_tower(kind, body):
+    model = Net(lambda model, h: body(model, read(model, h)))
+    model.layers, model.spare, model.tower.__class__ = nn.ModuleList(), nn.Linear(4, 6), kind
+    return model
+
+
+def shared_with_the_caller():
+    def backward(model):
+        model(own(5, 4)).backward(retain_graph=True)
+
+    def swapping(model, h):
+        doubled = {name: weight * 2 for name, weight in model.tower.named_parameters()}
+        return model.tower(torch.func.functional_call(model.tower, doubled, (h,)))
+
+    def lending(model, h):
+        own_up, model.tower.up = model.tower.up, model.spare
+        h = model.tower(h) * own_up(h).mean()
+        model.tower.up = own_up
+        return h
+
+    def writing(model, h):
+        for part in (None, slice(2)):
+            term, same, cloned = model.tower(h, part)
+            same += term
+            cloned *= 2
+        return h + cloned
+
+    def caching(model, h):
+        with parametrize.cached():
+            return model.tower(h) @ model.tower.up.weight[:4]
+
+    def parametrized():
+        model = with_tower(Layer, caching)
+        parametrize.register_parametrization(model.tower.up, "weight", nn.Tanh())
+        return model
+
+    assert_like_ddp(lambda: with_tower(Layer, swapping), backward)
+    assert_like_ddp(lambda: with_tower(Returning, writing), backward)
+    assert_like_ddp(lambda: with_tower(Layer, lending), backward)
+    assert_like_ddp(parametrized, backward)
+    assert_like_ddp(lambda: with_tower(Normed, lambda model, h: model.tower(h)), backward)
+
+
+def test_a_compiled_module_shares_weights_arguments_and_contexts_with_eager_code():
+    ranks.run(2, shared_with_the_caller)
+
+
+def checkpointed_with_a_seed():
+    def dropping(model, h):
+        return nn.functional.dropout(h, 0.5, model.training)
+
+    for spec in (DP, f"{DP}\neager **"):
+        model = with_tower(Layer, None)
+        model.body = dropping
+        sharded, x = ported(model, spec, seed=3), own(5, 4).requires_grad_()
+        with pytest.raises(shardfx.RunError, match="Leave out seed="):
+            checkpoint(lambda x, sharded=sharded: sharded(x).exp(), x, use_reentrant=False).backward()
+    checkpoint(sharded.eval(), x, use_reentrant=False).backward()
+    assert x.grad.any()
+
+
+def test_a_recomputed_call_cannot_repeat_the_draws_of_a_seed():
+    ranks.run(2, checkpointed_with_a_seed)
 
 
 class TwoResults(Layer):
