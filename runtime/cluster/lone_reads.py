@@ -88,6 +88,7 @@ class LoneReads:
     def __init__(self, pace: Pace, deferred: Deferred) -> None:
         self._pace, self._deferred = pace, deferred
         self.control: Group | None = None  # set once there is a model that a rank may read alone
+        self.has_shards = False  # whether such a read may need values from the other ranks
         self.rounds = 0  # begun by this rank. All ranks take part in each
         self.needs_peers = False  # whether blocked ranks must join the round under way
         self.last_served = 0.0
@@ -160,7 +161,7 @@ class LoneReads:
 
     def expect_update(self, always: bool) -> None:
         """After a backward, have `before_update` wait: `always`, or else once any rank has read alone."""
-        self._update_is_due |= always or self.last_served > 0
+        self._update_is_due |= self.has_shards and (always or self.last_served > 0)
 
     def before_update(self) -> None:
         """Serve the ranks that still read the weights which this one is about to change.
@@ -307,8 +308,11 @@ def _may_leave(own: Message, messages: Sequence[Message]) -> bool:
     """Whether this rank may stop serving reads.
 
     A rank that exits waits for those that only destroy their process group, since they may save next.
+    Either kind waits for a rank that is about to update its weights, for the same reason.
     """
     absences = {message.absence for message in messages}
+    if "update" in absences:
+        return own.absence == "update"
     return own.absence == "destroy" or absences != {"destroy", "exit"}
 
 

@@ -111,8 +111,9 @@ class World:
             if is_alone():  # the other ranks still have theirs to compare
                 connections.late_values = late + connections.late_values
 
-    def serve_reads(self) -> None:
+    def serve_reads(self, has_shards: bool = True) -> None:
         """Let ranks read alone from now on. All ranks must call this."""
+        self.reads.has_shards |= has_shards
         self._connections.serve_reads(self.control)
 
     @contextlib.contextmanager

@@ -86,7 +86,7 @@ class Steps:
         if compiler.eager or compiler.pipelined:
             self.refusals = dict.fromkeys(get_args(Mode), compiler.pipelined[1] if compiler.pipelined else "")
         if self.inputs.per_rank:
-            shards.world.serve_reads()
+            shards.world.serve_reads(has_shards=False)
 
     def compile_example(self, example: Arguments) -> None:
         """Compile for a call now. Its values do not count, and need not agree between ranks."""

@@ -171,6 +171,33 @@ def test_the_update_after_a_backward_waits_in_one_round_for_a_rank_that_saves(tm
     assert ranks.run(2, saving_before_the_update, tmp_path / "model.pt") == [1, 1]
 
 
+def updating_replicas():
+    _, sharded = compiled(DDP, **PER_RANK)
+    mse(sharded, X, Y).backward()
+    with mock.patch.object(consistency, "_shift", wraps=consistency._shift) as messages:
+        torch.optim.Adam(sharded.parameters()).step()
+    return messages.call_count
+
+
+def test_without_shards_the_update_waits_for_no_rank():
+    assert ranks.run(2, updating_replicas) == [0, 0]
+
+
+def updating_while_the_other_leaves():
+    _, sharded = compiled(FSDP, **PER_RANK)
+    mse(sharded, X, Y).backward()
+    reads = sharded._world.reads
+    if dist.get_rank() == 0:
+        reads.before_update()
+        assert_close(sharded.module[0].weight.full_tensor(), network()[0].weight)
+    reads.leave("exit")
+    return reads.last_served > 0
+
+
+def test_a_rank_at_its_exit_stays_for_one_that_updates_and_then_reads():
+    assert ranks.run(2, updating_while_the_other_leaves) == [True, True]
+
+
 def saving_again_before_the_update(path):
     sharded, optimizer, *reference = trained(FSDP)
     for next_line in (lambda: sharded.forward_backward(X, Y), optimizer.step):
