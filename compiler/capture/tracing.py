@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.errors import PlacedError, refusal, untraceable
@@ -23,7 +23,7 @@ from shardfx.compiler.capture.value_reads.assertions import Checked
 from shardfx.compiler.capture.value_reads.layerdrop import LayerDrop, trace_with_skips
 from shardfx.compiler.capture.value_reads.one_sided import Assumption, trace_one_side
 from shardfx.compiler.errors import CompileError, SpecError
-from shardfx.compiler.ir.graph import Port, info, placeholders
+from shardfx.compiler.ir.graph import Port, info, outputs, phase, placeholders
 from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.sizes import NO_SIZES, Bindings, HostInt
 from shardfx.compiler.ir.trace import WITH_BACKWARD, WITH_LOSS, Trace
@@ -96,6 +96,8 @@ def _trace(step: ModelRun, state: State, twice: bool, path: SamePath | None) -> 
     )
     check_repeatable(step, before, draws, outcome, nodes, lambda result: _take_apart(result)[0], twice)
     graph = finish(recorder, list(nodes.values()))
+    if step.call.mode == "autograd":
+        _refuse_writes_in_backward(graph, list(outputs))
     if recorder.symbols:
         rebuild = replace(rebuild, others=recorder.symbols.read_leaves(rebuild.others))
     constants = {}
@@ -107,6 +109,17 @@ def _trace(step: ModelRun, state: State, twice: bool, path: SamePath | None) -> 
             constants[port.name] = recorder.constants[port.name]
     trace = Trace(graph, tuple(outputs), constants, tuple(step.constraints.sites), rebuild)
     return replace(trace, read=read, grads_read=tuple(step.grads_read), writes=writes)
+
+
+def _refuse_writes_in_backward(graph: fx.Graph, ports: Sequence[Port]) -> None:
+    for port, node in zip(ports, outputs(graph), strict=True):
+        if port.kind in ("result", "buffer") and phase(node) == "backward":
+            raise refusal(
+                info(node).origin,
+                f"the backward pass changes the {port.kind} {port.name}, but with autograd=True forward has "
+                "already returned it. If checkpointing repeats this layer, use the spec's `recompute` "
+                "statement instead.",
+            )
 
 
 def capture(

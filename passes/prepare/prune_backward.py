@@ -12,7 +12,6 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import fx
 
-from shardfx.compiler.capture.errors import refusal
 from shardfx.compiler.ir.graph import (
     Port,
     TensorType,
@@ -20,7 +19,6 @@ from shardfx.compiler.ir.graph import (
     call,
     info,
     outputs,
-    phase,
     placeholders,
     remove_dead,
     shape,
@@ -66,14 +64,6 @@ def prune(graph: fx.Graph, ports: Sequence[Port], used: Collection[int], device:
                     zeros = call(graph, aten.full.default, arguments, info(node).but(type=kind), options)
                 node.replace_input_with(value, zeros)
     kept = {port: node for port, node in zip(ports, outputs(graph), strict=True) if node not in zero}
-    for port, node in kept.items():
-        if port.kind in ("result", "buffer") and phase(node) == "backward":
-            raise refusal(
-                info(node).origin,
-                f"the backward pass changes the {port.kind} {port.name}, but with autograd=True forward has "
-                "already returned it. If checkpointing repeats this layer, use the spec's `recompute` "
-                "statement instead.",
-            )
     graph.output_node().args = (tuple(kept.values()),)
     remove_dead(graph)
     for node in seeds:

@@ -106,6 +106,27 @@ def test_one_warning_names_the_line_and_equal_layers_share_a_program():
     ranks.run(2, warned_and_shared)
 
 
+class CheckpointedNorm(Layer):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(4)
+
+    def forward(self, h):
+        return super().forward(checkpoint(self.norm, h, use_reentrant=False))
+
+
+def checkpointing_batch_norm():
+    def make():
+        return Net(lambda model, h: h, CheckpointedNorm)
+
+    ours = assert_like_ddp(make, lambda model: [model(own(5, 4, seed=seed)).backward() for seed in (0, 1)])
+    assert ours.layers[0].norm.num_batches_tracked == 4
+
+
+def test_batch_norm_under_checkpointing_updates_its_statistics_twice_as_under_ddp():
+    ranks.run(2, checkpointing_batch_norm)
+
+
 def sent_and_kept(spec):
     sharded, images, alive, most = ported(Net(), spec), own(2, 4) if dist.get_rank() else None, [], []
     gather = Transfers.gather
