@@ -49,6 +49,7 @@ Rule = Callable[[OpOverload, Args, Kwargs], Any]
 # Elementwise, though torch does not tag them so.
 _UNTAGGED = {"_to_copy", "_pin_memory", "copy", "fill", "zero", "floor_divide", "masked_fill"}
 _UNTAGGED |= {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")}
+_UNTAGGED |= {"fma"}  # which torch.compile makes of an optimizer's addcmul_
 _SHARDING = operator.attrgetter("sharding")
 _FUSED = {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}
 

@@ -57,7 +57,8 @@ def test_every_optimizer_gives_one_process_s_weights(spec):
 
 
 def compiled_steps(model, backward):
-    optimizer = optim.AdamW(model.parameters(), foreach=True)
+    first, *others = model.parameters()
+    optimizer = optim.AdamW([{"params": [first], "foreach": False}, {"params": others, "foreach": True}])
     step = torch.compile(optimizer.step, backend="aot_eager")
     for _ in range(2):
         backward()
