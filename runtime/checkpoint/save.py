@@ -16,7 +16,7 @@ from shardfx.runtime.checkpoint.index import Key
 from shardfx.runtime.checkpoint.job import Job
 from shardfx.runtime.checkpoint.parts import Part, part_of
 from shardfx.runtime.checkpoint.storage import locate
-from shardfx.runtime.checkpoint.values import PLACEHOLDER, plain
+from shardfx.runtime.checkpoint.values import PLACEHOLDER, check_depth, plain
 from shardfx.runtime.checkpoint.write import Contents, write
 from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.tensor import ShardedTensor
@@ -37,6 +37,7 @@ def save(
     world = job.world
     with world.consistency_check("save") as check:
         background.wait_for_previous()
+        check_depth(extra, "extra")
         parameters = list(job.parameters.values())
         state = [
             [optimizer.state.get(parameter) for parameter in parameters]

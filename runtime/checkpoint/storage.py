@@ -30,6 +30,8 @@ Result = TypeVar("Result")
 def locate(path: str | os.PathLike[str]) -> Location:
     """Return the location that a path or URL names. This does not access the storage."""
     text = os.fspath(path)
+    if "\0" in text:
+        raise RunError(f"The path {text!r} has a null byte, which no file name can have. Remove it.")
     if "://" not in text or text.startswith("file://"):
         return LocalPath(os.path.join(os.getcwd(), os.path.expanduser(text.removeprefix("file://"))))
     try:

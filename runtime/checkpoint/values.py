@@ -21,6 +21,16 @@ from shardfx.runtime.model.tensor import ShardedTensor
 
 PLACEHOLDER = "__shardfx__"
 _KEPT_AS_IS = (bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_DEEPEST = 100  # containers inside each other. Python's stack holds not many more
+
+
+def check_depth(value: Any, where: str, depth: int = 0) -> None:
+    """Raise if a walk through the containers of `value` would overflow the stack."""
+    if depth > _DEEPEST:
+        raise _refusal(f"{where} contains itself, or is nested more than {_DEEPEST} deep")
+    if isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            check_depth(item, where, depth + 1)
 
 
 def plain(value: Any, where: str, on_sharded: Callable[[ShardedTensor], Any] | None = None) -> Any:

@@ -77,6 +77,8 @@ def init_weights(shards: Shards, function: Callable[[nn.Module], object], seed: 
 def check_arguments(shards: Shards, function: object, seed: object) -> None:
     if not callable(function) or not isinstance(seed, int):
         raise RunError("init_weights takes a function of one module, and an int as its seed.")
+    if not -(2**63) <= seed < 2**64:
+        raise RunError("The seed of init_weights must fit in 64 bits, as for torch.manual_seed.")
     shards.check_structure()
     shards.world.host_link.synchronize()
 

@@ -247,6 +247,7 @@ def wrong_arguments(folder):
     sharded = shardfx.compile(model, FSDP, timeout=1e30)
     torch.save(nn.Linear(2, 2, device="meta").state_dict(), folder / "meta.bin")
     torch.save({0: torch.ones(2)}, folder / "numbered.bin")
+    (cyclic := []).append({"again": cyclic})
     for message, call in {
         "takes only numbers": lambda: sharded.clip_grad_norm_(model.parameters(), 1.0),
         "There is no rank 0.0": lambda: sharded.full_state_dict(rank=0.0),
@@ -256,6 +257,9 @@ def wrong_arguments(folder):
         "no values for weight": lambda: shardfx.load_safetensors(folder / "meta.bin", sharded),
         "not a state dict": lambda: shardfx.load_safetensors(folder / "numbered.bin", sharded),
         "is reserved": lambda: shardfx.save(folder, sharded, extra={"__shardfx__": "numpy"}),
+        "extra contains itself": lambda: shardfx.save(folder, sharded, extra=cyclic),
+        "has a null byte": lambda: shardfx.save_safetensors(folder / "a\0b", sharded),
+        "must fit in 64 bits": lambda: sharded.init_weights(nn.Linear.reset_parameters, seed=2**64),
     }.items():
         with pytest.raises(shardfx.RunError, match=message):
             call()

@@ -86,8 +86,9 @@ def main_file(path: Location) -> Location:
             f"There is no file or folder {path}. For a model on the Hugging Face Hub, pass the folder that "
             "huggingface_hub.snapshot_download returns."
         )
-    if "config.json" in names and WEIGHTS_KEY.encode() in (path / "config.json").read():
-        return path / str(read_json(path / "config.json")[WEIGHTS_KEY])
+    may_redirect = "config.json" in names and WEIGHTS_KEY.encode() in (path / "config.json").read()
+    if may_redirect and (weights_name := read_json(path / "config.json").get(WEIGHTS_KEY)):
+        return path / str(weights_name)
     for pattern in _MAIN_FILES:
         matches = fnmatch.filter(names, pattern)
         if any(re.search(r"-\d+-of-\d+\.", name) for name in matches):
@@ -123,13 +124,16 @@ def stored_in(main: Location) -> dict[str, Stored]:
     return tensors
 
 
-def read_json(file: Location) -> Any:
+def read_json(file: Location) -> dict[str, Any]:
     data = file.read()
     _refuse_lfs_pointer(file, data)
     try:
-        return json.loads(data)
-    except ValueError as error:
+        contents = json.loads(data)
+    except (ValueError, RecursionError) as error:
         raise RunError(f"{file} is not valid JSON: {error}. Download or copy it again.") from error
+    if not isinstance(contents, dict):
+        raise RunError(f"{file} does not hold a JSON object. Download or copy it again.")
+    return contents
 
 
 def _listed_files(index: Location) -> list[Location]:

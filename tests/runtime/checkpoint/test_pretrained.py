@@ -154,6 +154,8 @@ def test_bad_files_are_named(tmp_path):
     assert re.search("Cannot read .*gone.safetensors", message())
     index.write_text('{"weight_')
     assert "not valid JSON" in message()
+    (tmp_path / "config.json").write_text('["transformers_weights"]')
+    assert "config.json does not hold a JSON object" in message()
     (tmp_path / "a.safetensors").write_bytes((tmp_path / "a.safetensors").read_bytes()[:-1])
     assert re.search("Cannot read .*a.safetensors", message(tmp_path / "a.safetensors"))
 
