@@ -84,7 +84,7 @@ def draw(seed, world_size):
     lines += ["input x (dp, cp)"] * ("cp" in mesh)
     if rng.random() < 0.7:
         lines.append(
-            f"fsdp {'dp cp' if 'cp' in mesh and rng.random() < 0.5 else 'dp'} stage={rng.choice([1, 2, 3])}"
+            f"fsdp {'(dp, cp)' if 'cp' in mesh and rng.random() < 0.5 else 'dp'} stage={rng.choice([1, 2, 3])}"
         )
     if "tp" in mesh:
         lines += ["param **.up.weight (tp, _)", "param **.down.weight (_, tp)"]
