@@ -83,9 +83,8 @@ def draw(seed, world_size):
     lines = [f"mesh {mesh}", f"input ** ({'(rep, dp)' if 'rep' in mesh else 'dp'}, ...)"]
     lines += ["input x (dp, cp)"] * ("cp" in mesh)
     if rng.random() < 0.7:
-        lines.append(
-            f"fsdp {'(dp, cp)' if 'cp' in mesh and rng.random() < 0.5 else 'dp'} stage={rng.choice([1, 2, 3])}"
-        )
+        axes = "(dp, cp)" if "cp" in mesh and rng.random() < 0.5 else "dp"
+        lines.append(f"fsdp {axes} stage={rng.choice([1, 2, 3])}")
     if "tp" in mesh:
         lines += ["param **.up.weight (tp, _)", "param **.down.weight (_, tp)"]
         lines += ["output layers.* (dp, tp)"] * (rng.random() < 0.3)
