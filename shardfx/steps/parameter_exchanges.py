@@ -83,7 +83,7 @@ class ParameterExchanges:
                 self.pieces(item, operands)[at].copy_(term)
         results = self.pieces(item, channel.wait(channel.start(*operands)))
         return [
-            result.to(self._shards.storage[name].dtype)
+            self._own_part(item, name, result).to(self._shards.storage[name].dtype)
             for name, result in zip(item.params, results, strict=True)
         ]
 
@@ -91,23 +91,38 @@ class ParameterExchanges:
         """Return a tensor for each parameter, given a reduction's, which may be one flat bucket."""
         if len(tensors) == len(item.params):
             return tensors
-        tensor_specs = self._shard_specs(item)
+        tensor_specs = self._joined_specs(item)
         return [
             tensors[0][offset : offset + math.prod(tensor_spec.shape)].view(tensor_spec.shape)
             for offset, tensor_spec in zip(bucket_offsets(tensor_specs), tensor_specs, strict=True)
         ]
 
     def _fits(self, item: AgendaItem) -> bool:
-        """Whether the item's axes are just those that split one dim of each parameter, or none."""
-        wanted = set() if item.kind == "all_reduce" else {frozenset(item.axes)}
-        return all(
-            {frozenset(axes) for axes in self._dims(name) if set(axes) & set(item.axes)} == wanted
-            for name in item.params
-        )
+        """Whether the item turns each parameter's shard into `_joined`, or a term of that into a shard."""
 
-    def _dims(self, name: str) -> list[Axes]:
-        dims = self._shards.storage[name].dims
-        return [tuple(axis for axis in axes if self._mesh.size(axis) > 1) for axes in dims]
+        def fits(name: str) -> bool:
+            stored = self._shards.storage[name].layout(self._mesh)
+            exchanged = [entry for entry in stored.splits if entry not in self._joined(item, name).splits]
+            if not set(item.unreduced).isdisjoint(stored.split_axes):
+                return False
+            if item.kind == "all_reduce":
+                return all(stored.of_dim(dim) == (split,) for dim, split in exchanged)
+            return {axis for _, split in exchanged for axis in split.axes} == set(item.axes)
+
+        return all(map(fits, item.params))
+
+    def _joined(self, item: AgendaItem, name: str) -> Layout:
+        """Return a parameter's layout without the splits over the item's axes."""
+        splits = self._shards.storage[name].layout(self._mesh).splits
+        return Layout.of((dim, split) for dim, split in splits if set(split.axes).isdisjoint(item.axes))
+
+    def _own_part(self, item: AgendaItem, name: str, reduced: Tensor) -> Tensor:
+        """Cut this rank's shard from an all-reduce's result, where an uneven split allowed no scatter."""
+        for dim, split in self._shards.storage[name].layout(self._mesh).splits:
+            if item.kind == "all_reduce" and not set(split.axes).isdisjoint(item.axes):
+                start, stop = split.span(self._mesh, self._at)
+                reduced = reduced.narrow(dim, start * split.stride, (stop - start) * split.stride).clone()
+        return reduced
 
     def _channel(self, item: AgendaItem) -> Channel:
         if item not in self._channels:
@@ -115,10 +130,10 @@ class ParameterExchanges:
             self._channels[item] = Channel(world, self._exchange(item), world.over(self._mesh, item.axes))
         return self._channels[item]
 
-    def _shard_specs(self, item: AgendaItem) -> tuple[TensorSpec, ...]:
-        stored = (self._shards.storage[name] for name in item.params)
+    def _joined_specs(self, item: AgendaItem) -> tuple[TensorSpec, ...]:
         shapes = (
-            storage.layout(self._mesh).local_shape(storage.shape, self._mesh, self._at) for storage in stored
+            self._joined(item, name).local_shape(self._shards.storage[name].shape, self._mesh, self._at)
+            for name in item.params
         )
         return tuple(map(TensorSpec, shapes, _dtypes(item)))
 
@@ -129,11 +144,10 @@ class ParameterExchanges:
         )
         if not is_gather:
             collective = replace(collective, divisor=mesh.size(*set(item.axes).intersection(self._data_axes)))
-        tensor_specs = list(self._shard_specs(item))
+        tensor_specs = list(self._joined_specs(item))
         for at, name in enumerate(item.params) if item.kind != "all_reduce" else ():
             stored = self._shards.storage[name]
-            dims = [() if set(axes) & set(item.axes) else axes for axes in stored.dims]
-            shard, gathered = stored.layout(mesh), Layout.chunked(mesh, dims, stored.shape)
+            shard, gathered = stored.layout(mesh), self._joined(item, name)
             source, target = (shard, gathered) if is_gather else (gathered, shard)
             cuts = GroupView(mesh, self._at, item.axes).cuts(collective, stored.shape, source, target)
             tensor_specs[at] = TensorSpec(

@@ -19,3 +19,9 @@ def test_a_drawn_model_trains_as_under_ddp(seed):
 @pytest.mark.slow
 def test_lending_a_tied_weight_to_another_stage_does_not_count_as_writing_it():
     ranks.run(4, per_rank.check, 48)
+
+
+@pytest.mark.slow
+def test_a_shard_serves_reductions_over_only_some_of_fsdps_axes():
+    """Under `fsdp (dp, cp)`, these gradients are replicated over cp. Some shapes split unevenly."""
+    ranks.run(4, per_rank.check, 118)
