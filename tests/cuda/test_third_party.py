@@ -50,6 +50,8 @@ def test_a_llama_with_ligers_kernels(monkeypatch):
         monkeypatch.setattr(module, name, getattr(module, name))
     monkeypatch.setattr(module.LlamaForCausalLM, "forward", module.LlamaForCausalLM.forward)
     apply_liger_kernel_to_llama()
+    # Its loss skips a kernel if the gradient equals 1. A null device would answer from stale memory.
+    monkeypatch.setattr(torch, "equal", lambda left, right: not left.is_cuda and left.equal(right))
     config = transformers.LlamaConfig(**SIZES, num_hidden_layers=2, use_cache=False)
     words = (
         "rms_norm_forward",
@@ -58,6 +60,7 @@ def test_a_llama_with_ligers_kernels(monkeypatch):
         "swiglu_backward",
         "rope",
         "cross_entropy",
+        "element_mul",
     )
     assert_same_launches(transformers.LlamaForCausalLM(config), *words)
 
