@@ -235,6 +235,8 @@ import shardfx
 
 spec = "mesh dp=2\\ninput x (dp, _)\\nfsdp dp"
 sharded = shardfx.compile(torch.nn.Linear(4, 4), spec, loss=lambda model, x: model(x).sum(), timeout=60)
+# Interrupted inside a trace, torch itself may abort. So no audit must be running when the signal comes.
+sharded._steps.audits["train"].due = float("inf")
 for step in range(10**9):
     sharded.forward_backward(torch.ones(4, 4))
     if step == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "1":
@@ -257,15 +259,15 @@ def test_torchrun_restarts_a_failed_job_and_ctrl_c_ends_all_its_ranks(tmp_path):
             stderr=log,
             env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
-        ) as request,
+        ) as agent,
     ):
         try:
-            workers = [int(request.stdout.readline()) for _ in range(2)]
-            request.send_signal(signal.SIGINT)
+            workers = [int(agent.stdout.readline()) for _ in range(2)]
+            agent.send_signal(signal.SIGINT)
             # After 30 s torchrun would kill the ranks itself.
-            request.wait(timeout=25)
+            agent.wait(timeout=25)
         finally:
-            request.terminate()
+            agent.terminate()
     assert not any(os.path.exists(f"/proc/{pid}") for pid in workers)
     text = (tmp_path / "log").read_text()
     assert text.count("KeyboardInterrupt") >= 2 and "terminate called" not in text
