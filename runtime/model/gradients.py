@@ -38,7 +38,7 @@ def as_gradient(shards: Shards, name: str, shard: torch.Tensor | None) -> Sharde
 
 
 def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> None:
-    """Add each shard to its parameter's `.grad`, unless it is that `.grad`'s own, and so has been added."""
+    """Add each shard to its parameter's `.grad`. One in `.grad`'s own memory was added already."""
     totals, terms = [], []
     for name, shard in gradients.items():
         parameter = shards.parameters[name]

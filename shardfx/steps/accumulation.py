@@ -15,7 +15,7 @@ Pieces = Callable[[Sequence[Tensor]], Sequence[Tensor]]  # cuts a bucket into a 
 
 
 class AccumulatingReduction:
-    """Joins a bucket of new gradients with the earlier ones, and all-reduces it only if `syncs`.
+    """Adds a bucket of new gradients to the accumulated ones, and all-reduces the sum if `syncs`.
 
     `.grad` usually still lies in the bucket of the step's first backward. With `in_place` the new bucket is
     added to that one and freed, so a rank never holds its gradients twice.

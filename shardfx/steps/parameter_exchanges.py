@@ -28,6 +28,7 @@ class ParameterExchanges:
         self._shards, self._mesh, self._data_axes = shards, shards.mesh, data_axes
         self._at = shards.mesh.coordinates(shards.world.rank)
         self._channels: dict[AgendaItem, Channel] = {}
+        self._specs: dict[AgendaItem, tuple[TensorSpec, ...]] = {}
 
     def describe(self, start: Start, sizes: Bindings) -> AgendaItem:
         """Return the agenda item for a collective.
@@ -98,11 +99,11 @@ class ParameterExchanges:
         ]
 
     def _fits(self, item: AgendaItem) -> bool:
-        """Whether the item turns each parameter's shard into `_joined`, or a term of that into a shard."""
+        """Whether the parameters' stored layouts are enough to work out what the item sends."""
 
         def fits(name: str) -> bool:
-            stored = self._shards.storage[name].layout(self._mesh)
-            exchanged = [entry for entry in stored.splits if entry not in self._joined(item, name).splits]
+            stored, joined = self._shards.storage[name].layout(self._mesh), self._joined(item, name)
+            exchanged = [entry for entry in stored.splits if entry not in joined.splits]
             if not set(item.unreduced).isdisjoint(stored.split_axes):
                 return False
             if item.kind == "all_reduce":
@@ -117,7 +118,7 @@ class ParameterExchanges:
         return Layout.of((dim, split) for dim, split in splits if set(split.axes).isdisjoint(item.axes))
 
     def _own_part(self, item: AgendaItem, name: str, reduced: Tensor) -> Tensor:
-        """Cut this rank's shard from an all-reduce's result, where an uneven split allowed no scatter."""
+        """Cut this rank's shard from a gradient that was all-reduced because it splits unevenly."""
         for dim, split in self._shards.storage[name].layout(self._mesh).splits:
             if item.kind == "all_reduce" and not set(split.axes).isdisjoint(item.axes):
                 start, stop = split.span(self._mesh, self._at)
@@ -131,11 +132,13 @@ class ParameterExchanges:
         return self._channels[item]
 
     def _joined_specs(self, item: AgendaItem) -> tuple[TensorSpec, ...]:
-        shapes = (
-            self._joined(item, name).local_shape(self._shards.storage[name].shape, self._mesh, self._at)
-            for name in item.params
-        )
-        return tuple(map(TensorSpec, shapes, _dtypes(item)))
+        if item not in self._specs:
+            shapes = (
+                self._joined(item, name).local_shape(self._shards.storage[name].shape, self._mesh, self._at)
+                for name in item.params
+            )
+            self._specs[item] = tuple(map(TensorSpec, shapes, _dtypes(item)))
+        return self._specs[item]
 
     def _exchange(self, item: AgendaItem) -> Exchange:
         mesh, rank, is_gather = self._mesh, self._shards.world.rank, item.kind == "all_gather"
