@@ -18,7 +18,7 @@ import shardfx
 from benchmarks.gpu_check.check import Check, Run, Setup
 from benchmarks.gpu_check.model import MASKS, Decoder, Experts, batch, criterion, loss
 from benchmarks.gpu_check.one_rank import collectives_kept
-from shardfx.runtime.cluster.checksums import checksum
+from shardfx.compiler.ir.checksums import checksum
 
 DP = "mesh dp=*\ninput ** (dp, ...)\n"
 FSDP, BF16 = DP + "fsdp dp\n", "precision compute=bf16\n"

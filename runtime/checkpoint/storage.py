@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
+import re
 import shutil
 import time
 from abc import ABC, abstractmethod
@@ -30,8 +31,9 @@ Result = TypeVar("Result")
 def locate(path: str | os.PathLike[str]) -> Location:
     """Return the location that a path or URL names. This does not access the storage."""
     text = os.fspath(path)
-    if "\0" in text:
-        raise RunError(f"The path {text!r} has a null byte, which no file name can have. Remove it.")
+    # Python decodes the bytes of a file name that are not UTF-8 to U+DC80..U+DCFF, so those are valid.
+    if invalid := re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
+        raise RunError(f"The path {text!r} has {invalid[0]!r}, which no file name can have. Remove it.")
     if "://" not in text or text.startswith("file://"):
         return LocalPath(os.path.join(os.getcwd(), os.path.expanduser(text.removeprefix("file://"))))
     try:

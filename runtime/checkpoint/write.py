@@ -19,6 +19,7 @@ from typing import IO, Any, Protocol
 import torch
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.checksums import checksum
 from shardfx.runtime.checkpoint import frozen, index
 from shardfx.runtime.checkpoint.draft import Draft
 from shardfx.runtime.checkpoint.index import Chunk, Item, Key
@@ -26,7 +27,6 @@ from shardfx.runtime.checkpoint.job import qualified
 from shardfx.runtime.checkpoint.parts import Part, Region, blocks, sizes_of
 from shardfx.runtime.checkpoint.storage import Location
 from shardfx.runtime.checkpoint.values import serialize, to_bytes
-from shardfx.runtime.cluster.checksums import checksum
 from shardfx.runtime.cluster.world import World
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from shardfx.runtime.cluster.checksums import Fingerprint
+from shardfx.compiler.ir.checksums import Fingerprint
 
 
 class Deferred:

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from shardfx.compiler.errors import CompileError, RunError
+from shardfx.compiler.ir.checksums import Fingerprint
 from shardfx.compiler.ir.collectives import Exchange
 from shardfx.compiler.ir.mesh import Axes, Mesh
-from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.cluster.connections import Connections, Partition
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues, consistency_check
 from shardfx.runtime.cluster.devices import Requested, claim_gpu, parse_device

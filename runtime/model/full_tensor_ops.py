@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.checksums import checksum
 from shardfx.compiler.ir.operands import map_tensors, tensors_in, written_by
 from shardfx.compiler.torch_private import OpOverload, dtensor_become, foreach_norm, local_shard, schema
-from shardfx.runtime.cluster.checksums import checksum
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
 from shardfx.runtime.model.reads import TensorRead
 from shardfx.runtime.model.sharding import Grid

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from shardfx.compiler.ir.checksums import Fingerprint
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.torch_private import OpOverload, schema, version
-from shardfx.runtime.cluster.checksums import Fingerprint
 
 # Ops whose result does not depend on the values of their first argument, so that they repair it.
 _OVERWRITING = {"copy_", "fill_", "zero_", "normal_", "uniform_", "_foreach_copy_", "_foreach_zero_"}

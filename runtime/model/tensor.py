@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.checksums import Fingerprint
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.tensor_classes import marks_of
 from shardfx.compiler.torch_private import (
@@ -23,7 +24,6 @@ from shardfx.compiler.torch_private import (
     local_shard,
     set_own_hook,
 )
-from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.model.lineage import HasLineage, inherit
 from shardfx.runtime.model.sharding import Grid, Sharding
 

@@ -18,9 +18,9 @@ import torch
 from torch import Tensor
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.checksums import Fingerprint, checksum
 from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.torch_private import local_shard, version
-from shardfx.runtime.cluster.checksums import Fingerprint, checksum
 from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
 from shardfx.runtime.model.lineage import DeviceValue, Lineage
 from shardfx.runtime.model.members import Member

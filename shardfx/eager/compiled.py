@@ -18,6 +18,7 @@ from shardfx.compiler.capture.subclasses import plain
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.guards.graph_hash import Site
+from shardfx.compiler.ir.checksums import Fingerprint
 from shardfx.compiler.ir.graph import Port, body, outputs, phase, tensor_type
 from shardfx.compiler.ir.sizes import at_hints
 from shardfx.compiler.ir.trace import Mode
@@ -32,7 +33,6 @@ from shardfx.compiler.torch_private import (
 )
 from shardfx.eager.parts import PartCompiler, results_in_arguments
 from shardfx.eager.weights import CallContext, Weights, in_memory_order
-from shardfx.runtime.cluster.checksums import Fingerprint
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.execute.forward_backward import Half
 from shardfx.runtime.model.shards import Shards

@@ -14,11 +14,11 @@ from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.errors import CompileError, warn
 from shardfx.compiler.guards.graph_hash import GraphHash, Site
 from shardfx.compiler.guards.state_guard import Retrace, StateGuard
+from shardfx.compiler.ir.checksums import Fingerprint, checksum
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode, Trace
 from shardfx.compiler.state.python_state import State
 from shardfx.compiler.state.summaries import describe_change
 from shardfx.compiler.torch_private import version
-from shardfx.runtime.cluster.checksums import Fingerprint, checksum
 from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.members import Member, buffers_of
 from shardfx.runtime.model.shards import Shards

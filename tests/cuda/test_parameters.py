@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import shardfx
-from shardfx.runtime.cluster import checksums
+from shardfx.compiler.ir import checksums
 from tests.cuda.calls import logged
 from tests.cuda.jobs import one_rank_of
 from tests.support import ranks

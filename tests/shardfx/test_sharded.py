@@ -258,11 +258,16 @@ def wrong_arguments(folder):
         "not a state dict": lambda: shardfx.load_safetensors(folder / "numbered.bin", sharded),
         "is reserved": lambda: shardfx.save(folder, sharded, extra={"__shardfx__": "numpy"}),
         "extra contains itself": lambda: shardfx.save(folder, sharded, extra=cyclic),
-        "has a null byte": lambda: shardfx.save_safetensors(folder / "a\0b", sharded),
+        "x00', which no file name": lambda: shardfx.save_safetensors(folder / "a\0b", sharded),
+        "ud800', which no file name": lambda: shardfx.save(folder / "a\ud800", sharded),
         "must fit in 64 bits": lambda: sharded.init_weights(nn.Linear.reset_parameters, seed=2**64),
     }.items():
         with pytest.raises(shardfx.RunError, match=message):
             call()
+    folder /= "not UTF-8 \udcff"
+    shardfx.save_safetensors(folder / "exported", sharded)
+    shardfx.load_safetensors(folder / "exported", sharded)
+    folder /= "saved"
     shardfx.save(folder, sharded, extra=enum.StrEnum("Phase", ["warmup"]).warmup)
     assert repr(shardfx.load(folder, sharded)) == "'warmup'"
 

@@ -1,13 +1,14 @@
-"""Digests of tensors, by which ranks find out that their data differ."""
+"""Digests of tensors, which show that ranks hold different values, or that code has written to one."""
 
 from __future__ import annotations
 
 import ctypes
 import zlib
+from collections import deque
 
 import torch
 
-from shardfx.runtime.transport.base import as_bytes
+from shardfx.compiler.errors import RunError
 
 _CHUNK_BYTES = 1 << 24
 _UNFOLDED_BYTES = 1 << 20
@@ -55,8 +56,23 @@ class Fingerprint:
         return f"checksum {self.value():08x}"
 
 
+class UnchangedChecks:
+    """Compares a tensor's fingerprints. Those from a GPU wait for a later call, so the host never does."""
+
+    def __init__(self) -> None:
+        self._waiting: deque[tuple[Fingerprint, Fingerprint, str]] = deque()
+
+    def require(self, before: Fingerprint, after: Fingerprint, message: str) -> None:
+        self._waiting.append((before, after, message))
+        while self._waiting and self._waiting[0][1].is_ready():
+            before, after, message = self._waiting.popleft()
+            if before.value() != after.value():
+                raise RunError(message)
+
+
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return as_bytes(tensor.detach().resolve_conj().resolve_neg().contiguous())
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def _crc(memory: torch.Tensor, start: int) -> int:

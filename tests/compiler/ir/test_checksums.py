@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import shardfx
-from shardfx.runtime.cluster.checksums import Fingerprint
+from shardfx.compiler.ir.checksums import Fingerprint
 from shardfx.runtime.cluster.world import World
 from tests.support import ranks
 
