@@ -1,4 +1,4 @@
-"""A call that the passes have split over a mesh, from which any rank's program can be had."""
+"""A traced call after the passes that shard it, from which each rank's program is compiled."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Partitioned:
     def __init__(
         self, request: CompileRequest, observe: Observer | None = None, prepared: fx.Graph | None = None
     ) -> None:
-        """`prepared` is what `prepare` gave for this trace, if that has run. It is used up."""
+        """`prepared` is the result of `prepare`, if the caller has it already. It is rewritten in place."""
         self.request, self._context = request, Context(request)
         self._graph = run_passes(prepared or prepare(request, observe), ["mesh"], self._context, observe)
         self._stage_graphs: dict[int, fx.Graph] = {}
@@ -54,7 +54,12 @@ class Partitioned:
         self._pipeline_plan = self._context.pipeline_plan = PipelinePlan(
             self._graph, frequencies, request.schedule()
         )
-        check_order([events_of(self._pipeline_plan, at) for at in range(len(self._pipeline_plan.orders))])
+        check_order(
+            [
+                events_of(self._pipeline_plan, pipeline_rank)
+                for pipeline_rank in range(len(self._pipeline_plan.orders))
+            ]
+        )
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -73,7 +78,7 @@ class Partitioned:
         return self.request.storage
 
     def program(self, rank: int, backend: Backend | None = None, observe: Observer | None = None) -> Program:
-        """With a backend, the program that trains. Without, that of a plan, which needs no device."""
+        """Return the program that `rank` runs or, without a backend, a plan's, which needs no device."""
         if backend or observe:
             return self._compile(rank, backend, observe, backend.fused if backend else self.request.fused)
         return self.planned(rank, self.request.fused)
@@ -96,12 +101,14 @@ class Partitioned:
 
     def _compile(self, rank: int, backend: Backend | None, observe: Observer | None, fused: bool) -> Program:
         request, context = self.request, replace(self._context, rank=rank, backend=backend, fused=fused)
-        at = request.pipeline_rank(rank)
-        if observe or at not in self._stage_graphs:
-            self._stage_graphs[at] = run_passes(self._graph, ["stage"], context, observe)
-        graph = run_passes(self._stage_graphs[at], ["rank"], context, observe)
+        pipeline_rank = request.pipeline_rank(rank)
+        if observe or pipeline_rank not in self._stage_graphs:
+            self._stage_graphs[pipeline_rank] = run_passes(self._graph, ["stage"], context, observe)
+        graph = run_passes(self._stage_graphs[pipeline_rank], ["rank"], context, observe)
         graph = graph if backend else with_hints(graph)
-        linked = link(graph, self._pipeline_plan.orders[at])
+        linked = link(graph, self._pipeline_plan.orders[pipeline_rank])
+        groups = {collective.axes for node in body(self._graph) if (collective := info(node).collective)}
+        links = {(transfer.sender, transfer.reader) for transfer in self._pipeline_plan.transfers}
         program = Program(
             request.mesh,
             rank,
@@ -112,14 +119,8 @@ class Partitioned:
             input_types=tuple(map(tensor_type, placeholders(graph))),
             inputs=_ports(placeholders(graph)),
             outputs=_ports(outputs(graph)),
-            groups=tuple(
-                sorted(
-                    {collective.axes for node in body(self._graph) if (collective := info(node).collective)}
-                )
-            ),
-            links=tuple(
-                sorted({(transfer.sender, transfer.reader) for transfer in self._pipeline_plan.transfers})
-            ),
+            groups=tuple(sorted(groups)),
+            links=tuple(sorted(links)),
             pipeline_axis=request.pipeline_axis,
             fingerprint=self.fingerprint if backend else "",
             constants=context.constants,
@@ -129,10 +130,8 @@ class Partitioned:
         cut = None
         if request.used:  # all of forward runs first, whatever the schedule
             forward, backward = split_phases(program)
-            program, cut = (
-                replace(program, code=with_frees(forward + backward, program.results)[0]),
-                len(forward),
-            )
+            program = replace(program, code=with_frees(forward + backward, program.results)[0])
+            cut = len(forward)
         program = insert_copies(program, linked.values, cut)
         if request.verified:
             verify_copies(program)

@@ -13,7 +13,7 @@ from shardfx.compiler.torch_private import set_arguments
 
 def hoist(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
     """Move `nodes` up to just before `anchor`, with whatever they need that would come too late."""
-    _move(_reach(nodes, lambda node: node.all_input_nodes, lambda node: node > anchor), anchor)
+    _move(reachable(nodes, lambda node: node.all_input_nodes, lambda node: node > anchor), anchor)
 
 
 def sink(nodes: Iterable[fx.Node], anchor: fx.Node) -> None:
@@ -33,19 +33,26 @@ def join_section(node: fx.Node, host: fx.Node) -> fx.Node:
     return update(node, section=there._replace(microbatches=own.microbatches)) if own and there else node
 
 
-def ancestors(nodes: Iterable[fx.Node], within: Callable[[fx.Node], bool]) -> set[fx.Node]:
-    """`nodes` and all that they depend on, as far as `within` holds."""
-    return _reach(nodes, lambda node: node.all_input_nodes, within)
-
-
-def descendants(nodes: Iterable[fx.Node], within: Callable[[fx.Node], bool]) -> set[fx.Node]:
-    """`nodes` and all that depends on them, as far as `within` holds."""
-    return _reach(nodes, lambda node: node.users, within)
-
-
-def _reach(
-    nodes: Iterable[fx.Node], step: Callable[[fx.Node], Iterable[fx.Node]], within: Callable[[fx.Node], bool]
+def ancestors(
+    nodes: Iterable[fx.Node], within: Callable[[fx.Node], bool] = lambda node: True
 ) -> set[fx.Node]:
+    """`nodes` and all that they depend on, as far as `within` holds."""
+    return reachable(nodes, lambda node: node.all_input_nodes, within)
+
+
+def descendants(
+    nodes: Iterable[fx.Node], within: Callable[[fx.Node], bool] = lambda node: True
+) -> set[fx.Node]:
+    """`nodes` and all that depends on them, as far as `within` holds."""
+    return reachable(nodes, lambda node: node.users, within)
+
+
+def reachable(
+    nodes: Iterable[fx.Node],
+    step: Callable[[fx.Node], Iterable[fx.Node]],
+    within: Callable[[fx.Node], bool] = lambda node: True,
+) -> set[fx.Node]:
+    """`nodes` and all that repeating `step` leads to, as far as `within` holds."""
     reached: set[fx.Node] = set()
     stack = list(nodes)
     while stack:
@@ -92,7 +99,7 @@ def copy_for_users(
         if not any(map(foreign, user.all_input_nodes)):
             return
         with graph.inserting_before(user):
-            for node in sorted(_reach(user.all_input_nodes, inputs.__getitem__, missing)):
+            for node in sorted(reachable(user.all_input_nodes, inputs.__getitem__, missing)):
                 args, kwargs = fx.map_arg(arguments[node], local)
                 copies[node, there] = call(graph, node.target, args, adopt(info(node), user), kwargs)  # type: ignore[arg-type]
         set_arguments(user, *fx.map_arg((user.args, user.kwargs), local))

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -92,6 +92,13 @@ class Split:
         return normalize_splits(mesh, self.axes[:-1], merged, self.stride)
 
 
+DimSplit = tuple[int, Split]  # a dim of a tensor, and one of its split factors
+
+
+def axes_of(splits: Iterable[Split]) -> Axes:
+    return tuple(axis for split in splits for axis in split.axes)
+
+
 @functools.lru_cache(maxsize=1024)
 def _restrided(split: Split, stride: int) -> Split:
     return Split(split.axes, split.shard_sizes, stride)
@@ -167,6 +174,11 @@ class Layout:
         ordered = sorted(splits, key=lambda entry: (entry[0], -entry[1].extent, entry[1].size, entry[1].axes))
         axes = tuple(sorted(partial_axes))
         return Layout(tuple(ordered), axes, reduction if axes else "sum")
+
+    @staticmethod
+    def along(dim: int, splits: Iterable[Split]) -> Layout:
+        """The layout in which only `dim` is split."""
+        return Layout.of((dim, split) for split in splits)
 
     @staticmethod
     def chunked(mesh: Mesh, dims: Sequence[Axes], shape: Shape) -> Layout:
@@ -251,6 +263,12 @@ def coarsenings(split: Split, mesh: Mesh) -> Iterator[tuple[Split, ...]]:
         coarse = split.without_minor_axis(mesh)
         yield major + coarse
         major, split = major + coarse[:-1], coarse[-1]
+
+
+def coarsened_to(split: Split, axes: Set[str], mesh: Mesh) -> tuple[Split, ...]:
+    """Return what remains of `split` when minor axes are gathered until it uses only `axes`."""
+    options = ((split,), *coarsenings(split, mesh))
+    return next((splits for splits in options if axes >= set(axes_of(splits))), ())
 
 
 def fuse(splits: Iterable[Split]) -> Split | None:

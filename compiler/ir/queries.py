@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -12,9 +13,11 @@ from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.constraint import CONSTRAIN
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
+    Port,
     info,
     is_getitem,
     section,
+    tensor_type,
 )
 from shardfx.compiler.ir.schedule import PerMicrobatch, Section
 
@@ -62,6 +65,30 @@ def is_pointwise(node: fx.Node) -> bool:
 
 def is_cast(node: fx.Node) -> bool:
     return node.target is aten._to_copy.default
+
+
+def port_of(node: fx.Node) -> Port:
+    port = info(node).port
+    assert port, f"{node} is neither an input nor an output"
+    return port
+
+
+def results_of(node: fx.Node) -> list[tuple[int, fx.Node]]:
+    """Return the index and the node of each result that is used. An op with one result is its own."""
+    getitems: list[tuple[Any, fx.Node]] = [(user.args[1], user) for user in node.users if is_getitem(user)]
+    return getitems or [(0, node)]
+
+
+def same_type(one: fx.Node, other: fx.Node) -> bool:
+    """Whether two tensors have the same shape and dtype. Their strides may differ."""
+    first, second = tensor_type(one), tensor_type(other)
+    return (first.shape, first.dtype) == (second.shape, second.dtype)
+
+
+def sum_terms(node: fx.Node) -> list[fx.Node]:
+    """Return `[a, b]` if the node is `a + b` for two different tensors of one type, and else `[]`."""
+    terms = node.all_input_nodes if node.target is aten.add.Tensor and not node.kwargs else []
+    return terms if len(terms) == 2 and same_type(*terms) else []
 
 
 def leads_out(node: fx.Node) -> bool:

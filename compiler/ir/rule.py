@@ -162,6 +162,10 @@ class FactorSplit(NamedTuple):
         return place and (place.dim, self.split.restrided(self.split.stride * place.stride))
 
 
+def splits_of(factor_splits: Sequence[FactorSplit], *factors: str) -> tuple[Split, ...]:
+    return tuple(split for factor, split in factor_splits if factor in factors)
+
+
 @dataclass(frozen=True)
 class Assignment:
     """How one op is split: the factors that are, and the partial sums that pass through it."""

@@ -15,11 +15,12 @@ import torch
 from torch import fx
 
 from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.build import copy_call
 from shardfx.compiler.ir.graph import Info, call, info, is_getitem, set_info, tensor_type
-from shardfx.compiler.ir.layout import Layout
+from shardfx.compiler.ir.layout import DimSplit, Layout
 from shardfx.compiler.ir.mesh import HALF
 from shardfx.compiler.ir.rule import Assignment, FactorSplit
-from shardfx.passes.communication.plan_halves import Cut, Halved, Halving
+from shardfx.passes.communication.plan_halves import Halved, Halving
 from shardfx.passes.sharding.expert_regions import find_regions
 
 _Pair = tuple[fx.Node, ...]
@@ -33,10 +34,10 @@ def halve(graph: fx.Graph, halved: Halved) -> fx.Graph:
 class _Halver:
     def __init__(self, graph: fx.Graph) -> None:
         self._graph = fx.Graph()
-        # What a half knows of its own sorted routes is no term of a sum, even if it has no rows.
+        # Each half sorts its own routes. Such values are not partial sums, even those without rows.
         self._sorted = {value for region in find_regions(graph) for value in region.values}
-        # By the old graph's values.
-        self._wholes: dict[fx.Node, fx.Node] = {}
+        # These three are keyed by the old graph's values.
+        self._uncut: dict[fx.Node, fx.Node] = {}
         self._halves: dict[fx.Node, _Pair] = {}
         self._layouts: dict[fx.Node, Layout] = {}  # of the halves
         self._slices: dict[Hashable, _Pair] = {}
@@ -45,16 +46,15 @@ class _Halver:
     def run(self, graph: fx.Graph, halved: Halved) -> fx.Graph:
         for node in graph.nodes:
             if node.op == "placeholder":
-                self._wholes[node] = set_info(self._graph.placeholder(node.name), info(node))
+                self._uncut[node] = set_info(self._graph.placeholder(node.name), info(node))
             elif node.op == "output":
-                self._graph.output(fx.map_arg(node.args[0], self._whole))
+                self._graph.output(fx.map_arg(node.args[0], self._joined))
             elif node in halved:
                 self._cut_op(node, halved[node])
             elif is_getitem(node) and node in self._layouts:
                 self._copy(node, [self._halves[node.all_input_nodes[0]]], info(node))
             else:
-                args, kwargs = fx.map_arg((node.args, node.kwargs), self._whole)
-                self._wholes[node] = call(self._graph, node.target, args, info(node), kwargs)
+                self._uncut[node] = copy_call(self._graph, node, self._joined, info(node))
         return self._graph
 
     def _cut_op(self, node: fx.Node, factor: FactorSplit) -> None:
@@ -62,8 +62,8 @@ class _Halver:
         assert op
         for value, places in op.results:
             cut = factor.on(places)
-            self._layouts[value] = _with(
-                info(value).layout, cut, is_term=not cut and value not in self._sorted
+            self._layouts[value] = _half_layout(
+                info(value).layout, cut, is_partial=not cut and value not in self._sorted
             )
         if assignment := node_info.assignment:
             key = id(assignment), factor, node in self._sorted
@@ -81,16 +81,15 @@ class _Halver:
 
         def copy(half: int) -> fx.Node:
             own = iter(pair[half] for pair in values)
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(own))
-            return call(self._graph, node.target, args, node_info.but(half=half), kwargs)  # type: ignore[arg-type]
+            return copy_call(self._graph, node, lambda _: next(own), node_info.but(half=half))
 
         self._halves[node] = copy(0), copy(1)
 
-    def _operand(self, value: fx.Node, cut: Cut | None, user: fx.Node) -> _Pair:
-        layout, near = _with(info(value).layout, cut), info(user)
+    def _operand(self, value: fx.Node, cut: DimSplit | None, user: fx.Node) -> _Pair:
+        layout, near = _half_layout(info(value).layout, cut), info(user)
         if self._layouts.get(value) == layout:
             return self._halves[value]
-        unsplit = self._whole(value)
+        unsplit = self._joined(value)
         if not cut:
             return unsplit, unsplit
         # A slice can be a copy, so each layer and phase takes its own in place of keeping another's.
@@ -100,15 +99,15 @@ class _Halver:
             self._slices[key] = tuple(call(self._graph, markers.shard, (unsplit,), own) for own in infos)
         return self._slices[key]
 
-    def _whole(self, value: fx.Node) -> fx.Node:
-        if value not in self._wholes:
+    def _joined(self, value: fx.Node) -> fx.Node:
+        if value not in self._uncut:
             target = torch.ops.aten.add.Tensor if HALF in self._layouts[value].partial_axes else markers.join
             node_info = info(value).beside(tensor_type(value), layout=info(value).layout)
             with self._graph.inserting_after(self._halves[value][1]):
-                self._wholes[value] = call(self._graph, target, self._halves[value], node_info)
-        return self._wholes[value]
+                self._uncut[value] = call(self._graph, target, self._halves[value], node_info)
+        return self._uncut[value]
 
 
-def _with(layout: Layout, cut: Cut | None, is_term: bool = False) -> Layout:
+def _half_layout(layout: Layout, cut: DimSplit | None, is_partial: bool = False) -> Layout:
     splits = (*layout.splits, cut) if cut else layout.splits
-    return Layout.of(splits, layout.partial_axes + (HALF,) * is_term, layout.reduction)
+    return Layout.of(splits, layout.partial_axes + (HALF,) * is_partial, layout.reduction)

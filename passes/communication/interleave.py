@@ -1,4 +1,4 @@
-"""Order the two halves so that one computes while the other's activations travel.
+"""Order the two halves so that one computes while the other's activations are sent.
 
 Needs a scheduled graph. Each half keeps its own order, and the pass plays both on a clock. After every matmul
 or collective it goes on with the half whose operands have arrived. If both have, they take turns from
@@ -51,12 +51,12 @@ def _sink_views(nodes: list[fx.Node], end: fx.Node) -> None:
 
     They stop at the half's next matmul, because a later wait could cut a fused kernel in two.
     """
-    views = descendants(filter(_travels, nodes), lambda node: _travels(node) or only_renames(node))
+    views = descendants(filter(_is_transfer, nodes), lambda node: _is_transfer(node) or only_renames(node))
     next_matmul = dict.fromkeys((0, 1, None), end)
     for node in reversed(nodes):
         if flops(node):
             next_matmul[_half(node)] = node
-        elif node in views and not _travels(node) and _half(node) is not None:
+        elif node in views and not _is_transfer(node) and _half(node) is not None:
             min([next_matmul[_half(node)], *node.users]).prepend(node)
 
 
@@ -69,7 +69,7 @@ def _half(node: fx.Node) -> int | None:
     return None if node.target in collectives.COMMUNICATION else info(node).half
 
 
-def _travels(node: fx.Node) -> bool:
+def _is_transfer(node: fx.Node) -> bool:
     return node.target is markers.communicate and carries_activations(node)
 
 
@@ -85,18 +85,20 @@ class _Clock:
     def __init__(self, nodes: list[fx.Node], times: Times, data_axes: Axes) -> None:
         self._times, self._seconds = times, {node: times.compute(node) for node in nodes}
         self._halves = [deque(node for node in nodes if _half(node) == half) for half in range(2)]
-        self._whole = deque(node for node in nodes if _half(node) is None)
+        self._shared = deque(node for node in nodes if _half(node) is None)  # of neither half
         self._now = 0.0
         self._done: dict[fx.Node, float] = {}  # in the new order, each with the time when its value is there
         self._free_at: dict[Axes, float] = {}
         self._needs = {node: list(filter(self._seconds.__contains__, node.all_input_nodes)) for node in nodes}
-        shared = [node for node in nodes if _travels(node) and _crosses(node, data_axes)]
-        self._follows = dict(zip(shared[1:], shared, strict=False))
+        crossing = [
+            node for node in filter(_is_transfer, nodes) if {*data_axes} & {*collective_of(node).axes}
+        ]
+        self._follows = dict(zip(crossing[1:], crossing, strict=False))
         self._turns: dict[fx.Node, _Turn] = {}
         for half in filter(None, self._halves):
             turn = _Turn(half[-1], multiplies=True, next_multiplies=True)
             for node in reversed(half):
-                if _travels(node):
+                if _is_transfer(node):
                     turn = _Turn(node, multiplies=False, next_multiplies=turn.multiplies)
                 elif flops(node):
                     turn = turn._replace(multiplies=True)
@@ -112,12 +114,12 @@ class _Clock:
                         self._catch_up(until=needed)
                     if needed not in self._done:
                         self._run(needed)
-                if not half or _travels(node) or flops(node) or flops(half[0]):
+                if not half or _is_transfer(node) or flops(node) or flops(half[0]):
                     break
                 if self._begin(half[0]) != self._now:
                     break
             self._catch_up()
-        return [*self._done, *(node for node in self._whole if node not in self._done)]
+        return [*self._done, *(node for node in self._shared if node not in self._done)]
 
     def _choose(self) -> deque[fx.Node]:
         """Return the half that goes on."""
@@ -144,7 +146,7 @@ class _Clock:
         return self._free_at.get(collective_of(node).axes, 0.0)
 
     def _missing(self, node: fx.Node) -> set[fx.Node]:
-        """Return the node, the whole nodes that must run first, and the halves' nodes that those need."""
+        """Return the node, the shared nodes that must run first, and the halves' nodes that those need."""
         missing, waiting = {node}, [node]
         while waiting:
             user = waiting.pop()
@@ -166,25 +168,21 @@ class _Clock:
 
     def _run(self, node: fx.Node) -> None:
         self._now = self._done[node] = self._arrival(node) + self._seconds[node]
-        if _travels(node):
+        if _is_transfer(node):
             collective, begin = collective_of(node), max(self._now, self._link_free_at(node))
             end = begin + self._times.transfer(collective, carried_bytes(node))
             self._done[node] = self._free_at[collective.axes] = end
 
     def _catch_up(self, until: fx.Node | None = None) -> None:
-        """Run the whole nodes that both halves have passed, such as gradients' sums and reductions.
+        """Run the shared nodes that both halves have passed, such as gradients' sums and reductions.
 
-        This waits for no collective, except to keep what comes before the whole matmul `until` before it.
+        This waits for no collective, except to keep what comes before the shared matmul `until` before it.
         """
-        while self._whole:
-            node = self._whole[0]
+        while self._shared:
+            node = self._shared[0]
             if node not in self._done:
                 is_due = node < until if until else self._arrival(node) <= self._now
                 if not is_due or any(half and half[0] < node for half in self._halves):
                     return
                 self._run(node)
-            self._whole.popleft()
-
-
-def _crosses(node: fx.Node, axes: Axes) -> bool:
-    return not set(axes).isdisjoint(collective_of(node).axes)
+            self._shared.popleft()

@@ -45,7 +45,7 @@ def hide_last_reductions(graph: fx.Graph) -> None:
     last = max((node for node in transfers if node.target is markers.communicate), default=None)
     if last is None or collective_of(last).role != "gradient":
         return
-    sent, task = ancestors(transfers, lambda node: True), section(last).task
+    sent, task = ancestors(transfers), section(last).task
     backward = (node for node in body(graph) if phase(node) == "backward" and section(node).task == task)
     products = [node for node in backward if node not in sent and flops(node)]
     layers = list(dict.fromkeys(info(node).layer for node in reversed(products)))[:_DELAYED_LAYERS]

@@ -1,6 +1,6 @@
 """Choose the ops that run in two halves, and the factor of each that is cut.
 
-A cut starts at a collective of activations, and spreads through the ops' rules in both directions. It stops
+A cut starts at a collective of activations, and follows the ops' rules in both directions. It stops
 at an op that cannot be cut that way, such as attention along its tokens or a norm over the batch. Of the cuts
 that a collective allows, the one that reaches the most arithmetic wins: the samples if a rank has several,
 and otherwise the tokens between one attention and the next. Any choice gives the right numbers.
@@ -21,9 +21,9 @@ from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.edit import ancestors, descendants
 from shardfx.compiler.ir.graph import body, info, is_getitem, operands, phase, shape
-from shardfx.compiler.ir.layout import Split, even_sizes, normalize_splits
+from shardfx.compiler.ir.layout import DimSplit, even_sizes, normalize_splits
 from shardfx.compiler.ir.mesh import HALF, Axes
-from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_cast, is_pointwise
+from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_cast, is_pointwise, results_of
 from shardfx.compiler.ir.rule import Assignment, FactorSplit, Places, Rule
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.ops.attention import ATTENTION_OPS
@@ -34,8 +34,6 @@ from shardfx.passes.communication.plan_times import Times, carried_bytes, shard_
 from shardfx.passes.experts.send_routes import sending_axes
 from shardfx.passes.sharding.expert_regions import ExpertRegion, find_regions
 
-# A dim of a tensor, and how it is cut.
-Cut = tuple[int, Split]
 Halved = dict[fx.Node, FactorSplit]
 # Of a collective's time, the part that halves hide and that nothing would hide without them.
 _HIDDEN_FRACTION = 0.7
@@ -69,8 +67,7 @@ class Halving:
             rule = Rule(rule.sizes, rule.operands * len(values), rule.results)
         else:
             return None
-        picks = [(user, user.args[1]) for user in node.users if is_getitem(user)] or [(node, 0)]
-        results = tuple((value, rule.results[index]) for value, index in picks)  # type: ignore[index]
+        results = tuple((value, rule.results[index]) for index, value in results_of(node))
         return Halving(rule, held, tuple(zip(values, rule.operands, strict=True)), results)
 
 
@@ -125,7 +122,7 @@ class _Planner:
     def plan(self, forced: bool) -> Halved:
         halved: Halved = {}
         # Nothing waits for a collective that only leads to an output.
-        for seed in sorted(ancestors(self._flops, lambda node: True).intersection(self._transfers)):
+        for seed in sorted(ancestors(self._flops).intersection(self._transfers)):
             if seed not in self._barred and (best := self._best(seed)):
                 self._barred.update(best)
                 self._trim(best)
@@ -135,15 +132,15 @@ class _Planner:
         return halved
 
     def _best(self, seed: fx.Node) -> Halved:
-        tried: set[tuple[fx.Node, Cut]] = set()
-        options = (self._spread(*start, tried) for start in self._starts(seed) if start not in tried)
+        tried: set[tuple[fx.Node, DimSplit]] = set()
+        options = (self._propagate(*start, tried) for start in self._starts(seed) if start not in tried)
         return max(
             (option for option in options if seed in option),
             key=lambda option: sum(self._flops.get(node, 0) for node in option),
             default={},
         )
 
-    def _starts(self, seed: fx.Node) -> Iterator[tuple[fx.Node, Cut]]:
+    def _starts(self, seed: fx.Node) -> Iterator[tuple[fx.Node, DimSplit]]:
         """Yield each way to halve a rank's shard of the seed. Its reshapes show where samples begin."""
 
         def keeps_values(node: fx.Node) -> bool:
@@ -160,7 +157,7 @@ class _Planner:
                     (split,) = normalize_splits(self._times.mesh, (HALF,), even_sizes(run, 2))
                     yield value, (dim, split)
 
-    def _spread(self, start: fx.Node, start_cut: Cut, tried: set[tuple[fx.Node, Cut]]) -> Halved:
+    def _propagate(self, start: fx.Node, start_cut: DimSplit, tried: set[tuple[fx.Node, DimSplit]]) -> Halved:
         halved: Halved = {}
         cuts, queue = {start: start_cut}, deque([start])
         while queue:
@@ -210,7 +207,7 @@ class _Planner:
         if not all(node in halved for node in region.ops):
             return False
         result_cuts = {
-            value: halved[node].on(at) for node in region.ops for value, at in self._ops[node].results
+            value: halved[node].on(places) for node in region.ops for value, places in self._ops[node].results
         }
         return all(
             halved[node].on(places) == result_cuts[value]
@@ -220,7 +217,7 @@ class _Planner:
         )
 
     def _trim(self, halved: Halved) -> None:
-        """Leave whole the views and casts at the borders, where later passes look for patterns."""
+        """Do not cut the views and casts at the borders, where later passes look for patterns."""
         unary = [
             node
             for node in sorted(halved)

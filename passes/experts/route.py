@@ -11,24 +11,21 @@ from __future__ import annotations
 
 import operator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.build import insert_before, set_operands
 from shardfx.compiler.ir.graph import (
     TensorType,
     argument,
     body,
-    call,
-    info,
-    is_getitem,
     operands,
     remove_dead,
     shape,
     tensor_type,
 )
-from shardfx.compiler.ir.queries import is_cast
+from shardfx.compiler.ir.queries import is_cast, results_of
 from shardfx.compiler.ops.routing import COMBINE, DISPATCH, EXPERT_ROWS, EXPERT_SUMS, SORT_ROUTES
 from shardfx.compiler.rules.factories import is_zeros
 from shardfx.passes.experts import patterns
@@ -51,12 +48,7 @@ def route_experts(graph: fx.Graph, device: torch.device) -> None:
         simplify(graph, device)
 
 
-def _add(near: fx.Node, kind: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    with near.graph.inserting_before(near):
-        return call(near.graph, target, args, info(near).beside(kind), kwargs)
-
-
-def _plain(node: fx.Node) -> TensorType:
+def _unstrided(node: fx.Node) -> TensorType:
     return replace(tensor_type(node), stride=None)
 
 
@@ -68,9 +60,10 @@ class _Rewriter:
             *(TensorType(shape(ids), dtype) for dtype in (torch.int64, torch.int64, torch.int32)),
             TensorType((routing.experts,), torch.int32),
         )
-        sorted_routes = _add(sort, kinds, SORT_ROUTES, ids, routing.experts, None)
+        sorted_routes = insert_before(sort, kinds, SORT_ROUTES, ids, routing.experts, None)
         self._order, self._slots, self._groups, self._ends = (
-            _add(sort, kind, operator.getitem, sorted_routes, index) for index, kind in enumerate(kinds)
+            insert_before(sort, kind, operator.getitem, sorted_routes, index)
+            for index, kind in enumerate(kinds)
         )
         self._new: dict[fx.Node, fx.Node] = {}
         self._sorted: set[fx.Node] = set()  # any other value of `routing.rows` is now in the routes' order
@@ -85,11 +78,13 @@ class _Rewriter:
                 self._replace(node, self._exit(node, *routing.exits[node]))
             elif node in routing.lookups:
                 table = self._current(routing.lookups[node])
-                self._replace(node, _add(node, _plain(node), EXPERT_ROWS, table, self._groups))
+                self._replace(node, insert_before(node, _unstrided(node), EXPERT_ROWS, table, self._groups))
                 self._sorted.add(self._new[node])
             elif node in routing.sums:
                 rows = self._as_sorted(node, routing.sums[node])
-                self._replace(node, _add(node, _plain(node), EXPERT_SUMS, rows, self._groups, self._ends))
+                self._replace(
+                    node, insert_before(node, _unstrided(node), EXPERT_SUMS, rows, self._groups, self._ends)
+                )
             elif node in routing.row_wise:
                 self._row_wise(node, *routing.row_wise[node])
             else:
@@ -105,25 +100,27 @@ class _Rewriter:
 
     def _dispatch(self, near: fx.Node, source: fx.Node, k: int) -> fx.Node:
         kind = TensorType((*shape(self._order), *shape(source)[1:]), tensor_type(source).dtype)
-        rows = _add(near, kind, DISPATCH, self._current(source), self._order, k)
+        rows = insert_before(near, kind, DISPATCH, self._current(source), self._order, k)
         self._sorted.add(rows)
         return rows
 
     def _combine(self, near: fx.Node, kind: TensorType, rows: fx.Node, k: int) -> fx.Node:
-        return _add(near, kind, COMBINE, self._as_sorted(near, rows), self._slots, self._ends, k, kind.dtype)
+        return insert_before(
+            near, kind, COMBINE, self._as_sorted(near, rows), self._slots, self._ends, k, kind.dtype
+        )
 
     def _as_sorted(self, near: fx.Node, value: fx.Node) -> fx.Node:
         value = self._current(value)
         return value if value in self._sorted else self._dispatch(near, value, 1)
 
     def _exit(self, node: fx.Node, rows: fx.Node, k: int) -> fx.Node:
-        tokens, write = self._combine(node, _plain(node), rows, k), patterns.write_of(node)
+        tokens, write = self._combine(node, _unstrided(node), rows, k), patterns.write_of(node)
         if write and write.adds and not is_zeros(write.base):
-            return _add(node, _plain(node), aten.add.Tensor, write.base, tokens)
+            return insert_before(node, _unstrided(node), aten.add.Tensor, write.base, tokens)
         return tokens
 
     def _row_wise(self, node: fx.Node, ins: dict[int, int], outs: dict[int, int]) -> None:
-        results = [user for user in node.users if is_getitem(user)] or [node]
+        results = [result for _, result in results_of(node)]
         in_dim_0 = not any([*ins.values(), *outs.values()]) and self._routing.rows.keys() >= set(results)
         stays = in_dim_0 or node in self._routing.grouped
         values = operands(node)
@@ -131,9 +128,8 @@ class _Rewriter:
             if stays:
                 values[at] = self._as_sorted(node, values[at])
             elif values[at] in self._sorted:
-                values[at] = self._combine(node, _plain(values[at]), values[at], 1)
-        given = iter(values)
-        node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), lambda _: next(given))
+                values[at] = self._combine(node, _unstrided(values[at]), values[at], 1)
+        set_operands(node, values)
         self._sorted.update(result for result in results if stays and result in self._routing.rows)
 
 
@@ -148,8 +144,10 @@ def _narrow(node: fx.Node) -> None:
             node.update_arg(0, narrow)
     elif is_cast(node) and source.target is DISPATCH and _is_narrower(node, source):
         tokens, dtype = source.all_input_nodes[0], tensor_type(node).dtype
-        cast = _add(source, TensorType(shape(tokens), dtype), aten._to_copy.default, tokens, dtype=dtype)
-        node.replace_all_uses_with(_add(node, _plain(node), DISPATCH, cast, *source.args[1:]))
+        cast = insert_before(
+            source, TensorType(shape(tokens), dtype), aten._to_copy.default, tokens, dtype=dtype
+        )
+        node.replace_all_uses_with(insert_before(node, _unstrided(node), DISPATCH, cast, *source.args[1:]))
 
 
 def _is_narrower(node: fx.Node, other: fx.Node) -> bool:

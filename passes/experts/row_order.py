@@ -22,7 +22,7 @@ from shardfx.passes.experts import patterns
 from shardfx.passes.experts.patterns import Read, RowWrite
 
 aten = torch.ops.aten
-# Another rule that adapts its call to a shard may do so by the rows' positions.
+# These ops' rules adapt a call to its shard's sizes. Other rules may also use the rows' positions.
 _ADAPTED_TO_SIZES_ALONE = {"reshape", "expand", "split", "split_with_sizes", "constant_pad_nd"}
 _ADAPTED_TO_SIZES_ALONE |= {"slice", "slice_backward", "slice_scatter", "select_backward"}
 _ADAPTED_TO_SIZES_ALONE |= {"native_layer_norm_backward", "_fused_rms_norm_backward"}
@@ -104,7 +104,7 @@ class _Proof:
             self._sorted_ids.add(node)
         return True
 
-    def _name_slots(self, node: fx.Node) -> bool:
+    def _mark_slots(self, node: fx.Node) -> bool:
         self._slots.add(node)
         self._index_nodes.add(node)
         return True
@@ -116,7 +116,7 @@ class _Proof:
         elif source is self.routing.sort:
             return self._enter(node, self._ids, 1)
         elif source in self._index_nodes:  # the sort of the order, which inverts it
-            return bool(index == 1) and self._name_slots(node)
+            return bool(index == 1) and self._mark_slots(node)
         elif index in (dims := self.routing.row_wise[source][1]):
             self.routing.rows[node] = dims[index]  # type: ignore[index]
         return True
@@ -148,11 +148,11 @@ class _Proof:
     def _take_write(self, node: fx.Node, write: RowWrite) -> bool:
         base, index, values, adds = write
         k = self._orders.get(index, 0)
-        replaces = is_zeros(base) if adds else True
+        replaces = not adds or is_zeros(base)
         if index in self._slots:
             return replaces and shape(base)[0] == self._length and self._enter(node, values, 1)
         if k == 1 and replaces and is_count(values) and shape(base) == shape(values):
-            return self._name_slots(node)
+            return self._mark_slots(node)
         if adds and replaces and index in self._sorted_ids and self._is_rows(values):
             self.routing.sums[node] = values
             return True

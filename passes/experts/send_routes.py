@@ -32,10 +32,10 @@ from shardfx.compiler.ir.graph import (
     tensor_type,
     update,
 )
-from shardfx.compiler.ir.layout import REPLICATED, Layout, Split, chunk
+from shardfx.compiler.ir.layout import REPLICATED, Layout, Split, axes_of, chunk
 from shardfx.compiler.ir.mesh import Axes, Mesh
-from shardfx.compiler.ir.queries import collective_of
-from shardfx.compiler.ir.rule import Assignment, Local, Rule
+from shardfx.compiler.ir.queries import collective_of, results_of
+from shardfx.compiler.ir.rule import Assignment, Local, Rule, splits_of
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.ops.grouped import GROUPED_MM, GROUPED_OUTER
 from shardfx.compiler.ops.routing import COMBINE, COUNT_ROUTES, DISPATCH, SORT_ARRIVALS, SORT_ROUTES
@@ -66,26 +66,25 @@ class _GivenLayouts(Assignment):
         return self.outs[index]
 
 
-def send_routes(graph: fx.Graph, mesh: Mesh, manual_axes: Axes = ()) -> None:
+def send_routes(graph: fx.Graph, mesh: Mesh, manual_axes: Axes) -> None:
     """Add the all-to-alls that send tokens to their experts' ranks and back.
 
     Along `manual_axes`, each rank has tokens of its own, though no layout says so.
     """
     for region in find_regions(graph):
         if sending_axes(region, mesh, manual_axes):
-            _Sender(region, mesh, _splits(region, ROW), _splits(region, EXPERT)).run()
+            _Sender(region, mesh).run()
     remove_dead(graph)
 
 
 def sending_axes(region: ExpertRegion, mesh: Mesh, manual_axes: Axes) -> Axes:
     """Return the axes of the region's all-to-alls, or none if its tokens are not sent."""
-    tokens, experts = (_axes(_splits(region, factor)) for factor in (ROW, EXPERT))
+    tokens, experts = (axes_of(_splits(region, factor)) for factor in (ROW, EXPERT))
     return mesh.ordered(experts) if {*tokens, *manual_axes} & set(experts) else ()
 
 
-def _splits(region: ExpertRegion, factor: str) -> list[Split]:
-    splits = _assignment(region.calls(SORT_ROUTES)[0]).factor_splits
-    return [entry.split for entry in splits if entry.factor == factor]
+def _splits(region: ExpertRegion, factor: str) -> tuple[Split, ...]:
+    return splits_of(_assignment(region.calls(SORT_ROUTES)[0]).factor_splits, factor)
 
 
 @effects.declare("view")
@@ -108,18 +107,13 @@ def _assignment(node: fx.Node) -> Assignment:
     return assignment
 
 
-def _axes(splits: Sequence[Split]) -> list[str]:
-    return [axis for split in splits for axis in split.axes]
-
-
 def _set_layouts(
     node: fx.Node, outs: Sequence[Layout], local: Callable[[Local], fx.Node] | None = None
 ) -> fx.Node:
     ins = tuple(info(value).layout for value in operands(node))
     rule = Rule({}, ({},) * len(ins), ({},) * len(outs), local=local)
     update(node, assignment=_GivenLayouts(rule, ins=ins, outs=tuple(outs)))
-    picks: dict[fx.Node, Any] = {user: user.args[1] for user in node.users if is_getitem(user)}
-    for value, index in picks.items() if isinstance(info(node).type, tuple) else [(node, 0)]:
+    for index, value in results_of(node):
         update(value, layout=outs[index], type=result_types(node)[index], ragged=info(node).ragged)
     return node
 
@@ -129,14 +123,15 @@ def _add(near: fx.Node, kind: Any, target: Any, *args: Any, **fields: Any) -> fx
 
 
 class _Sender:
-    def __init__(self, region: ExpertRegion, mesh: Mesh, tokens: list[Split], experts: list[Split]) -> None:
-        self._region, self._mesh, self._tokens, self._experts = region, mesh, tokens, experts
-        self._expert_axes = mesh.ordered(_axes(experts))
-        self._token_axes = mesh.ordered([*_axes(tokens), *self._expert_axes])
+    def __init__(self, region: ExpertRegion, mesh: Mesh) -> None:
+        self._region, self._mesh = region, mesh
+        self._tokens, self._experts = _splits(region, ROW), _splits(region, EXPERT)
+        self._expert_axes = mesh.ordered(axes_of(self._experts))
+        self._token_axes = mesh.ordered(axes_of(self._tokens + self._experts))
         self._shards = mesh.size(*self._token_axes)
         routes = shape(argument(region.calls(SORT_ROUTES)[0], "ids"))[0]
         # At least 2, so that no pass takes the rows for a dim that is empty or that broadcasts.
-        self._expected = max(2, -(-hint(routes) // mesh.size(*_axes(tokens))))
+        self._expected = max(2, -(-hint(routes) // mesh.size(*axes_of(self._tokens))))
         self._arrivals: dict[fx.Node, list[fx.Node]] = {}  # by sort: the results of `sort_arrivals`
 
     def run(self) -> None:
@@ -162,7 +157,7 @@ class _Sender:
 
     def _sort_arrivals(self, sort: fx.Node) -> None:
         mesh, experts = self._mesh, argument(sort, "experts")
-        routes, own = (Layout.of((0, split) for split in splits) for splits in (self._tokens, self._experts))
+        routes, own = Layout.along(0, self._tokens), Layout.along(0, self._experts)
         kinds = result_types(sort)
         order, ends = (_add(sort, kinds[at], operator.getitem, sort, at) for at in (0, 3))
         _set_layouts(sort, [routes] * 3 + [REPLICATED])
@@ -189,11 +184,13 @@ class _Sender:
     def _arrived(self, result: fx.Node) -> list[fx.Node]:
         return self._arrivals[result.all_input_nodes[0]]
 
-    def _all_to_all(self, near: fx.Node, rows: fx.Node, sizes: fx.Node, *result: Any) -> fx.Node:
-        kind, layout = result
+    def _all_to_all(
+        self, near: fx.Node, rows: fx.Node, sizes: fx.Node, kind: TensorType, layout: Layout
+    ) -> fx.Node:
         collective = Collective("all_to_all", self._expert_axes, ragged=True)
-        fields = {"layout": layout, "collective": collective, "ragged": True}
-        return _add(near, kind, markers.communicate, rows, sizes, **fields)
+        return _add(
+            near, kind, markers.communicate, rows, sizes, layout=layout, collective=collective, ragged=True
+        )
 
     def _permute(self, near: fx.Node, rows: fx.Node, index: fx.Node) -> fx.Node:
         permuted = _add(near, tensor_type(rows), DISPATCH, rows, index, 1, ragged=True)

@@ -56,7 +56,10 @@ def insert_copies(program: Program, values: Mapping[fx.Node, range], cut: int | 
         )
         if set(program.results).intersection(numbers) <= set(gradients):
             copies += timeline.between_uses(numbers, role)
-    copies += (timeline.download((at,), "gradient", timeline.uses[at][-1][1] + 1) for at in sorted(gradients))
+    copies += (
+        timeline.download((number,), "gradient", timeline.uses[number][-1][1] + 1)
+        for number in sorted(gradients)
+    )
     return _rewrite(program, timeline, _merged(copies, timeline), nodes)
 
 
@@ -175,8 +178,9 @@ def _rewrite(
                 exchange, when = _exchange(copy, program.rank, nodes, names), timeline.phase_of(copy)
                 started[index] = Start(action, operands, (next(fresh),), (), exchange, when)
                 code.append(started[index])
-        for original in program.code[place : place + 1]:
-            code.append(replace(original, operands=tuple(on_device.get(at, at) for at in original.operands)))
+        if place < len(program.code):
+            operands = tuple(on_device.get(number, number) for number in program.code[place].operands)
+            code.append(replace(program.code[place], operands=operands))
     gradients = offloaded_among(program, "grad")
     results = tuple(on_host[number] if number in gradients else number for number in program.results)
     return replace(program, code=with_frees(code, results)[0], results=results, value_count=next(fresh))

@@ -14,8 +14,19 @@ from torch import fx
 
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.edit import reachable
 from shardfx.compiler.ir.effects import effect_of
-from shardfx.compiler.ir.graph import TensorType, body, info, outputs, phase, placeholders, section, update
+from shardfx.compiler.ir.graph import (
+    Port,
+    TensorType,
+    body,
+    info,
+    outputs,
+    phase,
+    placeholders,
+    section,
+    update,
+)
 from shardfx.compiler.ir.queries import memory_bases, parameter_behind
 from shardfx.compiler.ops.kernels import is_context
 
@@ -86,17 +97,14 @@ def _crosses_microbatches(node: fx.Node, users: Iterable[fx.Node]) -> bool:
 
 def _running_sums(graph: fx.Graph, aliases: _Aliases, parameters: Collection[str]) -> Iterator[fx.Node]:
     """Yield the memory in which these parameters' gradients are summed over microbatches."""
-    ports = ((node, info(node).port) for node in outputs(graph))
-    stack = [node for node, port in ports if port and port.kind == "grad" and port.name in parameters]
-    seen = set(stack)
-    while stack:
-        node = stack.pop()
+
+    def terms(node: fx.Node) -> list[fx.Node]:
+        inputs = node.all_input_nodes
+        if flops(node):  # its factors are activations, but it may add to a total
+            inputs = inputs[:1] if effect_of(node.target) == "mutates" else []
+        return [term for term in inputs if term.op != "placeholder" and phase(term) == "backward"]
+
+    grads = {Port("grad", name) for name in parameters}
+    for node in reachable((emit for emit in outputs(graph) if info(emit).port in grads), terms):
         if _crosses_microbatches(node, (user for alias in aliases.get(node, ()) for user in alias.users)):
             yield node
-        inputs = node.all_input_nodes
-        if flops(node):  # whose factors are activations
-            inputs = inputs[: effect_of(node.target) == "mutates"]
-        unseen = (term for term in inputs if term not in seen and term.op != "placeholder")
-        fresh = [term for term in unseen if phase(term) == "backward"]
-        seen.update(fresh)
-        stack += fresh

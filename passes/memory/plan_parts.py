@@ -54,7 +54,7 @@ class Lifetimes(NamedTuple):
 
 
 def measure_parts(program: Program, hardware: Hardware, recomputed: Collection[str]) -> dict[str, Part]:
-    """`recomputed` are the modules that the spec recomputes already."""
+    """Return a program's parts by name. `recomputed` are the modules that the spec recomputes already."""
     graph, parts = program.graph, dict[str, Part]()
     for node in body(graph):
         if (layer := info(node).layer) and phase(node) == "forward" and 0 in section(node).microbatches:
@@ -71,13 +71,14 @@ def measure_parts(program: Program, hardware: Hardware, recomputed: Collection[s
     bases = {node: base for base, nodes in aliases.items() for node in nodes}
     reading_layers = Counter[fx.Node]()
     for base, readers in saved_for_backward(aliases, weights):
-        for layer in {info(reader).layer for reader in readers} if 0 in section(base).microbatches else ():
-            saved[layer].add(base)
-            reading_layers[base] += 1
+        if 0 in section(base).microbatches:
+            for layer in {info(reader).layer for reader in readers}:
+                saved[layer].add(base)
+                reading_layers[base] += 1
     for layer in layers:
-        part, is_settled = parts[layer], Origin(modules=(layer,)).within(recomputed)
+        part, is_recomputed = parts[layer], Origin(modules=(layer,)).within(recomputed)
         part.kept_bytes, part.recompute_seconds = [], []
-        for level in range(1 if is_settled else 3):
+        for level in range(1 if is_recomputed else 3):
             kept, again = _recomputing(saved[layer], layer if level else None, level == 1, bases, weights)
             # What many layers read, such as a mask, stays whatever one of them does.
             own = (node for node in kept if reading_layers[node] <= 2 and not info(node).offloaded)

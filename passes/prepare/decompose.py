@@ -6,22 +6,19 @@ addmm(bias, x, w), split along the contraction   =>   mm(x, w) + bias
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
 
 import torch
 from torch import fx
 
 from shardfx.compiler import capture
+from shardfx.compiler.ir.build import cast, copy_call, replace_node, replace_results
 from shardfx.compiler.ir.graph import (
     body,
-    call,
     info,
-    is_getitem,
     operands,
     outputs,
     placeholders,
     result_types,
-    tensor_type,
 )
 from shardfx.compiler.rules import expansion_for, rule_for
 from shardfx.passes.prepare.simplify import simplify
@@ -56,21 +53,15 @@ def _inline(node: fx.Node, pieces: fx.Graph) -> None:
     values = dict(zip(placeholders(pieces), operands(node), strict=True))
     with graph.inserting_before(node):
         for piece in body(pieces):
-            args, kwargs = fx.map_arg((piece.args, piece.kwargs), values.__getitem__)
-            node_info = info(node).but(type=info(piece).type)
-            values[piece] = call(graph, piece.target, args, node_info, kwargs)  # type: ignore[arg-type]
-        results = outputs(pieces)
+            values[piece] = copy_call(graph, piece, values.__getitem__, info(node).but(type=info(piece).type))
         # Which dtype a norm's statistics have depends on the device, which an expansion may not know.
-        for piece, kind in zip(results, result_types(node), strict=True):
-            if piece and kind and tensor_type(piece).dtype != kind.dtype:
-                node_info = info(node).but(type=replace(tensor_type(piece), dtype=kind.dtype))
-                values[piece] = call(
-                    graph, torch.ops.aten._to_copy.default, (values[piece],), node_info, {"dtype": kind.dtype}
-                )
+        results = {
+            index: cast(values[piece], kind.dtype, info(node)) if kind else values[piece]
+            for index, (piece, kind) in enumerate(zip(outputs(pieces), result_types(node), strict=True))
+            if piece
+        }
     if isinstance(info(node).type, tuple):
-        for pick in filter(is_getitem, list(node.users)):
-            pick.replace_all_uses_with(values[results[pick.args[1]]])  # type: ignore[index]
-            graph.erase_node(pick)
+        replace_results(node, results)
+        graph.erase_node(node)
     else:
-        node.replace_all_uses_with(values[results[0]])
-    graph.erase_node(node)
+        replace_node(node, results[0])

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.build import copy_call
 from shardfx.compiler.ir.graph import (
     Port,
     TensorType,
@@ -25,6 +26,7 @@ from shardfx.compiler.ir.graph import (
     set_info,
     tensor_type,
 )
+from shardfx.compiler.ir.queries import port_of
 from shardfx.compiler.ir.trace import Trace
 
 aten = torch.ops.aten
@@ -33,7 +35,7 @@ _MOST_NODES = 1_000_000
 
 
 def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], batched: Container[str]) -> fx.Graph:
-    """`traces[i]` takes `rows[i]` rows of the inputs `batched`."""
+    """Return one graph for the full batch. `traces[i]` takes `rows[i]` rows of the inputs `batched`."""
     inputs = ((_port(node, 0), tensor_type(node)) for node in placeholders(traces[0].graph))
     full_inputs = {
         port.name: TensorType((sum(rows), *kind.shape[1:]), kind.dtype)
@@ -71,26 +73,22 @@ def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], batched: Con
 
     leaving: dict[Port, list[fx.Node]] = defaultdict(list)
     for piece, trace in enumerate(traces):
-        values = {}
+        values, own_rows = {}, (0, sum(rows[:piece]), sum(rows[: piece + 1]))
         for node in placeholders(trace.graph):
             port, node_info = _port(node, piece), info(node).but(microbatch=piece)
             value = values[node] = leaving[port][-1] if port in leaving else entries[port]
             if port.kind == "input" and port.name in full_inputs:
-                first = sum(rows[:piece])
-                values[node] = call(
-                    graph, aten.slice.Tensor, (value, 0, first, first + rows[piece]), node_info
-                )
+                values[node] = call(graph, aten.slice.Tensor, (value, *own_rows), node_info)
             elif port in joined:
-                first, node_info = sum(rows[:piece]), node_info.but(port=None, moved_to="backward")
-                part = call(graph, aten.slice.Tensor, (value, 0, first, first + rows[piece]), node_info)
+                node_info = node_info.but(port=None, moved_to="backward")
+                part = call(graph, aten.slice.Tensor, (value, *own_rows), node_info)
                 # Gradients are averaged over the pieces, and the rows of a result are not.
                 values[node] = call(graph, aten.mul.Tensor, (part, len(rows)), node_info)
             elif port.kind == "key":
                 site_key = torch.ops.shardfx.site_key.default
                 values[node] = call(graph, site_key, (value, piece), node_info.but(port=None))
         for node in body(trace.graph):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
-            values[node] = call(graph, node.target, args, info(node).but(microbatch=piece), kwargs)  # type: ignore[arg-type]
+            values[node] = copy_call(graph, node, values.__getitem__, info(node).but(microbatch=piece))
         for port, node in zip(trace.outputs, outputs(trace.graph), strict=True):
             leaving[port].append(values[node])
     graph.output(tuple(_combine(port, leaving[port], rows, full_inputs) for port in traces[0].outputs))
@@ -100,13 +98,14 @@ def join_microbatches(traces: Sequence[Trace], rows: Sequence[int], batched: Con
 def joined_constants(traces: Sequence[Trace]) -> dict[str, torch.Tensor]:
     """The values of the joined graph's constant ports."""
     return {
-        f"{at}.{name}": value for at, trace in enumerate(traces) for name, value in trace.constants.items()
+        f"{piece}.{name}": value
+        for piece, trace in enumerate(traces)
+        for name, value in trace.constants.items()
     }
 
 
 def _port(node: fx.Node, piece: int) -> Port:
-    port = info(node).port
-    assert port
+    port = port_of(node)
     return Port("constant", f"{piece}.{port.name}") if port.kind == "constant" else port
 
 

@@ -12,11 +12,11 @@ from collections.abc import Collection, Sequence
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.build import full
 from shardfx.compiler.ir.graph import (
     Port,
     TensorType,
     body,
-    call,
     info,
     outputs,
     placeholders,
@@ -24,6 +24,7 @@ from shardfx.compiler.ir.graph import (
     shape,
     tensor_type,
 )
+from shardfx.compiler.ir.queries import same_type
 from shardfx.compiler.ir.trace import Trace
 
 aten = torch.ops.aten
@@ -52,17 +53,15 @@ def prune(graph: fx.Graph, ports: Sequence[Port], used: Collection[int], device:
             live.add(node)
         if len(others) == len(inputs):
             continue
-        if others and _is_plain_sum(node, others[0]):
+        if others and node.target is aten.add.Tensor and not node.kwargs and same_type(node, others[0]):
             node.replace_all_uses_with(others[0])
         elif node not in live:
             zero.add(node)
         else:
             for value in (value for value in inputs if value in zero):
                 kind = TensorType(shape(value), tensor_type(value).dtype)
-                arguments, options = (list(kind.shape), 0), {"dtype": kind.dtype, "device": device}
                 with graph.inserting_before(node):
-                    zeros = call(graph, aten.full.default, arguments, info(node).but(type=kind), options)
-                node.replace_input_with(value, zeros)
+                    node.replace_input_with(value, full(graph, 0, device, info(node).but(type=kind)))
     kept = {port: node for port, node in zip(ports, outputs(graph), strict=True) if node not in zero}
     graph.output_node().args = (tuple(kept.values()),)
     remove_dead(graph)
@@ -75,9 +74,3 @@ def prune(graph: fx.Graph, ports: Sequence[Port], used: Collection[int], device:
 def _seeds(graph: fx.Graph) -> dict[fx.Node, int]:
     ports = ((node, info(node).port) for node in placeholders(graph))
     return {node: int(port.name) for node, port in ports if port and port.kind == "result_grad"}
-
-
-def _is_plain_sum(node: fx.Node, term: fx.Node) -> bool:
-    if node.target is not aten.add.Tensor or node.kwargs:
-        return False
-    return (shape(node), tensor_type(node).dtype) == (shape(term), tensor_type(term).dtype)

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.build import full, replace_node
 from shardfx.compiler.ir.graph import TensorType, argument, body, call, info, remove_dead, shape, tensor_type
-from shardfx.compiler.ir.queries import REARRANGEMENTS, is_cast
+from shardfx.compiler.ir.queries import REARRANGEMENTS, is_cast, sum_terms
 from shardfx.compiler.ops.kernels import KERNELS
 from shardfx.compiler.rules import rule_for
 from shardfx.compiler.rules.factories import FILLS, fill_value
@@ -45,10 +46,9 @@ def simplify(graph: fx.Graph, device: torch.device) -> None:
         with graph.inserting_before(node):
             better = _rewrite(node, device)
         if better is node or better.next is node:
-            better = seen.setdefault(_identity(better), better) if better.op == "call_function" else better
+            better = seen.setdefault(_value_key(better), better) if better.op == "call_function" else better
         if better is not node:
-            node.replace_all_uses_with(better)
-            graph.erase_node(node)
+            replace_node(node, better)
     remove_dead(graph)
 
 
@@ -60,9 +60,8 @@ def _rewrite(node: fx.Node, device: torch.device) -> fx.Node:
         return _permute(node)
     # A tensor without elements depends on nothing, and must not be taken for a sum to be reduced.
     if target in FILLS or (_is_empty(node) and node.all_input_nodes and not info(node).port):
-        options = {"dtype": tensor_type(node).dtype, "device": device}
-        args = (list(shape(node)), fill_value(target, node.args, node.kwargs) if target in FILLS else 0)
-        return call(node.graph, aten.full.default, args, info(node), options)
+        fill = fill_value(target, node.args, node.kwargs) if target in FILLS else 0
+        return full(node.graph, fill, device, info(node))
     if _is_identity(node, device):
         # An op without a rule is given the strides that it was traced with, so those must stay known.
         source = node.all_input_nodes[0]
@@ -81,9 +80,7 @@ def _forget_count(node: fx.Node, device: torch.device) -> None:
     """Replace a loss's count of targets with 1. Only a mean needs it, and backward would wait for it."""
     count = argument(node, "total_weight")
     if count.target is not aten.full.default:
-        options = {"dtype": tensor_type(count).dtype, "device": device}
-        one = call(node.graph, aten.full.default, ([], 1), info(node).beside(tensor_type(count)), options)
-        node.replace_input_with(count, one)
+        node.replace_input_with(count, full(node.graph, 1, device, info(node).beside(tensor_type(count))))
 
 
 def _is_empty(node: fx.Node) -> bool:
@@ -156,10 +153,10 @@ def _order(node: fx.Node) -> list[int]:
 
 def _group_products(node: fx.Node) -> fx.Node:
     """(skip + a @ b) + c @ d  =>  skip + (a @ b + c @ d), so that the products can share one reduction."""
-    if not _is_plain_sum(node):
+    if not sum_terms(node):
         return node
     inner, last = node.all_input_nodes
-    if not (_is_plain_sum(inner) and len(inner.users) == 1 and _is_product(last)):
+    if not (sum_terms(inner) and len(inner.users) == 1 and _is_product(last)):
         return node
     skip, first = inner.all_input_nodes
     if _is_product(skip) or not _is_product(first):
@@ -168,24 +165,17 @@ def _group_products(node: fx.Node) -> fx.Node:
     return call(node.graph, aten.add.Tensor, (skip, products), info(node))
 
 
-def _is_plain_sum(node: fx.Node) -> bool:
-    terms = node.all_input_nodes
-    if node.target is not aten.add.Tensor or len(terms) != 2 or node.kwargs:
-        return False
-    return len({(shape(term), tensor_type(term).dtype) for term in terms}) == 1
-
-
 def _is_product(node: fx.Node) -> bool:
     while len(node.users) == 1:
         if node.target in _PRODUCTS:
             return True
-        if node.target not in (*REARRANGEMENTS, aten._to_copy.default) and not _is_plain_sum(node):
+        if node.target not in (*REARRANGEMENTS, aten._to_copy.default) and not sum_terms(node):
             break
         node = node.all_input_nodes[0]
     return False
 
 
-def _identity(node: fx.Node) -> Hashable:
+def _value_key(node: fx.Node) -> Hashable:
     """Return a key that is equal for nodes with equal values. It has the phase, to keep recomputation."""
     node_info = info(node)
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.build import full, set_argument
 from shardfx.compiler.ir.graph import (
     TensorType,
     argument,
-    argument_names,
     body,
     call,
     info,
@@ -45,7 +45,7 @@ def structure_masks(graph: fx.Graph, device: torch.device) -> None:
         for name, value in arguments_of[mask].items():
             if name in ("behind", "ahead") and argument(node, name) is not None:
                 value = min(value, argument(node, name))
-            node.update_arg(argument_names(node.target).index(name), value)
+            set_argument(node, name, value)
     remove_dead(graph)
 
 
@@ -110,5 +110,4 @@ class _Builder:
 
     def _number(self, value: float) -> fx.Node:
         kind = TensorType((), tensor_type(self.mask).dtype)
-        options = {"dtype": kind.dtype, "device": self.device}
-        return call(self.mask.graph, aten.full.default, ([], value), self.node_info.beside(kind), options)
+        return full(self.mask.graph, value, self.device, self.node_info.beside(kind))

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.build import call_beside, cast, full
 from shardfx.compiler.ir.edit import ancestors, hoist
 from shardfx.compiler.ir.graph import (
     TensorType,
     argument,
     body,
-    call,
     info,
     operands,
     phase,
@@ -148,17 +148,17 @@ def _match_backward(match: _Match, node: fx.Node, softmax: fx.Node) -> set[fx.No
     if shape(node) != shape(match.product):
         return path
     x, weight = match.product.args[-2:]
-    turned = [user for user in node.users if user.target is aten.permute.default]
-    for user in (*node.users, *(reader for view in turned for reader in view.users)):
+    transposes = [user for user in node.users if user.target is aten.permute.default]
+    for user in (*node.users, *(reader for view in transposes for reader in view.users)):
         if user.target is aten.mm.default:
             left, right = user.args
             if left is node and _is_transpose(right, weight):
                 match.grads[user] = 0, False
-            elif (left in turned and right is x) or (right is node and _is_transpose(left, x)):
+            elif (left in transposes and right is x) or (right is node and _is_transpose(left, x)):
                 match.grads[user] = 1, right is node
         elif user.target is aten.sum.dim_IntList and user.args[:2] == (node, [0]) and not user.kwargs:
             match.grads[user] = 2, False
-    return {*path, *match.steps_back, *turned}
+    return {*path, *match.steps_back, *transposes}
 
 
 def _is_transpose(first: Any, second: Any) -> bool:
@@ -168,18 +168,14 @@ def _is_transpose(first: Any, second: Any) -> bool:
     )
 
 
-def _add(near: fx.Node, kind: Any, target: Any, *args: Any, **kwargs: Any) -> fx.Node:
-    return call(near.graph, target, args, info(near).beside(kind), kwargs)
-
-
 def _on_rows(value: fx.Node, steps: list[fx.Node]) -> fx.Node:
     """Return `value` after those of `steps` that rearrange rows."""
     for step in steps:
         kind = TensorType((*shape(step)[:-1], shape(value)[-1]), tensor_type(value).dtype)
         if step.target in (*REARRANGEMENTS, aten.slice_backward.default) and kind.shape != shape(value):
-            value = _add(step, kind, step.target, value, list(kind.shape), *step.args[2:])
+            value = call_beside(step, kind, step.target, value, list(kind.shape), *step.args[2:])
         elif step.target is aten.slice.Tensor:
-            value = _add(step, kind, step.target, value, *step.args[1:])
+            value = call_beside(step, kind, step.target, value, *step.args[1:])
     return value
 
 
@@ -202,25 +198,20 @@ def _rewrite(match: _Match, device: torch.device) -> None:
     narrow = replace(column, dtype=tensor_type(scores).dtype)
     with graph.inserting_before(loss):
         args = (_on_rows(x, match.steps), weight, bias, target, ignored, *_scale_and_cap(match.steps))
-        head = _add(product, (column, column), HEAD, *args)
-        total, picked = (_add(product, column, operator.getitem, head, at) for at in range(2))
-        log_prob = _add(loss, column, aten.sub.Tensor, picked, total)
-        if narrow != column:
-            log_prob = _add(loss, narrow, aten._to_copy.default, log_prob, dtype=narrow.dtype)
+        head = call_beside(product, (column, column), HEAD, *args)
+        total, picked = (call_beside(product, column, operator.getitem, head, at) for at in range(2))
+        log_prob = call_beside(loss, column, aten.sub.Tensor, picked, total)
+        log_prob = cast(log_prob, narrow.dtype, info(log_prob))
         # The one class is 0, and 1 stands for a target that is ignored.
-        flags = _add(loss, TensorType(shape(target), torch.bool), aten.eq.Scalar, target, ignored)
-        labels = _add(
-            loss, TensorType(shape(target), torch.int64), aten._to_copy.default, flags, dtype=torch.int64
-        )
+        flags = call_beside(loss, TensorType(shape(target), torch.bool), aten.eq.Scalar, target, ignored)
+        labels = cast(flags, torch.int64, info(flags))
     loss.args = (log_prob, labels, None, argument(loss, "reduction"), 1)
     if (grad := match.loss_backward) is None:
         return
     # It reads only the scores' shape, and the labels' count only for a mean.
     with graph.inserting_before(grad):
-        scores, count = (
-            _add(grad, kind, aten.full.default, list(kind.shape), 0, dtype=kind.dtype, device=device)
-            for kind in (narrow, replace(narrow, shape=()))
-        )
+        scores = full(graph, 0, device, info(grad).beside(narrow))
+        count = full(graph, 0, device, info(grad).beside(replace(narrow, shape=())))
     grad.args = (grad.args[0], scores, *loss.args[1:], grad.args[-1] if expansion_for(loss) else count)
     update(grad, type=narrow)
     first, wanted = min(match.grads), [at in dict(match.grads.values()) for at in range(3)]
@@ -228,14 +219,14 @@ def _rewrite(match: _Match, device: torch.device) -> None:
     dtype = tensor_type(x).dtype
     kinds = tuple(TensorType(sizes, dtype) if wanted[at] else None for at, sizes in enumerate(shapes))
     with graph.inserting_before(first):
-        backward = _add(first, kinds, HEAD_BACKWARD, *args, grad, total, wanted)
+        backward = call_beside(first, kinds, HEAD_BACKWARD, *args, grad, total, wanted)
         # By this, `tile_logits` tells which head it belongs to.
         update(backward, origin=replace(info(first).origin, position=info(head).origin.position))
         for old, (at, transposed) in match.grads.items():
-            new = _add(old, kinds[at], operator.getitem, backward, at)
+            new = call_beside(old, kinds[at], operator.getitem, backward, at)
             if transposed:
-                new = _add(old, tensor_type(old), aten.permute.default, new, [1, 0])
+                new = call_beside(old, tensor_type(old), aten.permute.default, new, [1, 0])
             new = _on_rows(new, match.steps_back) if at == 0 else new
             if shape(new) != shape(old):
-                new = _add(old, tensor_type(old), aten.reshape.default, new, list(shape(old)))
+                new = call_beside(old, tensor_type(old), aten.reshape.default, new, list(shape(old)))
             old.replace_all_uses_with(new)

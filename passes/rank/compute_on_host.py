@@ -12,13 +12,13 @@ import torch
 from torch import fx
 
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.build import set_argument
 from shardfx.compiler.ir.edit import ancestors, descendants
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import (
     Port,
     TensorType,
     argument,
-    argument_names,
     body,
     call,
     info,
@@ -37,7 +37,7 @@ aten = torch.ops.aten
 
 
 def compute_on_host(graph: fx.Graph, replayed: bool) -> None:
-    """Adds the inputs `HOST_KEY` and `given` if they are needed. A CUDA graph can read neither."""
+    """Add the inputs `HOST_KEY` and `given` where needed. A CUDA graph can read neither."""
     copies: dict[fx.Node, fx.Node] = {}
     for node in (node for node in body(graph) if node.target in ATTENTION_OPS):
         if replayed and argument(node, "seeds"):
@@ -50,11 +50,11 @@ def compute_on_host(graph: fx.Graph, replayed: bool) -> None:
         wanted = [("seeds",), ("query_documents", "key_documents"), *[("mask",)] * bool(is_padding)]
         for names in () if replayed else wanted:
             values = [argument(node, name) for name in names]
-            if all(values) and _can_move(chain := ancestors(values, lambda _: True)):
+            if all(values) and _can_move(chain := ancestors(values)):
                 for ancestor in sorted(chain - copies.keys()):
                     copies[ancestor] = _copy(ancestor, copies)
                 for name, value in zip(names, values, strict=True):
-                    node.update_arg(argument_names(node.target).index(name), copies[value])
+                    set_argument(node, name, copies[value])
     for node in copies.values():
         if node.target is RANDOM_BITS:
             _keep_first(node)
@@ -91,13 +91,13 @@ def _keep_first(bits: fx.Node) -> None:
         return
     with bits.graph.inserting_before(bits):
         firsts = [
-            call(bits.graph, aten.slice.Tensor, (index, dim, 0, 1), info(bits).but(type=_one(index)))
+            call(bits.graph, aten.slice.Tensor, (index, dim, 0, 1), info(bits).but(type=_one_element(index)))
             for dim, index in enumerate(argument(bits, "indices"))
         ]
     bits.update_arg(1, firsts)
     for node in after:
-        update(node, type=_one(node))
+        update(node, type=_one_element(node))
 
 
-def _one(node: fx.Node) -> TensorType:
+def _one_element(node: fx.Node) -> TensorType:
     return TensorType((1,) * len(shape(node)), tensor_type(node).dtype)

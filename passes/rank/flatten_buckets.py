@@ -18,9 +18,10 @@ from torch import fx
 
 from shardfx.compiler.ir import bucket_ops, collectives
 from shardfx.compiler.ir.accumulators import accumulate, mm_into
+from shardfx.compiler.ir.build import call_beside, replace_node
 from shardfx.compiler.ir.collectives import Exchange, TensorSpec
 from shardfx.compiler.ir.graph import TensorType, call, info, operands, section, shape, tensor_type, update
-from shardfx.compiler.ir.queries import is_cast
+from shardfx.compiler.ir.queries import is_cast, results_of
 from shardfx.compiler.ops.grouped import outer_into
 
 aten = torch.ops.aten
@@ -44,72 +45,57 @@ def flatten_buckets(graph: fx.Graph, device: torch.device, same_ops: bool) -> No
 
 def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: bool) -> None:
     graph, offsets = start.graph, bucket_offsets(planned.tensor_specs)
-    kind = TensorType(
-        (sum(math.prod(tensor_spec.shape) for tensor_spec in planned.tensor_specs),),
-        planned.tensor_specs[0].dtype,
-    )
+    numel = sum(math.prod(tensor_spec.shape) for tensor_spec in planned.tensor_specs)
+    kind = TensorType((numel,), planned.tensor_specs[0].dtype)
     # Without `same_ops` nothing overwrites, so a slot would only be read.
     products = {
         product: offset
         for value, offset in zip(operands(start), offsets, strict=True)
         if same_ops and (product := _product_behind(value))
     }
-    first, times = (
-        min(products, default=start),
-        min(section(node).microbatches[0] for node in (start, *products)),
-    )
+    first = min(products, default=start)
+    microbatch = min(section(node).microbatches[0] for node in (start, *products))
     with graph.inserting_before(first):
-        options = {"dtype": kind.dtype, "device": device}
-        node_info = info(first).beside(
-            kind, section=section(first)._replace(microbatches=range(times, times + 1))
-        )
-        bucket = call(graph, aten.empty.memory_format, (list(kind.shape),), node_info, options)
+        bucket = call_beside(first, kind, aten.empty.memory_format, [numel], dtype=kind.dtype, device=device)
+    update(bucket, section=section(first)._replace(microbatches=range(microbatch, microbatch + 1)))
     for product, offset in products.items():
         with graph.inserting_before(product):
             written = _slot(bucket, offset, product)
             if product.target is aten.mm.default:
                 written = call(graph, mm_into, (written, *product.args, False), info(product))
-        product.replace_all_uses_with(written)
-        graph.erase_node(product)
+        replace_node(product, written)
     values = operands(start)
     with graph.inserting_before(start):
-        filled = call(
-            graph, bucket_ops.fill, (bucket, list(map(_uncast, values)), offsets), info(start).beside(kind)
-        )
-    start.args = (filled,)
+        start.args = (call_beside(start, kind, bucket_ops.fill, bucket, list(map(_uncast, values)), offsets),)
     update(start, exchange=replace(planned, tensor_specs=(TensorSpec(kind.shape, kind.dtype),)))
     for value in dict.fromkeys(values):
         if not value.users:
             graph.erase_node(value)
 
     (wait,) = start.users
-    results = list(wait.users)
+    results = results_of(wait)
     update(wait, type=(kind,))
     with graph.inserting_after(wait):
-        reduced = call(graph, operator.getitem, (wait, 0), info(wait).beside(kind))
-    for result in results:
+        reduced = call_beside(wait, kind, operator.getitem, wait, 0)
+    for index, result in results:
         with graph.inserting_before(result):
-            result.replace_all_uses_with(_slot(reduced, offsets[result.args[1]], result))  # type: ignore[index]
-        graph.erase_node(result)
+            slot = _slot(reduced, offsets[index], result)
+        replace_node(result, slot)
 
 
 def bucket_offsets(tensor_specs: tuple[TensorSpec, ...]) -> list[int]:
-    """Odd sizes go last, so that the others are aligned for vector loads without any padding to send."""
+    """Return each tensor's offset. Odd sizes go last, so that the others are aligned without padding."""
+    alignments = [math.gcd(tensor_spec.nbytes, _ALIGNMENT_BYTES) for tensor_spec in tensor_specs]
     offsets, end = [0] * len(tensor_specs), 0
-    for index in sorted(
-        range(len(tensor_specs)), key=lambda at: -math.gcd(tensor_specs[at].nbytes, _ALIGNMENT_BYTES)
-    ):
+    for index in sorted(range(len(tensor_specs)), key=lambda index: -alignments[index]):
         offsets[index], end = end, end + math.prod(tensor_specs[index].shape)
     return offsets
 
 
 def _product_behind(value: fx.Node) -> fx.Node | None:
     """The matmul or the total whose memory becomes the value's, if nothing else reads it on the way."""
-    kind = tensor_type(value)
-    while len(value.users) == 1 and (tensor_type(value).nbytes, tensor_type(value).dtype) == (
-        kind.nbytes,
-        kind.dtype,
-    ):
+    nbytes, dtype = tensor_type(value).nbytes, tensor_type(value).dtype
+    while len(value.users) == 1 and (tensor_type(value).nbytes, tensor_type(value).dtype) == (nbytes, dtype):
         if value.target in (aten.mm.default, aten.empty.memory_format):
             return value
         if value.target not in _CARRIERS or not isinstance(value.args[0], fx.Node):

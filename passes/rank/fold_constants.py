@@ -66,7 +66,7 @@ def _known(graph: fx.Graph, device: torch.device) -> dict[fx.Node, None]:
 
 def _evaluate(wanted: list[fx.Node]) -> Iterator[tuple[fx.Node, torch.Tensor]]:
     """Compute and yield each wanted value in turn, freeing intermediates as a step would."""
-    order, chosen = sorted(ancestors(wanted, lambda node: True)), set(wanted)
+    order, chosen = sorted(ancestors(wanted)), set(wanted)
     last_users = {value: node for node in order for value in node.all_input_nodes}
     values: dict[fx.Node, Any] = {}
     for node in order:

@@ -19,6 +19,7 @@ from torch import fx
 
 from shardfx.compiler.ir import collectives, markers
 from shardfx.compiler.ir.accumulators import accumulate, place
+from shardfx.compiler.ir.build import copy_call, full
 from shardfx.compiler.ir.collectives import Collective, Exchange, TensorSpec
 from shardfx.compiler.ir.graph import (
     Info,
@@ -42,7 +43,7 @@ from shardfx.compiler.ir.layout import Layout, Reduction, Shape
 from shardfx.compiler.ir.mesh import HALF, MICROBATCH, Axes, Coordinates, Mesh
 from shardfx.compiler.ir.queries import collective_of
 from shardfx.compiler.ir.ragged import expected_tensor_spec
-from shardfx.compiler.ir.rule import Assignment
+from shardfx.compiler.ir.rule import Assignment, splits_of
 from shardfx.compiler.ir.schedule import PerMicrobatch
 from shardfx.passes.rank.plan_exchange import Division, GroupView
 
@@ -61,11 +62,7 @@ def skips_ops(graph: fx.Graph) -> bool:
     ranks, which would round differently and let the copies of a parameter drift apart.
     """
     assignments = filter(None, (info(node).assignment for node in body(graph)))
-    return any(
-        0 in factor_split.split.shard_sizes
-        for assignment in assignments
-        for factor_split in assignment.factor_splits
-    )
+    return any(0 in split.shard_sizes for assignment in assignments for _, split in assignment.factor_splits)
 
 
 class _Localizer:
@@ -73,8 +70,8 @@ class _Localizer:
         self.mesh, self.rank, self.device = mesh, rank, device
         self.graph = fx.Graph()
         self.values: dict[fx.Node, fx.Node] = {}
-        self.at = mesh.coordinates(rank)
-        # Of the node being localized. Its microbatches are alike, so the first stands for all but in offsets.
+        self.coordinates = mesh.coordinates(rank)
+        # These describe the node being localized. Its microbatches differ only in offsets: see `varying`.
         self.node_info: Info
         self.microbatches = range(1)
         self._type: Callable[..., TensorType] = functools.cache(TensorType)  # layers repeat their types
@@ -86,7 +83,10 @@ class _Localizer:
                 break
             self.node_info = info(node)
             self.microbatches = section(node).microbatches
-            self.at[MICROBATCH], self.at[HALF] = self.microbatches[0], self.node_info.half or 0
+            self.coordinates[MICROBATCH], self.coordinates[HALF] = (
+                self.microbatches[0],
+                self.node_info.half or 0,
+            )
             if local_node := self._make(node):
                 self.values[node] = local_node
         return self.graph
@@ -95,12 +95,12 @@ class _Localizer:
         return fx.map_arg(arguments, self.values.__getitem__)
 
     def shard_type(self, kind: TensorType, layout: Layout) -> TensorType:
-        return self._type(layout.local_shape(kind.shape, self.mesh, self.at), kind.dtype)
+        return self._type(layout.local_shape(kind.shape, self.mesh, self.coordinates), kind.dtype)
 
     def _own_type(self, node: fx.Node) -> TensorType:
         """A transfer between stages carries values of both halves, so each has its own coordinate."""
-        kind, at = tensor_type(node), {**self.at, HALF: info(node).half or 0}
-        return self._type(info(node).layout.local_shape(kind.shape, self.mesh, at), kind.dtype)
+        kind, coordinates = tensor_type(node), {**self.coordinates, HALF: info(node).half or 0}
+        return self._type(info(node).layout.local_shape(kind.shape, self.mesh, coordinates), kind.dtype)
 
     def add(self, kind: Any, target: Callable[..., Any], args: Any, kwargs: Any = None) -> fx.Node:
         return call(self.graph, target, args, self.node_info.but(type=kind), kwargs)
@@ -108,7 +108,7 @@ class _Localizer:
     def varying(self, axes: Axes, function: Callable[[Coordinates], Sequence[int]]) -> list[Any]:
         """The numbers that `function` gives at this rank, for each microbatch of the node."""
         microbatches = self.microbatches if MICROBATCH in axes else self.microbatches[:1]
-        rows = [function({**self.at, MICROBATCH: at}) for at in microbatches]
+        rows = [function({**self.coordinates, MICROBATCH: microbatch}) for microbatch in microbatches]
         return [PerMicrobatch.of(microbatches, column) for column in zip(*rows, strict=True)]
 
     def _make(self, node: fx.Node) -> fx.Node | None:
@@ -133,7 +133,7 @@ class _Localizer:
         if self.node_info.assignment:
             return self._split_op(node, self.node_info.assignment)
         if is_getitem(node) and node.args[0] not in self.values:
-            return self._nothing(self._own_type(node), self.node_info.layout.reduction)
+            return self._neutral(self._own_type(node), self.node_info.layout.reduction)
         assert callable(node.target)
         return self.add(self._own_type(node), node.target, *self.local((node.args, node.kwargs)))
 
@@ -143,41 +143,37 @@ class _Localizer:
             for index, kind in enumerate(result_types(node))
         )
         several = isinstance(self.node_info.type, tuple)
-        if any(
-            factor_split.split.shard_size(self.mesh, self.at) == 0
-            for factor_split in assignment.factor_splits
-        ):
+        if any(split.shard_size(self.mesh, self.coordinates) == 0 for _, split in assignment.factor_splits):
             # Every result is empty, or is this rank's term of a reduction. Many kernels reject such calls.
-            return None if several or not types[0] else self._nothing(types[0], assignment.rule.reduction)
+            return None if several or not types[0] else self._neutral(types[0], assignment.rule.reduction)
         site = _LocalOp(self, node, assignment, types if several else types[0])
         if assignment.rule.local:
             return assignment.rule.local(site)
         return site.same() if assignment.has_rule else site.as_traced()
 
-    def _nothing(self, kind: TensorType, reduction: Reduction) -> fx.Node:
-        options = {"dtype": kind.dtype, "device": self.device}
-        return self.add(
-            kind, aten.full.default, (list(kind.shape), _identity(reduction, kind.dtype)), options
-        )
+    def _neutral(self, kind: TensorType, reduction: Reduction) -> fx.Node:
+        return full(self.graph, _identity(reduction, kind.dtype), self.device, self.node_info.but(type=kind))
 
     def _shard(self, node: fx.Node) -> fx.Node:
         source, layout = node.all_input_nodes[0], self.node_info.layout
         axes = self.mesh.ordered(set(layout.axes) - set(info(source).layout.axes))
-        division = GroupView(self.mesh, self.at, axes).divide(shape(node), info(source).layout, layout)
+        division = GroupView(self.mesh, self.coordinates, axes).divide(
+            shape(node), info(source).layout, layout
+        )
         dim, inner, kind = division.dim, division.inner, self._own_type(node)
         ends = self.varying(
-            axes, lambda at: [end * inner for end in division.runs[self.mesh.index(axes, at)]]
+            axes, lambda member: [end * inner for end in division.runs[self.mesh.index(axes, member)]]
         )
         if division.outer == 1:
             return self.add(kind, aten.slice.Tensor, (self.values[source], dim, *ends))
         rows = self._unflatten(self.values[source], division, division.middle)
-        start, stop = division.runs[self.mesh.index(axes, self.at)]
+        start, stop = division.runs[self.mesh.index(axes, self.coordinates)]
         part = replace(kind, shape=_unflattened(kind.shape, division, stop - start))
         return self._reshape(self.add(part, aten.slice.Tensor, (rows, dim + 1, *ends)), kind)
 
     def _join(self, node: fx.Node) -> fx.Node:
         halves, kind = operands(node), self._own_type(node)
-        group = GroupView(self.mesh, self.at, (HALF,))
+        group = GroupView(self.mesh, self.coordinates, (HALF,))
         division = group.divide(shape(node), self.node_info.layout, info(halves[0]).layout)
         pieces = [self.values[half] for half in halves]
         if division.outer == 1:
@@ -190,23 +186,23 @@ class _Localizer:
         return self._reshape(self.add(joined, aten.cat.default, (pieces, division.dim + 1)), kind)
 
     def _collect(self, node: fx.Node) -> fx.Node:
-        (piece, *earlier), kind, time = operands(node), self._own_type(node), (MICROBATCH,)
+        (piece, *earlier), kind, axes = operands(node), self._own_type(node), (MICROBATCH,)
         if earlier:
-            full = self.values[earlier[0]]
+            total = self.values[earlier[0]]
         else:
             options = {"dtype": kind.dtype, "device": self.device}
-            full = self.add(kind, aten.empty.memory_format, (list(kind.shape),), options)
-            update(full, section=section(node)._replace(microbatches=self.microbatches[:1]))
+            total = self.add(kind, aten.empty.memory_format, (list(kind.shape),), options)
+            update(total, section=section(node)._replace(microbatches=self.microbatches[:1]))
         before = info(piece).layout
         if before.partial_axes != self.node_info.layout.partial_axes:
-            (started,) = self.varying(time, lambda at: [at[MICROBATCH] > 0])
-            return self.add(kind, accumulate, (full, self.values[piece], before.reduction, started))
-        _, cut = GroupView(self.mesh, self.at, time).cuts(
-            Collective("all_gather", time), shape(node), before, self.node_info.layout
+            (started,) = self.varying(axes, lambda member: [member[MICROBATCH] > 0])
+            return self.add(kind, accumulate, (total, self.values[piece], before.reduction, started))
+        _, pieces = GroupView(self.mesh, self.coordinates, axes).cuts(
+            Collective("all_gather", axes), shape(node), before, self.node_info.layout
         )
-        assert cut
-        ends = self.varying(time, lambda at: cut.runs[at[MICROBATCH]][0])
-        return self.add(kind, place, (full, self.values[piece], list(cut.view), *ends))
+        assert pieces
+        ends = self.varying(axes, lambda member: pieces.runs[member[MICROBATCH]][0])
+        return self.add(kind, place, (total, self.values[piece], list(pieces.view), *ends))
 
     def _unflatten(self, value: fx.Node, division: Division, middle: int) -> fx.Node:
         kind = tensor_type(value)
@@ -218,7 +214,9 @@ class _Localizer:
     def _exchange(self, node: fx.Node) -> Exchange:
         collective, results = collective_of(node), _results(next(iter(node.users)))
         if collective.peer is not None:
-            peer = self.mesh.rank({**self.at, MICROBATCH: 0, HALF: 0, collective.axes[0]: collective.peer})
+            peer = self.mesh.rank(
+                {**self.coordinates, MICROBATCH: 0, HALF: 0, collective.axes[0]: collective.peer}
+            )
             group = tuple(sorted((self.rank, peer)))
             kinds = [self._own_type(value) for value in operands(node) or results]
             tensor_specs = [TensorSpec(kind.shape, kind.dtype) for kind in kinds]
@@ -228,10 +226,8 @@ class _Localizer:
                 expected_tensor_spec(collective, rows.shape, self._own_type(results[0]), len(group))
             ]
         else:
-            group, group_view = (
-                self.mesh.group(collective.axes, self.rank),
-                GroupView(self.mesh, self.at, collective.axes),
-            )
+            group = self.mesh.group(collective.axes, self.rank)
+            group_view = GroupView(self.mesh, self.coordinates, collective.axes)
             tensor_specs = []
             for value, result in zip(operands(node), results, strict=True):
                 cuts = group_view.cuts(collective, shape(value), info(value).layout, info(result).layout)
@@ -258,26 +254,20 @@ class _LocalOp:
         return kind.shape
 
     def is_split(self, factor: str) -> bool:
-        return any(factor_split.factor == factor for factor_split in self._assignment.factor_splits)
+        return bool(splits_of(self._assignment.factor_splits, factor))
 
     def member(self, axes: Axes) -> int:
-        return self._owner.mesh.index(axes, self._owner.at)
+        return self._owner.mesh.index(axes, self._owner.coordinates)
 
     def positions(self, factor: str) -> fx.Node:
         owner, size = self._owner, self._assignment.rule.sizes.get(factor, 1)
-        layout = Layout.of(
-            (0, factor_split.split)
-            for factor_split in self._assignment.factor_splits
-            if factor_split.factor == factor
-        )
+        layout = Layout.along(0, splits_of(self._assignment.factor_splits, factor))
         options = {"dtype": torch.int64, "device": self.device}
-        lengths = [stop - start for start, stop in layout.ranges(0, size, owner.mesh, owner.at)]
-        ends = owner.varying(layout.axes, lambda at: sum(layout.ranges(0, size, owner.mesh, at), ()))
+        lengths = [stop - start for start, stop in layout.ranges(0, size, owner.mesh, owner.coordinates)]
+        ends = owner.varying(layout.axes, lambda member: sum(layout.ranges(0, size, owner.mesh, member), ()))
         runs = [
-            owner.add(
-                TensorType((length,), torch.int64), aten.arange.start, ends[2 * at : 2 * at + 2], options
-            )
-            for at, length in enumerate(lengths)
+            owner.add(TensorType((length,), torch.int64), aten.arange.start, (start, stop), options)
+            for length, start, stop in zip(lengths, ends[::2], ends[1::2], strict=True)
         ]
         kind = owner.shard_type(TensorType((size,), torch.int64), layout)
         return runs[0] if len(runs) == 1 else owner.add(kind, aten.cat.default, (runs,))
@@ -307,8 +297,7 @@ class _LocalOp:
                 return local
             return self.prepare(kind, with_strides, local, kind.stride)
 
-        args, kwargs = fx.map_arg((self.node.args, self.node.kwargs), restore)
-        return self.call(self.node.target, *args, **kwargs)  # type: ignore[arg-type]
+        return copy_call(self._owner.graph, self.node, restore, self._owner.node_info.but(type=self._kind))
 
 
 def _results(wait: fx.Node) -> list[fx.Node]:

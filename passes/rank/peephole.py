@@ -35,7 +35,7 @@ from shardfx.compiler.ir.graph import (
 )
 from shardfx.compiler.ir.inplace import POINTWISE
 from shardfx.compiler.ir.layout import Shape
-from shardfx.compiler.ir.queries import is_cast
+from shardfx.compiler.ir.queries import is_cast, same_type, sum_terms
 from shardfx.compiler.ir.sizes import hint, slice_bounds
 from shardfx.compiler.ops.grouped import GROUPED_OUTER, outer_into
 
@@ -45,11 +45,8 @@ _SCALINGS = (aten.mul.Tensor, aten.mul.Scalar)
 _NEUTRAL = dict.fromkeys((*_SCALINGS, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar), 1)
 
 
-def peephole(graph: fx.Graph, same_ops: bool = True) -> None:
-    """Leaves no dead nodes, and each tuple taken apart at once.
-
-    Sums are fused only under `same_ops`.
-    """
+def peephole(graph: fx.Graph, same_ops: bool) -> None:
+    """Apply the rewrites, and move each `getitem` next to its op. Sums are fused only under `same_ops`."""
     remove_dead(graph)
     for rewrites in (
         (_identity, _before_expand, _join_slices, _widen_rows_first),
@@ -71,13 +68,12 @@ def peephole(graph: fx.Graph, same_ops: bool = True) -> None:
 
 def _erase(node: fx.Node) -> None:
     """Erase an unused call, and those that only it used, so that later rewrites count users rightly."""
-    inputs = node.all_input_nodes
-    node.graph.erase_node(node)
-    for value in inputs:
-        if value.op == "call_function" and not (
-            value.users or value._erased or value.target in collectives.COMMUNICATION
-        ):
-            _erase(value)
+    unused = [node]
+    while unused:
+        inputs = unused[-1].all_input_nodes
+        node.graph.erase_node(unused.pop())
+        calls = (value for value in inputs if value.op == "call_function" and not value.users)
+        unused += (value for value in calls if value.target not in collectives.COMMUNICATION)
 
 
 def _add(
@@ -85,12 +81,6 @@ def _add(
 ) -> fx.Node:
     kind = TensorType(shape(near) if sizes is None else sizes, tensor_type(near).dtype)
     return call(near.graph, target, args, info(near).but(type=kind), kwargs)
-
-
-def _like(value: object, node: fx.Node) -> bool:
-    if not isinstance(value, fx.Node):
-        return False
-    return (shape(value), tensor_type(value).dtype) == (shape(node), tensor_type(node).dtype)
 
 
 def _number(node: fx.Node) -> float | None:
@@ -104,23 +94,20 @@ def _identity(node: fx.Node) -> fx.Node | None:
     if node.target is aten.cat.default:
         # An empty piece still has a say in the dtype, and makes a copy where none is needed.
         pieces = [piece for piece in source if math.prod(shape(piece))]
-        source = pieces[0] if len(pieces) == 1 and all(map(_takes_any_strides, node.users)) else None
+        takes_any_strides = all(user.target is not aten.view.default for user in node.users)
+        source = pieces[0] if len(pieces) == 1 and takes_any_strides else None
     elif node.target in _NEUTRAL:
         source = source if _number(node) == _NEUTRAL[node.target] else None
     elif node.target is aten.reshape.default and source.target is node.target and len(source.users) == 1:
         return _reshaped(source, shape(node), node)
     elif node.target not in (aten.alias.default, aten.reshape.default):
         return None
-    return source if _like(source, node) else None
-
-
-def _takes_any_strides(node: fx.Node) -> bool:
-    return node.target is not aten.view.default
+    return source if isinstance(source, fx.Node) and same_type(source, node) else None
 
 
 def _before_expand(node: fx.Node) -> fx.Node | None:
     source = node.all_input_nodes[0] if node.target in POINTWISE and _number(node) is not None else None
-    if source is None or source.target is not aten.expand.default or not _like(source, node):
+    if source is None or source.target is not aten.expand.default or not same_type(source, node):
         return None
     if not all(user.target in POINTWISE for user in node.users):
         return None
@@ -136,31 +123,20 @@ def _widen_rows_first(node: fx.Node) -> fx.Node | None:
         return None
     (rows, *_), dtype = operands(table), tensor_type(node).dtype
     is_smaller = hint(tensor_type(rows).nbytes) < hint(tensor_type(table).nbytes)
-    if (
-        not is_smaller
-        or dtype.itemsize <= tensor_type(table).dtype.itemsize
-        or section(table) != section(node)
-    ):
+    widens = dtype.itemsize > tensor_type(table).dtype.itemsize
+    if not (is_smaller and widens and section(table) == section(node)):
         return None
     wide = _add(node, aten._to_copy.default, rows, sizes=shape(rows), dtype=dtype)
     return _add(node, table.target, wide, *table.args[1:])
 
 
-def _terms(node: fx.Node) -> Sequence[fx.Node]:
-    """The operands of a plain sum of two different tensors of its own type."""
-    terms = node.all_input_nodes
-    plain = node.target is aten.add.Tensor and not node.kwargs and len(node.args) == len(terms) == 2
-    return terms if plain and all(_like(term, node) for term in terms) else ()
-
-
 def _join_slices(node: fx.Node) -> fx.Node | None:
     """Slices that touch are one slice, and a slice of everything needs no zeros around it."""
-    spans = [_span(term) for term in _terms(node)]
-    if not spans or spans[0] is None or spans[1] is None:
+    spans = [span for term in sum_terms(node) if (span := _span(term))]
+    if len(spans) != 2:
         return None
-    (dim, start, middle, first), (other_dim, other_start, stop, second) = sorted(  # type: ignore[misc]
-        spans,
-        key=lambda span: span[1],  # type: ignore[index]
+    (dim, start, middle, first), (other_dim, other_start, stop, second) = sorted(
+        spans, key=lambda span: span[1]
     )
     if (dim, middle) != (other_dim, other_start):
         return None
@@ -182,7 +158,7 @@ def _span(node: fx.Node) -> tuple[int, int, int, fx.Node] | None:
 
 
 def _fuse_sum(node: fx.Node) -> fx.Node | None:
-    terms = _terms(node)
+    terms = sum_terms(node)
     if not terms or not tensor_type(node).dtype.is_floating_point:
         return None
     # The later term, so that no operand of a product has to live longer.
@@ -218,20 +194,12 @@ def _fuse_accumulation(node: fx.Node) -> fx.Node | None:
         # Where the product is, so that none of its operands has to live longer.
         if total > product:
             product.prepend(total)
+        node_info = info(node).but(origin=info(product).origin, ragged=info(product).ragged)
         with node.graph.inserting_before(product):
-            return call(
-                node.graph,
-                _INTO[product.target],
-                (total, *product.args, started),
-                info(node).but(origin=info(product).origin, ragged=info(product).ragged),
-            )
-    if is_cast(term) and is_private(term):
+            return call(node.graph, _INTO[product.target], (total, *product.args, started), node_info)
+    if is_cast(term) and is_private(term) and "device" not in term.kwargs:
         narrow, wide = (tensor_type(value).dtype for value in (term.all_input_nodes[0], term))
-        if (
-            narrow.is_floating_point
-            and torch.promote_types(narrow, wide) == wide
-            and "device" not in term.kwargs
-        ):
+        if narrow.is_floating_point and torch.promote_types(narrow, wide) == wide:
             return _add(node, accumulate, total, term.all_input_nodes[0], "sum", started)
     return None
 
@@ -239,7 +207,8 @@ def _fuse_accumulation(node: fx.Node) -> fx.Node | None:
 def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:
     """A factor as a tensor and a number, if it was scaled just before its only use."""
     number = _number(node) if node.target in _SCALINGS and list(node.users) == [node.next] else None
-    return (node, 1) if number is None or not _like(node.args[0], node) else (node.all_input_nodes[0], number)
+    source = next(iter(node.all_input_nodes), None)
+    return (source, number) if number is not None and source and same_type(source, node) else (node, 1)
 
 
 def _are_factors(factors: Sequence[object], node: fx.Node) -> bool:

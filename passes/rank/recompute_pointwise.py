@@ -13,7 +13,8 @@ from collections.abc import Hashable
 import torch
 from torch import fx
 
-from shardfx.compiler.ir.graph import TensorType, body, call, info, phase, remove_dead, tensor_type
+from shardfx.compiler.ir.build import copy_call
+from shardfx.compiler.ir.graph import TensorType, body, info, phase, remove_dead, tensor_type
 from shardfx.compiler.ir.queries import is_cast, is_pointwise
 from shardfx.compiler.ir.sizes import hint
 
@@ -40,7 +41,7 @@ def _cheapest(node: fx.Node, reader: fx.Node, depth: int) -> tuple[int, set[fx.N
     """To compute `node` again for `reader`: the bytes that must newly be kept, and the calls to repeat."""
     total, chain = 0, {node}
     for value in node.all_input_nodes:
-        if not _is_there(value, reader):
+        if not _is_kept_anyway(value, reader):
             kept_bytes = hint(tensor_type(value).nbytes)
             if depth and _is_cheap(value) and (deeper := _cheapest(value, reader, depth - 1))[0] < kept_bytes:
                 kept_bytes = deeper[0]
@@ -53,13 +54,12 @@ def _repeat(chain: set[fx.Node], reader: fx.Node) -> fx.Node:
     near, copies = info(reader), dict[fx.Node, fx.Node]()
     with reader.graph.inserting_before(reader):
         for node in sorted(chain):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), lambda value: copies.get(value, value))
             node_info = info(node).but(moved_to=near.phase, layer=near.layer, section=near.section)
-            copies[node] = call(reader.graph, node.target, args, node_info, kwargs)  # type: ignore[arg-type]
+            copies[node] = copy_call(reader.graph, node, lambda value: copies.get(value, value), node_info)
     return copies[max(chain)]
 
 
-def _is_there(value: fx.Node, reader: fx.Node) -> bool:
+def _is_kept_anyway(value: fx.Node, reader: fx.Node) -> bool:
     """Whether the value lives on until the reader's part of backward in any case."""
     return value.op == "placeholder" or any(
         user.op != "output" and (user > reader or _place(user) == _place(reader)) for user in value.users

@@ -46,8 +46,8 @@ _MAKERS = {
 }
 
 
-def reuse_memory(graph: fx.Graph, same_ops: bool = True) -> None:
-    """Ops overwrite only under `same_ops`: their results take the operand's strides."""
+def reuse_memory(graph: fx.Graph, same_ops: bool) -> None:
+    """Mark what may be overwritten. Ops overwrite only under `same_ops`, as that changes results' strides."""
     bases = memory_bases(graph)
     readers = _readers(graph, bases)
     _donate(graph, bases, readers)
@@ -88,7 +88,7 @@ def _overwrite(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers
             if (
                 (len(twins) == 1 or (node.target in POINTWISE and set(twins) == {value}))
                 and all(tensor_type(other).dtype == kind.dtype for other in values)
-                and _is_last_reader(node, value, bases[value], readers[bases[value]])
+                and _is_last_reader(node, value, bases, readers)
             ):
                 update(node, overwrites=index)
                 break
@@ -105,18 +105,15 @@ def _is_dense(value: fx.Node) -> bool:
 
 def _donate(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -> None:
     for start in graph.find_nodes(op="call_function", target=collectives.start):
-        transfer = info(start).exchange
-        assert transfer
-        if transfer.collective.peer is None:
+        exchange = info(start).exchange
+        assert exchange
+        if exchange.collective.peer is None:
+            pairs = zip(exchange.tensor_specs, operands(start), strict=not exchange.collective.ragged)
             tensor_specs = tuple(
-                replace(
-                    tensor_spec, donated=_is_last_reader(start, value, bases[value], readers[bases[value]])
-                )
-                for tensor_spec, value in zip(
-                    transfer.tensor_specs, operands(start), strict=not transfer.collective.ragged
-                )
+                replace(tensor_spec, donated=_is_last_reader(start, value, bases, readers))
+                for tensor_spec, value in pairs
             )
-            update(start, exchange=replace(transfer, tensor_specs=tensor_specs))
+            update(start, exchange=replace(exchange, tensor_specs=tensor_specs))
 
 
 def _donate_to_kernels(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: _Readers) -> None:
@@ -125,21 +122,24 @@ def _donate_to_kernels(graph: fx.Graph, bases: dict[fx.Node, fx.Node], readers: 
         if (kernel := KERNELS.get(node.target)) and kernel.written:
             values = operands(node)
             donated = [
-                at
-                for at in kernel.written
-                if readers[base := bases[values[at]]].count(node) == 1
-                and _is_last_reader(node, values[at], base, readers[base])
+                index
+                for index in kernel.written
+                if readers[bases[values[index]]].count(node) == 1
+                and _is_last_reader(node, values[index], bases, readers)
             ]
             node.kwargs = {"donated": donated}
 
 
-def _is_last_reader(reader: fx.Node, value: fx.Node, base: fx.Node, readers: list[fx.Node]) -> bool:
+def _is_last_reader(
+    reader: fx.Node, value: fx.Node, bases: dict[fx.Node, fx.Node], readers_by_base: _Readers
+) -> bool:
+    base, readers = bases[value], readers_by_base[bases[value]]
     if base.op == "placeholder" or tensor_type(base).nbytes != tensor_type(value).nbytes:
         return False
     if not all(_in_graph_order(other, reader) for other in readers):
         return False
     # A value that was made once must serve every microbatch that reads it.
-    if len(times := section(reader).microbatches) > 1 and section(base).microbatches != times:
+    if len(microbatches := section(reader).microbatches) > 1 and section(base).microbatches != microbatches:
         return False
     # Another collective may still be reading after it has started.
     return readers[-1] is reader and all(

@@ -2,21 +2,20 @@
 
     attention(q, repeat(k), repeat(v))   =>   attention(q, k, v)
 
-The backward op then sums over each group itself. It works on the whole graph, and on a rank's.
+The backward op then sums over each group itself. The pass works before and after `localize`.
 """
 
 from __future__ import annotations
 
 import operator
-from dataclasses import replace
 
 import torch
 from torch import fx
 
+from shardfx.compiler.ir.build import cast, set_argument
 from shardfx.compiler.ir.graph import (
     TensorType,
     argument,
-    argument_names,
     body,
     call,
     info,
@@ -49,7 +48,7 @@ def share_kv_heads(graph: fx.Graph) -> None:
                     if old not in shared:
                         with graph.inserting_before(old):
                             shared[old] = _like(source, old, (*shape(source)[:2], *shape(source)[3:]))
-                    node.update_arg(argument_names(node.target).index(name), shared[old])
+                    set_argument(node, name, shared[old])
     remove_dead(graph)
 
 
@@ -73,10 +72,7 @@ def _like(value: fx.Node, old: fx.Node, sizes: Shape) -> fx.Node:
     if shape(value) != sizes:
         node_info = info(old).but(type=TensorType(sizes, tensor_type(value).dtype))
         value = call(old.graph, aten.reshape.default, (value, list(sizes)), node_info)
-    if (dtype := tensor_type(old).dtype) != tensor_type(value).dtype:
-        node_info = info(old).but(type=TensorType(sizes, dtype))
-        value = call(old.graph, aten._to_copy.default, (value,), node_info, {"dtype": dtype})
-    return value
+    return cast(value, tensor_type(old).dtype, info(old))
 
 
 def _take_over_sums(backward: fx.Node, heads: int) -> bool:
@@ -88,7 +84,7 @@ def _take_over_sums(backward: fx.Node, heads: int) -> bool:
     if not all(sums.values()):
         return False
     kinds = [
-        replace(kind, shape=(kind.shape[0], heads, *kind.shape[2:])) if kind and index in (1, 2) else kind
+        TensorType((kind.shape[0], heads, *kind.shape[2:]), kind.dtype) if kind and index in (1, 2) else kind
         for index, kind in enumerate(result_types(backward))
     ]
     update(backward, type=tuple(kinds))

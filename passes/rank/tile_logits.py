@@ -19,11 +19,13 @@ from torch import fx
 
 from shardfx.compiler.ir import collectives
 from shardfx.compiler.ir.accumulators import accumulate, mm_into
+from shardfx.compiler.ir.build import call_beside, cast, replace_results
 from shardfx.compiler.ir.collectives import Collective, Exchange, SplitSizes, TensorSpec
 from shardfx.compiler.ir.edit import ancestors, hoist
 from shardfx.compiler.ir.graph import TensorType, argument, call, info, section, shape, tensor_type
-from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.layout import Shape, axes_of
 from shardfx.compiler.ir.mesh import Axes, Mesh
+from shardfx.compiler.ir.rule import splits_of
 from shardfx.compiler.ir.sizes import decide, hint
 from shardfx.compiler.ops.head import HEAD, HEAD_BACKWARD
 
@@ -31,17 +33,19 @@ aten = torch.ops.aten
 
 # A tile's logits, and its fewest rows. Every tile reads the weight and its gradient, so it must not be thin.
 HOST_TILE, DEVICE_TILE = (2**22, 256), (2**27, 1024)
-# In 16 bits, so many tiles add to the weight's gradient before that is added to a total in float32.
+# How many tiles are summed into a 16-bit weight gradient before that is added to the float32 total.
 _NARROW_TERMS = 8
 # The number of tiles is fixed, so a program serves at most this multiple of the rows it was compiled for.
 _MOST_GROWTH = 4
 
 
 def tile_logits(graph: fx.Graph, mesh: Mesh, rank: int, device: torch.device, same_ops: bool) -> None:
-    backwards = {_site(node): node for node in graph.find_nodes(op="call_function", target=HEAD_BACKWARD)}
+    backwards = {
+        _pairing_key(node): node for node in graph.find_nodes(op="call_function", target=HEAD_BACKWARD)
+    }
     # Backwards, so that a head that is recomputed is merged with its backward, and not the first one.
     for head in reversed(graph.find_nodes(op="call_function", target=HEAD)):
-        backward = backwards.pop(_site(head), None)
+        backward = backwards.pop(_pairing_key(head), None)
         # A rank with no classes of its own would not join the tiles' collectives.
         if not (backward and (same_ops or not _class_axes(head)) and _bring_gradient_before(head, backward)):
             backward = None
@@ -50,7 +54,7 @@ def tile_logits(graph: fx.Graph, mesh: Mesh, rank: int, device: torch.device, sa
         _Tiles(backward, mesh, rank, device).write(None, backward)
 
 
-def _site(node: fx.Node) -> Hashable:
+def _pairing_key(node: fx.Node) -> Hashable:
     """Return a key that is equal for a head and its backward, if no other microbatch runs between them."""
     node_info, when = info(node), section(node)
     splits = frozenset(node_info.assignment.factor_splits if node_info.assignment else ())
@@ -59,8 +63,7 @@ def _site(node: fx.Node) -> Hashable:
 
 def _class_axes(node: fx.Node) -> Axes:
     assignment = info(node).assignment
-    splits = assignment.factor_splits if assignment else ()
-    return tuple(axis for factor, split in splits if factor == "class" for axis in split.axes)
+    return axes_of(splits_of(assignment.factor_splits, "class")) if assignment else ()
 
 
 def _bring_gradient_before(head: fx.Node, backward: fx.Node) -> bool:
@@ -97,9 +100,7 @@ class _Tiles:
         with self._node.graph.inserting_before(self._node):
             results = self._write(head, backward)
         for node, values in results.items():
-            for pick in list(node.users):
-                pick.replace_all_uses_with(values[pick.args[1]])  # type: ignore[index]
-                node.graph.erase_node(pick)
+            replace_results(node, values)
         for node in results:
             node.graph.erase_node(node)
 
@@ -111,14 +112,17 @@ class _Tiles:
         ignored = self._add(
             aten.eq.Scalar, (rows, 1), torch.bool, target, argument(self._node, "ignore_index")
         )
-        xs, places = self._cut(self._x), self._cut(self._like(aten.masked_fill.Scalar, target, ignored, 0))
+        xs, places = (
+            self._split_rows(self._x),
+            self._split_rows(self._like(aten.masked_fill.Scalar, target, ignored, 0)),
+        )
         if backward:
             wanted, options = argument(backward, "wanted"), {"dtype": torch.int64, "device": self._device}
             numbers = self._add(aten.arange.default, (classes,), torch.int64, classes, **options)
-            targets = self._cut(self._like(aten.masked_fill.Scalar, target, ignored, -1))
-            grads = self._cut(self._cast(argument(backward, "grad"), self._wide))
-            given = [] if head else self._cut(argument(backward, "logsumexp"))
-            turned = self._add(aten.permute.default, (classes, width), self._narrow, self._weight, [1, 0])
+            targets = self._split_rows(self._like(aten.masked_fill.Scalar, target, ignored, -1))
+            grads = self._split_rows(self._cast(argument(backward, "grad"), self._wide))
+            given = [] if head else self._split_rows(argument(backward, "logsumexp"))
+            transposed = self._add(aten.permute.default, (classes, width), self._narrow, self._weight, [1, 0])
         totals, picks, x_grads, bias_grads = (list[fx.Node]() for _ in range(4))
         weight_grad = part = None
         for at, x in enumerate(xs):
@@ -137,7 +141,7 @@ class _Tiles:
             is_target = self._add(aten.eq.Tensor, shape(logits), torch.bool, numbers, targets[at])
             grad = self._cast(self._gradient(logits, total, is_target, grads[at]), self._narrow)
             if wanted[0]:
-                x_grads.append(self._matmul(grad, turned))
+                x_grads.append(self._matmul(grad, transposed))
             if wanted[2]:
                 term = self._add(aten.sum.dim_IntList, (classes,), self._wide, grad, [0], dtype=self._wide)
                 bias_grads.append(self._like(aten.add.Tensor, term, bias_grads[-1]) if at else term)
@@ -182,13 +186,9 @@ class _Tiles:
         """The logsumexp over all classes, from each rank's over its own."""
         group, near, graph = self._mesh.group(self._axes, self._rank), info(self._node), total.graph
         kind = TensorType((len(group), *shape(total)), self._wide)
-        pieces = SplitSizes(
-            (1, len(group), shape(total)[0]), tuple(((at, at + 1),) for at in range(len(group)))
-        )
-        collective, spec = (
-            Collective("all_gather", self._axes),
-            TensorSpec(kind.shape, kind.dtype, None, pieces),
-        )
+        runs = tuple(((member, member + 1),) for member in range(len(group)))
+        spec = TensorSpec(kind.shape, kind.dtype, receive=SplitSizes((1, len(group), shape(total)[0]), runs))
+        collective = Collective("all_gather", self._axes)
         exchange = Exchange(collective, self._rank, group, (spec,), str(near.origin))
         start = call(
             graph, collectives.start, (total,), near.beside(None, collective=collective, exchange=exchange)
@@ -197,13 +197,11 @@ class _Tiles:
         totals = self._add(operator.getitem, kind.shape, kind.dtype, wait, 0)
         return self._add(aten.logsumexp.default, shape(total), self._wide, totals, [0])
 
-    def _cut(self, value: fx.Node) -> list[fx.Node]:
+    def _split_rows(self, value: fx.Node) -> list[fx.Node]:
         kinds = tuple(
             TensorType((rows, *shape(value)[1:]), tensor_type(value).dtype) for rows in self._lengths
         )
-        tiles = call(
-            value.graph, aten.split_with_sizes.default, (value, self._lengths), info(self._node).beside(kinds)
-        )
+        tiles = call_beside(self._node, kinds, aten.split_with_sizes.default, value, self._lengths)
         return [
             self._add(operator.getitem, kind.shape, kind.dtype, tiles, at) for at, kind in enumerate(kinds)
         ]
@@ -217,9 +215,7 @@ class _Tiles:
         return self._add(op, (shape(left)[0], shape(right)[1]), self._narrow, *args)
 
     def _cast(self, value: fx.Node, dtype: torch.dtype) -> fx.Node:
-        if tensor_type(value).dtype == dtype:
-            return value
-        return self._add(aten._to_copy.default, shape(value), dtype, value, dtype=dtype)
+        return cast(value, dtype, info(self._node).beside(None, tile=self._tile))
 
     def _column(self, op: Any, logits: fx.Node, *args: Any) -> fx.Node:
         return self._add(op, (shape(logits)[0], 1), self._wide, logits, *args)
@@ -241,8 +237,8 @@ class _Tiles:
                 aten.empty.memory_format, sizes, dtype, list(sizes), dtype=dtype, device=self._device
             )
 
-        turned = self._add(aten.permute.default, shape(grad)[::-1], self._narrow, grad, [1, 0])
-        part = self._like(mm_into, part or empty(self._narrow), turned, x, part is not None)
+        transposed = self._add(aten.permute.default, shape(grad)[::-1], self._narrow, grad, [1, 0])
+        part = self._like(mm_into, part or empty(self._narrow), transposed, x, part is not None)
         if count <= terms:
             return part, part
         if (at + 1) % terms and at + 1 < count:

@@ -18,7 +18,7 @@ from shardfx.compiler.ir.graph import Port, body, call, info, outputs, placehold
 from shardfx.compiler.ir.layout import REPLICATED, Layout
 from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Storage
-from shardfx.compiler.ir.queries import is_constraint
+from shardfx.compiler.ir.queries import is_constraint, port_of
 from shardfx.passes.sharding.plan_batch import Batch
 
 
@@ -33,11 +33,10 @@ class StartLayouts:
 def add_emits(graph: fx.Graph, ports: Sequence[Port]) -> None:
     output = graph.output_node()
     with graph.inserting_before(output):
-        emits = []
-        for port, value in zip(ports, outputs(graph), strict=True):
-            node_info = info(value)
-            marker = node_info.beside(node_info.type, port=port)
-            emits.append(call(graph, markers.emit, (value,), marker))
+        emits = [
+            call(graph, markers.emit, (value,), info(value).beside(info(value).type, port=port))
+            for port, value in zip(ports, outputs(graph), strict=True)
+        ]
     output.args = (tuple(emits),)
 
 
@@ -49,8 +48,7 @@ def annotate(
     batch: Batch,
 ) -> None:
     for node in placeholders(graph) + outputs(graph):
-        port = info(node).port
-        assert port is not None
+        port = port_of(node)
         if port.kind in ("param", "grad"):
             update(node, layout=storage[port.name].layout(mesh))
         elif port.kind in ("input", "input_grad"):

@@ -24,8 +24,8 @@ from shardfx.compiler.ir.graph import (
     shape,
     tensor_type,
 )
-from shardfx.compiler.ir.layout import REPLICATED, Layout, Split
-from shardfx.compiler.ir.queries import Dependencies, is_cast, is_view
+from shardfx.compiler.ir.layout import REPLICATED, DimSplit, Layout, Split
+from shardfx.compiler.ir.queries import Dependencies, is_cast, is_view, results_of
 from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.rules import rule_for
@@ -37,12 +37,9 @@ _POSITIONAL = (
     *(aten.flip.default, aten.roll.default),
 )
 
-# A dim of a value, and the factor of it that has the positions of an input's dim.
-Place = tuple[int, Split]
-
 
 def follow_rows(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> dict[fx.Node, Layout]:
-    """Where the rows of `seeds` lie in each value that has them.
+    """Return, for each value that has the rows of `seeds`, the dims and factors in which they lie.
 
     Past an op that mixes rows, as BatchNorm does, a dim that kept its size is taken to have kept its meaning.
     If none did, a result has rows if its dim 0 is as long as an input's.
@@ -56,9 +53,13 @@ def follow_rows(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> dict[fx.Nod
             guess = by_size.get(shape(node)[0]) if values[0] in lost and shape(node) else None
             layouts = [row_layouts.get(values[0], guess)]
         else:
-            having = [(at, row_layouts[value]) for at, value in enumerate(values) if value in row_layouts]
+            having = [
+                (position, row_layouts[value])
+                for position, value in enumerate(values)
+                if value in row_layouts
+            ]
             rule = rule_for(node) if having else None
-            layouts = [_through(node, rule, index, at, layout) for at, layout in having]
+            layouts = [_through(node, rule, index, position, layout) for position, layout in having]
         if known := [layout for layout in layouts if layout and layout.splits]:
             row_layouts[result] = known[0]
         elif None in layouts or not lost.isdisjoint(values):
@@ -67,7 +68,7 @@ def follow_rows(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> dict[fx.Nod
 
 
 def find_use_of_positions(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> Origin | None:
-    """The first op whose result depends on where in the batch a row is: it cuts, moves or indexes rows."""
+    """Find the first op that depends on a row's position in the batch: it cuts, moves or indexes rows."""
     rows, activations = follow_rows(graph, seeds), Dependencies.of(graph).params
     for node in body(graph):
         value = next(iter(node.all_input_nodes), node)
@@ -113,17 +114,21 @@ def _is_from_input(index: fx.Node) -> bool:
     return port is not None and port.kind == "input" and tensor_type(index).dtype != torch.bool
 
 
-def follow_lengths(graph: fx.Graph, seeds: Mapping[fx.Node, list[Place]]) -> dict[fx.Node, list[Place]]:
-    """Where the dims `seeds` lie in each value, also after a shift like `[:, 1:]` or after a prefix."""
+def follow_lengths(graph: fx.Graph, seeds: Mapping[fx.Node, list[DimSplit]]) -> dict[fx.Node, list[DimSplit]]:
+    """Return where the dims in `seeds` lie in each value, also after a shift like `[:, 1:]` or a prefix."""
     places_of = dict(seeds)
     for node, index, result in _results(graph):
         having = [
-            (at, place) for at, value in enumerate(operands(node)) for place in places_of.get(value, ())
+            (position, place)
+            for position, value in enumerate(operands(node))
+            for place in places_of.get(value, ())
         ]
         rule = rule_for(node) if having and not info(node).port else None
-        places: dict[tuple[int, int], Place] = {}
-        for at, place in having:
-            layout = _through(node, rule, index, at, Layout((place,))) or _resized(node, at, *place)
+        places: dict[tuple[int, int], DimSplit] = {}
+        for position, place in having:
+            layout = _through(node, rule, index, position, Layout((place,))) or _resized(
+                node, position, *place
+            )
             for dim, split in layout.splits:
                 places.setdefault((dim, split.stride), (dim, split))
         places_of[result] = list(places.values())
@@ -134,10 +139,7 @@ def _results(graph: fx.Graph) -> Iterator[tuple[fx.Node, int, fx.Node]]:
     """Each call of forward, with the number and the node of each of its results."""
     for node in body(graph):
         if phase(node) == "forward" and not is_getitem(node):
-            if isinstance(info(node).type, tuple):
-                yield from ((node, user.args[1], user) for user in node.users)  # type: ignore[misc]
-            else:
-                yield node, 0, node
+            yield from ((node, index, result) for index, result in results_of(node))
 
 
 def _through(node: fx.Node, rule: Rule | None, index: int, position: int, layout: Layout) -> Layout | None:
@@ -148,7 +150,9 @@ def _through(node: fx.Node, rule: Rule | None, index: int, position: int, layout
         return Layout.of(placed) if len(placed) == len(splits) else REPLICATED
     kind, before = result_types(node)[index], shape(operands(node)[position])
     alike = kind and len(kind.shape) == len(before)
-    return layout if kind and alike and all(kind.shape[at] == before[at] for at, _ in layout.splits) else None
+    return (
+        layout if kind and alike and all(kind.shape[dim] == before[dim] for dim, _ in layout.splits) else None
+    )
 
 
 def _resized(node: fx.Node, position: int, dim: int, split: Split) -> Layout:

@@ -16,6 +16,7 @@ from dataclasses import replace
 from torch import fx
 
 from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.build import replace_node, set_operands
 from shardfx.compiler.ir.collectives import Role
 from shardfx.compiler.ir.graph import (
     Info,
@@ -33,7 +34,6 @@ from shardfx.compiler.ir.layout import Layout
 from shardfx.compiler.ir.mesh import MICROBATCH
 from shardfx.compiler.ir.queries import is_cast, is_constraint, only_renames, parameter_behind
 from shardfx.compiler.ir.rule import Assignment
-from shardfx.compiler.torch_private import set_arguments
 
 
 def insert_reshards(graph: fx.Graph, regather: bool) -> None:
@@ -70,11 +70,9 @@ def insert_reshards(graph: fx.Graph, regather: bool) -> None:
 
     for node, layouts in needs.items():
         if layouts:
-            values = iter([fetch(*pair, node) for pair in zip(operands(node), layouts, strict=True)])
-            set_arguments(node, *fx.map_arg((node.args, node.kwargs), lambda _: next(values)))  # noqa: B023
+            set_operands(node, [fetch(*pair, node) for pair in zip(operands(node), layouts, strict=True)])
     for node in filter(is_constraint, body(graph)):
-        node.replace_all_uses_with(node.all_input_nodes[0])
-        graph.erase_node(node)
+        replace_node(node, node.all_input_nodes[0])
     for node in graph.find_nodes(op="call_function", target=markers.reshard):
         update(node, role=_role(node))
 
@@ -90,11 +88,8 @@ def _needs(node: fx.Node) -> list[Layout]:
     node_info = info(node)
     if node.target is markers.emit:
         return [node_info.layout]
-    if node_info.assignment is None:
-        return []
-    return [
-        node_info.assignment.operand_layout(index) for index in range(len(node_info.assignment.rule.operands))
-    ]
+    assignment = node_info.assignment
+    return list(map(assignment.operand_layout, range(len(assignment.rule.operands)))) if assignment else []
 
 
 def _reshard(value: fx.Node, layout: Layout, near: Info) -> fx.Node:
@@ -119,7 +114,7 @@ def _finish_early(value: fx.Node, wanted: list[Layout]) -> fx.Node:
             (dim, split)
             for dim, split in layout.splits
             if taken.isdisjoint(split.axes)
-            and all(at != dim or split.fits_with(other) for at, other in shared)
+            and all(other_dim != dim or split.fits_with(other) for other_dim, other in shared)
         ]
         common = Layout.of(shared + kept)
     with value.graph.inserting_after(value):

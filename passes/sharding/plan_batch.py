@@ -36,12 +36,10 @@ class Batch:
 
     def held(self, name: str, mesh: Mesh) -> Layout:
         """The layout in which the caller passes an input."""
-        splits = (
-            normalize_splits(mesh, self.dims[name][self.dim(name)], self.rows[name])
-            if name in self.rows
-            else ()
-        )
-        return Layout.of((self.dim(name), split) for split in splits)
+        if name not in self.rows:
+            return REPLICATED
+        dim = self.dim(name)
+        return Layout.along(dim, normalize_splits(mesh, self.dims[name][dim], self.rows[name]))
 
     def wished(self, name: str, shape: Shape, mesh: Mesh) -> Layout:
         """The layout to compute with, in which each rank's rows are divided among the microbatches."""
@@ -84,7 +82,7 @@ def plan_batch(
     if per_rank:
         batch = replace(batch, manual_axes=tuple(axis for axis in data_axes if mesh.size(axis) > 1))
     dims = {name: batch.within_shard(entries) for name, entries in dims.items() if entries}
-    # Equal in value, and now in form too.
+    # With sizes that vary, the counts must add up to the batch size as expressions too.
     rows = {name: _adding_up(counts, shapes[name][batch.dim(name)]) for name, counts in rows.items()}
     for name in rows:
         entries = enumerate(dims.get(name, ((),) * len(shapes[name])))

@@ -6,10 +6,8 @@ import functools
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from shardfx.compiler.ir.layout import Layout, Split, coarsenings, fuse
+from shardfx.compiler.ir.layout import DimSplit, Layout, Split, coarsenings, fuse
 from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Mesh
-
-Entry = tuple[int, Split]
 
 
 class ReshardStep(NamedTuple):
@@ -29,13 +27,13 @@ def plan_reshard(
     assert set(target.partial_axes) <= set(source.partial_axes)
     steps = []
     while source != target:
-        steps.append(_Leg(mesh, source, target).next_step(scatter_early))
+        steps.append(_Difference(mesh, source, target).next_step(scatter_early))
         source = steps[-1].layout
     return tuple(steps)
 
 
-class _Leg:
-    """What separates a layout from the target."""
+class _Difference:
+    """The splits and reductions by which a layout differs from the target."""
 
     def __init__(self, mesh: Mesh, source: Layout, target: Layout) -> None:
         self.mesh, self.source = mesh, source
@@ -62,7 +60,7 @@ class _Leg:
         assert step, f"no step from {self.source}"
         return step
 
-    def _base(self, entry: Entry) -> list[Entry]:
+    def _base(self, entry: DimSplit) -> list[DimSplit]:
         dim, split = entry
         options = ([(dim, coarse) for coarse in splits] for splits in coarsenings(split, self.mesh))
         return next((option for option in options if set(option) <= set(self.source.splits)), [])
@@ -70,15 +68,17 @@ class _Leg:
     def _is_wanted(self, axis: str) -> bool:
         return any(axis in split.axes for _, split in self.missing)
 
-    def _new_axes(self, entry: Entry) -> Axes:
+    def _new_axes(self, entry: DimSplit) -> Axes:
         held = {axis for _, split in self.bases[entry] for axis in split.axes}
         return tuple(axis for axis in entry[1].axes if axis not in held)
 
-    def _fits(self, entry: Entry, without: Iterable[Entry]) -> bool:
+    def _fits(self, entry: DimSplit, without: Iterable[DimSplit]) -> bool:
         others = set(self.source.splits).difference(without)
         return all(dim != entry[0] or split.fits_with(entry[1]) for dim, split in others)
 
-    def _after(self, gone: Iterable[Entry] = (), new: Iterable[Entry] = (), reduced: Axes = ()) -> Layout:
+    def _after(
+        self, gone: Iterable[DimSplit] = (), new: Iterable[DimSplit] = (), reduced: Axes = ()
+    ) -> Layout:
         gone = set(gone)
         splits = [entry for entry in self.source.splits if entry not in gone] + list(new)
         partial_axes = [axis for axis in self.source.partial_axes if axis not in reduced]
@@ -100,11 +100,11 @@ class _Leg:
         return None
 
     def _reduce_scatter(self) -> ReshardStep | None:
-        spatial = set(self.unreduced) - {MICROBATCH}
+        over_ranks = set(self.unreduced) - {MICROBATCH}
         ready = [
             entry
             for entry in self.missing
-            if spatial.issuperset(self._new_axes(entry)) and self._fits(entry, self.bases[entry])
+            if over_ranks.issuperset(self._new_axes(entry)) and self._fits(entry, self.bases[entry])
         ]
         if not ready:
             return None
@@ -129,20 +129,21 @@ class _Leg:
         return None
 
     def _all_gather(self) -> ReshardStep | None:
-        spatial = [entry for entry in self.surplus if MICROBATCH not in entry[1].axes]
-        if not spatial:
+        over_ranks = [entry for entry in self.surplus if MICROBATCH not in entry[1].axes]
+        if not over_ranks:
             return self._gather_minor_axis(*self.surplus[0]) if self.surplus else None
-        dim, split = spatial[0]
+        dim, split = over_ranks[0]
         if any(self._serves(dim, coarse) for splits in coarsenings(split, self.mesh) for coarse in splits):
             return self._gather_minor_axis(dim, split)
-        run = _leading_run(spatial)
+        run = _leading_run(over_ranks)
         axes = self.mesh.ordered(axis for _, split in run for axis in split.axes)
         return ReshardStep("all_gather", axes, self._after(run))
 
     def _serves(self, dim: int, split: Split) -> bool:
         return any(
-            dim == at and (split == goal or any(split in splits for splits in coarsenings(goal, self.mesh)))
-            for at, goal in self.missing
+            dim == goal_dim
+            and (split == goal or any(split in splits for splits in coarsenings(goal, self.mesh)))
+            for goal_dim, goal in self.missing
         )
 
     def _gather_minor_axis(self, dim: int, split: Split) -> ReshardStep:
@@ -152,7 +153,7 @@ class _Leg:
         )
 
 
-def _leading_run(entries: list[Entry]) -> list[Entry]:
+def _leading_run(entries: list[DimSplit]) -> list[DimSplit]:
     """The longest start of `entries` that one collective can handle."""
     for count in range(len(entries), 1, -1):
         run = entries[:count]

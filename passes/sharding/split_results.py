@@ -37,7 +37,7 @@ aten = torch.ops.aten
 
 
 def split_results(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, Layout]:
-    """Gives the layout that propagation should start from at each result's gradient."""
+    """Return, for each result's gradient, the layout that propagation should start from."""
     inputs, gradients = _by_name(placeholders(graph), "input"), _by_name(placeholders(graph), "result_grad")
     results = _by_name(outputs(graph), "result")
     held = follow_rows(graph, held_rows(graph, mesh, batch))
@@ -62,7 +62,7 @@ def split_results(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, La
         kind, users = tensor_type(node), sorted(node.users)
         update(node, layout=held.get(results[name], REPLICATED))
         if results[name] not in held:
-            starts[node] = Layout.of((0, split) for split in normalize_splits(mesh, axes, (1,) * count))
+            starts[node] = Layout.along(0, normalize_splits(mesh, axes, (1,) * count))
             update(node, type=TensorType((count, *kind.shape), kind.dtype), layout=starts[node])
         if users:
             total = (
@@ -85,7 +85,7 @@ def held_rows(graph: fx.Graph, mesh: Mesh, batch: Batch) -> dict[fx.Node, Layout
 
 
 def _rows_of(layout: Layout, dim: int) -> Layout:
-    return Layout.of((dim, split) for split in layout.of_dim(dim))
+    return Layout.along(dim, layout.of_dim(dim))
 
 
 def _by_name(nodes: Sequence[fx.Node], kind: str) -> dict[str, fx.Node]:

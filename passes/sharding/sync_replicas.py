@@ -14,6 +14,7 @@ atomics or are chosen by timing. Three kinds of values cannot tolerate that, so 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torch import fx
 
@@ -22,7 +23,7 @@ from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.edit import ancestors
 from shardfx.compiler.ir.graph import argument, call, info, is_getitem, outputs, result_types, tensor_type
 from shardfx.compiler.ir.mesh import Axes
-from shardfx.compiler.ir.queries import is_cast, is_pointwise, is_view
+from shardfx.compiler.ir.queries import is_cast, is_pointwise, is_view, port_of
 from shardfx.compiler.ops.routing import SORT_ROUTES
 
 _MOVES = (markers.communicate, markers.shard, markers.join, markers.collect, markers.contribute)
@@ -33,8 +34,7 @@ def sync_replicas(graph: fx.Graph, axes: Axes, gradients: bool) -> None:
     for choice in sorted(set(_expert_choices(graph))):
         _sync(choice, list(choice.users), axes)
     for emit in outputs(graph):
-        port = info(emit).port
-        assert port
+        port = port_of(emit)
         if port.kind == "buffer":
             _sync(emit.all_input_nodes[0], [emit], axes)
         elif port.kind == "grad" and gradients:
@@ -46,11 +46,9 @@ def _sync(value: fx.Node, users: list[fx.Node], axes: Axes, gradient_of: str | N
     unequal = tuple(axis for axis in axes if axis not in node_info.layout.axes and _may_differ(value, axis))
     if not unequal:
         return
-    collective = (
-        Collective("all_reduce", unequal, "first", "gradient", (gradient_of,))
-        if gradient_of
-        else Collective("all_reduce", unequal, "first")
-    )
+    collective = Collective("all_reduce", unequal, "first")
+    if gradient_of:
+        collective = replace(collective, role="gradient", params=(gradient_of,))
     with value.graph.inserting_after(value):
         node_info = node_info.beside(tensor_type(value), layout=node_info.layout, collective=collective)
         synced = call(value.graph, markers.communicate, (value,), node_info)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, fx
 
 from shardfx.compiler.ir import markers
+from shardfx.compiler.ir.build import call_beside, cast, replace_results
 from shardfx.compiler.ir.collectives import Collective
 from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.graph import (
@@ -30,6 +31,7 @@ from shardfx.compiler.ir.graph import (
     remove_dead,
     result_types,
     tensor_type,
+    update,
 )
 from shardfx.compiler.ir.layout import Layout, Split
 from shardfx.compiler.ir.rule import Assignment, FactorSplit
@@ -54,12 +56,11 @@ def unroll_rings(graph: fx.Graph) -> None:
             with graph.inserting_before(node):
                 ring = _Ring(node, assignment)
                 results = ring.forward() if node.target is ATTENTION else ring.backward()
-            for user in list(node.users):
-                user.replace_all_uses_with(results[user.args[1]])  # type: ignore[index]
+            replace_results(node, results)
     remove_dead(graph)
 
 
-def _turned(split: Split, turns: int) -> Split:
+def _rotated(split: Split, turns: int) -> Split:
     """The shard sizes that ranks hold once each has passed its own on to the rank `turns` after it."""
     cut = -turns % len(split.shard_sizes)
     return Split(split.axes, split.shard_sizes[cut:] + split.shard_sizes[:cut], split.stride)
@@ -105,7 +106,7 @@ class _Ring:
         if step + 1 < self.steps:
             self.block = [self._shift(tensor, 1) for tensor in self.block]
         splits = tuple(
-            FactorSplit("key", _turned(self.keys, step)) if factor_split.factor == "key" else factor_split
+            FactorSplit("key", _rotated(self.keys, step)) if factor_split.factor == "key" else factor_split
             for factor_split in self.assignment.factor_splits
         )
         local = functools.partial(ring_block, queries=self.queries, keys=self.keys, step=step)
@@ -113,20 +114,18 @@ class _Ring:
         node_info, graph = info(self.node), self.node.graph
         attention = call(graph, self.node.target, list(given.values()), node_info.but(assignment=assignment))  # type: ignore[arg-type]
         return [
-            call(
-                graph,
-                operator.getitem,
-                (attention, at),
-                node_info.beside(kind, layout=assignment.result_layout(at)),
+            update(
+                call_beside(self.node, kind, operator.getitem, attention, index),
+                layout=assignment.result_layout(index),
             )
-            for at, kind in enumerate(result_types(self.node)[:3])
+            for index, kind in enumerate(result_types(self.node)[:3])
         ]
 
     def _shift(self, value: fx.Node, turns: int) -> fx.Node:
         if not turns:
             return value
         layout = Layout.of(
-            (dim, _turned(split, turns) if dim == 2 else split) for dim, split in info(value).layout.splits
+            (dim, _rotated(split, turns) if dim == 2 else split) for dim, split in info(value).layout.splits
         )
         layout = replace(layout, partial_axes=info(value).layout.partial_axes)
         collective = Collective("all_to_all", self.keys.axes, shift=turns)
@@ -135,15 +134,10 @@ class _Ring:
 
     def _add(self, like: fx.Node, target: Any, *args: Any, dtype: torch.dtype | None = None) -> fx.Node:
         kind = TensorType(tensor_type(like).shape, dtype or tensor_type(like).dtype)
-        options = {"dtype": dtype} if target is aten._to_copy.default else {}
-        return call(like.graph, target, args, info(self.node).beside(kind, layout=info(like).layout), options)
+        return call(like.graph, target, args, info(self.node).beside(kind, layout=info(like).layout))
 
     def _cast(self, value: fx.Node, dtype: torch.dtype) -> fx.Node:
-        return (
-            value
-            if tensor_type(value).dtype == dtype
-            else self._add(value, aten._to_copy.default, value, dtype=dtype)
-        )
+        return cast(value, dtype, info(self.node).beside(None, layout=info(value).layout))
 
     def _narrowed(self, value: fx.Node) -> fx.Node:
         return self._cast(value, tensor_type(argument(self.node, "query")).dtype)

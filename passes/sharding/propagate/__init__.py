@@ -15,6 +15,7 @@ from torch import fx
 
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir.graph import Origin, info, outputs, update
+from shardfx.compiler.ir.layout import axes_of
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import Dependencies, is_cast, is_constraint, is_view, parameter_behind
 from shardfx.compiler.ir.rule import Assignment
@@ -66,9 +67,7 @@ def propagate(
             break
     place_attention(state, dependencies, attention, hardware)
     place_experts(graph, state, dependencies, start_layouts().params, dispatch_policy)
-    working_axes = frozenset(
-        axis for op in state.ops for factor_split in op.factor_splits for axis in factor_split.split.axes
-    )
+    working_axes = frozenset(axes_of(split for op in state.ops for _, split in op.factor_splits))
     follow_users(state, dependencies)
     for op in state.ops:
         if op.rule.context is not None:
@@ -143,7 +142,7 @@ def _propagate_constraints(
             if axes.issuperset(split.axes) and MICROBATCH not in split.axes:
                 worklist.to_users(op.node, dim, split).to_maker(op.operands[0], dim, split)
     resume_after_shifts(worklist.run())
-    # A sum that one user takes split is offered to the others, so that a reduce-scatter can serve them all.
+    # The split in which one user takes a sum is proposed to the others, so one reduce-scatter serves all.
     for op, factor_split, _ in list(worklist.taken):
         for value, places in zip(op.operands, op.rule.operands, strict=True):
             layout = state.layout(value) if state.may_be_partial(value) else None
@@ -180,11 +179,11 @@ def _pin(
     for op, index in state.users[weight]:
         names = {name for name, place in op.rule.operands[index].items() if place.dim == dim}
         if not dependencies.is_weight(op.node):
-            for axis in axes if names and not is_constraint(op.node) else ():
-                op.pins.setdefault(axis, set()).update(names)
+            if names and not is_constraint(op.node):
+                for axis in axes:
+                    op.pins.setdefault(axis, set()).update(names)
         elif is_view(op.node) or is_cast(op.node):
             for result, value in op.results.items():
-                for next_dim in {
-                    place.dim for name, place in op.rule.results[result].items() if name in names
-                }:
+                places = op.rule.results[result]
+                for next_dim in {places[name].dim for name in names if name in places}:
                     _pin(state, dependencies, value, next_dim, axes)

@@ -24,18 +24,17 @@ def defer_sums(state: PropagationState) -> None:
             if not all(state.may_be_partial(op.operands[index]) for index in members):
                 continue
             layouts = [state.layout(op.operands[index]) for index in members]
-            if not all(layout and layout.partial_axes and layout.reduction == "sum" for layout in layouts):
+            sums = [layout.partial_axes if layout and layout.reduction == "sum" else () for layout in layouts]
+            if not (sums and all(sums)):
                 continue
             is_shared = any(len(op.operands[index].users) > 1 for index in members)
             if (is_shared and not op.shares_sums) or (_grows(op, members) and not _meets_a_term(op, state)):
                 continue
-            for axis in layouts[0].partial_axes if layouts[0] else ():
-                shared = all(layout and axis in layout.partial_axes for layout in layouts)
-                if (
-                    shared
-                    and not op.uses(axis)
-                    and (axis != MICROBATCH or _carries_over_microbatches(op, members))
-                ):
+            for axis in sums[0]:
+                is_free = not op.uses(axis) and (
+                    axis != MICROBATCH or _carries_over_microbatches(op, members)
+                )
+                if is_free and all(axis in partial_axes for partial_axes in sums):
                     op.carried += ((axis, members),)
 
 

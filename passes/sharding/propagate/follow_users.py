@@ -1,4 +1,4 @@
-"""Let users decide the layout of what is free to take any, from the last op to the first.
+"""Give values that can take any layout for free the one that their users want, from the last op back.
 
 Every rank has the inputs, so masks, positions and label counts need no communication at all.
 A view that all users gather is better gathered before, where other views can share the result.
@@ -11,7 +11,7 @@ from torch import fx
 from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.graph import info
-from shardfx.compiler.ir.layout import coarsenings
+from shardfx.compiler.ir.layout import coarsened_to
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_cast, is_constraint, is_view
 from shardfx.compiler.ir.rule import FactorSplit
@@ -20,15 +20,15 @@ from shardfx.passes.sharding.propagate.state import Op, PropagationState
 
 def follow_users(state: PropagationState, dependencies: Dependencies) -> None:
     local_axes = {axis for node in state.users if node.op == "placeholder" for axis in _local_axes(node)}
-    costly, spatial = _after_real_work(state), set(state.mesh.axes) - {MICROBATCH}
+    costly, rank_axes = _after_real_work(state), set(state.mesh.axes) - {MICROBATCH}
     for op in (op for op in reversed(state.ops) if not op.placed):
         if is_constraint(op.node):
             if op.node not in dependencies.params:
-                op.factor_splits = _only(op.factor_splits, spatial, state.mesh)
+                op.factor_splits = _only(op.factor_splits, rank_axes, state.mesh)
             continue
         op.pins = {}
         if op.node not in dependencies.params:
-            kept = spatial if op in costly else local_axes if op.node in dependencies.inputs else set()
+            kept = rank_axes if op in costly else local_axes if op.node in dependencies.inputs else set()
             op.factor_splits, op.carried = _only(op.factor_splits, kept, state.mesh), ()
             _take_wanted(state, op)
         elif dependencies.is_weight(op.node) and (is_view(op.node) or is_cast(op.node)) and not op.carried:
@@ -36,7 +36,10 @@ def follow_users(state: PropagationState, dependencies: Dependencies) -> None:
             _take_wanted(state, op)
         elif op.node.target in REARRANGEMENTS and (users := state.users[op.node]):
             wanted = {
-                axis for user, at in users for _, split in state.wanted(user, at) for axis in split.axes
+                axis
+                for user, position in users
+                for _, split in state.wanted(user, position)
+                for axis in split.axes
             }
             if len(op.node.users) == len({user for user, _ in users}):  # it is not also an output
                 op.factor_splits = _only(op.factor_splits, wanted | {MICROBATCH}, state.mesh)
@@ -61,13 +64,11 @@ def _local_axes(node: fx.Node) -> tuple[str, ...]:
 def _only(factor_splits: tuple[FactorSplit, ...], axes: set[str], mesh: Mesh) -> tuple[FactorSplit, ...]:
     """Return the parts of `factor_splits` that use no axis outside `axes`."""
     kept: list[FactorSplit] = []
-    for factor_split in factor_splits:
-        for splits in [(factor_split.split,), *coarsenings(factor_split.split, mesh)]:
-            if all(axes.issuperset(split.axes) for split in splits):
-                kept += [FactorSplit(factor_split.factor, split) for split in splits]
-                break
-        else:
-            kept += [factor_split] if MICROBATCH in axes and MICROBATCH in factor_split.split.axes else []
+    for factor, split in factor_splits:
+        splits = coarsened_to(split, axes, mesh)
+        if not splits and MICROBATCH in axes and MICROBATCH in split.axes:
+            splits = (split,)
+        kept += [FactorSplit(factor, coarse) for coarse in splits]
     return tuple(kept)
 
 
@@ -79,10 +80,7 @@ def _take_wanted(state: PropagationState, op: Op) -> None:
         for user, position in state.users[value]
     ]
     emitted = any(user.target is markers.emit for value in op.results.values() for user in value.users)
-    for factor_split in wishes[0] if wishes and not emitted else ():
-        if (
-            factor_split
-            and factor_split not in op.factor_splits
-            and all(factor_split in others for others in wishes[1:])
-        ):
-            state.admit(op, factor_split)
+    if wishes and not emitted:
+        for factor_split in filter(None, wishes[0]):
+            if factor_split not in op.factor_splits and all(factor_split in others for others in wishes[1:]):
+                state.admit(op, factor_split)

@@ -23,7 +23,7 @@ from shardfx.compiler.ir.graph import argument, shape, tensor_type
 from shardfx.compiler.ir.layout import Split, chunk, normalize_splits
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
 from shardfx.compiler.ir.queries import Dependencies
-from shardfx.compiler.ir.rule import FactorSplit
+from shardfx.compiler.ir.rule import FactorSplit, splits_of
 from shardfx.compiler.ir.sizes import at_hints, hint
 from shardfx.compiler.ops.attention import ATTENTION_BACKWARD, ATTENTION_OPS
 from shardfx.compiler.rules.attention import ring_rule, ring_steps
@@ -41,14 +41,14 @@ class Option:
 
     method: Method
     splits: tuple[FactorSplit, ...]
-    work: float  # as a multiple of an equal share
+    work: float  # as a multiple of the mean over ranks
     sent_bytes: float
     launches: int
     hidden_bytes: float = 0.0  # sent while the rank computes
 
-    def seconds(self, equal_share_seconds: float, hardware: Hardware) -> float:
+    def seconds(self, balanced_seconds: float, hardware: Hardware) -> float:
         rate = hardware.link_gb_per_s * 1e9
-        busy = max(self.work * equal_share_seconds, self.hidden_bytes / rate)
+        busy = max(self.work * balanced_seconds, self.hidden_bytes / rate)
         return busy + self.sent_bytes / rate + self.launches * hardware.latency_us * 1e-6
 
 
@@ -61,13 +61,10 @@ def place_attention(
             continue
         options = list(site.options())
         options = [option for option in options if option.method == method] or options
-        best = min(options, key=lambda option: option.seconds(site.equal_share_seconds(hardware), hardware))
+        best = min(options, key=lambda option: option.seconds(site.balanced_seconds(hardware), hardware))
         if best.method == "ring":
             op.rule = ring_rule(op.node, site.queries.axes)
-        op.factor_splits = (
-            *(factor_split for factor_split in op.factor_splits if factor_split.factor != "query"),
-            *best.splits,
-        )
+        op.factor_splits = (*(held for held in op.factor_splits if held.factor != "query"), *best.splits)
         if best.method != "gather" and op.node.target is ATTENTION_BACKWARD:
             # These are no longer partial sums, and go back to the ranks that made the keys and values.
             for value in filter(None, map(op.results.get, (1, 2))):
@@ -88,23 +85,21 @@ class _SplitAttention:
     @staticmethod
     def of(op: Op, state: PropagationState) -> _SplitAttention | None:
         query, key = (argument(op.node, name) for name in ("query", "key"))
-        queries = [factor_split.split for factor_split in op.factor_splits if factor_split.factor == "query"]
+        queries = splits_of(op.factor_splits, "query")
         keys = layout.of_dim(2) if (layout := state.layout(key)) else ()
         if len(queries) != 1 or len(queries[0].axes) != 1 or MICROBATCH in queries[0].axes:
             return None
         runs = [split for split in keys if split.axes == queries[0].axes and split.extent == shape(key)[2]]
-        return (
-            _SplitAttention(op, state.mesh, queries[0], runs[0])
-            if runs and queries[0].extent == shape(query)[2]
-            else None
-        )
+        if not runs or queries[0].extent != shape(query)[2]:
+            return None
+        return _SplitAttention(op, state.mesh, queries[0], runs[0])
 
     @property
     def count(self) -> int:
         return len(self.queries.shard_sizes)
 
     @property
-    def is_triangle(self) -> bool:
+    def is_causal(self) -> bool:
         node = self.op.node
         limits = argument(node, "behind"), argument(node, "ahead")
         return limits == (None, 0) and self.queries.extent == self.keys.extent
@@ -117,14 +112,12 @@ class _SplitAttention:
         size: int = hint(tensor_type(value).nbytes)
         return size / math.prod(len(split.shard_sizes) for split in others)
 
-    def equal_share_seconds(self, hardware: Hardware) -> float:
+    def balanced_seconds(self, hardware: Hardware) -> float:
         """Seven matmuls, each of 2 x (the elements of the queries) x (the keys that a query sees)."""
-        itemsize, behind = (
-            tensor_type(argument(self.op.node, "query")).dtype.itemsize,
-            argument(self.op.node, "behind"),
-        )
+        itemsize = tensor_type(argument(self.op.node, "query")).dtype.itemsize
+        behind = argument(self.op.node, "behind")
         seen = min(
-            hint(self.keys.extent) / (1 + self.is_triangle), math.inf if behind is None else abs(behind) + 1
+            hint(self.keys.extent) / (1 + self.is_causal), math.inf if behind is None else abs(behind) + 1
         )
         rate = (hardware.tflops if itemsize < 4 else hardware.fp32_tflops) * 1e12
         return float(14 * self._bytes("query") / itemsize * seen / self.count / rate)
@@ -135,24 +128,22 @@ class _SplitAttention:
         # Queries, outputs, keys and values, and the gradients of each, that go to other ranks.
         moved = 4 * query_bytes * (count - 1) / count**2
         gathered, swapped = 2 * key_bytes * (count - 1) / count, 2 * key_bytes * (count - 1) / count**2
-        lopsided = (2 * count - 1) / count if self.is_triangle else 1.0
-        as_it_is = (FactorSplit("query", self.queries),)
+        imbalance = (2 * count - 1) / count if self.is_causal else 1.0
+        unchanged = (FactorSplit("query", self.queries),)
 
-        yield Option("gather", as_it_is, lopsided, gathered, 4)
-        if self.is_triangle and hint(length) >= _PARTS and length >= 4 * count:
+        yield Option("gather", unchanged, imbalance, gathered, 4)
+        if self.is_causal and hint(length) >= _PARTS and length >= 4 * count:
             # The queries before position p take p * p / 2 of the work.
-            ends = [length * round(_PARTS * math.sqrt(at / count)) // _PARTS for at in range(count + 1)]
+            ends = [
+                length * round(_PARTS * math.sqrt(member / count)) // _PARTS for member in range(count + 1)
+            ]
             shard_sizes = [stop - start for start, stop in itertools.pairwise(ends)]
             if all(shard_size > 0 for shard_size in shard_sizes):
                 runs = _of("query", normalize_splits(self.mesh, axes, shard_sizes))
                 yield Option("gather", runs, 1.0, gathered + moved * math.sqrt(count) / 2, 8)
 
         for factor, key_traffic in (("head", swapped), ("group", gathered)):
-            held = (
-                factor_split.split.stride
-                for factor_split in self.op.factor_splits
-                if factor_split.factor == factor
-            )
+            held = (split.stride for split in splits_of(self.op.factor_splits, factor))
             if (size := min(held, default=self.op.rule.sizes.get(factor, 1))) > 1:
                 work = math.ceil(size / count) * count / size
                 yield Option(
@@ -161,13 +152,12 @@ class _SplitAttention:
 
         # Blocks are weighed by their logsumexps, which a bias as large as the dtype allows would round away.
         mask = argument(self.op.node, "mask")
-        if (
-            mask is None or tensor_type(mask).dtype == torch.bool
-        ) and 0 not in self.queries.shard_sizes + self.keys.shard_sizes:
+        has_bias = mask is not None and tensor_type(mask).dtype != torch.bool
+        if not has_bias and 0 not in self.queries.shard_sizes + self.keys.shard_sizes:
             hops = ring_steps(self.op.node, *at_hints((self.queries, self.keys))) - 1
             passed = 3 * key_bytes * hops / count
-            yield Option("ring", (*as_it_is, FactorSplit("key", self.keys)), lopsided, 0, 6 * hops, passed)
-            if self.is_triangle and length % count**2 == 0:
+            yield Option("ring", (*unchanged, FactorSplit("key", self.keys)), imbalance, 0, 6 * hops, passed)
+            if self.is_causal and length % count**2 == 0:
                 stripes = normalize_splits(self.mesh, axes, [1] * count)
                 splits = _of("query", stripes) + _of("key", stripes)
                 yield Option("ring", splits, 1.0, moved + swapped, 8 + 6 * hops, passed)

@@ -21,10 +21,10 @@ from torch import fx
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir.edit import descendants
 from shardfx.compiler.ir.graph import argument, info, shape, tensor_type
-from shardfx.compiler.ir.layout import Layout, Split, coarsenings, fuse
+from shardfx.compiler.ir.layout import Layout, Split, axes_of, coarsened_to, fuse
 from shardfx.compiler.ir.mesh import MICROBATCH, Axes, Mesh
 from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_pointwise, parameter_behind
-from shardfx.compiler.ir.rule import FactorSplit, Places
+from shardfx.compiler.ir.rule import FactorSplit, Places, splits_of
 from shardfx.compiler.ir.sizes import hint
 from shardfx.compiler.ops.grouped import GROUPED_MM, GROUPED_OUTER
 from shardfx.compiler.ops.routing import COMBINE, DISPATCH, EXPERT_SUMS, SORT_ROUTES
@@ -81,11 +81,10 @@ def place_experts(
     # The gradients of experts are no longer partial sums over their axes, but split like the weights.
     defer_sums(state)
     worklist = Worklist(state, dependencies)
-    for node in (
-        node for region in regions for node in region.ops if node.target in (GROUPED_OUTER, EXPERT_SUMS)
-    ):
-        for dim, split in ops[node].splits(ops[node].rule.results[0]):
-            worklist.to_users(node, dim, split)
+    for node in (node for region in regions for node in region.ops):
+        if node.target in (GROUPED_OUTER, EXPERT_SUMS):
+            for dim, split in ops[node].splits(ops[node].rule.results[0]):
+                worklist.to_users(node, dim, split)
     worklist.run()
 
 
@@ -95,11 +94,11 @@ def unrouted(graph: fx.Graph, blocked: Iterable[Proposal]) -> set[fx.Node]:
         node for node in graph.find_nodes(op="call_function", target=GROUPED_MM) if not is_routed(node)
     }
     stopped = (proposal.op.node for proposal in blocked if proposal.dim == 0)
-    return products and products & descendants(stopped, lambda node: True)
+    return products and products & descendants(stopped)
 
 
 def _axes(splits: Iterable[Split]) -> set[str]:
-    return {axis for split in splits for axis in split.axes}
+    return set(axes_of(splits))
 
 
 def _are_runs(splits: Splits, count: int, mesh: Mesh) -> bool:
@@ -110,10 +109,7 @@ def _are_runs(splits: Splits, count: int, mesh: Mesh) -> bool:
 
 def _without(splits: Splits, axes: set[str], mesh: Mesh) -> Splits:
     """Return the parts of `splits` that use none of `axes`."""
-    options = ([(split,), *coarsenings(split, mesh), ()] for split in splits)
-    return tuple(
-        split for choices in options for split in next(left for left in choices if not _axes(left) & axes)
-    )
+    return tuple(coarse for split in splits for coarse in coarsened_to(split, set(mesh.axes) - axes, mesh))
 
 
 class _Layer:
@@ -138,12 +134,7 @@ class _Layer:
                 self.experts = layout.of_dim(0)
         # An axis that splits the experts' features, as under sequence parallelism, cannot split rows too.
         grouped = (ops[node] for node in region.calls(GROUPED_MM))
-        taken = _axes(
-            factor_split.split
-            for op in grouped
-            for factor_split in op.factor_splits
-            if factor_split.factor in ("k", "n")
-        )
+        taken = _axes(split for op in grouped for split in splits_of(op.factor_splits, "k", "n"))
         lead = ops[self._lead]
         tokens = tuple(split for dim, split in lead.splits(lead.rule.results[0]) if dim == 0)
         self.tokens = tuple(
@@ -183,11 +174,8 @@ class _Layer:
     def _can_send(self) -> bool:
         """Rows of unknown number may be summed over ranks, but not resharded or sent to another stage."""
         axes, makers = _axes(self.experts), self._state.makers
-        if (
-            not axes
-            or not axes <= _axes(self.tokens) | self._manual_axes
-            or len({info(op.node).stage for op in self._ops}) > 1
-        ):
+        stages = {info(op.node).stage for op in self._ops}
+        if not axes or not axes <= _axes(self.tokens) | self._manual_axes or len(stages) > 1:
             return False
 
         def features(op: Op, places: Places) -> set[tuple[int, Split]]:
@@ -204,11 +192,11 @@ class _Layer:
     def _gather(self, tokens: Splits) -> None:
         axes, mesh = _axes(self.experts), self._state.mesh
         self._assign(tokens, self.experts)
-        for op in self._outskirts():
+        for op in self._weighting_ops():
             op.factor_splits = tuple(
-                FactorSplit(factor_split.factor, split)
-                for factor_split in op.factor_splits
-                for split in _without((factor_split.split,), axes, mesh)
+                FactorSplit(factor, coarse)
+                for factor, split in op.factor_splits
+                for coarse in _without((split,), axes, mesh)
             )
             op.shares_sums = True
 
@@ -220,21 +208,19 @@ class _Layer:
             assert all(rows), f"{op.node} cannot split its rows"
             names = {EXPERT, *(name for name, place in places.items() if place.dim == 0)}
             kept = [
-                factor_split
-                for factor_split in op.factor_splits
-                if factor_split.factor not in names and taken.isdisjoint(factor_split.split.axes)
+                held
+                for held in op.factor_splits
+                if held.factor not in names and taken.isdisjoint(held.split.axes)
             ]
             op.factor_splits = (
                 *kept,
                 *filter(None, rows),
                 *(FactorSplit(EXPERT, split) for split in experts),
             )
-            # Sorted rows are no terms of a sum over experts, and their ends none of a sum over tokens.
+            # Sorted rows are not partial sums over experts, and their ends are not partial over tokens.
             inside = any(value in values for value in op.results.values())
-            op.rule = replace(
-                op.rule,
-                complete=frozenset(taken if inside else (_axes(tokens) | self._manual_axes) & _axes(experts)),
-            )
+            complete = taken if inside else (_axes(tokens) | self._manual_axes) & _axes(experts)
+            op.rule = replace(op.rule, complete=frozenset(complete))
             op.placed, op.pins = True, {axis: set() for axis in self._state.mesh.axes}
 
     def _rows_of(self, op: Op) -> Places:
@@ -244,7 +230,7 @@ class _Layer:
         pairs = zip(op.operands, op.rule.operands, strict=True)
         return next(places for value, places in pairs if value in self.region.values)
 
-    def _outskirts(self) -> set[Op]:
+    def _weighting_ops(self) -> set[Op]:
         """Return the ops that weight and sum each token's routes, and their derivatives.
 
         They go with the experts, so that what is sent has a row for each token and not for each route.

@@ -34,12 +34,9 @@ def resume_after_shifts(worklist: Worklist) -> None:
 def _margins(node: fx.Node, dim: int) -> tuple[int, int] | None:
     """How many positions the op adds before and after those of `dim`. It may drop some instead."""
     if node.target is aten.constant_pad_nd.default:
-        amounts, at = argument(node, "pad"), 2 * (len(shape(node)) - 1 - dim)
-        return (
-            (amounts[at], amounts[at + 1])
-            if not any(amounts[:at] + amounts[at + 2 :]) and any(amounts)
-            else None
-        )
+        amounts, first = argument(node, "pad"), 2 * (len(shape(node)) - 1 - dim)
+        pads_only_dim = any(amounts) and not any(amounts[:first] + amounts[first + 2 :])
+        return (amounts[first], amounts[first + 1]) if pads_only_dim else None
     if node.target not in (aten.slice.Tensor, aten.slice_backward.default):
         return None
     if argument(node, "dim") % len(shape(node)) != dim or argument(node, "step") != 1:
@@ -56,13 +53,13 @@ def _resume(worklist: Worklist, proposal: Proposal) -> None:
         len(split.axes) == 1 and MICROBATCH not in split.axes and split.extent == shape(proposal.value)[dim]
     )
     margins = _margins(op.node, dim) if is_runs else None
-    if margins is None or any(at == dim for at, _ in op.splits(proposal.places)):
+    if margins is None or dim in dict(op.splits(proposal.places)):
         return
     shard_sizes = [shard_size * split.stride for shard_size in split.shard_sizes]
     # A cut that takes much of a rank's shard is no shift, and would leave that rank idle.
     if not all(
-        type(margin) is int and 2 * abs(margin) <= shard_sizes[at]
-        for margin, at in zip(margins, (0, -1), strict=True)
+        type(margin) is int and 2 * abs(margin) <= shard_sizes[member]
+        for margin, member in zip(margins, (0, -1), strict=True)
     ):
         return
     shard_sizes[0] += margins[0]

@@ -9,9 +9,9 @@ from torch import fx
 
 from shardfx.compiler.ir import markers
 from shardfx.compiler.ir.graph import body, is_getitem, operands, result_types, shape
-from shardfx.compiler.ir.layout import Layout, Split, coarsenings
+from shardfx.compiler.ir.layout import DimSplit, Layout, coarsenings
 from shardfx.compiler.ir.mesh import Mesh
-from shardfx.compiler.ir.queries import is_constraint
+from shardfx.compiler.ir.queries import is_constraint, results_of
 from shardfx.compiler.ir.rule import Assignment, FactorSplit, Places, Rule
 from shardfx.compiler.rules import rule_for, rule_key
 
@@ -38,11 +38,9 @@ class Op:
         return Assignment(self.rule, self.factor_splits, self.carried, self.has_rule)
 
     def uses(self, axis: str) -> bool:
-        return any(axis in factor_split.split.axes for factor_split in self.factor_splits) or axis in dict(
-            self.carried
-        )
+        return any(axis in split.axes for _, split in self.factor_splits) or axis in dict(self.carried)
 
-    def splits(self, places: Places) -> list[tuple[int, Split]]:
+    def splits(self, places: Places) -> list[DimSplit]:
         return [place for factor_split in self.factor_splits if (place := factor_split.on(places))]
 
 
@@ -50,14 +48,14 @@ class Rules:
     """The rules of one graph's calls, each made once."""
 
     def __init__(self) -> None:
-        self._found: dict[Hashable, Rule | None] = {}
+        self._rules: dict[Hashable, Rule | None] = {}
 
     def of(self, node: fx.Node) -> Rule | None:
-        if node not in self._found:
-            if (key := rule_key(node)) not in self._found:
-                self._found[key] = _identity_rule(node) if is_constraint(node) else rule_for(node)
-            self._found[node] = self._found[key]
-        return self._found[node]
+        if node not in self._rules:
+            if (key := rule_key(node)) not in self._rules:
+                self._rules[key] = _identity_rule(node) if is_constraint(node) else rule_for(node)
+            self._rules[node] = self._rules[key]
+        return self._rules[node]
 
 
 class PropagationState:
@@ -72,9 +70,8 @@ class PropagationState:
             if is_getitem(node) or node.target is markers.emit:
                 continue
             ins, rule = operands(node), rules.of(node)
-            picks = {user.args[1]: user for user in node.users if is_getitem(user)}
             known = rule or Rule({}, ({},) * len(ins), ({},) * len(result_types(node)))
-            op = Op(node, len(self.ops), known, rule is not None, ins, picks or {0: node})  # type: ignore[arg-type]
+            op = Op(node, len(self.ops), known, rule is not None, ins, dict(results_of(node)))
             self.ops.append(op)
             self.makers.update({value: (op, index) for index, value in op.results.items()})
             for index, value in enumerate(ins):
@@ -102,7 +99,7 @@ class PropagationState:
         op.factor_splits = (*kept, factor_split)
         return True
 
-    def wanted(self, op: Op, index: int) -> list[tuple[int, Split]]:
+    def wanted(self, op: Op, index: int) -> list[DimSplit]:
         """The splits that `op` can take its operand with: its own, and those that it only has to slice."""
         own = op.splits(op.rule.operands[index])
         return own + [

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from torch import fx
 
 from shardfx.compiler.ir.graph import info, shape, tensor_type
-from shardfx.compiler.ir.layout import Split, chunk
+from shardfx.compiler.ir.layout import DimSplit, Split, chunk
 from shardfx.compiler.ir.queries import Dependencies, leads_out
 from shardfx.compiler.ir.rule import FactorSplit, Places
 from shardfx.compiler.ir.sizes import hint
@@ -46,7 +46,7 @@ class Worklist:
     blocked: list[Proposal] = field(default_factory=list)
     taken: list[tuple[Op, FactorSplit, tuple[FactorSplit, ...]]] = field(default_factory=list)
     _queue: list[tuple[int, bool, int, int, Proposal]] = field(default_factory=list)
-    _ticket: itertools.count[int] = field(default_factory=itertools.count)
+    _counter: itertools.count[int] = field(default_factory=itertools.count)
 
     def to_users(
         self, value: fx.Node, dim: int, split: Split, sender: tuple[Proposal, Places] | None = None
@@ -70,7 +70,7 @@ class Worklist:
         # In graph order, so an op hears from all its operands before it chooses. It prefers the first,
         # and an activation to a mask: attention scores are then split by query, not by key.
         minor = proposal.value not in self.dependencies.params
-        heapq.heappush(self._queue, (proposal.op.index, minor, index, next(self._ticket), proposal))
+        heapq.heappush(self._queue, (proposal.op.index, minor, index, next(self._counter), proposal))
 
     def run(self) -> Worklist:
         while self._queue:
@@ -154,7 +154,7 @@ class Worklist:
         return [split for split in options if split != proposal.split]
 
 
-def _will_follow(user: Op, position: int, entry: tuple[int, Split]) -> bool:
+def _will_follow(user: Op, position: int, entry: DimSplit) -> bool:
     """Whether `user` ends a parameter's gradient, like the sum for a bias, and can take the split."""
     fits = user.rule.factor_split(user.rule.operands[position], *entry) is not None
     return fits and not any(map(user.uses, entry[1].axes)) and leads_out(user.node)
@@ -198,6 +198,6 @@ def resume_after_fallbacks(worklist: Worklist) -> None:
     """Split again after an op without a rule, guessing that a dim which kept its size kept its meaning."""
     for proposal in worklist.blocked:  # grows while this runs
         size = shape(proposal.value)[proposal.dim]
-        for value in () if proposal.op.has_rule else proposal.op.results.values():
-            if shape(value)[proposal.dim : proposal.dim + 1] == (size,):
+        for value in proposal.op.results.values():
+            if not proposal.op.has_rule and shape(value)[proposal.dim : proposal.dim + 1] == (size,):
                 worklist.to_users(value, proposal.dim, proposal.split).run()
