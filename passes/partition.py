@@ -16,7 +16,7 @@ from shardfx.compiler.ir.mesh import Mesh
 from shardfx.compiler.ir.program import Program, Storage
 from shardfx.compiler.ir.verify import verify_copies
 from shardfx.compiler.spec import Spec
-from shardfx.passes.communication.check_deadlock import check_order, events_of
+from shardfx.passes.communication.check_deadlock import check_order, check_program, events_of
 from shardfx.passes.driver import Observer, run_passes
 from shardfx.passes.link import link
 from shardfx.passes.memory.insert_copies import insert_copies
@@ -54,12 +54,9 @@ class Partitioned:
         self._pipeline_plan = self._context.pipeline_plan = PipelinePlan(
             self._graph, frequencies, request.schedule()
         )
-        check_order(
-            [
-                events_of(self._pipeline_plan, pipeline_rank)
-                for pipeline_rank in range(len(self._pipeline_plan.orders))
-            ]
-        )
+        pipeline_ranks = range(len(self._pipeline_plan.orders))
+        self._events = [events_of(self._pipeline_plan, pipeline_rank) for pipeline_rank in pipeline_ranks]
+        check_order(self._events)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -107,6 +104,7 @@ class Partitioned:
         graph = run_passes(self._stage_graphs[pipeline_rank], ["rank"], context, observe)
         graph = graph if backend else with_hints(graph)
         linked = link(graph, self._pipeline_plan.orders[pipeline_rank])
+        check_program(self._events[pipeline_rank], linked.code)
         groups = {collective.axes for node in body(self._graph) if (collective := info(node).collective)}
         links = {(transfer.sender, transfer.reader) for transfer in self._pipeline_plan.transfers}
         program = Program(

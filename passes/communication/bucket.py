@@ -123,8 +123,19 @@ def _alike(nodes: Iterable[fx.Node], on_gpu: bool) -> list[list[fx.Node]]:
         # A gather only moves bytes, so a layer's fp32 norms can share the launch of its bf16 weights.
         any_dtype = on_gpu and collective_of(node).kind == "all_gather"
         key = channel(node, any_dtype), node_info.stage, when.task, when.microbatches, node_info.phase
-        runs[key].append(node)
+        runs[key, _next_send(node)].append(node)
     return list(runs.values())
+
+
+def _next_send(node: fx.Node) -> fx.Node | None:
+    """Return the first send to another stage that needs a reduced gradient.
+
+    Nothing may be delayed past it, because all stages rely on the order of their transfers.
+    """
+    if collective_of(node).role != "gradient":
+        return None
+    starts = (user for user in descendants([node], lambda _: True) if user.target is collectives.start)
+    return min((start for start in starts if collective_of(start).kind == "send"), default=None)
 
 
 def _fill(
@@ -261,7 +272,7 @@ def _place_gradient_waits(graph: fx.Graph, waits: list[fx.Node], offloaded: Coll
             for later in reversed(later_starts[channel(start)])
             if not is_negligible(_bucket_bytes(later), _bucket_bytes(start))
         )
-        anchor = next(larger, end) if urgent else end
+        anchor = min(next(larger, end) if urgent else end, _next_send(wait) or end)
         if _may_go_before(wait, anchor):
             sink([wait], anchor)
         else:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import info
+from shardfx.compiler.ir.program import Instruction, Start
 from shardfx.compiler.ir.schedule import Action, PostRecv
 from shardfx.passes.pipeline.plan_pipeline import PipelinePlan
 
@@ -25,7 +26,7 @@ class Event(NamedTuple):
     channel: Hashable
     turn: int
     parties: tuple[int, ...]
-    payload: Hashable  # what all parties must agree on
+    payload: tuple[int, int]  # the transfer and the microbatch, which all parties must agree on
     text: str
 
 
@@ -74,6 +75,18 @@ def check_order(ranks: Sequence[Sequence[Event]]) -> None:
             "\n".join([f"This schedule would deadlock, in the cycle of pipeline ranks {arrows}:", *lines])
             + "\nChoose another schedule or other split modules."
         )
+
+
+def check_program(events: Sequence[Event], code: Sequence[Instruction]) -> None:
+    """Raise unless a rank's finished code starts its transfers in the order that was proved."""
+    proved = [event for event in events if not event.waits]
+    numbers = (start.exchange.collective.transfer for start in code if isinstance(start, Start))
+    for event, number in zip(proved, (number for number in numbers if number is not None), strict=True):
+        if event.payload[0] != number:
+            raise CompileError(
+                f"A pass has moved the {event.text} out of its turn, which could deadlock. This is a bug in "
+                "shardfx. Until it is fixed, choose another schedule or other split modules."
+            )
 
 
 def _check_pairs(ranks: Sequence[Sequence[Event]]) -> None:

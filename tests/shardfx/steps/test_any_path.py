@@ -25,3 +25,9 @@ def test_lending_a_tied_weight_to_another_stage_does_not_count_as_writing_it():
 def test_a_shard_serves_reductions_over_only_some_of_fsdps_axes():
     """Under `fsdp (dp, cp)`, these gradients are replicated over cp. Some shapes split unevenly."""
     ranks.run(4, per_rank.check, 118)
+
+
+@pytest.mark.slow
+def test_a_gradient_that_is_reduced_and_then_sent_to_its_stage_is_sent_in_its_turn():
+    """A cut inside a recomputed layer puts a weight's gradient on another stage than the weight."""
+    ranks.run(4, per_rank.check, 302)
