@@ -84,12 +84,10 @@ def _tensors_under(fields: Mapping[str, Any], path: Path = ()) -> Iterator[tuple
 
 
 def _assign(holder: Any, path: Path, tensor: Tensor) -> None:
-    """Objects along the path are copied, because a weight shares them with the weight that it replaced."""
+    """Set the attribute at `path`. Objects on the way are copied, as the replaced weight shares them."""
     old = vars(holder).get(path[0])
-    if (
-        old is not None
-        and functools.reduce(lambda owner, name: getattr(owner, name, None), path, holder) is not tensor
-    ):
+    current = functools.reduce(lambda owner, name: getattr(owner, name, None), path, holder)
+    if old is not None and current is not tensor:
         if path[1:]:
             _assign(new := copy.copy(old), path[1:], tensor)
         vars(holder)[path[0]] = new if path[1:] else tensor
@@ -112,10 +110,10 @@ class QuantizedWeights:
         self.wrappers: dict[str, _Wrapper] = {}
         self.references: dict[Path, str] = {}  # the attributes that hold a member, with its name
 
-    def add(self, key: str, weight: Any, made: dict[int, Tensor]) -> None:
+    def add(self, key: str, weight: Any, registered: dict[int, Tensor]) -> None:
         """Register the parts of a quantized weight as parameters and buffers of the module.
 
-        `made` has the parts that are already registered, by id, so that modules which share one stay tied.
+        `registered` has the parts seen so far, by id, so that modules which share one stay tied.
         """
         module, parts = self.module, dict[str, Tensor]()
         if is_wrapper(type(weight)):
@@ -134,7 +132,7 @@ class QuantizedWeights:
             is_sharded = key in self.wrappers or part.numel() > _LARGEST_REPLICATED
             new = nn.Parameter(part, requires_grad=False) if is_sharded else part.detach()
             table = own_parameters(module) if is_sharded else own_buffers(module)
-            dict.__setitem__(table, name, mark_packed(made.setdefault(id(part), new)))
+            dict.__setitem__(table, name, mark_packed(registered.setdefault(id(part), new)))
         self.bind()
 
     def _find_references(self, key: str, weight: Tensor) -> dict[str, Tensor]:

@@ -39,7 +39,9 @@ class CompileRequest:
     recomputed: Mapping[str, bool] = field(default_factory=dict)  # by module: whether it keeps its matmuls
     verified: bool = False  # run the verifier after each pass
     replayed: bool = False  # from a CUDA graph, so a step cannot wait for the device
-    like_ddp: bool = False  # a loss outside the graph takes the results, so each rank gets its own rows
+    like_ddp: bool = (
+        False  # the loss is outside the graph, and each rank gets the results for its own samples
+    )
     averages: bool = True  # false if the caller averages the data shards' gradients, as for eager modules
     used: frozenset[int] = frozenset()  # the results that such a loss takes gradients of
     lifted: frozenset[Site] = frozenset()  # the Python numbers that change between calls
@@ -47,7 +49,9 @@ class CompileRequest:
     pieces: Sequence[Trace] = ()  # under `exact=false`, the trace of each microbatch until they are joined
     offloaded_modules: frozenset[str] = frozenset()  # whose activations wait in host memory
     fused: bool = False  # whether Inductor will run the step, which plans then assume
-    budget_bytes: int | None = None  # of a `memory` statement, which the spec's other statements now meet
+    budget_bytes: int | None = (
+        None  # from a `memory` statement, which has been replaced by those that meet it
+    )
 
     @property
     def mesh_with_microbatches(self) -> Mesh:

@@ -71,7 +71,7 @@ def positional_names(model: nn.Module, loss: Loss | None, count: int) -> list[st
     plain = inspect.isfunction(function) and not function.__closure__
     names, rest = _cached_formals(function) if plain else _formals(function)
     names = names[skipped:]
-    return [names[at] if at < len(names) else f"{rest}.{at - len(names)}" for at in range(count)]
+    return [*names[:count], *(f"{rest}.{index}" for index in range(count - len(names)))]
 
 
 def bind(

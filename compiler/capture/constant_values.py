@@ -84,9 +84,8 @@ class ConstantValues:
         self._read: dict[fx.Node, set[int]] = {}  # the storages of each call's operands
         self._symbols = symbols
         self._constants: dict[fx.Node, Tensor] = {}
-        self.sources: dict[int, Tensor] | None = (
-            None  # once Python has read values: the constants behind them
-        )
+        # The constants behind the values that Python has read, by id. None until it reads any.
+        self.sources: dict[int, Tensor] | None = None
 
     def add_constant(self, node: fx.Node, fake: Tensor, real: Tensor) -> None:
         if not real.is_meta:
@@ -133,7 +132,7 @@ class ConstantValues:
     def _behind(
         self, operands: Sequence[Tensor], node_of: Callable[[Tensor], fx.Node]
     ) -> tuple[list[fx.Node], bool]:
-        """The nodes that make `operands`, and whether that is all: a write changes what is not its result."""
+        """Return the nodes that compute `operands`, and whether no in-place op wrote to what they read."""
         nodes = sorted(
             ancestors(map(node_of, operands), lambda node: node in self._values or is_getitem(node))
         )
@@ -180,7 +179,7 @@ class ConstantValues:
         node_of: Callable[[Tensor], fx.Node],
         reason: Exception,
     ) -> Any:
-        """The real result of an op that fake tensors cannot run for `reason`."""
+        """Return the real result of an op that raised `reason` on fake tensors, or refuse the op."""
         if self._are_fixed(operands):
             self._catch_up()
             nodes, unwritten = self._behind(operands, node_of)

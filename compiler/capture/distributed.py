@@ -44,10 +44,8 @@ class Collectives:
         """Run a c10d op on fake tensors, and return what it would."""
         if self._data_axes is None:
             raise CompileError(_GLOBAL_VIEW)
-        name, given = (
-            op.__name__.partition(".")[0],
-            dict(zip(argument_names(op), args, strict=False)) | kwargs,
-        )
+        name = op.__name__.partition(".")[0]
+        given = dict(zip(argument_names(op), args, strict=False)) | kwargs
         if name in ("wait_tensor", "_wrap_tensor_autograd"):
             return args[0]
         if name not in _C10D and name not in _FUNCTIONAL:
@@ -102,14 +100,14 @@ class _Group:
             return self.gather(x).prod(0, dtype=x.dtype)
         if reduction not in ("sum", "max", "min"):
             raise CompileError(f"the reduction {reduction} cannot be traced. Use SUM, AVG, MAX or MIN.")
-        return (
-            self._keep(ALL_REDUCE(x.detach(), reduction, self._axes)) if self.size > 1 else x.detach().clone()
-        )
+        if self.size == 1:
+            return x.detach().clone()
+        return self._keep(ALL_REDUCE(x.detach(), reduction, self._axes))
 
     def gather(self, x: Tensor) -> Tensor:
-        return (
-            self._keep(ALL_GATHER(x.detach(), self.size, self._axes)) if self.size > 1 else x.detach()[None]
-        )
+        if self.size == 1:
+            return x.detach()[None]
+        return self._keep(ALL_GATHER(x.detach(), self.size, self._axes))
 
     def own_part(self, x: Tensor) -> Tensor:
         return x.reshape(self.size, -1)[self.member]

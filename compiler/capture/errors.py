@@ -17,9 +17,9 @@ class NotLayerDrop(CompileError):
 
 
 class PlacedError(CompileError):
-    """A `CompileError` that already says where."""
+    """A `CompileError` whose message already has the user's file and line."""
 
-    reason: CompileError | None = None  # the error that it gives a place, by whose type capture may try again
+    reason: CompileError | None = None  # the original error, whose type tells capture whether to try again
 
 
 def untraceable(message: str) -> CompileError:

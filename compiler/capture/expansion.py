@@ -21,7 +21,7 @@ _MOST_GRAPHS = 4096
 def expand(
     function: Callable[..., Any], node: fx.Node, device: torch.device | None = None
 ) -> fx.Graph | None:
-    """`function` of the node's arguments as a functional graph, or None if it gives NotImplemented.
+    """Trace `function` on the node's arguments. Return the graph, or None if it returns NotImplemented.
 
     The graph has one placeholder for each of the node's operands, and one output (None where the node
     has none) for each of its results. Tensors that it creates are on `device`, by default the node's or

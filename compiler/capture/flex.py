@@ -18,7 +18,7 @@ def _at_every_position(function: Callable[..., Tensor], scores: Tensor, *operand
     """Return `function(*operands, batch, head, query, key)` for each element of `scores`."""
     indices = [torch.arange(size, device=scores.device) for size in scores.shape]
     for dim in reversed(range(4)):
-        mapped = [0 if at == dim else None for at in range(4)]
+        mapped = [0 if other == dim else None for other in range(4)]
         function = torch.vmap(function, in_dims=(*[0] * len(operands), *mapped))
     with indexing_under_vmap():
         return function(*operands, *indices)

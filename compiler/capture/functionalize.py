@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 def finish(recorder: Recorder, results: Sequence[fx.Node]) -> fx.Graph:
-    """The functional graph that gives the last values of `results`, with forward nodes first."""
+    """Return a functional graph that outputs the last values of `results`, with forward nodes first."""
     if recorder.writes:
         graph, results = _functionalize(recorder, results)
     else:

@@ -17,7 +17,7 @@ _WRITE = "this sets the .grad of {name}, which the step adds to only afterwards.
 
 
 class Gradients:
-    """Takes what `backward` would add to each `.grad`. Reentrant checkpointing refuses `autograd.grad`."""
+    """Collects what `backward` adds to each `.grad`, since reentrant checkpoints refuse `autograd.grad`."""
 
     def __init__(self, leaves: Mapping[Port, Tensor], originals: Mapping[Port, Tensor]) -> None:
         """`leaves` has each fake tensor under the port of its gradient, and `originals` has the real ones."""
@@ -32,7 +32,7 @@ class Gradients:
         }
 
     def watch(self) -> None:
-        """The leaves that require a gradient by now. The loss may unfreeze more."""
+        """Collect gradients for the leaves that require one now. Call again if the loss unfreezes more."""
         for port, fake in self._leaves.items():
             if fake.requires_grad and port not in self._accumulators:
                 self._accumulators[port] = gradient_accumulator(fake)
@@ -47,7 +47,7 @@ class Gradients:
         return {port: self._sums[port] for port in self._leaves if port in self._sums}
 
     def _get(self, tensor: Tensor) -> Tensor | None:
-        """The real gradient so far becomes a constant of the graph, like any tensor from outside."""
+        """Read `.grad`. What earlier steps left there becomes a constant of the graph."""
         if (port := self._ports.get(id(tensor))) is None:
             grad: Tensor | None = tensor.grad
             return grad

@@ -41,7 +41,7 @@ class Origins:
         self._next_number = next_autograd_number()
 
     def release_frames(self) -> None:
-        """A frame keeps its callers' variables alive, and so the user's batch and outputs."""
+        """Forget the cached frames, which would keep the user's batch and outputs alive."""
         self._calls.clear()
 
     def _site(self, frame: FrameType | None) -> _CallSite:
@@ -95,7 +95,7 @@ class Origins:
         return origin
 
     def _first_computed(self, repeat: Origin, asker: Origin) -> Origin:
-        """The forward op that is repeated for the backward of `asker`. `repeat` lacks the outer modules."""
+        """Find the forward op that checkpointing repeats for `asker`. `repeat` lacks the outer modules."""
         candidates = [
             origin
             for origin in self._by_line.get((repeat.op, repeat.file, repeat.line), ())

@@ -51,7 +51,7 @@ def parameter_dtype(spec: Spec, parameter: Tensor) -> torch.dtype:
 
 
 class _WidenedNorms(TorchFunctionMode):
-    """A norm's kernel refuses weights that are narrower than its input or its running statistics."""
+    """Widens a norm's weights, as its kernel refuses any that are narrower than its input or statistics."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})

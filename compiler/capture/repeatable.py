@@ -55,9 +55,10 @@ def check_repeatable(
     tensors_of: Callable[[Any], list[Tensor]],
     always: bool,
 ) -> None:
-    """`step` has given `outcome` from the state `before`. Its recorder is left as that run left it.
+    """Raise if a second call of `step`, which gave `outcome` in the state `before`, would differ.
 
-    A call that changed no state can still be unsteady, through a clock. `always` looks for that too.
+    With `always`, check even a call that changed no state, since it may still read a clock. The nodes of the
+    second call are removed from the recorder afterwards.
     """
     recorder, after = step.recorder, before.now()
 
@@ -102,7 +103,7 @@ def check_repeatable(
 
 
 def activations(step: ModelRun, outputs: Mapping[Port, fx.Node]) -> Callable[[Tensor], bool]:
-    """Tells the tensors of a run that differ from call to call, other than the model's own."""
+    """Return a test for whether a traced tensor differs from call to call and is not the model's own."""
     varying = functools.cache(lambda: _varying(step, outputs))
     own = {id(fake) for port, fake in step.fakes_by_port.items() if port.kind != "input"}
     return lambda tensor: id(tensor) not in own and step.recorder.node(tensor) in varying()

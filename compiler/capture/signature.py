@@ -20,7 +20,7 @@ def _outline(tree: Tree) -> str:
 
 @dataclass(frozen=True)
 class Signature:
-    """In one Python state, and with the same arguments other than tensors, it decides the trace."""
+    """Calls with equal signatures, Python states and non-tensor arguments have the same trace."""
 
     settings: tuple[tuple[str, str], ...]
     structure: tuple[Tree, ...]

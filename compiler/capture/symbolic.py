@@ -78,14 +78,14 @@ def _formula(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _in_terms_of(size: Any, symint: Callable[[int], Any]) -> Any:
-    def atom(it: Atom) -> Any:
-        shift = max(0, 2 - it.hint)  # torch takes every symbol to be at least 2
-        symbol = symint(sizes.as_size(it) + shift)
+    def symbol_for(atom: Atom) -> Any:
+        shift = max(0, 2 - atom.hint)  # torch takes every symbol to be at least 2
+        symbol = symint(sizes.as_size(atom) + shift)
         return symbol - shift if shift else symbol
 
     if isinstance(size, Formula):
         return size.function(*(_in_terms_of(arg, symint) for arg in size.args))
-    return size.of_atoms(atom) if isinstance(size, Size) else size
+    return size.of_atoms(symbol_for) if isinstance(size, Size) else size
 
 
 class Symbols:
@@ -112,20 +112,19 @@ class Symbols:
         There is one for each atom, so that a size comes back from torch as it went in.
         """
         atom_sizes: dict[int, None] = {}
-        map_sizes(
-            value,
-            lambda size: _in_terms_of(
-                size, lambda atom_size: atom_sizes.setdefault(atom_size) or hint(atom_size)
-            ),
-        )
+
+        def record(atom_size: int) -> Any:
+            return atom_sizes.setdefault(atom_size) or hint(atom_size)
+
+        map_sizes(value, lambda size: _in_terms_of(size, record))
         return list(atom_sizes)
 
     def to_torch(self, value: Any, given: Mapping[int, Any] | None = None) -> Any:
-        """`value` with SymInts in place of its sizes. `given` may have others for the sizes `behind` it."""
+        """Replace the sizes in `value` with SymInts. `given` may have one for each size `behind` it."""
         return map_sizes(value, lambda size: _in_terms_of(size, given.__getitem__ if given else self.symint))
 
     def read(self, value: Any) -> Any:
-        """`value` with sizes in place of its SymInts."""
+        """Replace the SymInts in `value` with sizes."""
         return fx.node.map_aggregate(
             value, lambda leaf: self._read(leaf.node.expr) if isinstance(leaf, SYMBOLIC) else leaf
         )

@@ -48,7 +48,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class ForwardTrial:
-    """Values are numbered as operands, and then results: the tensor outputs, and then `returned`."""
+    """What a forward did. Its values are numbered in the order: operands, tensor outputs, `returned`."""
 
     outputs: tuple[bool, ...] | None  # which elements of the returned tuple are tensors; None for no tuple
     results: tuple[TensorType, ...]
@@ -108,8 +108,8 @@ def _trying(sample: Sample) -> Iterator[None]:
         ).with_traceback(error.__traceback__) from error
 
 
-def _made_up(kind: TensorType, device: torch.device) -> Tensor:
-    """Floats are random, so that a write shows. Integers are 0, which is a safe index."""
+def _sample_tensor(kind: TensorType, device: torch.device) -> Tensor:
+    """Return a tensor of random floats, so that a write shows, or of zeros, which are safe indices."""
     assert kind.stride is not None
     span = sum((size - 1) * step for size, step in zip(kind.shape, kind.stride, strict=True))
     count = 0 if 0 in kind.shape else span + 1
@@ -145,8 +145,12 @@ def _generator_states(device: torch.device) -> list[list[int]]:
     return [state.tolist() for state in (torch.get_rng_state(), *on_device)]
 
 
+def _find(tensor: Tensor, among: Sequence[Tensor]) -> int | None:
+    return next((index for index, other in enumerate(among) if is_same(tensor, other)), None)
+
+
 def _forward(sample: Sample) -> tuple[ForwardTrial, dict[int, Tensor], Context]:
-    operands = [_made_up(kind, sample.device) for kind in sample.operands]
+    operands = [_sample_tensor(kind, sample.device) for kind in sample.operands]
     states = _generator_states(sample.device)
     with _writes(dict(enumerate(operands))) as changed:
         output, context = run_forward(sample.invocation, operands, sample.numbers)
@@ -154,19 +158,15 @@ def _forward(sample: Sample) -> tuple[ForwardTrial, dict[int, Tensor], Context]:
         raise UnsuitableCall("this kernel returns something other than tensors. Return only tensors or None.")
     results = tensors_in(output)
 
-    def index(tensor: Tensor, among: Sequence[Tensor]) -> int | None:
-        return next((at for at, other in enumerate(among) if is_same(tensor, other)), None)
-
-    dirty = [at for at, tensor in enumerate(operands) if index(tensor, context.dirty_tensors) is not None]
-    written = sorted({*changed, *dirty})
-    returned = [at for at in written if index(operands[at], results) is None]
-    constant = [
-        at
-        for at, result in enumerate(results)
-        if any(result is other for other in context.non_differentiable)
+    dirty = [
+        index for index, tensor in enumerate(operands) if _find(tensor, context.dirty_tensors) is not None
     ]
-    results += [operands[at] for at in returned]
-    values = {at: value for at, value in enumerate(operands + results) if at not in written}
+    written = sorted({*changed, *dirty})
+    returned = [index for index in written if _find(operands[index], results) is None]
+    non_differentiable = set(map(id, context.non_differentiable))
+    constant = [index for index, result in enumerate(results) if id(result) in non_differentiable]
+    results += [operands[index] for index in returned]
+    values = {index: value for index, value in enumerate(operands + results) if index not in written}
     saved = tensors_in(saved_leaves(context)[1])
     bases = [find_base(tensor, values) for tensor in saved]
     private = {
@@ -179,7 +179,7 @@ def _forward(sample: Sample) -> tuple[ForwardTrial, dict[int, Tensor], Context]:
         tuple(map(TensorType.of, results)),
         tuple(written),
         tuple(returned),
-        tuple(index(operands[at], results) or 0 for at in written),
+        tuple(_find(operands[index], results) or 0 for index in written),
         tuple(dirty),
         tuple(constant),
         tuple(sorted({base for base in bases if base is not None})),
@@ -201,17 +201,19 @@ def try_backward(sample: Sample, given: tuple[int, ...]) -> BackwardTrial:
     with _trying(sample):
         trial, values, context = _forward(sample)
         grads = {}
-        for at in given:
-            shape, dtype = context.output_types[at] or ((), None)
-            order = form_of(trial.results[sum(map(bool, context.output_types[:at]))]).order
+        for index in given:
+            shape, dtype = context.output_types[index] or ((), None)
+            order = form_of(trial.results[sum(map(bool, context.output_types[:index]))]).order
             assert dtype
-            grads[at] = _made_up(TensorType(tuple(shape), dtype, dense_strides(shape, order)), sample.device)
+            grads[index] = _sample_tensor(
+                TensorType(tuple(shape), dtype, dense_strides(shape, order)), sample.device
+            )
         with (
             _writes(grads) as written_grads,
-            _writes({at: values[at] for at in trial.kept}) as written_values,
+            _writes({index: values[index] for index in trial.kept}) as written_values,
         ):
             results = run_backward(sample.invocation.target, context, grads, sample.device)
-    types = {at: TensorType.of(grad) for at, grad in results.items()}
+    types = {index: TensorType.of(grad) for index, grad in results.items()}
     return BackwardTrial(types, tuple(written_grads), tuple(written_values))
 
 

@@ -60,7 +60,7 @@ def _apply(function: Callable[..., Any], *args: Any) -> Any:
 
 
 class Number(Substitute):
-    """It is no subclass of float, since C code would then read its value unseen."""
+    """A number that records its uses. It does not subclass float, whose value C code could read unseen."""
 
     __slots__ = ("expression", "formula", "uses", "value")
     __array_ufunc__ = None
@@ -223,7 +223,7 @@ class Substitution:
 
 def _rebuilt(original: Any, new: Mapping[Any, Any]) -> Any:
     if isinstance(original, tuple):
-        items = [new.get(at, item) for at, item in enumerate(original)]
+        items = [new.get(index, item) for index, item in enumerate(original)]
         return getattr(original, "_make", tuple)(items)
     if isinstance(original, types.MethodType):
         return types.MethodType(

@@ -197,7 +197,7 @@ def watch_unopened(
 
 
 def _is_behind_unnamed_attribute(state: State, path: str) -> bool:
-    """Code often computes a dict's key, but seldom the name of an attribute."""
+    """Whether `path` passes an attribute that no code names. Keys do not count: code often computes those."""
     places = (state.walk.places[prefix] for prefix in prefixes(path) if prefix in state.walk.unnamed)
     return any(place.table is not place.owner for place in places)
 

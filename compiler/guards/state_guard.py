@@ -57,7 +57,7 @@ class Variant:
     numbers: Sequence[int | float]  # in the order of `GraphHash.numbers`
     constants: Mapping[str, str | Tensor]  # the path of each, unless the trace made it or none leads to it
     read: Sequence[tuple[str | Tensor, Tensor]]  # the tensors whose values Python read, and those values
-    rebuild: OutputSpec
+    output_spec: OutputSpec
     writes: Sequence[Write]
     absent: Mapping[str, bool] = field(default_factory=dict)  # for each gradient that the step reads
     free: Mapping[str, type] = field(default_factory=dict)  # the numbers that may have any value
@@ -65,7 +65,7 @@ class Variant:
     conditions: Sequence[tuple[Formula, str]] = ()
     ignored: Collection[str] = ()
     watches: Sequence[tuple[str, DeepSnapshot]] = ()  # for the values that the walk left unopened
-    spent: bool = False  # it needs a trace at each call: that changed globals, or read too much to watch
+    spent: bool = False  # each call needs a trace, as this one changed globals or read too much to watch
 
     @staticmethod
     def of(trace: Trace, graph_hash: GraphHash, state: State) -> Variant:
@@ -101,7 +101,7 @@ class Variant:
         return [path for path, contents in self.watches if not contents.is_unchanged()]
 
     def holds(self, state: State) -> bool:
-        """Apart from its `changes`, and from what has `changed_inside`."""
+        """Whether the conditions hold that `changes` and `changed_inside` do not check."""
         holders = (write.holder for write in self.writes if not isinstance(write.holder, Location))
         if self.spent or not all(id(holder) in state.container_ids for holder in holders):
             return False
@@ -116,7 +116,7 @@ class Variant:
             return False  # the trace will show the user's line
 
     def numbers_in(self, state: State) -> dict[int, float]:
-        return {at: float(formula(state.values)) for at, formula in self.formulas.items()}
+        return {index: float(formula(state.values)) for index, formula in self.formulas.items()}
 
 
 def _tensor(source: str | Tensor, state: State) -> Tensor:
@@ -129,9 +129,10 @@ def _settled(value: Any, state: State) -> Any:
 
 
 class StateGuard:
-    """`trace` is the one to compile, with the numbers at the sites `lifted` as inputs.
+    """Decides in which Python states a compiled step may be reused.
 
-    Its constants and its `rebuild` are those of the state that was last bound.
+    `trace` is the trace to compile, with the numbers at the sites `lifted` as inputs. Its constants and its
+    `rebuild` follow the state that was last passed to `bind`.
     """
 
     def __init__(self, trace: Trace, state: State, retrace: Retrace, moving: Collection[Site]) -> None:
@@ -161,9 +162,9 @@ class StateGuard:
         return self._difference(variant, state, self.retrace(loss, dict(state.inputs))) is None
 
     def find(self, state: State) -> Variant | None:
-        for at, variant in enumerate(self.variants):
+        for index, variant in enumerate(self.variants):
             if not variant.changes(state) and variant.holds(state) and not variant.changed_inside():
-                self.variants.insert(0, self.variants.pop(at))
+                self.variants.insert(0, self.variants.pop(index))
                 self.misses = 0
                 return variant
         return None
@@ -179,14 +180,14 @@ class StateGuard:
         variant, self._state = self.variants[0], state
         self._constants |= {name: _tensor(source, state) for name, source in variant.constants.items()}
         numbers = variant.numbers_in(state)
-        for at, (name, dtype) in self._ports.items():
-            number = numbers.get(at, variant.numbers[at])
+        for index, (name, dtype) in self._ports.items():
+            number = numbers.get(index, variant.numbers[index])
             self._constants[name] = torch.tensor(number, dtype=dtype, device="cpu")
 
     def _rebuild(self, tensors: Sequence[Tensor], sizes: Bindings = NO_SIZES) -> Any:
-        rebuild = self.variants[0].rebuild
-        others = {name: _settled(value, self._state) for name, value in rebuild.others.items()}
-        return replace(rebuild, others=others)(tensors, sizes)
+        output_spec = self.variants[0].output_spec
+        others = {name: _settled(value, self._state) for name, value in output_spec.others.items()}
+        return replace(output_spec, others=others)(tensors, sizes)
 
     def finish(self) -> None:
         """Do to Python state what the step's code would."""
@@ -194,14 +195,16 @@ class StateGuard:
             write.apply(_settled(write.value, self._state))
 
     def moved(self, graph_hash: GraphHash) -> set[Site]:
-        """The sites at which the program holds another number than `graph_hash`, which has the same ops."""
+        """Return the sites at which `graph_hash`, which has the program's ops, has other numbers."""
         pairs = enumerate(zip(self.graph_hash.numbers, graph_hash.numbers, strict=True))
         return {
-            graph_hash.sites[at] for at, pair in pairs if at not in self._ports and not same_number(*pair)
+            graph_hash.sites[index]
+            for index, pair in pairs
+            if index not in self._ports and not same_number(*pair)
         }
 
     def adopt(self, trace: Trace, graph_hash: GraphHash, state: State) -> Variant:
-        """Serve `state`, whose `trace` the program computes."""
+        """Add a variant for `state`, whose `trace` has been found to match the compiled program."""
         before, variant = self.nearest(state), Variant.of(trace, graph_hash, state)
         changed = before.changes(state)
         inside = before.changed_inside()
@@ -229,7 +232,7 @@ class StateGuard:
     def _with_formulas(
         self, plain: Variant, before: Variant, paths: list[str], state: State
     ) -> Variant | None:
-        """`plain` for any values at `paths`, if a trace with `Number`s there agrees with it."""
+        """Generalize `plain` to any values at `paths`, if a trace with `Number`s there agrees with it."""
         uses = Uses()
         substitution = Substitution(
             state, paths, lambda path: Number(state.values[path], path, operator.itemgetter(path), uses)
@@ -243,8 +246,8 @@ class StateGuard:
             return None  # the code takes plain numbers only, which the trace before this one has had
         graph_hash = GraphHash.of(trace)
         formulas = {
-            at: uses.sentinels[number]
-            for at, number in enumerate(graph_hash.numbers)
+            index: uses.sentinels[number]
+            for index, number in enumerate(graph_hash.numbers)
             if number in uses.sentinels
         }
         # A sentinel that Python has read back, or that is not in the graph, may have decided something.
@@ -254,8 +257,8 @@ class StateGuard:
         substituted = Variant.of(trace, graph_hash, state)
         held = [
             (formula, repr(formula(state.values)))
-            for at, formula in formulas.items()
-            if at not in self._ports
+            for index, formula in formulas.items()
+            if index not in self._ports
         ]
         variant = replace(
             substituted, formulas=formulas, conditions=uses.conditions + held, ignored=plain.ignored
@@ -263,12 +266,14 @@ class StateGuard:
         variant.free = {path: type(number.value) for path, number in substitution.substitutes.items()}
         variant.watches = plain.watches
         now = variant.numbers_in(state)
-        for at, number in enumerate(plain.numbers):
+        for index, number in enumerate(plain.numbers):
             # A number that has moved and has no formula was read by a path that the walk does not know.
             unexplained = (
-                at not in now and at not in before.formulas and not same_number(before.numbers[at], number)
+                index not in now
+                and index not in before.formulas
+                and not same_number(before.numbers[index], number)
             )
-            if unexplained or not same_number(now.get(at, graph_hash.numbers[at]), number):
+            if unexplained or not same_number(now.get(index, graph_hash.numbers[index]), number):
                 return None
         loose = (write.value for write in substituted.writes if type(write.value) is not Number)
         same = all(
@@ -277,7 +282,7 @@ class StateGuard:
         return variant if same and not substituted.spent and not any(map(holds_substitute, loose)) else None
 
     def audit(self) -> Origin | None:
-        """Trace again. Gives the place of a difference that the guards missed, and then trusts no state."""
+        """Trace again. If the guards missed a difference, return its origin and invalidate all variants."""
         state = self._state
         origin = self._difference(self.variants[0], state, self.retrace(state.loss, state.inputs))
         if origin is not None:
@@ -287,7 +292,7 @@ class StateGuard:
 
     def _difference(self, variant: Variant, state: State, trace: Trace) -> Origin | None:
         now = variant.numbers_in(state)
-        numbers = tuple(now.get(at, number) for at, number in enumerate(variant.numbers))
+        numbers = tuple(now.get(index, number) for index, number in enumerate(variant.numbers))
         if origin := first_difference(replace(self.graph_hash, numbers=numbers), trace):
             return origin
         for node in placeholders(trace.graph):
@@ -297,7 +302,7 @@ class StateGuard:
                 if not isinstance(tensor, Tensor) or not equal_values(tensor, trace.constants[port.name]):
                     return next((info(user).origin for user in node.users if user.op != "output"), Origin())
         assert isinstance(trace.rebuild, OutputSpec)
-        ours = {name: _settled(value, state) for name, value in variant.rebuild.others.items()}
+        ours = {name: _settled(value, state) for name, value in variant.output_spec.others.items()}
         return None if _texts(ours) == _texts(trace.rebuild.others) else Origin()
 
 
@@ -306,11 +311,9 @@ def _distance(variant: Variant, state: State) -> int:
 
 
 def _same_source(one: str | Tensor, other: str | Tensor) -> bool:
-    return (
-        equal_values(one, other)
-        if isinstance(one, Tensor) and isinstance(other, Tensor)
-        else str(one) == str(other)
-    )
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return equal_values(one, other)
+    return str(one) == str(other)
 
 
 def _texts(values: Mapping[str, object]) -> dict[str, str]:

@@ -43,6 +43,11 @@ class RankFigures:
     bubble: float
     copied_bytes: int  # between host and device
 
+    @property
+    def total_bytes(self) -> int:
+        """The peak of device memory, with AdamW's state."""
+        return self.memory.peak_bytes + self.memory.adamw_bytes
+
 
 @dataclass(frozen=True)
 class Figures:
@@ -70,7 +75,7 @@ class Figures:
 
 
 def fullest(ranks: Sequence[RankFigures]) -> RankFigures:
-    return max(ranks, key=lambda rank: rank.memory.peak_bytes + rank.memory.adamw_bytes)
+    return max(ranks, key=lambda rank: rank.total_bytes)
 
 
 def copied_bytes(program: Program) -> int:
@@ -92,18 +97,18 @@ def communications(program: Program) -> list[Communication]:
             waited_at[instruction.operands[0]] = done
     records = []
     for handle, (start, began) in starts.items():
-        what, collective, overlap = start.exchange, start.exchange.collective, waited_at[handle] - began
-        if what.is_copy:
+        exchange, collective, overlap = start.exchange, start.exchange.collective, waited_at[handle] - began
+        if exchange.is_copy:
             continue
         records.append(
             Communication(
                 collective.kind,
                 collective.axes,
                 start.phase,
-                what.sent_bytes,
+                exchange.sent_bytes,
                 collective.params,
                 overlap,
-                what.cause,
+                exchange.cause,
                 collective.role,
             )
         )

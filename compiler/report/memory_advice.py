@@ -21,7 +21,7 @@ def memory_advice(figures: Figures) -> list[str]:
         (memory.parameter_bytes + memory.gradient_bytes + memory.adamw_bytes, _for_state(figures)),
         (by_kind["gathered weights"], ["fsdp stage=3" if keeps_gathered else "tensor parallelism"]),
     ]
-    large = _LARGE * (memory.peak_bytes + memory.adamw_bytes)
+    large = _LARGE * figures.fullest.total_bytes
     ranked = sorted(parts, key=lambda part: -part[0])
     advice = [change for nbytes, changes in ranked if nbytes >= large for change in changes]
     return advice or ["a smaller batch"]
@@ -32,7 +32,7 @@ def can_trade_time(figures: Figures) -> bool:
     memory, spec = figures.fullest.memory, figures.spec
     movable = memory.parameter_bytes + memory.gradient_bytes + memory.adamw_bytes
     movable += 0 if spec.recompute and spec.offloaded("activations") else memory.activation_bytes
-    return not figures.budget_bytes and movable >= _LARGE * (memory.peak_bytes + memory.adamw_bytes)
+    return not figures.budget_bytes and movable >= _LARGE * figures.fullest.total_bytes
 
 
 def _for_activations(figures: Figures) -> list[str]:

@@ -16,6 +16,7 @@ from shardfx.compiler.ir.printing import bytes_text, counted, flops_text, number
 from shardfx.compiler.report.figures import Communication, Figures, RankFigures
 from shardfx.compiler.report.memory_advice import can_trade_time, memory_advice
 from shardfx.compiler.report.memory_chart import chart
+from shardfx.compiler.spec import Precision
 
 _CAUSES_SHOWN = 4
 _MODULES_SHOWN = 5
@@ -39,23 +40,23 @@ def summary(figures: Figures) -> str:
 
 
 def as_json(figures: Figures) -> str:
-    def of_rank(it: RankFigures) -> dict[str, object]:
+    def of_rank(rank: RankFigures) -> dict[str, object]:
         return {
-            "rank": it.rank,
-            "coordinates": figures.mesh.coordinates(it.rank),
-            "stands_for": it.stands_for,
-            **{name: value for name, value in vars(it.memory).items() if name != "by_instruction"},
-            "adamw_bytes": it.memory.adamw_bytes,
-            "host_bytes": it.memory.host_bytes,
-            "copied_bytes": it.copied_bytes,
-            "flops": it.flops,
-            "sent_bytes": _sent_bytes(it.collectives),
+            "rank": rank.rank,
+            "coordinates": figures.mesh.coordinates(rank.rank),
+            "stands_for": rank.stands_for,
+            **{name: value for name, value in vars(rank.memory).items() if name != "by_instruction"},
+            "adamw_bytes": rank.memory.adamw_bytes,
+            "host_bytes": rank.memory.host_bytes,
+            "copied_bytes": rank.copied_bytes,
+            "flops": rank.flops,
+            "sent_bytes": _sent_bytes(rank.collectives),
             "estimate": {
-                "compute_seconds": it.compute_seconds,
-                "exposed_seconds": it.exposed_seconds,
-                "bubble": it.bubble,
+                "compute_seconds": rank.compute_seconds,
+                "exposed_seconds": rank.exposed_seconds,
+                "bubble": rank.bubble,
             },
-            "collectives": [vars(collective) for collective in it.collectives],
+            "collectives": [vars(collective) for collective in rank.collectives],
         }
 
     data = {
@@ -88,58 +89,38 @@ def _heading(figures: Figures) -> str:
 
 
 def _dtypes(figures: Figures) -> str:
-    precision = figures.spec.precision
-    uses = (
-        {
-            "cast to": precision.params,
-            "compute in": precision.compute,
-            "gradients reduced in": precision.reduce,
-        }
-        if precision
-        else {}
-    )
-    details = [f"{use} {dtype_text(DTYPES[name])}" for use, name in uses.items() if name]
+    precision = figures.spec.precision or Precision()
+    uses = {
+        "cast to": precision.params,
+        "compute in": precision.compute,
+        "gradients reduced in": precision.reduce,
+    }
+    details = ", ".join(f"{use} {dtype_text(DTYPES[name])}" for use, name in uses.items() if name)
     stored = " and ".join(figures.parameter_dtypes) or "no dtype"
-    return ", ".join(
-        [
-            f"For {figures.device} and the {figures.backend} backend: parameters in {stored}",
-            *(details or ["no autocast"]),
-        ]
-    )
+    target = f"{figures.device} and the {figures.backend} backend"
+    return f"For {target}: parameters in {stored}, {details or 'no autocast'}"
 
 
 def _memory(figures: Figures) -> list[str]:
     rows = [["Memory", "parameters", "gradients", "activations", "peak", "AdamW state", "peak + AdamW"]]
     for rank in figures.ranks:
         memory = rank.memory
-        sizes = (
-            memory.parameter_bytes,
-            memory.gradient_bytes,
-            memory.activation_bytes,
-            memory.peak_bytes,
-            memory.adamw_bytes,
-        )
-        rows.append([f"  {_who(rank)}", *map(bytes_text, (*sizes, memory.peak_bytes + memory.adamw_bytes))])
-        rows[-1] += [bytes_text(memory.host_bytes)] * bool(figures.spec.offload)
+        sizes = [memory.parameter_bytes, memory.gradient_bytes, memory.activation_bytes, memory.peak_bytes]
+        sizes += [memory.adamw_bytes, rank.total_bytes] + [memory.host_bytes] * bool(figures.spec.offload)
+        rows.append([f"  {_who(rank)}", *map(bytes_text, sizes)])
     rows[0] += ["on the host"] * bool(figures.spec.offload)
-    most = figures.fullest.memory.peak_bytes + figures.fullest.memory.adamw_bytes
-    limit = figures.hardware.usable_bytes
+    most, limit = figures.fullest.total_bytes, figures.hardware.usable_bytes
     if most <= limit:
-        verdict = f"Fits: tensors take {most / limit:.0%} of {bytes_text(limit)} a rank."
+        verdicts = [f"Fits: tensors take {most / limit:.0%} of {bytes_text(limit)} a rank."]
     else:
-        verdict = (
-            f"Does not fit: tensors take {bytes_text(most)}, of {bytes_text(limit)} a rank. "
-            f"Try {', or '.join(memory_advice(figures))}."
-        )
-    verdicts = [verdict]
-    if most > limit and can_trade_time(figures):
-        verdicts.append(_TRY_A_BUDGET)
+        problem = f"Does not fit: tensors take {bytes_text(most)}, of {bytes_text(limit)} a rank."
+        first, *others = _remedies(figures)
+        verdicts = [f"{problem} {first}", *others]
     if figures.budget_bytes:
         reserved, budget = bytes_text(figures.reserved_bytes), bytes_text(figures.budget_bytes)
         verdicts.append(f"With the allocator's gaps, a rank needs {reserved} of its budget of {budget}.")
-    if (on_host := max(rank.memory.host_bytes for rank in figures.ranks)) > (
-        room := figures.hardware.host_gb * 1e9
-    ):
+    on_host, room = max(rank.memory.host_bytes for rank in figures.ranks), figures.hardware.host_gb * 1e9
+    if on_host > room:
         verdicts.append(
             f"The host is too small: offloading takes {bytes_text(on_host)}, of {bytes_text(room)} a rank."
         )
@@ -148,8 +129,11 @@ def _memory(figures: Figures) -> list[str]:
 
 def advice(figures: Figures) -> str:
     """Return what is largest at the peak, and what would shrink it, for an error."""
-    lines = [*_largest_at_peak(figures), f"Try {', or '.join(memory_advice(figures))}."]
-    return "\n".join(lines + [_TRY_A_BUDGET] * can_trade_time(figures))
+    return "\n".join(_largest_at_peak(figures) + _remedies(figures))
+
+
+def _remedies(figures: Figures) -> list[str]:
+    return [f"Try {', or '.join(memory_advice(figures))}."] + [_TRY_A_BUDGET] * can_trade_time(figures)
 
 
 def _choices(figures: Figures) -> list[str]:
@@ -198,14 +182,12 @@ def _time(figures: Figures) -> list[str]:
 
 
 def _traffic(figures: Figures, rank: RankFigures) -> list[str]:
-    at = " ".join(f"{axis}={index}" for axis, index in figures.mesh.coordinates(rank.rank).items())
+    coordinates = " ".join(f"{axis}={index}" for axis, index in figures.mesh.coordinates(rank.rank).items())
     if not rank.collectives:
-        return [f"Rank {rank.rank} ({at}) does not communicate."]
-    lines = [f"Sent by rank {rank.rank} ({at})"]
+        return [f"Rank {rank.rank} ({coordinates}) does not communicate."]
+    lines = [f"Sent by rank {rank.rank} ({coordinates})"]
     sending = [collective for collective in rank.collectives if collective.kind != "recv"]
-    for kind, group in _grouped(
-        sending, lambda collective: f"{collective.kind} over {', '.join(collective.axes)}"
-    ):
+    for kind, group in _grouped(sending, lambda sent: f"{sent.kind} over {', '.join(sent.axes)}"):
         lines.append(_traffic_line(group, kind))
         causes = _grouped(group, _cause)
         if len(causes) > _CAUSES_SHOWN + 1:

@@ -105,7 +105,7 @@ def ring_block(local: Local, queries: Split, keys: Split, step: int) -> fx.Node:
     count, member = len(keys.shard_sizes), local.member(keys.axes)
     source, gap = (member - step) % count, 1 if keys.extent == shape_of(local.node, "key")[2] else count
     first_query, first_key = (
-        sum(split.shard_sizes[:at]) * split.stride for split, at in ((queries, member), (keys, source))
+        sum(split.shard_sizes[:index]) * split.stride for split, index in ((queries, member), (keys, source))
     )
     behind, ahead, held = local.arg("behind"), local.arg("ahead"), shape(local.arg("key"))[2]
     changed = {

@@ -35,10 +35,8 @@ def check_user_rules(graph: fx.Graph, device: torch.device) -> None:
         if not (user_rule := _user_rule(node)):
             continue
         kinds = [tensor_type(operand) for operand in operands(node)]
-        case = (
-            str(node.target),
-            repr(fx.map_arg((node.args, node.kwargs), lambda operand: len(tensor_type(operand).shape))),
-        )
+        dim_counts = fx.map_arg((node.args, node.kwargs), lambda operand: len(tensor_type(operand).shape))
+        case = str(node.target), repr(dim_counts)
         # Random indices could be out of range, which on a GPU would end the process.
         has_indices = any(kind.dtype in (torch.int32, torch.int64) for kind in kinds)
         if case in user_rule.checked or (has_indices and device.type != "cpu"):
@@ -81,9 +79,10 @@ def _trial(node: fx.Node) -> tuple[_Run, list[TensorType], Rule]:
         copies = [tensor.clone(memory_format=torch.contiguous_format) for tensor in tensors]
         returned, context = run_forward(invocation, copies[: len(kinds)], node.args[2:])
         results = [
-            tensor.clone() for tensor in (*tensors_in(returned), *(copies[at] for at in kernel.returned))
+            tensor.clone()
+            for tensor in (*tensors_in(returned), *(copies[index] for index in kernel.returned))
         ]
-        positions = [at for at, kind in enumerate(context.output_types) if kind]
+        positions = [index for index, kind in enumerate(context.output_types) if kind]
         given = dict(zip(positions, copies[len(kinds) :], strict=True))
         grads = {}
         with contextlib.suppress(NotImplementedError):  # it has no backward
@@ -103,26 +102,23 @@ def _false_factor(run: _Run, kinds: Sequence[TensorType], rule: Rule, device: to
         _sample(kind, places, sizes, generator).to(device)
         for kind, places in zip(kinds, rule.operands, strict=True)
     ]
+
+    def run_part(name: str, start: int, length: int) -> Sequence[Any]:
+        pairs = zip(samples, rule.operands, strict=True)
+        return run(
+            [x.narrow(places[name].dim, start, length) if name in places else x for x, places in pairs]
+        )
+
     try:
         expected = run(samples)
         if not all(map(_agree, run(samples), expected)):
             return None  # the op is random
         for name, size in sizes.items():
-            halves = [
-                run(
-                    [
-                        _part(sample, places, name, *span)
-                        for sample, places in zip(samples, rule.operands, strict=True)
-                    ],
-                )
-                for span in ((0, size // 2), (size // 2, size - size // 2))
-            ]
-            for places, full, *parts in zip(rule.results, expected, *halves, strict=True):
+            halves = [run_part(name, 0, size // 2), run_part(name, size // 2, size - size // 2)]
+            for places, full, first, second in zip(rule.results, expected, *halves, strict=True):
                 if isinstance(full, Tensor):
                     joined = (
-                        torch.cat(parts, places[name].dim)
-                        if name in places
-                        else functools.reduce(torch.add, parts)
+                        torch.cat([first, second], places[name].dim) if name in places else first + second
                     )
                     if not _agree(joined, full):
                         return name
@@ -143,10 +139,6 @@ def _sample(kind: TensorType, places: Places, sizes: dict[str, int], generator: 
             values.movedim(place.dim, -1).mul_(torch.linspace(0.5, 1.5, sizes[name], device="cpu"))
         return (values + 0.1).to(kind.dtype)
     return (values > 0.5).to(kind.dtype)
-
-
-def _part(tensor: Tensor, places: Places, name: str, start: int, length: int) -> Tensor:
-    return tensor.narrow(places[name].dim, start, length) if name in places else tensor
 
 
 def _run(node: fx.Node, tensors: Sequence[Tensor]) -> Sequence[Any]:

@@ -1,4 +1,4 @@
-"""The CTC loss, which is a row's own."""
+"""The CTC loss. Each row's loss depends on that row alone."""
 
 from __future__ import annotations
 

@@ -131,7 +131,7 @@ def kernel_rule(node: fx.Node) -> Rule | None:
     outs += ("_",) * isinstance(kernel, Forward)
 
     def with_local_sizes(local: Local) -> fx.Node:
-        return local.same(sizes=[size for at in range(len(outs)) for size in local.result_shape(at)])
+        return local.same(sizes=[size for index in range(len(outs)) for size in local.result_shape(index)])
 
     rule = _parse(node, text, ins + ("_",) * is_backward, outs)
     return replace(rule, local=with_local_sizes, context=len(ins) if is_backward else None)

@@ -12,27 +12,26 @@ from shardfx.compiler.rules.norms import layer_norm
 from shardfx.compiler.rules.table import expansion, rule
 from shardfx.compiler.torch_private import decomposition
 
-_CELLS = (
+CELLS = (
     aten._thnn_fused_lstm_cell.default,
     aten._thnn_fused_lstm_cell_backward_impl.default,
     aten._thnn_fused_gru_cell.default,
     aten._thnn_fused_gru_cell_backward.default,
 )
-_RMS_NORMS = (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)
-CUDA_ONLY = frozenset(_CELLS + _RMS_NORMS)
+RMS_NORMS = (aten._fused_rms_norm.default, aten._fused_rms_norm_backward.default)
 
 
-@rule(*_CELLS)
+@rule(*CELLS)
 def recurrent_cell(node: fx.Node) -> Rule:
     """Biases have no dim for the rows, so their gradients are sums over them."""
     return alike(node, ["row", None])
 
 
-@rule(*_RMS_NORMS)
+@rule(*RMS_NORMS)
 def rms_norm(node: fx.Node) -> Rule:
     backward = node.target is aten._fused_rms_norm_backward.default
     return replace(layer_norm(node), local=compacting("rstd") if backward else None)
 
 
-for _op in _RMS_NORMS:
+for _op in RMS_NORMS:
     expansion(_op)(decomposition(_op))

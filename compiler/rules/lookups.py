@@ -53,7 +53,7 @@ def gather(node: fx.Node) -> Rule:
         return relate(node, {})
     dim = dim_of(node, len(sizes))
     # Along the other dims, the index may cover only the start of the tensor.
-    names = dims(len(sizes), unsplit=[at for at, size in enumerate(sizes) if size != picked[at]])
+    names = dims(len(sizes), unsplit=[other for other, size in enumerate(sizes) if size != picked[other]])
     source, result = ([*names[:dim], name, *names[dim + 1 :]] for name in ("row", "pick"))
 
     def shard(local: Local) -> fx.Node:
@@ -104,13 +104,16 @@ class Indexing(NamedTuple):
     def of(node: fx.Node) -> Indexing | None:
         sizes = shape_of(node)
         indices = {dim: index for dim, index in enumerate(argument(node, "indices")) if index is not None}
-        if not indices or any(tensor_type(at).dtype in (torch.bool, torch.uint8) for at in indices.values()):
+        if not indices or any(
+            tensor_type(index).dtype in (torch.bool, torch.uint8) for index in indices.values()
+        ):
             return None
-        source, picks = dims(len(sizes)), dims(max(len(shape(at)) for at in indices.values()), prefix="pick")
+        source = dims(len(sizes))
+        picks = dims(max(len(shape(index)) for index in indices.values()), prefix="pick")
         rest = [name for dim, name in enumerate(source) if dim not in indices]
         for dim, index in indices.items():
             # In x[arange(n), i], row r of the result comes from row r of x: both dims are one factor.
-            long = [at for at in range(-len(shape(index)), 0) if shape(index)[at] != 1]
+            long = [position for position in range(-len(shape(index)), 0) if shape(index)[position] != 1]
             counts = len(long) == 1 and shape(index)[long[0]] == sizes[dim] and is_count(index)
             if counts and picks[long[0]] not in source:
                 source[dim] = picks[long[0]]

@@ -8,7 +8,6 @@ from collections.abc import Callable
 import torch
 from torch import fx
 
-from shardfx.compiler.ir.effects import declare
 from shardfx.compiler.ir.graph import argument, argument_names
 from shardfx.compiler.ir.rule import Rule
 from shardfx.compiler.rules.builders import aten, compacting, dims, relate, shape_of
@@ -46,7 +45,6 @@ def biased_batched_matmul(node: fx.Node) -> Rule:
     return relate(node, {"self": result, "batch1": ["b", "m", None], "batch2": ["b", None, "n"]}, result)
 
 
-@declare("view")
 @rule(aten._trilinear.default)
 def trilinear(node: fx.Node) -> Rule:
     """Each argument lists the dims, out of one common set, that an operand or the result lacks."""

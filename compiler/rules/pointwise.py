@@ -67,7 +67,7 @@ def pointwise(node: fx.Node) -> Rule | None:
 @rule(aten._to_copy.default)
 def cast(node: fx.Node) -> Rule:
     source, target = tensor_type(argument(node, "self")), tensor_type(node)
-    # A rank's part of a loss may be beyond fp16 where the whole is not.
+    # A rank's part of a loss may be beyond fp16 where the full loss is not.
     overflows = source.dtype != target.dtype == torch.float16 and not target.shape
     linear = is_lossless(source.dtype, target.dtype) and not overflows
     return alike(node, dims(len(target.shape)), linear=["self"] * linear)

@@ -41,7 +41,7 @@ _COMBINED_BY: dict[Any, Reduction] = {
 def _listed(dim: Dims, count: int) -> list[int]:
     """The dims that a reduction's argument picks. None and an empty list pick them all."""
     picked = [dim] if isinstance(dim, int) else dim or range(count)
-    return [at % count for at in picked] if count else []
+    return [index % count for index in picked] if count else []
 
 
 def _reduced_names(node: fx.Node) -> tuple[list[Name], list[Name]]:
@@ -132,7 +132,7 @@ def along(node: fx.Node) -> Rule:
 
 
 def _count(x: torch.Tensor, dim: Dims) -> int:
-    return math.prod(x.shape[at] for at in _listed(dim, x.ndim))
+    return math.prod(x.shape[index] for index in _listed(dim, x.ndim))
 
 
 @rule(aten.histc.default)
@@ -157,7 +157,7 @@ def _mean(
     return (total / _count(x, dim)).to(x.dtype)
 
 
-def _spread(
+def _variance_or_std(
     x: torch.Tensor,
     dim: Dims = None,
     *,
@@ -178,10 +178,10 @@ def _spread(
     return (spread, mean.reshape(spread.shape).to(x.dtype)) if with_mean else spread
 
 
-expansion(aten.var.correction)(functools.partial(_spread, root=False, with_mean=False))
-expansion(aten.std.correction)(functools.partial(_spread, root=True, with_mean=False))
-expansion(aten.var_mean.correction)(functools.partial(_spread, root=False, with_mean=True))
-expansion(aten.std_mean.correction)(functools.partial(_spread, root=True, with_mean=True))
+expansion(aten.var.correction)(functools.partial(_variance_or_std, root=False, with_mean=False))
+expansion(aten.std.correction)(functools.partial(_variance_or_std, root=True, with_mean=False))
+expansion(aten.var_mean.correction)(functools.partial(_variance_or_std, root=False, with_mean=True))
+expansion(aten.std_mean.correction)(functools.partial(_variance_or_std, root=True, with_mean=True))
 
 
 @expansion(aten.linalg_vector_norm.default)

@@ -82,9 +82,9 @@ def scatter(node: fx.Node) -> Rule:
         return relate(node, {})
     dim = dim_of(node, len(sizes))
     # The index may cover only the start of the other two tensors.
-    ragged = [at for at, size in enumerate(sizes) if not size == picked[at] == given[at]]
+    unequal = [other for other, size in enumerate(sizes) if not size == picked[other] == given[other]]
     splittable = _adds_into_zeros(node) and picked[dim] == given[dim]
-    rows, picks = _rows_and_picks(node, dims(len(sizes), unsplit=ragged), splittable)
+    rows, picks = _rows_and_picks(node, dims(len(sizes), unsplit=unequal), splittable)
     ins = {"self": rows, "index": picks, "src": picks}
     return relate(node, ins, rows, linear=_linear(node, "src"), local=_write_along)
 
@@ -110,7 +110,9 @@ def index_put(node: fx.Node) -> Rule | None:
     if names is None:
         return None
     unsplit = [] if _adds_into_zeros(node) else [name for name in names.picks if name not in names.source]
-    picks, values = ([None if name in unsplit else name for name in at] for at in (names.picks, names.result))
+    picks, values = (
+        [None if name in unsplit else name for name in term] for term in (names.picks, names.result)
+    )
 
     def shard(local: Local) -> fx.Node:
         indices, partial = names.local_indices(local)

@@ -113,7 +113,7 @@ def cat(node: fx.Node) -> Rule:
 @rule(aten.constant_pad_nd.default)
 def pad(node: fx.Node) -> Rule:
     sizes, amounts = shape_of(node), argument(node, "pad")
-    margins = {len(sizes) - 1 - at // 2: amounts[at : at + 2] for at in range(0, len(amounts), 2)}
+    margins = {len(sizes) - 1 - index // 2: amounts[index : index + 2] for index in range(0, len(amounts), 2)}
     names = [
         _cut(sizes, dim, margins.get(dim, ()))[dim] if size and shape(node)[dim] else None
         for dim, size in enumerate(sizes)

@@ -26,7 +26,9 @@ def _memory_order(sizes: Sequence[int], strides: Sequence[int]) -> list[int]:
 
 def _is_dense(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     order = [dim for dim in _memory_order(sizes, strides) if sizes[dim] != 1]
-    return all(strides[dim] == math.prod(sizes[at] for at in order[n + 1 :]) for n, dim in enumerate(order))
+    return all(
+        strides[dim] == math.prod(sizes[minor] for minor in order[n + 1 :]) for n, dim in enumerate(order)
+    )
 
 
 def _starts_its_storage(node: fx.Node) -> bool:

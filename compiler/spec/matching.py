@@ -29,7 +29,7 @@ def match_layouts(
         pattern, used = annotation.pattern, False
         for first, shape in values.items():
             # Wildcards pass over what has no dims.
-            test = pattern.matches if shape else pattern.spells
+            test = pattern.matches if shape else pattern.matches_literally
             if shape is not None and (hits := list(filter(test, names[first]))):
                 matched.setdefault(first, []).append((annotation, hits))
                 used = True

@@ -47,7 +47,7 @@ class Pattern:
         segments = name.split(".") if name else []
         return any(_glob(option.split("."), segments, "**", _segment_matches) for option in self.alternatives)
 
-    def spells(self, name: str) -> bool:
+    def matches_literally(self, name: str) -> bool:
         """Whether the pattern matches `name` without the help of a wildcard."""
         return name in self.alternatives
 
@@ -132,17 +132,17 @@ def _glob(pattern: Sequence[str], items: Sequence[str], star: str, same: Callabl
 
     Only the latest star is ever retried, which is enough, and takes len(pattern) * len(items) steps at most.
     """
-    at = index = 0
+    position = index = 0
     retry: tuple[int, int] | None = None
     while index < len(items):
-        if at < len(pattern) and pattern[at] == star:
-            at += 1
-            retry = at, index + 1
-        elif at < len(pattern) and same(pattern[at], items[index]):
-            at, index = at + 1, index + 1
+        if position < len(pattern) and pattern[position] == star:
+            position += 1
+            retry = position, index + 1
+        elif position < len(pattern) and same(pattern[position], items[index]):
+            position, index = position + 1, index + 1
         elif retry is not None:
-            at, index = retry
-            retry = at, index + 1
+            position, index = retry
+            retry = position, index + 1
         else:
             return False
-    return all(rest == star for rest in pattern[at:])
+    return all(rest == star for rest in pattern[position:])

@@ -1,4 +1,4 @@
-"""Run the grammar over a source, and put lark's complaints in a user's words."""
+"""Run the grammar over a source, and reword lark's errors for users."""
 
 from __future__ import annotations
 

@@ -61,8 +61,8 @@ class LayoutSpec(_Written):
                 f"with shape {tuple(shape)}",
                 f"{fix}. To give {name} a layout of its own, name it in a later statement.",
             )
-        at = self.entries.index(None) if missing else 0
-        return (*written[:at], *[()] * missing, *written[at:])
+        rest = self.entries.index(None) if missing else 0
+        return (*written[:rest], *[()] * missing, *written[rest:])
 
     def __str__(self) -> str:
         return f"({', '.join('...' if entry is None else _axes_text(entry) for entry in self.entries)})"

@@ -53,14 +53,14 @@ def _once(names: Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def likeliest_line(codes: Iterable[CodeType], word: str) -> tuple[CodeType, int] | None:
-    """The first line that assigns to `word`, or else that names it. A script's comes before a library's."""
+def likeliest_line(codes: Iterable[CodeType], name: str) -> tuple[CodeType, int] | None:
+    """The first line that assigns to `name`, or else that names it. A script's comes before a library's."""
     mentions = [
         ((step.opname not in _STORES, is_installed(code.co_filename)), code, step.positions.lineno)
         for code in codes
-        if word in names_in(code) or word in code.co_freevars
+        if name in names_in(code) or name in code.co_freevars
         for inner in _nested(code)
         for step in dis.get_instructions(inner)
-        if isinstance(step.argval, str) and step.argval == word and step.positions and step.positions.lineno
+        if isinstance(step.argval, str) and step.argval == name and step.positions and step.positions.lineno
     ]
     return min(mentions, key=lambda mention: mention[0])[1:] if mentions else None

@@ -23,7 +23,7 @@ _LARGEST_COPY_BYTES = 1 << 20
 
 
 class DroppedActivation(Tensor):
-    """Lies where the model stored an activation. It has that one's shape, and refuses to give values."""
+    """Replaces an activation that the model stored. It has the same shape, and raises if it is read."""
 
     path: str
 
@@ -94,11 +94,11 @@ class Snapshot:
     def writes(
         self, is_activation: Callable[[Tensor], bool], value_of: Callable[[Tensor], Tensor | None]
     ) -> tuple[Write, ...]:
-        """What the run changed, of that which `restore` undoes.
+        """Return the run's changes to Python state that each step must repeat after `restore` undoes them.
 
-        A module that it gave a tensor other than an activation has a cache, which the graph computes for
-        itself. That module stays as it was, with whatever it records about the cache. Outside modules such a
-        tensor gets its values, since other code may need it: a gradient scaler makes its scale in this way.
+        A module that was given a tensor other than an activation is caching something that the graph computes
+        for itself, so none of that module's changes are repeated. Outside modules such a tensor gets its real
+        values, since other code may need it: a gradient scaler creates its scale in this way.
         """
         modules = self.state.model.modules()
         members = {id(table) for module in modules for table in module_tables(vars(module))[:2]}
@@ -163,7 +163,7 @@ class Snapshot:
         }
 
     def restore(self, everything: bool = False) -> None:
-        """Modules and inputs are put back. The rest stays as the code left it, unless it has substitutes."""
+        """Undo the changes to modules and inputs, and all other changes too if any stored a substitute."""
         for container, _, scope, contents in self._contents:
             if scope.owned:
                 _refill(container, contents)

@@ -48,18 +48,18 @@ class Places:
         self._waiting: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)  # by name
         self._deferred: dict[str, Scope] = {}  # the places whose keys no code has named yet
 
-    def _learn(self, names_in: tuple[str, ...]) -> None:
-        for word in names_in:
-            if word not in self._names and (not word.startswith("__") or word in IMPLICIT):
-                self._names.add(word)
-                for action in self._waiting.pop(word, ()):
+    def _learn(self, names: tuple[str, ...]) -> None:
+        for name in names:
+            if name not in self._names and (not name.startswith("__") or name in IMPLICIT):
+                self._names.add(name)
+                for action in self._waiting.pop(name, ()):
                     action()
 
-    def _if_named(self, word: str, action: Callable[[], Any]) -> None:
-        if word in self._names:
+    def _if_named(self, name: str, action: Callable[[], Any]) -> None:
+        if name in self._names:
             action()
         else:
-            self._waiting[word].append(action)
+            self._waiting[name].append(action)
 
     def _add(
         self,

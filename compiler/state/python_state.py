@@ -57,10 +57,8 @@ class State:
         if not values and not summaries:
             return self
         state = copy.copy(self)
-        state.values, state.summaries = (
-            self.values | values,
-            self.summaries | summaries if summaries else self.summaries,
-        )
+        state.values = self.values | values
+        state.summaries = self.summaries | summaries if summaries else self.summaries
         return state
 
     def _is_lone_tensor(self, path: str, value: object, new: Mapping[str, object]) -> bool:
@@ -75,7 +73,7 @@ class State:
         return {path: self.values[path] for path in self._tensors}
 
     def tensor(self, path: str) -> Any:
-        """Gradients come and go at every step, so they have paths but no places."""
+        """Return the tensor at `path`, which may end in `.grad`, though the walk skips gradients."""
         if path in self.values or not path.endswith(".grad"):
             return self.values.get(path)
         return getattr(self.values.get(path.removesuffix(".grad")), "grad", None)
@@ -104,7 +102,7 @@ class State:
         return frozen | {path: str(self.summaries[path]) for path in shown if "._" not in path}
 
     def _is_own(self, path: str) -> bool:
-        """Whether it is a parameter, a buffer or the mode of one of the model's modules."""
+        """Whether `path` is a parameter, a buffer or the mode of one of the model's modules."""
         place = self.walk.places.get(path)
         if place is None or id(place.owner) not in self.walk.modules:
             return False
@@ -181,8 +179,8 @@ class State:
         codes = self.walk.codes
         for part in prefixes(path):
             place = self.walk.places.get(part)
-            word = str(place.key) if place else part.rpartition(" ")[2].rpartition(".")[2]
-            if mention := likeliest_line(codes, word):
+            name = str(place.key) if place else part.rpartition(" ")[2].rpartition(".")[2]
+            if mention := likeliest_line(codes, name):
                 module = place.scope.module if place else codes[mention[0]]
                 return Origin(
                     modules=(module,) if module else (), file=mention[0].co_filename, line=mention[1]

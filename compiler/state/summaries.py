@@ -41,7 +41,7 @@ ABSENT = _Absent.ABSENT
 
 
 def is_scalar(value: object) -> bool:
-    """Whether `repr` tells all about it. Unlike `==`, that parts 1 from 1.0 and equates NaNs."""
+    """Whether `value` can be compared by its `repr`, which tells 1 from 1.0 and equates NaNs."""
     kind = type(value)
     return kind in SCALARS or issubclass(kind, (enum.Enum, numbers.Number, str, slice, range, *SYMBOLIC))
 
@@ -90,7 +90,7 @@ class TensorSummary(NamedTuple):
 
 
 def tensor_summary(tensor: Tensor) -> TensorSummary:
-    """All but the values. Call it with subclasses' `__torch_function__` off."""
+    """Summarize all of a tensor but its values. Call this with subclasses' `__torch_function__` off."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested:
         return TensorSummary(torch.Size(), tensor.dtype, False, False, type(tensor))
     stride = tensor.stride() if tensor.layout is torch.strided else None

@@ -99,14 +99,13 @@ def _generator_state(value: Any) -> Callable[[], Any] | None:
 
 
 class Walk(Places):
-    """Everything is under its path, like `layers.0.eps` or `beta (of loss)`."""
+    """One walk of the state. Its tables are keyed by paths, like `layers.0.eps` or `beta (of loss)`."""
 
     def __init__(self, model: nn.Module, loss: object, inputs: Mapping[str, object]) -> None:
         super().__init__()
         self.summaries: dict[str, Hashable] = {}
-        self.structure_guards: list[
-            Callable[[], Hashable]
-        ] = []  # if one gives something new, the places are outdated
+        # If one of these returns something new, the walk is outdated.
+        self.structure_guards: list[Callable[[], Hashable]] = []
         self.value_guards: dict[str, Callable[[], Hashable]] = {}  # read again, since they change in place
         self.unopened: dict[str, bool] = {}  # too large or deep to follow, and whether each is `in_library`
         self.entangled: set[str] = set()  # the tensors that have other paths, or attributes
@@ -218,8 +217,8 @@ class Walk(Places):
         # By position, because a hook that is removed and added again has a new key.
         for name, table in tables.items():
             keys = [key for key, hook in table.items() if owner is not None or not is_profiling_hook(hook)]
-            for at, key in enumerate(keys):
-                self._entry(f"{path}.{name.strip('_')}.{at}", owner, table, key, scope)
+            for index, key in enumerate(keys):
+                self._entry(f"{path}.{name.strip('_')}.{index}", owner, table, key, scope)
 
     def _class(self, kind: type, scope: Scope, constructed: bool = False) -> None:
         if kind in self._classes and not constructed:
@@ -322,15 +321,15 @@ class Walk(Places):
         inner = scope._replace(width=(scope.width - size) // max(branches, 1))
         if isinstance(container, dict | types.MappingProxyType):
             self.structure_guards.append(partial(keys_summary, container))
-            for at, key in enumerate(container):
-                name = f"{path}.{key if is_scalar(key) else at}"
+            for index, key in enumerate(container):
+                name = f"{path}.{key if is_scalar(key) else index}"
                 self._entry(name, container, container, key, inner, sure=not isinstance(key, str))
             details: Hashable = keys_summary(container)
         else:
             self.structure_guards.append(partial(len, container))
-            for at in range(size):
-                read = partial(operator.getitem, container, at)
-                self._add(f"{path}.{at}", container, container, at, read, inner)
+            for index in range(size):
+                read = partial(operator.getitem, container, index)
+                self._add(f"{path}.{index}", container, container, index, read, inner)
             details = None
         if (
             code.is_users(kind.__module__)

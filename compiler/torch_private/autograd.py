@@ -12,12 +12,12 @@ from shardfx.compiler.torch_private.modes import without_dispatch, without_funct
 
 
 def has_hooks(tensor: torch.Tensor) -> bool:
-    """Other than that of `set_own_hook`."""
+    """Whether the tensor has gradient hooks, not counting the one from `set_own_hook`."""
     return bool(count_gradient_hooks(tensor) or tensor._post_accumulate_grad_hooks)
 
 
 def count_gradient_hooks(tensor: torch.Tensor) -> int:
-    """Those from `register_hook`."""
+    """Return the number of hooks that users have added with `register_hook`."""
     hooks = tensor._backward_hooks
     return len(hooks) - (_OWN_HOOK in hooks) if hooks else 0
 
@@ -26,7 +26,7 @@ _OWN_HOOK = -1  # the keys of handles count from 0
 
 
 def set_own_hook(leaf: Any, hook: Callable[[torch.Tensor | None], torch.Tensor | None]) -> None:
-    """Unlike `register_hook`, this may be repeated, and holds after `Module.to` has swapped the tensor."""
+    """Set shardfx's one gradient hook, which runs first and survives a `Module.to` that swaps the tensor."""
     # The handles of the user's hooks refer to this very dict.
     hooks = collections.OrderedDict() if leaf._backward_hooks is None else leaf._backward_hooks
     ordered = {_OWN_HOOK: hook, **hooks}

@@ -63,7 +63,7 @@ def ignoring_torch_compile(model: nn.Module) -> contextlib.AbstractContextManage
 
 
 def inductor_fake_mode(environment: ShapeEnvironment | None = None) -> FakeTensorMode:
-    """Inductor's disk cache works only under a mode with a shape environment."""
+    """Return a fake mode with a shape environment, without which Inductor's disk cache does not work."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     return FakeTensorMode(shape_env=environment.torch if environment else ShapeEnv(), static_shapes=True)
@@ -72,7 +72,7 @@ def inductor_fake_mode(environment: ShapeEnvironment | None = None) -> FakeTenso
 def inductor_compile(
     function: Callable[..., list[torch.Tensor]], fakes: list[torch.Tensor], mode: FakeTensorMode
 ) -> tuple[Callable[[list[torch.Tensor]], list[torch.Tensor]], list[torch.Tensor]]:
-    """`function` compiled, and its fake results, whose strides the real ones will have.
+    """Return `function` compiled, and its fake results, whose strides the real ones will have.
 
     The compiled function takes its inputs as one list, and empties it. This enters Inductor below
     AOTAutograd, whose wrappers cost time at every call and keep the inputs alive until it ends.

@@ -31,7 +31,7 @@ def parametrizations_are_cached() -> bool:
 
 @contextlib.contextmanager
 def redirect_calls(calls: Mapping[nn.Module, Callable[..., Any] | None]) -> Iterator[None]:
-    """Meanwhile, calling each module calls its function instead, hooks and all. None is the module itself."""
+    """In this context, calling a module calls its function and skips its hooks. None means no redirect."""
     before = {module: module._compiled_call_impl for module in calls}
 
     def install(functions: Mapping[nn.Module, Callable[..., Any] | None]) -> None:
@@ -71,9 +71,7 @@ MODULE_CONVERSION = nn.Module._apply.__code__
 
 # These read a module's `__dict__`.
 module_tables = operator.itemgetter("_parameters", "_buffers", "_modules")
-module_hooks = operator.itemgetter(
-    "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
-)
+module_hooks = operator.itemgetter(*GLOBAL_MODULE_HOOKS)
 
 
 def share_members(wrapper: nn.Module, module: nn.Module) -> None:

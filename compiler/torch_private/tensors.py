@@ -13,12 +13,12 @@ import torch
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share memory, fake ones too."""
+    """Return a number that is equal for tensors that share memory, even fake ones."""
     return int(tensor.untyped_storage()._cdata)
 
 
 def version(tensor: torch.Tensor) -> int:
-    """Grows with each write to the tensor."""
+    """Return a counter that grows with each write to the tensor."""
     return 0 if tensor.is_inference() else tensor._version
 
 

@@ -156,8 +156,8 @@ def _unstacked(node: fx.Node) -> fx.Node:
         return node
     parts = [_element(_unshaped(part)) for part in argument(node, "tensors")]
     source = parts[0][0]
-    is_whole = parts == [(source, at) for at in range(len(parts))] and shape(source) == shape(node)
-    return source if is_whole else node
+    has_all = parts == [(source, index) for index in range(len(parts))] and shape(source) == shape(node)
+    return source if has_all else node
 
 
 def _element(node: fx.Node) -> tuple[fx.Node, Any]:

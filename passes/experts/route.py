@@ -124,11 +124,11 @@ class _Rewriter:
         in_dim_0 = not any([*ins.values(), *outs.values()]) and self._routing.rows.keys() >= set(results)
         stays = in_dim_0 or node in self._routing.grouped
         values = operands(node)
-        for at in ins:
+        for index in ins:
             if stays:
-                values[at] = self._as_sorted(node, values[at])
-            elif values[at] in self._sorted:
-                values[at] = self._combine(node, _unstrided(values[at]), values[at], 1)
+                values[index] = self._as_sorted(node, values[index])
+            elif values[index] in self._sorted:
+                values[index] = self._combine(node, _unstrided(values[index]), values[index], 1)
         set_operands(node, values)
         self._sorted.update(result for result in results if stays and result in self._routing.rows)
 

@@ -176,7 +176,7 @@ class _Proof:
         rule, values, rows = rule_for(node), operands(node), self.routing.rows
         if rule is None or (rule.local and op_name(node) not in _ADAPTED_TO_SIZES_ALONE):
             return False
-        first = next((at for at, value in enumerate(values) if value in rows), None)
+        first = next((position for position, value in enumerate(values) if value in rows), None)
         if first is None:
             return False
         named = (name for name, place in rule.operands[first].items() if place.dim == rows[values[first]])
@@ -184,16 +184,23 @@ class _Proof:
         if factor is None:  # the op needs all rows
             self.routing.row_wise[node] = {0: rows[values[first]]}, {}
             return node.target in (aten.mean.default, aten.mean.dim)
-        ins = {at: places[factor].dim for at, places in enumerate(rule.operands) if factor in places}
-        outs = {at: places[factor].dim for at, places in enumerate(rule.results) if factor in places}
-        for at, value in enumerate(values):
-            if self.has_order(value) or at in ins:
-                ordered = at in ins and rows.get(value) == ins[at]
-                free = not self.has_order(value) and patterns.is_constant_along_rows(value, ins[at])
-                if not (ordered or free) or shape(value)[ins[at]] != self._length:
+        ins = {
+            position: places[factor].dim for position, places in enumerate(rule.operands) if factor in places
+        }
+        outs = {
+            position: places[factor].dim for position, places in enumerate(rule.results) if factor in places
+        }
+        for position, value in enumerate(values):
+            if self.has_order(value) or position in ins:
+                ordered = position in ins and rows.get(value) == ins[position]
+                free = not self.has_order(value) and patterns.is_constant_along_rows(value, ins[position])
+                if not (ordered or free) or shape(value)[ins[position]] != self._length:
                     return False
         kinds = result_types(node)
-        if any(kind and at in outs and kind.shape[outs[at]] != self._length for at, kind in enumerate(kinds)):
+        if any(
+            kind and position in outs and kind.shape[outs[position]] != self._length
+            for position, kind in enumerate(kinds)
+        ):
             return False
         self.routing.row_wise[node] = ins, outs
         if 0 in outs and not any(map(is_getitem, node.users)):

@@ -159,7 +159,7 @@ class _Sender:
         mesh, experts = self._mesh, argument(sort, "experts")
         routes, own = Layout.along(0, self._tokens), Layout.along(0, self._experts)
         kinds = result_types(sort)
-        order, ends = (_add(sort, kinds[at], operator.getitem, sort, at) for at in (0, 3))
+        order, ends = (_add(sort, kinds[index], operator.getitem, sort, index) for index in (0, 3))
         _set_layouts(sort, [routes] * 3 + [REPLICATED])
         # Each shard of the tokens has a row of counts, so a reshard gives each rank its experts' columns.
         table = TensorType((self._shards, experts), torch.int32)
@@ -177,7 +177,7 @@ class _Sender:
         args = order, ends, arriving, shard_sizes, self._expected
         sorted_arrivals = _add(sort, kinds, SORT_ARRIVALS, *args, ragged=True)
         self._arrivals[sort] = [
-            _add(sort, None, operator.getitem, sorted_arrivals, at) for at in range(len(kinds))
+            _add(sort, None, operator.getitem, sorted_arrivals, index) for index in range(len(kinds))
         ]
         _set_layouts(sorted_arrivals, layouts)
 
@@ -228,7 +228,7 @@ class _Sender:
             update(node, type=kind, layout=layout, collective=collective, ragged=True)
             return
         results = [
-            (kind, node_info.assignment.result_layout(at)) for at, kind in enumerate(result_types(node))
+            (kind, node_info.assignment.result_layout(index)) for index, kind in enumerate(result_types(node))
         ]
         if node in self._region.values:
             results = [self._ragged(kind, layout) if kind else (kind, layout) for kind, layout in results]

@@ -91,10 +91,12 @@ class _Builder:
         """Return the view's tensor, permuted and reshaped to the mask's four dims."""
         node, dims = view
         sizes = [shape(node)[dims.index(dim)] if dim in dims else 1 for dim in range(4)]
-        long = [at for at, dim in enumerate(dims) if dim is not None]
-        if (order := sorted(long, key=lambda at: dims[at] or 0)) != long:
-            order += [at for at in range(len(dims)) if at not in long]
-            node = self._rearranged(aten.permute.default, node, order, [shape(node)[at] for at in order])
+        long = [index for index, dim in enumerate(dims) if dim is not None]
+        if (order := sorted(long, key=lambda index: dims[index] or 0)) != long:
+            order += [index for index in range(len(dims)) if index not in long]
+            node = self._rearranged(
+                aten.permute.default, node, order, [shape(node)[index] for index in order]
+            )
         return (
             node if list(shape(node)) == sizes else self._rearranged(aten.reshape.default, node, sizes, sizes)
         )

@@ -199,7 +199,7 @@ def _rewrite(match: _Match, device: torch.device) -> None:
     with graph.inserting_before(loss):
         args = (_on_rows(x, match.steps), weight, bias, target, ignored, *_scale_and_cap(match.steps))
         head = call_beside(product, (column, column), HEAD, *args)
-        total, picked = (call_beside(product, column, operator.getitem, head, at) for at in range(2))
+        total, picked = (call_beside(product, column, operator.getitem, head, index) for index in range(2))
         log_prob = call_beside(loss, column, aten.sub.Tensor, picked, total)
         log_prob = cast(log_prob, narrow.dtype, info(log_prob))
         # The one class is 0, and 1 stands for a target that is ignored.
@@ -214,19 +214,19 @@ def _rewrite(match: _Match, device: torch.device) -> None:
         count = full(graph, 0, device, info(grad).beside(replace(narrow, shape=())))
     grad.args = (grad.args[0], scores, *loss.args[1:], grad.args[-1] if expansion_for(loss) else count)
     update(grad, type=narrow)
-    first, wanted = min(match.grads), [at in dict(match.grads.values()) for at in range(3)]
+    first, wanted = min(match.grads), [index in dict(match.grads.values()) for index in range(3)]
     shapes = (shape(args[0]), shape(weight)[::-1], shape(weight)[1:])
     dtype = tensor_type(x).dtype
-    kinds = tuple(TensorType(sizes, dtype) if wanted[at] else None for at, sizes in enumerate(shapes))
+    kinds = tuple(TensorType(sizes, dtype) if wanted[index] else None for index, sizes in enumerate(shapes))
     with graph.inserting_before(first):
         backward = call_beside(first, kinds, HEAD_BACKWARD, *args, grad, total, wanted)
         # By this, `tile_logits` tells which head it belongs to.
         update(backward, origin=replace(info(first).origin, position=info(head).origin.position))
-        for old, (at, transposed) in match.grads.items():
-            new = call_beside(old, kinds[at], operator.getitem, backward, at)
+        for old, (index, transposed) in match.grads.items():
+            new = call_beside(old, kinds[index], operator.getitem, backward, index)
             if transposed:
                 new = call_beside(old, tensor_type(old), aten.permute.default, new, [1, 0])
-            new = _on_rows(new, match.steps_back) if at == 0 else new
+            new = _on_rows(new, match.steps_back) if index == 0 else new
             if shape(new) != shape(old):
                 new = call_beside(old, tensor_type(old), aten.reshape.default, new, list(shape(old)))
             old.replace_all_uses_with(new)

@@ -28,7 +28,7 @@ class GroupView:
     """One rank, at one microbatch, and its group over `axes`."""
 
     mesh: Mesh
-    at: Coordinates
+    coordinates: Coordinates
     axes: Axes
 
     def divide(self, shape: Shape, coarse: Layout, fine: Layout) -> Division:
@@ -43,10 +43,10 @@ class GroupView:
         outer, inner = size // split.extent, split.stride
         for other in beside:
             if other.stride >= split.extent:
-                outer = outer // other.size * other.shard_size(self.mesh, self.at)
+                outer = outer // other.size * other.shard_size(self.mesh, self.coordinates)
             else:
-                inner = inner // other.size * other.shard_size(self.mesh, self.at)
-        middle, runs = _runs(split, self.mesh, tuple(self.at.items()), self.axes)
+                inner = inner // other.size * other.shard_size(self.mesh, self.coordinates)
+        middle, runs = _runs(split, self.mesh, tuple(self.coordinates.items()), self.axes)
         return Division(dim, outer, middle, inner, runs)
 
     def cuts(
@@ -55,38 +55,40 @@ class GroupView:
         """What to send and where to put what arrives, in a collective from `source` to `target`."""
         kind = collective.kind
         if collective.shift:
-            return self._all_for(collective.shift, shape, source), self._all_for(
-                -collective.shift, shape, target
-            )
+            send = self._all_to_one(collective.shift, shape, source)
+            return send, self._all_to_one(-collective.shift, shape, target)
         if kind == "all_gather":
-            return None, self._cut(shape, target, self.divide(shape, target, source))
+            return None, self._split_sizes(shape, target, self.divide(shape, target, source))
         if kind == "reduce_scatter":
-            return self._cut(shape, source, self.divide(shape, source, target)), None
+            return self._split_sizes(shape, source, self.divide(shape, source, target)), None
         if kind == "all_to_all":
-            return self._trade(shape, source, target), self._trade(shape, target, source)
+            return self._all_to_all(shape, source, target), self._all_to_all(shape, target, source)
         return None, None
 
-    def _all_for(self, shift: int, shape: Shape, layout: Layout) -> SplitSizes:
-        """Return split sizes that assign this rank's whole shard to the member `shift` places after it."""
-        count, numel = self.mesh.size(*self.axes), math.prod(layout.local_shape(shape, self.mesh, self.at))
-        peer = (self.mesh.index(self.axes, self.at) + shift) % count
+    def _all_to_one(self, shift: int, shape: Shape, layout: Layout) -> SplitSizes:
+        """Return split sizes that assign all of this rank's shard to the member `shift` places after it."""
+        count, numel = (
+            self.mesh.size(*self.axes),
+            math.prod(layout.local_shape(shape, self.mesh, self.coordinates)),
+        )
+        peer = (self.mesh.index(self.axes, self.coordinates) + shift) % count
         return SplitSizes(
             (1, numel, 1), tuple(((0, numel if member == peer else 0),) for member in range(count))
         )
 
-    def _trade(self, shape: Shape, mine: Layout, theirs: Layout) -> SplitSizes:
+    def _all_to_all(self, shape: Shape, mine: Layout, theirs: Layout) -> SplitSizes:
         """This rank's shard under `mine`, cut by what each member holds under `theirs`."""
         ((dim, split),) = (entry for entry in theirs.splits if entry not in mine.splits)
         if all(split.fits_with(other) for other in mine.of_dim(dim)):
-            return self._cut(shape, mine, self._divide(dim, shape[dim], split, mine.of_dim(dim)))
-        held = mine.ranges(dim, shape[dim], self.mesh, self.at)
-        members = self.mesh.members(self.axes, self.at)
+            return self._split_sizes(shape, mine, self._divide(dim, shape[dim], split, mine.of_dim(dim)))
+        held = mine.ranges(dim, shape[dim], self.mesh, self.coordinates)
+        members = self.mesh.members(self.axes, self.coordinates)
         runs = tuple(_overlap(held, theirs.ranges(dim, shape[dim], self.mesh, member)) for member in members)
-        local = mine.local_shape(shape, self.mesh, self.at)
+        local = mine.local_shape(shape, self.mesh, self.coordinates)
         return SplitSizes((math.prod(local[:dim]), local[dim], math.prod(local[dim + 1 :])), runs)
 
-    def _cut(self, shape: Shape, layout: Layout, division: Division) -> SplitSizes:
-        local = layout.local_shape(shape, self.mesh, self.at)
+    def _split_sizes(self, shape: Shape, layout: Layout, division: Division) -> SplitSizes:
+        local = layout.local_shape(shape, self.mesh, self.coordinates)
         dim, outer, middle, inner, runs = division
         view = (math.prod(local[:dim]) * outer, middle, inner * math.prod(local[dim + 1 :]))
         return SplitSizes(view, tuple(zip(runs)))
@@ -105,8 +107,8 @@ def _overlap(held: list[tuple[int, int]], wanted: list[tuple[int, int]]) -> Runs
 
 # Each takes time in proportion to the group, and most tensors are split alike.
 @functools.lru_cache(maxsize=32)
-def _runs(split: Split, mesh: Mesh, at: tuple[tuple[str, int], ...], axes: Axes) -> tuple[int, Runs]:
+def _runs(split: Split, mesh: Mesh, coordinates: tuple[tuple[str, int], ...], axes: Axes) -> tuple[int, Runs]:
     """The digits that a group holds between them, and each member's run of those."""
-    spans = [split.span(mesh, member) for member in mesh.members(axes, dict(at))]
+    spans = [split.span(mesh, member) for member in mesh.members(axes, dict(coordinates))]
     first, last = min(start for start, _ in spans), max(stop for _, stop in spans)
     return last - first, tuple((start - first, stop - first) for start, stop in spans)

@@ -125,28 +125,28 @@ class _Tiles:
             transposed = self._add(aten.permute.default, (classes, width), self._narrow, self._weight, [1, 0])
         totals, picks, x_grads, bias_grads = (list[fx.Node]() for _ in range(4))
         weight_grad = part = None
-        for at, x in enumerate(xs):
-            self._tile = at + 1
+        for index, x in enumerate(xs):
+            self._tile = index + 1
             product = self._matmul(x, self._weight, self._bias)
             logits = self._logits(product)
             if head:
-                picks.append(self._column(aten.gather.default, logits, 1, places[at]))
+                picks.append(self._column(aten.gather.default, logits, 1, places[index]))
                 totals.append(self._logsumexp(logits))
             if not backward:
                 continue
-            total = totals[-1] if head else given[at]
+            total = totals[-1] if head else given[index]
             if head and self._axes:
                 # Again from the product, so that a fused kernel need not write them out before the wait.
                 total, logits = self._over_ranks(total), self._logits(product)
-            is_target = self._add(aten.eq.Tensor, shape(logits), torch.bool, numbers, targets[at])
-            grad = self._cast(self._gradient(logits, total, is_target, grads[at]), self._narrow)
+            is_target = self._add(aten.eq.Tensor, shape(logits), torch.bool, numbers, targets[index])
+            grad = self._cast(self._gradient(logits, total, is_target, grads[index]), self._narrow)
             if wanted[0]:
                 x_grads.append(self._matmul(grad, transposed))
             if wanted[2]:
                 term = self._add(aten.sum.dim_IntList, (classes,), self._wide, grad, [0], dtype=self._wide)
-                bias_grads.append(self._like(aten.add.Tensor, term, bias_grads[-1]) if at else term)
+                bias_grads.append(self._like(aten.add.Tensor, term, bias_grads[-1]) if index else term)
             if wanted[1]:
-                weight_grad, part = self._weight_gradient(weight_grad, part, at, grad, x)
+                weight_grad, part = self._weight_gradient(weight_grad, part, index, grad, x)
         self._tile, results = 0, dict[fx.Node, dict[int, fx.Node]]()
         if backward:
             results[backward] = {0: self._join(x_grads)} if wanted[0] else {}
@@ -203,7 +203,8 @@ class _Tiles:
         )
         tiles = call_beside(self._node, kinds, aten.split_with_sizes.default, value, self._lengths)
         return [
-            self._add(operator.getitem, kind.shape, kind.dtype, tiles, at) for at, kind in enumerate(kinds)
+            self._add(operator.getitem, kind.shape, kind.dtype, tiles, index)
+            for index, kind in enumerate(kinds)
         ]
 
     def _join(self, tiles: Sequence[fx.Node]) -> fx.Node:
@@ -227,7 +228,9 @@ class _Tiles:
         node_info = info(self._node).beside(TensorType(sizes, result_dtype), tile=self._tile)
         return call(self._node.graph, op, args, node_info, kwargs)
 
-    def _weight_gradient(self, total: Any, part: Any, at: int, grad: fx.Node, x: fx.Node) -> tuple[Any, Any]:
+    def _weight_gradient(
+        self, total: Any, part: Any, index: int, grad: fx.Node, x: fx.Node
+    ) -> tuple[Any, Any]:
         """Add a tile's term to `part`, and that to `total` once it has all the terms that it can take."""
         sizes, count = shape(self._weight)[::-1], len(self._lengths)
         terms = count if self._narrow == self._wide else _NARROW_TERMS
@@ -241,6 +244,6 @@ class _Tiles:
         part = self._like(mm_into, part or empty(self._narrow), transposed, x, part is not None)
         if count <= terms:
             return part, part
-        if (at + 1) % terms and at + 1 < count:
+        if (index + 1) % terms and index + 1 < count:
             return total, part
         return self._like(accumulate, total or empty(self._wide), part, "sum", total is not None), None

@@ -114,5 +114,5 @@ def plan_batch(
 
 
 def _adding_up(counts: tuple[int, ...], total: int) -> tuple[int, ...]:
-    last = max((at for at, count in enumerate(counts) if count != 0), default=0)
+    last = max((index for index, count in enumerate(counts) if count != 0), default=0)
     return (*counts[:last], total - sum(counts[:last]), *counts[last + 1 :])

@@ -55,7 +55,7 @@ def _dims(statement: Pad, call: Call, required: bool) -> list[Dim]:
     for name in filter(pattern.matches, counts):
         if -counts[name] <= statement.dim < counts[name]:
             dims.append(Dim(name, statement.dim % counts[name]))
-        elif pattern.spells(name):  # wildcards pass over what lacks the dim
+        elif pattern.matches_literally(name):  # wildcards pass over what lacks the dim
             raise pattern.span.error(
                 f"{name} has no dim {statement.dim}: its shape is {list(call.tensors[name].shape)}",
                 "Name the dim to pad with dim=N, or remove the statement.",

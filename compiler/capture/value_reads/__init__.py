@@ -1,4 +1,4 @@
-"""The reads of a tensor's value in Python that a trace can stand for. Any other is refused where it is."""
+"""The patterns in which traced Python may read a tensor's value. Any other read is refused at its line."""
 
 from __future__ import annotations
 
@@ -100,7 +100,7 @@ class ValueReads:
         return answer
 
     def _clamp(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """A step cannot write to a parameter, and need not while that is within the bounds."""
+        """Trace `clamp_`. A step cannot write to a parameter, so it checks that one is within the bounds."""
         if tensor.requires_grad or storage_id(tensor) not in map(storage_id, self._model.parameters()):
             return tensor.clamp_(*args, **kwargs)
         cause = "this would change a parameter, which must be clamped between steps instead"
@@ -126,10 +126,8 @@ class ValueReads:
         except CompileError as error:
             if not is_mask(index) or index.shape != tensor.shape[: index.dim()]:
                 raise
-            origin, require = (
-                self._origins.of_caller(),
-                self._require if self._assumption.is_allowed else None,
-            )
+            origin = self._origins.of_caller()
+            require = self._require if self._assumption.is_allowed else None
             return Selection(index, origin, type(error)(f"{error} {USES}"), require).of(tensor)
 
     def _item(self, tensor: Tensor) -> Any:

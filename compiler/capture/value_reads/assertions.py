@@ -49,13 +49,13 @@ def passing_answer() -> bool | None:
     if frame is None:
         return None
     code = list(dis.get_instructions(frame.f_code))
-    at = max(number for number, instruction in enumerate(code) if instruction.offset <= frame.f_lasti)
-    at += code[at].opname == "TO_BOOL"
-    jump = code[at]
+    index = max(number for number, instruction in enumerate(code) if instruction.offset <= frame.f_lasti)
+    index += code[index].opname == "TO_BOOL"
+    jump = code[index]
     if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("_TRUE", "_FALSE")):
         return None
     jumps_on = jump.opname.endswith("_TRUE")
-    if _raises(code[at + 1 :]):
+    if _raises(code[index + 1 :]):
         return jumps_on
     return not jumps_on if _raises([later for later in code if later.offset >= jump.argval]) else None
 

@@ -34,7 +34,7 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """`require` has the step check a condition when it runs."""
+    """Trace `F.ctc_loss`. `require` adds a condition that the step checks when it runs."""
     device, batched = log_probs.device, log_probs.dim() == 3
     lengths, counts = (
         torch.as_tensor(given).to(device).reshape(-1) for given in (input_lengths, target_lengths)

@@ -24,6 +24,7 @@ from shardfx.compiler.capture.random_ops import branch_off
 from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.digest import constant_key, expression_digests
+from shardfx.compiler.ir.edit import reachable
 from shardfx.compiler.ir.graph import Origin, Port, body, info, outputs, phase
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.skips import Gate, Reach, Skips
@@ -38,7 +39,7 @@ _GRADS = {"param": "grad", "input": "input_grad"}
 
 @dataclass
 class LayerDrop:
-    """How one trace treats such branches, and what it found."""
+    """How one trace treats branches on a random draw, and the branches that it met."""
 
     runs_on: bool = False  # the value of a condition for which its module runs
     outcomes: Sequence[bool] | None = None  # whether each is skipped; by default that is left to the draws
@@ -63,7 +64,7 @@ class Branches:
         self._streams = _Streams()
 
     def read(self, condition: Tensor) -> bool:
-        """`bool(condition)`, for one that `is_draw`."""
+        """Return the answer that the model gets for `bool(condition)`, where `is_draw(condition)` holds."""
         node = self._recorder.node(condition)
         if node not in self._answers:
             drop, number = self._drop, len(self._answers)
@@ -165,9 +166,12 @@ def trace_with_skips(trace: Callable[[Call, LayerDrop, bool], Trace], call: Call
 
 
 def _pairwise(count: int) -> list[tuple[bool, ...]]:
-    """Two numbers differ in some bit, so their branches go both ways apart. The first skips all."""
+    """Return which branches to skip in each trial. The first trial skips all of them.
+
+    Any two branch numbers differ in some bit, so each of a pair is skipped once while the other runs.
+    """
     bits = range((count - 1).bit_length())
-    apart = [tuple(at >> bit & 1 == side for at in range(count)) for bit in bits for side in (0, 1)]
+    apart = [tuple(branch >> bit & 1 == side for branch in range(count)) for bit in bits for side in (0, 1)]
     return [(True,) * count, *apart]
 
 
@@ -224,12 +228,9 @@ def _skips(trace: Trace, drop: LayerDrop) -> Skips | None:
 
 
 def _ancestors(nodes: Iterable[fx.Node], stops: Mapping[fx.Node, int]) -> set[fx.Node]:
-    reached, waiting = set(), list(nodes)
-    while waiting:
-        if (node := waiting.pop()) not in reached:
-            reached.add(node)
-            waiting += node.all_input_nodes if node not in stops and reads_operands(node) else ()
-    return reached
+    return reachable(
+        nodes, lambda node: node.all_input_nodes if node not in stops and reads_operands(node) else ()
+    )
 
 
 def _reach(nodes: Iterable[fx.Node], gates: Mapping[fx.Node, int]) -> Reach:
@@ -240,7 +241,7 @@ def _reach(nodes: Iterable[fx.Node], gates: Mapping[fx.Node, int]) -> Reach:
 
 
 def is_draw(node: fx.Node) -> bool:
-    """Whether it depends on the call's key and on nothing else."""
+    """Whether the node depends on the call's random key and on nothing else."""
     ancestors = _ancestors([node], {})
     closed = all(ancestors.issuperset(ancestor.all_input_nodes) for ancestor in ancestors)
     return closed and {port.kind for ancestor in ancestors if (port := info(ancestor).port)} == {"key"}

@@ -55,10 +55,10 @@ class Selection:
 
     def require_same(self, other: Selection | Tensor) -> None:
         if isinstance(other, Selection):
-            mask, source, at = other.mask, other._source, other._version
+            mask, source, mask_version = other.mask, other._source, other._version
         else:
-            mask, source, at = other, other, version(other)
-        if source is not self._source or at != self._version:
+            mask, source, mask_version = other, other, version(other)
+        if source is not self._source or mask_version != self._version:
             if not self._require or mask.numel() != self.mask.numel():
                 raise refusal(self.origin, self.message)
             cause = "this pairs the rows of two masks, which differ in this batch"

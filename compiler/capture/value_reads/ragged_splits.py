@@ -75,8 +75,8 @@ def _cat(parts: Sequence[Any], dim: int = 0) -> Tensor:
         ):
             return each[0]
         if not all(
-            isinstance(part, _Part) and part.split is split and part.number == at
-            for at, part in enumerate(each)
+            isinstance(part, _Part) and part.split is split and part.number == number
+            for number, part in enumerate(each)
         ):
             first.refuse()
         if any((part.function, part.kwargs) != (each[0].function, each[0].kwargs) for part in each):

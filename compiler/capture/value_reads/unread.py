@@ -15,7 +15,7 @@ from shardfx.compiler.ir.graph import Origin
 
 
 class Opaque:
-    """Refuses what Python would answer without the value. It has slots, so no walk finds tensors in it."""
+    """A proxy for an unknown value, which raises when it is read. Slots hide its tensors from `flatten`."""
 
     __slots__ = ("message", "origin", "used")
 
@@ -29,7 +29,7 @@ class Opaque:
 
 
 class Unread(Opaque):
-    """It may be compared, asserted, or be the size of a split. It must be `used` so by the end of the run."""
+    """A number that the model must compare, assert or use as a split's size before the run ends."""
 
     __slots__ = ("_all", "value")
 
@@ -48,11 +48,9 @@ class Unread(Opaque):
             other.used, other = True, other.value
         return Unread(compare(self.value, other), self.origin, self._all)
 
-    __lt__, __le__, __eq__, __ne__, __ge__, __gt__ = (
-        functools.partialmethod(_compare, operator.lt),
-        functools.partialmethod(_compare, operator.le),
-        functools.partialmethod(_compare, operator.eq),
-        functools.partialmethod(_compare, operator.ne),
-        functools.partialmethod(_compare, operator.ge),
-        functools.partialmethod(_compare, operator.gt),
-    )
+    __lt__ = functools.partialmethod(_compare, operator.lt)
+    __le__ = functools.partialmethod(_compare, operator.le)
+    __eq__ = functools.partialmethod(_compare, operator.eq)
+    __ne__ = functools.partialmethod(_compare, operator.ne)
+    __ge__ = functools.partialmethod(_compare, operator.ge)
+    __gt__ = functools.partialmethod(_compare, operator.gt)

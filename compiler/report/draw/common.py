@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -25,7 +26,7 @@ _NAMES_SHOWN = 3
 
 
 def producer(node: fx.Node) -> fx.Node:
-    """The call behind a wait or a part of a result. Any other node is its own."""
+    """Return the call behind a `wait` or a `getitem`, and any other node itself."""
     while node.target is collectives.wait or is_getitem(node):
         node = node.all_input_nodes[0]
     return node
@@ -50,24 +51,26 @@ def one_microbatch(graph: fx.Graph) -> tuple[list[fx.Node], str]:
     They are the nodes of the last microbatch that computes anything, and those that run once a step.
     """
     nodes = body(graph)
-    times = {node: when.microbatches for node in nodes if (when := info(node).section)}
+    microbatches = {node: when.microbatches for node in nodes if (when := info(node).section)}
     # Before there is a schedule, only `exact=false` has nodes for single microbatches.
-    times = times or {node: range(at, at + 1) for node in nodes if (at := info(node).microbatch) is not None}
-    count = max((run.stop for run in times.values()), default=1)
+    microbatches = microbatches or {
+        node: range(index, index + 1) for node in nodes if (index := info(node).microbatch) is not None
+    }
+    count = max((run.stop for run in microbatches.values()), default=1)
     if count < 2:
         return nodes, ""
-    chosen = max((run[-1] for node, run in times.items() if op_cost.flops(node)), default=count - 1)
+    chosen = max((run[-1] for node, run in microbatches.items() if op_cost.flops(node)), default=count - 1)
 
-    def errand(node: fx.Node) -> object:
+    def transfer_key(node: fx.Node) -> object:
         collective = info(node).collective
         return collective and replace(collective, transfer=None), info(node).phase
 
-    repeated = {errand(node) for node in nodes if chosen in times.get(node, ())}
+    repeated = {transfer_key(node) for node in nodes if chosen in microbatches.get(node, ())}
 
     def shows(node: fx.Node) -> bool:
         # Weights that only the first microbatch gathers are still this one's.
-        once = communicates(node) and errand(node) not in repeated
-        return chosen in times.get(node, (chosen,)) or once
+        once = communicates(node) and transfer_key(node) not in repeated
+        return chosen in microbatches.get(node, (chosen,)) or once
 
     shown = {node for node in nodes if shows(producer(node))}
     for node in reversed(nodes):
@@ -81,9 +84,8 @@ def sections(nodes: Sequence[fx.Node]) -> dict[fx.Node, str]:
     staged = any(info(node).stage for node in nodes)
 
     def title(node_info: Info) -> str:
-        if (
-            staged and node_info.port and node_info.port.kind != "grad"
-        ):  # every rank gets these, whatever its stage
+        # Every rank gets the outputs other than gradients, whatever its stage.
+        if staged and node_info.port and node_info.port.kind != "grad":
             return "results"
         return f"stage {node_info.stage} " * staged + node_info.phase
 
@@ -135,8 +137,7 @@ def add_wait(diagram: Diagram, start: Box, overlap_flops: int) -> Box:
 
 def paths(module: str) -> list[str]:
     """Return the module's path and those of its ancestors: `a`, `a.0` and `a.0.b` for `a.0.b`."""
-    segments = module.split(".")
-    return [".".join(segments[:count]) for count in range(1, len(segments) + 1)]
+    return list(itertools.accumulate(module.split("."), "{}.{}".format))
 
 
 def some(names: Iterable[str], count: int = _NAMES_SHOWN) -> list[str]:

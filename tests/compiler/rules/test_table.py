@@ -10,7 +10,7 @@ from shardfx.compiler.ir.graph import operands
 from shardfx.compiler.ops.collectives import ALL_GATHER, ALL_REDUCE
 from shardfx.compiler.ops.routing import ROUTING_OPS
 from shardfx.compiler.rules import expansion_for, rule_for
-from shardfx.compiler.rules.fused_cuda import CUDA_ONLY
+from shardfx.compiler.rules.fused_cuda import CELLS, RMS_NORMS
 from shardfx.compiler.rules.table import EXPANSIONS, RULES
 from shardfx.compiler.rules.torch_decompositions import is_known
 from tests.support.op_samples import sample_calls
@@ -26,7 +26,7 @@ def built_in(table):
     # Those ops' rows have an order of each rank's own, so tests/passes/experts checks them together.
     # tests/cuda has the ops that the CPU cannot run.
     # Collectives need real ranks, which tests/shardfx/steps/test_per_rank.py has.
-    elsewhere = {*ROUTING_OPS, *CUDA_ONLY, ALL_GATHER, ALL_REDUCE}
+    elsewhere = {*ROUTING_OPS, *CELLS, *RMS_NORMS, ALL_GATHER, ALL_REDUCE}
     return sorted(
         (op for op in table if op.namespace in ("aten", "shardfx") and op not in elsewhere), key=str
     )
