@@ -160,16 +160,11 @@ def index(node: fx.Node) -> Rule | None:
     return relate(node, ins, names.result, reduction=_joined_by(node), linear=linear, local=shard)
 
 
-@rule(aten.bucketize.Tensor)
-def bucketize(node: fx.Node) -> Rule:
+@rule(aten.bucketize.Tensor, aten.isin.Tensor_Tensor)
+def search_in_table(node: fx.Node) -> Rule:
+    """Each element of the first operand is looked up in all of the second."""
     names = dims(len(shape(node)))
-    return relate(node, {"self": names}, names)
-
-
-@rule(aten.isin.Tensor_Tensor)
-def isin(node: fx.Node) -> Rule:
-    names = dims(len(shape(node)))
-    return relate(node, {"elements": names}, names)
+    return relate(node, {"self": names, "elements": names}, names)
 
 
 @rule(aten.searchsorted.Tensor)

@@ -16,7 +16,6 @@ from shardfx.compiler.rules.builders import (
     alike,
     aten,
     compacting,
-    dim_of,
     dims,
     product,
     relate,
@@ -25,14 +24,7 @@ from shardfx.compiler.rules.builders import (
 )
 from shardfx.compiler.rules.table import expansion, rule
 
-
-def _spans(sizes: Shape) -> list[tuple[int, int, int]]:
-    """(dim, its stride, the stride above it) in a contiguous tensor, for the dims longer than 1."""
-    strides = list(itertools.accumulate(reversed(sizes), operator.mul, initial=1))[::-1]
-    return [(dim, strides[dim + 1], strides[dim]) for dim, size in enumerate(sizes) if size > 1]
-
-
-@rule(
+RESHAPES = {
     aten.reshape.default,
     aten.view.default,
     aten._unsafe_view.default,
@@ -40,7 +32,17 @@ def _spans(sizes: Shape) -> list[tuple[int, int, int]]:
     aten.squeeze.dim,
     aten.squeeze.dims,
     aten.unsqueeze.default,
-)
+}
+PERMUTES = {aten.permute.default, aten.t.default, aten.transpose.int}
+
+
+def _spans(sizes: Shape) -> list[tuple[int, int, int]]:
+    """(dim, its stride, the stride above it) in a contiguous tensor, for the dims longer than 1."""
+    strides = list(itertools.accumulate(reversed(sizes), operator.mul, initial=1))[::-1]
+    return [(dim, strides[dim + 1], strides[dim]) for dim, size in enumerate(sizes) if size > 1]
+
+
+@rule(*RESHAPES)
 def reshape(node: fx.Node) -> Rule:
     """Two dims share a factor where they hold the same digit of the flat index."""
     sizes: dict[str, int] = {}
@@ -61,24 +63,21 @@ def _reshape_shard(local: Local) -> fx.Node:
     return local.call(aten.reshape.default, local.arg("self"), list(local.result_shape()))
 
 
-@rule(aten.permute.default)
+def permutation(node: fx.Node) -> list[int]:
+    """Return the operand's dim for each dim of the result, for an op in `PERMUTES`."""
+    order = list(range(len(shape(node))))
+    if node.target is aten.permute.default:
+        return [order[dim] for dim in argument(node, "dims")]
+    if len(order) > 1:
+        first, second = (0, 1) if node.target is aten.t.default else (argument(node, f"dim{i}") for i in "01")
+        order[first], order[second] = order[second], order[first]
+    return order
+
+
+@rule(*PERMUTES)
 def permute(node: fx.Node) -> Rule:
     names = dims(len(shape(node)))
-    return relate(node, {"self": names}, [names[dim] for dim in argument(node, "dims")], linear=["self"])
-
-
-@rule(aten.transpose.int)
-def transpose(node: fx.Node) -> Rule:
-    names = dims(len(shape(node)))
-    first, second = dim_of(node, len(names), "dim0"), dim_of(node, len(names), "dim1")
-    swapped = [names[{first: second, second: first}.get(dim, dim)] for dim in range(len(names))]
-    return relate(node, {"self": names}, swapped, linear=["self"])
-
-
-@rule(aten.t.default)
-def transpose_matrix(node: fx.Node) -> Rule:
-    names = dims(len(shape(node)))
-    return relate(node, {"self": names}, names[::-1], linear=["self"])
+    return relate(node, {"self": names}, [names[dim] for dim in permutation(node)], linear=["self"])
 
 
 @rule(aten.expand.default)

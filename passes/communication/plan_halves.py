@@ -128,7 +128,8 @@ class _Planner:
                 self._trim(best)
                 if forced or self._pays(best):
                     halved |= best
-        self._add_constants(halved)
+        if halved:
+            self._add_constants(halved)
         return halved
 
     def _best(self, seed: fx.Node) -> Halved:
@@ -234,7 +235,7 @@ class _Planner:
 
     def _add_constants(self, halved: Halved) -> None:
         """Also halve masks and random bits that only halves read, so that they fuse with their readers."""
-        for node, op in reversed(self._ops.items()) if halved else ():
+        for node, op in reversed(self._ops.items()):
             if node in self._dependencies.params or not info(node).assignment or op.results[0][0] is not node:
                 continue
             wishes = {

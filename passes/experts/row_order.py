@@ -52,8 +52,8 @@ def find_routing(sort: fx.Node) -> Routing | None:
         node = heapq.heappop(waiting)
         if not proof.take(node):
             return None
-        for user in node.users if proof.has_order(node) else ():
-            if user not in seen:
+        if proof.has_order(node):
+            for user in node.users.keys() - seen:
                 seen.add(user)
                 heapq.heappush(waiting, user)
     routing = proof.routing

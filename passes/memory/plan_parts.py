@@ -118,8 +118,9 @@ def lifetimes(program: Program, parts: Mapping[str, Part]) -> dict[str, Lifetime
     timeline, layers = Timeline(program, None), {name for name, part in parts.items() if part.is_layer}
     users = defaultdict(list)
     for name, part in parts.items():
-        for module in () if part.is_layer else part.modules:
-            users[module].append(name)
+        if not part.is_layer:
+            for module in part.modules:
+                users[module].append(name)
     places = defaultdict(list)
     for place, call in enumerate(program.code):
         if isinstance(call, CallBlock) and call.action.kind in ("F", "B", "W"):

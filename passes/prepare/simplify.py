@@ -20,19 +20,10 @@ from shardfx.compiler.ir.queries import REARRANGEMENTS, is_cast, sum_terms
 from shardfx.compiler.ops.kernels import KERNELS
 from shardfx.compiler.rules import rule_for
 from shardfx.compiler.rules.factories import FILLS, fill_value
+from shardfx.compiler.rules.views import PERMUTES, RESHAPES, permutation
 
 aten = torch.ops.aten
 
-_RESHAPES = {
-    aten.reshape.default,
-    aten.view.default,
-    aten._unsafe_view.default,
-    aten.unsqueeze.default,
-    aten.squeeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-}
-_PERMUTES = {aten.permute.default, aten.t.default, aten.transpose.int}
 _COPIES = {aten.clone.default, aten.alias.default, aten.detach.default, aten.lift_fresh_copy.default}
 # These are the identity when they keep their operand's shape and dtype.
 _MAYBE_IDENTITY = {aten.expand.default, aten.slice.Tensor, aten.slice_backward.default, aten._to_copy.default}
@@ -54,9 +45,9 @@ def simplify(graph: fx.Graph, device: torch.device) -> None:
 
 def _rewrite(node: fx.Node, device: torch.device) -> fx.Node:
     target = node.target
-    if target in _RESHAPES:
+    if target in RESHAPES:
         return _reshape(node)
-    if target in _PERMUTES:
+    if target in PERMUTES:
         return _permute(node)
     # A tensor without elements depends on nothing, and must not be taken for a sum to be reduced.
     if target in FILLS or (_is_empty(node) and node.all_input_nodes and not info(node).port):
@@ -110,7 +101,7 @@ def _cast_back(node: fx.Node) -> fx.Node | None:
 
 
 def _is_opaque(node: fx.Node) -> bool:
-    known = node.target in _RESHAPES or node.target in _PERMUTES or node.target in _COPIES
+    known = node.target in RESHAPES or node.target in PERMUTES or node.target in _COPIES
     return hasattr(node.target, "_schema") and not known and rule_for(node) is None
 
 
@@ -128,9 +119,9 @@ def _reshape(node: fx.Node) -> fx.Node:
 
 
 def _permute(node: fx.Node) -> fx.Node:
-    source, order = node.all_input_nodes[0], _order(node)
+    source, order = node.all_input_nodes[0], permutation(node)
     if source.target is aten.permute.default:
-        inner = _order(source)
+        inner = permutation(source)
         source, order = source.all_input_nodes[0], [inner[dim] for dim in order]
     if order == sorted(order):
         return source
@@ -139,16 +130,6 @@ def _permute(node: fx.Node) -> fx.Node:
 
 def _as_call(node: fx.Node, op: Any, *args: Any) -> fx.Node:
     return node if node.target is op and node.args == args else call(node.graph, op, args, info(node))
-
-
-def _order(node: fx.Node) -> list[int]:
-    order = list(range(len(shape(node))))
-    if node.target is aten.permute.default:
-        return [order[dim] for dim in argument(node, "dims")]
-    if len(order) > 1:
-        first, second = (0, 1) if node.target is aten.t.default else (argument(node, f"dim{i}") for i in "01")
-        order[first], order[second] = order[second], order[first]
-    return order
 
 
 def _group_products(node: fx.Node) -> fx.Node:

@@ -45,10 +45,12 @@ def compute_on_host(graph: fx.Graph, replayed: bool) -> None:
                 f"{info(node).origin} has dropout, whose seed a CUDA graph would repeat at every step. "
                 "Set the model's attention dropout to 0, or leave cuda_graphs out."
             )
+        if replayed:
+            continue
         mask = argument(node, "mask")
         is_padding = mask and tensor_type(mask).dtype == torch.bool and shape(mask)[2] == 1
         wanted = [("seeds",), ("query_documents", "key_documents"), *[("mask",)] * bool(is_padding)]
-        for names in () if replayed else wanted:
+        for names in wanted:
             values = [argument(node, name) for name in names]
             if all(values) and _can_move(chain := ancestors(values)):
                 for ancestor in sorted(chain - copies.keys()):

@@ -67,10 +67,8 @@ class GroupView:
 
     def _all_to_one(self, shift: int, shape: Shape, layout: Layout) -> SplitSizes:
         """Return split sizes that assign all of this rank's shard to the member `shift` places after it."""
-        count, numel = (
-            self.mesh.size(*self.axes),
-            math.prod(layout.local_shape(shape, self.mesh, self.coordinates)),
-        )
+        count = self.mesh.size(*self.axes)
+        numel = math.prod(layout.local_shape(shape, self.mesh, self.coordinates))
         peer = (self.mesh.index(self.axes, self.coordinates) + shift) % count
         return SplitSizes(
             (1, numel, 1), tuple(((0, numel if member == peer else 0),) for member in range(count))

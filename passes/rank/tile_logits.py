@@ -112,10 +112,8 @@ class _Tiles:
         ignored = self._add(
             aten.eq.Scalar, (rows, 1), torch.bool, target, argument(self._node, "ignore_index")
         )
-        xs, places = (
-            self._split_rows(self._x),
-            self._split_rows(self._like(aten.masked_fill.Scalar, target, ignored, 0)),
-        )
+        xs = self._split_rows(self._x)
+        places = self._split_rows(self._like(aten.masked_fill.Scalar, target, ignored, 0))
         if backward:
             wanted, options = argument(backward, "wanted"), {"dtype": torch.int64, "device": self._device}
             numbers = self._add(aten.arange.default, (classes,), torch.int64, classes, **options)

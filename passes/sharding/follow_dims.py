@@ -45,9 +45,11 @@ def follow_rows(graph: fx.Graph, seeds: Mapping[fx.Node, Layout]) -> dict[fx.Nod
     If none did, a result has rows if its dim 0 is as long as an input's.
     """
     row_layouts = {node: layout for node, layout in seeds.items() if layout.splits}
+    if not row_layouts:
+        return {}
     by_size = {shape(node)[0]: layout for node, layout in reversed(row_layouts.items()) if layout.of_dim(0)}
     lost: set[fx.Node] = set()
-    for node, index, result in _results(graph) if row_layouts else ():
+    for node, index, result in _results(graph):
         values = operands(node)
         if info(node).port:
             guess = by_size.get(shape(node)[0]) if values[0] in lost and shape(node) else None

@@ -37,12 +37,13 @@ def plan_storage(
 
 def _offloaded(spec: Spec, aliases: Mapping[str, tuple[str, ...]]) -> set[str]:
     """Return the parameters that `offload params` names, by themselves or by a module that holds them."""
+    if not (patterns := spec.offloaded("params")):
+        return set()
     held = defaultdict(list)
-    for first, names in aliases.items() if spec.offload else ():
+    for first, names in aliases.items():
         for name in names:
             for prefix in itertools.accumulate(name.split("."), "{}.{}".format):
                 held[prefix].append(first)
-    patterns = spec.offloaded("params")
     return {
         first
         for pattern in patterns

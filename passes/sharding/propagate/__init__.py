@@ -17,7 +17,14 @@ from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir.graph import Origin, info, outputs, update
 from shardfx.compiler.ir.layout import axes_of
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
-from shardfx.compiler.ir.queries import Dependencies, is_cast, is_constraint, is_view, parameter_behind
+from shardfx.compiler.ir.queries import (
+    Dependencies,
+    is_cast,
+    is_constraint,
+    is_view,
+    parameter_behind,
+    port_of,
+)
 from shardfx.compiler.ir.rule import Assignment
 from shardfx.compiler.spec import Method
 from shardfx.passes.prepare.decompose import expand
@@ -166,9 +173,9 @@ def _propagate_params(
     # Some gradients, like an embedding's, meet their parameter's split nowhere but at the very end.
     worklist = Worklist(state, dependencies)
     for node in outputs(graph):
-        port = info(node).port
-        for dim, split in starts.params[port.name].splits if port and port.kind == "grad" else ():
-            worklist.to_maker(node.all_input_nodes[0], dim, split)
+        if (port := port_of(node)).kind == "grad":
+            for dim, split in starts.params[port.name].splits:
+                worklist.to_maker(node.all_input_nodes[0], dim, split)
     return blocked + worklist.run().blocked
 
 
