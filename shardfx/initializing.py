@@ -7,7 +7,7 @@ so they get rules here: random fills, which hash each element's coordinates, and
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -20,10 +20,17 @@ from shardfx.compiler.ir.operands import tensors_in, written_by
 from shardfx.compiler.ops.random import RANDOM_BITS, call_key
 from shardfx.compiler.torch_private import OpOverload, TorchDispatchMode, local_shard
 from shardfx.runtime.model import lineage
-from shardfx.runtime.model.init_weights import check_arguments, check_replacement
-from shardfx.runtime.model.members import Member, buffers_of
+from shardfx.runtime.model.init_weights import check_arguments, has_nan, undo_assignments
+from shardfx.runtime.model.members import buffers_of
 from shardfx.runtime.model.shards import Shards, write_buffer
-from shardfx.runtime.model.tensor import ShardedTensor, ShardedView, meta_of, replicated
+from shardfx.runtime.model.tensor import (
+    ShardedTensor,
+    ShardedView,
+    base_of,
+    local_tensor,
+    meta_of,
+    replicated,
+)
 
 aten = torch.ops.aten
 # The elements that are drawn at once, by device. A draw needs several temporaries of that size.
@@ -42,7 +49,11 @@ def init_shards(shards: Shards, function: Callable[[nn.Module], object], seed: i
     def initialize(module: nn.Module) -> None:
         with _OnShards(device):
             function(module)
-        _copy_replacements(members, tensors)
+        for name, assigned in undo_assignments(members, tensors):
+            if isinstance(tensors[name], ShardedTensor):
+                tensors[name].copy_(assigned)
+            else:
+                write_buffer(tensors[name], assigned)
 
     try:
         with torch.no_grad(), device, torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -54,34 +65,16 @@ def init_shards(shards: Shards, function: Callable[[nn.Module], object], seed: i
         shards.mark_unfilled({name: tensors[name] for name in blank})
         if isinstance(error, RunError):  # which all ranks have raised
             raise
-        # This meets whichever consistency check the other ranks come to next.
+        # This reports the error in whichever consistency check the other ranks reach next.
         with world.consistency_check("init_weights"):
             raise
     finally:
         for name, member in members.items():
             member.set(tensors[name])
     with world.consistency_check("the end of init_weights") as check:
-        # What was only scaled, or written in part, still has NaN in it.
-        check.payload = [name for name in blank if _has_nan(tensors[name])]
-    shards.mark_unfilled(
-        {name: tensors[name] for name in blank if any(name in names for names in check.payloads)}
-    )
-
-
-def _has_nan(tensor: Tensor) -> bool:
-    local = local_shard(tensor) if isinstance(tensor, ShardedTensor) else tensor
-    return bool(local.is_floating_point() and local.numel() and local.max().isnan())
-
-
-def _copy_replacements(members: Mapping[str, Member], tensors: Mapping[str, Tensor]) -> None:
-    """After `module.bias = nn.Parameter(x)`, put the model's own tensor back, with the values of `x`."""
-    for name, member in members.items():
-        for table, key in member.slots:
-            if (assigned := table.get(key)) is not (own := tensors[name]):
-                check_replacement(name, own, assigned, set(map(id, tensors.values())))
-                assert assigned is not None
-                own.copy_(assigned) if isinstance(own, ShardedTensor) else write_buffer(own, assigned)
-                table[key] = own
+        check.payload = [name for name in blank if has_nan(local_tensor(tensors[name]))]
+    unfilled = set().union(*check.payloads)
+    shards.mark_unfilled({name: tensors[name] for name in blank if name in unfilled})
 
 
 class _Part(NamedTuple):
@@ -105,14 +98,14 @@ class _OnShards(TorchDispatchMode):
         takes_scalars = all(type(other) is Tensor and not other.dim() for other in others)
         is_elementwise = torch.Tag.pointwise in op.tags or op.overloadpacket in _FILLS
         edits_view = isinstance(first, ShardedView) and takes_scalars and written_by(op, args, kwargs)
-        if is_elementwise and edits_view and (part := _own_part(args[0])) is not None:
+        if is_elementwise and edits_view and (part := _local_part(args[0])) is not None:
             op(part.values, *args[1:], **kwargs)
             lineage.record(op, args, kwargs, first)
             return first
         return op(*args, **kwargs)
 
     def _random(self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Plain tensors draw like this too: what is plain under one spec may be sharded under another."""
+        """Fill by hashing coordinates. Plain tensors do so too, since another spec may shard them."""
         name, arguments = op.overloadpacket.__name__, named_arguments(op, args, kwargs)
         options = {key: value for key, value in kwargs.items() if key in _FACTORY_OPTIONS}
         family = name.removesuffix("_").removesuffix("_like")
@@ -138,12 +131,12 @@ class _OnShards(TorchDispatchMode):
                 sampler = _TileSampler(call_key(seed, 0), target.shape, target.dtype, self._device, tile)
                 tile.values.copy_(DISTRIBUTIONS[family](sampler, arguments))
 
-        if (own := _own_part(target)) is None:
+        if (local := _local_part(target)) is None:
             full = torch.empty(target.shape, dtype=target.dtype, device=target.device)
             fill(_Part(full, [0] * full.dim()))
             target.copy_(replicated(target.sharding.grid, full))
         else:
-            fill(own)
+            fill(local)
         if isinstance(target, ShardedTensor):
             lineage.record(op, args, kwargs, target)
             target.lineage.root.mix(seed)
@@ -161,7 +154,7 @@ class _TileSampler(Sampler):
         shape, dims = self.tile.values.shape, range(len(self.shape))
         indices = [
             torch.arange(start, start + size, device=self.device).view(
-                [size if at == dim else 1 for at in dims]
+                [size if other == dim else 1 for other in dims]
             )
             for dim, start, size in zip(dims, self.tile.starts, shape, strict=True)
         ]
@@ -183,17 +176,17 @@ def _tiles(part: _Part, limit: int) -> Iterator[_Part]:
         )
 
 
-def _own_part(tensor: Tensor) -> _Part | None:
-    """Return None, on all ranks, for a view that is not made of slices, indices and transposes."""
+def _local_part(tensor: Tensor) -> _Part | None:
+    """Return this rank's elements, or None for a view that is not made of slices, indices and transposes."""
     if not isinstance(tensor, ShardedTensor):
         return _Part(tensor, [0] * tensor.dim())
-    base = tensor.base if isinstance(tensor, ShardedView) else tensor
+    base = base_of(tensor)
     shard, region, view = local_shard(base), base.sharding.region, meta_of(tensor)
     if not tensor.numel():
         return _Part(shard.new_empty(0), ())
     if base is tensor:
         return _Part(shard, [run.start for run in region or ()])
-    # Find the dim of the base that each of the view's runs along, and the box that the view covers.
+    # Match each dim of the view to a dim of the base, and find the box that the view covers.
     by_stride = {stride: dim for dim, stride in enumerate(base.stride()) if base.shape[dim] > 1}
     dims = [
         by_stride.get(stride, -1) if size > 1 else None
@@ -219,7 +212,7 @@ def _own_part(tensor: Tensor) -> _Part | None:
         shard = shard.narrow(dim, start - run.start, stop - start)
         starts.append(start - first)
     sizes, strides, starts = (
-        [one if dim is None else figures[dim] for dim in dims]
-        for figures, one in ((shard.shape, 1), (shard.stride(), 1), (starts, 0))
+        [default if dim is None else by_dim[dim] for dim in dims]
+        for by_dim, default in ((shard.shape, 1), (shard.stride(), 1), (starts, 0))
     )
     return _Part(shard.as_strided(sizes, strides), starts)

@@ -81,8 +81,8 @@ class ShardedModel(ModelWrapper):
                 f"value_and_grad first takes dict(sharded.named_parameters()), not a {type(params).__name__}."
             )
         result, shards = self._call("value_and_grad", "train", args, kwargs, params)
-        own = gradients.stage_gradients(self._shards, shards)
-        return result, {name: own.get(name) for name in params}
+        stored = gradients.stage_gradients(self._shards, shards)
+        return result, {name: stored.get(name) for name in params}
 
     @hidden_from_dynamo
     def evaluate(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -233,7 +233,7 @@ class ShardedModel(ModelWrapper):
             raise RunError(
                 "assign=True would replace the sharded parameters. Leave it out, to copy the values."
             )
-        return self._shards.model.load_state_dict(self._shards.cut_state(state_dict), strict)
+        return self._shards.model.load_state_dict(self._shards.shard_state_dict(state_dict), strict)
 
     def _batch_dims(self, batch: Any) -> dict[int, int | None]:
         """Return each tensor's batch dim by its id, if `batch` is passed as `**batch` or `*batch`."""

@@ -23,8 +23,8 @@ from torch.distributed.checkpoint import metadata as dcp
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.torch_private import checkpoint_place_type
-from shardfx.runtime.checkpoint.parts import Region
 from shardfx.runtime.checkpoint.storage import Location
+from shardfx.runtime.model.sharding import Region
 
 VERSION = 1
 INDEX_FILE = ".metadata"

@@ -14,10 +14,9 @@ from shardfx.compiler.errors import first_few
 from shardfx.compiler.torch_private import local_shard
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.members import buffers_of, parameters_of
+from shardfx.runtime.model.sharding import Region, sizes_of
 from shardfx.runtime.model.shards import write_buffer
 from shardfx.runtime.model.tensor import ShardedTensor
-
-Region = tuple[slice, ...]
 
 # The most that is read or written at once, unless a single row is longer.
 BLOCK_BYTES = 16 * 2**20
@@ -94,7 +93,7 @@ def part_of(tensor: torch.Tensor, world: World) -> Part:
             sharding.region,
             local_shard(tensor),
             True,
-            mesh.index(axes, sharding.grid.at),
+            mesh.index(axes, sharding.grid.coordinates),
             mesh.size(*axes),
         )
     return Part(shape, everything(shape), tensor, False, world.rank, world.size)
@@ -110,10 +109,6 @@ def part_beside(parameter: torch.Tensor, tensor: torch.Tensor, world: World) -> 
 
 def everything(shape: Sequence[int]) -> Region:
     return tuple(slice(0, size) for size in shape)
-
-
-def sizes_of(region: Region) -> tuple[int, ...]:
-    return tuple(run.stop - run.start for run in region)
 
 
 def within(inner: Region, outer: Region) -> Region:

@@ -10,9 +10,10 @@ from shardfx.compiler.errors import RunError
 from shardfx.runtime.checkpoint import index
 from shardfx.runtime.checkpoint.draft import has_checkpoint, is_foreign
 from shardfx.runtime.checkpoint.index import INDEX_FILE, Chunk, Key
-from shardfx.runtime.checkpoint.parts import Part, overlap, sizes_of, within
+from shardfx.runtime.checkpoint.parts import Part, overlap, within
 from shardfx.runtime.checkpoint.storage import Location
 from shardfx.runtime.checkpoint.values import from_bytes, restored
+from shardfx.runtime.model.sharding import sizes_of
 
 
 class Reader:

@@ -45,7 +45,7 @@ def save(
         ]
         # The first model also checks the sharded tensors that belong to no compiled model.
         for shards, others in itertools.zip_longest(job.shards, [(state, extra, parameters)]):
-            shards.check_before_saving(check, others, wait=False, copies=check_copies)
+            shards.check_before_saving(check, others, copies=check_copies)
         location = locate(path)
         settings = {"path": path, "check_copies": str(check_copies), "background": str(in_background)}
         check.required.append(_same_arguments(settings | job.describe() | _describe_groups(job)))

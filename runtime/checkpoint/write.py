@@ -24,10 +24,11 @@ from shardfx.runtime.checkpoint import frozen, index
 from shardfx.runtime.checkpoint.draft import Draft
 from shardfx.runtime.checkpoint.index import Chunk, Item, Key
 from shardfx.runtime.checkpoint.job import qualified
-from shardfx.runtime.checkpoint.parts import Part, Region, blocks, sizes_of
+from shardfx.runtime.checkpoint.parts import Part, blocks
 from shardfx.runtime.checkpoint.storage import Location
 from shardfx.runtime.checkpoint.values import serialize, to_bytes
 from shardfx.runtime.cluster.world import World
+from shardfx.runtime.model.sharding import Region, sizes_of
 
 
 @dataclass(frozen=True)

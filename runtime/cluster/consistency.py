@@ -63,6 +63,10 @@ class ConsistencyCheck:
     unanimous: bool = False  # whether all was as expected, so that a caller need not go through them
     afterwards: list[Callable[[], None]] = field(default_factory=list)  # called once all ranks have agreed
 
+    def require(self, message: str, advice: str, values: Mapping[str, str], **options: Any) -> None:
+        """Fail the check unless `values` are equal on the ranks. The arguments are `ExpectedValues`'."""
+        self.required.append(ExpectedValues(message, advice, values, **options))
+
 
 @dataclass
 class Pace:

@@ -78,8 +78,8 @@ class Read(ABC):
         """Return what the other ranks must send. Only a lone reader calls this."""
 
     @abstractmethod
-    def collect(self, index: int, receive: Callable[[torch.Tensor, int], None]) -> None:
-        """Assemble a wanted tensor, by calling `receive(host_tensor, holder)` for each holder in order."""
+    def collect(self, index: int, pending: PendingOps) -> None:
+        """Assemble a wanted tensor, by receiving each holder's part through `pending`."""
 
 
 class LoneReads:
@@ -118,7 +118,7 @@ class LoneReads:
             self._kept.append((time.monotonic(), tensors))
 
     def close(self) -> None:
-        """Serve no more reads, and let go of what was kept for them."""
+        """Serve no more reads, and free the tensors that were kept for them."""
         self.control, self._kept = None, []
         self.cache.clear()
 
@@ -129,7 +129,7 @@ class LoneReads:
     def exchange(
         self, group: Group, activity: str, own: Message, call: str = "", read: Read | None = None
     ) -> tuple[list[Message], bool]:
-        """Like `exchange_messages`, but first serve the ranks that read alone, which may be this one."""
+        """Like `exchange_messages`, but first complete any lone reads, whether of this rank or another."""
         if read is not None and not own.error:
             own = own._replace(read=(call, read.digest()))
         self._script_has_come.set()
@@ -160,7 +160,7 @@ class LoneReads:
                 self._lock.release()
 
     def expect_update(self, always: bool) -> None:
-        """After a backward, have `before_update` wait: `always`, or else once any rank has read alone."""
+        """Make the next `before_update` wait for readers, if `always` or if any rank has ever read alone."""
         self._update_is_due |= self.has_shards and (always or self.last_served > 0)
 
     def before_update(self) -> None:
@@ -233,22 +233,18 @@ class LoneReads:
         request = read and (read.needs_values, read.wanted())
         needs_values, entries = gather_values(group, activity, request)[reader]
         wanted = [Wanted(*entry) for entry in entries]
-        own = {index: tensor for index, tensor in enumerate(wanted) if group.member in tensor.holders}
-        first_lacking = next((index for index, tensor in own.items() if not self._find(tensor)), None)
+        held = {index: tensor for index, tensor in enumerate(wanted) if group.member in tensor.holders}
+        first_lacking = next((index for index, tensor in held.items() if not self._find(tensor)), None)
         lacking = gather_values(group, activity, first_lacking)
         if indices := [index for index in lacking if index is not None]:
             index = min(indices)
             return wanted[index].name, [rank for rank, first in enumerate(lacking) if first == index]
-
-        def receive(part: torch.Tensor, holder: int) -> None:
-            pending = PendingOps(group, activity)
-            pending.receive(as_bytes(part), holder)
-            pending.wait()
-
-        for index, tensor in enumerate(wanted if needs_values else ()):
+        if not needs_values:
+            return None
+        for index, tensor in enumerate(wanted):
             if read is not None:
-                read.collect(index, receive)
-            elif index in own:
+                read.collect(index, PendingOps(group, activity))
+            elif index in held:
                 pending = PendingOps(group, f"sending {tensor.name} to rank {reader}")
                 pending.send(as_bytes(self._host_copy(tensor, group.member)), reader)
                 pending.wait()

@@ -21,7 +21,7 @@ from shardfx.runtime.model.tensor import (
     as_dtensor,
     as_parameter,
     attributes_of,
-    is_local,
+    is_replicated,
 )
 
 
@@ -37,7 +37,7 @@ _saving = _Saving()
 
 
 def deep_copy(tensor: ShardedTensor, memo: dict[int, Any]) -> Tensor:
-    """Copy the shard. If only this rank copies a parameter, return a full, plain one instead."""
+    """Copy the shard. If only this rank copies a parameter, return a full, plain parameter instead."""
     is_parameter = isinstance(tensor, nn.Parameter)
     world, read = tensor.sharding.grid.world, TensorRead([tensor])
     if is_parameter and read.tensors and world.is_script_thread() and not torch.compiler.is_compiling():
@@ -54,8 +54,8 @@ def deep_copy(tensor: ShardedTensor, memo: dict[int, Any]) -> Tensor:
 
 
 def reduce_for_pickle(tensor: ShardedTensor, protocol: Any) -> Any:
-    """Pickle the full values as a plain tensor. Those of a sharded tensor are gathered to the host."""
-    if is_local(tensor):
+    """Pickle the full values as a plain tensor. A sharded tensor is gathered to the host."""
+    if is_replicated(tensor):
         saved = local_shard(tensor)
     elif not tensor.sharding.grid.world.is_script_thread() and _is_inside_torch_checkpoint():
         saved = as_dtensor(tensor)  # its asynchronous saves send shards to a process
@@ -64,9 +64,9 @@ def reduce_for_pickle(tensor: ShardedTensor, protocol: Any) -> Any:
     else:
         saved = _full_values(tensor)
     saved = saved.detach().requires_grad_(tensor.requires_grad)
-    return (as_parameter(saved, tensor) if isinstance(tensor, nn.Parameter) else saved).__reduce_ex__(
-        protocol
-    )
+    if isinstance(tensor, nn.Parameter):
+        saved = as_parameter(saved, tensor)
+    return saved.__reduce_ex__(protocol)
 
 
 def _is_inside_torch_checkpoint() -> bool:
@@ -80,11 +80,11 @@ def _full_values(tensor: ShardedTensor) -> Tensor:
     The first call inside a `torch.save` gathers all of its tensors, so that they come from one step.
     """
     if (frame := enclosing_torch_save()) is not _saving.frame:
-        given = sharded_among(_tensors_to_save(frame.f_locals["obj"])) if frame else ()
-        _saving.frame, _saving.full_tensors = frame, gather_all("torch.save", given, on_host=True)
+        tensors = sharded_among(_tensors_to_save(frame.f_locals["obj"])) if frame else ()
+        _saving.frame, _saving.full_tensors = frame, gather_all("torch.save", tensors, on_host=True)
     full = _saving.full_tensors.pop(id(tensor), None)
     if not _saving.full_tensors:
-        _saving.frame = None  # which holds all that was saved
+        _saving.frame = None  # the frame would keep everything that was saved alive
     return gather_all("torch.save", [tensor], on_host=True)[id(tensor)] if full is None else full
 
 

@@ -2,7 +2,7 @@
 
 | Op                                                | Runs                                            |
 |---------------------------------------------------|-------------------------------------------------|
-| Elementwise, `foreach` or fused, on like shards   | On the shards, with no communication            |
+| Elementwise, `foreach` or fused, sharded alike    | On the shards, with no communication            |
 | A view                                            | On the full tensor, once the view is used       |
 | A reduction of all elements                       | On the shards, and then on their results        |
 | Any other                                         | On full tensors; writes go back to the shards   |
@@ -31,12 +31,21 @@ from shardfx.compiler.torch_private import (
     schema,
 )
 from shardfx.runtime.model import full_tensor_ops, lineage, versions
-from shardfx.runtime.model.full_tensor_ops import Args, FullTensors, Kwargs, adopted, on_full_tensors
+from shardfx.runtime.model.full_tensor_ops import (
+    Args,
+    FullTensors,
+    Kwargs,
+    adopt_dtensors,
+    is_activation,
+    on_full_tensors,
+)
 from shardfx.runtime.model.sharding import Sharding
 from shardfx.runtime.model.tensor import (
     ShardedTensor,
     ShardedView,
+    base_of,
     has_sharding,
+    local_tensor,
     meta_of,
     replicated,
     view_of,
@@ -74,7 +83,7 @@ def rule_for(op: OpOverload) -> Rule:
         result = compute(op, args, kwargs)
         lineage.record(op, args, kwargs, result)
         if compute in full_tensor_ops.MAY_COMMUNICATE:
-            _mark_totals(args, result)
+            _mark_reduced(args, result)
         elif may_be_replayed and type(result) is type(args[0]) is ShardedTensor and result.sharding.versions:
             versions.record_recipe(op, args, kwargs, result)
         return result
@@ -91,7 +100,7 @@ def _before_write(target: Any) -> None:
         target.sharding.grid.world.reads.before_update()
 
 
-def _mark_totals(args: Args, result: Any) -> None:
+def _mark_reduced(args: Args, result: Any) -> None:
     if any(map(_is_sharded, tensors_in(args))):
         for total in tensors_in(result):
             if type(total) is ShardedTensor and total.sharding.replicated:
@@ -128,10 +137,10 @@ def _is_elementwise(name: str) -> bool:
 
 
 def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    lead = args[0]
-    if type(lead) is not ShardedTensor or (kwargs and tensors_in(kwargs)):
+    template = args[0]
+    if type(template) is not ShardedTensor or (kwargs and tensors_in(kwargs)):
         return _mixed_elementwise(op, args, kwargs)
-    sharding, shards = lead.sharding, []
+    sharding, shards = template.sharding, []
     for value in args:
         if type(value) is ShardedTensor and (
             value.sharding is sharding or value.sharding.key == sharding.key
@@ -140,69 +149,68 @@ def _elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
         elif isinstance(value, Tensor):
             if not _is_scalar(value):
                 return _mixed_elementwise(op, args, kwargs)
-            value = local_shard(value) if isinstance(value, DTensor) else value
+            value = local_tensor(value)
         shards.append(value)
     result = op(*shards, **kwargs)
-    return lead if result is shards[0] else _like(lead, result, kwargs)
+    return template if result is shards[0] else _like(template, result, kwargs)
 
 
 def _mixed_elementwise(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Run an elementwise op whose operands are sharded differently. Each rank computes only its shard."""
-    given = written_by(op, args, kwargs)
-    args, kwargs = adopted(args, kwargs)
+    original_targets = written_by(op, args, kwargs)
+    args, kwargs = adopt_dtensors(args, kwargs)
     operands, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
     shape = torch.broadcast_shapes(*(operand.shape for operand in operands))
-    # A result that is made from an activation is an activation too, and so plain.
-    plain = any(not isinstance(operand, DTensor) and not _is_scalar(operand) for operand in operands)
-    leads = [
+    gives_plain = any(map(is_activation, operands))
+    templates = [
         operand
-        for operand in written or ([] if plain else operands)
+        for operand in written or ([] if gives_plain else operands)
         if type(operand) is ShardedTensor and operand.shape == shape and not operand.sharding.replicated
     ]
-    if not leads:
+    if not templates:
         result = on_full_tensors(op, args, kwargs)
-        return given[0] if given else result
-    lead = leads[0]
-    others = {id(operand): operand for operand in operands if not has_sharding(operand, lead.sharding)}
-    full_tensors = FullTensors(op, list(others.values()), [lead])
+        return original_targets[0] if original_targets else result
+    template = templates[0]
+    others = {id(operand): operand for operand in operands if not has_sharding(operand, template.sharding)}
+    full_tensors = FullTensors(op, list(others.values()), [template])
 
     def part(tensor: Tensor) -> Tensor:
         if id(tensor) not in others:
             return local_shard(tensor)
         full = full_tensors(tensor)
-        return lead.sharding.cut(full) if full.dim() else full
+        return template.sharding.local_view(full) if full.dim() else full
 
     result = op(*map_tensors(args, part), **map_tensors(kwargs, part))
-    return given[0] if given else _like(lead, result, kwargs)
+    return original_targets[0] if original_targets else _like(template, result, kwargs)
 
 
 def _foreach(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Run a foreach op in one call if the lists are sharded alike, and otherwise once for each index."""
-    leads = next(arg for arg in args if isinstance(arg, list))
+    templates = next(arg for arg in args if isinstance(arg, list))
     if kwargs.get("found_inf") is not None:
-        full_tensor_ops.await_scaler(leads[0])
-    shardings = [tensor.sharding if type(tensor) is ShardedTensor else None for tensor in leads]
-    local = [_shards(arg, shardings) if isinstance(arg, list) else _setting(arg) for arg in args]
-    settings = {key: _setting(value) for key, value in kwargs.items()}
+        full_tensor_ops.await_scaler(templates[0])
+    shardings = [tensor.sharding if type(tensor) is ShardedTensor else None for tensor in templates]
+    local = [_shards(arg, shardings) if isinstance(arg, list) else _shared_argument(arg) for arg in args]
+    settings = {key: _shared_argument(value) for key, value in kwargs.items()}
     if not any(arg is NotImplemented for arg in (*local, *settings.values())):
         results = op(*local, **settings)
         return results and [
-            result if sharding is None else _like(lead, result, kwargs)
-            for lead, sharding, result in zip(leads, shardings, results, strict=True)
+            result if sharding is None else _like(template, result, kwargs)
+            for template, sharding, result in zip(templates, shardings, results, strict=True)
         ]
-    if len(leads) == 1 or any(isinstance(arg, Tensor) and arg.dim() for arg in args):
+    if len(templates) == 1 or any(isinstance(arg, Tensor) and arg.dim() for arg in args):
         return on_full_tensors(op, args, kwargs)
-    by_place = [
-        op(*(arg[at : at + 1] if isinstance(arg, list) else arg for arg in args), **kwargs)
-        for at in range(len(leads))
+    by_index = [
+        op(*(arg[index : index + 1] if isinstance(arg, list) else arg for arg in args), **kwargs)
+        for index in range(len(templates))
     ]
-    return None if by_place[0] is None else [result for (result,) in by_place]
+    return None if by_index[0] is None else [result for (result,) in by_index]
 
 
 def _shards(values: list[Any], shardings: list[Sharding | None]) -> Any:
     if not values or not isinstance(values[0], Tensor):
         return values
-    # The usual lists take no loop in Python: an optimizer's like tensors, and its counts of steps.
+    # Fast paths for an optimizer's lists: tensors that are sharded like the parameters, and step counts.
     kinds = set(map(type, values))
     if kinds == {ShardedTensor} and list(map(_SHARDING, values)) == shardings:
         return list(map(local_shard, values))
@@ -220,8 +228,8 @@ def _shards(values: list[Any], shardings: list[Sharding | None]) -> Any:
     return shards
 
 
-def _setting(value: Any) -> Any:
-    """An argument that serves all places, such as a learning rate or a factor for clipping."""
+def _shared_argument(value: Any) -> Any:
+    """Unwrap an argument of a foreach op that applies to every index, such as a learning rate."""
     if isinstance(value, DTensor):
         return local_shard(value) if _is_scalar(value) else NotImplemented
     return NotImplemented if isinstance(value, list) else value
@@ -233,11 +241,11 @@ def _is_scalar(tensor: Tensor) -> bool:
     return not (tensor.dim() or isinstance(tensor, DTensor) or tensor.requires_grad)
 
 
-def _like(lead: ShardedTensor, shard: Tensor, kwargs: Kwargs) -> ShardedTensor:
-    stride = shard.stride() if lead.sharding.replicated else lead.stride()
+def _like(template: ShardedTensor, shard: Tensor, kwargs: Kwargs) -> ShardedTensor:
+    stride = shard.stride() if template.sharding.replicated else template.stride()
     if kwargs and (order := kwargs.get("memory_format")) not in (None, torch.preserve_format):
-        stride = torch.empty_like(meta_of(lead), memory_format=order).stride()
-    return wrap(lead.sharding, shard, stride)
+        stride = torch.empty_like(meta_of(template), memory_format=order).stride()
+    return wrap(template.sharding, shard, stride)
 
 
 def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -255,24 +263,24 @@ def _view(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 def _views(source: ShardedTensor, take: Callable[[Tensor], Any]) -> Any:
     sharding = source.sharding
     if isinstance(source, ShardedView):
-        base, before = source.base, source.replay
+        base, source_view = source.base, source.replay
     else:
-        base, before = wrap(sharding, local_shard(source), source.stride()), aten.alias.default
+        base, source_view = wrap(sharding, local_shard(source), source.stride()), aten.alias.default
         base.lineage = source.lineage
-    substitute = local_shard(base) if base.sharding.replicated else meta_of(base)
-    taken = take(before(substitute))
+    base_values = local_shard(base) if base.sharding.replicated else meta_of(base)
+    taken = take(source_view(base_values))
 
-    def one(view: Tensor, replay: Callable[[Tensor], Tensor]) -> Tensor:
-        if _geometry(view) == _geometry(substitute):
+    def wrap_view(view: Tensor, replay: Callable[[Tensor], Tensor]) -> Tensor:
+        if _geometry(view) == _geometry(base_values):
             return wrap(base.sharding, local_shard(base), base.stride())
         return replicated(sharding.grid, view) if base.sharding.replicated else view_of(base, replay, view)
 
-    def replay_of(at: int) -> Callable[[Tensor], Tensor]:
-        return lambda full: take(before(full))[at]
+    def replay_of(index: int) -> Callable[[Tensor], Tensor]:
+        return lambda full: take(source_view(full))[index]
 
     if isinstance(taken, Tensor):
-        return one(taken, lambda full: take(before(full)))
-    return [one(view, replay_of(at)) for at, view in enumerate(taken)]
+        return wrap_view(taken, lambda full: take(source_view(full)))
+    return [wrap_view(view, replay_of(index)) for index, view in enumerate(taken)]
 
 
 def _geometry(tensor: Tensor) -> tuple[Any, ...]:
@@ -303,16 +311,16 @@ def _new(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     source, shape, *rest = args
     if type(source) is not ShardedTensor or tuple(shape) != source.shape or not shape:
         return op(torch.empty(0, dtype=source.dtype, device=source.device), shape, *rest, **kwargs)
-    model = op(meta_of(source), shape, *rest, **{**kwargs, "device": "meta", "pin_memory": None})
-    shard = source.sharding.empty(model.stride(), model.dtype, kwargs.get("device") or source.device)
+    meta = op(meta_of(source), shape, *rest, **{**kwargs, "device": "meta", "pin_memory": None})
+    shard = source.sharding.empty(meta.stride(), meta.dtype, kwargs.get("device") or source.device)
     if op is not aten.new_empty.default and op is not aten.new_empty_strided.default:
         shard.fill_(rest[0] if rest else int(op is aten.new_ones.default))
-    return wrap(source.sharding, shard, model.stride())
+    return wrap(source.sharding, shard, meta.stride())
 
 
-def _about_the_shard(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
+def _on_local_shard(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     tensor, *rest = args
-    return op(local_shard(tensor.base if isinstance(tensor, ShardedView) else tensor), *rest, **kwargs)
+    return op(local_shard(base_of(tensor)), *rest, **kwargs)
 
 
 def _communication(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
@@ -330,20 +338,19 @@ def _communication(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
                 f"{op} was given {tensor.sharding.name}, which is sharded. Parameters and gradients agree "
                 "between the ranks already, so remove the call. To send this rank's shard, pass to_local()."
             )
-    full_tensors = map_tensors(
+    local_args, local_kwargs = map_tensors(
         (args, kwargs),
         lambda operand: local_shard(operand) if isinstance(operand, ShardedTensor) else operand,
     )
     group: Any = arguments.get("process_group")
     for tensor in tensors:
         tensor.await_uploads()
-        torch.autograd.graph.increment_version(
-            local_shard(tensor)
-        )  # so that its copies are compared by value
+        # So that the next call compares its replicas by value.
+        torch.autograd.graph.increment_version(local_shard(tensor))
         makes_equal = op.overloadpacket.__name__ in ("allreduce_", "allreduce_coalesced_", "broadcast_")
         if makes_equal and dist.ProcessGroup.unbox(group).size() == tensor.sharding.grid.world.size:
             tensor.lineage.root.restart(tensor.sharding.new_lineage())
-    return op(*full_tensors[0], **full_tensors[1])
+    return op(*local_args, **local_kwargs)
 
 
 def _is_sum(reduce_op: Any) -> bool:
@@ -362,7 +369,7 @@ _RULES: dict[OpOverload, Rule] = {
         getattr(aten, f"new_{kind}").default: _new
         for kind in ("empty", "empty_strided", "zeros", "ones", "full")
     },
-    aten.is_pinned.default: _about_the_shard,
-    aten.record_stream.default: _about_the_shard,
+    aten.is_pinned.default: _on_local_shard,
+    aten.record_stream.default: _on_local_shard,
     aten.is_same_size.default: lambda _, args, kwargs: args[0].shape == args[1].shape,
 }

@@ -15,17 +15,27 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.checksums import checksum
 from shardfx.compiler.ir.operands import map_tensors, tensors_in, written_by
 from shardfx.compiler.torch_private import OpOverload, dtensor_become, foreach_norm, local_shard, schema
-from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
+from shardfx.runtime.cluster.consistency import ConsistencyCheck
 from shardfx.runtime.model.reads import TensorRead
 from shardfx.runtime.model.sharding import Grid
-from shardfx.runtime.model.tensor import ShardedTensor, ShardedView, has_sharding, replicated, sharded, wrap
+from shardfx.runtime.model.tensor import (
+    ShardedTensor,
+    ShardedView,
+    base_of,
+    has_sharding,
+    is_replicated,
+    local_tensor,
+    replicated,
+    sharded,
+    wrap,
+)
 from shardfx.runtime.model.writes import compare_lineages
 
 aten = torch.ops.aten
 Args = Sequence[Any]
 Kwargs = dict[str, Any]
 
-# Of all elements: how to reduce a shard and then the shards' results, and the value that changes nothing.
+# For each reduction of all elements: the function for a shard and for the shards' results, and its identity.
 REDUCTIONS: dict[OpOverload, tuple[Callable[..., Tensor], float]] = {
     aten.sum.default: (torch.sum, 0),
     aten.mean.default: (torch.sum, 0),
@@ -42,33 +52,29 @@ class FullTensors:
     def __init__(
         self, op: OpOverload, read: list[Tensor], written: list[Tensor], draws: bool = False
     ) -> None:
-        """Those of `written` are not gathered, unless they are in `read` too."""
+        """A tensor in `written` is not gathered, unless it is in `read` too."""
         self._gathered: dict[int, Tensor] = {}
-        targets = [_base(tensor) for tensor in written if isinstance(tensor, ShardedTensor)]
-        sources = [_base(tensor) for tensor in read if isinstance(tensor, ShardedTensor)]
-        outside = [tensor for tensor in read if is_outside(tensor)] if targets else []
+        targets = [base_of(tensor) for tensor in written if isinstance(tensor, ShardedTensor)]
+        sources = [base_of(tensor) for tensor in read if isinstance(tensor, ShardedTensor)]
+        # Nothing guarantees that a plain tensor is equal on all ranks, so compare it before it is written.
+        plain = [tensor for tensor in read if targets and not isinstance(tensor, DTensor) and tensor.dim()]
         self.grid = (targets + sources)[0].sharding.grid
         self._read = TensorRead(sources)
-        if not (draws or outside or any(not tensor.sharding.replicated for tensor in sources)):
+        if not (draws or plain or self._read.tensors):
             return
         lone_read = None if targets or draws else self._read
         with self.grid.world.consistency_check(_call(op, targets + sources), lone_read) as check:
-            compare_lineages(
-                check,
-                self.grid,
-                {tensor.sharding.name: tensor for tensor in sources if not tensor.sharding.replicated},
-            )
-            if outside:
+            divided = {tensor.sharding.name: tensor for tensor in sources if not tensor.sharding.replicated}
+            compare_lineages(check, self.grid, divided)
+            if plain:
                 sharding = targets[0].sharding
-                compared = [] if sharding.region is None else outside
-                check.required.append(
-                    ExpectedValues(
-                        f"would write different values to {sharding.name}",
-                        "A plain tensor counts as replicated, so it must be equal on all ranks. Seed them "
-                        "alike, or broadcast it first. To write this rank's shard alone, use to_local().",
-                        {f"operand {at}": checksum(tensor) for at, tensor in enumerate(compared, 1)},
-                        among=sharding.stage,
-                    )
+                compared = [] if sharding.region is None else plain
+                check.require(
+                    f"would write different values to {sharding.name}",
+                    "A plain tensor counts as replicated, so it must be equal on all ranks. Seed them "
+                    "alike, or broadcast it first. To write this rank's shard alone, use to_local().",
+                    {f"operand {number}": checksum(tensor) for number, tensor in enumerate(compared, 1)},
+                    among=sharding.stage,
                 )
 
     def __call__(self, tensor: Tensor) -> Tensor:
@@ -86,35 +92,29 @@ class FullTensors:
 
 def on_full_tensors(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Run any op on full tensors, and write this rank's part of what it changed back to the shards."""
-    args, kwargs = adopted(args, kwargs)
+    args, kwargs = adopt_dtensors(args, kwargs)
     operands, written = tensors_in((args, kwargs)), written_by(op, args, kwargs)
     if any(isinstance(tensor, DTensor) and not isinstance(tensor, ShardedTensor) for tensor in written):
         raise RunError(
             f"{op} writes to a DTensor that is sharded unlike its operands. Pass their full_tensor()."
         )
     targets = [tensor for tensor in written if isinstance(tensor, ShardedTensor)]
-    gives_plain = any(is_outside(operand) or _is_traced_scalar(operand) for operand in operands)
+    gives_plain = any(map(is_activation, operands))
     # Every rank draws, so that their generators stay in step, but rank 0's values count.
     draws = _is_random(op, args, kwargs) and bool(targets or not gives_plain)
     full_tensors = FullTensors(op, operands, written, draws)
-    given = {id(operand): full_tensors(operand) for operand in operands}
+    substitutes = {id(operand): full_tensors(operand) for operand in operands}
     if gpu := next((tensor.device for tensor in written or operands if tensor.is_cuda), None):
         # Eager code computes with an offloaded weight where its other operands are.
-        offloaded = (
-            operand
-            for operand in operands
-            if isinstance(operand, ShardedTensor) and operand.is_cpu and operand.dim()
-        )
-        given |= {
-            id(operand): given[id(operand)].to(gpu)
-            for operand in offloaded
-            if not any(operand is own for own in written)
-        }
-    originals = {id(given[id(tensor)]): tensor for tensor in written}
-    new_args, new_kwargs = map_tensors((args, kwargs), lambda tensor: given[id(tensor)])
+        for operand in operands:
+            is_offloaded = isinstance(operand, ShardedTensor) and operand.is_cpu and operand.dim()
+            if is_offloaded and not any(operand is target for target in written):
+                substitutes[id(operand)] = substitutes[id(operand)].to(gpu)
+    originals = {id(substitutes[id(tensor)]): tensor for tensor in written}
+    new_args, new_kwargs = map_tensors((args, kwargs), lambda tensor: substitutes[id(tensor)])
     results = op(*new_args, **new_kwargs)
     for target in targets:
-        _write_back(op, target, given[id(target)], full_tensors, draws)
+        _write_back(op, target, substitutes[id(target)], full_tensors, draws)
 
     def finish(result: Tensor) -> Tensor:
         if id(result) in originals or gives_plain or result.layout != torch.strided:
@@ -133,22 +133,22 @@ def _is_random(op: OpOverload, args: Args, kwargs: Kwargs) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     defaults = {formal.name: formal.default_value for formal in schema(op).arguments}
-    given = defaults | dict(zip(defaults, args, strict=False)) | kwargs
-    return all(given.get(name) != 0 for name in ("dropout_p", "dropout", "train", "training"))
+    arguments = defaults | dict(zip(defaults, args, strict=False)) | kwargs
+    return all(arguments.get(name) != 0 for name in ("dropout_p", "dropout", "train", "training"))
 
 
 def reduction(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     """Reduce all elements from each rank's partial result, with no gather."""
     (tensor,), (reduce, neutral) = args, REDUCTIONS[op]
     needs_float = op is aten.mean.default or math.isinf(neutral)
-    if not _is_divided(tensor) or kwargs.get("dtype") or (needs_float and not tensor.is_floating_point()):
+    if not _has_shards(tensor) or kwargs.get("dtype") or (needs_float and not tensor.is_floating_point()):
         return on_full_tensors(op, args, kwargs)
     shard = local_shard(tensor)
     dtype = reduce(shard.new_empty(1)).dtype
     wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    own = reduce(shard.to(wide)) if tensor.sharding.counted else shard.new_full((), neutral, dtype=wide)
+    partial = reduce(shard.to(wide)) if tensor.sharding.counted else shard.new_full((), neutral, dtype=wide)
     read = TensorRead([tensor])
-    parts = _of_all_ranks(op, [tensor], own, read)
+    parts = _stack_from_all(op, [tensor], partial, read)
     total = reduce(read.full(tensor).to(wide) if read.is_alone else parts)
     return replicated(
         tensor.sharding.grid, (total / tensor.numel() if op is aten.mean.default else total).to(dtype)
@@ -157,17 +157,17 @@ def reduction(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
 
 def vector_norm(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
     tensor, order, dims, keepdim = _with_defaults(args, 2, None, False)
-    if dims is None and not keepdim and order > 0 and _is_divided(tensor):
+    if dims is None and not keepdim and order > 0 and _has_shards(tensor):
         return _norms(op, [tensor], order, kwargs.get("dtype"))[0]
     return on_full_tensors(op, args, kwargs)
 
 
 def list_of_norms(op: OpOverload, args: Args, kwargs: Kwargs) -> Any:
-    """One exchange for all of the gradients that `clip_grad_norm_` passes."""
+    """Compute the norms of all the gradients that `clip_grad_norm_` passes, with one collective."""
     tensors, order, dtype = _with_defaults(args, 2, kwargs.get("dtype"))
-    divided = [tensor for tensor in tensors if _is_divided(tensor) and order > 0]
+    divided = [tensor for tensor in tensors if _has_shards(tensor) and order > 0]
     norms = dict(zip(map(id, divided), _norms(op, divided, order, dtype) if divided else (), strict=True))
-    if full := [tensor for tensor in tensors if type(tensor) is ShardedTensor and tensor.sharding.replicated]:
+    if full := [tensor for tensor in tensors if is_replicated(tensor)]:
         of_replicated = op([local_shard(tensor) for tensor in full], order, dtype)
         norms |= {
             id(tensor): replicated(tensor.sharding.grid, norm)
@@ -186,30 +186,26 @@ def unscale(op: OpOverload, args: Args, kwargs: Kwargs) -> None:
         on_full_tensors(op, args, kwargs)
         return
     await_scaler(gradients[0])
-    op(
-        [local_shard(gradient) if isinstance(gradient, DTensor) else gradient for gradient in gradients],
-        found_inf,
-        inverse_scale,
-    )
-    ours = [gradient for gradient in gradients if isinstance(gradient, ShardedTensor)]
-    found_inf.copy_(_of_all_ranks(op, ours, found_inf, None).max())
+    op(list(map(local_tensor, gradients)), found_inf, inverse_scale)
+    sharded_gradients = [gradient for gradient in gradients if isinstance(gradient, ShardedTensor)]
+    found_inf.copy_(_stack_from_all(op, sharded_gradients, found_inf, None).max())
 
 
 MAY_COMMUNICATE = (on_full_tensors, reduction, vector_norm, list_of_norms)
 
 
-def is_outside(tensor: Tensor) -> bool:
-    """Whether it is a plain tensor, other than a scalar. Nothing vouches that all ranks have the same one."""
-    return not isinstance(tensor, DTensor) and tensor.dim() > 0
+def is_activation(tensor: Tensor) -> bool:
+    """Whether `tensor` is plain and no constant scalar. An op with such an operand gives a plain result."""
+    return not isinstance(tensor, DTensor) and (tensor.dim() > 0 or tensor.requires_grad)
 
 
-def adopted(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
-    """The arguments, with torch's own DTensors as `ShardedTensor`s if they are laid out like one there."""
+def adopt_dtensors(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+    """Convert each plain `DTensor` to a `ShardedTensor`, if another argument has the same sharding."""
     shardings = [tensor.sharding for tensor in tensors_in((args, kwargs)) if type(tensor) is ShardedTensor]
 
     def adopt(tensor: Tensor) -> Tensor:
-        for sharding in shardings if type(tensor) is DTensor else ():
-            if has_sharding(tensor, sharding):
+        for sharding in shardings:
+            if type(tensor) is DTensor and has_sharding(tensor, sharding):
                 return wrap(sharding, local_shard(tensor), tensor.stride())
         return tensor
 
@@ -219,7 +215,7 @@ def adopted(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
 def _write_back(
     op: OpOverload, target: ShardedTensor, changed: Tensor, full_tensors: FullTensors, drew: bool
 ) -> None:
-    base = _base(target)
+    base = base_of(target)
     full = full_tensors(base)
     if drew:
         _from_rank_0(op, full_tensors.grid, full)
@@ -229,7 +225,7 @@ def _write_back(
     if resized:
         dtensor_become(target, replicated(full_tensors.grid, changed))
     elif not base.sharding.replicated:
-        local_shard(base).copy_(base.sharding.cut(full))
+        local_shard(base).copy_(base.sharding.local_view(full))
 
 
 def reshaped_in_place(op: OpOverload, tensor: ShardedTensor) -> RunError:
@@ -251,35 +247,33 @@ def _norms(
     ]
     # Clipping takes all norms at once, at every step, so the host must not wait for other hosts there.
     read = None if op is aten._foreach_norm.Scalar else TensorRead(tensors)
-    parts = _of_all_ranks(op, tensors, shard_norms(counted, order, wide, zero.device), read)
+    parts = _stack_from_all(op, tensors, shard_norms(counted, order, wide, zero.device), read)
     if read is not None and read.is_alone:
         parts = shard_norms([read.full(tensor) for tensor in tensors], order, wide, zero.device)[None]
     totals = torch.linalg.vector_norm(parts, order, dim=0)
     grid = tensors[0].sharding.grid
-    return [replicated(grid, total.to(kind)) for total, kind in zip(totals, dtypes, strict=True)]
+    return [
+        replicated(grid, total.to(result_dtype)) for total, result_dtype in zip(totals, dtypes, strict=True)
+    ]
 
 
 def shard_norms(shards: Sequence[Tensor], order: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return the shards' norms on `device`. Offloaded shards may lie among the others."""
-    places = defaultdict(list)
-    for place, shard in enumerate(shards):
-        places[shard.device].append(place)
-    real = [shard.abs() if shard.is_complex() else shard for shard in shards]
-    parts = [
-        torch.stack(foreach_norm([real[at] for at in own], order, dtype=dtype)) for own in places.values()
-    ]
-    if len(parts) == 1:
-        return parts[0].to(device, non_blocking=device.type == "cuda")
-    norms = {
-        place: norm
-        for own, part in zip(places.values(), parts, strict=True)
-        for place, norm in zip(own, part.to(device, non_blocking=device.type == "cuda"), strict=True)
-    }
-    return torch.stack([norms[place] for place in range(len(shards))])
+    by_device: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
+    for index, shard in enumerate(shards):
+        by_device[shard.device][index] = shard.abs() if shard.is_complex() else shard
+    norms: dict[int, Tensor] = {}
+    for group in by_device.values():
+        stacked = torch.stack(foreach_norm(list(group.values()), order, dtype=dtype))
+        stacked = stacked.to(device, non_blocking=device.type == "cuda")
+        if len(by_device) == 1:
+            return stacked
+        norms.update(zip(group, stacked, strict=True))
+    return torch.stack([norms[index] for index in range(len(shards))])
 
 
 def await_scaler(tensor: Tensor) -> None:
-    """Wait for `GradScaler`'s copy of its scale to an offloaded tensor's device, since it does not wait."""
+    """If `tensor` is offloaded, wait for the scale that `GradScaler` copies to the host asynchronously."""
     if (
         isinstance(tensor, ShardedTensor)
         and tensor.is_cpu
@@ -288,17 +282,17 @@ def await_scaler(tensor: Tensor) -> None:
         torch.cuda.current_stream(tensor.sharding.grid.world.device).synchronize()
 
 
-def _of_all_ranks(
-    op: OpOverload, tensors: list[ShardedTensor], own: Tensor, read: TensorRead | None
+def _stack_from_all(
+    op: OpOverload, tensors: list[ShardedTensor], local: Tensor, read: TensorRead | None
 ) -> Tensor:
-    """Stack `own` from every rank. Without a `read` all ranks must call, and the hosts need not wait."""
+    """Stack `local` from every rank. Without a `read` all ranks must call, and the hosts need not wait."""
     grid = tensors[0].sharding.grid
 
     def compare(check: ConsistencyCheck) -> None:
         if read is not None:
             compare_lineages(check, grid, {tensor.sharding.name: tensor for tensor in tensors})
 
-    return grid.of_all_ranks(_call(op, tensors), own, compare, waits=read is not None, read=read)
+    return grid.stack_from_all(_call(op, tensors), local, compare, read)
 
 
 def _from_rank_0(op: OpOverload, grid: Grid, drawn: Tensor) -> None:
@@ -308,23 +302,14 @@ def _from_rank_0(op: OpOverload, grid: Grid, drawn: Tensor) -> None:
 
 def _call(op: OpOverload, tensors: list[ShardedTensor]) -> str:
     names = list(dict.fromkeys(tensor.sharding.name for tensor in tensors))
-    return f"{op.overloadpacket.__name__} on the sharded tensor {names[0]}" + (
-        f" and {len(names) - 1} more" if names[1:] else ""
-    )
+    more = f" and {len(names) - 1} more" if names[1:] else ""
+    return f"{op.overloadpacket.__name__} on the sharded tensor {names[0]}{more}"
 
 
-def _with_defaults(args: Args, *of_all_but_the_first: Any) -> Args:
-    return (*args, *of_all_but_the_first[len(args) - 1 :])
+def _with_defaults(args: Args, *defaults: Any) -> Args:
+    """Fill in omitted arguments. `defaults` begins with that of the second argument."""
+    return (*args, *defaults[len(args) - 1 :])
 
 
-def _base(tensor: ShardedTensor) -> ShardedTensor:
-    return tensor.base if isinstance(tensor, ShardedView) else tensor
-
-
-def _is_divided(tensor: Tensor) -> bool:
+def _has_shards(tensor: Tensor) -> bool:
     return type(tensor) is ShardedTensor and not tensor.sharding.replicated and tensor.numel() > 0
-
-
-def _is_traced_scalar(tensor: Tensor) -> bool:
-    """Such as a loss, which may be this rank's own."""
-    return not isinstance(tensor, DTensor) and tensor.requires_grad

@@ -1,36 +1,37 @@
-"""Puts sharded tensors together again on the host, one at a time."""
+"""`full_state_dict` and `full_grads`, which gather one tensor at a time to the host."""
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.torch_private import local_shard
 from shardfx.runtime.cluster.consistency import require_equal
-from shardfx.runtime.model.gradients import local_gradient, with_gradients
+from shardfx.runtime.model.gradients import local_gradients
 from shardfx.runtime.model.shards import Shards
-from shardfx.runtime.transport.base import broadcast
-from shardfx.runtime.transport.pending import PendingOps
+
+# The flags that a rank sends for the parameters that it stores. For the others it sends "-".
+_GRADIENT_STATES = {"0": "None", "1": "a gradient"}
 
 
 def full_state_dict(shards: Shards, rank: int | None) -> dict[str, Any]:
     world = shards.world
     with world.consistency_check(f"full_state_dict(rank={rank})") as check:
         check_rank(rank, world.size)
-        shards.check_before_saving(check)
+        shards.check_before_gathering(check)
         state = shards.model.state_dict(keep_vars=True)
-    names = {id(parameter): name for name, parameter in shards.parameters.items()}
+    parameter_ids = set(map(id, shards.parameters.values()))
     wanted = rank in (None, world.rank)
     full_tensors: dict[int, Any] = {}  # by identity, so that tied names keep sharing one tensor
     with world.abort_on_error("full_state_dict"):
         for value in state.values():
             if id(value) in full_tensors:
                 continue
-            if name := names.get(id(value)):
-                full_tensors[id(value)] = assemble(shards, name, shards.local(name), rank)
+            if id(value) in parameter_ids:
+                full_tensors[id(value)] = value.sharding.gather_to_host(local_shard(value), rank)
             elif isinstance(value, torch.Tensor):
                 # A DTensor here is one that a state-dict hook has derived from a parameter.
                 full = value.full_tensor() if isinstance(value, DTensor) else value
@@ -42,56 +43,23 @@ def full_grads(shards: Shards, rank: int | None) -> dict[str, torch.Tensor | Non
     world = shards.world
     with world.consistency_check(f"full_grads(rank={rank})") as check:
         check_rank(rank, world.size)
-        own = {name: local_gradient(shards, name) for name in with_gradients(shards)}
+        gradients = local_gradients(shards)
         check.afterwards.append(lambda: shards.settle(False))
         check.payload = "".join(
-            "-" if shards.regions[name] is None else "1" if name in own else "0" for name in shards.parameters
+            "-" if shards.regions[name] is None else "01"[name in gradients] for name in shards.parameters
         )
-    present = {}
-    for index, name in enumerate(shards.parameters):
-        flags = {
-            holder: payload[index] == "1"
-            for holder, payload in enumerate(check.payloads)
-            if payload[index] != "-"
-        }
-        states = {holder: {name: "a gradient" if flag else "None"} for holder, flag in flags.items()}
+    present = []
+    for name, *flags in zip(shards.parameters, *check.payloads, strict=True):
+        states = {holder: {name: _GRADIENT_STATES[flag]} for holder, flag in enumerate(flags) if flag != "-"}
         require_equal("have different gradients", "Call zero_grad on every rank or on none.", states)
-        present[name] = any(flags.values())
-    with world.abort_on_error("full_grads"):
-        full_tensors = {
-            name: assemble(shards, name, own.get(name), rank) if present[name] else None for name in present
-        }
+        if "1" in flags:
+            present.append(name)
+    full_tensors: dict[str, torch.Tensor | None] = dict.fromkeys(shards.parameters)
+    for name in present:
+        full_tensors[name] = shards.parameters[name].sharding.gather_to_host(gradients.get(name), rank)
     return full_tensors if rank in (None, world.rank) else {}
 
 
 def check_rank(rank: int | None, size: int) -> None:
     if rank is not None and (isinstance(rank, float) or rank not in range(size)):
         raise RunError(f"There is no rank {rank!r}. Pass one from 0 to {size - 1}, or None for every rank.")
-
-
-def assemble(shards: Shards, name: str, shard: torch.Tensor | None, rank: int | None) -> torch.Tensor | None:
-    """Gather the shards on one rank, which broadcasts the full tensor if all ranks want it."""
-    world, storage = shards.world, shards.storage[name]
-    group, root, activity = world.everyone(on_host=True), rank or 0, f"gathering {name}"
-    empty = functools.partial(torch.empty, dtype=storage.dtype, device="cpu")
-    full = empty(storage.shape) if rank in (None, world.rank) else None
-    pending, arrivals = PendingOps(group, activity), []
-    for holder, region in shards.parameters[name].sharding.parts.items():
-        if holder == world.rank:
-            assert shard is not None
-            part = shard.detach().cpu()
-            if holder != root:
-                pending.send(part.contiguous(), root)
-            else:
-                arrivals.append((region, part))
-        elif world.rank == root:
-            part = empty([run.stop - run.start for run in region])
-            pending.receive(part, holder)
-            arrivals.append((region, part))
-    pending.wait()
-    if full is not None:
-        for region, part in arrivals:
-            full[region] = part
-        if rank is None:
-            broadcast(group, activity, full, root)
-    return full

@@ -16,7 +16,7 @@ from shardfx.compiler.torch_private import (
     gradient_accumulator,
     local_shard,
 )
-from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
+from shardfx.runtime.cluster.consistency import ConsistencyCheck
 from shardfx.runtime.model.full_tensor_ops import shard_norms
 from shardfx.runtime.model.replaced_parameters import mark_missing_gradients
 from shardfx.runtime.model.shards import Shards, with_strides_of
@@ -25,20 +25,20 @@ from shardfx.runtime.model.writes import compare_lineages
 
 
 def as_gradient(shards: Shards, name: str, shard: torch.Tensor | None) -> ShardedTensor:
-    """A tensor like the parameter, with its strides too: fused optimizers walk both as flat memory.
+    """Wrap `shard` with its parameter's sharding and strides. Fused optimizers need equal strides.
 
     `shard` is None on another stage. The gradient is then empty, as the parameter is, so that every rank
     takes part in what a script does with it.
     """
     parameter = shards.parameters[name]
-    own = local_shard(parameter)
-    shard = own.new_empty(0) if shard is None else shard
-    assert shard.shape == own.shape and shard.dtype == own.dtype, f"the gradient of {name} does not fit it"
-    return wrap(parameter.sharding, with_strides_of(own, shard), parameter.stride())
+    weight = local_shard(parameter)
+    shard = weight.new_empty(0) if shard is None else shard
+    assert (shard.shape, shard.dtype) == (weight.shape, weight.dtype), f"the gradient of {name} does not fit"
+    return wrap(parameter.sharding, with_strides_of(weight, shard), parameter.stride())
 
 
 def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> None:
-    """Add each shard to its parameter's `.grad`. One in `.grad`'s own memory was added already."""
+    """Add each shard to its parameter's `.grad`. A shard that lies in `.grad`'s memory was added already."""
     totals, terms = [], []
     for name, shard in gradients.items():
         parameter = shards.parameters[name]
@@ -61,12 +61,12 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
 
 
 def count_hooks(shards: Shards) -> int:
-    """Count the parameters' hooks from `register_hook`. If ranks differ in it, all must `keep_for_hooks`."""
+    """Count the parameters' `register_hook` hooks. If the ranks' counts differ, call `keep_for_hooks`."""
     return sum(map(count_gradient_hooks, shards.parameters.values()))
 
 
 def keep_for_hooks(shards: Shards, names: Iterable[str]) -> None:
-    """Keep what autograd next adds to these `.grad`s until the next call, for another rank's hooks."""
+    """Keep these parameters' next gradients alive until the next call, so another rank's hooks can read."""
 
     def keep_once(parameter: ShardedTensor) -> None:
         def keep(gradients: tuple[torch.Tensor | None]) -> None:
@@ -105,27 +105,27 @@ def is_unsharded_gradient(parameter: ShardedTensor) -> bool:
 
 
 def local_gradient(shards: Shards, name: str) -> torch.Tensor:
-    """The shard of a parameter's `.grad`, which the script may have set to a full tensor.
+    """Return the shard of a parameter's `.grad`, which the script may have set to a full tensor.
 
-    A plain one stays in place, because the script may use its memory, as with views of a flat buffer.
+    A plain tensor stays in place, because the script may use its memory, as with views of a flat buffer.
     """
     parameter = shards.parameters[name]
     gradient = parameter.grad
     assert gradient is not None
     if not isinstance(gradient, DTensor):
-        return parameter.sharding.cut(gradient.detach())
+        return parameter.sharding.local_view(gradient.detach())
     if not has_sharding(gradient, parameter.sharding):
         gradient = parameter.grad = laid_out_like(parameter, gradient, checked=False)
     return local_shard(gradient)
 
 
-def with_gradients(shards: Shards) -> list[str]:
-    """The names of the parameters stored here that have a gradient."""
-    return [
-        name
+def local_gradients(shards: Shards) -> dict[str, torch.Tensor]:
+    """Return the gradient shards of the parameters that this rank stores."""
+    return {
+        name: local_gradient(shards, name)
         for name, parameter in shards.parameters.items()
         if parameter.grad is not None and shards.regions[name] is not None
-    ]
+    }
 
 
 @torch.no_grad()
@@ -143,29 +143,25 @@ def clip(shards: Shards, max_norm: float, norm_type: float) -> torch.Tensor:
             f"clip_grad_norm_ needs max_norm >= 0 and norm_type > 0, not {max_norm} and {norm_type}."
         )
     shards.settle(False)
-    gradients = {name: local_gradient(shards, name) for name in with_gradients(shards)}
+    gradients = local_gradients(shards)
     counted = [shard for name, shard in gradients.items() if shards.parameters[name].sharding.counted]
     is_wide = any(storage.dtype.to_real() == torch.float64 for storage in shards.storage.values())
     zero = torch.zeros(1, dtype=torch.float64 if is_wide else torch.float32, device=shards.world.device)
-    own = torch.linalg.vector_norm(
-        shard_norms(counted or [zero], norm_type, zero.dtype, zero.device), norm_type
-    )
+    norms = shard_norms(counted or [zero], norm_type, zero.dtype, zero.device)
 
     def compare(check: ConsistencyCheck) -> None:
         settings = {"max_norm": repr(max_norm), "norm_type": repr(norm_type)}
-        check.required.append(
-            ExpectedValues("clip differently", "Pass the same values on every rank.", settings)
-        )
-        grads = {f"{name}.grad": parameter.grad for name, parameter in shards.parameters.items()}
-        compare_lineages(
-            check,
-            shards.grid,
-            {name: gradient for name, gradient in grads.items() if isinstance(gradient, ShardedTensor)},
-        )
+        check.require("clip differently", "Pass the same values on every rank.", settings)
+        sharded = {
+            f"{name}.grad": parameter.grad
+            for name, parameter in shards.parameters.items()
+            if isinstance(parameter.grad, ShardedTensor)
+        }
+        compare_lineages(check, shards.grid, sharded)
 
-    total: torch.Tensor = torch.linalg.vector_norm(
-        shards.grid.of_all_ranks("clip_grad_norm_", own, compare, waits=False), norm_type
-    )
+    local_norm = torch.linalg.vector_norm(norms, norm_type)
+    by_rank = shards.grid.stack_from_all("clip_grad_norm_", local_norm, compare, read=None)
+    total: torch.Tensor = torch.linalg.vector_norm(by_rank, norm_type)
     for name, parameter in shards.parameters.items():
         if parameter.grad is not None and is_unsharded_gradient(parameter):
             gradients[name] = parameter.grad

@@ -15,8 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.torch_private import has_views
-from shardfx.runtime.model.gather import assemble
-from shardfx.runtime.model.members import buffers_of
+from shardfx.runtime.model.members import Member, buffers_of, substituted
 from shardfx.runtime.model.shards import Shards, write_buffer
 
 # These read no values. Any other use of a placeholder allocates its full tensor.
@@ -27,22 +26,22 @@ _DESCRIBING = {torch.Tensor.dim, torch.Tensor.size, torch.Tensor.numel, torch.Te
 
 @contextlib.contextmanager
 def empty_weights() -> Iterator[None]:
-    """A context in which modules get parameters on the meta device, but real buffers.
+    """Return a context in which modules get parameters on the meta device, but real buffers.
 
     Compile the model, and then fill it with `load_safetensors`, `load` or `init_weights`.
     """
     thread = threading.current_thread()
-    twins = WeakIdKeyDictionary()  # so that a parameter that is registered twice stays one
+    meta_copies = WeakIdKeyDictionary()  # so that a parameter that is registered twice stays one
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         if parameter.is_meta or nn.parameter.is_lazy(parameter) or threading.current_thread() is not thread:
             return parameter
-        if parameter not in twins:
-            twins[parameter] = _like(parameter, torch.empty_like(parameter, device="meta"))
-            if type(twins[parameter]) is nn.Parameter and issubclass(type(parameter), nn.Parameter):
-                twins[parameter].__class__ = type(parameter)  # a quantized layer needs its methods
-        twin: nn.Parameter = twins[parameter]
-        return twin
+        if parameter not in meta_copies:
+            meta_copies[parameter] = _like(parameter, torch.empty_like(parameter, device="meta"))
+            if type(meta_copies[parameter]) is nn.Parameter and issubclass(type(parameter), nn.Parameter):
+                meta_copies[parameter].__class__ = type(parameter)  # a quantized layer needs its methods
+        meta_copy: nn.Parameter = meta_copies[parameter]
+        return meta_copy
 
     # The hook may give a replacement, as its documentation says and its annotation does not.
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
@@ -50,7 +49,7 @@ def empty_weights() -> Iterator[None]:
 
 
 def init_weights(shards: Shards, function: Callable[[nn.Module], object], seed: int) -> None:
-    """Every rank runs `model.apply(function)` on the CPU from one seed, and keeps its own shards."""
+    """Run `model.apply(function)` on the CPU from one seed on every rank, and keep this rank's shards."""
     with shards.world.consistency_check(f"init_weights(seed={seed})"):
         check_arguments(shards, function, seed)
         substitutes = _Substitutes(shards)
@@ -67,7 +66,7 @@ def init_weights(shards: Shards, function: Callable[[nn.Module], object], seed: 
     except Exception:
         if substitutes.in_consistency_check:
             raise
-        # This meets whichever consistency check the other ranks come to next.
+        # This reports the error in whichever consistency check the other ranks reach next.
         with shards.world.consistency_check("init_weights"):
             raise
     with shards.world.consistency_check("the end of init_weights"):
@@ -83,14 +82,32 @@ def check_arguments(shards: Shards, function: object, seed: object) -> None:
     shards.world.host_link.synchronize()
 
 
-def check_replacement(
-    name: str, own: torch.Tensor, assigned: torch.Tensor | None, others: Container[int] = ()
+def undo_assignments(
+    members: Mapping[str, Member], tensors: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """After `module.bias = nn.Parameter(x)`, put the entry of `tensors` back, and yield its name and `x`."""
+    for name, member in members.items():
+        for table, key in member.slots:
+            if (assigned := table.get(key)) is not tensors[name]:
+                _check_replacement(name, tensors[name], assigned, set(map(id, tensors.values())))
+                assert assigned is not None
+                table[key] = tensors[name]
+                yield name, assigned
+
+
+def has_nan(tensor: torch.Tensor) -> bool:
+    """Whether a tensor from the meta device is still unfilled, since it was only read or written in part."""
+    return bool(tensor.is_floating_point() and tensor.numel() and tensor.max().isnan())
+
+
+def _check_replacement(
+    name: str, original: torch.Tensor, assigned: torch.Tensor | None, model_ids: Container[int] = ()
 ) -> None:
-    """Raise unless `assigned` can be copied to the model's tensor. `others` has the ids of its other ones."""
-    if assigned is None or id(assigned) in others:
+    """Raise unless `assigned` can be copied to `original`. `model_ids` are the ids of the model's tensors."""
+    if assigned is None or id(assigned) in model_ids:
         change = f"removed or tied {name}"
-    elif assigned.shape != own.shape:
-        change = f"changed the shape of {name} from {list(own.shape)} to {list(assigned.shape)}"
+    elif assigned.shape != original.shape:
+        change = f"changed the shape of {name} from {list(original.shape)} to {list(assigned.shape)}"
     else:
         return
     raise RunError(
@@ -101,7 +118,7 @@ def check_replacement(
 class _Substitutes(TorchFunctionMode):
     """Plain tensors in place of all parameters and buffers, each of which has memory only while it is in use.
 
-    A module's function may also write to its children's parameters, or scale what theirs have written. So
+    The init function may also write to a module's children, or scale values that it wrote earlier. So
     which tensors it needs shows only as it runs.
     """
 
@@ -115,15 +132,8 @@ class _Substitutes(TorchFunctionMode):
         self._blank = set(shards.unfilled())
         self._materialized: list[str] = []
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        try:
-            for name, member in self._members.items():
-                member.set(self._tensors[name])
-            yield
-        finally:
-            for name, member in self._members.items():
-                member.set(self._real[name])
+    def installed(self) -> contextlib.AbstractContextManager[None]:
+        return substituted([(member, self._tensors[name]) for name, member in self._members.items()])
 
     def __torch_function__(
         self,
@@ -137,13 +147,10 @@ class _Substitutes(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def put_all_back(self) -> None:
-        for name, member in self._members.items():
-            for table, key in member.slots:
-                if (assigned := table.get(key)) is not self._tensors[name]:
-                    check_replacement(name, self._real[name], assigned, self._names)
-                    assert assigned is not None
-                    self._tensors[name].data, table[key] = assigned.detach().cpu(), self._tensors[name]
-                    self._materialized += [name] * (name not in self._materialized)
+        for name, assigned in undo_assignments(self._members, self._tensors):
+            self._tensors[name].data = assigned.detach().cpu()
+            if name not in self._materialized:
+                self._materialized.append(name)
         for name in list(self._materialized):
             self._put_back(name)
 
@@ -175,22 +182,20 @@ class _Substitutes(TorchFunctionMode):
         self.in_consistency_check = True
         with world.consistency_check(f"init_weights, reading {name}"):
             pass
-        with world.abort_on_error("init_weights"):
-            full = assemble(self._shards, name, self._shards.local(name), None)
+        full = self._shards.parameters[name].sharding.gather_to_host(self._shards.local(name), None)
         self.in_consistency_check = False
         assert full is not None
-        # Gloo lets go of its tensors when it likes, and all ranks must find the same ones without views.
+        # Gloo holds views of `full` for an unknown time, and `has_views` must give one answer on all ranks.
         return full.clone()
 
     def _put_back(self, name: str) -> None:
         shards, real, full = self._shards, self._real[name], self._tensors[name]
-        check_replacement(name, real, full)
+        _check_replacement(name, real, full)
         if name not in shards.parameters:
             write_buffer(real, full)
         elif (region := shards.regions[name]) is not None:
             shards.local(name).copy_(full[region])
-        # What was only read, or written in part, still has NaN in it and stays unfilled.
-        if not (full.is_floating_point() and full.numel() and full.max().isnan()):
+        if not has_nan(full):
             shards.mark_filled([name])
         self._blank.discard(name)
         self._materialized.remove(name)

@@ -44,10 +44,11 @@ class Lineage:
     last_write = ""
     # After `parameter.data = x`: an alias of x, and the fingerprint that it had then.
     assigned: tuple[Tensor, Fingerprint] | None = None
-    # Set by `versions.py`, so that another rank can ask for the values.
+    # Set by `versions.py`, so that another rank can ask for the values: the `Versions` that tracks this
+    # memory with a weak reference to the shard, and the ops that computed it from another tensor.
     home: Any = None
     recipe: Any = None
-    # Set by `lone_copies.py`: a digest, and the full values on the host for as long as it is this one's.
+    # Set by `lone_copies.py`: a digest and the full values on the host, valid while that digest is current.
     kept: tuple[int, Tensor] | None = None
     # Also set there: an alias of the shard, from which other ranks are served after the script has freed it.
     alias: Tensor | None = None
@@ -99,26 +100,25 @@ class HasLineage:
     lineage: Lineage
 
 
-def inherit(made: HasLineage, source: Tensor) -> None:
-    """Record that `made` has the values of `source`, a full tensor that the ranks have not compared."""
+def inherit(target: HasLineage, source: Tensor) -> None:
+    """Record that `target` has the values of `source`, a full tensor that the ranks have not compared."""
     if isinstance(source, HasLineage):
         call = _Call("copy", [source])
-        call.write(made.lineage, call.digest, call.marked)
+        call.write(target.lineage, call.digest, call.marked)
     elif source.is_cpu:
-        made.lineage.digest = Fingerprint(source).value()
+        target.lineage.digest = Fingerprint(source).value()
     elif source.is_cuda:
-        made.lineage.device_values = (DeviceValue(source),)
+        target.lineage.device_values = (DeviceValue(source),)
 
 
 def record(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
     """Update the lineages of what `op` has just written and returned."""
-    name, written_at, is_view, reads_first, is_foreach = _traits(op)
+    name, written_arguments, is_view, reads_first, is_foreach = _traits(op)
     if is_view:
         _record_view(name, args, kwargs, result)
         return
-    targets: list[Any] = [args[at] if at < len(args) else kwargs.get(key) for at, key in written_at] or [
-        result
-    ]
+    written = [args[index] if index < len(args) else kwargs.get(key) for index, key in written_arguments]
+    targets: list[Any] = written or [result]
     if not reads_first:
         # A write through a view keeps the rest of the base.
         reads_first = any(
@@ -128,7 +128,7 @@ def record(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], result: 
     if is_foreach:
         lists = [operand for operand in operands if isinstance(operand, list) and operand]
         shared = _Call(name, [operand for operand in operands if not isinstance(operand, list)])
-        _record_places(shared, lists, [places for places in targets if places])
+        _record_foreach(shared, lists, [tensors for tensors in targets if tensors])
         return
     if len(targets) > 1 or not isinstance(targets[0], HasLineage):
         targets = [tensor for tensor in tensors_in(targets) if isinstance(tensor, HasLineage)]
@@ -176,8 +176,8 @@ class _Call:
         lineage.writes += 1
 
 
-def _record_places(shared: _Call, lists: list[list[Any]], targets: list[list[Any]]) -> None:
-    """For a foreach op, whose result at each place of the `lists` depends only on that place."""
+def _record_foreach(shared: _Call, lists: list[list[Any]], targets: list[list[Any]]) -> None:
+    """Record a foreach op, whose result at each index depends only on `shared` and that index of `lists`."""
     columns, marked_lists = [], []
     for operands in lists:
         try:
@@ -188,15 +188,15 @@ def _record_places(shared: _Call, lists: list[list[Any]], targets: list[list[Any
             is_marked = any(isinstance(operand, HasLineage) for operand in operands)
         marked_lists += [operands] * is_marked
     count = len(targets[0]) if targets else 0
-    for at, digest in enumerate(map(hash, zip([shared.digest] * count, *columns, strict=False))):
+    for index, digest in enumerate(map(hash, zip([shared.digest] * count, *columns, strict=False))):
         marked = shared.marked
         if marked_lists:
             marked = marked + [
-                values[at].lineage for values in marked_lists if isinstance(values[at], HasLineage)
+                values[index].lineage for values in marked_lists if isinstance(values[index], HasLineage)
             ]
-        for places in targets:
-            if isinstance(places[at], HasLineage):
-                shared.write(places[at].lineage.root, digest, marked)
+        for tensors in targets:
+            if isinstance(tensors[index], HasLineage):
+                shared.write(tensors[index].lineage.root, digest, marked)
 
 
 _DIGEST = operator.attrgetter("lineage.digest")
@@ -208,19 +208,19 @@ def _record_view(name: str, args: Sequence[Any], kwargs: dict[str, Any], result:
         return
     base = source.lineage
     part = _Call(name, [*args[1:], *kwargs.values()]).digest
-    for at, view in enumerate(tensors_in(result)):
+    for index, view in enumerate(tensors_in(result)):
         if isinstance(view, HasLineage):
             is_alias = name in ("detach", "detach_", "alias")
-            view.lineage = base if is_alias else ViewLineage(base, hash((part, at)))
+            view.lineage = base if is_alias else ViewLineage(base, hash((part, index)))
 
 
 @functools.cache
 def _traits(op: OpOverload) -> tuple[str, list[tuple[int, str]], bool, bool, bool]:
-    """Return an op's name, the arguments that it writes, and if it is a view, reads its first, is foreach."""
+    """Return `name, written_arguments, is_view, reads_first, is_foreach` for `record`."""
     name = op.overloadpacket.__name__
-    written_at = [
-        (at, formal.name)
-        for at, formal in enumerate(schema(op).arguments)
+    written_arguments = [
+        (index, formal.name)
+        for index, formal in enumerate(schema(op).arguments)
         if formal.alias_info is not None and formal.alias_info.is_write
     ]
     is_view = op.is_view or (torch.Tag.inplace_view in op.tags and not name.startswith("resize"))
@@ -228,12 +228,12 @@ def _traits(op: OpOverload) -> tuple[str, list[tuple[int, str]], bool, bool, boo
     is_foreach = name.startswith(("_foreach_", "_fused_", "_amp_foreach_"))
     is_foreach = is_foreach and str(schema(op).arguments[0].type) == "List[Tensor]"
     if name.startswith("_amp_foreach_"):
-        written_at = written_at[:1]
-    return name, written_at, is_view, name not in _OVERWRITING and not takes_only_the_shape, is_foreach
+        written_arguments = written_arguments[:1]
+    return name, written_arguments, is_view, name not in _OVERWRITING and not takes_only_the_shape, is_foreach
 
 
 def _is_plain_scalar(tensor: Tensor) -> bool:
-    """Larger plain tensors are compared at once, by the op that writes them. Traces hold fake ones."""
+    """Whether `tensor` is a plain, real 0-d tensor. The op itself compares larger plain operands."""
     return not (tensor.dim() or isinstance(tensor, DTensor) or torch.compiler.is_compiling())
 
 

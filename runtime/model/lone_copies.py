@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from shardfx.compiler.errors import RunError
-from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
+from shardfx.runtime.cluster.consistency import ConsistencyCheck
 from shardfx.runtime.model.lineage import Lineage
 from shardfx.runtime.model.reads import gather_all
 from shardfx.runtime.model.sharding import Grid, Sharding
@@ -44,7 +44,7 @@ class LoneCopies:
                     "rank, or start from copy.deepcopy(model), which gives one rank the full weights."
                 )
         digest = hash(frozenset(map(_identity, self._unchanged())))
-        check.required.append(ExpectedValues("", "", {"copies": str(digest)}, investigate=self._complete))
+        check.require("", "", {"copies": str(digest)}, investigate=self._complete)
         check.afterwards.append(self._hold_shards)
 
     def _unchanged(self) -> list[Lineage]:
@@ -52,7 +52,7 @@ class LoneCopies:
         return list(filter(_is_unchanged, [*self._grid.new_copies, *self._shared]))
 
     def _hold_shards(self) -> None:
-        """Let go of the copies that the script has freed or changed, and hold the new ones."""
+        """Release the copies that the script has freed or changed, and hold the new ones."""
         copies = [*self._grid.new_copies.items(), *self._shared.items()]
         held = {lineage: layout for lineage, layout in copies if _is_unchanged(lineage) and not lineage.kept}
         for lineage in self._shared.keys() - held.keys():
@@ -81,7 +81,7 @@ class LoneCopies:
                 )
 
     def _is_safe(self, lineage: Lineage, by_rank: list[set[int]]) -> bool:
-        """Fetch what no other rank has. Return false if that fails for a new copy of a weight."""
+        """Gather a copy that other ranks lack. Return False if that fails for a new copy of a weight."""
         sharding, stride = self._shared.get(lineage) or self._grid.new_copies[lineage]
         shard = shard_of(lineage)
         if shard is None or all(_identity(lineage) in by_rank[holder] for holder in sharding.other_parts):
@@ -98,7 +98,7 @@ class LoneCopies:
         return True
 
     def _copies_a_weight(self, recipe: Any, sharding: Sharding) -> bool:
-        """Whether `recipe` only clones or casts a parameter. Other values are likely for a log."""
+        """Whether `recipe` only clones or casts a parameter. Other results are likely only logged."""
         is_of_weight = recipe.source() is self._parameters[sharding.name].lineage.root
         return is_of_weight and all(op in _COPYING_OPS for op, _, _ in recipe.ops)
 

@@ -10,7 +10,7 @@ from shardfx.compiler.errors import RunError
 
 
 def refuse_backward(result: torch.Tensor) -> torch.Tensor:
-    """Make `result.backward()` name the right call. It stays a plain tensor, and is saved as one."""
+    """Make `result.backward()` raise a helpful error. `result` stays a plain tensor, and is saved as one."""
     vars(result).update(backward=_no_backward, __getstate__=dict)
     return result
 

@@ -23,7 +23,7 @@ BEFORE_NEXT_STEP: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDicti
 
 
 def mark_replaced(parameters: Iterable[torch.Tensor]) -> None:
-    """Shards have replaced these. An optimizer that still holds one would never see a gradient."""
+    """Record that shards have replaced these parameters, so that an optimizer which holds one raises."""
     _watch_optimizers()
     replaced_parameters.add(parameters)
     _SEEN.clear()
@@ -96,7 +96,7 @@ def shard_optimizer(optimizer: Optimizer) -> None:
 
 
 def shard_state(parameter: ShardedTensor, state: dict[Any, Any]) -> None:
-    """Full tensors from a file would give the right weights, but at the cost of a gather for each."""
+    """Shard the full tensors in one parameter's state, each of which would cost a gather at every step."""
     for key, value in state.items():
         is_full = isinstance(value, torch.Tensor) and not isinstance(value, ShardedTensor)
         if is_full and value.dim() and value.shape == parameter.shape:

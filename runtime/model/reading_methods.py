@@ -1,4 +1,4 @@
-"""Runs the methods that read a whole model, such as `generate`, on full weights that are gathered once.
+"""Runs the methods that read all of a model, such as `generate`, on full weights that are gathered once.
 
 They are wrapped on the model itself, because scripts and trainers call them on the unwrapped model.
 """
@@ -26,7 +26,7 @@ from shardfx.runtime.model.reads import TensorRead, gather_all, require_readable
 from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, averaged_gradient
 
 # How much of a GPU's free memory, or of a rank's part of the host's memory, the full weights may take.
-_GPU_SHARE, _HOST_SHARE = 0.5, 0.25
+_GPU_FRACTION, _HOST_FRACTION = 0.5, 0.25
 
 
 class ForwardRead(TensorRead):
@@ -45,24 +45,21 @@ class ForwardRead(TensorRead):
         return self._world.number
 
     def wanted(self) -> list[Wanted]:
-        if self._key() not in self._world.reads.cache and _fit(list(self._parameters.values())):
+        if self._key() not in self._world.reads.cache and _have_room_for(list(self._parameters.values())):
             self.tensors = list(sharded_among(self._parameters.values()))
         return super().wanted()
 
     def run_alone(self, model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Run the model eagerly. Weights that do not fit at once are fetched at each use."""
-        cache, parameters = self._world.reads.cache, self._parameters.values()
-        if self.tensors or (
-            not sharded_among(parameters) and self._key() not in cache and _fit(list(parameters))
-        ):
+        cache, parameters = self._world.reads.cache, list(self._parameters.values())
+        is_local_and_uncached = not sharded_among(parameters) and self._key() not in cache
+        if self.tensors or (is_local_and_uncached and _have_room_for(parameters)):
             cache[self._key()] = {
                 id(weight): self.full(weight).to(self._world.device, self._compute_dtype(weight))
                 for weight in parameters
             }
-        args, kwargs = (
-            list(map(self._upload, args)),
-            {key: self._upload(value) for key, value in kwargs.items()},
-        )
+        args = list(map(self._upload, args))
+        kwargs = {key: self._upload(value) for key, value in kwargs.items()}
         with _with_full_weights(model, cache.get(self._key(), {}), "A forward call on one rank"):
             return model(*args, **kwargs)
 
@@ -71,11 +68,13 @@ class ForwardRead(TensorRead):
         return map_tensors(value, self._world.upload) if is_plain else value
 
     def _key(self) -> tuple[Any, ...]:
-        return tuple((id(p), p.lineage.digest, version(p)) for p in self._parameters.values())
+        return tuple(
+            (id(weight), weight.lineage.digest, version(weight)) for weight in self._parameters.values()
+        )
 
 
 def wrap_reading_methods(model: nn.Module) -> list[str]:
-    """Return the names of the methods that this has wrapped."""
+    """Wrap the model's `state_dict`, `generate` and `save_pretrained`, and return the names wrapped."""
     wrapped = []
     for name in _WRAPPERS:
         # An unpickled model has the class's own method as an attribute.
@@ -117,7 +116,7 @@ def _generate(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: d
     """Run `generate` on gathered weights if they fit, so that each rank may stop at its own last token."""
     tensors: list[Tensor] = list(model.parameters())
     parameters = [tensor for tensor in tensors if isinstance(tensor, ShardedTensor)]
-    can_gather = not torch.compiler.is_compiling() and _fit(parameters)
+    can_gather = not torch.compiler.is_compiling() and _have_room_for(parameters)
     full_tensors = gather_all("generate", parameters) if can_gather else {}
     full_tensors = {
         key: full.to(parameters[0].sharding.grid.world.device) for key, full in full_tensors.items()
@@ -131,9 +130,8 @@ def _save_pretrained(model: nn.Module, method: Callable[..., Any], args: Any, kw
     tensors = sharded_among(model.parameters() if state is None else state.values())
     full_tensors = gather_all("save_pretrained", tensors, on_host=True)
     if state is not None:
-        return method(
-            *args, **kwargs | {"state_dict": {k: full_tensors.get(id(v), v) for k, v in state.items()}}
-        )
+        full_state = {key: full_tensors.get(id(value), value) for key, value in state.items()}
+        return method(*args, **kwargs | {"state_dict": full_state})
     with _with_full_weights(model, full_tensors, "save_pretrained"):
         return method(*args, **kwargs)
 
@@ -141,22 +139,19 @@ def _save_pretrained(model: nn.Module, method: Callable[..., Any], args: Any, kw
 _WRAPPERS = {"state_dict": _state_dict, "generate": _generate, "save_pretrained": _save_pretrained}
 
 
-def _fit(parameters: Sequence[ShardedTensor]) -> bool:
-    """Return whether the device has room for those full weights that it lacks."""
+def _have_room_for(parameters: Sequence[ShardedTensor]) -> bool:
+    """Return whether the device has room for the full weights that are not on it yet."""
     device = parameters[0].sharding.grid.world.device if parameters else torch.device("cpu")
-    if not (
-        sharded := [
-            weight for weight in parameters if weight.device != device or not weight.sharding.replicated
-        ]
-    ):
+    missing = [weight for weight in parameters if weight.device != device or not weight.sharding.replicated]
+    if not missing:
         return True
     if device.type == "cuda":
         cached_bytes = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        room_bytes = _GPU_SHARE * (torch.cuda.mem_get_info(device)[0] + cached_bytes)
+        room_bytes = _GPU_FRACTION * (torch.cuda.mem_get_info(device)[0] + cached_bytes)
     else:
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        room_bytes = _HOST_SHARE * host_bytes / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return sum(parameter.numel() * parameter.element_size() for parameter in sharded) <= room_bytes
+        room_bytes = _HOST_FRACTION * host_bytes / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return sum(parameter.numel() * parameter.element_size() for parameter in missing) <= room_bytes
 
 
 @contextlib.contextmanager

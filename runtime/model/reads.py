@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,17 +16,19 @@ from shardfx.runtime.cluster.lone_reads import Read, Wanted
 from shardfx.runtime.model.tensor import ShardedTensor
 from shardfx.runtime.model.versions import kept_values, ways_to_find
 from shardfx.runtime.model.writes import compare_lineages
+from shardfx.runtime.transport.pending import PendingOps
 
 _KEEPERS: weakref.WeakKeyDictionary[Optimizer, weakref.finalize[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 class TensorRead(Read):
-    """Pass it to a consistency check, and call `full` afterwards."""
+    """A read of sharded tensors. Pass it to a consistency check, and afterwards call `full` for each."""
 
     def __init__(
         self, tensors: Iterable[ShardedTensor], on_host: bool = False, needs_values: bool = True
     ) -> None:
-        self.tensors = list({id(local_shard(t)): t for t in tensors if not t.sharding.replicated}.values())
+        by_shard = {id(local_shard(tensor)): tensor for tensor in tensors if not tensor.sharding.replicated}
+        self.tensors = list(by_shard.values())
         self._on_host, self.needs_values = on_host, needs_values
         self._missing: list[ShardedTensor] = []
         self._received: dict[int, Tensor] = {}  # by the id of the shard
@@ -35,10 +37,9 @@ class TensorRead(Read):
         return hash(tuple([tensor.lineage.digest for tensor in self.tensors]))
 
     def wanted(self) -> list[Wanted]:
-        if self.needs_values and (
-            gpu := next((tensor.device for tensor in self.tensors if tensor.is_cuda), None)
-        ):
-            torch.cuda.current_stream(gpu).synchronize()  # the other ranks rely on it
+        gpu = next((tensor.device for tensor in self.tensors if tensor.is_cuda), None)
+        if self.needs_values and gpu:
+            torch.cuda.current_stream(gpu).synchronize()  # see `LoneReads._from_gpu`
         self._missing = []
         for tensor in self.tensors:
             if (full := kept_values(tensor.lineage.root)) is None:
@@ -50,18 +51,13 @@ class TensorRead(Read):
             for tensor in self._missing
         ]
 
-    def collect(self, index: int, receive: Callable[[Tensor, int], None]) -> None:
+    def collect(self, index: int, pending: PendingOps) -> None:
         tensor = self._missing[index]
-        sharding, shard = tensor.sharding, local_shard(tensor)
+        shard, device = local_shard(tensor), "cpu" if self._on_host else None
         # A tensor made in inference mode could not be used outside it.
         with torch.inference_mode(False):
-            full = shard.new_empty_strided(
-                tensor.shape, tensor.stride(), device="cpu" if self._on_host else None
-            )
-            sharding.cut(full).copy_(shard)
-            for holder, region in sharding.other_parts.items():
-                receive(part := torch.empty(full[region].shape, dtype=shard.dtype, device="cpu"), holder)
-                full[region] = part
+            full = shard.new_empty_strided(tensor.shape, tensor.stride(), device=device)
+            tensor.sharding.assemble(full, shard, pending)
         self._received[id(shard)] = full
 
     def full(self, tensor: ShardedTensor) -> Tensor:
@@ -76,7 +72,7 @@ class TensorRead(Read):
 
 
 def gather_all(call: str, tensors: Sequence[ShardedTensor], on_host: bool = False) -> dict[int, Tensor]:
-    """Return the full values by the id of each tensor. Tied tensors get the same one."""
+    """Return the full values by the id of each tensor. Tied tensors share one result."""
     read = TensorRead(tensors, on_host)
     if read.tensors:
         grid = read.tensors[0].sharding.grid
@@ -104,7 +100,7 @@ def require_readable(state: object) -> None:
 
 
 def allow_lone_saves(optimizer: Optimizer) -> None:
-    """Keep the state for a rank that is still saving it when this one returns from its `main`."""
+    """Let one rank save the optimizer's state alone, even after the others have freed their optimizers."""
     groups = [group["params"] for group in optimizer.param_groups]
     sharded = sharded_among(tensors_in(groups)) or sharded_among(tensors_in(optimizer.state))
     if not sharded or torch.compiler.is_compiling():

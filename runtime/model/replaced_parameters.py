@@ -15,7 +15,7 @@ _REPLACED: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDic
 
 
 class MissingGradient(torch.Tensor):
-    """Stands where a script expects a gradient. It has no memory, and raises when it is used."""
+    """The `.grad` of a replaced parameter. It has no memory, and raises when it is used."""
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
@@ -40,7 +40,7 @@ def is_replaced(parameter: torch.Tensor) -> bool:
 
 
 def mark_missing_gradients() -> None:
-    """After a backward. With None for a gradient, clipping and hand-written updates would pass them over."""
+    """Give replaced parameters a `.grad` that raises. Clipping and manual updates would skip a None."""
     for parameter in _REPLACED.values():
         if parameter.requires_grad and parameter.grad is None:
             parameter.grad = empty_wrapper(MissingGradient, parameter)

@@ -24,14 +24,16 @@ from shardfx.runtime.model.versions import Versions
 from shardfx.runtime.transport.base import as_bytes, broadcast, reducible, restored
 from shardfx.runtime.transport.pending import PendingOps
 
+Region = tuple[slice, ...]
+
 
 class Grid:
     """A model's mesh, laid over the ranks of its job."""
 
     def __init__(self, mesh: Mesh, world: World) -> None:
         self.mesh, self.world = mesh, world
-        self.at = mesh.coordinates(world.rank)
-        self.calls = 0  # the checks of the model that all ranks have passed
+        self.coordinates = mesh.coordinates(world.rank)
+        self.calls = 0  # how many of the model's calls have passed their consistency check
         # This rank's stage, once the script holds gradients that the other stages lack.
         self.independent_stages: tuple[int, ...] = ()
         # What was computed from one sharded tensor since the last call, with its sharding and strides.
@@ -45,7 +47,7 @@ class Grid:
         self.calls += 1
 
     def all_gather(self, axes: Axes, activity: str, part: torch.Tensor) -> torch.Tensor:
-        """The stacked parts, all of one shape, of this rank's group over `axes`."""
+        """Stack `part` from each rank of this rank's group over `axes`. All parts have one shape."""
         group = self.world.over(self.mesh, axes)
         sent = part.to(self.world.wire_device).contiguous()
         parts = sent.new_empty((len(group.ranks), *part.shape))
@@ -58,32 +60,28 @@ class Grid:
             pending.wait()
         return parts.to(part.device)
 
-    def of_all_ranks(
-        self,
-        call: str,
-        own: torch.Tensor,
-        compare: Callable[[ConsistencyCheck], None] = lambda check: None,
-        waits: bool = True,
-        read: Read | None = None,
+    def stack_from_all(
+        self, call: str, local: torch.Tensor, compare: Callable[[ConsistencyCheck], None], read: Read | None
     ) -> torch.Tensor:
         """Stack a few numbers from every rank. Gathering serves any reduction, and a NaN survives it.
 
-        On the host they are sent inside a consistency check, to which `compare` may add. On NCCL the check is
-        a round of its own, so unless the host `waits`, the next check makes the comparisons.
+        On Gloo the numbers are the payload of a consistency check, to which `compare` may add values. On NCCL
+        that check would be an extra round between hosts. So it is merged into the next check, unless there is
+        a `read`, which this rank may be making alone.
         """
         world = self.world
-        with (
-            world.consistency_check(call, read) if waits or not world.on_nccl else world.later(call) as check
-        ):
+        is_postponed = world.on_nccl and read is None
+        with world.later(call) if is_postponed else world.consistency_check(call, read) as check:
             compare(check)
-            check.payload = None if world.on_nccl else bytes(as_bytes(own.cpu().contiguous()).tolist()).hex()
+            if not world.on_nccl:
+                check.payload = bytes(as_bytes(local.cpu().contiguous()).tolist()).hex()
         if read is not None and read.is_alone:
-            return own[None]  # the caller has the full tensors instead
+            return local[None]  # the caller has the full tensors instead
         if world.on_nccl:
             with world.abort_on_error(call):
-                return self.all_gather(self.mesh.axes, call, own)
-        numbers = torch.frombuffer(bytearray.fromhex("".join(check.payloads)), dtype=own.dtype)
-        return numbers.view(world.size, *own.shape).to(own.device)
+                return self.all_gather(self.mesh.axes, call, local)
+        numbers = torch.frombuffer(bytearray.fromhex("".join(check.payloads)), dtype=local.dtype)
+        return numbers.view(world.size, *local.shape).to(local.device)
 
     def mean(self, activity: str, tensor: torch.Tensor) -> torch.Tensor:
         """Return the mean of `tensor` over all ranks."""
@@ -97,7 +95,7 @@ class Grid:
     def broadcast(self, axes: Axes, activity: str, tensor: torch.Tensor, root: int = 0) -> None:
         group, sent = self.world.over(self.mesh, axes), tensor.to(self.world.wire_device).contiguous()
         broadcast(group, activity, sent, root)
-        if group.member != root:  # whose tensor may be a parameter that a backward is still to read
+        if group.member != root:  # the root's tensor may be a parameter that a backward has yet to read
             tensor.copy_(sent)
 
     def _replicated(self, shape: torch.Size) -> Sharding:
@@ -120,7 +118,7 @@ class Grid:
 
 
 class Sharding:
-    """How the parameter `name` is divided, and with it every tensor that is like it but for the dtype."""
+    """How the parameter `name` is divided among the ranks. Its gradient and optimizer state share this."""
 
     def __init__(self, grid: Grid, name: str, storage: Storage) -> None:
         mesh, owner = grid.mesh, storage.owner
@@ -128,7 +126,7 @@ class Sharding:
         self.shape, self.offloaded = torch.Size(storage.shape), storage.offloaded
         self.key = (mesh, storage.shape, storage.dims, owner)
         self.region = storage.region(mesh, grid.world.rank)  # None on another stage
-        self.local_shape = (0,) if self.region is None else _lengths(self.region)
+        self.local_shape = (0,) if self.region is None else sizes_of(self.region)
         dims = {axis: dim for dim, axes in enumerate(storage.dims) for axis in axes}
         self._axes = mesh.ordered(dims)
         self.divided_over = dividing = (*self._axes, *(owner or ())[:1])
@@ -137,7 +135,7 @@ class Sharding:
         self.copied_over = tuple(axis for axis in mesh.axes if axis not in dividing)
         self.name_digest = zlib.crc32(name.encode())
         # Of the ranks that hold the same part, the first one counts it in a sum.
-        first = not any(grid.at[axis] for axis in self.copied_over)
+        first = not any(grid.coordinates[axis] for axis in self.copied_over)
         self.counted = first and math.prod(self.local_shape) > 0
         self.device_mesh = grid.device_mesh(owner)
         self.placements = tuple(
@@ -157,12 +155,12 @@ class Sharding:
 
     @property
     def stage(self) -> tuple[int, ...]:
-        """The ranks of this rank's stage, or all of them."""
+        """The ranks of this rank's pipeline stage, or all ranks if the tensor belongs to no stage."""
         mesh, owner = self.grid.mesh, self._storage.owner or ()
         return mesh.group(tuple(axis for axis in mesh.axes if axis not in owner), self.grid.world.rank)
 
-    def cut(self, full: torch.Tensor) -> torch.Tensor:
-        """A view of this rank's part of a tensor that broadcasts to the shape."""
+    def local_view(self, full: torch.Tensor) -> torch.Tensor:
+        """Return a view of this rank's part of `full`, which is first broadcast to this shape."""
         expanded = full.expand(self.shape)
         return expanded.new_empty(0) if self.region is None else expanded[self.region]
 
@@ -178,46 +176,77 @@ class Sharding:
         with grid.world.abort_on_error(activity):
             grid.world.over(grid.mesh, self._axes)  # other stages help to make the group
             if self.region is not None:
-                sizes = [math.prod(_lengths(region)) for region in self._regions]
+                sizes = [math.prod(sizes_of(region)) for region in self._group_regions]
                 padded = shard.new_empty(max(sizes))
                 padded[: shard.numel()].view(shard.shape).copy_(shard)
                 parts = grid.all_gather(self._axes, activity, padded)
-                for region, size, part in zip(self._regions, sizes, parts, strict=True):
-                    full[region] = part[:size].view(_lengths(region))
+                for region, size, part in zip(self._group_regions, sizes, parts, strict=True):
+                    full[region] = part[:size].view(sizes_of(region))
             if owner is not None:
                 grid.broadcast(owner[:1], activity, full, root=owner[1])
         return full
 
+    def gather_to_host(self, shard: torch.Tensor | None, rank: int | None) -> torch.Tensor | None:
+        """Like `gather`, but use no device memory. If `rank` is given, the other ranks get None."""
+        world, root, activity = self.grid.world, rank or 0, f"gathering {self.name}"
+        is_wanted = rank in (None, world.rank)
+        with world.abort_on_error(activity):
+            full = torch.empty(self.shape if is_wanted else 0, dtype=self._storage.dtype, device="cpu")
+            pending = PendingOps(group := world.everyone(on_host=True), activity)
+            if world.rank == root:
+                self.assemble(full, shard, pending)
+            elif world.rank in self.parts and self.region != self.regions[root]:
+                assert shard is not None
+                pending.send(as_bytes(shard.detach().cpu().contiguous()), root)
+                pending.wait()
+            if rank is None:
+                broadcast(group, activity, full, root)
+        return full if is_wanted else None
+
+    def assemble(self, full: torch.Tensor, shard: torch.Tensor | None, pending: PendingOps) -> None:
+        """Fill `full` with this rank's `shard`, and with the bytes that the ranks of `other_parts` send."""
+        if shard is not None:
+            self.local_view(full).copy_(shard.detach())
+        staged = []
+        for holder, region in self.other_parts.items():
+            buffer = target = full[region]
+            if not (target.is_cpu and target.is_contiguous()):
+                staged.append((target, buffer := torch.empty(target.shape, dtype=full.dtype, device="cpu")))
+            pending.receive(as_bytes(buffer), holder)
+        pending.wait()
+        for target, buffer in staged:
+            target.copy_(buffer)
+
     @functools.cached_property
-    def regions(self) -> tuple[tuple[slice, ...] | None, ...]:
+    def regions(self) -> tuple[Region | None, ...]:
         """Every rank's `region`."""
         return _all_regions(self._storage, self.grid.mesh)
 
     @functools.cached_property
-    def parts(self) -> dict[int, tuple[slice, ...]]:
+    def parts(self) -> dict[int, Region]:
         """The distinct regions that are not empty, by the first rank that holds each."""
-        parts: dict[str, tuple[int, tuple[slice, ...]]] = {}
+        parts: dict[str, tuple[int, Region]] = {}
         for rank, region in enumerate(self.regions):
-            if region is not None and all(_lengths(region)):
+            if region is not None and all(sizes_of(region)):
                 parts.setdefault(repr(region), (rank, region))
         return dict(parts.values())
 
     @functools.cached_property
-    def other_parts(self) -> dict[int, tuple[slice, ...]]:
-        """Those of `parts` that this rank lacks."""
+    def other_parts(self) -> dict[int, Region]:
+        """The `parts` that this rank lacks."""
         return {rank: region for rank, region in self.parts.items() if region != self.region}
 
     @functools.cached_property
-    def _regions(self) -> list[tuple[slice, ...]]:
+    def _group_regions(self) -> list[Region]:
         mesh = self.grid.mesh
         regions = (self._storage.region(mesh, rank) for rank in mesh.group(self._axes, self.grid.world.rank))
         return [region for region in regions if region is not None]
 
 
 @functools.lru_cache(256)
-def _all_regions(storage: Storage, mesh: Mesh) -> tuple[tuple[slice, ...] | None, ...]:
+def _all_regions(storage: Storage, mesh: Mesh) -> tuple[Region | None, ...]:
     return tuple(storage.region(mesh, rank) for rank in range(mesh.world_size))
 
 
-def _lengths(region: tuple[slice, ...]) -> tuple[int, ...]:
-    return tuple(part.stop - part.start for part in region)
+def sizes_of(region: Region) -> tuple[int, ...]:
+    return tuple(run.stop - run.start for run in region)

@@ -24,7 +24,7 @@ from shardfx.runtime.model.reading_methods import wrap_reading_methods
 from shardfx.runtime.model.reads import sharded_among
 from shardfx.runtime.model.sharding import Grid, Sharding
 from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, laid_out_like, wrap
-from shardfx.runtime.model.writes import AssignedData, Copies, compare_lineages
+from shardfx.runtime.model.writes import AssignedData, ReplicaChecker, compare_lineages
 from shardfx.runtime.transport.base import broadcast
 from shardfx.runtime.transport.pending import Group
 
@@ -47,13 +47,13 @@ class Shards:
         self.parameters: dict[str, ShardedTensor] = {}
         self.regions = {name: storage[name].region(mesh, world.rank) for name in self.members}
         self.grid = Grid(mesh, world)
-        self._copies, self._assigned = Copies(self.grid, {}, {}), AssignedData()
+        self._replicas, self._assigned = ReplicaChecker(self.grid, {}, {}), AssignedData()
         self.lone_copies = LoneCopies(self.grid, self.parameters)
-        # In the per-rank view: averages the gradients of `no_sync`, and given true, broadcasts the buffers.
+        # In the per-rank view, this averages the gradients of `no_sync`. With True it broadcasts buffers too.
         self.settle: Callable[[bool], None] = lambda buffers: None
         self.keeps_own_buffers = False  # under `broadcast_buffers=False`, even when saving
         self.is_unsharded = False  # inside `unsharded`
-        # What was on the meta device, with the version that it has for as long as nothing is written to it.
+        # The tensors that were on the meta device, each with its version before any write.
         self._blank: dict[str, tuple[torch.Tensor, int]] = {}
 
     @contextlib.contextmanager
@@ -83,7 +83,7 @@ class Shards:
             raise
         for name in kept:
             write_buffer(originals[name], distributed[name])
-        self._copies = Copies(self.grid, self.parameters, buffers)
+        self._replicas = ReplicaChecker(self.grid, self.parameters, buffers)
         if sharded_among(self.parameters.values()):
             self.world.serve_reads()
             self.world.reads.keep_after(self, (self.parameters, self.lone_copies))
@@ -96,8 +96,8 @@ class Shards:
         """Return where a parameter is stored."""
         return torch.device("cpu") if self.storage[name].offloaded else self.world.device
 
-    def cut_state(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
-        """A state dict with this rank's shards in place of the parameters' full tensors."""
+    def shard_state_dict(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """Return `state_dict` with this rank's shards in place of the parameters' full tensors."""
         if not isinstance(state_dict, Mapping):
             raise RunError(
                 f"load_state_dict takes a dict, not a {type(state_dict).__name__}. Load the file first."
@@ -107,34 +107,32 @@ class Shards:
         vars(state).update(getattr(state_dict, "__dict__", {}))
         with self.world.consistency_check("load_state_dict") as check:
             self.lone_copies.compare(check)
-            for first, own in self.parameters.items():
-                for name in self.members[first].names:
-                    if isinstance(value := state.get(name), torch.Tensor) and value.shape == own.shape:
-                        state[name] = laid_out_like(own, value, checked=False)
+            for first_name, parameter in self.parameters.items():
+                for name in self.members[first_name].names:
+                    if isinstance(value := state.get(name), torch.Tensor) and value.shape == parameter.shape:
+                        state[name] = laid_out_like(parameter, value, checked=False)
         return state
 
     def locals_of(self, values: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Return this rank's shards of a value for each parameter, given as a shard or a full tensor."""
-        if odd := values.keys() ^ self.parameters.keys():
-            name = min(odd)
+        if mismatched := values.keys() ^ self.parameters.keys():
+            name = min(mismatched)
             raise RunError(
                 f"The dict {'has the unknown key' if name in values else 'lacks'} {name}. Pass one with the "
                 "keys of dict(sharded.named_parameters())."
             )
         shards = {}
-        for name, own in self.parameters.items():
-            value = values[name]
-            if not isinstance(value, torch.Tensor) or (value.shape, value.dtype) != (own.shape, own.dtype):
-                raise RunError(
-                    f"The value of {name} must be a {own.dtype} tensor of shape {list(own.shape)}."
-                )
-            shard = local_shard(laid_out_like(own, value, checked=False))
+        for name, parameter in self.parameters.items():
+            value, shape, dtype = values[name], parameter.shape, parameter.dtype
+            if not isinstance(value, torch.Tensor) or (value.shape, value.dtype) != (shape, dtype):
+                raise RunError(f"The value of {name} must be a {dtype} tensor of shape {list(shape)}.")
+            shard = local_shard(laid_out_like(parameter, value, checked=False))
             if self.regions[name] is not None:
-                shards[name] = with_strides_of(local_shard(own), shard)
+                shards[name] = with_strides_of(local_shard(parameter), shard)
         return shards
 
     def unfilled(self) -> list[str]:
-        """The parameters and buffers that were on the meta device, and have had no values since."""
+        """Return the parameters and buffers that were on the meta device, and still have no values."""
         if self._blank:
             current = {**dict(self.model.named_buffers()), **self.parameters}
             self._blank = {
@@ -156,34 +154,31 @@ class Shards:
         self._blank |= {name: (tensor, version(tensor)) for name, tensor in tensors.items()}
 
     def check(self, check: ConsistencyCheck) -> None:
-        """Fail the check `check` unless the model holds these shards and all ranks wrote them alike."""
+        """Fail `check` unless the model still holds these shards, and all ranks made the same writes."""
         self._check_in_place()
         self._assigned.check(self.parameters)
         compare_lineages(check, self.grid, self.parameters)
-        self._copies.compare(check)
+        self._replicas.compare(check)
         self.lone_copies.compare(check)
         check.afterwards.append(self.grid.count_call)
 
     def accept_writes(self, buffers: Iterable[str]) -> None:
-        """For buffers that the model's own eager code has written, with each data shard's own values."""
-        self._copies.accept(buffers)
+        """Let these buffers differ between ranks, because the model's own eager code has written them."""
+        self._replicas.accept(buffers)
 
-    def check_before_saving(
-        self, check: ConsistencyCheck, state: object = None, *, wait: bool = True, copies: bool = True
-    ) -> None:
-        """Like `check`, and also for the structure and for the sharded tensors anywhere in `state`.
+    def check_before_saving(self, check: ConsistencyCheck, state: object = None, copies: bool = True) -> None:
+        """Like `check`, but also cover the structure and the sharded tensors anywhere in `state`.
 
-        Args:
-            wait: Let the host wait for the GPU, to leave nothing for later and compare replicas by value.
-                Without it, the caller compares the replicas, once their values are on the host.
-            copies: Without it, replicated tensors may differ, since one rank's is saved.
+        This does not wait for a GPU, so the caller must compare the replicas' values once they are on the
+        host. With `copies=False`, replicated tensors may differ.
         """
         self._check_in_place()
         self.check_structure()
         self._assigned.check(self.parameters)
         others = (tensor for tensor in tensors_in(state) if isinstance(tensor, ShardedTensor))
         tensors = self.parameters | {
-            f"saved tensor {at}, like {tensor.sharding.name}": tensor for at, tensor in enumerate(others, 1)
+            f"saved tensor {number}, like {tensor.sharding.name}": tensor
+            for number, tensor in enumerate(others, 1)
         }
         tensors = {
             name: tensor for name, tensor in tensors.items() if copies or not tensor.sharding.replicated
@@ -191,17 +186,18 @@ class Shards:
         compare_lineages(check, self.grid, tensors)
         check.afterwards.append(lambda: self.settle(True))
 
+    def check_before_gathering(self, check: ConsistencyCheck) -> None:
+        """Like `check_before_saving`, but wait for the GPU, and compare the replicas by value."""
+
         def finish_comparing() -> None:
             self.world.deferred.run_all()
-            with self.world.consistency_check("comparing writes") as again:
-                compare_lineages(again, self.grid, tensors)
-            if copies:
-                self._copies.require_equal(self.parameters)
+            with self.world.consistency_check("comparing writes") as second_check:
+                compare_lineages(second_check, self.grid, self.parameters)
+            self._replicas.require_equal(self.parameters)
 
-        if copies and wait:
-            self._copies.compare(check)
-        if wait:
-            check.afterwards.append(finish_comparing)
+        self.check_before_saving(check)
+        self._replicas.compare(check)
+        check.afterwards.append(finish_comparing)
 
     def _check_in_place(self) -> None:
         if self.is_unsharded:
@@ -270,17 +266,17 @@ class Shards:
             )
         else:
             shard = sharding.empty(stride, original.dtype, self.world.device)
-        _filled(shard, None if full is None else sharding.cut(full))
+        _filled(shard, None if full is None else sharding.local_view(full))
         parameter: ShardedTensor = as_parameter(wrap(sharding, shard, stride), original)
         parameter.lineage.of_parameter = True
         share_hooks(original, parameter)
         return parameter
 
 
-def with_strides_of(model: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    if values.stride() == model.stride():
+def with_strides_of(template: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    if values.stride() == template.stride():
         return values
-    return model.new_empty_strided(model.shape, model.stride()).copy_(values)
+    return template.new_empty_strided(template.shape, template.stride()).copy_(values)
 
 
 def write_buffer(buffer: torch.Tensor, values: torch.Tensor) -> None:
@@ -289,11 +285,11 @@ def write_buffer(buffer: torch.Tensor, values: torch.Tensor) -> None:
     buffer.data[once].copy_(values[once])
 
 
-def _from_rank_0(group: Group, device: torch.device, name: str, own: torch.Tensor) -> torch.Tensor:
+def _from_rank_0(group: Group, device: torch.device, name: str, original: torch.Tensor) -> torch.Tensor:
     if group.member == 0:
-        full = own.detach().to(device).contiguous()
+        full = original.detach().to(device).contiguous()
     else:
-        full = torch.empty(own.shape, dtype=own.dtype, device=device)
+        full = torch.empty(original.shape, dtype=original.dtype, device=device)
     broadcast(group, f"the broadcast of rank 0's {name}", full, root=0)
     return full
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.checksums import Fingerprint
+from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.tensor_classes import marks_of
 from shardfx.compiler.torch_private import (
@@ -28,10 +29,11 @@ from shardfx.runtime.model.lineage import HasLineage, inherit
 from shardfx.runtime.model.sharding import Grid, Sharding
 
 SAVE_ADVICE = (
-    "To write the whole model, call shardfx.save_safetensors(path, sharded) on every rank. Or enter "
+    "To write the full model, call shardfx.save_safetensors(path, sharded) on every rank. Or enter "
     "`with sharded.unsharded(rank=0) as model:` on every rank, and save `model` where it is not None."
 )
 _NOT_AVERAGED = "_shardfx_not_averaged"
+_Tensor = TypeVar("_Tensor", bound=torch.Tensor)
 
 
 class _Placements(tuple[Any, ...]):
@@ -91,7 +93,7 @@ class ShardedTensor(DTensor, HasLineage):
         return full.copy_(self)
 
     def redistribute(self, device_mesh: Any = None, placements: Any = None, **options: Any) -> DTensor:
-        """Replicating reaches the other stages too, since that is how torch's own tools gather a tensor."""
+        """Replicate across all pipeline stages too, since torch's own tools gather a tensor this way."""
         staged = self.device_mesh.size() < self.sharding.grid.world.size
         replicates = placements and all(placement.is_replicate() for placement in placements)
         if staged and replicates and device_mesh in (None, self.device_mesh):
@@ -118,8 +120,7 @@ class ShardedTensor(DTensor, HasLineage):
         dtensor_become(self, laid_out_like(self, value))
         self.lineage.root.of_parameter |= of_parameter
         torch.autograd.graph.increment_version(self)
-        source = value.base if isinstance(value, ShardedView) else value
-        source = (local_shard(source) if isinstance(source, DTensor) else source).detach()
+        source = local_tensor(base_of(value)).detach()
         if (
             isinstance(self, nn.Parameter)
             and source.untyped_storage() is not local_shard(self).untyped_storage()
@@ -140,14 +141,14 @@ class ShardedTensor(DTensor, HasLineage):
         return operator.index(self._number())
 
     def _number(self) -> Any:
-        """Not through the dispatcher, which hides subclasses while `torch.tensor` reads a list of numbers."""
+        """Return `item()` without the dispatcher, which hides subclasses inside `torch.tensor([...])`."""
         if self.numel() != 1:
             return self.item()  # which raises
         op = torch.ops.aten._local_scalar_dense.default
         return self.rule_for(op)(op, (self,), {})
 
     def numpy(self, *, force: bool = False) -> Any:
-        if is_local(self):
+        if is_replicated(self):
             self.await_uploads()
             return local_shard(self).numpy(force=force)
         array = self._values().numpy(force=force)
@@ -155,25 +156,25 @@ class ShardedTensor(DTensor, HasLineage):
         return array
 
     def data_ptr(self) -> int:
-        return local_shard(self).data_ptr() if is_local(self) else super().data_ptr()
+        return local_shard(self).data_ptr() if is_replicated(self) else super().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
-        return local_shard(self).untyped_storage() if is_local(self) else super().untyped_storage()
+        return local_shard(self).untyped_storage() if is_replicated(self) else super().untyped_storage()
 
     def storage(self) -> Any:
-        if not is_local(self):
+        if not is_replicated(self):
             raise RunError(
                 f"{self.sharding.name} is sharded, so no rank holds all of its data. {SAVE_ADVICE}"
             )
         return local_shard(self).storage()
 
     def __format__(self, format_spec: str) -> str:
-        if self.dim() == 0 and (format_spec or is_local(self)):
+        if self.dim() == 0 and (format_spec or is_replicated(self)):
             return format(self.item(), format_spec)
         return object.__format__(self, format_spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(local_shard(self)) if is_local(self) else super().__repr__()  # type: ignore[no-untyped-call]
+        return repr(local_shard(self)) if is_replicated(self) else super().__repr__()  # type: ignore[no-untyped-call]
 
 
 class ShardedView(ShardedTensor):
@@ -205,33 +206,31 @@ def replicated(grid: Grid, full: torch.Tensor) -> ShardedTensor:
 
 
 def view_of(base: ShardedTensor, replay: Callable[[torch.Tensor], torch.Tensor], meta: torch.Tensor) -> Any:
-    sharding, nothing = (
-        base.sharding.grid.replicated(meta.shape),
-        local_shard(base).new_empty(0, dtype=meta.dtype),
-    )
-    view = dtensor_of(ShardedView, nothing, sharding.spec(meta.stride(), meta.dtype))
+    sharding = base.sharding.grid.replicated(meta.shape)
+    empty = local_shard(base).new_empty(0, dtype=meta.dtype)
+    view = dtensor_of(ShardedView, empty, sharding.spec(meta.stride(), meta.dtype))
     view.sharding, view.base, view.replay, view.lineage = sharding, base, replay, base.lineage
     return view
 
 
 def as_dtensor(tensor: ShardedTensor) -> torch.Tensor:
-    """The same shard as a DTensor of torch's own, whose ops involve only the ranks of its stage."""
+    """Return the same shard as a plain `DTensor`, whose ops involve only the ranks of its stage."""
     spec = tensor.sharding.spec(tensor.stride(), tensor.dtype)
     dtensor: torch.Tensor = dtensor_of(DTensor, local_shard(tensor).detach(), spec)
     return dtensor
 
 
-def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = True) -> ShardedTensor:
-    """`value` with the sharding and strides of `model`, on its own memory if it has those already.
+def laid_out_like(template: ShardedTensor, value: torch.Tensor, checked: bool = True) -> ShardedTensor:
+    """Return `value` with the sharding and strides of `template`. It is copied only if those differ.
 
-    Otherwise all ranks must call, unless `value` is a full tensor and need not be `checked` to be equal on
-    them.
+    All ranks must call this if it copies. The exception is a full `value` with `checked=False`, which is not
+    compared between the ranks.
     """
-    sharding, stride = model.sharding, model.stride()
+    sharding, stride = template.sharding, template.stride()
     if has_sharding(value, sharding):
         # torch's own ops leave an empty tensor on the CPU outside a DTensor's mesh.
         shard = local_shard(value) if isinstance(value, ShardedTensor) else local_shard(value).detach()
-        shard = shard.to(model.device)
+        shard = shard.to(template.device)
         if value.stride() == stride:
             alias = wrap(sharding, shard, stride)
             if isinstance(value, ShardedTensor) and shard is local_shard(value):
@@ -239,12 +238,11 @@ def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = Tru
             elif isinstance(value, ShardedTensor):
                 inherit(alias, value)
             return alias
-    elif not checked and (not isinstance(value, DTensor) or is_local(value)):
-        full = local_shard(value) if isinstance(value, DTensor) else value
-        result = sharded(sharding, full.detach(), stride, model.device)
+    elif not checked and (not isinstance(value, DTensor) or is_replicated(value)):
+        result = sharded(sharding, local_tensor(value).detach(), stride, template.device)
         inherit(result, value)
         return result
-    result = wrap(sharding, sharding.empty(stride, value.dtype, model.device), stride)
+    result = wrap(sharding, sharding.empty(stride, value.dtype, template.device), stride)
     result.copy_(value.detach())
     return result
 
@@ -252,16 +250,16 @@ def laid_out_like(model: ShardedTensor, value: torch.Tensor, checked: bool = Tru
 def sharded(
     sharding: Sharding, full: torch.Tensor, stride: tuple[int, ...], device: torch.device
 ) -> ShardedTensor:
-    """A copy of this rank's part of a plain tensor."""
-    return wrap(sharding, sharding.empty(stride, full.dtype, device).copy_(sharding.cut(full)), stride)
+    """Return a `ShardedTensor` that holds a copy of this rank's part of the plain tensor `full`."""
+    return wrap(sharding, sharding.empty(stride, full.dtype, device).copy_(sharding.local_view(full)), stride)
 
 
 def has_sharding(value: torch.Tensor, sharding: Sharding) -> bool:
-    """Whether `value` is a DTensor, of any class, whose local tensor is the part that `sharding` says."""
+    """Whether `value` is a DTensor, of any class, that is divided as `sharding` describes."""
     if isinstance(value, ShardedTensor):
         return type(value) is ShardedTensor and value.sharding.key == sharding.key
-    own = (sharding.shape, sharding.device_mesh, sharding.placements)
-    if not isinstance(value, DTensor) or (value.shape, value.device_mesh, value.placements) != own:
+    layout = (sharding.shape, sharding.device_mesh, sharding.placements)
+    if not isinstance(value, DTensor) or (value.shape, value.device_mesh, value.placements) != layout:
         return False
     # A mesh that was loaded from a file still has the coordinates of the rank that saved it.
     if value.device_mesh.get_coordinate() != sharding.device_mesh.get_coordinate():
@@ -273,7 +271,7 @@ def has_sharding(value: torch.Tensor, sharding: Sharding) -> bool:
 
 
 def as_parameter(values: torch.Tensor, original: torch.Tensor) -> Any:
-    """A parameter like `original`. Libraries mark them with attributes, such as one against weight decay."""
+    """Return `values` as a parameter, with the attributes that libraries have set on `original`."""
     parameter = nn.Parameter(values, original.requires_grad)
     vars(parameter).update(attributes_of(original))
     return parameter
@@ -302,7 +300,7 @@ def not_averaged(gradient: torch.Tensor) -> torch.Tensor:
 def averaged_gradient(
     sharding: Sharding, stride: tuple[int, ...], gradient: torch.Tensor | None
 ) -> torch.Tensor | None:
-    """Eager code gives each rank the full gradient of its own loss. As under DDP, their mean counts."""
+    """Average the full gradients that eager code has computed on each rank, as DDP does, and shard them."""
     if gradient is None or hasattr(gradient, _NOT_AVERAGED):
         return gradient
     if has_sharding(gradient, sharding) or gradient.requires_grad:
@@ -311,18 +309,23 @@ def averaged_gradient(
     world, call = sharding.grid.world, f"averaging the gradient of {sharding.name}"
     with world.consistency_check(call):
         pass
+    device = torch.device("cpu") if sharding.offloaded else full.device
     with world.abort_on_error(call):
-        return sharded(
-            sharding,
-            sharding.grid.mean(call, full),
-            stride,
-            torch.device("cpu") if sharding.offloaded else full.device,
-        )
+        return sharded(sharding, sharding.grid.mean(call, full), stride, device)
 
 
-def is_local(tensor: torch.Tensor) -> bool:
+def is_replicated(tensor: torch.Tensor) -> bool:
     return type(tensor) is ShardedTensor and tensor.sharding.replicated
 
 
+def base_of(tensor: _Tensor) -> _Tensor | ShardedTensor:
+    return tensor.base if isinstance(tensor, ShardedView) else tensor
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a DTensor's local shard, or a plain tensor itself."""
+    return local_shard(tensor) if isinstance(tensor, DTensor) else tensor
+
+
 def _described(tensor: torch.Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} on {tensor.device}"
+    return f"{dtype_text(tensor.dtype)}{list(tensor.shape)} on {tensor.device}"

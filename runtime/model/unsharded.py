@@ -26,11 +26,11 @@ _END = "the end of unsharded"
 def unsharded(
     shards: Shards, rank: int | None, write_back: bool, compile_again: Callable[[], None]
 ) -> Iterator[Any]:
-    """`compile_again` shards the model anew, once the block has changed its structure."""
+    """Yield the model with full parameters. If the block changes its structure, call `compile_again`."""
     world, model = shards.world, shards.model
     with world.consistency_check(f"unsharded(rank={rank}, write_back={bool(write_back)})") as check:
         check_rank(rank, world.size)
-        shards.check_before_saving(check)
+        shards.check_before_gathering(check)
         if write_back:
             shards.lone_copies.compare(check)
     wanted, full_tensors = rank in (None, world.rank), {}
@@ -92,16 +92,16 @@ def _copy(model: nn.Module, full_tensors: dict[str, nn.Parameter]) -> nn.Module:
 
 def _structure(model: nn.Module) -> list[object]:
     members = (*parameters_of(model).values(), *buffers_of(model).values())
-    places = [
+    layouts = [
         (member.names, [id(table) for table, _ in member.slots], member.get().shape, member.get().dtype)
         for member in members
     ]
-    return [*places, *model.named_modules()]
+    return [*layouts, *model.named_modules()]
 
 
 @torch.no_grad()
 def _write_back(shards: Shards, root: int) -> None:
-    """From one rank, as in `compile`, since each may have drawn other values."""
+    """Copy the values of rank `root` to all shards, since each rank may have drawn other random values."""
     world, axes, buffers = shards.world, shards.mesh.axes, buffers_of(shards.model)
     with world.consistency_check(_END) as check:
         check.payload = [member.get().requires_grad for member in shards.members.values()]
@@ -110,17 +110,17 @@ def _write_back(shards: Shards, root: int) -> None:
     world.host_link.synchronize()
     with world.abort_on_error(_END):
         for name, member in (shards.members | buffers).items():
-            own = member.get()
-            full = torch.empty(own.shape, dtype=own.dtype, device=world.device)
+            edited = member.get()
+            full = torch.empty(edited.shape, dtype=edited.dtype, device=world.device)
             if world.rank == root:
-                full.copy_(own)
+                full.copy_(edited)
             shards.grid.broadcast(axes, f"writing back {name}", full, root)
             if name in buffers:
-                if own.device != world.device:  # the block has moved the model
-                    member.set(own := own.to(world.device))
-                write_buffer(own, full)
+                if edited.device != world.device:  # the block has moved the model
+                    member.set(edited := edited.to(world.device))
+                write_buffer(edited, full)
             else:
-                shards.local(name).copy_(shards.parameters[name].sharding.cut(full))
+                shards.local(name).copy_(shards.parameters[name].sharding.local_view(full))
                 torch.autograd.graph.increment_version(shards.parameters[name])
                 shards.mark_filled([name])
                 member.set(shards.parameters[name])

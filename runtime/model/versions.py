@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.torch_private import OpOverload
 from shardfx.runtime.cluster.lone_reads import LoneReads
 from shardfx.runtime.model.lineage import Lineage
@@ -85,14 +86,16 @@ def record_recipe(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
     options = {key: value for key, value in kwargs.items() if key not in _PLACEMENT_OPTIONS}
     if all(type(value) in _SCALARS for value in (*args[1:], *options.values())):
         source, last = args[0].lineage.root, (op, args[1:], options)
-        before = _recipe_of(source) or _Recipe(weakref.ref(source), (source.digest, source.writes), (), 0)
-        if len(before.ops) < _MAX_OPS:
-            lineage.recipe = _Recipe(before.source, before.source_state, (*before.ops, last), lineage.digest)
+        earlier = _recipe_of(source) or _Recipe(weakref.ref(source), (source.digest, source.writes), (), 0)
+        if len(earlier.ops) < _MAX_OPS:
+            lineage.recipe = _Recipe(
+                earlier.source, earlier.source_state, (*earlier.ops, last), lineage.digest
+            )
             result.sharding.grid.new_copies[lineage] = result.sharding, result.stride()
 
 
 def kept_values(lineage: Lineage) -> Tensor | None:
-    """Return the full values, if this rank has kept them or those that they were computed from."""
+    """Return the full values if this rank has kept them, or can recompute them from a kept tensor."""
     if lineage.kept and lineage.kept[0] == lineage.digest:
         return lineage.kept[1]
     if (recipe := _recipe_of(lineage)) and (source := recipe.source()):
@@ -135,7 +138,7 @@ def _are_equal(shards: Sequence[Tensor]) -> bool:
 
 
 def _encode(value: Any) -> Any:
-    return {"dtype": str(value).removeprefix("torch.")} if isinstance(value, torch.dtype) else value
+    return {"dtype": dtype_text(value)} if isinstance(value, torch.dtype) else value
 
 
 def _decode(value: Any) -> Any:

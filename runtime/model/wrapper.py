@@ -1,4 +1,4 @@
-"""A wrapper that stands in for a model, as DDP's does, but without a prefix on its names."""
+"""A wrapper around a model, like DDP's, but without a prefix on its names."""
 
 from __future__ import annotations
 

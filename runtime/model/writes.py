@@ -21,7 +21,7 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.checksums import Fingerprint, checksum
 from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.torch_private import local_shard, version
-from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
+from shardfx.runtime.cluster.consistency import ConsistencyCheck
 from shardfx.runtime.model.lineage import DeviceValue, Lineage
 from shardfx.runtime.model.members import Member
 from shardfx.runtime.model.sharding import Grid
@@ -40,7 +40,7 @@ _SAME_COPIES = (
 
 
 def compare_lineages(check: ConsistencyCheck, grid: Grid, tensors: Mapping[str, ShardedTensor]) -> None:
-    """Have the check `check` fail unless all ranks have computed `tensors` in the same way."""
+    """Make `check` fail unless all ranks have computed `tensors` in the same way."""
     among: tuple[int, ...] = ()
     if grid.independent_stages:
         among = grid.independent_stages
@@ -48,20 +48,17 @@ def compare_lineages(check: ConsistencyCheck, grid: Grid, tensors: Mapping[str, 
     lineages = {name: tensor.lineage for name, tensor in tensors.items()}
 
     def explain() -> None:
-        with grid.world.consistency_check("comparing writes") as again:
+        with grid.world.consistency_check("comparing writes") as second_check:
             histories = {name: str(lineage) for name, lineage in lineages.items()}
-            again.required.append(
-                ExpectedValues("changed tensors differently", _SAME_WRITES, histories, among=among)
-            )
+            second_check.require("changed tensors differently", _SAME_WRITES, histories, among=among)
 
     digest = hash(tuple([lineage.digest for lineage in lineages.values()]))
-    check.required.append(ExpectedValues("", "", {"lineages": str(digest)}, among=among, investigate=explain))
-    if waiting := [
+    check.require("", "", {"lineages": str(digest)}, among=among, investigate=explain)
+    waiting = [
         (lineage.root, lineage.device_values) for lineage in lineages.values() if lineage.device_values
-    ]:
+    ]
+    if waiting or grid.independent_stages:  # where another stage may have some
         check.afterwards.append(functools.partial(_defer, grid, waiting))
-    elif grid.independent_stages:
-        check.afterwards.append(functools.partial(_defer, grid, []))  # another stage may have some
 
 
 def _defer(grid: Grid, waiting: list[tuple[Lineage, tuple[DeviceValue, ...]]]) -> None:
@@ -78,8 +75,8 @@ def _defer(grid: Grid, waiting: list[tuple[Lineage, tuple[DeviceValue, ...]]]) -
     grid.world.deferred.add([*{value for _, values in waiting for value in values}], mix)
 
 
-class Copies:
-    """Watches the plain tensors that several ranks hold alike: buffers, and the shards that have replicas."""
+class ReplicaChecker:
+    """Compares the plain tensors that several ranks hold: buffers, and the shards that have replicas."""
 
     def __init__(
         self, grid: Grid, parameters: Mapping[str, ShardedTensor], buffers: Mapping[str, Member]
@@ -99,7 +96,7 @@ class Copies:
         self._agreed = self._stamps()
 
     def compare(self, check: ConsistencyCheck) -> None:
-        """Have the check `check` fail if a write has made copies differ."""
+        """Make `check` fail if a write has made copies differ."""
         stamps = self._stamps()
         written = (
             [] if stamps == self._agreed else [name for name in stamps if stamps[name] != self._agreed[name]]
@@ -107,18 +104,18 @@ class Copies:
 
         def investigate() -> None:
             # A write on one rank is harmless if it changed nothing, or if a broadcast followed.
-            with self._grid.world.consistency_check("comparing writes") as again:
-                again.payload = written
-            self.require_equal({name for names in again.payloads for name in names})
+            with self._grid.world.consistency_check("comparing writes") as second_check:
+                second_check.payload = written
+            self.require_equal({name for names in second_check.payloads for name in names})
 
         for axes, tensors in self._by_axes(written).items():
             self._grid.world.compare_values(check, *self._topic(axes), tensors, investigate=investigate)
         check.afterwards.append(lambda: self._agreed.update(stamps))
 
     def accept(self, names: Iterable[str]) -> None:
-        """Do not compare the writes so far to these tensors."""
+        """Leave the writes made so far to these tensors out of later comparisons."""
         for name in filter(self._readers.__contains__, names):
-            self._agreed[name] = _stamp(self._readers[name]())
+            self._agreed[name] = _write_stamp(self._readers[name]())
 
     def require_equal(self, names: Iterable[str]) -> None:
         """Compare the copies of `names` by value. The host waits for the GPU."""
@@ -127,10 +124,10 @@ class Copies:
             for axes, tensors in self._by_axes(name for name in self._readers if name in chosen).items():
                 message, advice, among = self._topic(axes)
                 sums = {name: checksum(tensor) for name, tensor in tensors.items()}
-                check.required.append(ExpectedValues(message, advice, sums, among=among))
+                check.require(message, advice, sums, among=among)
 
     def _stamps(self) -> dict[str, tuple[int, int]]:
-        return {name: _stamp(read()) for name, read in self._readers.items()}
+        return {name: _write_stamp(read()) for name, read in self._readers.items()}
 
     def _by_axes(self, names: Iterable[str]) -> dict[Axes, dict[str, Tensor]]:
         """Group tensors by the axes that they are copied over. Every rank gets the same groups."""
@@ -144,7 +141,7 @@ class Copies:
         return "hold copies that differ", _SAME_COPIES, self._grid.mesh.group(axes, self._grid.world.rank)
 
 
-def _stamp(tensor: Tensor | None) -> tuple[int, int]:
+def _write_stamp(tensor: Tensor | None) -> tuple[int, int]:
     return (0, 0) if tensor is None else (id(tensor), version(tensor))
 
 
@@ -164,10 +161,10 @@ class AssignedData:
         }
         for name, lineage in lineages.items():
             assert lineage.assigned
-            now = self._in_transit.pop(name, None) or Fingerprint(lineage.assigned[0])
-            if not now.is_ready():
-                self._in_transit[name] = now
-            elif now.value() != lineage.assigned[1].value():
+            current = self._in_transit.pop(name, None) or Fingerprint(lineage.assigned[0])
+            if not current.is_ready():
+                self._in_transit[name] = current
+            elif current.value() != lineage.assigned[1].value():
                 raise RunError(
                     f"A tensor was assigned to {name}.data and changed afterwards. The shards are a copy of "
                     "it, so the change has not reached them. Assign it again after each change, or assign a "

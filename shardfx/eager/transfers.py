@@ -163,7 +163,7 @@ class Transfers:
         collective = Collective(kind, axes, role="weight", params=tuple(name for name, _ in bucket))
         if kind != "all_gather":
             collective = replace(collective, role="gradient", divisor=mesh.size(*axes))
-        group, tensor_specs = GroupView(mesh, self._shards.grid.at, axes), []
+        group, tensor_specs = GroupView(mesh, self._shards.grid.coordinates, axes), []
         for name, hop in bucket:
             shape = self.local[name].shape
             source, target = (Layout.chunked(mesh, dims, shape) for dims in (hop.source, hop.target))
@@ -177,7 +177,9 @@ class Transfers:
 
     def _shape(self, name: str, dims: Dims) -> tuple[int, ...]:
         shape = self.local[name].shape
-        return Layout.chunked(self._mesh, dims, shape).local_shape(shape, self._mesh, self._shards.grid.at)
+        return Layout.chunked(self._mesh, dims, shape).local_shape(
+            shape, self._mesh, self._shards.grid.coordinates
+        )
 
     def _busy(self, axes: Axes) -> Axes:
         return tuple(axis for axis in axes if self._mesh.size(axis) > 1)

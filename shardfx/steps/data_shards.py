@@ -334,7 +334,7 @@ class DataShards:
 
     def _borrow(self, name: str, shard: Tensor) -> Tensor:
         """Return this rank's shard of a parameter, from the stage that stores it. All stages call this."""
-        stored, at = self._shards.storage[name], self._shards.grid.at
+        stored, at = self._shards.storage[name], self._shards.grid.coordinates
         assert stored.owner
         if self._shards.regions[name] is None:
             shard = shard.new_empty(stored.layout(self._mesh).local_shape(stored.shape, self._mesh, at))
@@ -369,7 +369,9 @@ class DataShards:
         for (unreduced, axes, dtype), own in buckets.items():
             sums: Sequence[Tensor | None] = list(own.values())
             if axes:
-                counts = not any(self._shards.grid.at[axis] for axis in axes if axis not in unreduced)
+                counts = not any(
+                    self._shards.grid.coordinates[axis] for axis in axes if axis not in unreduced
+                )
                 item = AgendaItem("all_reduce", axes, tuple(own), (dtype,) * len(own))
                 sums = self._exchanges.reduce(item, sums if counts else ())
             for name, total in zip(own, sums, strict=True):

@@ -15,8 +15,9 @@ from typing import Any, Protocol
 import torch
 
 from shardfx.compiler.errors import RunError
-from shardfx.runtime.checkpoint.parts import Part, Region, blocks
+from shardfx.runtime.checkpoint.parts import Part, blocks
 from shardfx.runtime.checkpoint.storage import LocalPath, Location
+from shardfx.runtime.model.sharding import Region
 
 DTYPES = {
     "BOOL": torch.bool,

@@ -23,9 +23,9 @@ from shardfx.runtime.checkpoint.reader import Reader
 from shardfx.runtime.checkpoint.storage import LocalPath, Location
 from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.model.gather import assemble
 from shardfx.runtime.model.members import parameters_of, substituted
 from shardfx.runtime.model.shards import Shards
+from shardfx.runtime.model.tensor import ShardedTensor
 
 DEFAULT_FILE_BYTES = 5 * 10**9
 
@@ -33,7 +33,7 @@ DEFAULT_FILE_BYTES = 5 * 10**9
 def save_safetensors(path: Location, shards: Shards, module: str, max_file_bytes: int) -> None:
     world = shards.world
     with world.consistency_check("save_safetensors") as check:
-        shards.check_before_saving(check)
+        shards.check_before_gathering(check)
         if not isinstance(max_file_bytes, int) or max_file_bytes < 1:
             raise RunError(f"max_file_bytes must be a positive int, not {max_file_bytes!r}.")
         modules = dict(shards.model.named_modules(remove_duplicate=False))
@@ -93,8 +93,8 @@ def gather_on_rank_0(shards: Shards, entry: Entry) -> torch.Tensor:
     """Return the full tensor in host memory on rank 0, and a meta tensor elsewhere. All ranks must call."""
     if entry.is_buffer:
         return entry.meta if shards.world.rank else entry.tensor.detach().cpu()
-    with shards.world.abort_on_error(f"gathering {entry.name}"):
-        full = assemble(shards, entry.tensor.sharding.name, entry.part.local, 0)  # type: ignore[attr-defined]
+    assert isinstance(entry.tensor, ShardedTensor)
+    full = entry.tensor.sharding.gather_to_host(entry.part.local, 0)
     return entry.meta if full is None else full
 
 

@@ -17,9 +17,10 @@ import torch
 from torch import nn
 
 from shardfx.compiler.errors import RunError
-from shardfx.runtime.checkpoint.parts import Part, Region, blocks, listed
+from shardfx.runtime.checkpoint.parts import Part, blocks, listed
 from shardfx.runtime.checkpoint.pretrained.files import Stored, StoredTensor
 from shardfx.runtime.checkpoint.pretrained.libraries import is_from_transformers
+from shardfx.runtime.model.sharding import Region
 
 
 @dataclass(frozen=True)

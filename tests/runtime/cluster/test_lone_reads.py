@@ -397,7 +397,7 @@ def generating(folder):
     with mock.patch.object(Sharding, "gather", autospec=True, side_effect=Sharding.gather) as gathers:
         assert torch.equal(model.generate(prompt, **settings), expected)
     assert gathers.call_count == sum(not parameter.sharding.replicated for parameter in model.parameters())
-    with mock.patch.object(reading_methods, "_HOST_SHARE", 0):  # so that the weights do not fit
+    with mock.patch.object(reading_methods, "_HOST_FRACTION", 0):  # so that the weights do not fit
         assert torch.equal(model.generate(prompt, **settings), expected)
     dist.barrier()
     if rank == 0:
