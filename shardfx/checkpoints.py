@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, overload
 
@@ -27,7 +26,6 @@ from shardfx.runtime.checkpoint.storage import locate
 from shardfx.runtime.model.init_weights import empty_weights as empty_weights
 from shardfx.runtime.model.shards import Shards
 from shardfx.runtime.model.wrapper import ModelWrapper
-from shardfx.steps.calls import Steps
 
 PathLike = str | os.PathLike[str]
 Optimizers = Optimizer | Sequence[Optimizer] | None
@@ -85,8 +83,14 @@ def save(
     Returns:
         With `background`, an object whose `wait()` blocks until the checkpoint is complete. Otherwise None.
     """
-    return save_job(
-        path, sharded, optimizer, extra, background=background, frozen=frozen, check_copies=check_copies
+    job = job_of("save", sharded, optimizer)
+    return saving.save(
+        _checked_path("save", path),
+        job,
+        extra,
+        keep_frozen=frozen if callable(frozen) else lambda _: bool(frozen),
+        check_copies=check_copies,
+        in_background=background,
     )
 
 
@@ -121,13 +125,8 @@ def load(
         generators: If False, leave the global random number generators as they are.
         check_frozen: If False, accept other values for the frozen parameters that the checkpoint left out.
     """
-    job, steps = job_of("load", sharded, optimizer)
-    random, extra = loading.load(
-        _checked_path("load", path), job, generators=generators, check_frozen=check_frozen
-    )
-    for key in steps.keys() & random.keys():
-        steps[key].seed, steps[key].counter = random[key]["seed"], random[key]["counter"]
-    return extra
+    job = job_of("load", sharded, optimizer)
+    return loading.load(_checked_path("load", path), job, generators=generators, check_frozen=check_frozen)
 
 
 def save_safetensors(
@@ -146,9 +145,8 @@ def save_safetensors(
         max_file_bytes: A larger model is split into several files, with an index.
     """
     shards = _shards_of("save_safetensors", sharded)
-    exporting.save_safetensors(
-        locate(_checked_path("save_safetensors", path)), shards, module, max_file_bytes
-    )
+    folder = locate(_checked_path("save_safetensors", path))
+    exporting.save_safetensors(folder, shards, module, max_file_bytes)
 
 
 def load_safetensors(
@@ -166,42 +164,12 @@ def load_safetensors(
         The names of the model's tensors that the files did not fill.
     """
     shards = _shards_of("load_safetensors", sharded)
-    return pretrained.load_safetensors(
-        locate(_checked_path("load_safetensors", path)), shards, strict, rename
-    )
+    location = locate(_checked_path("load_safetensors", path))
+    return pretrained.load_safetensors(location, shards, strict, rename)
 
 
-def save_job(
-    path: PathLike,
-    sharded: ShardedModel | Sequence[nn.Module],
-    optimizer: Optimizers,
-    extra: Any,
-    *,
-    background: bool,
-    frozen: Frozen,
-    check_copies: bool = True,
-    extra_per_rank: bool = True,
-) -> BackgroundSave | None:
-    """`save` with one more option for the trainers: without `extra_per_rank`, keep only rank 0's `extra`."""
-    job, steps = job_of("save", sharded, optimizer)
-    if None in job.models:
-        raise RunError(
-            "The list of models for shardfx.save has None in it. Only shardfx.load can skip a model."
-        )
-    return saving.save(
-        _checked_path("save", path),
-        job,
-        {key: {"seed": own.seed, "counter": own.counter} for key, own in steps.items()},
-        extra,
-        keep_frozen=frozen if callable(frozen) else lambda _: bool(frozen),
-        check_copies=check_copies,
-        in_background=background,
-        extra_per_rank=extra_per_rank,
-    )
-
-
-def job_of(call: str, sharded: Any, optimizer: Any) -> tuple[Job, dict[str, Steps]]:
-    """Return the job, and the compiled steps of its models by the checkpoint's key for their random ops."""
+def job_of(call: str, sharded: Any, optimizer: Any) -> Job:
+    """Check the models and the optimizers that `shardfx.save` or `shardfx.load` was given."""
     models = list(map(unwrap_compiled, sharded if isinstance(sharded, list | tuple) else [sharded]))
     steps = {
         slot("random", number): model._steps
@@ -214,12 +182,15 @@ def job_of(call: str, sharded: Any, optimizer: Any) -> tuple[Job, dict[str, Step
             f"shardfx.{call} takes a path and then what shardfx.compile returned, or a list of modules that "
             f"includes one of those. It got {kinds}."
         )
-    optimizers = (
-        [] if optimizer is None else optimizer if isinstance(optimizer, list | tuple) else [optimizer]
-    )
+    if call == "save" and None in models:
+        raise RunError(
+            "The list of models for shardfx.save has None in it. Only shardfx.load can skip a model."
+        )
+    if not isinstance(optimizer, list | tuple):
+        optimizer = [] if optimizer is None else [optimizer]
     modules = [model._model if isinstance(model, ModelWrapper) else model for model in models]
     data_shards = next(iter(steps.values())).inputs.indices
-    return Job(modules, [own.shards for own in steps.values()], optimizers, data_shards), steps
+    return Job(modules, [compiled.shards for compiled in steps.values()], optimizer, data_shards, steps)
 
 
 def _shards_of(call: str, sharded: object) -> Shards:
@@ -237,11 +208,5 @@ def _checked_path(call: str, path: object) -> str:
         raise RunError(
             f"shardfx.{call} takes a path or a URL first, not "
             f"{path if isinstance(path, str) else type(path).__name__!r}."
-        )
-    # pathlib turns s3://bucket into s3:/bucket, which would be a local folder.
-    if match := re.match(r"([a-z][a-z0-9+]+):/(?!/)", text):
-        raise RunError(
-            f"{text} looks like a URL that has lost a slash. Pass it as a string that starts with "
-            f"{match[1]}://, not as a Path."
         )
     return str(text)

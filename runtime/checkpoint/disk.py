@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardfx.compiler.errors import RunError
@@ -73,17 +73,14 @@ class Disk:
                     check.payload = None if finished else time.monotonic() - self._last_progress
                 busy = {rank: seconds for rank, seconds in enumerate(check.payloads) if seconds is not None}
                 if stalled := [rank for rank, seconds in busy.items() if seconds > world.timeout]:
-                    raise stall_error(self._call, stalled, world.timeout, self._path)
+                    raise RunError(
+                        f"The disk is too slow: in {self._call}, {named(stalled)} waited over "
+                        f"{world.timeout:g} s for one read or write at {self._path}. What was saved there "
+                        "before is not damaged. Check that file system, or pass a larger `timeout` to "
+                        "shardfx.compile."
+                    )
         except Exception as error:
             self._failure = error
-
-
-def stall_error(call: str, ranks: Iterable[int], timeout: float, path: Location) -> RunError:
-    return RunError(
-        f"The disk is too slow: in {call}, {named(ranks)} waited over {timeout:g} s for one read or write at "
-        f"{path}. What was saved there before is not damaged. Check that file system, or pass a larger "
-        "`timeout` to shardfx.compile."
-    )
 
 
 @contextlib.contextmanager

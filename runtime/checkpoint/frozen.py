@@ -1,7 +1,7 @@
 """The frozen parameters that a checkpoint leaves out.
 
 The checkpoint lists each with its dtype, its shape and the sum of its bits. That sum is the same under every
-layout, so loading can check that the model has the frozen weights that the others were trained with.
+layout, so loading can check that the model has the same frozen weights as when it was saved.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ Described = Mapping[str, Mapping[str, Any]]
 
 
 def must_be_saved(job: Job, entry: Entry, keep: Keep) -> bool:
-    """Return this rank's verdict. A frozen parameter that has optimizer state was trained earlier."""
+    """Whether this rank needs the entry saved. A frozen parameter with optimizer state was once trained."""
     if entry.is_buffer or entry.tensor.requires_grad or keep(entry.tensor):
         return True
     return any(optimizer.state.get(entry.tensor) for optimizer in job.optimizers.values())

@@ -44,7 +44,7 @@ class Chunk(NamedTuple):
 
     @property
     def region(self) -> Region:
-        return tuple(slice(at, at + size) for at, size in zip(self.start, self.shape, strict=True))
+        return tuple(slice(first, first + size) for first, size in zip(self.start, self.shape, strict=True))
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,11 @@ Index = Mapping[Key, Item]
 _CHUNK_FIELDS = set(Chunk._fields)
 
 
-def dtype_name(item: Item) -> str | None:
-    return None if item.dtype is None else dtype_text(item.dtype)
-
-
 def encode(index: Index) -> bytes:
     items = [
         {
             "key": key,
-            "dtype": dtype_name(item),
+            "dtype": item.dtype and dtype_text(item.dtype),
             "shape": item.shape,
             "sharded": item.sharded,
             "chunks": [chunk._asdict() for chunk in item.chunks],
@@ -135,7 +131,7 @@ def _for_torch(index: Index) -> dcp.Metadata:
     box = functools.cache(lambda start, shape: dcp.ChunkStorageMetadata(torch.Size(start), torch.Size(shape)))
     described: dict[str, Any] = {}
     keys: list[tuple[str, torch.Size | None]] = []
-    places = []
+    locations = []
     for key, item in index.items():
         name = ".".join(key)
         if item.dtype is None:
@@ -145,11 +141,11 @@ def _for_torch(index: Index) -> dcp.Metadata:
             boxes = [box(chunk.start, chunk.shape) for chunk in item.chunks]
             properties = dcp.TensorProperties(item.dtype)
             described[name] = dcp.TensorStorageMetadata(properties, torch.Size(item.shape), boxes)
-            keys += [(name, own.offsets) for own in boxes]
-        places += [chunk[:3] for chunk in item.chunks]
+            keys += [(name, chunk_box.offsets) for chunk_box in boxes]
+        locations += [chunk[:3] for chunk in item.chunks]
     # torch wants two objects for each chunk. Making and pickling them would be most of a big job's save, so
     # the pickle has plain tuples, and the calls that turn them into those objects when torch reads it.
     key_objects = _Call(itertools.starmap, dcp.MetadataIndex, keys)
-    place_objects = _Call(itertools.starmap, checkpoint_place_type(), places)
-    storage = _Call(dict, _Call(zip, key_objects, place_objects))
+    location_objects = _Call(itertools.starmap, checkpoint_place_type(), locations)
+    storage = _Call(dict, _Call(zip, key_objects, location_objects))
     return dcp.Metadata(described, {".".join(key): key for key in index}, storage, version="1.0.0")

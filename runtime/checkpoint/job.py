@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -28,12 +28,20 @@ def qualified(model_slot: str, name: str) -> str:
     return name if model_slot == "model" else f"{model_slot}/{name}"
 
 
+class RandomState(Protocol):
+    """The state of one model's compiled random ops."""
+
+    seed: int | None
+    counter: int
+
+
 @dataclass(frozen=True)
 class Job:
     models: Sequence[nn.Module | None]  # None stands for a saved model that is not loaded
     shards: Sequence[Shards]  # of the models that are compiled; there is at least one
     optimizer_list: Sequence[Optimizer]
     data_shards: Sequence[int]  # for each rank, which part of the batch it works on
+    random: Mapping[str, RandomState]  # of the compiled models, by its key in the checkpoint
 
     @property
     def world(self) -> World:

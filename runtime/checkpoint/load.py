@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -22,41 +23,30 @@ from shardfx.runtime.checkpoint.reader import Reader
 from shardfx.runtime.checkpoint.storage import locate
 from shardfx.runtime.checkpoint.values import restored
 from shardfx.runtime.checkpoint.write import rank_key
-from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.tensor import ShardedTensor
 from shardfx.runtime.optimizer.distributed import DistributedOptimizer
 
-_SAME = "Pass the same arguments on every rank."
+_SAME_ARGUMENTS = "would load different things", "Pass the same arguments on every rank."
 # shardfx 0.1 kept this prefix in the names of a model that torch.compile had wrapped.
 _COMPILED = "_orig_mod."
 
 
-class Loaded(NamedTuple):
-    random: dict[str, Any]  # the state of the models' compiled random ops, by its key in the checkpoint
-    extra: Any
-
-
-def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: bool = True) -> Loaded:
-    """Restore a job. Without `weights`, the models stay as they are and `extra` is not read."""
+def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: bool = True) -> Any:
+    """Restore a job and return its `extra`. With `weights=False`, leave the models alone and return None."""
     world = job.world
     with world.consistency_check("load") as check:
         background.wait_for_previous()
         for shards in job.shards:
             shards.check_before_loading(check)
         folder = locate(path)
-        check.required.append(
-            ExpectedValues(
-                "would load different things", _SAME, job.describe() | {"check_frozen": str(check_frozen)}
-            )
-        )
+        check.require(*_SAME_ARGUMENTS, job.describe() | {"check_frozen": str(check_frozen)})
     with (disk := Disk(world, "load", folder)).working():
         reader = Reader(folder, disk.progress)
         if not any(name.startswith(_COMPILED) for _, name in job.entries):
             reader.drop_prefix(_COMPILED)
-        left_out = reader.value("frozen") if ("frozen",) in reader.items else {}
-        left_out = {reader.name(name): checksum for name, checksum in left_out.items()}
+        left_out = {reader.name(name): record for name, record in reader.get("frozen", default={}).items()}
         entries = {key: entry for key, entry in job.entries.items() if qualified(*key) not in left_out}
-        if ("data_shards",) not in reader.items:  # shardfx 0.1 did not save a quantized weight's scales
+        if _is_from_0_1(reader):  # which did not save a quantized weight's scales
             entries = {
                 key: entry
                 for key, entry in entries.items()
@@ -72,9 +62,7 @@ def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: 
                 "only the weights, leave the optimizer out."
             )
     with world.consistency_check("load") as check:
-        check.required.append(
-            ExpectedValues("would load different things", _SAME, {"checkpoint": reader.digest})
-        )
+        check.require(*_SAME_ARGUMENTS, {"checkpoint": reader.digest})
     if not weights:
         entries, other_keys = {}, []
     elif check_frozen:
@@ -85,15 +73,12 @@ def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: 
         optimizers = {key: _read_optimizer(reader, job, key) for key in job.optimizers}
         per_rank = _PerRankValues(reader, job)
         other_state = {key: per_rank.own(key) for key in other_keys if key in reader.items}
-        extra = (
-            restored(per_rank.own(("extra",)), lambda place: _read_extra_tensor(reader, job, place))
-            if weights
-            else None
-        )
         generator_states = per_rank.generator_states() if generators else {}
-        random = {key[0]: reader.value(*key) for key in reader.items if key[0].startswith("random")}
+        extra, random_states = None, {}
         if weights:
-            reader.check(reader.share_of(world.rank, world.size))
+            extra = restored(per_rank.own(("extra",)), functools.partial(_read_extra_tensor, reader, job))
+            random_states = {key: reader.value(key) for key in job.random if (key,) in reader.items}
+            reader.check(reader.chunks_to_verify(world.rank, world.size))
         reader.check(chunk for key, entry in entries.items() for chunk in reader.chunks_for(entry.part, key))
     per_rank.warn_if_lost()
 
@@ -109,7 +94,13 @@ def load(path: str, job: Job, *, generators: bool, check_frozen: bool, weights: 
         for name, state in generator_states.items():
             global_generators(world.device)[name].set_state(state)
     _mark_written([entry.tensor for entry in entries.values()])
-    return Loaded(random, extra)
+    for name, state in random_states.items():
+        job.random[name].seed, job.random[name].counter = state["seed"], state["counter"]
+    return extra
+
+
+def _is_from_0_1(reader: Reader) -> bool:
+    return ("data_shards",) not in reader.items
 
 
 def _mark_written(tensors: list[torch.Tensor]) -> None:
@@ -127,7 +118,7 @@ class _PerRankValues:
 
     def __init__(self, reader: Reader, job: Job) -> None:
         self._reader, self._job = reader, job
-        self._saved_shards = reader.value("data_shards") if ("data_shards",) in reader.items else []
+        self._saved_shards = reader.get("data_shards", default=[])
         self._differing = {key[2:] for key in reader.items if key[0] == "ranks"}
         self._lost: list[str] = []
 
@@ -164,24 +155,24 @@ class _PerRankValues:
             )
 
     def _of_rank(self, rank: int, key: Key) -> Any:
-        return self._reader.value(
-            *(rank_key(rank, key) if rank_key(rank, key) in self._reader.items else key)
-        )
+        own_key = rank_key(rank, key)
+        return self._reader.value(*(own_key if own_key in self._reader.items else key))
 
 
 def _model_differences(
     reader: Reader, job: Job, entries: Mapping[Key, Entry], other_keys: list[Key]
 ) -> list[str]:
     items = reader.items
-    count = reader.value("model_count") if ("model_count",) in items else 1
+    count = reader.get("model_count", default=1)
     if count != len(job.models):
         return [f"the number of models was {count}, and is now {len(job.models)}; pass None for one to skip"]
-    own = [(key[0], name) for key, entry in entries.items() for name in entry.keys]
-    # Older checkpoints have only the values of `get_extra_state`.
-    is_older = ("data_shards",) not in items
-    required = own + [key for key in other_keys if key[1].endswith("_extra_state") or not is_older]
+    tensor_keys = [(key[0], name) for key, entry in entries.items() for name in entry.keys]
+    # shardfx 0.1 saved only the values of `get_extra_state`.
+    required = tensor_keys + [
+        key for key in other_keys if key[1].endswith("_extra_state") or not _is_from_0_1(reader)
+    ]
     differences = [f"{qualified(*key)} is missing from it" for key in required if key not in items]
-    unused = sorted({key for key in items if key[0] in job.modules} - {*own, *other_keys})
+    unused = sorted({key for key in items if key[0] in job.modules} - {*tensor_keys, *other_keys})
     differences += [f"{qualified(*key)} is in it, and not in the model" for key in unused]
     differences += [
         f"{qualified(*key)} is a parameter or buffer in it, and not in the model"
@@ -250,9 +241,7 @@ def _read_optimizer(reader: Reader, job: Job, optimizer_slot: str) -> tuple[Any,
         if isinstance(optimizer, DistributedOptimizer) and not item.sharded:
             value = optimizer.distribution.keep_on_owner(optimizer, job.parameters[name], field, value)
         state.setdefault(name, {})[field] = value
-    has_global_state = (optimizer_slot, "global_state") in reader.items
-    global_state = reader.value(optimizer_slot, "global_state") if has_global_state else {}
-    return _groups(reader, optimizer_slot), state, global_state
+    return _groups(reader, optimizer_slot), state, reader.get(optimizer_slot, "global_state", default={})
 
 
 def _read_extra_tensor(reader: Reader, job: Job, placeholder: Mapping[str, Any]) -> torch.Tensor:

@@ -69,7 +69,7 @@ def global_state_of(optimizer: Optimizer) -> Any:
 
 def differences(job: Job, optimizer: Optimizer, kind: str, groups: list[dict[str, Any]]) -> list[str]:
     """List how the optimizer differs from the saved one, which had the class `kind` and these groups."""
-    own = {name: number for number, names in enumerate(names_by_group(job, optimizer)) for name in names}
+    current = {name: number for number, names in enumerate(names_by_group(job, optimizer)) for name in names}
     saved = {name: number for number, group in enumerate(groups) for name in group["params"]}
     if kind != type(optimizer).__name__:
         return [f"the optimizer was {kind}, and is now {type(optimizer).__name__}"]
@@ -82,9 +82,9 @@ def differences(job: Job, optimizer: Optimizer, kind: str, groups: list[dict[str
         return "outside the optimizer" if number is None else f"in the optimizer's group {number}"
 
     return [
-        f"{name} was {place(saved.get(name))}, and is now {place(own.get(name))}"
-        for name in own | saved
-        if own.get(name) != saved.get(name)
+        f"{name} was {place(saved.get(name))}, and is now {place(current.get(name))}"
+        for name in current | saved
+        if current.get(name) != saved.get(name)
     ]
 
 
@@ -97,14 +97,15 @@ def restore(
 ) -> None:
     """Replace all state and settings through `load_state_dict`, which optimizers may override or hook."""
     merged = []
-    for saved, own, names in zip(groups, optimizer.param_groups, names_by_group(job, optimizer), strict=True):
-        kept = {key: own[key] for key in _OWN_SETTINGS if key in own}
+    group_names = names_by_group(job, optimizer)
+    for saved, current, names in zip(groups, optimizer.param_groups, group_names, strict=True):
+        kept = {key: current[key] for key in _OWN_SETTINGS if key in current}
         on_device = {
             key: torch.as_tensor(saved[key], dtype=value.dtype, device=value.device)
-            for key, value in own.items()
+            for key, value in current.items()
             if isinstance(value, torch.Tensor) and key in saved
         }
-        merged.append({**own, **saved, **kept, **on_device, "params": names})
+        merged.append({**current, **saved, **kept, **on_device, "params": names})
     optimizer.load_state_dict({"state": {name: dict(state[name]) for name in state}, "param_groups": merged})
     for name, values in state.items():
         parameter = job.parameters[name]

@@ -116,10 +116,10 @@ def within(inner: Region, outer: Region) -> Region:
     return tuple(slice(a.start - b.start, a.stop - b.start) for a, b in zip(inner, outer, strict=True))
 
 
-def overlap(one: Region | None, other: Region) -> Region | None:
-    if one is None:
-        return None
-    runs = tuple(slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(one, other, strict=True))
+def overlap(first: Region, second: Region) -> Region | None:
+    runs = tuple(
+        slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True)
+    )
     return runs if all(run.start < run.stop for run in runs) else None
 
 

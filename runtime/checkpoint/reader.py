@@ -39,10 +39,13 @@ class Reader:
         """Return an item that is not a tensor. Sharded tensors inside it are still placeholders."""
         return restored(from_bytes(self._read(self.items[key].chunks[0])))
 
+    def get(self, *key: str, default: Any) -> Any:
+        return self.value(*key) if key in self.items else default
+
     def fill(self, part: Part, key: Key) -> None:
         """Copy the saved tensor's values into this rank's part."""
         for chunk in self.chunks_for(part, key):
-            if (common := overlap(part.region, chunk.region)) is not None:
+            if part.region is not None and (common := overlap(part.region, chunk.region)) is not None:
                 part.write(common, from_bytes(self._read(chunk))[within(common, chunk.region)])
 
     def chunks_for(self, part: Part, key: Key) -> list[Chunk]:
@@ -54,7 +57,7 @@ class Reader:
             chunks = [chunk for chunk in chunks if run.start - chunk.shape[dim] < chunk.start[dim] < run.stop]
         return chunks
 
-    def share_of(self, rank: int, world_size: int) -> list[Chunk]:
+    def chunks_to_verify(self, rank: int, world_size: int) -> list[Chunk]:
         """Divide the files among the ranks, and return the chunks in those of one rank."""
         chunks = [chunk for item in self.items.values() for chunk in item.chunks]
         files = sorted({chunk.file for chunk in chunks}, key=lambda file: (len(file), file))

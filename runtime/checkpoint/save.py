@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import uuid
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,14 +17,17 @@ from shardfx.runtime.checkpoint.parts import Part, part_of
 from shardfx.runtime.checkpoint.storage import locate
 from shardfx.runtime.checkpoint.values import PLACEHOLDER, check_depth, plain
 from shardfx.runtime.checkpoint.write import Contents, write
-from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.tensor import ShardedTensor
+
+_SAME_ARGUMENTS = (
+    "would save different things",
+    "Pass the same arguments on every rank, and optimizers over all stages' parameters.",
+)
 
 
 def save(
     path: str,
     job: Job,
-    random: Mapping[str, Any],
     extra: Any,
     *,
     keep_frozen: frozen.Keep,
@@ -33,7 +35,7 @@ def save(
     in_background: bool,
     extra_per_rank: bool = True,
 ) -> background.BackgroundSave | None:
-    """Save a job. `random` is the state of the models' compiled random ops, by its key in the checkpoint."""
+    """Save a job. With `extra_per_rank=False`, only rank 0's plain values of `extra` are kept."""
     world = job.world
     with world.consistency_check("save") as check:
         background.wait_for_previous()
@@ -48,8 +50,8 @@ def save(
             shards.check_before_saving(check, others, copies=check_copies)
         location = locate(path)
         settings = {"path": path, "check_copies": str(check_copies), "background": str(in_background)}
-        check.required.append(_same_arguments(settings | job.describe() | _describe_groups(job)))
-        check.required.append(_same_arguments({"tensors": str(len(job.entries))}))
+        check.require(*_SAME_ARGUMENTS, settings | job.describe() | _describe_groups(job))
+        check.require(*_SAME_ARGUMENTS, {"tensors": str(len(job.entries))})
         check.payload = "".join(
             "01"[frozen.must_be_saved(job, entry, keep_frozen)] for entry in job.entries.values()
         )
@@ -61,19 +63,17 @@ def save(
         _add_models(contents, job, left_out)
         _add_optimizers(contents, job)
         placeholders = _add_extra(contents, job, extra, extra_per_rank)
-        check.required.append(_same_arguments({"the sharded tensors in extra": ascii(placeholders)}))
+        check.require(*_SAME_ARGUMENTS, {"the sharded tensors in extra": ascii(placeholders)})
         for name, generator in global_generators(world.device).items():
             contents.per_rank["generators", name] = plain(
                 generator.get_state(), f"The state of {name}'s generator"
             )
         if world.rank == 0:
-            top_level = {
-                "format_version": index.VERSION,
-                "model_count": len(job.models),
-                "data_shards": list(job.data_shards),
-                **random,
-            }
-            contents.values.update({(key,): value for key, value in top_level.items()})
+            contents.values["format_version",] = index.VERSION
+            contents.values["model_count",] = len(job.models)
+            contents.values["data_shards",] = list(job.data_shards)
+            for key, random in job.random.items():
+                contents.values[key,] = {"seed": random.seed, "counter": random.counter}
         if in_background:
             snapshot = background.HostCopy(contents, world)
         check.payload = uuid.uuid4().hex if in_background and world.rank == 0 else None
@@ -81,11 +81,6 @@ def save(
         return background.BackgroundSave(snapshot, location, world, check.payloads[0])
     write(contents, location, world, Disk(world, "save", location))
     return None
-
-
-def _same_arguments(values: Mapping[str, str]) -> ExpectedValues:
-    advice = "Pass the same arguments on every rank, and optimizers over all stages' parameters."
-    return ExpectedValues("would save different things", advice, values)
 
 
 def _describe_groups(job: Job) -> dict[str, str]:
@@ -139,15 +134,12 @@ def _add_extra(contents: Contents, job: Job, extra: Any, per_rank: bool) -> list
         like = names_by_shard.get(id(local_shard(tensor))) or names_by_sharding.get(id(tensor.sharding))
         if like is None and tensor.sharding.replicated:
             return local_shard(tensor).detach()
-        key: Key | None = ("extra_tensors", str(len(placeholders)))
-        assert key is not None
+        key, is_saved = ("extra_tensors", str(len(placeholders))), True
         if like is None or id(local_shard(tensor)) not in names_by_shard:
             contents.parts[key] = part_of(tensor, job.world)
-        elif job.parameter_keys[like] in contents.parts:
+        elif is_saved := job.parameter_keys[like] in contents.parts:
             contents.aliases[key] = job.parameter_keys[like]  # the parameter itself, as in a state dict
-        else:
-            key = None
-        placeholders.append({PLACEHOLDER: "sharded", "key": key, "like": like})
+        placeholders.append({PLACEHOLDER: "sharded", "key": key if is_saved else None, "like": like})
         return placeholders[-1]
 
     value = plain(extra, "extra", add)

@@ -34,6 +34,12 @@ def locate(path: str | os.PathLike[str]) -> Location:
     # Python decodes the bytes of a file name that are not UTF-8 to U+DC80..U+DCFF, so those are valid.
     if invalid := re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):
         raise RunError(f"The path {text!r} has {invalid[0]!r}, which no file name can have. Remove it.")
+    # pathlib turns s3://bucket into s3:/bucket, which would be a local folder.
+    if match := re.match(r"([a-z][a-z0-9+]+):/(?!/)", text):
+        raise RunError(
+            f"{text} looks like a URL that has lost a slash. Pass it as a string that starts with "
+            f"{match[1]}://, not as a Path."
+        )
     if "://" not in text or text.startswith("file://"):
         return LocalPath(os.path.join(os.getcwd(), os.path.expanduser(text.removeprefix("file://"))))
     try:
@@ -81,7 +87,7 @@ class Location(ABC):
 
     @abstractmethod
     def read(self, start: int = 0, length: int | None = None) -> bytes:
-        """Return the whole file, or up to `length` bytes from `start`."""
+        """Return all of the file, or up to `length` bytes from `start`."""
 
     @abstractmethod
     def make_folder(self) -> None:
@@ -254,19 +260,23 @@ class RemotePath(Location):
 
     def move_to(self, target: Self) -> None:
         with self._request():
-            try:
-                self.filesystem.cp_file(self.path, target.path)
-            except NotImplementedError:  # a protocol that renames instead, such as SFTP
+            if not self._copy_on_server(target):
                 self.filesystem.mv(self.path, target.path)
         self.delete()
 
     def copy_to(self, target: Self) -> None:
         with self._request():
-            try:
-                self.filesystem.cp_file(self.path, target.path)
-            except NotImplementedError:
+            if not self._copy_on_server(target):
                 with self.filesystem.open(self.path, "rb") as source, target.create() as copy:
                     shutil.copyfileobj(source, copy)
+
+    def _copy_on_server(self, target: Self) -> bool:
+        """Return False if the protocol cannot copy. Such a protocol, like SFTP, can rename instead."""
+        try:
+            self.filesystem.cp_file(self.path, target.path)
+        except NotImplementedError:
+            return False
+        return True
 
     def delete(self) -> None:
         with contextlib.suppress(FileNotFoundError), self._request():

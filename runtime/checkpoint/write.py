@@ -20,6 +20,7 @@ import torch
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.checksums import checksum
+from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.runtime.checkpoint import frozen, index
 from shardfx.runtime.checkpoint.draft import Draft
 from shardfx.runtime.checkpoint.index import Chunk, Item, Key
@@ -71,12 +72,8 @@ def write(contents: Contents, path: Location, world: World, ranks: Coordinator) 
             return None
         frozen.check_nothing_is_lost(path, contents.frozen)
         draft = Draft.begin(path)
-        return (
-            draft.target.text,
-            draft.id,
-            draft.in_place,
-            {".".join(key): _digest(values[key]) for key in contents.per_rank},
-        )
+        digests = {".".join(key): _digest(values[key]) for key in contents.per_rank}
+        return draft.target.text, draft.id, draft.in_place, digests
 
     try:
         # Other ranks take rank 0's path, since looking up a folder too early would cache its absence.
@@ -107,7 +104,8 @@ def _write_data(
             "that all hosts share, and to a path that no other job saves to."
         )
     file = draft.file(world.rank, "distcp")
-    items, copies = {}, []
+    rows: list[list[Any]] = []  # for each item: its key, dtype, shape, whether it is sharded, and its chunks
+    copies = []
     with _blaming_other_jobs(draft), file.create() as stream:
         for key, part in contents.parts.items():
             if part.region is None:
@@ -119,18 +117,15 @@ def _write_data(
                 for block in blocks(part):
                     chunks.append(_append(stream, file, to_bytes(_compact(part.view(block))), block))
                     ranks.progress()
-            items[key] = Item(part.local.dtype, part.shape, part.sharded, tuple(chunks))
+            rows.append([key, dtype_text(part.local.dtype), part.shape, part.sharded, chunks])
             if contents.check_copies and part.replicas > 1:
                 copies.append([name, str(part.region), checksum(part.local)])
                 ranks.progress()
         for key, data in values.items():
-            items[key] = Item(None, (), False, (_append(stream, file, data),))
+            rows.append([key, None, (), False, [_append(stream, file, data)]])
             ranks.progress()
             if contents.check_copies and key in contents.values:
                 copies.append([".".join(key), "", str(zlib.crc32(ascii(contents.values[key]).encode()))])
-    rows = [
-        [key, index.dtype_name(item), item.shape, item.sharded, item.chunks] for key, item in items.items()
-    ]
     bit_sums = [int(term) for _, term in contents.frozen.values()]
     with _blaming_other_jobs(draft):
         draft.file(world.rank, "json").write(json.dumps([rows, copies, bit_sums]).encode())

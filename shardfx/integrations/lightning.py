@@ -43,6 +43,7 @@ from shardfx.integrations.base_weights import BaseWeights
 from shardfx.integrations.batches import HostCopies, peek
 from shardfx.model import ShardedModel
 from shardfx.runtime.checkpoint import load as loading
+from shardfx.runtime.checkpoint import save as saving
 from shardfx.runtime.checkpoint.background import wait_for_previous
 from shardfx.runtime.checkpoint.storage import locate
 from shardfx.runtime.model.optimizers import shard_optimizer
@@ -57,7 +58,7 @@ _STEPS = {
 
 
 class _Network(nn.Module):
-    """The parts of a LightningModule that have parameters, under their names. It calls one of them."""
+    """The submodules of a LightningModule that have parameters, under their names. It calls one of them."""
 
     def __init__(self, module: pl.LightningModule) -> None:
         super().__init__()
@@ -67,8 +68,8 @@ class _Network(nn.Module):
                 self.add_module(name, child)
         self.callee, self.positional = "", list[str]()
 
-    def aim(self, callee: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-        """Choose the next call. Gives its inputs under the callee's names, which the spec goes by."""
+    def prepare_call(self, callee: str, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Select the submodule to call next, and return its inputs under the names that the spec uses."""
         self.callee = callee
         self.positional = positional_names(self.get_submodule(callee), None, len(args))
         return dict(zip(self.positional, args, strict=True), **kwargs)
@@ -138,7 +139,7 @@ class ShardfxStrategy(DDPStrategy):
 
     @functools.cached_property
     def _counterparts(self) -> list[int]:
-        """The rank in each data shard that has the same place there as this rank has in its own."""
+        """For each data shard, the rank whose position in that shard equals this rank's in its own."""
         shards = [
             [rank for rank, index in enumerate(self._indices) if index == shard]
             for shard in range(max(self._indices) + 1)
@@ -209,7 +210,7 @@ class ShardfxStrategy(DDPStrategy):
             )
 
     def _example(self, trainer: pl.Trainer, network: _Network) -> dict[str, Any]:
-        """What the first step passes to the first submodule that it calls."""
+        """Return the inputs that the first step passes to the first submodule that it calls."""
         assert trainer.state.fn is not None
         loop, step = _STEPS[trainer.state.fn]
         with isolate_rng():
@@ -231,7 +232,7 @@ class ShardfxStrategy(DDPStrategy):
             with OnHost():  # where the weights still are, whatever `self.device` says
                 callee, args, kwargs = common.first_call(lambda: method(*arguments), self._callees)
         # The ranks' first batches may differ, since no sampler is in place yet.
-        return self.broadcast(network.aim(self._callees[callee], args, kwargs))
+        return self.broadcast(network.prepare_call(self._callees[callee], args, kwargs))
 
     def _call(self, callee: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         with redirect_calls(dict.fromkeys(self._callees)):
@@ -239,9 +240,8 @@ class ShardfxStrategy(DDPStrategy):
                 return callee(*args, **kwargs)
             network = self.sharded.module
             assert isinstance(network, _Network)
-            return self.sharded(
-                **self._host_copies.substitute(network.aim(self._callees[callee], args, kwargs))
-            )
+            inputs = network.prepare_call(self._callees[callee], args, kwargs)
+            return self.sharded(**self._host_copies.substitute(inputs))
 
     def _compiling_calls(self) -> contextlib.AbstractContextManager[None]:
         return redirect_calls({callee: functools.partial(self._call, callee) for callee in self._callees})
@@ -263,7 +263,7 @@ class ShardfxStrategy(DDPStrategy):
             return super().predict_step(*args, **kwargs)
 
     def teardown(self) -> None:
-        """The shards stay on their device, where Lightning would move them to the CPU."""
+        """Tear down the plugins, but leave the shards on their device. Lightning would move them."""
         for plugin in (self.cluster_environment, self.precision_plugin, self.accelerator, self.checkpoint_io):
             assert plugin is not None
             plugin.teardown()
@@ -281,13 +281,14 @@ class ShardfxStrategy(DDPStrategy):
         path, background = self.broadcast(
             (filepath, self._background_saves and _can_finish_later(self._module.trainer, filepath))
         )
-        self._background_save = checkpoints.save_job(
-            path,
-            self.sharded,
-            self.optimizers if "optimizer_states" in checkpoint else None,
+        optimizers = self.optimizers if "optimizer_states" in checkpoint else None
+        self._background_save = saving.save(
+            os.fspath(path),
+            checkpoints.job_of("save", self.sharded, optimizers),
             {"lightning": pickled, "tensors": tensors},
-            background=background,
-            frozen=self._base_weights.must_save,
+            keep_frozen=self._base_weights.must_save,
+            check_copies=True,
+            in_background=background,
             extra_per_rank=False,
         )
 
@@ -303,12 +304,8 @@ class ShardfxStrategy(DDPStrategy):
         """Load a folder that this strategy saved, or a file with full tensors from another strategy."""
         wait_for_previous()
         location = locate(checkpoint_path)
-        path, is_folder = self.broadcast(
-            (
-                os.fspath(checkpoint_path),
-                self.is_global_zero and not location.is_file() and bool(location.names()),
-            )
-        )
+        is_folder = self.is_global_zero and not location.is_file() and bool(location.names())
+        path, is_folder = self.broadcast((os.fspath(checkpoint_path), is_folder))
         if not is_folder:
             return super().load_checkpoint(path, weights_only)
         # Lightning restores the module and its callbacks before `setup`.
@@ -332,7 +329,7 @@ class ShardfxStrategy(DDPStrategy):
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         """Lightning calls this last, when callbacks have restored the optimizers' parameter groups."""
         if _FOLDER_KEY in checkpoint:
-            job, _ = checkpoints.job_of("load", self.sharded, self.optimizers)
+            job = checkpoints.job_of("load", self.sharded, self.optimizers)
             loading.load(checkpoint[_FOLDER_KEY], job, generators=True, check_frozen=False, weights=False)
         else:
             super().load_optimizer_state_dict(checkpoint)
@@ -359,19 +356,20 @@ def _metrics_in(values: Iterable[object]) -> Iterator[torchmetrics.Metric]:
 
 def _can_finish_later(trainer: pl.Trainer, path: Any) -> bool:
     """Return whether `ModelCheckpoint` is saving to `path`, and nothing will read the folder right away."""
-    callbacks: list[Any] = list(trainer.checkpoint_callbacks)
-    if trainer.state.status != TrainerStatus.RUNNING or any(
-        type(own) is not ModelCheckpoint for own in callbacks
-    ):
+    savers: list[Any] = list(trainer.checkpoint_callbacks)
+    are_stock = all(type(saver) is ModelCheckpoint for saver in savers)
+    if trainer.state.status != TrainerStatus.RUNNING or not are_stock:
         return False
-    is_own = any(path in (own.best_model_path, own.last_model_path, *own.best_k_models) for own in callbacks)
+    is_own = any(
+        path in (saver.best_model_path, saver.last_model_path, *saver.best_k_models) for saver in savers
+    )
     is_last = (
         trainer.should_stop
         or trainer.global_step == trainer.max_steps
         or (trainer.is_last_batch and trainer.current_epoch + 1 == trainer.max_epochs)
     )
     # Where a name can repeat, ModelCheckpoint looks at the folder to choose a new one.
-    names = {(own.dirpath, own.filename) for own in callbacks if "{step" in (own.filename or "{step}")}
-    is_linked = any(own.save_last == "link" for own in callbacks)
+    names = {(saver.dirpath, saver.filename) for saver in savers if "{step" in (saver.filename or "{step}")}
+    is_linked = any(saver.save_last == "link" for saver in savers)
     is_uploaded = any(type(logger) not in (CSVLogger, TensorBoardLogger) for logger in trainer.loggers)
-    return is_own and len(names) == len(callbacks) and not (is_last or is_linked or is_uploaded)
+    return is_own and len(names) == len(savers) and not (is_last or is_linked or is_uploaded)

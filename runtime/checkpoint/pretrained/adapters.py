@@ -79,11 +79,12 @@ def is_adapter_file(file: Location, given: Location, model: nn.Module) -> bool:
             "peft.get_peft_model(model, peft.PeftConfig.from_pretrained(folder))."
         )
     if (config_file := file.parent / "adapter_config.json").is_file():
-        saved, own = read_json(config_file), adapted[0].peft_config[_active_adapter(adapted[0])].to_dict()
+        saved = read_json(config_file)
+        current = adapted[0].peft_config[_active_adapter(adapted[0])].to_dict()
         differences = [
-            f"{key} is {saved[key]} there, and {own[key]} in the model"
+            f"{key} is {saved[key]} there, and {current[key]} in the model"
             for key in _SCALING_SETTINGS
-            if key in saved and key in own and saved[key] != own[key]
+            if key in saved and key in current and saved[key] != current[key]
         ]
         if differences:
             raise RunError(
@@ -108,8 +109,10 @@ def _saved_names(adapted: Any, prefix: str, entries: Sequence[Entry]) -> dict[st
     if adapted.peft_config[adapter].is_prompt_learning:
         # PEFT would run the prompt encoder to find what to save.
         encoder = f"{prefix}prompt_encoder.{adapter}."
-        own = [entry.name for entry in entries if entry.name.startswith(encoder) or is_copy(entry.name)]
-        names = {name: name.removeprefix(prefix).replace(f".modules_to_save.{adapter}.", ".") for name in own}
+        trained = [entry.name for entry in entries if entry.name.startswith(encoder) or is_copy(entry.name)]
+        names = {
+            name: name.removeprefix(prefix).replace(f".modules_to_save.{adapter}.", ".") for name in trained
+        }
         return names | {f"{encoder}embedding.weight": "prompt_embeddings"}
     metas = {entry.name: entry.meta for entry in entries}
     state = {key.removeprefix(prefix): metas[entry.name] for entry in entries for key in entry.keys}
@@ -148,4 +151,4 @@ def _prefix(path: str) -> str:
 
 
 def _with_ancestors(name: str) -> list[str]:
-    return [name, *(name[:at] for at, letter in enumerate(name) if letter == ".")]
+    return [name, *(name[:dot] for dot, letter in enumerate(name) if letter == ".")]

@@ -25,7 +25,7 @@ class Conversion:
     """Computes tensors for the files from the model's tensors `keys`, which must be gathered together."""
 
     keys: tuple[str, ...]
-    made: Tensors  # on the meta device
+    outputs: Tensors  # on the meta device
     convert: Callable[[Tensors], Tensors]
 
 
@@ -87,7 +87,7 @@ def conversions(model: Any, metas: Mapping[str, torch.Tensor]) -> list[Conversio
         Conversion(tuple(group), revert(dict(group)), revert) for group in by_block.values()
     ]
     shapes = {
-        name: meta.shape for conversion in planned_conversions for name, meta in conversion.made.items()
+        name: meta.shape for conversion in planned_conversions for name, meta in conversion.outputs.items()
     }
     assert shapes == {name: meta.shape for name, meta in planned.items()}
     return planned_conversions

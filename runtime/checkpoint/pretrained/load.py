@@ -13,7 +13,6 @@ from shardfx.runtime.checkpoint.parts import Entry, entries_of, listed, other_st
 from shardfx.runtime.checkpoint.pretrained import adapters, libraries, matching
 from shardfx.runtime.checkpoint.pretrained.files import Stored, StoredTensor, main_file, stored_in
 from shardfx.runtime.checkpoint.storage import Location
-from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.shards import Shards
 
 Rename = Callable[[str], str | None]
@@ -39,22 +38,21 @@ def load_safetensors(path: Location, shards: Shards, strict: bool, rename: Renam
         warning = _check(path, match, filled, shards, strict)
     with world.consistency_check("load_safetensors") as check:
         shapes = {key: f"{tensor.meta.dtype}{list(tensor.meta.shape)}" for key, tensor in stored.items()}
-        check.required.append(
-            ExpectedValues("read different files", "Give every rank the same weights.", shapes)
-        )
+        check.require("read different files", "Give every rank the same weights.", shapes)
     if warning:
         warn(warning)
     with disk.working():
         for entry in filled:
-            source = next(iter(match.sources[entry.name].values()))
+            source = match.source(entry)
             for block, values in source.read(entry.part):
                 entry.part.write(block, values)
                 disk.progress()
-        if state := {
-            entry.name: _read(match.sources[entry.name], shards)
+        state = {
+            entry.name: _read(match.source(entry), shards)
             for entry in settings
             if entry.name in match.sources
-        }:
+        }
+        if state:
             model.load_state_dict(state, strict=False)
     shards.mark_filled(entry.name for entry in filled)
     if is_adapter:
@@ -72,8 +70,7 @@ def _quantization_settings(shards: Shards, entries: Sequence[Entry]) -> list[Ent
     ]
 
 
-def _read(sources: Mapping[str, StoredTensor], shards: Shards) -> torch.Tensor:
-    source = next(iter(sources.values()))
+def _read(source: StoredTensor, shards: Shards) -> torch.Tensor:
     part = part_of(torch.empty_like(source.meta, device="cpu"), shards.world)
     for block, values in source.read(part):
         part.write(block, values)
@@ -149,8 +146,8 @@ def _mismatches(entry: Entry, sources: Mapping[str, StoredTensor]) -> list[str]:
     return []
 
 
-def _can_convert(stored: torch.dtype, own: torch.dtype) -> bool:
+def _can_convert(stored: torch.dtype, target: torch.dtype) -> bool:
     """Integers and 8-bit floats mean nothing without their scales, so they do not convert to floats."""
     if stored.is_floating_point:
-        return stored == own or (own.is_floating_point and stored.itemsize > 1)
-    return not own.is_floating_point
+        return stored == target or (target.is_floating_point and stored.itemsize > 1)
+    return not target.is_floating_point

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -31,6 +31,9 @@ class Match:
     unused: dict[str, StoredTensor]
     modules: dict[str, nn.Module]
 
+    def source(self, entry: Entry) -> StoredTensor:
+        return next(iter(self.sources[entry.name].values()))
+
 
 def match_model(stored: Mapping[str, Stored], model: nn.Module, entries: Sequence[Entry]) -> Match:
     """Match a model's weights, saved either with the wrappers that the model has now or without them."""
@@ -52,7 +55,9 @@ def match_model(stored: Mapping[str, Stored], model: nn.Module, entries: Sequenc
     base = [entry for entry in entries if entry.name not in adapter_names or adapters.is_copy(entry.name)]
     names = {key: published(key) for entry in base for key in entry.keys}
     counts = Counter(map(unwrapped, tensors))
-    tensors = {unwrapped(key) if counts[unwrapped(key)] == 1 else key: own for key, own in tensors.items()}
+    tensors = {
+        unwrapped(key) if counts[unwrapped(key)] == 1 else key: tensor for key, tensor in tensors.items()
+    }
     inner_modules = {published(f"{path}.").rstrip("."): module for path, module in modules.items()}
     inner = _match(tensors, names, base, inner_modules)
     return min(inner, exact, key=lambda match: (len(match.unused), len(match.missing)))
@@ -64,9 +69,7 @@ def match_adapter(stored: Mapping[str, Stored], model: nn.Module, entries: Seque
     # The file may also have weights of the base model, such as resized embeddings.
     names = {key: saved_names.get(entry.name, key) for entry in entries for key in entry.keys}
     match = _match(stored, names, entries, {})
-    return Match(
-        match.sources, [entry for entry in match.missing if entry.name in saved_names], match.unused, {}
-    )
+    return replace(match, missing=[entry for entry in match.missing if entry.name in saved_names])
 
 
 def unwrapped(name: str) -> str:
@@ -79,7 +82,7 @@ def _match(
     entries: Sequence[Entry],
     modules: dict[str, nn.Module],
 ) -> Match:
-    """`names` gives the name that the files would use for each state-dict key."""
+    """Match the tensors to the entries. `names` maps each state-dict key to its name in the files."""
     wanted = set(names.values())
     renamed = {name: tensors[key] for key, name in match_prefix(tensors, wanted).items()}
     sources = {
@@ -87,7 +90,7 @@ def _match(
         for entry in entries
     }
     return Match(
-        {name: own for name, own in sources.items() if own},
+        {name: by_key for name, by_key in sources.items() if by_key},
         [entry for entry in entries if not sources[entry.name]],
         {name: tensor for name, tensor in renamed.items() if name not in wanted},
         modules,
@@ -102,20 +105,16 @@ def match_prefix(given: Collection[str], wanted: Collection[str]) -> dict[str, s
     spare, needed = set(given) - set(wanted), set(wanted) - set(given)
     votes = Counter(("", prefix) for name in needed for prefix, rest in _splits(name) if rest in spare)
     votes.update((prefix, "") for name in spare for prefix, rest in _splits(name) if rest in needed)
-    match votes.most_common(2):
-        case [((old, new), _)]:
-            pass
-        case [((old, new), most), (_, fewer)] if most > fewer:
-            pass
-        case _:
-            # No prefix fits, or two fit equally well, as for a student and a teacher of one design.
-            old = new = ""
+    best = votes.most_common(2)
+    # Two prefixes may fit equally well, as for a student and a teacher of one design.
+    is_clear = len(best) == 1 or (len(best) == 2 and best[0][1] > best[1][1])
+    old, new = best[0][0] if is_clear else ("", "")
     moved = {name: new + name.removeprefix(old) for name in spare if name.startswith(old)}
     return {name: moved[name] if name in moved and moved[name] not in given else name for name in given}
 
 
 def _splits(name: str) -> list[tuple[str, str]]:
-    return [(name[: at + 1], name[at + 1 :]) for at, letter in enumerate(name) if letter == "."]
+    return [(name[: dot + 1], name[dot + 1 :]) for dot, letter in enumerate(name) if letter == "."]
 
 
 def is_other_head(name: str, modules: Mapping[str, nn.Module]) -> bool:
@@ -124,7 +123,7 @@ def is_other_head(name: str, modules: Mapping[str, nn.Module]) -> bool:
     Dropping any other tensor, such as a bias or a further layer, changes what the model's own layers compute.
     """
     ancestors = ["", *(prefix.rstrip(".") for prefix, _ in _splits(name))]
-    depth = max((at for at, path in enumerate(ancestors) if path in modules), default=None)
+    depth = max((index for index, path in enumerate(ancestors) if path in modules), default=None)
     if depth is None or depth == len(ancestors) - 1 or name.split(".")[depth].isdigit():
         return False
     return depth == 0 or is_from_transformers(modules[ancestors[depth]])

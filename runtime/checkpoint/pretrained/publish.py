@@ -53,7 +53,7 @@ class Staging:
         """Give the files their final names."""
         existing = self._folder.names()
         changed = [
-            name for name, own in self._configs.items() if name in existing and not self._has(name, own)
+            name for name, config in self._configs.items() if name in existing and not self._has(name, config)
         ]
         for name in list(self._hidden):
             if name not in (self._single, *self._weights, *changed):

@@ -21,7 +21,6 @@ from shardfx.runtime.checkpoint.pretrained.publish import Staging
 from shardfx.runtime.checkpoint.pretrained.writer import split_into_files
 from shardfx.runtime.checkpoint.reader import Reader
 from shardfx.runtime.checkpoint.storage import LocalPath, Location
-from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model.members import parameters_of, substituted
 from shardfx.runtime.model.shards import Shards
@@ -40,10 +39,8 @@ def save_safetensors(path: Location, shards: Shards, module: str, max_file_bytes
         if module not in modules:
             children = ", ".join(dict(shards.model.named_children()))
             raise RunError(f"The model has no submodule {module}. It has {children}.")
-        advice = "Pass the same arguments on every rank."
-        check.required.append(
-            ExpectedValues("would save different things", advice, {"folder": path.name, "module": module})
-        )
+        arguments = {"folder": path.name, "module": module}
+        check.require("would save different things", "Pass the same arguments on every rank.", arguments)
     model, disk = modules[module], Disk(world, "save_safetensors", path)
     with contextlib.ExitStack() as on_failure:
         staging = None
@@ -113,9 +110,11 @@ class _ModelExport:
             raise RunError("The module has no parameters or buffers to export.")
         self._groups = libraries.conversions(model, {key: entry.meta for key, entry in self._entries.items()})
         # The widest dtypes come first, so that every tensor is aligned in its file.
-        self._groups.sort(key=lambda group: -min((meta.itemsize for meta in group.made.values()), default=0))
+        self._groups.sort(
+            key=lambda group: -min((meta.itemsize for meta in group.outputs.values()), default=0)
+        )
         self.stem, self._is_transformers = libraries.file_stem(model), libraries.is_from_transformers(model)
-        metas = {name: meta for group in self._groups for name, meta in group.made.items()}
+        metas = {name: meta for group in self._groups for name, meta in group.outputs.items()}
         self._files = split_into_files(metas, self.stem, max_file_bytes)
         self._configs = {} if world.rank else _output_of(functools.partial(libraries.write_config, model))
 
@@ -137,7 +136,7 @@ class _ModelExport:
                 with working():
                     if staging:
                         tensors = group.convert(tensors)
-                        for name in group.made:
+                        for name in group.outputs:
                             writer.write(name, tensors[name])
                 del tensors
 
@@ -162,7 +161,9 @@ def _write_adapters(staging: Staging | None, model: Any, shards: Shards, disk: D
                 saved_ids = set(map(id, saved))
                 # PEFT also saves some weights of the base model, such as resized embeddings.
                 check.payload = [
-                    name for name, own in model.named_parameters() if own.is_meta and id(own) in saved_ids
+                    name
+                    for name, weight in model.named_parameters()
+                    if weight.is_meta and id(weight) in saved_ids
                 ]
     values |= {name: gather_on_rank_0(shards, entries[name]) for name in check.payloads[0]}
     with disk.working():

@@ -32,7 +32,8 @@ def split_into_files(metas: Tensors, stem: str, limit_bytes: int) -> dict[str, T
         used += meta.nbytes
     if len(files) == 1:
         return {f"{stem}.safetensors": files[0]}
-    return {f"{stem}-{number:05}-of-{len(files):05}.safetensors": own for number, own in enumerate(files, 1)}
+    names = (f"{stem}-{number:05}-of-{len(files):05}.safetensors" for number in range(1, len(files) + 1))
+    return dict(zip(names, files, strict=True))
 
 
 class Writer:
