@@ -11,6 +11,7 @@ The first two are only layouts. `unroll_rings` writes out the third.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from dataclasses import dataclass
 import torch
 
 from shardfx.compiler.cost.hardware import Hardware
+from shardfx.compiler.cost.op_cost import ring_seconds
 from shardfx.compiler.ir.graph import argument, shape, tensor_type
 from shardfx.compiler.ir.layout import Split, chunk, normalize_splits
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
@@ -46,11 +48,6 @@ class Option:
     launches: int
     hidden_bytes: float = 0.0  # sent while the rank computes
 
-    def seconds(self, balanced_seconds: float, hardware: Hardware) -> float:
-        rate = hardware.link_gb_per_s * 1e9
-        busy = max(self.work * balanced_seconds, self.hidden_bytes / rate)
-        return busy + self.sent_bytes / rate + self.launches * hardware.latency_us * 1e-6
-
 
 def place_attention(
     state: PropagationState, dependencies: Dependencies, method: Method | None, hardware: Hardware
@@ -61,7 +58,7 @@ def place_attention(
             continue
         options = list(site.options())
         options = [option for option in options if option.method == method] or options
-        best = min(options, key=lambda option: option.seconds(site.balanced_seconds(hardware), hardware))
+        best = min(options, key=lambda option: site.seconds(option, hardware))
         if best.method == "ring":
             op.rule = ring_rule(op.node, site.queries.axes)
         op.factor_splits = (*(held for held in op.factor_splits if held.factor != "query"), *best.splits)
@@ -112,7 +109,16 @@ class _SplitAttention:
         size: int = hint(tensor_type(value).nbytes)
         return size / math.prod(len(split.shard_sizes) for split in others)
 
-    def balanced_seconds(self, hardware: Hardware) -> float:
+    def seconds(self, option: Option, hardware: Hardware) -> float:
+        in_host = bisect.bisect_left(self.mesh.group(self.queries.axes, 0), hardware.ranks_per_host)
+        # Only a gather spreads what leaves a host over the network links of all its ranks.
+        in_host = 1 if option.method != "gather" and in_host < self.count else in_host
+        ranks = self.mesh.world_size // self.mesh.size(MICROBATCH)
+        hidden = ring_seconds(option.hidden_bytes, 0, self.count, in_host, hardware, ranks)
+        exposed = ring_seconds(option.sent_bytes, option.launches, self.count, in_host, hardware, ranks)
+        return max(option.work * self._balanced_seconds(hardware), hidden) + exposed
+
+    def _balanced_seconds(self, hardware: Hardware) -> float:
         """Seven matmuls, each of 2 x (the elements of the queries) x (the keys that a query sees)."""
         itemsize = tensor_type(argument(self.op.node, "query")).dtype.itemsize
         behind = argument(self.op.node, "behind")

@@ -155,6 +155,16 @@ def test_without_a_method_the_cheapest_is_chosen(seq, shared, kinds):
     } == kinds
 
 
+@pytest.mark.parametrize(
+    ("ranks_per_host", "kinds"), [(4, {"all_gather", "reduce_scatter"}), (1, {"all_to_all"})]
+)
+def test_a_sequence_split_across_hosts_pays_the_networks_price(ranks_per_host, kinds):
+    model, example = case("causal", 16, batch=1, shared=4)
+    hardware = shardfx.Hardware(ranks_per_host=ranks_per_host, network_gb_per_s=1e-4)
+    plan = shardfx.plan(model, split(4), example=example, device="cpu", hardware=hardware)
+    assert {collective.kind for collective in activations(plan)} == kinds
+
+
 @pytest.mark.slow
 def test_llama_3_8b_fits_at_128k_tokens():
     # The other sizes are the class's defaults.
