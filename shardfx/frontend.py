@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
@@ -17,15 +17,16 @@ from shardfx.compiler.capture.call import Loss
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import CompileError, warn
 from shardfx.compiler.ir.edit import copy_graph
-from shardfx.compiler.ir.graph import Origin, TensorType, info, placeholders, shape
+from shardfx.compiler.ir.graph import Origin, Port, TensorType, info, placeholders, shape
 from shardfx.compiler.ir.layout import Shape
-from shardfx.compiler.ir.mesh import Mesh
+from shardfx.compiler.ir.mesh import Axes, Mesh
 from shardfx.compiler.ir.program import Program, Storage
 from shardfx.compiler.ir.sizes import hint, varies
 from shardfx.compiler.ir.trace import WITH_LOSS, Mode, Trace
 from shardfx.compiler.report.dump import write_dump
 from shardfx.compiler.spec import Spec, match_layouts
 from shardfx.compiler.torch_private import unobserved
+from shardfx.passes import disk_cache
 from shardfx.passes.driver import PASS_NAMES, run_passes
 from shardfx.passes.partition import Partitioned, prepare
 from shardfx.passes.pipeline.assign_stages import Stages, plan_stages
@@ -36,6 +37,7 @@ from shardfx.passes.request import Backend, CompileRequest, Context
 from shardfx.passes.sharding.follow_dims import find_use_of_positions
 from shardfx.passes.sharding.plan_batch import Batch, plan_batch
 from shardfx.passes.sharding.plan_storage import plan_storage
+from shardfx.passes.sharding.propagate import Propagated
 from shardfx.passes.sharding.split_results import held_rows
 from shardfx.runtime.model.members import parameters_of
 from shardfx.shapes.padding import Padding
@@ -82,6 +84,16 @@ class Options:
         if not self.autograd or self.loss is not None:
             return "train"
         return "autograd" if any(parameter.requires_grad for parameter in model.parameters()) else "forward"
+
+
+class RankProgram(NamedTuple):
+    """A rank's program, and what else a job needs to know of the passes that made it."""
+
+    program: Program
+    outputs: tuple[Port, ...]  # of all stages
+    stages: Stages | None
+    propagated: Propagated
+    idle_axes: Axes
 
 
 class Compiler:
@@ -188,8 +200,35 @@ class Compiler:
             if request.batch.rows and request.batch.exact and self.options.per_rank is None:
                 _refuse(find_use_of_positions(prepared, held_rows(prepared, self.mesh, request.batch)))
             partition = Partitioned(request, self._observe, prepared)
-        self._report(partition)
+        self._report(partition.propagated, partition.idle_axes)
         return partition
+
+    def compile_rank(self, request: CompileRequest, rank: int) -> tuple[CompileRequest, RankProgram]:
+        """Run all passes for `rank` or, under Inductor, load what they gave in an earlier process.
+
+        The request that is returned has the pipeline's stages.
+        """
+        options, file, compiled = self.options, None, None
+        if options.backend.fused and not request.verified and not self._observe:
+            with unobserved():
+                settings = rank, options.backend, options.per_rank, self.stages, self._modules
+                file = disk_cache.cache_file(request, *settings)
+                compiled = disk_cache.load(file) if file else None
+        if compiled:
+            if self.spec.pipeline and self.stages is None:
+                self.stages = compiled.stages
+                request = replace(request, stages=self.stages, storage=self.storage)
+            self._report(compiled.propagated, compiled.idle_axes)
+            return request, compiled
+        partition = self.compile(request)
+        program = replace(self.program(partition, rank), graph=fx.Graph())
+        compiled = RankProgram(
+            program, partition.outputs, self.stages, partition.propagated, partition.idle_axes
+        )
+        if file:
+            with unobserved():
+                disk_cache.save(file, compiled)
+        return partition.request, compiled
 
     def program(self, partition: Partitioned, rank: int) -> Program:
         """Return what `rank` runs."""
@@ -285,8 +324,7 @@ class Compiler:
             self._warned.add(topic)
             warn(message)
 
-    def _report(self, partition: Partitioned) -> None:
-        propagated = partition.propagated
+    def _report(self, propagated: Propagated, idle_axes: Axes) -> None:
         # In the per-rank view an op needs a rule only if a split reaches it.
         unruled = propagated.fallbacks if self.options.per_rank else propagated.unruled
         if self.options.strict and unruled:
@@ -314,7 +352,7 @@ class Compiler:
                 "so every rank gathers their weights, which is right but slow. The weights are also used "
                 "outside the experts' matmuls, or are split over an axis that does not split tokens.",
             )
-        for axis in partition.idle_axes:
+        for axis in idle_axes:
             self._warn_once(
                 f"axis {axis}",
                 f"Every rank along the axis {axis} repeats the same compute. Split something over it, for "

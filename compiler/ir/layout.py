@@ -43,6 +43,10 @@ class Split:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """Leave out the cached hash, which holds only in this process."""
+        return Split, (self.axes, self.shard_sizes, self.stride)
+
     @functools.cached_property
     def _hash(self) -> int:
         """Cached, because there may be a shard size for each of a million ranks."""

@@ -9,6 +9,7 @@ from shardfx.compiler.torch_private.autograd import *
 from shardfx.compiler.torch_private.compilers import *
 from shardfx.compiler.torch_private.distributed import *
 from shardfx.compiler.torch_private.fakes import *
+from shardfx.compiler.torch_private.inductor import *
 from shardfx.compiler.torch_private.modes import *
 from shardfx.compiler.torch_private.modules import *
 from shardfx.compiler.torch_private.ops import *

@@ -21,15 +21,16 @@ from shardfx.compiler.capture.errors import untraceable
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import info, is_getitem, outputs
 from shardfx.compiler.ir.layout import Shape
+from shardfx.compiler.ir.mesh import Axes
 from shardfx.compiler.ir.program import Storage
 from shardfx.compiler.ir.trace import Trace
 from shardfx.compiler.pytrees import flatten
 from shardfx.compiler.spec import Annotation, LayoutSpec, Pattern, Spec
 from shardfx.compiler.state.effects import DroppedActivation
 from shardfx.frontend import Compiler, Rows
-from shardfx.passes.partition import Partitioned
 from shardfx.passes.request import CompileRequest
 from shardfx.passes.sharding.plan_batch import Batch
+from shardfx.passes.sharding.propagate import Propagated
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _LARGEST_UNIT_BYTES = 64 * 2**20  # unless it is one layer, or one module's own parameters
@@ -191,9 +192,8 @@ class PartCompiler(Compiler):
             raise untraceable(f"{self.path} returns a view of an argument, which other code may write to.")
         return replace(request, averages=self._averages)
 
-    def _report(self, partition: Partitioned) -> None:
-        partition.idle_axes = ()  # other parts may use them
-        super()._report(partition)
+    def _report(self, propagated: Propagated, idle_axes: Axes) -> None:
+        super()._report(propagated, ())  # other parts may use the idle axes
 
 
 def _spec_of_part(spec: Spec, holder: Holder, renamed: Mapping[str, str], is_pipelined: bool) -> Spec:

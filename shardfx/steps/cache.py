@@ -186,8 +186,9 @@ class StepCache:
         return request, self._guards.guard(request.trace, call_state.state, retrace, lifted, seconds)
 
     def _executable(self, request: CompileRequest) -> Executable:
-        partition, world = self._compiler.compile(request), self._shards.world
-        return Executable(partition, self._compiler.program(partition, world.rank), world)
+        world = self._shards.world
+        request, compiled = self._compiler.compile_rank(request, world.rank)
+        return Executable(request, compiled.program, compiled.outputs, world)
 
     def _add(self, step: Step) -> None:
         """Keep a new step, and drop those that were used longest ago to make room for it."""

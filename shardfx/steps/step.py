@@ -5,10 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
-from torch import fx
 
 from shardfx.compiler.capture import Signature
 from shardfx.compiler.errors import warn
@@ -19,7 +18,6 @@ from shardfx.compiler.ir.program import Program, Start
 from shardfx.compiler.ir.sizes import Bindings
 from shardfx.compiler.ir.trace import Mode, Trace
 from shardfx.compiler.ops.random import key_tensor
-from shardfx.passes.partition import Partitioned
 from shardfx.passes.prepare.prune_backward import differentiable
 from shardfx.passes.request import CompileRequest
 from shardfx.plans import Plan
@@ -41,13 +39,13 @@ class Executable:
     Where the loss is in the trace, or there is none, `forward` is the entire program.
     """
 
-    def __init__(self, partition: Partitioned, program: Program, world: World) -> None:
-        self.request, self._world = partition.request, world
-        self.plan = Plan(partition.request)  # which makes the passes' graphs again if it is asked
-        self.program = replace(program, graph=fx.Graph())
-        self.gradients = tuple(
-            port.name for port in partition.outputs if port.kind == "grad"
-        )  # of all stages
+    def __init__(
+        self, request: CompileRequest, program: Program, outputs: Sequence[Port], world: World
+    ) -> None:
+        """`outputs` are those of all stages."""
+        self.request, self.program, self._world = request, program, world
+        self.plan = Plan(request)  # which makes the passes' graphs again if it is asked
+        self.gradients = tuple(port.name for port in outputs if port.kind == "grad")
         self.forward, self.backward, self.saved = (
             partition_forward_backward(program) if self.request.used else undivided(program)
         )

@@ -1,6 +1,7 @@
 """Most of these stand an interpreter in for Inductor, since each C++ kernel takes seconds to build."""
 
 import functools
+import pickle
 import weakref
 
 import pytest
@@ -185,7 +186,8 @@ def test_a_kernel_frees_its_inputs_keeps_strides_and_comes_from_the_cache_next_t
     compiled()
     before = counters["inductor"]["fxgraph_cache_hit"]
     consume, (fake,) = compiled()
-    assert counters["inductor"]["fxgraph_cache_hit"] == before + 1
+    consume = pickle.loads(pickle.dumps(consume))
+    assert counters["inductor"]["fxgraph_cache_hit"] == before + 2
     inputs = [torch.randn(5, 3).t()]
     expected, alive = inputs[0].sin() * 2, weakref.ref(inputs[0])
     (result,) = consume(inputs)
