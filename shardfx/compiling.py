@@ -174,7 +174,7 @@ def _plan_storage(model: nn.Module, spec: Spec, setup: _Setup) -> Compiler:
 
 
 def _check_host(compiler: Compiler, available_bytes: float) -> None:
-    """Raise if a rank's mean share of the offloaded parameters and their gradients is too large already."""
+    """Raise if the offloaded parameters and their gradients alone exceed the average rank's host memory."""
     needed_bytes, storage = 0.0, compiler.storage
     for name, parameter in compiler.model.named_parameters():
         if (stored := storage[name]).offloaded:

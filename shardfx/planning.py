@@ -59,10 +59,10 @@ def plan(
 
     def plan_largest(reason: str) -> Plan:
         part, example = largest_part(compiler, call, reason)
-        share = parameter_bytes(part.model) / parameter_bytes(model)
+        fraction = parameter_bytes(part.model) / parameter_bytes(model)
         warn(
             f"The model has eager modules, so this plan covers only {part.path}, the largest that can be "
-            f"traced, which has {share:.0%} of the parameters.\n{reason}".strip()
+            f"traced, which has {fraction:.0%} of the parameters.\n{reason}".strip()
         )
         return Plan(part.partition(part.bind_example(example)))
 

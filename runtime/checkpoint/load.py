@@ -171,11 +171,11 @@ def _model_differences(
     required = tensor_keys + [
         key for key in other_keys if key[1].endswith("_extra_state") or not _is_from_0_1(reader)
     ]
-    differences = [f"{qualified(*key)} is missing from it" for key in required if key not in items]
+    differences = [f"{qualified(*key)} is not in the checkpoint" for key in required if key not in items]
     unused = sorted({key for key in items if key[0] in job.modules} - {*tensor_keys, *other_keys})
-    differences += [f"{qualified(*key)} is in it, and not in the model" for key in unused]
+    differences += [f"{qualified(*key)} is not in the model" for key in unused]
     differences += [
-        f"{qualified(*key)} is a parameter or buffer in it, and not in the model"
+        f"{qualified(*key)} was saved as a parameter or buffer, and is neither in the model"
         for key in other_keys
         if key in items and items[key].dtype
     ]
@@ -186,12 +186,12 @@ def _model_differences(
         both_float = item.dtype and item.dtype.is_floating_point and part.local.is_floating_point()
         if item.shape != part.shape:
             differences.append(
-                f"{name} has shape {list(item.shape)} in it, and {list(part.shape)} in the model"
+                f"{name} was saved with shape {list(item.shape)}, and now has {list(part.shape)}"
             )
         elif item.dtype != part.local.dtype and not both_float:
-            differences.append(f"{name} is {item.dtype} in it, and {part.local.dtype} in the model")
+            differences.append(f"{name} was saved as {item.dtype}, and is now {part.local.dtype}")
         untied = [alias for alias in entry.keys if items.get((key[0], alias), item) != item]
-        differences += [f"{alias} is tied to {name} in the model, and not in it" for alias in untied]
+        differences += [f"{alias} is tied to {name} in the model, but was not when saved" for alias in untied]
     return differences
 
 

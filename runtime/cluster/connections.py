@@ -1,4 +1,4 @@
-"""The process groups of this process, and their end."""
+"""Creates this process's process groups, and destroys them at exit."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import ClassVar
@@ -71,7 +72,7 @@ class Connections:
             set_nccl_device(self.default, device)
 
     def group(self, partition: Partition, use: str, gpu: torch.device | None) -> dist.ProcessGroup | None:
-        """This rank's group in `partition`, on Gloo if `gpu` is None. All ranks must ask in one order."""
+        """Return this rank's group in `partition`, on Gloo without `gpu`. All ranks call in one order."""
         key = (partition, use, gpu)
         if key not in self._groups:
             self._groups[key] = None
@@ -122,14 +123,15 @@ class Connections:
     def _new_group(self, ranks: tuple[int, ...], backend: str, timeout: float) -> dist.ProcessGroup:
         limit = _backend_limit(backend, timeout)
         options = lazy_nccl_options() if backend == "nccl" else None
+        started = time.monotonic()
         try:
-            with _unbound(self.default), _patient_threads(backend):
+            with _unbound(self.default), _batch_scheduling(backend):
                 group: dist.ProcessGroup = dist.new_group(
                     list(ranks), timeout=limit, backend=backend, pg_options=options
                 )
         except RuntimeError as error:
             peers = tuple(rank for rank in ranks if rank != self.rank)
-            raise self.breaker.lost("making a process group", peers, timeout, error) from error
+            raise self.breaker.lost("making a process group", peers, timeout, started) from error
         return group
 
 
@@ -151,10 +153,10 @@ def _unbound(default: dist.ProcessGroup) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _patient_threads(backend: str) -> Iterator[None]:
-    """Threads that start inside inherit `SCHED_BATCH`, under which waking up preempts nobody.
+def _batch_scheduling(backend: str) -> Iterator[None]:
+    """Give threads that start inside the block `SCHED_BATCH`, so that waking up preempts no other thread.
 
-    Gloo's I/O thread would else take the core from a sender that holds the link's lock, and spin on that.
+    Otherwise Gloo's I/O thread takes the core from a sender that holds the link's lock, and spins on it.
     """
     with contextlib.ExitStack() as stack:
         if backend == "gloo" and sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:

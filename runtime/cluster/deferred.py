@@ -11,7 +11,7 @@ class Deferred:
     """Actions that wait for fingerprints. Every rank adds the same ones, and runs them at the same call.
 
     Each consistency check counts the ranks on which the oldest batch is not ready, and runs it if there are
-    none. What is added meanwhile forms the next batch, so a host that stays ahead of its GPU still gets on.
+    none. Actions added meanwhile form the next batch, so that batches finish while a GPU is still busy.
     """
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ Requested = torch.device | str | int | None
 
 
 def parse_device(requested: Requested) -> torch.device:
-    """The device as far as it was requested: which GPU may be left open."""
+    """Check the `device` argument. The result has no index if the GPU is still to be chosen."""
     gpus = torch.cuda.device_count()
     try:
         device = torch.device(("cuda" if gpus else "cpu") if requested is None else requested)
@@ -43,20 +43,22 @@ def claim_gpu(
     may_share: bool,
     consistency_check: Callable[[], AbstractContextManager[ConsistencyCheck]],
 ) -> tuple[torch.device, bool]:
-    """Make this rank's GPU the current one. Gives it, and whether every rank has a GPU to itself."""
+    """Make this rank's GPU the current one. Return it, and whether every rank has a GPU to itself."""
     host = socket.gethostname()
     with consistency_check() as check:
         check.payload = [host, torch.cuda.current_device()]
-    neighbours = {other: current for other, (place, current) in enumerate(check.payloads) if place == host}
+    neighbours = {
+        other: current for other, (hostname, current) in enumerate(check.payloads) if hostname == host
+    }
     with consistency_check() as check:
         if device.index is None:
             device = torch.device("cuda", _local_rank(rank, neighbours) % torch.cuda.device_count())
         # By its identity, because each rank may see its own GPU as number 0.
         check.payload = [host, str(torch.cuda.get_device_properties(device).uuid)]
     users: dict[tuple[str, str], list[int]] = {}
-    for other, (place, gpu) in enumerate(check.payloads):
-        users.setdefault((place, gpu), []).append(other)
-    shared = [(place, ranks) for (place, _), ranks in users.items() if len(ranks) > 1]
+    for other, (hostname, gpu) in enumerate(check.payloads):
+        users.setdefault((hostname, gpu), []).append(other)
+    shared = [(hostname, ranks) for (hostname, _), ranks in users.items() if len(ranks) > 1]
     if shared and not may_share:
         raise CompileError(
             f"The host {shared[0][0]} has too few GPUs: {named(shared[0][1])} would share one. Start one "

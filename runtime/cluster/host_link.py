@@ -1,6 +1,6 @@
 """Copies between a rank's device and its host's memory, beside the step's compute.
 
-A copy moves whole storages, and gives the same views of them, so strides and shared memory are as before.
+A copy moves entire storages, and returns the same views of them, so strides and aliasing are unchanged.
 Both ends are allocated on the step's stream and held until the wait, so no allocator can reuse them too
 early. On a CPU device a copy is made at its wait, which is the latest that a GPU could make it.
 """

@@ -44,7 +44,7 @@ def _unpin(device: torch.device, address: int, memory: mmap.mmap) -> None:
 
 
 class HostMemory:
-    """A pool of buffers. One comes back when the last tensor in it is freed, whoever held that."""
+    """A pool of buffers. A buffer returns to the pool when the last tensor in it is freed."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self.steps = device, 0
@@ -57,9 +57,9 @@ class HostMemory:
         buffer = self._find(nbytes) if reuse else _Buffer(nbytes, self._device)
         buffer.last_step = self.steps
         # The storage keeps this view alive.
-        lent = memoryview(buffer.memory)[:nbytes]
-        weakref.finalize(lent, self._returned.append if reuse else id, buffer).atexit = False
-        return torch.frombuffer(lent, dtype=torch.uint8).untyped_storage()
+        view = memoryview(buffer.memory)[:nbytes]
+        weakref.finalize(view, self._returned.append if reuse else id, buffer).atexit = False
+        return torch.frombuffer(view, dtype=torch.uint8).untyped_storage()
 
     def _find(self, nbytes: int) -> _Buffer:
         free = self._free
@@ -67,11 +67,11 @@ class HostMemory:
             bisect.insort(free, self._returned.pop(), key=_NBYTES)
         unit = max(mmap.PAGESIZE, 1 << max(0, nbytes.bit_length() - 5))
         rounded = -(-nbytes // unit) * unit
-        at = bisect.bisect_left(free, nbytes, key=_NBYTES)
-        if at < len(free) and free[at].nbytes <= _MOST_WASTE * rounded:
-            return free.pop(at)
+        index = bisect.bisect_left(free, nbytes, key=_NBYTES)
+        if index < len(free) and free[index].nbytes <= _MOST_WASTE * rounded:
+            return free.pop(index)
         # Where batches grow, each new buffer replaces a smaller one that this step has not used.
-        for smaller in reversed(range(at)):
+        for smaller in reversed(range(index)):
             if free[smaller].last_step < self.steps and _MOST_WASTE * free[smaller].nbytes >= nbytes:
                 del free[smaller]
                 break

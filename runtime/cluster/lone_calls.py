@@ -1,9 +1,9 @@
-"""Tells a rank that waits for slow peers from one whose peers will never come.
+"""Detects a deadlock between a shardfx call on one rank and the script's own collective on the others.
 
-A call under `if rank == 0` is mostly followed by a barrier. Rank 0 then waits for the others in shardfx, and
-they wait for it in a collective of the script's own. So a rank that stays in one of those says so
-in the rendezvous store, each second. If it has not begun the consistency check that another rank waits in,
-and that rank has not begun its collective, neither can end. A peer that is only slow says nothing.
+A call under `if rank == 0` is usually followed by a barrier. Rank 0 then waits for the others in shardfx, and
+they wait for rank 0 in the barrier. So a rank that stays in one of the script's collectives reports that in
+the rendezvous store, each second. If it has not begun the consistency check that another rank waits in, and
+that rank has not begun its collective, neither can end. A peer that is only slow reports nothing.
 
 A rank that only reads needs no error. It asks in the store for the blocked ranks to join its check, and this
 thread does so for them. See `lone_reads.py`.
@@ -64,8 +64,8 @@ class LoneCallDetector:
         return threading.get_ident() == self._caller
 
     def _run(self) -> None:
-        before: object = None
-        heard, report_time = None, time.monotonic() + _PERIOD_SECONDS
+        previous: object = None
+        report, report_time = None, time.monotonic() + _PERIOD_SECONDS
         # Once the store or the group is gone, the timeout takes over.
         with contextlib.suppress(RuntimeError, RunError):
             while not self._stopped.wait(self._pause_seconds()):
@@ -77,18 +77,18 @@ class LoneCallDetector:
                     continue
                 report_time = time.monotonic() + _PERIOD_SECONDS
                 wait, collective = self._current_wait(), self._script_collective()
-                now = id(wait) if wait else collective
-                if not now or now != before or self._reads.needs_peers:
-                    before, heard = now, None
+                current = id(wait) if wait else collective
+                if not current or current != previous or self._reads.needs_peers:
+                    previous, report = current, None
                 elif collective:
                     self._store.set(
                         _KEY, f"{self._breaker.rank} {collective} {self._reads.rounds} {report_time}"
                     )
                 elif self._store.check([_KEY]):
                     # A report that keeps changing comes from a rank that is still blocked.
-                    earlier, heard = heard, self._store.get(_KEY).decode()
-                    if earlier not in (None, heard):
-                        self._judge(*heard.split()[:-1])
+                    earlier, report = report, self._store.get(_KEY).decode()
+                    if earlier not in (None, report):
+                        self._give_up_if_deadlocked(*report.split()[:-1])
 
     def _pause_seconds(self) -> float:
         if self._reads.control is None:
@@ -132,7 +132,7 @@ class LoneCallDetector:
         is_collective = on_default and "send" not in name and "recv" not in name
         return f"{name} {collectives_begun(self._default)}" if is_collective else ""
 
-    def _judge(self, rank: str, name: str, collectives: str, rounds: str) -> None:
+    def _give_up_if_deadlocked(self, rank: str, name: str, collectives: str, rounds: str) -> None:
         if int(rounds) < self._reads.rounds and int(collectives) > collectives_begun(self._default):
             self._breaker.give_up(
                 f"Rank {rank} is not coming: it waits for rank {self._breaker.rank} in the script's own "

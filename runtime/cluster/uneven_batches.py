@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -10,7 +11,6 @@ from typing import Any, TypeVar
 import torch
 
 from shardfx.runtime.cluster.world import World
-from shardfx.runtime.transport.base import broadcast
 
 Batch = TypeVar("Batch")
 # Returns the batch dim of a batch's tensors by their ids: None if one has none, and by default 0.
@@ -26,28 +26,21 @@ def join(world: World, batches: Iterable[Batch], batch_dims: BatchDims) -> Itera
     while True:
         with world.consistency_check("join") as check:
             iterator = iter(batches) if iterator is None else iterator
-            own = [batch] if (batch := next(iterator, _END)) is not _END else []
-            check.payload = bool(own)
-        if check.unanimous and not own:
+            taken = list(itertools.islice(iterator, 1))  # empty once this rank has run out
+            check.payload = bool(taken)
+        if check.unanimous and not taken:
             return
         if not check.unanimous:
-            empty = _share_empty(world, check.payloads.index(True), own, batch_dims)
-            own = own or [pickle.loads(empty)]
-        yield own.pop()
+            empty = _share_empty(world, check.payloads.index(True), taken, batch_dims)
+            taken = taken or [pickle.loads(empty)]
+        yield taken.pop()
 
 
-_END: Any = object()
-
-
-def _share_empty(world: World, donor: int, own: list[Batch], batch_dims: BatchDims) -> bytearray:
+def _share_empty(world: World, donor: int, taken: list[Batch], batch_dims: BatchDims) -> bytearray:
     with world.consistency_check("join") as check:
-        text = bytearray(_Emptier(batch_dims(own[0])).dumps(own[0]) if world.rank == donor else b"")
-        check.payload = len(text)
-    text = text or bytearray(check.payloads[donor])
-    with world.abort_on_error("join"):
-        group = world.everyone(on_host=True)
-        broadcast(group, "sharing an empty batch", torch.frombuffer(text, dtype=torch.uint8), donor)
-    return text
+        pickled = _Emptier(batch_dims(taken[0])).dumps(taken[0]) if world.rank == donor else b""
+        check.payload = len(pickled)
+    return world.broadcast_bytes("sharing an empty batch", pickled, check.payloads[donor], donor)
 
 
 class _Emptier(pickle.Pickler):

@@ -21,6 +21,7 @@ from shardfx.runtime.cluster.consistency import ConsistencyCheck, ExpectedValues
 from shardfx.runtime.cluster.devices import Requested, claim_gpu, parse_device
 from shardfx.runtime.cluster.host_link import HostLink
 from shardfx.runtime.cluster.lone_reads import Read
+from shardfx.runtime.transport.base import broadcast
 from shardfx.runtime.transport.failures import SAME_CALLS
 from shardfx.runtime.transport.pending import Group, PendingOps
 
@@ -57,9 +58,7 @@ class World:
             if transport not in ("", "native"):
                 raise RunError(f'SHARDFX_TRANSPORT is "{transport}". Set it to "native", or unset it.')
             settings = {"device": self.device.type, "timeout": f"{timeout:g}", "SHARDFX_TRANSPORT": transport}
-            check.required.append(
-                ExpectedValues("have different settings", "Give all ranks the same.", settings)
-            )
+            check.require("have different settings", "Give all ranks the same.", settings)
         self.on_nccl = False
         if self.device.type == "cuda":
             self.device, gpu_each = claim_gpu(
@@ -117,13 +116,11 @@ class World:
         self._connections.serve_reads(self.control)
 
     @contextlib.contextmanager
-    def later(self, call: str) -> Iterator[ConsistencyCheck]:
+    def postponed_check(self, call: str) -> Iterator[ConsistencyCheck]:
         """Like `consistency_check`, but nothing is sent now. The next check compares the values."""
-        yield (
-            check := ConsistencyCheck(
-                [ExpectedValues("made different calls", SAME_CALLS, {"an earlier call": call})]
-            )
-        )
+        check = ConsistencyCheck([])
+        check.require("made different calls", SAME_CALLS, {"an earlier call": call})
+        yield check
         self._connections.late_values += check.required
         for action in check.afterwards:
             action()
@@ -140,9 +137,9 @@ class World:
     ) -> None:
         """Require `tensors` to be equal on the ranks of `among`, or on all if that is empty.
 
-        The check `check` compares those in host memory. Unless the host may `wait`, a later check compares
-        those on a GPU, as soon as their fingerprints have reached the host on every rank. `investigate` is
-        as in `ExpectedValues`, and must compare those too.
+        `check` compares the tensors in host memory. Unless the host may `wait`, a later check compares the
+        tensors on a GPU, once their fingerprints have reached the host on every rank. `investigate` is as in
+        `ExpectedValues`, and must compare the GPU tensors too.
         """
         is_alone = len(among or self.control.ranks) == 1
         fingerprints = {} if is_alone else {name: Fingerprint(tensor) for name, tensor in tensors.items()}
@@ -158,9 +155,7 @@ class World:
             assert investigate
             investigate()
 
-        check.required.append(
-            ExpectedValues(message, advice, texts, among=among, investigate=investigate and look_closer)
-        )
+        check.require(message, advice, texts, among=among, investigate=investigate and look_closer)
 
         def report() -> None:
             sums = {name: str(fingerprint) for name, fingerprint in late.items()}
@@ -193,8 +188,17 @@ class World:
             return staged.to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
+    def broadcast_bytes(self, activity: str, data: bytes, length: int, root: int) -> bytearray:
+        """Return the `data` of rank `root`. All ranks must know its `length`."""
+        buffer = bytearray(data if self.rank == root else length)
+        with self.abort_on_error(activity):
+            broadcast(
+                self.everyone(on_host=True), activity, torch.frombuffer(buffer, dtype=torch.uint8), root
+            )
+        return buffer
+
     def everyone(self, on_host: bool = False) -> Group:
-        """The group of all ranks, for tensors on `wire_device` or on the host. All must ask together."""
+        """Return the group of all ranks, for tensors on `wire_device` or the host. All ranks must call."""
         if on_host and self.on_nccl:
             return self.control
         group = self._connect((tuple(range(self.size)),), "collectives", self.on_nccl)
@@ -202,11 +206,9 @@ class World:
         return group
 
     def over(self, mesh: Mesh, axes: Axes) -> Group:
-        """This rank's group over `axes`. All ranks must ask together the first time."""
+        """Return this rank's group over `axes`. All ranks must make the first call for `axes` together."""
         if axes not in self._groups:
-            firsts = mesh.group(tuple(axis for axis in mesh.axes if axis not in axes), 0)
-            partition = tuple(mesh.group(axes, first) for first in firsts)
-            group = self._connect(partition, "collectives", self.on_nccl)
+            group = self._connect(_partition(mesh, axes), "collectives", self.on_nccl)
             assert group is not None
             self._groups[axes] = group
             if self.on_nccl and group.others:
@@ -219,7 +221,7 @@ class World:
         return self._groups[axes]
 
     def host_group(self, partition: Partition) -> Group:
-        """This rank's group in `partition`, for consistency checks. All ranks must ask together."""
+        """Return this rank's group in `partition`, for consistency checks. All ranks must call."""
         if len(partition) == 1:
             return self.control
         if len(partition) == self.size:  # which sends nothing
@@ -250,10 +252,8 @@ class World:
         return self._groups[(here, collective.peer) if collective.kind == "send" else (collective.peer, here)]
 
     def _link(self, mesh: Mesh, axis: str, link: tuple[int, int]) -> None:
-        """A group for one direction between two stages, because NCCL runs a group's transfers one by one."""
-        firsts = mesh.group(tuple(other for other in mesh.axes if other != axis), 0)
-        lines = [mesh.group((axis,), first) for first in firsts]
-        partition = tuple(tuple(line[end] for end in sorted(link)) for line in lines)
+        """Make a group for one direction between two stages. NCCL runs a group's transfers one by one."""
+        partition = tuple(tuple(ranks[end] for end in sorted(link)) for ranks in _partition(mesh, (axis,)))
         group = self._connect(partition, "up" if link[0] < link[1] else "down", self.on_nccl)
         if group is not None and link not in self._groups:
             self._groups[link] = group
@@ -272,3 +272,8 @@ class World:
         shared = self._connections
         member = ranks.index(self.rank)
         return Group(backend, tuple(ranks), member, on_gpu, self.timeout, shared.breaker, shared.watchdog)
+
+
+def _partition(mesh: Mesh, axes: Axes) -> Partition:
+    firsts = mesh.group(tuple(axis for axis in mesh.axes if axis not in axes), 0)
+    return tuple(mesh.group(axes, first) for first in firsts)

@@ -71,7 +71,7 @@ class Grid:
         """
         world = self.world
         is_postponed = world.on_nccl and read is None
-        with world.later(call) if is_postponed else world.consistency_check(call, read) as check:
+        with world.postponed_check(call) if is_postponed else world.consistency_check(call, read) as check:
             compare(check)
             if not world.on_nccl:
                 check.payload = bytes(as_bytes(local.cpu().contiguous()).tolist()).hex()

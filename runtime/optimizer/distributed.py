@@ -15,7 +15,6 @@ from torch.optim import Optimizer
 from shardfx.compiler.errors import RunError, warn
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.torch_private import hidden_from_dynamo
-from shardfx.runtime.cluster.consistency import ExpectedValues
 from shardfx.runtime.model.reads import allow_lone_saves
 from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, has_sharding, laid_out_like
 from shardfx.runtime.model.writes import compare_lineages
@@ -63,7 +62,7 @@ def _subclass(cls: type[Optimizer]) -> Any:
 
 
 class DistributedOptimizer:
-    """Precedes the user's class among the bases. All but `step` is that class's, on the sharded tensors."""
+    """A mixin that overrides only `step` of the user's class. The other methods see the sharded tensors."""
 
     _undistributed: ClassVar[type[Optimizer]]
 
@@ -130,8 +129,10 @@ class Distribution:
                 substitutes |= self._gather(owners, gradients)
         with world.consistency_check(_CALL) as check:
             step_subset(cls, optimizer, substitutes, states)
-            own = {at: split(states[p]) for at, p in enumerate(owners) if p in states}
-            check.payload = [(at, base64.b64encode(outline).decode()) for at, (outline, _) in own.items()]
+            owned_states = {index: split(states[p]) for index, p in enumerate(owners) if p in states}
+            check.payload = [
+                (index, base64.b64encode(pickled).decode()) for index, (pickled, _) in owned_states.items()
+            ]
         self._state.grid.count_call()
         optimizer.state.update({p: state for p, state in states.items() if p not in owners})
         owned = list(owners.items())
@@ -139,10 +140,11 @@ class Distribution:
             for parameter in filter(substitutes.__contains__, owners):
                 substitutes[parameter].grad = None  # which makes room for the buffers
             scatter_from_owners(world, [(p, owner, substitutes.get(p)) for p, owner in owners.items()])
-            for at, outline in sorted(dict(itertools.chain(*check.payloads)).items()):
-                (parameter, owner), tensors = owned[at], own[at][1] if at in own else []
+            for index, pickled in sorted(dict(itertools.chain(*check.payloads)).items()):
+                parameter, owner = owned[index]
+                tensors = owned_states[index][1] if index in owned_states else []
                 optimizer.state[parameter] = self._state.publish(
-                    parameter.sharding.name, owner, base64.b64decode(outline), tensors
+                    parameter.sharding.name, owner, base64.b64decode(pickled), tensors
                 )
         allow_lone_saves(optimizer)
 
@@ -161,16 +163,18 @@ class Distribution:
         grid = self._state.grid
         with grid.world.consistency_check(_CALL) as check:
             tensors, steps = dict[str, ShardedTensor](), describe_settings(optimizer)
-            for at, (parameter, owner) in enumerate(owners.items()):
+            for index, (parameter, owner) in enumerate(owners.items()):
                 name = parameter.sharding.name
-                name += f" (parameter {at})" * (name in tensors)  # another model may have the same names
+                name += f" (parameter {index})" * (name in tensors)  # another model may have the same names
                 steps[name] = f"{'a' if parameter in gradients else 'no'} gradient and owner {owner}"
                 related: dict[str, Any] = {name: parameter, f"{name}.grad": gradients.get(parameter)}
                 state = tensors_in(optimizer.state.get(parameter))
-                related |= {f"the optimizer's state {index} of {name}": t for index, t in enumerate(state)}
+                related |= {
+                    f"the optimizer's state {number} of {name}": tensor for number, tensor in enumerate(state)
+                }
                 tensors |= {key: value for key, value in related.items() if isinstance(value, ShardedTensor)}
             advice = "Give all ranks the same parameters, and call zero_grad and the scheduler on every rank."
-            check.required.append(ExpectedValues("would take different optimizer steps", advice, steps))
+            check.require("would take different optimizer steps", advice, steps)
             compare_lineages(check, grid, tensors)
 
     def _gather(

@@ -48,7 +48,7 @@ def split(state: Any) -> tuple[bytes, list[Tensor]]:
     return stream.getvalue(), tensors
 
 
-def join(outline: bytes, make_tensor: Callable[..., Tensor]) -> Any:
+def join(pickled: bytes, make_tensor: Callable[..., Tensor]) -> Any:
     """Undo `split`. Each tensor comes from `make_tensor(shape, dtype, stride, is_cpu)`, in the same order."""
 
     class Unpickler(pickle.Unpickler):
@@ -56,7 +56,7 @@ def join(outline: bytes, make_tensor: Callable[..., Tensor]) -> Any:
             is_scalar = len(saved) == 2
             return torch.tensor(saved[0], dtype=saved[1], device="cpu") if is_scalar else make_tensor(*saved)
 
-    return Unpickler(io.BytesIO(outline)).load()
+    return Unpickler(io.BytesIO(pickled)).load()
 
 
 class OwnedState:
@@ -67,7 +67,7 @@ class OwnedState:
         self._shardings: dict[tuple[Any, ...], Sharding] = {}
         world.serve_reads()
 
-    def publish(self, name: str, owner: int, outline: bytes, tensors: list[Tensor]) -> Any:
+    def publish(self, name: str, owner: int, pickled: bytes, tensors: list[Tensor]) -> Any:
         """Return the state that `split` gave on the owner. Only the owner's `tensors` are used."""
         world, values, wrapped = self.grid.world, iter(tensors), list[Tensor]()
 
@@ -81,14 +81,14 @@ class OwnedState:
             wrapped.append(wrap(self._shardings[key], shard, stride))
             return wrapped[-1]
 
-        return join(outline, make)
+        return join(pickled, make)
 
     def on_owner(self, owner: int, state: Any) -> Any:
         """Return `state` with full, plain tensors on the owner, and None elsewhere. All ranks must call this.
 
         Tensors that a constructor or a checkpoint has left in another layout are gathered, one at a time.
         """
-        outline, tensors = split(state)
+        pickled, tensors = split(state)
 
         def full(tensor: Tensor) -> Tensor:
             if not isinstance(tensor, ShardedTensor):
@@ -98,7 +98,7 @@ class OwnedState:
 
         values = map(full, tensors)
         if owner == self.grid.world.rank:
-            return join(outline, lambda *_: next(values))
+            return join(pickled, lambda *_: next(values))
         for _ in values:  # the other ranks take part in the gathers
             pass
         return None

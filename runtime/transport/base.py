@@ -1,4 +1,4 @@
-"""What the ways to carry out an exchange have in common."""
+"""The base class of transports, which carry out exchanges, and helpers that they share."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _REDUCED_AS = {torch.bool: torch.uint8, torch.int16: torch.int32}
 
 
 class Transport(ABC):
-    """One exchange as operations of a process group. All that is the same at every call is worked out once.
+    """One exchange as operations of a process group. What is the same at every call is computed once.
 
     Each result is contiguous and has memory of its own, or that of a donated operand.
     """
@@ -63,7 +63,7 @@ def restored(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A contiguous tensor's memory, which every backend can move whatever its dtype."""
+    """View a contiguous tensor as bytes, which every backend can send."""
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 

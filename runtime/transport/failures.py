@@ -25,7 +25,7 @@ from torch.distributed import Store  # type: ignore[attr-defined]
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.torch_private import before_groups_end
 
-_INQUIRY_SECONDS = 1.5
+_REPORT_SECONDS = 1.5
 _UNUSED_TAG = 1 << 20
 
 SAME_CALLS = (
@@ -45,7 +45,7 @@ class FailureReport:
 
 
 class FailureBreaker:
-    """The connections of this process, which are cut all together and for good at the first failure."""
+    """The connections of this process, which are all closed permanently at the first failure."""
 
     def __init__(self, rank: int, size: int, store: Store) -> None:
         self.rank = rank
@@ -57,10 +57,11 @@ class FailureBreaker:
         self._on_gpu: list[dist.ProcessGroup] = []
         self._graphs: weakref.WeakSet[torch.cuda.CUDAGraph] = weakref.WeakSet()
         self._failure: str | None = None
-        self._hopeless = ""  # why the wait under way could never have ended
+        self._deadlock_reason = ""  # why the wait under way could never have ended
 
     def protect(self, group: dist.ProcessGroup, connected: bool = True, on_gpu: bool = False) -> None:
-        self._on_gpu += [group] * on_gpu
+        if on_gpu:
+            self._on_gpu.append(group)
         self.links[group] = set(range(group.size())) - {group.rank()} if connected else set()
 
     def release_in_time(self, graph: torch.cuda.CUDAGraph) -> None:
@@ -95,25 +96,26 @@ class FailureBreaker:
                 self._trip(FailureReport(activity, error=summary(error)))
             raise
 
-    def lost(self, activity: str, peers: tuple[int, ...], timeout: float, cause: Exception) -> RunError:
-        """The error for a wait that torch ended with `cause`, because it ran out or a link was closed."""
-        ran_out = isinstance(cause, dist.DistStoreError) or "timed out" in str(cause).lower()
-        if self._hopeless:
-            self._failure = f"Rank {self.rank} is alone in {activity}.\n{self._hopeless}"
+    def lost(self, activity: str, peers: tuple[int, ...], timeout: float, started: float) -> RunError:
+        """Disconnect, and return the error for an operation that failed. It began at the time `started`."""
+        if self._deadlock_reason:
+            self._failure = f"Rank {self.rank} is alone in {activity}.\n{self._deadlock_reason}"
             self._trip(FailureReport(activity, error=f"RunError: {self._failure}"))
             return RunError(self._failure)
-        trouble = f"waited {timeout:g} s for" if ran_out else "lost contact with"
+        # torch raises the same class for a timeout as for a closed link. It rounds timeouts to milliseconds.
+        has_timed_out = time.monotonic() - started > timeout - 0.01
+        trouble = f"waited {timeout:g} s for" if has_timed_out else "lost contact with"
         self._failure = f"Rank {self.rank} {trouble} {named(peers)} in {activity}."
         reports = self._trip(FailureReport(activity, peers))
-        self._failure += "\n" + _verdict(reports, self.rank)
+        self._failure += "\n" + _diagnosis(reports, self.rank)
         return RunError(self._failure)
 
     def give_up(self, reason: str) -> None:
         """From another thread, end the wait under way with an error that gives `reason`."""
-        self._hopeless = reason
-        self.cut()
+        self._deadlock_reason = reason
+        self.disconnect()
 
-    def cut(self) -> None:
+    def disconnect(self) -> None:
         """Fail every wait on this process's connections, at both ends. Any thread may call it."""
         on_gpu = self._on_gpu if dist.is_initialized() else []
         for group, members in self.links.items():
@@ -140,8 +142,8 @@ class FailureBreaker:
         # In a thread, because the store blocks when its server is the rank that froze.
         inquiry = threading.Thread(target=inquire, name="shardfx-inquiry", daemon=True)
         inquiry.start()
-        self.cut()
-        inquiry.join(_INQUIRY_SECONDS + 0.5)
+        self.disconnect()
+        inquiry.join(_REPORT_SECONDS + 0.5)
         return reports[0] if reports else None
 
 
@@ -165,22 +167,22 @@ def _key(rank: int) -> str:
     return f"shardfx/failure/{rank}"
 
 
-def _silent(reports: dict[int, FailureReport]) -> list[int]:
+def _unreported(reports: dict[int, FailureReport]) -> list[int]:
     return sorted({peer for report in reports.values() for peer in report.peers} - reports.keys())
 
 
 def _follow(store: Store, reports: dict[int, FailureReport]) -> dict[int, FailureReport]:
-    deadline = time.monotonic() + _INQUIRY_SECONDS
-    while _silent(reports) and time.monotonic() < deadline:
+    deadline = time.monotonic() + _REPORT_SECONDS
+    while _unreported(reports) and time.monotonic() < deadline:
         time.sleep(0.02)
-        for rank in _silent(reports):
+        for rank in _unreported(reports):
             if store.check([_key(rank)]):
                 fields = json.loads(store.get(_key(rank)))
                 reports[rank] = FailureReport(fields["activity"], tuple(fields["peers"]), fields["error"])
     return reports
 
 
-def _verdict(reports: dict[int, FailureReport] | None, rank: int) -> str:
+def _diagnosis(reports: dict[int, FailureReport] | None, rank: int) -> str:
     if reports is None:
         return (
             "The rendezvous store does not answer either, so the process that serves it (rank 0, or torchrun "
@@ -189,17 +191,16 @@ def _verdict(reports: dict[int, FailureReport] | None, rank: int) -> str:
     for culprit, report in sorted(reports.items()):
         if report.error:
             return f"The cause is on rank {culprit}, which in {report.activity} raised {report.error}"
-    silent = _silent(reports)
+    silent = _unreported(reports)
     if not silent:
         waits = [
-            f"  rank {at} for {named(own.peers)} in {own.activity}" for at, own in sorted(reports.items())
+            f"  rank {waiter} for {named(report.peers)} in {report.activity}"
+            for waiter, report in sorted(reports.items())
         ]
         heading = "These ranks are alive and waited for each other, so check the network between them:"
         return "\n".join([heading, *waits])
-    witness = min(
-        (at for at, own in reports.items() if set(own.peers) & set(silent)), key=lambda at: (at != rank, at)
-    )
-    trail = f", awaited by rank {witness} in {reports[witness].activity}" if witness != rank else ""
+    waiters = sorted(waiter for waiter, report in reports.items() if set(report.peers) & set(silent))
+    trail = "" if rank in waiters else f", awaited by rank {waiters[0]} in {reports[waiters[0]].activity}"
     return (
         f"No answer from {named(silent)}{trail}. Such a rank has died, frozen or ended its script, or is "
         "busy outside shardfx. See its log. If it is only slow, pass a larger `timeout` to shardfx.compile; "

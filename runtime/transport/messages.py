@@ -16,7 +16,7 @@ def shaped(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
 
 
 class Piece:
-    """One member's piece of a cut tensor."""
+    """One member's piece of a tensor that is split among a group."""
 
     def __init__(self, split_sizes: SplitSizes, member: int, device: torch.device) -> None:
         runs = [(start, stop) for start, stop in split_sizes.runs[member] if start < stop]
@@ -34,7 +34,7 @@ class Piece:
         self._stride = (1,) if self.in_place else (middle * inner, inner, 1)
 
     def take(self, full: torch.Tensor) -> torch.Tensor:
-        """The piece of a contiguous tensor. It is a view unless it has several runs."""
+        """Return this piece of a contiguous tensor. It is a view unless it has several runs."""
         if self._indices is not None:
             return full.view(self._view).index_select(1, self._indices)
         return full.as_strided(self._shape, self._stride, full.storage_offset() + self._offset)
@@ -50,32 +50,31 @@ class Piece:
 class Message:
     """The tensors that are packed into one message, by their index, with their element counts."""
 
-    tensor_specs: tuple[int, ...]
+    indices: tuple[int, ...]
     numels: tuple[int, ...]
     dtype: torch.dtype
 
     @property
     def packed(self) -> bool:
-        return len(self.tensor_specs) > 1
+        return len(self.indices) > 1
 
     def pack(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The message's part of `tensors`, contiguous. It is the tensor itself where that is possible."""
+        """Return this message's tensors as one contiguous buffer, without a copy where possible."""
         if self.packed:
-            return torch.cat(
-                [shaped(tensors[at], (n,)) for at, n in zip(self.tensor_specs, self.numels, strict=True)]
-            )
-        return tensors[self.tensor_specs[0]].contiguous()
+            sizes = zip(self.indices, self.numels, strict=True)
+            return torch.cat([shaped(tensors[index], (numel,)) for index, numel in sizes])
+        return tensors[self.indices[0]].contiguous()
 
     def empty(self, device: torch.device) -> torch.Tensor:
         return torch.empty(sum(self.numels), dtype=self.dtype, device=device)
 
     def unpack(self, buffer: torch.Tensor) -> list[tuple[int, torch.Tensor]]:
         parts = buffer.view(-1).split_with_sizes(self.numels) if self.packed else [buffer]
-        return list(zip(self.tensor_specs, parts, strict=True))
+        return list(zip(self.indices, parts, strict=True))
 
 
 def plan_messages(numels: Sequence[int], dtypes: Sequence[torch.dtype]) -> list[Message]:
-    """One message for the small pieces of each dtype, and one for each large piece. Both ends plan alike."""
+    """Plan one message for the small pieces of each dtype, and one for each large piece."""
     small: dict[torch.dtype, list[int]] = {}
     large = []
     for index, (numel, dtype) in enumerate(zip(numels, dtypes, strict=True)):

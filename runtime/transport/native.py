@@ -1,7 +1,7 @@
-"""Exchanges as the backend's own collectives, which is the way on NCCL.
+"""Exchanges as the backend's own collectives. These are used on NCCL.
 
-An exchange is one launch. Each tensor in it is a trip round the ring of its own, so small tensors share one
-flat buffer. Large ones are read and written where they lie, if their cut allows.
+An exchange is one launch, but each tensor in it goes round the ring separately. So small tensors share one
+flat buffer. Large ones are read and written in place, if their split sizes allow.
 """
 
 from __future__ import annotations
@@ -45,21 +45,20 @@ class _Collective(Transport):
 
 class AllReduce(_Collective):
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
-        super().__init__(
-            exchange, group, device, [math.prod(tensor_spec.shape) for tensor_spec in exchange.tensor_specs]
-        )
+        widths = [math.prod(tensor_spec.shape) for tensor_spec in exchange.tensor_specs]
+        super().__init__(exchange, group, device, widths)
         flattened = set(exchange.flattened())
-        self._spared = [
-            not tensor_spec.donated and at not in flattened
-            for at, tensor_spec in enumerate(self.tensor_specs)
+        self._needs_copy = [
+            not tensor_spec.donated and index not in flattened
+            for index, tensor_spec in enumerate(self.tensor_specs)
         ]
         self._options = dist.AllreduceCoalescedOptions()
         self._options.reduceOp = self.reduce_op()  # type: ignore[assignment]
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
         rows = [
-            operand.clone(memory_format=torch.contiguous_format) if spared else operand.contiguous()
-            for operand, spared in zip(operands, self._spared, strict=True)
+            operand.clone(memory_format=torch.contiguous_format) if needs_copy else operand.contiguous()
+            for operand, needs_copy in zip(operands, self._needs_copy, strict=True)
         ]
         # Flat, because Gloo rejects a contiguous tensor that has unusual strides in its dims of size 1.
         buffers = [
@@ -74,7 +73,7 @@ class AllReduce(_Collective):
 
 
 class AllGather(_Collective):
-    """It moves bytes, so its tensors may have any dtypes."""
+    """Moves bytes, so its tensors may have any dtypes."""
 
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
         self._rows = [
@@ -89,11 +88,11 @@ class AllGather(_Collective):
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
         pieces = [as_bytes(piece)[None] for piece in map(PaddedRows.of_piece, self._rows, operands)]
-        inputs = [own.view(-1) for own in self.buffers.pack(pieces)]
-        outputs = [own.new_empty(self.count * own.numel()) for own in inputs]
+        inputs = [buffer.view(-1) for buffer in self.buffers.pack(pieces)]
+        outputs = [buffer.new_empty(self.count * buffer.numel()) for buffer in inputs]
         if inputs:
             method = self.group.backend.allgather_into_tensor_coalesced
-            sent_bytes = (self.count - 1) * sum(own.nbytes for own in inputs)
+            sent_bytes = (self.count - 1) * sum(buffer.nbytes for buffer in inputs)
             pending.collective(method, outputs, inputs, self._options, sent_bytes=sent_bytes)
         return lambda: self.shaped(
             list(map(PaddedRows.to_full, self._rows, self.unpack(outputs, self.count), self.dtypes))

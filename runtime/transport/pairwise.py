@@ -1,7 +1,7 @@
 """Exchanges as sends and receives between pairs of ranks.
 
-That is the way on Gloo, whose own all-gather and reduce-scatter take three times as long, and the way between
-pipeline stages everywhere. A large piece is sent from where it lies and received into its place in the
+These are used on Gloo, whose own all-gather and reduce-scatter take three times as long, and always between
+pipeline stages. A large piece is sent from where it lies and received into its place in the
 result. Only small ones are packed.
 
 Sends are posted before receives. Gloo's I/O thread spins while a sender holds the link's lock, for a whole
@@ -40,14 +40,14 @@ class _Pairwise(Transport):
         return plan_messages([piece.numel for piece in pieces], self.dtypes)
 
     def results_from(self, buffers: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """The results, given a filled buffer for each of `result_messages`."""
+        """Return the results, given a filled buffer for each of `result_messages`."""
         received: dict[int, torch.Tensor] = {}
         for message, buffer in zip(self.result_messages, buffers, strict=True):
             if message.packed:
                 # Copied, or the longest-lived of them would keep the whole buffer alive.
                 received.update((index, part.clone()) for index, part in message.unpack(buffer))
             else:
-                received[message.tensor_specs[0]] = buffer
+                received[message.indices[0]] = buffer
         return [
             received[index].view(tensor_spec.shape)
             if index in received
@@ -103,7 +103,7 @@ class PairAllReduce(_Pairwise):
 
 
 class RingAllReduce(_Pairwise):
-    """More ranks need two steps, and only Gloo's own threads can take the second while this one computes."""
+    """Uses Gloo's own all-reduce, whose threads can take the ring's later steps while this rank computes."""
 
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
         super().__init__(exchange, group, device)
@@ -113,7 +113,7 @@ class RingAllReduce(_Pairwise):
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
         buffers = []
         for message in self.result_messages:
-            buffer, first = message.pack(operands), message.tensor_specs[0]
+            buffer, first = message.pack(operands), message.indices[0]
             if buffer is operands[first] and not self.tensor_specs[first].donated:
                 buffer = buffer.clone()
             buffers.append(buffer := reducible(buffer.view(-1)))
@@ -130,7 +130,7 @@ class _Scattering(_Pairwise):
         self._outgoing = [self.messages(pieces) for pieces in self.sent if pieces]
 
     def scatter(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Post the sends, and give this rank's own pieces."""
+        """Post the sends, and return this rank's own pieces."""
         full_tensors = [operand.contiguous() for operand in operands]
         for peer in self.peers:
             parts = [piece.take(full) for piece, full in zip(self.sent[peer], full_tensors, strict=True)]
@@ -171,7 +171,7 @@ class AllToAll(_Scattering):
         results, staged = self.empty_results(), []
         for peer in self.peers:
             for message in self.incoming[peer]:
-                first = message.tensor_specs[0]
+                first = message.indices[0]
                 if not message.packed and self.received[peer][first].in_place:
                     pending.receive(self.received[peer][first].take(results[first]), peer)
                 else:
@@ -190,7 +190,7 @@ class AllToAll(_Scattering):
 
 
 class AllGather(AllToAll):
-    """An all-to-all in which every peer's piece is the whole operand."""
+    """An all-to-all in which every peer's piece is the entire operand."""
 
     def scatter(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         for message in self.incoming[self.member]:

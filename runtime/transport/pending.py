@@ -1,4 +1,4 @@
-"""Every message that shardfx sends starts and ends here, so that any that fails says what it was for."""
+"""Starts and awaits all of shardfx's communication, so that each failure can name its purpose."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Group:
     backend: dist.ProcessGroup
     ranks: tuple[int, ...]  # ascending
     member: int  # this rank's place among them
-    on_gpu: bool  # a wait holds up the current CUDA stream instead of the host
+    on_gpu: bool  # whether a wait blocks the current CUDA stream instead of the host
     timeout: float
     breaker: FailureBreaker
     watchdog: Watchdog
@@ -45,12 +45,13 @@ class PendingOps:
     receive with `record_stream`, so it comes free only when the GPU has got that far.
     """
 
-    __slots__ = ("_activity", "_group", "_operations", "sent_bytes")
+    __slots__ = ("_activity", "_group", "_operations", "_started", "sent_bytes")
 
     def __init__(self, group: Group, activity: str) -> None:
         self._group = group
         self._activity = activity
         self._operations: list[tuple[dist.Work, tuple[int, ...], object]] = []
+        self._started = time.monotonic()
         self.sent_bytes = 0
 
     def send(self, tensor: torch.Tensor, member: int) -> None:
@@ -73,7 +74,7 @@ class PendingOps:
         self._operations.clear()
 
     def _transfer(self, method: Callable[..., dist.Work], tensor: torch.Tensor, member: int) -> None:
-        assert tensor.is_contiguous()  # or Gloo would send the wrong elements without a word
+        assert tensor.is_contiguous()  # or Gloo would send the wrong elements without an error
         group = self._group
         if not group.on_gpu and sys.platform == "linux":
             # Gloo's I/O thread spins if this one's time slice ends while it holds the link's lock.
@@ -88,7 +89,7 @@ class PendingOps:
             # Gloo refuses a closed link, and NCCL a failed group. Any other refusal is about the arguments.
             is_lost = method.__name__ in ("send", "recv") or isinstance(error, dist.DistError)
             if is_lost or (self._group.on_gpu and nccl_has_failed(self._group.backend)):
-                raise self._lost(peers, error) from error
+                raise self._lost(peers) from error
             raise
 
     def _wait_on_host(self) -> None:
@@ -100,7 +101,7 @@ class PendingOps:
                 try:
                     work.wait(timedelta(seconds=max(deadline - time.monotonic(), 0.01)))
                 except RuntimeError as error:
-                    raise self._lost(peers, error) from error
+                    raise self._lost(peers) from error
         finally:
             group.watchdog.wait = None
 
@@ -109,7 +110,7 @@ class PendingOps:
             try:
                 work.wait()
             except RuntimeError as error:
-                raise self._lost(peers, error) from error
+                raise self._lost(peers) from error
         if self._operations and not torch.cuda.is_current_stream_capturing():
             # The watchdog watches an event, because the work itself would keep its tensors alive.
             event = torch.cuda.Event()
@@ -117,8 +118,8 @@ class PendingOps:
             group = self._group
             group.watchdog.queue.append(Queued(self._activity, group.others, event.query, group.timeout))
 
-    def _lost(self, peers: tuple[int, ...], cause: Exception) -> RunError:
+    def _lost(self, peers: tuple[int, ...]) -> RunError:
         group, activity = self._group, self._activity
         if stuck := group.watchdog.oldest_unfinished():
             activity += f", while its GPU had not finished {stuck.activity}"
-        return group.breaker.lost(activity, peers, group.timeout, cause)
+        return group.breaker.lost(activity, peers, group.timeout, self._started)

@@ -15,9 +15,9 @@ _ALIGNMENT_BYTES = 16
 
 
 class PaddedRows:
-    """Converts between a cut tensor and one row for each member's piece, padded to the largest.
+    """Converts between a split tensor and one row for each member's piece, padded to the largest.
 
-    A tensor whose outermost dim is cut by `torch.chunk` lies like those rows already, up to their end.
+    A tensor whose outermost dim is split as by `torch.chunk` needs no reordering, only padding at its end.
     """
 
     def __init__(self, split_sizes: SplitSizes | None, member: int, device: torch.device) -> None:
@@ -89,7 +89,7 @@ class Buffers:
 
 
 class RaggedRows:
-    """Converts between cut tensors and a buffer that has all their pieces, member by member, with no padding.
+    """Converts between split tensors and a buffer with all their pieces, member by member, with no padding.
 
     Members whose pieces are alike and lie side by side are copied together.
     """

@@ -19,7 +19,7 @@ _PERIOD_SECONDS = 0.5
 
 @dataclass(frozen=True)
 class Queued:
-    """A communication that the host has left to a GPU."""
+    """A communication that is queued on a GPU."""
 
     activity: str
     peers: tuple[int, ...]
@@ -81,7 +81,7 @@ class Watchdog:
         wait = self.wait
         time.sleep(_PERIOD_SECONDS)
         if wait is not None and self.wait is wait:
-            self._breaker.cut()
+            self._breaker.disconnect()
 
 
 def _listen_for_signals(wakeup: socket.socket) -> bool:

@@ -47,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace) -> tuple[str, int]:
-    """What to print, and the exit status."""
+    """Return the text to print, and the exit status."""
     if options.command == "measure":
         from shardfx.cli import commands
 

@@ -1,4 +1,4 @@
-"""What the commands that need torch do."""
+"""The commands that need torch."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from shardfx.searching.traced_model import TracedModel
 
 
 def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
-    """What to print, and the exit status."""
+    """Return the text to print, and the exit status."""
     # Options are checked first, because the rest can take a minute.
     try:
         figures = {
@@ -106,7 +106,7 @@ def run(options: argparse.Namespace, spec: Spec, mesh: Mesh) -> tuple[str, int]:
 
 
 def measure(device: str | None, output: Path | None) -> str:
-    """What this rank prints."""
+    """Measure the hardware, and return the text that this rank prints."""
     is_first = os.environ.get("RANK", "0") == "0"
     _check_writable(output if is_first else None)
     text = f"{shardfx.measure_hardware(device).to_json()}\n"

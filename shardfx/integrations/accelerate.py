@@ -83,11 +83,11 @@ class DataShardAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         if not use_gather_object or self.indices == list(range(len(self.indices))):
             return super().gather_for_metrics(input_data, use_gather_object)
         by_rank, state = gather_object([input_data]), self.gradient_state
-        items = [item for own in self.once_per_data_shard(by_rank) for item in own]
+        items = list(itertools.chain(*self.once_per_data_shard(by_rank)))
         return items[: state.remainder] if state.end_of_dataloader and state.remainder > 0 else items
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
-        if reduction not in ("mean", "max") and self.state.process_index not in self._holders():
+        if reduction not in ("mean", "max") and self.state.process_index not in self._first_ranks():
             tensor = recursively_apply(torch.zeros_like, tensor)
         return super().reduce(tensor, reduction, scale)
 
@@ -101,13 +101,13 @@ class DataShardAccelerator(accelerate.Accelerator):  # type: ignore[misc]
         )
 
     def once_per_data_shard(self, gathered: Any) -> Any:
-        """Drop the peers' rows from a tensor or a list that has equally many from each rank."""
+        """Drop the peers' rows from a gathered tensor or list, which has equally many from each rank."""
         count = len(gathered) // len(self.indices)
-        parts = [gathered[rank * count : (rank + 1) * count] for rank in self._holders()]
+        parts = [gathered[rank * count : (rank + 1) * count] for rank in self._first_ranks()]
         return torch.cat(parts) if isinstance(gathered, torch.Tensor) else list(itertools.chain(*parts))
 
-    def _holders(self) -> list[int]:
-        """A rank for each data shard."""
+    def _first_ranks(self) -> list[int]:
+        """Return the first rank of each data shard."""
         return [self.indices.index(index) for index in range(self.num_processes)]
 
 

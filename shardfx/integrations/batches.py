@@ -18,7 +18,7 @@ Batch = TypeVar("Batch")
 
 
 def peek(first_batch: Callable[[], Batch], datasets: list[Any]) -> Batch:
-    """Return `first_batch()`. A stream among `datasets` that cannot rewind gives those items again."""
+    """Return `first_batch()`. Streams among `datasets` that cannot rewind will yield its items again."""
     streams = [dataset for dataset in datasets if isinstance(dataset, IterableDataset)]
     if not streams:
         return first_batch()

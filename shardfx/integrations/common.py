@@ -1,4 +1,4 @@
-"""What every trainer needs, since each takes its data and makes its optimizer before it wraps the model."""
+"""Helpers that the trainers share. Each trainer sets up its data loaders before it shards the model."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ SpecLike = Spec | str | os.PathLike[str]
 
 
 def data_shards(spec: Spec, world_size: int) -> list[int]:
-    """For each rank, the index that `data_shard` will have."""
+    """Return each rank's data shard, as `sharded.data_shard` will give it."""
     mesh = spec.build_mesh(world_size)
     return [mesh.index(spec.data_axes, mesh.coordinates(rank)) for rank in range(world_size)]
 
 
 def needs_example(spec: Spec) -> bool:
-    """Whether the graph decides where parameters are stored."""
+    """Whether the spec needs a trace to decide where parameters are stored."""
     return bool(spec.pipeline or spec.tensor or spec.memory)
 
 
@@ -32,7 +32,7 @@ class _Called(BaseException):
 def first_call(
     step: Callable[[], object], modules: Iterable[nn.Module]
 ) -> tuple[nn.Module, tuple[Any, ...], dict[str, Any]]:
-    """Which of `modules` a step calls first, and with what. The call is not made."""
+    """Run `step` up to its first call of one of `modules`, and return that module and the arguments."""
 
     def stop(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         raise _Called(module, args, kwargs)

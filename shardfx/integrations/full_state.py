@@ -19,7 +19,7 @@ from shardfx.runtime.model.tensor import ShardedTensor
 
 @torch.no_grad()
 def gathered(state: Mapping[str, Any], keep: bool) -> Any:
-    """Return `state` with full CPU tensors, of which tied ones stay tied. Without `keep`, only take part."""
+    """Return `state` with full CPU tensors, keeping ties. With `keep=False`, only help other ranks gather."""
     copies: dict[int, torch.Tensor] = {}
 
     def gather(tensor: torch.Tensor) -> torch.Tensor:

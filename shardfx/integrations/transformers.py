@@ -134,7 +134,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     # The model
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """Only its shards go there."""
+        """Do nothing, since `compile` moves only the shards to the device."""
 
     def _wrap_model(self, model: nn.Module, training: bool = True, dataloader: Any = None) -> nn.Module:
         return self.sharded
@@ -176,7 +176,7 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             return next(iter(getattr(loader, "base_dataloader", loader)))
 
     def _example(self) -> dict[str, Any]:
-        """What a training step passes to the model."""
+        """Return the inputs that a training step passes to the model."""
         batch = self._prepare_inputs(peek(self._first_batch, [self.train_dataset, self.eval_dataset]))
         items = self._get_num_items_in_batch([batch], self.args.device)
         self.model.train(self.is_in_train)
@@ -228,9 +228,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
         finally:
             self.args.save_total_limit, self._in_background = limit, False
         self._last_checkpoint = folder
-        with world.consistency_check(
-            "saving a checkpoint"
-        ):  # each rank has now written its generators' state
+        # After this check, every rank has written its generators' state.
+        with world.consistency_check("saving a checkpoint"):
             if self.args.should_save:
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
         if self.args.should_save:

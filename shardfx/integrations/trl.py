@@ -56,7 +56,8 @@ class DPOTrainer(_TrainerWithReference, trl.DPOTrainer):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        _use_plain_head(self.model, ("mean_logits", "log_sum_sq_probs")[: 1 + self.use_weighting])
+        extras = ("mean_logits", "log_sum_sq_probs") if self.use_weighting else ("mean_logits",)
+        _use_plain_head(self.model, extras)
         if self.ref_model is not None:
             _use_plain_head(self.ref_model)
 
@@ -71,7 +72,7 @@ class GRPOTrainer(_TrainerWithReference, trl.GRPOTrainer):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        for model in (self.model, self.ref_model)[: 1 + (self.ref_model is not None)]:
+        for model in [self.model] if self.ref_model is None else [self.model, self.ref_model]:
             _use_plain_head(model, ("entropy_gradient",), self.temperature)
             if self.args.cast_lm_head_to_fp32:
                 head = model.get_output_embeddings()
@@ -134,9 +135,9 @@ def _use_plain_head(model: Any, extras: tuple[str, ...] = (), temperature: float
 def _with_plain_head(
     forward: Callable[..., Any], extras: tuple[str, ...], temperature: float
 ) -> Callable[..., Any]:
-    """TRL's fused head picks tokens by a mask on CUDA, and runs Triton on them, which no trace can follow.
+    """Wrap `forward` to replace TRL's fused head with plain ops, which a spec can split by vocabulary.
 
-    This gives the same figures for each token from plain ops, which a spec can also split by vocabulary.
+    On CUDA the fused head selects tokens by a mask and runs Triton on them, which cannot be traced.
     """
 
     @functools.wraps(forward)

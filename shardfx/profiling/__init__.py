@@ -9,8 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 
-import torch
-
 from shardfx.compiler.cost import op_cost
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import RunError
@@ -20,7 +18,6 @@ from shardfx.profiling.report import CollectiveTimes, ModuleFigures, Profile, Ra
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.execute.channel import describe
 from shardfx.runtime.execute.recorder import Recorder, Span
-from shardfx.runtime.transport.base import broadcast
 from shardfx.steps.step import Executable
 
 _DETAILED_RANKS = 8  # beside the slowest. The others send only their total
@@ -40,41 +37,40 @@ def profile(world: World, hardware: Hardware | str | None, fused: bool) -> Itera
         world.recorder = None
     spans = list(recorder.spans())
     with world.consistency_check("the end of profile") as check:
-        own = _measured(spans, recorder.bytes_at_peak())
+        measured = _measured(spans, recorder.bytes_at_peak())
         for executor, executable in recorder.executables.items():
             counts = {phase: recorder.op_counts[executor, phase] for phase in ("forward", "backward")}
             figures = hardware or replace(executable.request.hardware, fusion=float(fused))
-            _add_planned(own, executable, counts, recorder, figures, fused)
-        message = zlib.compress(json.dumps(asdict(own)).encode())
-        check.payload = [own.busy_seconds, len(message)]
+            _add_planned(measured, executable, counts, recorder, figures, fused)
+        message = zlib.compress(json.dumps(asdict(measured)).encode())
+        check.payload = [measured.busy_seconds, len(message)]
     report.busy_seconds = [seconds for seconds, _ in check.payloads]
-    with world.abort_on_error("profile"):
-        for rank in sorted({report.slowest_rank, *range(0, world.size, -(-world.size // _DETAILED_RANKS))}):
-            buffer = bytearray(message if rank == world.rank else check.payloads[rank][1])
-            sent = torch.frombuffer(buffer, dtype=torch.uint8)
-            broadcast(world.everyone(on_host=True), f"the profile of rank {rank}", sent, rank)
-            report.ranks[rank] = RankProfile.from_json(zlib.decompress(buffer))
+    for rank in sorted({report.slowest_rank, *range(0, world.size, -(-world.size // _DETAILED_RANKS))}):
+        received = world.broadcast_bytes(
+            f"the profile of rank {rank}", message, check.payloads[rank][1], rank
+        )
+        report.ranks[rank] = RankProfile.from_json(zlib.decompress(received))
 
 
 def _measured(spans: list[Span], bytes_at_peak: Counter[str]) -> RankProfile:
-    own, by_line = RankProfile(spans), defaultdict[tuple[str, str], float](float)
+    measured, by_line = RankProfile(spans), defaultdict[tuple[str, str], float](float)
     for span in spans:
         if span.kind == "op":
-            own.modules.setdefault(span.module, ModuleFigures()).seconds += span.seconds
+            measured.modules.setdefault(span.module, ModuleFigures()).seconds += span.seconds
             by_line[span.module, span.line] += span.seconds
         elif span.kind in ("start", "wait"):
-            times = own.collectives.setdefault(span.name, CollectiveTimes())
+            times = measured.collectives.setdefault(span.name, CollectiveTimes())
             times.count += span.kind == "start"
             times.seconds += span.seconds
     for module, line in sorted(by_line, key=lambda place: -by_line[place]):
-        own.modules[module].line = own.modules[module].line or line
+        measured.modules[module].line = measured.modules[module].line or line
     for module, nbytes in bytes_at_peak.items():
-        own.modules.setdefault(module, ModuleFigures()).nbytes = nbytes
-    return own
+        measured.modules.setdefault(module, ModuleFigures()).nbytes = nbytes
+    return measured
 
 
 def _add_planned(
-    own: RankProfile,
+    measured: RankProfile,
     executable: Executable,
     op_counts: dict[str, int],
     recorder: Recorder,
@@ -88,16 +84,18 @@ def _add_planned(
     seconds = [[op_cost.compute_seconds(node, hardware) for node in body(block)] for block in program.blocks]
     for call in (instruction for instruction in program.code if isinstance(instruction, CallBlock)):
         for origin, op_seconds in zip(call.origins, seconds[call.block], strict=True):
-            figures = own.modules.setdefault(recorder.measured_in.get(origin, origin.module), ModuleFigures())
+            figures = measured.modules.setdefault(
+                recorder.measured_in.get(origin, origin.module), ModuleFigures()
+            )
             figures.planned_seconds += op_seconds * runs[origin.phase]
     for transfer in plan._simulation(hardware).tracks[executable.request.pipeline_rank(rank)].transfers:
-        if (times := own.collectives.get(describe(transfer.start.exchange))) is not None:
+        if (times := measured.collectives.get(describe(transfer.start.exchange))) is not None:
             times.planned_seconds += transfer.blocking_seconds * runs[transfer.start.phase]
     by_module = plan.memory_by_module(rank, backend="inductor" if fused else "eager")
     planned_bytes = {module: sum(kinds.values()) for module, kinds in by_module.items()}
-    if sum(planned_bytes.values()) > sum(figures.planned_nbytes for figures in own.modules.values()):
-        for module in own.modules.keys() | planned_bytes.keys():
-            own.modules.setdefault(module, ModuleFigures()).planned_nbytes = planned_bytes.get(module, 0)
+    if sum(planned_bytes.values()) > sum(figures.planned_nbytes for figures in measured.modules.values()):
+        for module in measured.modules.keys() | planned_bytes.keys():
+            measured.modules.setdefault(module, ModuleFigures()).planned_nbytes = planned_bytes.get(module, 0)
 
 
 def _op_counts(program: Program) -> Counter[str]:

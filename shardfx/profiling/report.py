@@ -89,16 +89,22 @@ class Profile:
         if not self.ranks:
             return "<Profile that has not ended>"
         rank = self.slowest_rank
-        own = self.ranks[rank]
-        sections = self._slowest(rank), _totals(rank, own), _modules(own), _collectives(own), _memory(own)
+        profile = self.ranks[rank]
+        sections = (
+            self._slowest(rank),
+            _totals(rank, profile),
+            _modules(profile),
+            _collectives(profile),
+            _memory(profile),
+        )
         return "\n\n".join("\n".join(lines) for lines in sections if lines[1:])
 
     def _slowest(self, rank: int) -> list[str]:
         """Compare the slowest rank with the others, or with the plan where no other runs a module."""
-        own, others = self.ranks[rank], [self.ranks[other] for other in self.ranks if other != rank]
-        script = own.seconds_in("script"), [other.seconds_in("script") for other in others]
+        profile, others = self.ranks[rank], [self.ranks[other] for other in self.ranks if other != rank]
+        script = profile.seconds_in("script"), [other.seconds_in("script") for other in others]
         places = [(_OUTSIDE["script"], *script, script[0])]
-        for module, figures in own.modules.items():
+        for module, figures in profile.modules.items():
             peers = (other.modules[module].seconds for other in others if module in other.modules)
             place = (module or "the top module") + (figures.line and f" ({figures.line})")
             places.append((place, figures.seconds, list(filter(None, peers)), figures.planned_seconds))
@@ -114,14 +120,16 @@ class Profile:
         ]
 
 
-def _totals(rank: int, own: RankProfile) -> list[str]:
-    planned = [sum(row.planned_seconds for row in rows.values()) for rows in (own.modules, own.collectives)]
+def _totals(rank: int, profile: RankProfile) -> list[str]:
+    planned = [
+        sum(row.planned_seconds for row in rows.values()) for rows in (profile.modules, profile.collectives)
+    ]
     return table(
         [
             [f"Time on rank {rank}", "measured", "planned"],
-            ["  computing", seconds_text(own.seconds_in("op")), seconds_text(planned[0])],
-            ["  collectives", seconds_text(own.seconds_in("start", "wait")), seconds_text(planned[1])],
-            *([f"  {text}", seconds_text(own.seconds_in(kind)), ""] for kind, text in _OUTSIDE.items()),
+            ["  computing", seconds_text(profile.seconds_in("op")), seconds_text(planned[0])],
+            ["  collectives", seconds_text(profile.seconds_in("start", "wait")), seconds_text(planned[1])],
+            *([f"  {text}", seconds_text(profile.seconds_in(kind)), ""] for kind, text in _OUTSIDE.items()),
         ]
     )
 
@@ -139,37 +147,37 @@ def _pattern(module: str) -> str:
     return numberless(module, count=1) or "the top module"
 
 
-def _modules(own: RankProfile) -> list[str]:
-    by_time = sorted(own.modules.items(), key=lambda item: item[1].seconds)
+def _modules(profile: RankProfile) -> list[str]:
+    by_time = sorted(profile.modules.items(), key=lambda item: item[1].seconds)
     lines = {_pattern(name): figures.line for name, figures in by_time}
     rows = _largest((_pattern(name), figures.seconds, figures.planned_seconds) for name, figures in by_time)
     cells = ([f"  {name}", *map(seconds_text, times), lines[name]] for name, *times in rows)
     return table([["Computing, by module", "measured", "planned", "slowest line"], *cells])
 
 
-def _collectives(own: RankProfile) -> list[str]:
+def _collectives(profile: RankProfile) -> list[str]:
     rows = _largest(
         (short_cause(name).replace("* more", "others"), times.seconds, times.planned_seconds)
-        for name, times in own.collectives.items()
+        for name, times in profile.collectives.items()
     )
     cells = [(*map(seconds_text, times), name) for name, *times in rows]
     heading = "measured", "planned", "Collectives, by the time that computing does not hide"
     return [f"  {measured:>9} {planned:>9}  {name}" for measured, planned, name in (heading, *cells)]
 
 
-def _memory(own: RankProfile) -> list[str]:
-    modules = [(_pattern(name), row.nbytes, row.planned_nbytes) for name, row in own.modules.items()]
+def _memory(profile: RankProfile) -> list[str]:
+    modules = [(_pattern(name), row.nbytes, row.planned_nbytes) for name, row in profile.modules.items()]
     rows = _largest(("all", measured, planned) for _, measured, planned in modules) + _largest(modules)
     cells = ([f"  {name}", *map(bytes_text, sizes)] for name, *sizes in rows)
     return table([["Memory at the peak, by module", "measured", "planned"], *cells])
 
 
-def _events(rank: int, own: RankProfile, is_slowest: bool) -> Iterator[dict[str, Any]]:
+def _events(rank: int, profile: RankProfile, is_slowest: bool) -> Iterator[dict[str, Any]]:
     """Yield a slice for each span, one from each collective's start to the end of its wait, and memory."""
     title = f"rank {rank} (slowest)" if is_slowest else f"rank {rank}"
     yield {"ph": "M", "pid": rank, "name": "process_name", "args": {"name": title}}
     started: defaultdict[str, deque[int]] = defaultdict(deque)
-    for number, span in enumerate(own.spans):
+    for number, span in enumerate(profile.spans):
         # Whole nanoseconds, because Perfetto drops slices that overlap by a rounding error.
         start, end = round(1e9 * span.start_seconds), round(1e9 * (span.start_seconds + span.seconds))
         event = {"pid": rank, "tid": rank, "cat": span.kind, "ts": start / 1e3}

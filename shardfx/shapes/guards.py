@@ -33,7 +33,7 @@ def lengths_of(call: Call, samples: Mapping[Dim, tuple[int, ...]]) -> Lengths:
 
 
 class ShapeGuards:
-    """Compile for `shapes` and `rows`, and then `close` it. The dims that do not vary keep their lengths."""
+    """The conditions on the input sizes of one program. Compile for `shapes` and `rows`, then `close`."""
 
     def __init__(self, lengths: Lengths, shared_symbols: Mapping[Dim, Dim]) -> None:
         """`shared_symbols` maps each dim that varies to the dim whose symbolic size it shares."""
@@ -61,7 +61,7 @@ class ShapeGuards:
         decide(operator.gt, total, 1)
         if not isinstance(length, tuple):
             return total
-        # The symbols are where each split's rows end, so that the whole batch is one symbol and not a sum.
+        # The symbols are where each split's rows end, so that the global batch is one symbol and not a sum.
         ends = {hint(end): end for end in (*inner, total, 0)}
         for end in inner:
             same(end, ends[hint(end)])  # a split without rows must have none in every call
@@ -69,11 +69,11 @@ class ShapeGuards:
         return tuple(stop - start if stop > start else 0 for start, stop in cuts)
 
     def close(self) -> None:
-        """Take the guards so far as final. Drawing a plan may record more, which bind no program."""
+        """Freeze the conditions. Drawing a plan may record more, which the program does not need."""
         self._conditions = list(self.guards.conditions.items())
 
     def bind(self, lengths: Lengths) -> Bindings | None:
-        """The values of the symbols, or None if the program does not serve these lengths."""
+        """Return the values of the symbols, or None if the program does not serve these lengths."""
         if not self._fixed.items() <= lengths.items():
             return None
         if any(lengths[dim] != lengths[symbol_dim] for dim, symbol_dim in self.shared_symbols.items()):
@@ -106,7 +106,7 @@ class ShapeGuards:
         return dims or self._dims({symbol.name for symbol in symbols(self._broken(self._values(lengths)))})
 
     def pinned(self) -> dict[Dim, str]:
-        """The dims whose very value something needed, each with that line."""
+        """Return the dims that the trace specialized to one size, each with the line that did so."""
         return {dim: place for name, place in self.guards.pinned.items() for dim in self._dims({name})}
 
     def _dims(self, names: set[str]) -> list[Dim]:
@@ -123,7 +123,7 @@ def _total(length: int | tuple[int, ...]) -> int:
 
 
 def _named(dim: Dim, length: int | tuple[int, ...]) -> dict[str, int]:
-    """The symbols of a dim, with their values. The last is its size."""
+    """Return the symbols of a dim with their values. The last symbol is the dim's size."""
     name = f"{dim.input}[{dim.number}]"
     if not isinstance(length, tuple):
         return {name: length}

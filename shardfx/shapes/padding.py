@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from shardfx.compiler.capture import Call
+from shardfx.compiler.ir.dtypes import dtype_text
 from shardfx.compiler.spec import Pad
 from shardfx.shapes.guards import Dim
 
@@ -19,7 +20,7 @@ class Padding:
         self._checked = not must_match
 
     def of(self, call: Call) -> Mapping[Dim, Pad]:
-        """The dims that may be padded, each with the last statement that names it."""
+        """Return the dims that may be padded, each with the last statement that names it."""
         if not self._statements:
             return {}
         key = tuple((name, tensor.dim(), tensor.dtype) for name, tensor in call.tensors.items())
@@ -79,13 +80,13 @@ def _check_value(statement: Pad, name: str, dtype: torch.dtype) -> None:
         fits = low <= value <= high and value == int(value)
     if not fits:
         raise statement.span.error(
-            f"{name} is {str(dtype).removeprefix('torch.')}, which cannot hold {value}",
+            f"{name} is {dtype_text(dtype)}, which cannot hold {value}",
             f"Pad it with another value, in a later statement: pad {name} 0",
         )
 
 
 def suggested_statements(dims: Iterable[Dim]) -> list[str]:
-    """The lines that would let these dims differ, with the values that transformers' collators use."""
+    """Return `pad` statements for these dims, with the values that transformers' collators use."""
     return [
         f"pad {name} {-100 if 'label' in name or 'target' in name else 0}" + f" dim={number}" * (number != 1)
         for name, number in dims

@@ -16,14 +16,15 @@ from shardfx.passes.sharding.follow_dims import follow_lengths, follow_rows
 from shardfx.passes.sharding.split_results import held_rows
 from shardfx.shapes.guards import Dim
 
-# Where the positions of an input's dim lie in this rank's result: its dim, and their count and stride there.
-_Cut = tuple[Dim, int, int, int]
+# A padded dim of an input, the dim of this rank's result that contains it, and its size and stride there.
+_PaddedFactor = tuple[Dim, int, int, int]
 
 
 class Unpadding:
     def __init__(self, request: CompileRequest, rank: int) -> None:
         self._request, self._rank = request, rank
-        self._cuts: dict[tuple[Dim, ...], dict[int, list[_Cut]]] = {}  # by the padded dims, and by result
+        # By the padded dims, and then by result.
+        self._factors: dict[tuple[Dim, ...], dict[int, list[_PaddedFactor]]] = {}
 
     def apply(
         self, results: Sequence[Tensor], given: Call, padded: Call, sides: Mapping[Dim, str], sizes: Bindings
@@ -34,37 +35,35 @@ class Unpadding:
         }
         if not any(margins.values()):
             return results
-        if (dims := tuple(sides)) not in self._cuts:
-            self._cuts[dims] = self._find(dims)
+        if (dims := tuple(sides)) not in self._factors:
+            self._factors[dims] = self._find(dims)
         results = list(results)
-        for at, cuts in self._cuts[dims].items():
+        for index, located in self._factors[dims].items():
             # Major first, so that the strides of the others stay right.
-            for source, dim, size, stride in sorted(bound(cuts, sizes), key=lambda cut: -cut[3]):
-                if (margin := min(margins[source], size)) and results[at].numel():
+            for source, dim, size, stride in sorted(bound(located, sizes), key=lambda factor: -factor[3]):
+                if (margin := min(margins[source], size)) and results[index].numel():
                     start = margin if sides[source] == "left" else 0
-                    factors = results[at].unflatten(dim, (-1, size, stride))
-                    results[at] = (
+                    factors = results[index].unflatten(dim, (-1, size, stride))
+                    results[index] = (
                         factors.narrow(dim + 1, start, size - margin).flatten(dim, dim + 2).contiguous()
                     )
         return results
 
-    def _find(self, dims: Sequence[Dim]) -> dict[int, list[_Cut]]:
+    def _find(self, dims: Sequence[Dim]) -> dict[int, list[_PaddedFactor]]:
         request = self._request
         graph, mesh = prepare(request), request.mesh
         seeds = {
             node: [
-                (dim.number, Split((str(at),), (shape(node)[dim.number],), 1))
-                for at, dim in enumerate(dims)
+                (dim.number, Split((str(index),), (shape(node)[dim.number],), 1))
+                for index, dim in enumerate(dims)
                 if dim.input == port.name
             ]
             for node in placeholders(graph)
             if (port := info(node).port) and port.kind == "input"
         }
-        lengths, rows = (
-            follow_lengths(graph, seeds),
-            follow_rows(graph, held_rows(graph, mesh, request.batch)),
-        )
-        cuts: dict[int, list[_Cut]] = {}
+        lengths = follow_lengths(graph, seeds)
+        rows = follow_rows(graph, held_rows(graph, mesh, request.batch))
+        located: dict[int, list[_PaddedFactor]] = {}
         for node in outputs(graph):
             port = info(node).port
             if not port or port.kind != "result":
@@ -74,7 +73,7 @@ class Unpadding:
                 for minor in rows[node].of_dim(dim) if node in rows else ():
                     if minor.extent <= split.stride:
                         stride = stride // minor.size * minor.shard_size(mesh, mesh.coordinates(self._rank))
-                cuts.setdefault(int(port.name), []).append(
+                located.setdefault(int(port.name), []).append(
                     (dims[int(split.axes[0])], dim, split.size, stride)
                 )
-        return cuts
+        return located

@@ -96,12 +96,12 @@ def verify(
     )
 
 
-def _compare_parts(whole: Compiler, examples: Sequence[Arguments], reason: str) -> Report:
+def _compare_parts(compiler: Compiler, examples: Sequence[Arguments], reason: str) -> Report:
     """Compare each compiled module on the arguments that it gets. The eager code needs no comparison."""
     reports: dict[str, Report] = {}
     for example in examples:
         for part, arguments in traceable_parts(
-            whole, whole.bind_example(example), reason, only_largest=False
+            compiler, compiler.bind_example(example), reason, only_largest=False
         ):
             report = reports[part.path] = _compare(part, [arguments])
             if not report.ok:
@@ -112,7 +112,7 @@ def _compare_parts(whole: Compiler, examples: Sequence[Arguments], reason: str) 
         )
     names = ", ".join(first_few(list(reports), 8))
     text = (
-        f"OK: under mesh {whole.mesh}, the compiled modules equal DDP: {names}. "
+        f"OK: under mesh {compiler.mesh}, the compiled modules equal DDP: {names}. "
         f"The rest of the model runs eagerly, which this does not simulate.\n{reason}"
     )
     return replace(next(iter(reports.values())), text=text.strip())
@@ -188,9 +188,9 @@ def _real(name: str, tensor: Tensor) -> Tensor:
 
 
 def _state(model: nn.Module) -> dict[Port, Tensor]:
-    state: dict[Port, Tensor] = {Port("param", name): x for name, x in model.named_parameters()}
-    state |= {Port("buffer", name): x for name, x in model.named_buffers()}
-    return {port: _real(port.name, x) for port, x in state.items()} | {Port("key", "key"): call_key(0, 0)}
+    state = {Port("param", name): _real(name, tensor) for name, tensor in model.named_parameters()}
+    state |= {Port("buffer", name): _real(name, tensor) for name, tensor in model.named_buffers()}
+    return state | {Port("key", "key"): call_key(0, 0)}
 
 
 def _ports(expected: Values, ranks: list[dict[Port, Tensor]]) -> list[Port]:
@@ -207,13 +207,13 @@ def _wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-def _differences(found: Tensor, expected: Tensor) -> Tensor:
-    same = (found == expected) | (found.isnan() & expected.isnan())
-    return (_wide(found) - _wide(expected)).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
+def _differences(actual: Tensor, expected: Tensor) -> Tensor:
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    return (_wide(actual) - _wide(expected)).abs().nan_to_num(math.inf, math.inf).masked_fill(same, 0)
 
 
 def _scale(tensor: Tensor) -> float:
-    """The largest finite magnitude. Integers have none, because they must be equal."""
+    """Return the largest finite magnitude, or 0 for integers, which must be exactly equal."""
     if not tensor.numel() or not (tensor.is_floating_point() or tensor.is_complex()):
         return 0.0
     return float(_wide(tensor).abs().nan_to_num(0, 0).max())
@@ -234,16 +234,15 @@ def _largest_gap(
         if port not in actual:
             return _Gap(math.inf, f"it is None on rank {rank}, but not in one process")
         if (actual[port].shape, actual[port].dtype) != (wanted.shape, wanted.dtype):
-            ours, theirs = (f"{x.dtype} {list(x.shape)}" for x in (actual[port], wanted))
+            ours, theirs = (f"{tensor.dtype} {list(tensor.shape)}" for tensor in (actual[port], wanted))
             return _Gap(math.inf, f"rank {rank} has {ours}, and should have {theirs}")
         differences = _differences(actual[port], wanted)
         if differences.numel() and float(differences.max()) > largest.size:
-            at = tuple(map(int, torch.unravel_index(differences.argmax(), differences.shape)))
-            index = (
-                [index + part.start for index, part in zip(at, region, strict=True)] if region else list(at)
-            )
+            worst = tuple(map(int, torch.unravel_index(differences.argmax(), differences.shape)))
+            starts = [run.start for run in region] or [0] * len(worst)
+            index = [offset + start for offset, start in zip(worst, starts, strict=True)]
             place = f" at {index}" if index else ""
-            ours, theirs = (f"{x[at].item():.7g}" for x in (actual[port], wanted))
+            ours, theirs = (f"{tensor[worst].item():.7g}" for tensor in (actual[port], wanted))
             largest = _Gap(
                 float(differences.max()), f"rank {rank} has {ours}{place}, and one process {theirs}"
             )
@@ -259,11 +258,12 @@ def _coarsest_dtype(*graphs: fx.Graph) -> torch.dtype:
 def _rounded_differently(values: Values, dtype: torch.dtype, seed: int) -> Values:
     generator, eps = torch.Generator().manual_seed(seed), torch.finfo(dtype).eps
 
-    def nudge(x: Tensor) -> Tensor:
-        return x * torch.empty_like(x).uniform_(-eps, eps, generator=generator).add_(1)
+    def nudge(tensor: Tensor) -> Tensor:
+        return tensor * torch.empty_like(tensor).uniform_(-eps, eps, generator=generator).add_(1)
 
     return {
-        port: nudge(x) if port.kind == "param" and x.is_floating_point() else x for port, x in values.items()
+        port: nudge(tensor) if port.kind == "param" and tensor.is_floating_point() else tensor
+        for port, tensor in values.items()
     }
 
 
@@ -288,10 +288,8 @@ def _verdict(
 ) -> tuple[bool, str]:
     wrong = [port for port, gap in gaps.items() if gap.size > allowed.get(port, 0)]
     if wrong:
-        head, lines = (
-            f"FAILED: {mesh_text} differs from {reference} in {len(wrong)} of {len(gaps)} tensors.",
-            [],
-        )
+        head = f"FAILED: {mesh_text} differs from {reference} in {len(wrong)} of {len(gaps)} tensors."
+        lines = []
         for port in wrong:
             limit = f" (tolerance {allowed[port]:.2g})" if gaps[port].size < math.inf else ""
             lines.append(f"{_name(port)}: {gaps[port].text}{limit}")

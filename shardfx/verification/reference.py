@@ -30,7 +30,7 @@ from shardfx.runtime.model.members import buffers_of, parameters_of
 
 
 def named_results(result: object, mode: Mode) -> dict[Port, Tensor]:
-    """The tensors of `loss` or `(loss, aux)`, or of the model's output."""
+    """Return the tensors of `loss` or `(loss, aux)`, or of the model's output."""
     leaves: dict[str, object] = {}
     parts = zip(("loss", "aux"), result if isinstance(result, tuple) else (result,), strict=False)
     for name, value in parts if mode in WITH_LOSS else [("output", result)]:
@@ -40,12 +40,8 @@ def named_results(result: object, mode: Mode) -> dict[Port, Tensor]:
 
 def output_gradient(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Return a fixed, made-up gradient for the model's first output, in place of one from a loss."""
-    return (
-        torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device="cpu")
-        .sin()
-        .view(tuple(shape))
-        .to(dtype)
-    )
+    values = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device="cpu").sin()
+    return values.view(tuple(shape)).to(dtype)
 
 
 def _backward(results: Mapping[Port, Tensor], rows: Sequence[int], piece: int) -> None:
@@ -68,7 +64,7 @@ def run_eagerly(
     skips: Skips | None,
     values: Mapping[Port, Tensor],
 ) -> dict[Port, Tensor]:
-    """The results, gradients and buffers of one step from `values`. The model is left unchanged."""
+    """Return the results, gradients and buffers of one step from `values`. The model is left unchanged."""
     state = Snapshot(State(model, loss, call.others))
     try:
         with torch.inference_mode(False), torch.enable_grad():
@@ -113,13 +109,13 @@ def run_eagerly(
 
 
 def _pieces(call: Call, batch: Batch, key: Tensor) -> list[tuple[Call, Tensor]]:
-    """Return each microbatch's call and random key under `exact=false`, and otherwise the one whole call."""
+    """Return each microbatch's call and random key under `exact=false`, and otherwise `call` itself."""
     if batch.exact:
         return [(call, key)]
     parts = {name: call.tensors[name].split(list(batch.pieces)) for name in batch.batched}
     return [
-        (call.with_tensors({name: tensors[at] for name, tensors in parts.items()}), site_key(key, at))
-        for at in range(len(batch.pieces))
+        (call.with_tensors({name: tensors[index] for name, tensors in parts.items()}), site_key(key, index))
+        for index in range(len(batch.pieces))
     ]
 
 

@@ -111,7 +111,7 @@ def step_on_an_aborted_group():
     sharded = small("mesh dp=2 tp=2\ninput ** (dp, ...)\nparam 0.weight (tp, _)\nfsdp dp")
     steady_step(sharded, BATCH, warm_up=0)
     with logged() as calls:
-        sharded._world.control.breaker.cut()
+        sharded._world.control.breaker.disconnect()
     group = sharded._world.everyone()
     with pytest.raises(shardfx.RunError, match=r"lost contact with .* in a sum"):
         PendingOps(group, "a sum").collective(group.backend.allreduce, [torch.ones(1).cuda()], sent_bytes=0)

@@ -106,8 +106,8 @@ def _check(
     dropped = [name for name in unused if not matching.is_other_head(name, match.modules)]
     if mismatches or not match.sources or (strict and (missing or dropped)):
         message = f"{path} does not fit the model, so nothing was loaded.{listed(mismatches)}"
-        message += f"\nIt lacks:{listed(missing)}" if missing else ""
-        message += f"\nIt has these, which the model lacks:{listed(unused)}" if unused else ""
+        message += f"\nThe files lack:{listed(missing)}" if missing else ""
+        message += f"\nThe files have these, which the model lacks:{listed(unused)}" if unused else ""
         message += "\nBuild the model from the config that came with these weights."
         if not mismatches:
             message += " If the names differ, pass `rename`."
@@ -135,14 +135,16 @@ def _mismatches(entry: Entry, sources: Mapping[str, StoredTensor]) -> list[str]:
     for key, source in sources.items():
         meta = source.meta
         if not _can_convert(meta.dtype, part.local.dtype) and not entry.is_buffer:
-            return [f"{key} is {meta.dtype} there, as quantized weights are, and {part.local.dtype} here"]
+            return [
+                f"{key} is {meta.dtype} in the files, as if quantized, and {part.local.dtype} in the model"
+            ]
         if meta.shape != part.shape:
-            return [f"{key} has shape {list(meta.shape)} there, and {list(part.shape)} in the model"]
+            return [f"{key} has shape {list(meta.shape)} in the files, and {list(part.shape)} in the model"]
     (first_key, first), *others = sources.items()
     for key, source in others:
         pairs = zip(first.read(part), source.read(part), strict=True)
         if not all(torch.equal(one, other.to(one.dtype)) for (_, one), (_, other) in pairs):
-            return [f"{first_key} and {key} differ there, and are tied in the model"]
+            return [f"{first_key} and {key} differ in the files, and are tied in the model"]
     return []
 
 

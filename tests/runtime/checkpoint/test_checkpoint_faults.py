@@ -183,9 +183,9 @@ def without_the_first(parameters):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"depth": 3}, "layers.2.up.weight is missing from it"),
-        ({"depth": 1}, "layers.1.up.weight is in it, and not in the model"),
-        ({"hidden": 19}, "layers.0.up.weight has shape [18, 10] in it, and [19, 10] in the model"),
+        ({"depth": 3}, "layers.2.up.weight is not in the checkpoint"),
+        ({"depth": 1}, "layers.1.up.weight is not in the model"),
+        ({"hidden": 19}, "layers.0.up.weight was saved with shape [18, 10], and now has [19, 10]"),
         ({"optimizer": torch.optim.SGD}, "the optimizer was AdamW, and is now SGD"),
         ({"optimizer": without_the_first}, "embed.weight was in the optimizer's group 0, and is now outside"),
     ],

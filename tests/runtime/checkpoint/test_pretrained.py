@@ -126,10 +126,10 @@ def test_all_that_does_not_fit_is_listed_and_nothing_is_loaded(tmp_path):
     state["layers.1.up.weight"] = state["layers.1.up.weight"].to(torch.int8)
     save_file(state, tmp_path / "model.safetensors")
     for message in ranks.run(2, refused, tmp_path, tie=True):
-        assert "It lacks:\n  head.bias" in message and "the model lacks:\n  head.offset" in message
-        assert "layers.0.up.bias has shape [3] there, and [18] in the model" in message
-        assert "layers.1.up.weight is torch.int8 there" in message
-        assert "embed.weight and head.weight differ there" in message
+        assert "The files lack:\n  head.bias" in message and "the model lacks:\n  head.offset" in message
+        assert "layers.0.up.bias has shape [3] in the files, and [18] in the model" in message
+        assert "layers.1.up.weight is torch.int8 in the files" in message
+        assert "embed.weight and head.weight differ in the files" in message
 
 
 def test_a_missing_expert_is_named_by_the_tensor_that_needs_it(tmp_path):
@@ -204,7 +204,7 @@ def with_leftovers(folder):
             load(state | {name: torch.ones(2)}, strict=False)
     with pytest.warns(shardfx.ShardfxWarning, match="were not loaded.*\n  head.weight\n"):
         load(state | {"head.weight": torch.ones(2)})
-    assert "It lacks:\n  running_mean" in refusal(
+    assert "The files lack:\n  running_mean" in refusal(
         load, dict(nn.BatchNorm1d(2).named_parameters()), nn.BatchNorm1d(2)
     )
 

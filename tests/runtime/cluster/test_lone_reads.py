@@ -213,7 +213,7 @@ def test_after_forward_backward_the_update_waits_once_a_rank_has_read_alone(tmp_
 def saving_after_a_peer_has_died(path):
     sharded, *_ = trained(FSDP)
     if dist.get_rank() == 1:
-        sharded._world.control.breaker.cut()
+        sharded._world.control.breaker.disconnect()
     else:
         torch.save(sharded.state_dict(), path)
 
