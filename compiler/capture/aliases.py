@@ -15,20 +15,20 @@ from shardfx.compiler.ir.trace import Trace
 
 
 @dataclass(frozen=True)
-class Span:
+class ByteRange:
     """The bytes that a tensor spans. It does not keep them alive."""
 
     storage: weakref.ref[torch.UntypedStorage]
     start: int
     stop: int
 
-    def overlaps(self, other: Span) -> bool:
+    def overlaps(self, other: ByteRange) -> bool:
         storage = self.storage()
         shared = storage is not None and storage is other.storage()
         return shared and self.start < other.stop and other.start < self.stop
 
 
-def _memories(tensors: Iterable[tuple[Port, Tensor]]) -> dict[Port, Span]:
+def _memories(tensors: Iterable[tuple[Port, Tensor]]) -> dict[Port, ByteRange]:
     spans = {}
     for port, tensor in tensors:
         if type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided and tensor.numel():
@@ -36,18 +36,18 @@ def _memories(tensors: Iterable[tuple[Port, Tensor]]) -> dict[Port, Span]:
             last = first + sum(
                 (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
             )
-            spans[port] = Span(weakref.ref(tensor.untyped_storage()), first * width, (last + 1) * width)
+            spans[port] = ByteRange(weakref.ref(tensor.untyped_storage()), first * width, (last + 1) * width)
     return spans
 
 
-def trainable_memory(model: nn.Module) -> dict[Port, Span]:
+def trainable_memory(model: nn.Module) -> dict[Port, ByteRange]:
     """Return the memory span of each trainable parameter. Call this before shards replace the parameters."""
     return _memories(
         (Port("param", name), param) for name, param in model.named_parameters() if param.requires_grad
     )
 
 
-def check_aliases(model: nn.Module, trace: Trace, trainable: dict[Port, Span]) -> None:
+def check_aliases(model: nn.Module, trace: Trace, trainable: dict[Port, ByteRange]) -> None:
     tensors = {Port("buffer", name): tensor for name, tensor in model.named_buffers()}
     tensors |= {Port("constant", name): tensor for name, tensor in trace.constants.items()}
     memories = _memories(tensors.items())

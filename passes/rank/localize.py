@@ -197,7 +197,7 @@ class _Localizer:
         if before.partial_axes != self.node_info.layout.partial_axes:
             (started,) = self.varying(axes, lambda member: [member[MICROBATCH] > 0])
             return self.add(kind, accumulate, (total, self.values[piece], before.reduction, started))
-        _, pieces = GroupView(self.mesh, self.coordinates, axes).cuts(
+        _, pieces = GroupView(self.mesh, self.coordinates, axes).split_sizes(
             Collective("all_gather", axes), shape(node), before, self.node_info.layout
         )
         assert pieces
@@ -230,9 +230,11 @@ class _Localizer:
             group_view = GroupView(self.mesh, self.coordinates, collective.axes)
             tensor_specs = []
             for value, result in zip(operands(node), results, strict=True):
-                cuts = group_view.cuts(collective, shape(value), info(value).layout, info(result).layout)
+                split_sizes = group_view.split_sizes(
+                    collective, shape(value), info(value).layout, info(result).layout
+                )
                 kind = self._own_type(result)
-                tensor_specs.append(TensorSpec(kind.shape, kind.dtype, *cuts))
+                tensor_specs.append(TensorSpec(kind.shape, kind.dtype, *split_sizes))
         return Exchange(collective, self.rank, group, tuple(tensor_specs), str(self.node_info.origin))
 
 

@@ -49,7 +49,7 @@ class GroupView:
         middle, runs = _runs(split, self.mesh, tuple(self.coordinates.items()), self.axes)
         return Division(dim, outer, middle, inner, runs)
 
-    def cuts(
+    def split_sizes(
         self, collective: Collective, shape: Shape, source: Layout, target: Layout
     ) -> tuple[SplitSizes | None, SplitSizes | None]:
         """What to send and where to put what arrives, in a collective from `source` to `target`."""
@@ -58,9 +58,9 @@ class GroupView:
             send = self._all_to_one(collective.shift, shape, source)
             return send, self._all_to_one(-collective.shift, shape, target)
         if kind == "all_gather":
-            return None, self._split_sizes(shape, target, self.divide(shape, target, source))
+            return None, self._pieces(shape, target, self.divide(shape, target, source))
         if kind == "reduce_scatter":
-            return self._split_sizes(shape, source, self.divide(shape, source, target)), None
+            return self._pieces(shape, source, self.divide(shape, source, target)), None
         if kind == "all_to_all":
             return self._all_to_all(shape, source, target), self._all_to_all(shape, target, source)
         return None, None
@@ -78,14 +78,14 @@ class GroupView:
         """This rank's shard under `mine`, cut by what each member holds under `theirs`."""
         ((dim, split),) = (entry for entry in theirs.splits if entry not in mine.splits)
         if all(split.fits_with(other) for other in mine.of_dim(dim)):
-            return self._split_sizes(shape, mine, self._divide(dim, shape[dim], split, mine.of_dim(dim)))
+            return self._pieces(shape, mine, self._divide(dim, shape[dim], split, mine.of_dim(dim)))
         held = mine.ranges(dim, shape[dim], self.mesh, self.coordinates)
         members = self.mesh.members(self.axes, self.coordinates)
         runs = tuple(_overlap(held, theirs.ranges(dim, shape[dim], self.mesh, member)) for member in members)
         local = mine.local_shape(shape, self.mesh, self.coordinates)
         return SplitSizes((math.prod(local[:dim]), local[dim], math.prod(local[dim + 1 :])), runs)
 
-    def _split_sizes(self, shape: Shape, layout: Layout, division: Division) -> SplitSizes:
+    def _pieces(self, shape: Shape, layout: Layout, division: Division) -> SplitSizes:
         local = layout.local_shape(shape, self.mesh, self.coordinates)
         dim, outer, middle, inner, runs = division
         view = (math.prod(local[:dim]) * outer, middle, inner * math.prod(local[dim + 1 :]))

@@ -167,8 +167,8 @@ class Transfers:
         for name, hop in bucket:
             shape = self.local[name].shape
             source, target = (Layout.chunked(mesh, dims, shape) for dims in (hop.source, hop.target))
-            cuts = group.cuts(collective, shape, source, target)
-            tensor_specs.append(TensorSpec(self._shape(name, hop.target), dtype, *cuts))
+            split_sizes = group.split_sizes(collective, shape, source, target)
+            tensor_specs.append(TensorSpec(self._shape(name, hop.target), dtype, *split_sizes))
         if kind == "all_reduce":
             numel = sum(torch.Size(tensor_spec.shape).numel() for tensor_spec in tensor_specs)
             tensor_specs = [TensorSpec((numel,), dtype, donated=True)]

@@ -152,9 +152,11 @@ class ParameterExchanges:
             stored = self._shards.storage[name]
             shard, gathered = stored.layout(mesh), self._joined(item, name)
             source, target = (shard, gathered) if is_gather else (gathered, shard)
-            cuts = GroupView(mesh, self._at, item.axes).cuts(collective, stored.shape, source, target)
+            split_sizes = GroupView(mesh, self._at, item.axes).split_sizes(
+                collective, stored.shape, source, target
+            )
             tensor_specs[at] = TensorSpec(
-                target.local_shape(stored.shape, mesh, self._at), tensor_specs[at].dtype, *cuts
+                target.local_shape(stored.shape, mesh, self._at), tensor_specs[at].dtype, *split_sizes
             )
         if item.kind == "all_reduce" and len(tensor_specs) > 1:
             tensor_specs = [
