@@ -67,7 +67,7 @@ def _backward(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:
     grad = grad if grad.is_cpu else _aligned(grad)
     *grads, scores = tiles.backward(problem, grad, _aligned(out), logsumexp)
     summed = scores.sum_to_size(mask.shape).to(mask.dtype).contiguous() if problem.mask_grad else None
-    return *(heads_inside(x.to(out.dtype)) for x in grads), summed
+    return *(heads_inside(x if x.dtype == out.dtype else x.to(out.dtype)) for x in grads), summed
 
 
 def _backward_type(grad: Tensor, *args: Any) -> tuple[Tensor | None, ...]:

@@ -43,6 +43,13 @@ class Problem(NamedTuple):
         """Whether a mask and `is_causal` say it all, which is what most kernels take."""
         return self.behind is None and not self.ahead and self.key_documents is None
 
+    @property
+    def is_one_tile(self) -> bool:
+        """Whether it is plain, and `reach` and `part` would leave it as it is."""
+        (batch, heads, queries, width), keys = self.query.shape, self.key.shape[2]
+        is_trimmed = self.causal and not 1 < keys <= queries
+        return self.is_plain and not is_trimmed and bool(batch and heads and queries and width and keys)
+
     def ungrouped(self) -> Problem:
         """Return this problem with the key and value heads repeated, one for each query head."""
         heads = self.query.shape[1]
@@ -124,4 +131,7 @@ def upload(x: Tensor, device: torch.device) -> Tensor:
 
 def heads_inside(x: Tensor) -> Tensor:
     """Return `x` with the memory layout [batch, seq, heads, dim], which the fused kernels write."""
+    _, heads, seq, width = x.shape
+    if x.stride() == (seq * heads * width, width, heads * width, 1):
+        return x
     return x.transpose(1, 2).contiguous().transpose(1, 2)

@@ -97,6 +97,8 @@ def _marked(p: Problem, logsumexp: Tensor) -> Tensor:
 
 
 def forward(p: Problem, partial: bool = False) -> tuple[Tensor, Tensor]:
+    if not partial and p.is_one_tile and (kernel := choose(p)):
+        return kernel.forward(p)
     results = None
 
     def blank() -> tuple[Tensor, Tensor]:
@@ -116,6 +118,8 @@ def forward(p: Problem, partial: bool = False) -> tuple[Tensor, Tensor]:
 
 def backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor) -> tuple[Any, ...]:
     """The gradients of query, key, value and mask, in their dtypes or wider ones."""
+    if p.is_one_tile and (kernel := choose(p)):
+        return kernel.backward(p, grad, out, logsumexp)
     totals = None
 
     def blank() -> tuple[Any, ...]:
