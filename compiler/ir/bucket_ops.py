@@ -5,12 +5,40 @@ Slots do not overlap, so passes treat each as memory of its own and not as a vie
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from shardfx.compiler.ir.effects import declare
+from shardfx.compiler.ir.sizes import HostInt
 from shardfx.compiler.torch_private import foreach_copy_, storage_id
+
+
+@dataclass(frozen=True)
+class Earlier(HostInt):
+    """The bucket in which these parameters' `.grad` lies, if this call adds to it, and otherwise None."""
+
+    params: tuple[str, ...]
+
+    def value(self, bindings: Mapping[Any, Any]) -> torch.Tensor | None:
+        return bindings.get(self.params)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__.lower()}>"
+
+
+class Accumulates(Earlier):
+    """Whether there is such a bucket."""
+
+    def value(self, bindings: Mapping[Any, Any]) -> Any:
+        return self.params in bindings
+
+
+def empty(numel: int, earlier: torch.Tensor | None, **options: Any) -> torch.Tensor:
+    """Return the `earlier` bucket, or else a new one."""
+    return torch.empty(numel, **options) if earlier is None else earlier
 
 
 def slot(bucket: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offset: int) -> torch.Tensor:
@@ -19,14 +47,25 @@ def slot(bucket: torch.Tensor, shape: Sequence[int], stride: Sequence[int], offs
 
 
 @declare("mutates")
-def fill(bucket: torch.Tensor, tensors: Sequence[torch.Tensor], offsets: Sequence[int]) -> torch.Tensor:
-    """Copy each tensor into its slot of `bucket`, unless it is already there, and return the bucket."""
+def fill(
+    bucket: torch.Tensor,
+    tensors: Sequence[torch.Tensor],
+    offsets: Sequence[int],
+    accumulates: bool = False,
+    totals: Container[int] = (),
+) -> torch.Tensor:
+    """Copy each tensor into its slot of `bucket`, unless it is already there, and return the bucket.
+
+    If the bucket `accumulates`, they are added instead, apart from those at the offsets `totals`, which have
+    been computed on top of their slot's values.
+    """
     storage = storage_id(bucket)
     for tensor, offset in zip(tensors, offsets, strict=True):
         if not (
             storage_id(tensor) == storage and tensor.storage_offset() == offset and tensor.is_contiguous()
         ):
-            bucket[offset : offset + tensor.numel()].view(tensor.shape).copy_(tensor)
+            target = bucket[offset : offset + tensor.numel()].view(tensor.shape)
+            target.add_(tensor) if accumulates and offset not in totals else target.copy_(tensor)
     return bucket
 
 

@@ -2,6 +2,7 @@
 
 Needs a localized graph. A product is computed in its slot, a sum over microbatches is
 kept in it, and both are reduced and handed to the user there. Any other gradient is copied in once.
+While gradients accumulate under `no_sync`, the buffer is that of `.grad`, and the same calls add to it.
 
     g = mm(a, b); h = start(g, ...); g, ... = wait(h)
     =>   g = mm_into(slot(bucket), a, b); h = start(fill(bucket, g, ...)); g = slot(wait(h)), ...
@@ -11,6 +12,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -55,18 +57,22 @@ def _flatten(start: fx.Node, planned: Exchange, device: torch.device, same_ops: 
     }
     first = min(products, default=start)
     microbatch = min(section(node).microbatches[0] for node in (start, *products))
+    # No call binds an empty list of parameters.
+    params = planned.collective.params if _can_accumulate(start, products) else ()
+    earlier, accumulates = bucket_ops.Earlier(params), bucket_ops.Accumulates(params)
     with graph.inserting_before(first):
-        bucket = call_beside(first, kind, aten.empty.memory_format, [numel], dtype=kind.dtype, device=device)
+        bucket = call_beside(first, kind, bucket_ops.empty, numel, earlier, dtype=kind.dtype, device=device)
     update(bucket, section=section(first)._replace(microbatches=range(microbatch, microbatch + 1)))
     for product, offset in products.items():
         with graph.inserting_before(product):
             written = _slot(bucket, offset, product)
             if product.target is aten.mm.default:
-                written = call(graph, mm_into, (written, *product.args, False), info(product))
+                written = call(graph, mm_into, (written, *product.args, accumulates), info(product))
         replace_node(product, written)
     values = operands(start)
     with graph.inserting_before(start):
-        start.args = (call_beside(start, kind, bucket_ops.fill, bucket, list(map(_uncast, values)), offsets),)
+        terms, totals = list(map(_uncast, values)), list(products.values())
+        start.args = (call_beside(start, kind, bucket_ops.fill, bucket, terms, offsets, accumulates, totals),)
     update(start, exchange=replace(planned, tensor_specs=(TensorSpec(kind.shape, kind.dtype),)))
     for value in dict.fromkeys(values):
         if not value.users:
@@ -102,6 +108,16 @@ def _product_behind(value: fx.Node) -> fx.Node | None:
             break
         value = value.args[0]
     return None
+
+
+def _can_accumulate(start: fx.Node, products: Iterable[fx.Node]) -> bool:
+    """Whether what is added to each product ends up in its parameter's gradient, once and unscaled."""
+
+    def is_carried_once(value: fx.Node) -> bool:
+        (user,) = value.users
+        return not user.kwargs and user.args.count(value) == 1 and (user is start or is_carried_once(user))
+
+    return all(product.target is aten.mm.default and is_carried_once(product) for product in products)
 
 
 def _uncast(value: fx.Node) -> fx.Node:

@@ -219,6 +219,7 @@ class _Fuser:
     def _run_fake(self, node: fx.Node) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), self._fakes.__getitem__)
         args = [arg.values[0] if isinstance(arg, PerMicrobatch) else arg for arg in args]  # type: ignore[assignment]
+        args = [None if isinstance(arg, bucket_ops.Earlier) else arg for arg in args]  # type: ignore[assignment]
         args, kwargs = self._symbols.to_torch((args, kwargs))
         settings = symbolic_settings() if varies(info(node).type) else contextlib.nullcontext()
         assert callable(node.target)

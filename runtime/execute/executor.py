@@ -52,13 +52,16 @@ class Executor:
         values: list[Any],
         sizes: Bindings = NO_SIZES,
         substitutes: Mapping[int, Any] | None = None,
+        buckets: Mapping[Any, Any] | None = None,
     ) -> None:
         """Run a stretch of the program's code, on the values that the code before it has left.
 
-        `substitutes` stand in for some channels, by the id of their exchange.
+        `substitutes` stand in for some channels, by the id of their exchange. `buckets` has the buckets
+        that gradients are added to, by their parameters.
         """
         channels = self.channels_for(sizes)
-        self._channels, self._sizes = {**channels, **substitutes} if substitutes else channels, sizes
+        self._channels = {**channels, **substitutes} if substitutes else channels
+        self._sizes = {**sizes, **buckets} if buckets else sizes
         # Any casts that autocast makes are in the blocks already.
         with torch.no_grad(), torch.autocast(self._device_type, enabled=False), below_autograd():
             if self._world.recorder is not None:

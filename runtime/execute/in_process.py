@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir import bucket_ops
 from shardfx.compiler.ir.collectives import Exchange, SplitSizes, TensorSpec
 from shardfx.compiler.ir.graph import Origin, Port, TensorType, body, info, outputs, placeholders
 from shardfx.compiler.ir.inplace import OVERWRITING
@@ -114,7 +115,7 @@ def _call(block: fx.Graph, arguments: list[Any], call: CallBlock, sizes: Binding
         assert callable(node.target)
         if (taken := info(node).overwrites) is not None:
             values[node] = OVERWRITING[node.target](*args, **kwargs, out=args[taken])
-        elif node.target is torch.ops.aten.empty.memory_format:
+        elif node.target in (torch.ops.aten.empty.memory_format, bucket_ops.empty):
             values[node] = _spoiled(node.target(*args, **kwargs))
         else:
             values[node] = node.target(*args, **kwargs)

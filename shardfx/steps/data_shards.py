@@ -44,7 +44,7 @@ class _Starts(NamedTuple):
     places: tuple[int, ...]  # in the code
     items: tuple[AgendaItem, ...]
     replicated: Mapping[int, AgendaItem]  # by the id of its exchange: each all-reduce that `no_sync` can skip
-    reduced_once: frozenset[str]  # the parameters whose whole gradient is in one collective
+    addable: frozenset[str]  # the parameters on the device whose whole gradient is in one collective
 
 
 class DataShards:
@@ -198,15 +198,16 @@ class DataShards:
         starts, channels = self._starts_of(half, sizes), dict[int, AccumulatingReduction]()
         if executor and (not agreement.syncs or (has_gradients and not agreement.is_merged)):
             earlier = self.take_unsynced if agreement.syncs else self._gradients_of
-            addable = starts.reduced_once.intersection(agreement.gradients if in_place else ())
+            addable = starts.addable.intersection(agreement.gradients if in_place else ())
             for key, item in starts.replicated.items():
                 channels[key] = AccumulatingReduction(
                     executor.channels_for(sizes)[key],
                     functools.partial(self._exchanges.pieces, item),
-                    functools.partial(earlier, item.params),
+                    earlier(item.params),
                     agreement.syncs,
                     addable.issuperset(item.params),
                 )
+        buckets = {channel.params: channel.bucket for channel in channels.values() if channel.totals}
         if not agreement.syncs:
             self.leave_unsynced(agreement.unsynced if agreement.reduces else ())
         # By the axes that each still has to be summed over.
@@ -224,11 +225,11 @@ class DataShards:
                 if index or not self._pipeline
                 else 0
             )
-            run_code(half.code[done:place], values, sizes, channels)
+            run_code(half.code[done:place], values, sizes, channels, buckets)
             done = place
             for item in items:
                 self._serve(item, lambda name: borrowed.get(name, shard_of(name)), partial[item.unreduced])
-        run_code(half.code[done:], values, sizes, channels)
+        run_code(half.code[done:], values, sizes, channels, buckets)
         for name, total in (entry for channel in channels.values() for entry in channel.totals.items()):
             if (result := values[number := half.outputs[Port("grad", name)]]).data_ptr() != total.data_ptr():
                 total.copy_(result)
@@ -263,8 +264,9 @@ class DataShards:
             and {item.axes} == set(map(self._replica_axes, item.params))
         }
         reductions = Counter(name for item in items if item.kind != "all_gather" for name in item.params)
-        once = frozenset(name for name, count in reductions.items() if count == 1)
-        described = _Starts(tuple(starts), tuple(items), replicated, once)
+        storage = self._shards.storage
+        addable = (name for name, count in reductions.items() if count == 1 and not storage[name].offloaded)
+        described = _Starts(tuple(starts), tuple(items), replicated, frozenset(addable))
         if not any(
             varies(start.exchange.tensor_specs)
             for start in starts.values()

@@ -21,9 +21,9 @@ def copied(monkeypatch):
     """The (shape, dtype) of the gradients that were not computed in their bucket."""
     found, fill = set(), bucket_ops.fill
 
-    def watching(bucket, tensors, offsets):
+    def watching(bucket, tensors, offsets, *rest):
         found.update((it.shape, it.dtype) for it in tensors if storage_id(it) != storage_id(bucket))
-        return fill(bucket, tensors, offsets)
+        return fill(bucket, tensors, offsets, *rest)
 
     monkeypatch.setattr(bucket_ops, "fill", watching)
     return found

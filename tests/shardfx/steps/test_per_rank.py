@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import math
 from unittest import mock
 
@@ -16,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import shardfx
 from shardfx.runtime.cluster import consistency
 from shardfx.steps import calls
+from shardfx.steps.accumulation import AccumulatingReduction
 from tests.support import parity, ranks
 from tests.support.models import build
 from tests.support.per_rank import Net, loss_of
@@ -189,6 +191,45 @@ def accumulated_in_place(bucket, logging_ranks):
 @pytest.mark.parametrize(("bucket", "logging_ranks"), [("200B", ()), ("off", ()), ("1MiB", (0,))])
 def test_no_sync_adds_each_bucket_to_the_gradients_as_it_is_computed(bucket, logging_ranks):
     ranks.run(2, accumulated_in_place, bucket, logging_ranks)
+
+
+class Reused(nn.Module):
+    """`twice` gets the sum of two products. With `twins`, one product is the gradient of two weights."""
+
+    def __init__(self, twins):
+        super().__init__()
+        self.twins, self.bias = twins, nn.Parameter(torch.randn(4))
+        self.twice, self.left, self.right = (nn.Parameter(torch.randn(4, 4) / 2) for _ in range(3))
+
+    def forward(self, x):
+        h = (x @ self.twice).tanh() @ self.twice + self.bias
+        return (h @ (self.left + self.right) if self.twins else h @ self.left @ self.right).square().mean()
+
+
+def accumulated_by_matmuls(twins, backend):
+    torch.manual_seed(0)
+    model, start, are_in_place = Reused(twins), AccumulatingReduction.start, []
+    plain = DistributedDataParallel(copy.deepcopy(model))
+    sharded = ported(model, f"{DP}\nbucket 1MiB", backend=backend)
+
+    def note_and_start(reduction, bucket):
+        are_in_place.append(reduction.bucket is not None and bucket.is_set_to(reduction.bucket))
+        return start(reduction, bucket)
+
+    with mock.patch.object(AccumulatingReduction, "start", note_and_start):
+        for step, each in itertools.product(range(3), (plain, sharded)):
+            with each.no_sync() if step < 2 else torch.enable_grad():
+                each(own(5, 4, seed=step)).backward()
+    parity.assert_close(sharded.full_grads(), parity.gradients(plain.module))
+    assert are_in_place == [False, not twins, not twins]
+
+
+@pytest.mark.parametrize(
+    ("twins", "backend"),
+    [(False, "eager"), (True, "eager"), pytest.param(False, "inductor", marks=pytest.mark.slow)],
+)
+def test_no_sync_computes_gradients_on_top_of_the_earlier_ones(twins, backend):
+    ranks.run(2, accumulated_by_matmuls, twins, backend)
 
 
 def compiles_and_rounds(options):
