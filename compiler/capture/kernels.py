@@ -1,6 +1,6 @@
 """Record code that a trace cannot follow as one op, which runs it on real tensors at every step.
 
-That is an `autograd.Function` that launches a raw kernel or reads values, or a custom op that writes.
+That is an `autograd.Function` that launches a raw kernel or reads values, or a custom op that is not pure.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction, Function
 
+from shardfx.compiler.capture.random_ops import draws_nothing, named_arguments
 from shardfx.compiler.capture.symbolic import Symbols, hinted
 from shardfx.compiler.capture.trials import (
     Sample,
@@ -26,18 +27,21 @@ from shardfx.compiler.capture.trials import (
     resized,
     result_shapes,
     try_backward,
+    try_draws,
     try_forward,
+    try_op_draws,
 )
 from shardfx.compiler.errors import CompileError
 from shardfx.compiler.ir.graph import TensorType
 from shardfx.compiler.ir.operands import map_tensors, tensors_in, written_by
 from shardfx.compiler.ir.rule import dim_names
 from shardfx.compiler.ops.functions import Invocation, UnsuitableCall, backward_name, has_setup_context
-from shardfx.compiler.ops.kernels import Backward, Forward, Kernel, Terms, op_of
+from shardfx.compiler.ops.kernels import NAMESPACE, Backward, Draws, Forward, Kernel, Terms, op_of
 from shardfx.compiler.rules.custom import FUNCTION_RULES, UserRule, terms_of
 from shardfx.compiler.rules.table import RULES
+from shardfx.compiler.rules.third_party import RULES_BY_NAME
 from shardfx.compiler.state.code import is_users
-from shardfx.compiler.torch_private import OpOverload, function_of_context, schema
+from shardfx.compiler.torch_private import OpOverload, function_of_context
 
 # Of a dim that a rule names, in a trial. The global batch may not fit on one device.
 _LARGEST_NAMED_SIZE = 32
@@ -67,8 +71,10 @@ def failing_functions(error: BaseException) -> list[type]:
     return []
 
 
-def _call(kernel: Kernel, tensors: Sequence[Tensor], shapes: Sequence[Any], numbers: Any) -> list[Tensor]:
-    seed = [torch.randint(2**62, (), device=tensors[0].device)] if kernel.is_random else []
+def _call(
+    kernel: Kernel, tensors: Sequence[Tensor], shapes: Sequence[Any], numbers: Any, device: torch.device
+) -> list[Tensor]:
+    seed = [torch.randint(2**62, (), device=device)] if kernel.draws.from_torch else []
     sizes = [size for shape in shapes for size in shape]
     results: list[Tensor] = op_of(kernel)([*tensors, *seed], sizes, *numbers)
     return results
@@ -78,32 +84,49 @@ def _orders(tensors: Sequence[Tensor]) -> tuple[tuple[int, ...] | None, ...]:
     return tuple(order_of(TensorType.of(tensor)) for tensor in tensors)
 
 
-def _draws(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Attention libraries do not tag their ops as random, but they all have this argument."""
-    names = (formal.name for formal in schema(op).arguments)
-    return bool((dict(zip(names, args, strict=False)) | kwargs).get("dropout_p"))
+def op_draws(op: OpOverload, args: Any, kwargs: dict[str, Any], device: torch.device | None) -> Draws:
+    """Find out whether a call of a custom op is random. `device` is None if this process does not have it."""
+    arguments, is_tagged = named_arguments(op, args, kwargs), torch.Tag.nondeterministic_seeded in op.tags
+    # Attention libraries do not tag their ops as random, but they all have this argument.
+    if is_tagged or "dropout_p" in arguments:
+        return Draws(from_torch=not draws_nothing(arguments))
+    if device is None or str(op) in RULES_BY_NAME:
+        return Draws()
+    try:
+        invocation, operands, numbers = Invocation.of(op, args, kwargs, device.type)
+    except UnsuitableCall:
+        return Draws()
+    call, rule = (
+        Sample(invocation, tuple(map(TensorType.of, operands)), tuple(numbers), device),
+        RULES.get(op),
+    )
+    with contextlib.suppress(CompileError):  # the passes report a rule that does not fit
+        if isinstance(rule, UserRule):
+            call = _shrunk(call, terms_of(rule.text, invocation.optional_tensors))
+    return try_op_draws(at_hints(call))
 
 
-def needs_wrapping(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    """Whether this calls a custom op that is not a pure function of its arguments."""
-    is_custom = op.namespace not in ("aten", "prims", "shardfx")
-    return is_custom and (schema(op).is_mutable or _draws(op, args, kwargs))
+def is_custom(op: OpOverload) -> bool:
+    return op.namespace not in ("aten", "prims", "shardfx", NAMESPACE)
 
 
-def record_op(op: OpOverload, args: Any, kwargs: dict[str, Any], fake_result: Any, device: str) -> Any:
+def record_op(
+    op: OpOverload, args: Any, kwargs: dict[str, Any], fake_result: Any, device: torch.device, draws: Draws
+) -> Any:
     """Record a custom op as a functional one, and then a copy into each argument that it writes to."""
-    invocation, operands, numbers = Invocation.of(op, args, kwargs, device)
+    invocation, operands, numbers = Invocation.of(op, args, kwargs, device.type)
+    draws = draws if operands else draws._replace(from_torch=True)  # the seed then gives the device
     targets = set(map(id, written_by(op, args, kwargs)))
     written = tuple(at for at, tensor in enumerate(operands) if id(tensor) in targets)
     outputs = tensors_in(fake_result)
     returned = tuple(at for at in written if not any(output is operands[at] for output in outputs))
     fakes = [*outputs, *(operands[at] for at in returned)]
-    rule, is_random, terms = RULES.get(op), _draws(op, args, kwargs), None
-    if isinstance(rule, UserRule) and not is_random:
+    rule, terms = RULES.get(op), None
+    if isinstance(rule, UserRule) and not draws.from_torch:
         terms = terms_of(rule.text, invocation.optional_tensors, [True] * len(fakes))
     forms = tuple(form_of(TensorType.of(fake)) for fake in fakes)
-    kernel = Kernel(invocation, _orders(operands), forms, written, returned, is_random, terms)
-    results = _call(kernel, operands, [fake.shape for fake in fakes], numbers)
+    kernel = Kernel(invocation, _orders(operands), forms, written, returned, draws, terms)
+    results = _call(kernel, operands, [fake.shape for fake in fakes], numbers, device)
     new = {
         id(fake): fake.copy_(result) if id(fake) in targets else result
         for fake, result in zip(fakes, results, strict=True)
@@ -126,7 +149,8 @@ class _Application:
         rule = FUNCTION_RULES.get(function)
         with owner.paused():
             small = _shrunk(call, terms_of(rule.text, invocation.optional_tensors)) if rule else call
-            if rule and try_forward(at_hints(small)).is_random:
+            draws = try_draws(at_hints(small))
+            if draws.from_torch:
                 rule, small = None, call  # each shard would draw the same values
             self._sample, shapes = at_hints(small), result_shapes(small, owner.symbols)
             trial = self._trial = try_forward(self._sample)
@@ -144,11 +168,13 @@ class _Application:
             forms,
             trial.written,
             trial.returned,
-            trial.is_random,
+            draws,
             self._terms,
             handed,
         )
-        *results, context = _call(self._kernel, operands, [*shapes, [max(2, trial.private_bytes)]], numbers)
+        *results, context = _call(
+            self._kernel, operands, [*shapes, [max(2, trial.private_bytes)]], numbers, device
+        )
         values = [*operands, *results]
         for at, new in zip(trial.written, trial.new_values, strict=True):
             # Through `data`, because a raw write does not count as a new version for autograd.
@@ -207,13 +233,13 @@ class _Application:
             tuple(map(form_of, types)),
             (*written, *changed),
             returned,
-            False,
+            Draws(),
             terms,
             tuple(given),
             wanted,
         )
         shapes = [*(self._types[at].shape for at in wanted), *(operands[at].shape for at in returned)]
-        results = _call(kernel, [*operands, context], shapes, ()) if shapes else []
+        results = _call(kernel, [*operands, context], shapes, (), context.device) if shapes else []
         for at, new in zip(returned, results[len(wanted) :], strict=True):
             operands[at].data.copy_(new)
         by_position = {self._positions[at]: result for at, result in zip(wanted, results, strict=False)}
@@ -228,7 +254,7 @@ def _shrunk(call: Sample, terms: Terms) -> Sample:
         shape = [min(hinted(size), _LARGEST_NAMED_SIZE) if name else size for name, size in named]
         operands.append(resized(kind, shape))
     try:
-        try_forward(at_hints(small := call._replace(operands=tuple(operands))))
+        try_draws(at_hints(small := call._replace(operands=tuple(operands))))
     except CompileError:
         return call
     return small

@@ -156,18 +156,21 @@ def _draw(key: Tensor, op: OpOverload, a: Arguments) -> Any:
     return values if target is None else target.copy_(values)
 
 
-def _draws_nothing(a: Arguments) -> bool:
+def draws_nothing(a: Arguments) -> bool:
     """Whether an op that can be random, like attention or an RNN, is called so that it is not."""
     switched_off = a.get("train") is False or a.get("training") is False
     return switched_off or a.get("dropout_p") == 0 or a.get("dropout") == 0
 
 
 def drawing(key: Tensor, op: Any, args: Any, kwargs: Any) -> Callable[[], Any] | None:
-    """If this call of an op is random, a function that draws its result from `key`."""
-    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()):
+    """If this call of one of torch's ops is random, a function that draws its result from `key`."""
+    if torch.Tag.nondeterministic_seeded not in getattr(op, "tags", ()) or op.namespace not in (
+        "aten",
+        "prims",
+    ):
         return None
     arguments = named_arguments(op, args, kwargs)
-    return None if _draws_nothing(arguments) else functools.partial(_draw, key, op, arguments)
+    return None if draws_nothing(arguments) else functools.partial(_draw, key, op, arguments)
 
 
 class _Draws(TorchDispatchMode):

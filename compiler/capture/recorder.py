@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from shardfx.compiler.capture.constant_values import ConstantValues
 from shardfx.compiler.capture.distributed import Collectives
 from shardfx.compiler.capture.fake_results import FakeResults
-from shardfx.compiler.capture.kernels import needs_wrapping, record_op
+from shardfx.compiler.capture.kernels import is_custom, op_draws, record_op
 from shardfx.compiler.capture.random_ops import drawing
 from shardfx.compiler.capture.subclasses import check_storage
 from shardfx.compiler.capture.symbolic import Symbols
@@ -225,9 +225,12 @@ class Recorder(TorchDispatchMode):
             with real_tensors():
                 value = self.known.evaluate(func, args, kwargs, operands, self.node, error)
             return map_tensors(value, self._constant)
-        if needs_wrapping(func, args, kwargs):
-            with self:
-                return record_op(func, args, kwargs, result, self.fake_device.type)
+        if self.key is not None and is_custom(func):
+            device = self.fake_device
+            draws = op_draws(func, args, kwargs, device if device.type == self.device.type else None)
+            if any(draws) or schema(func).is_mutable:
+                with self:
+                    return record_op(func, args, kwargs, result, device, draws)
         if func.overloadpacket in _NORMS and self.fake_device.type == "cpu":
             result = _with_cpu_statistics(result, operands)
         if func in (aten.detach.default, aten.detach_.default, aten.lift_fresh.default):

@@ -19,6 +19,7 @@ from shardfx.compiler.capture.kernels import failing_functions
 from shardfx.compiler.capture.repeatable import activations, check_repeatable
 from shardfx.compiler.capture.run_model import ModelRun
 from shardfx.compiler.capture.same_path import SamePath
+from shardfx.compiler.capture.trials import try_op_draws
 from shardfx.compiler.capture.value_reads.assertions import Checked
 from shardfx.compiler.capture.value_reads.layerdrop import LayerDrop, trace_with_skips
 from shardfx.compiler.capture.value_reads.one_sided import Assumption, trace_one_side
@@ -173,9 +174,20 @@ def capture(
     def trace_assuming(assumption: Assumption) -> Trace:
         return trace_with_skips(functools.partial(trace, assumption), call, twice)
 
+    def trace_all() -> Trace:
+        return trace_one_side(trace_assuming) if one_sided else trace_assuming(Assumption(False))
+
     try:
         with unobserved(), ignoring_torch_compile(model):
-            return trace_one_side(trace_assuming) if one_sided else trace_assuming(Assumption(False))
+            trials = try_op_draws.cache_info().misses
+            # What a custom op does to Python state in its trial is not the model's doing, so trace again.
+            try:
+                traced = trace_all()
+            except PlacedError:
+                if try_op_draws.cache_info().misses == trials:
+                    raise
+                return trace_all()
+            return trace_all() if traced.writes and try_op_draws.cache_info().misses != trials else traced
     except PlacedError as error:
         # A traceback shows the class, which should be the one that the docs name.
         raise untraceable(str(error)) from error.__cause__

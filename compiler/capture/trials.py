@@ -1,4 +1,4 @@
-"""Learn what an untraceable Function returns, keeps and overwrites, by running it on made-up tensors."""
+"""Learn what untraceable code returns, keeps, overwrites and draws, by running it on made-up tensors."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from shardfx.compiler.capture.symbolic import Symbols, hinted
 from shardfx.compiler.errors import CompileError
+from shardfx.compiler.ir.checksums import Fingerprint
 from shardfx.compiler.ir.graph import TensorType
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ops.functions import (
@@ -30,11 +31,20 @@ from shardfx.compiler.ops.functions import (
     run_forward,
     saved_leaves,
 )
-from shardfx.compiler.ops.kernels import Form
-from shardfx.compiler.torch_private import TorchDispatchMode, outside_tracing, storage_id, version
+from shardfx.compiler.ops.kernels import Draws, Form
+from shardfx.compiler.torch_private import (
+    TorchDispatchMode,
+    backend_kernel,
+    outside_tracing,
+    storage_id,
+    version,
+)
 
 _PRIMES = (3, 5, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47)
 _LARGEST_ALIGNMENT = 64
+# Ranges of floats. They stay small, because some kernels take a float as an index.
+_POSITIVE, _NEGATIVE, _FRACTIONS = (0.1, 1.1), (-0.9, 0.0), (0.1, 0.9)
+_COMPARED_ELEMENTS = 2**16
 
 
 class Sample(NamedTuple):
@@ -59,14 +69,13 @@ class ForwardTrial:
     non_differentiable: tuple[int, ...]  # results
     kept: tuple[int, ...]  # the values that the context refers to
     private_bytes: int  # what else it holds
-    is_random: bool
 
 
 @dataclass(frozen=True)
 class BackwardTrial:
     grads: dict[int, TensorType]  # by operand
-    written_grads: tuple[int, ...]  # by the position of their output
-    written_values: tuple[int, ...]
+    written_grads: set[int]  # by the position of their output
+    written_values: set[int]
 
 
 def form_of(kind: TensorType) -> Form:
@@ -82,20 +91,23 @@ def resized(kind: TensorType, shape: Sequence[int]) -> TensorType:
     return TensorType(tuple(shape), kind.dtype, dense_strides(shape, form_of(kind).order))
 
 
-class _NoCollectives(TorchDispatchMode):
+class _Isolated(TorchDispatchMode):
+    """Refuses collectives, and clears new memory so that two runs can be compared."""
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in getattr(func, "namespace", ""):  # the other ranks may not be compiling
             raise UnsuitableCall(
                 "this calls torch.distributed beside a kernel. Move the call out of the autograd.Function."
             )
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        return result.zero_() if func.__name__.removeprefix("new_").startswith("empty") else result
 
 
 @contextlib.contextmanager
 def _trying(sample: Sample) -> Iterator[None]:
     devices = [sample.device] if sample.device.type == "cuda" else []
     try:
-        with outside_tracing(), torch.no_grad(), torch.random.fork_rng(devices), _NoCollectives():  # type: ignore[no-untyped-call]
+        with outside_tracing(), torch.no_grad(), torch.random.fork_rng(devices), _Isolated():  # type: ignore[no-untyped-call]
             yield
     except UnsuitableCall:
         raise
@@ -108,36 +120,28 @@ def _trying(sample: Sample) -> Iterator[None]:
         ).with_traceback(error.__traceback__) from error
 
 
-def _sample_tensor(kind: TensorType, device: torch.device) -> Tensor:
+def _sample_tensor(kind: TensorType, device: torch.device, floats: tuple[float, float]) -> Tensor:
     """Return a tensor of random floats, so that a write shows, or of zeros, which are safe indices."""
     assert kind.stride is not None
     span = sum((size - 1) * step for size, step in zip(kind.shape, kind.stride, strict=True))
     count = 0 if 0 in kind.shape else span + 1
     if kind.dtype.is_floating_point or kind.dtype.is_complex:
-        values = torch.rand(count, device=device).add_(0.1).to(kind.dtype)
+        values = torch.empty(count, device=device).uniform_(*floats).to(kind.dtype)
     else:
         values = torch.full((count,), kind.dtype == torch.bool, dtype=kind.dtype, device=device)
     return values.as_strided(kind.shape, kind.stride)
 
 
-def _bytes(tensor: Tensor) -> Tensor:
-    """Copy a tensor's memory to the host, since the device may be nearly full."""
-    memory = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-    return torch.zeros_like(memory, device="cpu").copy_(memory)
-
-
 @contextlib.contextmanager
 def _writes(tensors: dict[int, Tensor]) -> Iterator[list[int]]:
     """Yield a list that afterwards has the keys of the tensors that were written to."""
-    before, changed = {key: _bytes(tensor) for key, tensor in tensors.items()}, list[int]()
-    # An op like `relu_` leaves the sample's values as they are.
-    versions = {key: version(tensor) for key, tensor in tensors.items()}
+
+    def stamp(tensor: Tensor) -> tuple[int, int]:
+        return version(tensor), Fingerprint(tensor).value()
+
+    before, changed = {key: stamp(tensor) for key, tensor in tensors.items()}, list[int]()
     yield changed
-    changed += [
-        key
-        for key, tensor in tensors.items()
-        if version(tensor) != versions[key] or not _bytes(tensor).equal(before[key])
-    ]
+    changed += [key for key, tensor in tensors.items() if stamp(tensor) != before[key]]
 
 
 def _generator_states(device: torch.device) -> list[list[int]]:
@@ -149,9 +153,50 @@ def _find(tensor: Tensor, among: Sequence[Tensor]) -> int | None:
     return next((index for index, other in enumerate(among) if is_same(tensor, other)), None)
 
 
-def _forward(sample: Sample) -> tuple[ForwardTrial, dict[int, Tensor], Context]:
-    operands = [_sample_tensor(kind, sample.device) for kind in sample.operands]
-    states = _generator_states(sample.device)
+def _first_values(sample: Sample) -> tuple[list[Tensor], bool]:
+    """Return the first values of each result, and whether the call drew from torch's generators."""
+    invocation = sample.invocation
+    with _trying(sample):
+        operands = [_sample_tensor(kind, sample.device, _FRACTIONS) for kind in sample.operands]
+        states = _generator_states(sample.device)
+        if isinstance(invocation.target, type):
+            output = run_forward(invocation, operands, sample.numbers)[0]
+        else:
+            args, kwargs = invocation.arguments([*operands, *sample.numbers])
+            output = backend_kernel(invocation.target, sample.device.type)(*args, **kwargs)
+        heads = (tensor.detach().flatten()[:_COMPARED_ELEMENTS] for tensor in tensors_in([output, operands]))
+        values = [torch.zeros_like(head, device="cpu").copy_(head) for head in heads]
+        return values, states != _generator_states(sample.device)
+
+
+def _agree(one: Tensor, other: Tensor) -> bool:
+    """Whether two runs differ at most by the order of their sums."""
+    if one.shape == other.shape and one.is_floating_point() and one.itemsize > 1:
+        tolerance = max(1e-4, 2 * torch.finfo(one.dtype).eps)
+        return torch.allclose(one, other, tolerance, tolerance, equal_nan=True)
+    return one.view(torch.uint8).equal(other.view(torch.uint8))
+
+
+@functools.lru_cache(maxsize=1024)
+def try_draws(sample: Sample) -> Draws:
+    """Run a Function's forward or a custom op twice, from one state of torch's generators."""
+    (first, has_drawn), (second, _) = _first_values(sample), _first_values(sample)
+    with _trying(sample):
+        return Draws(has_drawn, not all(map(_agree, first, second)))
+
+
+@functools.lru_cache(maxsize=1024)
+def try_op_draws(sample: Sample) -> Draws:
+    """Assume the worst of a custom op that refuses the samples."""
+    with contextlib.suppress(CompileError):
+        return try_draws(sample)
+    return Draws(from_elsewhere=True)
+
+
+def _forward(
+    sample: Sample, floats: tuple[float, float], known_writes: Sequence[int] = ()
+) -> tuple[ForwardTrial, dict[int, Tensor], Context]:
+    operands = [_sample_tensor(kind, sample.device, floats) for kind in sample.operands]
     with _writes(dict(enumerate(operands))) as changed:
         output, context = run_forward(sample.invocation, operands, sample.numbers)
     if not all(part is None or isinstance(part, Tensor) for part in outputs_of(output)):
@@ -161,7 +206,7 @@ def _forward(sample: Sample) -> tuple[ForwardTrial, dict[int, Tensor], Context]:
     dirty = [
         index for index, tensor in enumerate(operands) if _find(tensor, context.dirty_tensors) is not None
     ]
-    written = sorted({*changed, *dirty})
+    written = sorted({*changed, *dirty, *known_writes})
     returned = [index for index in written if _find(operands[index], results) is None]
     non_differentiable = set(map(id, context.non_differentiable))
     constant = [index for index, result in enumerate(results) if id(result) in non_differentiable]
@@ -184,37 +229,45 @@ def _forward(sample: Sample) -> tuple[ForwardTrial, dict[int, Tensor], Context]:
         tuple(constant),
         tuple(sorted({base for base in bases if base is not None})),
         sum(private.values()),
-        is_random=states != _generator_states(sample.device),
     )
     return trial, values, context
 
 
 @functools.lru_cache(maxsize=1024)
 def try_forward(sample: Sample) -> ForwardTrial:
+    written: tuple[int, ...] = ()
+    with contextlib.suppress(CompileError), _trying(sample):  # the kernel may need positive values
+        written = _forward(sample, _NEGATIVE)[0].written
     with _trying(sample):
-        return _forward(sample)[0]
+        return _forward(sample, _POSITIVE, written)[0]
 
 
-@functools.lru_cache(maxsize=1024)
-def try_backward(sample: Sample, given: tuple[int, ...]) -> BackwardTrial:
-    """Run a Function's backward on sample tensors. `given` lists the outputs that have a gradient."""
+def _backward(sample: Sample, given: tuple[int, ...], floats: tuple[float, float]) -> BackwardTrial:
+    trial = try_forward(sample)
     with _trying(sample):
-        trial, values, context = _forward(sample)
+        _, values, context = _forward(sample, floats, trial.written)
         grads = {}
         for index in given:
-            shape, dtype = context.output_types[index] or ((), None)
-            order = form_of(trial.results[sum(map(bool, context.output_types[:index]))]).order
-            assert dtype
-            grads[index] = _sample_tensor(
-                TensorType(tuple(shape), dtype, dense_strides(shape, order)), sample.device
-            )
+            kind = trial.results[sum(map(bool, context.output_types[:index]))]
+            grads[index] = _sample_tensor(resized(kind, kind.shape), sample.device, floats)
         with (
             _writes(grads) as written_grads,
             _writes({index: values[index] for index in trial.kept}) as written_values,
         ):
             results = run_backward(sample.invocation.target, context, grads, sample.device)
     types = {index: TensorType.of(grad) for index, grad in results.items()}
-    return BackwardTrial(types, tuple(written_grads), tuple(written_values))
+    return BackwardTrial(types, set(written_grads), set(written_values))
+
+
+@functools.lru_cache(maxsize=1024)
+def try_backward(sample: Sample, given: tuple[int, ...]) -> BackwardTrial:
+    """Run a Function's backward on sample tensors. `given` lists the outputs that have a gradient."""
+    trial = _backward(sample, given, _POSITIVE)
+    with contextlib.suppress(CompileError):
+        negative = _backward(sample, given, _NEGATIVE)
+        trial.written_grads.update(negative.written_grads)
+        trial.written_values.update(negative.written_values)
+    return trial
 
 
 def at_hints(call: Sample) -> Sample:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import zlib
 from collections import deque
 
@@ -12,6 +13,7 @@ from shardfx.compiler.errors import RunError
 
 _CHUNK_BYTES = 1 << 24
 _UNFOLDED_BYTES = 1 << 20
+_FIRST_WATCHED, _WATCH_PERIOD = 4096, 61  # a prime, so that each layer gets its turn
 _FOLD_COLUMNS = 4093  # a prime, so that the columns do not line up with a dim of the tensor
 
 
@@ -56,18 +58,32 @@ class Fingerprint:
         return f"checksum {self.value():08x}"
 
 
-class UnchangedChecks:
-    """Compares a tensor's fingerprints. Those from a GPU wait for a later call, so the host never does."""
+class WriteWatch:
+    """Notices writes that torch does not count, such as a raw kernel's, by fingerprints before and after.
+
+    On a GPU that costs launches, so after a start it watches only a sample, and reports at a later use.
+    """
 
     def __init__(self) -> None:
+        self._uses = itertools.count()
         self._waiting: deque[tuple[Fingerprint, Fingerprint, str]] = deque()
 
-    def require(self, before: Fingerprint, after: Fingerprint, message: str) -> None:
-        self._waiting.append((before, after, message))
+    def before(self, tensor: torch.Tensor) -> Fingerprint | None:
+        if tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
+            use = next(self._uses)
+            return Fingerprint(tensor) if use < _FIRST_WATCHED or use % _WATCH_PERIOD == 0 else None
+        return Fingerprint(tensor) if tensor.is_cpu else None
+
+    def has_changed(self, tensor: torch.Tensor, before: Fingerprint, message: str) -> bool:
+        """For a tensor on a GPU the answer is no, and a later call raises `message` if that was wrong."""
+        if not before.on_device:
+            return Fingerprint(tensor).value() != before.value()
+        self._waiting.append((before, Fingerprint(tensor), message))
         while self._waiting and self._waiting[0][1].is_ready():
             before, after, message = self._waiting.popleft()
             if before.value() != after.value():
                 raise RunError(message)
+        return False
 
 
 def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Third-party code as functional ops: a Function's forward, its backward, or a custom op that writes.
+"""Third-party code as functional ops: a Function's forward, its backward, or a custom op that is not pure.
 
     kernel([operands], [the dims of all results], *numbers, donated=[...])  ->  [results]
 
@@ -21,6 +21,7 @@ import torch
 from torch import Tensor, fx
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.checksums import WriteWatch
 from shardfx.compiler.ir.graph import is_getitem
 from shardfx.compiler.ir.library import define
 from shardfx.compiler.ir.operands import tensors_in
@@ -36,6 +37,7 @@ from shardfx.compiler.torch_private import OpOverload, storage_id
 
 NAMESPACE = "shardfx_kernels"
 KERNELS: dict[Any, Kernel] = {}  # by op
+_WATCH = WriteWatch()  # for the writes that trial runs have missed
 
 
 class Form(NamedTuple):
@@ -43,6 +45,13 @@ class Form(NamedTuple):
 
     dtype: torch.dtype
     order: tuple[int, ...]  # of the dims in memory
+
+
+class Draws(NamedTuple):
+    """Where the code takes random numbers from."""
+
+    from_torch: bool = False  # then a last operand seeds torch's generators
+    from_elsewhere: bool = False  # then a second run would give other results
 
 
 class Terms(NamedTuple):
@@ -55,14 +64,14 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True)
 class Kernel:
-    """A custom op that writes to its arguments. Its results are its own, and then the written operands."""
+    """A custom op that writes or draws. Its results are its own, and then the written operands."""
 
     invocation: Invocation
     orders: tuple[tuple[int, ...] | None, ...]  # of the operands as traced, where they were dense
     results: tuple[Form, ...]
     written: tuple[int, ...]  # the operands that the code writes to
     returned: tuple[int, ...]  # those of them that are added to the results
-    is_random: bool  # then a last operand seeds torch's generator
+    draws: Draws
     terms: Terms | None
 
     @property
@@ -73,8 +82,18 @@ class Kernel:
         self, tensors: list[Tensor], sizes: list[int], *numbers: Any, donated: Sequence[int] = ()
     ) -> list[Tensor]:
         operands = [self._prepared(at, tensors[at], at in donated) for at in range(len(self.orders))]
-        with _seeded(tensors[-1]) if self.is_random else contextlib.nullcontext():
-            return self.run(operands, numbers, tensors[len(operands) :], sizes)
+        watched = [
+            (tensor, _WATCH.before(tensor)) for at, tensor in enumerate(operands) if at not in self.written
+        ]
+        with _seeded(tensors[-1]) if self.draws.from_torch else contextlib.nullcontext():
+            results = self.run(operands, numbers, tensors[len(operands) :], sizes)
+        message = (
+            f"{self.name} overwrote an argument, which it did not do in its trial runs. Make it write to a "
+            "clone(), or have forward pass the argument to ctx.mark_dirty."
+        )
+        if any(before and _WATCH.has_changed(tensor, before, message) for tensor, before in watched):
+            raise RunError(message)
+        return results
 
     def run(
         self, operands: list[Tensor], numbers: Sequence[Any], rest: list[Tensor], sizes: list[int]
@@ -178,6 +197,12 @@ class Backward(Kernel):
             for at in self.wanted
         ]
         return self._finished(outputs, operands, sizes)
+
+
+def is_repeatable(node: fx.Node) -> bool:
+    """Whether a copy of this call, or of the call whose result it picks, would give the same values."""
+    kernel = KERNELS.get((node.all_input_nodes[0] if is_getitem(node) else node).target)
+    return not (kernel and kernel.draws.from_elsewhere)
 
 
 def is_context(node: fx.Node) -> bool:

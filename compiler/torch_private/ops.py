@@ -31,6 +31,12 @@ def composite_kernel(op: OpOverload, device: str) -> Callable[..., Any] | None:
     return None
 
 
+def backend_kernel(op: OpOverload, device: str) -> Callable[..., Any]:
+    """Return an op's code for the type of `device`. Dispatch modes see the ops inside it, and not `op`."""
+    key = torch._C.DispatchKey.CUDA if device == "cuda" else torch._C.DispatchKey.CPU
+    return functools.partial(op.redispatch, torch._C.DispatchKeySet(key))
+
+
 def decomposition(op: Any) -> Any:
     """torch's own meaning of an op in smaller ops, or None."""
     return torch._decomp.decomposition_table.get(op)

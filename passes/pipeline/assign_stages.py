@@ -16,9 +16,10 @@ from torch import fx
 
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.ir import markers
-from shardfx.compiler.ir.edit import copy_for_users
+from shardfx.compiler.ir.edit import copy_for_users, descendants
 from shardfx.compiler.ir.graph import Info, body, info, is_getitem, phase, placeholders, update
 from shardfx.compiler.ir.queries import REARRANGEMENTS, Dependencies, is_cast, is_view, parameter_behind
+from shardfx.compiler.ops.kernels import is_repeatable
 from shardfx.compiler.spec import Pipeline
 from shardfx.passes.pipeline.plan_stages import balanced_cuts
 
@@ -119,13 +120,14 @@ def assign_stages(graph: fx.Graph, stages: Stages) -> None:
     for node in placeholders(graph):
         if name := parameter_behind(node):
             update(node, stage=stages.params[name])
+    fixed = {*dependencies.params, *descendants(node for node in body(graph) if not is_repeatable(node))}
     # For each value that can be made again anywhere: the values that would still have to be sent.
     copyable: dict[fx.Node, list[fx.Node]] = {}
     for node in body(graph):
-        inputs = [value for value in node.all_input_nodes if value in dependencies.params]
+        inputs = [value for value in node.all_input_nodes if value in fixed]
         ties = [tie for value in inputs for tie in copyable.get(value, [value])]
         if node.target is not markers.emit and (
-            node not in dependencies.params
+            node not in fixed
             or node.target in REARRANGEMENTS
             or ((is_view(node) or is_cast(node)) and dependencies.is_weight(node))
         ):

@@ -1,6 +1,7 @@
 """Compute values again in backward, in place of keeping them from forward.
 
-Graphs are functional and random ops are hashes, so a copy updates no buffer and draws the same values.
+Graphs are functional and random ops are hashes, so a copy updates no buffer and draws the same values. The
+results of a kernel with a generator of its own are kept.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from shardfx.compiler.ir.edit import ancestors, copy_for_users, descendants
 from shardfx.compiler.ir.effects import effect_of
 from shardfx.compiler.ir.graph import Info, body, info, is_getitem, phase, placeholders, tensor_type
 from shardfx.compiler.ir.queries import parameter_behind, parameter_under
+from shardfx.compiler.ops.kernels import is_repeatable
 
 _STORED = ("param", "buffer", "constant")
 
@@ -33,8 +35,10 @@ def recompute_modules(graph: fx.Graph, modules: Mapping[str, bool]) -> None:
         )
 
     def is_kept(node: fx.Node, region: str) -> bool:
-        return escapes(node) or (
-            modules[region] and flops(node.all_input_nodes[0] if is_getitem(node) else node) > 0
+        return (
+            escapes(node)
+            or not is_repeatable(node)
+            or (modules[region] and flops(node.all_input_nodes[0] if is_getitem(node) else node) > 0)
         )
 
     inner = {
@@ -60,6 +64,7 @@ def recompute_unpacked_weights(graph: fx.Graph) -> None:
         )
         if (
             is_cheap
+            and is_repeatable(node)
             and _is_forward(node)
             and all(operand in stored or operand in derived for operand in node.all_input_nodes)
         ):

@@ -4,6 +4,7 @@ import copy
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -105,16 +106,36 @@ def test_a_kernel_overwrites_only_what_nothing_else_reads():
 class Rectify(Function):
     @staticmethod
     def forward(ctx, x):
-        ctx.positive = x.relu_() > 0
-        return torch.from_numpy(raw(x) * 2)
+        ctx.positive = x > 0
+        raw(x)[raw(x) < 0] = 0
+        return x * 2
 
     @staticmethod
     def backward(ctx, grad):
         return grad * ctx.positive * 2
 
 
-def test_a_write_counts_even_if_it_leaves_the_samples_as_they_are():
-    assert_parity(Around(lambda self, h: Rectify.apply(h.clone()) + h), "mesh dp=1", batch())
+class DropNegativeGradients(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        raw(grad)[raw(grad) < 0] = 0
+        return grad.clone()
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda self, h: Rectify.apply(h.clone()) + h,
+        lambda self, h: Rectify.apply(h) + h,
+        lambda self, h: h.sin() * 2 + DropNegativeGradients.apply(h) * 2,
+    ],
+)
+def test_a_raw_write_counts_even_if_it_changes_only_negative_values(middle):
+    assert_parity(Around(middle), "mesh dp=1", batch())
 
 
 class Count(Function):
@@ -183,6 +204,67 @@ def test_a_random_kernel_draws_the_same_when_it_is_recomputed():
     )
     assert len(calls(again, "Drop")) == 2
     torch.testing.assert_close(again.grads, kept.grads)
+
+
+OWN_GENERATOR = np.random.default_rng(0)
+
+
+@torch.library.custom_op("shardfx_test::dropped", mutates_args=())
+def dropped(x: Tensor, source: str) -> Tensor:
+    if source == "torch, but not on samples" and x.min() > 0:
+        raise ValueError("no negative values")
+    draw = torch.from_numpy(OWN_GENERATOR.random(x.shape)) if source == "own" else torch.rand(x.shape)
+    return (draw < 0.5).float()
+
+
+@torch.library.custom_op("shardfx_test::uniform", mutates_args=(), tags=torch.Tag.nondeterministic_seeded)
+def uniform(shape: list[int]) -> Tensor:
+    return torch.rand(shape).round()
+
+
+dropped.register_fake(lambda x, source: torch.empty_like(x))
+uniform.register_fake(lambda shape: torch.empty(shape))
+
+
+class Masked(nn.Module):
+    """Returns each of two masks times the weight. The gradient of the sum is the sum of the masks."""
+
+    def __init__(self, source):
+        super().__init__()
+        self.source, self.weight = source, nn.Parameter(torch.ones(4, 5, 3))
+
+    def forward(self, x):
+        masks = (uniform(x.shape) if self.source == "tagged" else dropped(x, self.source) for _ in range(2))
+        return torch.stack([mask * self.weight for mask in masks])
+
+
+@pytest.mark.parametrize(
+    ("source", "spec"),
+    [
+        *((source, "mesh dp=1\nrecompute 0") for source in ("own", "torch, but not on samples", "tagged")),
+        ("torch", "mesh tp=2\nrecompute 0"),
+        ("torch", "mesh dp=1"),
+    ],
+)
+def test_backward_sees_the_draws_of_a_custom_op(source, spec):
+    def loss(model, x):
+        masks = model(x) if "recompute" in spec else checkpoint(model, x, use_reentrant=False)
+        return masks.sum(), masks.detach()
+
+    ours = run(nn.Sequential(Masked(source)), spec, batch(), loss)
+    first, second = ours.result[1]
+    assert not first.equal(second) and ours.grads["0.weight"].equal(first + second)
+    assert len(calls(ours, "dropped")) == {"torch": 4, "tagged": 0}.get(source, 2)
+
+
+def test_stages_share_the_draws_of_a_custom_op_with_its_own_generator():
+    def loss(model, x):
+        mask = dropped(x, "own")
+        return (model[1](model[0](x) * mask) * (1 - mask)).sum(), mask
+
+    model, example = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), batch()
+    total, mask = run(model, "mesh pp=2\npipeline pp", example, loss).result
+    torch.testing.assert_close(total, (model[1](model[0](example["x"]) * mask) * (1 - mask)).sum())
 
 
 @pytest.mark.parametrize(
@@ -272,9 +354,17 @@ class Positive(Function):
         return (x > 0).nonzero()
 
 
+class Clamp(Function):
+    @staticmethod
+    def forward(ctx, x):
+        raw(x)[raw(x) > 100] = 100
+        return x * 2
+
+
 @pytest.mark.parametrize(
     ("middle", "message"),
     [
+        (lambda self, h: h + Clamp.apply(h.detach() * 1e4), "Clamp overwrote an argument"),
         (lambda self, h: h + Positive.apply(h.detach()).sum(), "Positive returned .* trial runs predicted"),
         (lambda self, h: Positive.apply(h, self.first), "depends on the values"),
         (lambda self, h: Norm.apply(h, self.scale[:2], 0.1), "Norm cannot be traced, and failed on sample"),
