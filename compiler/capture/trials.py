@@ -15,7 +15,7 @@ from torch import Tensor
 
 from shardfx.compiler.capture.symbolic import Symbols, hinted
 from shardfx.compiler.errors import CompileError
-from shardfx.compiler.ir.checksums import Fingerprint
+from shardfx.compiler.ir.checksums import memory_fingerprint
 from shardfx.compiler.ir.graph import TensorType
 from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ops.functions import (
@@ -137,7 +137,7 @@ def _writes(tensors: dict[int, Tensor]) -> Iterator[list[int]]:
     """Yield a list that afterwards has the keys of the tensors that were written to."""
 
     def stamp(tensor: Tensor) -> tuple[int, int]:
-        return version(tensor), Fingerprint(tensor).value()
+        return version(tensor), memory_fingerprint(tensor).value()
 
     before, changed = {key: stamp(tensor) for key, tensor in tensors.items()}, list[int]()
     yield changed

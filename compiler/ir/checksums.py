@@ -58,6 +58,12 @@ class Fingerprint:
         return f"checksum {self.value():08x}"
 
 
+def memory_fingerprint(tensor: torch.Tensor) -> Fingerprint:
+    """Return a fingerprint of the memory from a tensor's first element to its last, which needs no copy."""
+    span = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return Fingerprint(tensor.detach().as_strided((span + 1 if tensor.numel() else 0,), (1,)))
+
+
 class WriteWatch:
     """Notices writes that torch does not count, such as a raw kernel's, by fingerprints before and after.
 
@@ -71,14 +77,14 @@ class WriteWatch:
     def before(self, tensor: torch.Tensor) -> Fingerprint | None:
         if tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
             use = next(self._uses)
-            return Fingerprint(tensor) if use < _FIRST_WATCHED or use % _WATCH_PERIOD == 0 else None
-        return Fingerprint(tensor) if tensor.is_cpu else None
+            return memory_fingerprint(tensor) if use < _FIRST_WATCHED or use % _WATCH_PERIOD == 0 else None
+        return memory_fingerprint(tensor) if tensor.is_cpu else None
 
     def has_changed(self, tensor: torch.Tensor, before: Fingerprint, message: str) -> bool:
         """For a tensor on a GPU the answer is no, and a later call raises `message` if that was wrong."""
         if not before.on_device:
-            return Fingerprint(tensor).value() != before.value()
-        self._waiting.append((before, Fingerprint(tensor), message))
+            return memory_fingerprint(tensor).value() != before.value()
+        self._waiting.append((before, memory_fingerprint(tensor), message))
         while self._waiting and self._waiting[0][1].is_ready():
             before, after, message = self._waiting.popleft()
             if before.value() != after.value():

@@ -17,6 +17,12 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def base_memory(tensor: torch.Tensor) -> int:
+    """Like `storage_id`, but also equal for a real tensor and a view that a trace has taken of it."""
+    base = tensor if tensor._base is None else tensor._base
+    return storage_id(base) if base.layout == torch.strided else id(base)
+
+
 def version(tensor: torch.Tensor) -> int:
     """Return a counter that grows with each write to the tensor."""
     return 0 if tensor.is_inference() else tensor._version

@@ -3,6 +3,7 @@
     check that all ranks make the call
     run the model's code            modules.py   compiles the modules that it calls, where it can
                                     weights.py   gathers the weights that it reads
+                                    writes.py    keeps what it writes to them
     serve the shards that are not done yet       rounds.py
 
 Backward is torch's own. It ends in one node for the whole call, which gives the parameters their gradients.
@@ -25,6 +26,7 @@ from shardfx.compiler.capture import Call
 from shardfx.compiler.capture.precision import precision
 from shardfx.compiler.capture.run_model import run_model
 from shardfx.compiler.errors import CompileError, RunError
+from shardfx.compiler.ir.checksums import checksum
 from shardfx.compiler.ir.graph import Port
 from shardfx.compiler.ir.trace import WITH_BACKWARD, Mode
 from shardfx.compiler.pytrees import flatten, unflatten
@@ -38,6 +40,7 @@ from shardfx.compiler.torch_private import (
 )
 from shardfx.eager.modules import Modules
 from shardfx.eager.weights import CallContext, Weights
+from shardfx.eager.writes import refusal
 from shardfx.frontend import Arguments
 from shardfx.runtime.checkpoint.generators import global_generators
 from shardfx.runtime.cluster.consistency import gather_bytes
@@ -45,7 +48,7 @@ from shardfx.runtime.model.gradients import as_gradient
 from shardfx.runtime.model.members import copies_of_buffers
 from shardfx.runtime.model.misuse import refuse_backward
 from shardfx.runtime.model.replaced_parameters import mark_missing_gradients
-from shardfx.runtime.model.tensor import not_averaged
+from shardfx.runtime.model.tensor import laid_out_like, not_averaged
 from shardfx.steps.autograd import guard_hooks, returned_parameters
 from shardfx.steps.calls import Steps, refuse_own_gradient, refuse_seeded_recomputation
 
@@ -196,27 +199,36 @@ class EagerCalls:
                 self._weights.switch_to(call)
                 try:
                     yield
-                    self._weights.check_unchanged()
+                    written = self._weights.take_writes()
+                    if written and call.gradients is not None:
+                        raise refusal(min(written), "under value_and_grad")
                 except Exception as error:
                     if ends_recomputation(error):
-                        self._end_forward(call)
+                        self._end_forward(call, self._weights.take_writes())
                     else:
                         self._rounds.fail(error)
                     raise
-                self._end_forward(call)
+                self._end_forward(call, written)
         finally:
             self._forwards -= 1
             self._shards.accept_writes(self._buffer_types)
             if interrupted:
                 self._weights.switch_to(interrupted)
 
-    def _end_forward(self, call: _Call) -> None:
+    def _end_forward(self, call: _Call, written: Mapping[str, Tensor]) -> None:
         # Eager code can write to any buffer unnoticed. So, as DDP does, broadcast all that kept their shape.
         types = self._current_buffer_types()
         resized = [name for name, kind in self._buffer_types.items() if types.get(name) != kind]
-        resized = [name for names in self._rounds.meet("the end of forward", resized) for name in names]
+        checksums = {name: checksum(values) for name, values in written.items()}
+        payloads = self._rounds.meet("the end of forward", [resized, checksums])
+        resized = [name for names, _ in payloads for name in names]
         self._steps.data_shards.mark_diverged(self._buffer_types, unless=resized)
         self._rounds.end_pass()
+        if differing := {name for _, other in payloads for name, _ in other.items() ^ payloads[0][1].items()}:
+            raise refusal(min(differing), "differently on different ranks")
+        for name in sorted(written):
+            parameter = self._shards.parameters[name]
+            parameter.data.copy_(laid_out_like(parameter, written[name], checked=False))
         call.versions = self._versions()
 
     def _resume(self, call: CallContext) -> None:
@@ -260,6 +272,8 @@ class EagerCalls:
             gradients, unsynced, averaged = self._rounds.gradients(
                 f"the end of the backward of call {call.number}"
             )
+            if written := self._weights.take_writes():
+                raise refusal(min(written), "during backward")
         self._shards.accept_writes(self._buffer_types)
         for name, shard in gradients.items():
             if shard is None and self._shards.regions[name] is not None:

@@ -19,7 +19,7 @@ from shardfx.compiler.cost.op_cost import flops
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.guards.graph_hash import Site
 from shardfx.compiler.ir.checksums import Fingerprint
-from shardfx.compiler.ir.graph import Port, body, outputs, phase, tensor_type
+from shardfx.compiler.ir.graph import Port, body, info, outputs, phase, tensor_type
 from shardfx.compiler.ir.sizes import at_hints
 from shardfx.compiler.ir.trace import Mode
 from shardfx.compiler.ops.kernels import carries_context
@@ -31,7 +31,7 @@ from shardfx.compiler.torch_private import (
     release_saved_tensors,
     storage_id,
 )
-from shardfx.eager.parts import PartCompiler, results_in_arguments
+from shardfx.eager.parts import PartCompiler
 from shardfx.eager.weights import CallContext, Weights, in_memory_order
 from shardfx.runtime.cluster.world import World
 from shardfx.runtime.execute.forward_backward import Half
@@ -226,6 +226,8 @@ class CompiledStack(CompiledModule):
 
     def weight_inputs(self, step: Step) -> dict[Port, Tensor]:
         token = self._weights.call.token
+        if step.differentiable:
+            self._weights.writes.regathered.update(self.compiler.first_names.values())
         return {_TOKEN: token} if token is not None and step.written["grad"] else {}
 
     def program_weights(self, call: CallContext, tensors: Mapping[Port, Tensor]) -> Mapping[str, Tensor]:
@@ -252,7 +254,13 @@ def _traced_strides(step: weakref.ref[Step]) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _returned_arguments(step: weakref.ref[Step]) -> dict[int, str]:
-    return {at: name for at, name, _ in results_in_arguments(cast(Step, step()).trace)}
+    trace = cast(Step, step()).trace
+    sources = zip(trace.outputs, (info(node).port for node in outputs(trace.graph)), strict=True)
+    return {
+        int(port.name): source.name
+        for port, source in sources
+        if port.kind == "result" and source and source.kind == "input"
+    }
 
 
 class _ModuleRun(Run):

@@ -191,7 +191,8 @@ class _Redirect:
         self._modules, self.name, self.module = modules, name, module
         self._inner = [vars(descendant) for descendant in module.modules() if descendant is not module]
         self.no_hooks: dict[str, Any] = {key: type(vars(module)[key])() for key in GLOBAL_MODULE_HOOKS}
-        self._tables = weights.tables_of(module)
+        self._tables, self._writes = weights.tables_of(module), weights.writes
+        self._parameters = {name for table in self._tables for name in table.first_names}
         self._children = [
             (module_tables(vars(parent))[2], key, child)
             for parent in module.modules()
@@ -200,9 +201,10 @@ class _Redirect:
         ]
 
     def has_other_weights(self) -> bool:
-        """Whether the caller has swapped weights, as `functional_call` and `parametrize.cached` do."""
+        """Whether the caller has written weights, or swapped them as `functional_call` does."""
         return (
-            any(table.is_changed() for table in self._tables)
+            self._writes.has_written(self._parameters)
+            or any(table.is_changed() for table in self._tables)
             or any(children.get(key) is not child for children, key, child in self._children)
             or (parametrizations_are_cached() and any(map(is_parametrized, self.module.modules())))
         )

@@ -10,23 +10,22 @@ from __future__ import annotations
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardfx.compiler.capture import Call
 from shardfx.compiler.capture.errors import untraceable
-from shardfx.compiler.ir.effects import effect_of
-from shardfx.compiler.ir.graph import info, is_getitem, outputs
 from shardfx.compiler.ir.layout import Shape
 from shardfx.compiler.ir.mesh import Axes
+from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.program import Storage
-from shardfx.compiler.ir.trace import Trace
 from shardfx.compiler.pytrees import flatten
 from shardfx.compiler.spec import Annotation, LayoutSpec, Pattern, Spec
 from shardfx.compiler.state.effects import DroppedActivation
+from shardfx.compiler.torch_private import base_memory
 from shardfx.frontend import Compiler, Rows
 from shardfx.passes.request import CompileRequest
 from shardfx.passes.sharding.plan_batch import Batch
@@ -76,15 +75,18 @@ def compilable_modules(whole: Compiler) -> dict[str, nn.Module]:
     }
 
 
-def results_in_arguments(trace: Trace) -> Iterator[tuple[int, str, bool]]:
-    """Yield each result in an argument's memory: its number, the argument's name, and if it is a view."""
-    for port, result in zip(trace.outputs, outputs(trace.graph), strict=True):
-        base = result
-        while is_getitem(base) or effect_of(base.target) == "view":
-            base = base.all_input_nodes[0]
-        source = info(base).port if base.op == "placeholder" else None
-        if port.kind == "result" and source and source.kind == "input":
-            yield int(port.name), source.name, base is not result
+def _check_unshared(module: nn.Module, path: str, arguments: Iterable[object], result: Any) -> None:
+    """A program's results have memory of their own, so a write to one would miss what it is a view of."""
+    flatten(result, "", results := dict[str, object]())
+    given = {id(argument): argument for argument in arguments if isinstance(argument, Tensor)}
+    attributes = [value for inner in module.modules() for value in vars(inner).values()]
+    own = [*module.parameters(), *module.buffers(), *attributes]
+    owners = {base_memory(value): "a tensor of its own" for value in own if isinstance(value, Tensor)}
+    owners |= {base_memory(tensor): "an argument" for tensor in given.values()}
+    for key, tensor in {id(tensor): tensor for tensor in tensors_in(results)}.items():
+        if key not in given and (owner := owners.get(base_memory(tensor))):
+            raise untraceable(f"{path} returns an alias of {owner}, which other code may write to.")
+        owners[base_memory(tensor)] = "another result"
 
 
 class Holder(nn.Module):
@@ -114,6 +116,7 @@ class Holder(nn.Module):
                 f"{self._path} changes an object that it is passed, such as a key-value cache. For a "
                 "transformers model, pass use_cache=False."
             )
+        _check_unshared(self.get_submodule(self._path), self._path, before.values(), result)
         return result
 
 
@@ -188,8 +191,6 @@ class PartCompiler(Compiler):
                 raise untraceable(
                     f"{self.path} stores an activation in {value.path}, for other code to read."
                 )
-        if any(is_view for *_, is_view in results_in_arguments(request.trace)):
-            raise untraceable(f"{self.path} returns a view of an argument, which other code may write to.")
         return replace(request, averages=self._averages)
 
     def _report(self, propagated: Propagated, idle_axes: Axes) -> None:

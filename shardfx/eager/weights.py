@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.tensor_classes import class_of
 from shardfx.compiler.quantized import quantized_weights
 from shardfx.compiler.torch_private import (
@@ -31,18 +30,15 @@ from shardfx.compiler.torch_private import (
 from shardfx.eager.parts import weight_units
 from shardfx.eager.rounds import BUCKET_BYTES, Rounds
 from shardfx.eager.transfers import Transfers
+from shardfx.eager.writes import Writes, refusal
 from shardfx.runtime.model.tensor import attributes_of
 from shardfx.steps.calls import Steps
 
 Key = tuple[str, bool]  # a parameter's first name, and whether this is its full or its local layout
-_CHANGED = (
-    "The model's code changed the parameter {name}, but it runs on a gathered copy. Change parameters "
-    "between steps, or keep such values in a buffer."
-)
 
 
 class Weight(nn.Parameter):
-    """A parameter as eager code sees it. Writes through `.data` count as versions, so that none is lost."""
+    """A parameter as eager code sees it. Writes through `.data` count as versions, so they show at once."""
 
     @property
     def data(self) -> Tensor:
@@ -50,10 +46,7 @@ class Weight(nn.Parameter):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
-            raise RunError("The model's code converts a parameter. Do that before shardfx.compile.")
-        if not value.is_set_to(self):
-            self.detach().copy_(value.detach())
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
@@ -73,7 +66,6 @@ class _Held:
 
     values: dict[Key, Tensor]
     weights: dict[Key, Tensor] = field(default_factory=dict)  # the same, as part of the autograd graph
-    versions: dict[Key, int] = field(default_factory=dict)  # of the values that are copies
 
 
 class _Reference(NamedTuple):
@@ -112,8 +104,7 @@ class Weights:
         self.gathers_on_access = True
         self._held: dict[int, _Held] = {}
         self._gathers: Counter[int] = Counter()
-        # Of each copy that the call has released: its name, its version counter and the count that it had.
-        self._released: list[tuple[str, Tensor, int]] = []
+        self.writes = Writes(shards)
         # A weight that the code still holds stays the same object, so that `parameters()` sees ties.
         self._alive: weakref.WeakValueDictionary[Key, Tensor] = weakref.WeakValueDictionary()
         self._copies: weakref.WeakKeyDictionary[Any, tuple[Key, int]] = weakref.WeakKeyDictionary()
@@ -133,6 +124,7 @@ class Weights:
         finally:
             # The call's token leads back here, in a cycle that the garbage collector cannot see.
             self.switch_to(CallContext({}, True, lambda _: None))
+            self.writes.clear()
             for module, table in self._tables.items():
                 set_parameter_table(module, table.original)
                 table.reset()
@@ -149,20 +141,16 @@ class Weights:
     def switch_to(self, call: CallContext) -> None:
         self._held.clear()
         self._gathers.clear()
-        self._released.clear()
         self._alive.clear()
         self.call, self.rounds.stored = call, call.stored
 
-    def check_unchanged(self) -> None:
-        """Raise if the code has replaced a parameter, or written to a copy of one."""
-        for unit in list(self._held):
-            self._release(unit)
-        for name, counter, before in self._released:
-            if version(counter) != before:
-                raise RunError(_CHANGED.format(name=name))
+    def take_writes(self) -> dict[str, Tensor]:
+        """Return the new values of the weights that the code has written to."""
+        self._held.clear()
         for module, table in self._tables.items():
             if table.is_changed():
-                raise RunError(_CHANGED.format(name=f"of a {type(module).__name__} to another tensor"))
+                raise refusal(f"of a {type(module).__name__}", "to another tensor")
+        return self.writes.take()
 
     def tables_of(self, module: nn.Module) -> list[_Table]:
         return [self._tables[inner] for inner in module.modules() if inner in self._tables]
@@ -171,13 +159,19 @@ class Weights:
     def weight(self, name: str, full: bool) -> Tensor:
         """Return a weight whose gradient will be averaged into the parameter's."""
         key, unit = (name, full and self._is_split_locally(name)), self._unit_of[name]
-        if unit in self._held and key in self._held[unit].weights:
-            return self._held[unit].weights[key]
+        if unit not in self._held or key not in self._held[unit].weights:
+            self._make_weights(key, unit)
+        weight = self._held[unit].weights[key]
+        if full:
+            self.writes.lend(name, weight, self.call.stored.get(name))
+        return weight
+
+    def _make_weights(self, key: Key, unit: int) -> None:
         # Also if this read is under `no_grad`, since the next one gets the same tensor.
         with torch.inference_mode(False), torch.enable_grad():
             value, held = self._value(key), self._held[unit]
             if key[1]:
-                weights = {key: _ToFull.apply(self, name, value, self.weight(name, full=False))}  # type: ignore[no-untyped-call]
+                weights = {key: _ToFull.apply(self, key[0], value, self.weight(key[0], full=False))}  # type: ignore[no-untyped-call]
             else:
                 weights = self._track(unit, held)
         for weight_key, weight in weights.items():
@@ -185,7 +179,6 @@ class Weights:
             vars(weight).update(attributes_of(parameter))
             weight.__class__ = class_of(parameter) or Weight
             held.weights[weight_key] = self._alive.setdefault(weight_key, weight)
-        return held.weights[key]
 
     def saving_references(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context in which autograd does not keep gathered weights alive."""
@@ -198,6 +191,7 @@ class Weights:
             if is_plain and tensor.layout is torch.strided and not tensor.is_conj():
                 key, start = self._copies.get(tensor.untyped_storage(), (None, 0))
                 if key and tensor.dtype == self.transfers.local[key[0]].dtype:
+                    self.writes.regathered.add(key[0])
                     offset = int(tensor.storage_offset()) - start
                     return _Reference(self.call, key, tensor.shape, tensor.stride(), offset)
             return pack_other(tensor)
@@ -221,7 +215,8 @@ class Weights:
             for other in list(self._held):
                 sizes = (self._shards.parameters[member].nbytes for member in self._units[other])
                 if self._gathers[other] < 2 or sum(sizes) > BUCKET_BYTES:
-                    self._release(other)
+                    del self._held[other]
+            self.writes.free_unused()
             self._gathers[unit] += 1
             gathered, self._held[unit] = self.rounds.gather(unit), _Held({})
             for member in self._units[unit]:
@@ -235,11 +230,12 @@ class Weights:
 
     def _keep(self, key: Key, value: Tensor | None) -> None:
         name, held = key[0], self._held[self._unit_of[key[0]]]
-        if value is None:  # on another stage
+        if key[1] == self._is_split_locally(name) and (lent := self.writes.lent(name)) is not None:
+            value = lent.detach()
+        elif value is None:  # on another stage
             value = torch.empty(0, dtype=self.transfers.local[name].dtype, device=self._shards.world.device)
         elif value is not self.call.stored.get(name) and value.numel():
             value = in_memory_order(value, self._shards.parameters[name].stride())
-            held.versions[key] = version(value)
             self._copies[value.untyped_storage()] = key, int(value.storage_offset())
         held.values[key] = value
 
@@ -254,20 +250,6 @@ class Weights:
             tracked = _FromStored.apply(self, unit, trained, self.call.token)  # type: ignore[no-untyped-call]
             weights |= zip(trained, tracked, strict=True)
         return weights
-
-    def _release(self, unit: int) -> None:
-        """Free a unit's copies. The code may still hold one and write to it, so keep their versions."""
-        held = self._held.pop(unit)
-        self._released += [
-            (key[0], _version_counter(held.values[key]), before) for key, before in held.versions.items()
-        ]
-
-
-def _version_counter(tensor: Tensor) -> Tensor:
-    """Return an empty tensor whose version follows that of `tensor`, and which does not keep its memory."""
-    alias = tensor.detach()
-    alias.data = tensor.new_empty(0)
-    return alias
 
 
 def in_memory_order(tensor: Tensor, stride: Sequence[int]) -> Tensor:
@@ -285,6 +267,7 @@ class _Table(dict[str, Any]):
         super().__init__(original := own_parameters(module))
         self._quantized = quantized_weights(module)
         self._weights, self.original, self._names = weights, original, names
+        self.first_names = [names[id(value)] for value in original.values() if id(value) in names]
 
     def _gathered(self, value: Any) -> Any:
         name = self._names.get(id(value)) if self._weights.gathers_on_access else None
@@ -379,7 +362,8 @@ class _ToFull(torch.autograd.Function):
 
 
 def _pack(tensor: Tensor) -> tuple[Tensor, int]:
-    return tensor.detach(), version(tensor)
+    # As without hooks, backward sees what is assigned to a parameter's `.data` meanwhile.
+    return tensor if isinstance(tensor, nn.Parameter) else tensor.detach(), version(tensor)
 
 
 def _unpack(saved: tuple[Tensor, int]) -> Tensor:

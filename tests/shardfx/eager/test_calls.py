@@ -360,6 +360,102 @@ def test_a_compiled_module_shares_weights_arguments_and_contexts_with_eager_code
     ranks.run(2, shared_with_the_caller)
 
 
+class Aliasing(Layer):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4))
+        self.table = torch.ones(5, 4)
+
+    def forward(self, h, alias):
+        out = super().forward(h * 1)
+        return out, alias(self, h, out)
+
+
+def aliased_results():
+    aliases = [
+        lambda self, h, out: out[1:3].t(),
+        lambda self, h, out: out.detach(),
+        lambda self, h, out: h.detach(),
+        lambda self, h, out: self.total,
+        lambda self, h, out: self.table[:2],
+    ]
+    for alias in aliases:
+
+        def body(model, h, alias=alias):
+            out, other = model.tower(h := read(model, h), alias)
+            other += 1
+            return out * other.sum() + h * model.tower.table + model.tower.total
+
+        def make(body=body):
+            model = Net(body)
+            model.layers, model.tower = nn.ModuleList(), Aliasing()
+            return model
+
+        assert_like_ddp(make, lambda model: model(own(5, 4)).backward())
+
+
+def test_a_write_to_a_result_reaches_what_it_is_an_alias_of():
+    ranks.run(2, aliased_results)
+
+
+def zeroing(model, h):
+    model.layers[1].up.weight[0].data.zero_()
+    return h
+
+
+def writing_late(model, h):
+    first, second = (layer.down.weight.detach().numpy() for layer in model.layers[:2])
+    h = model.tower(h)  # which releases both
+    first += second
+    return h
+
+
+def with_noise(model, h):
+    weight = model.tower.up.weight
+    clean, weight.data = weight.data, weight.data + 1
+    h = model.layers[0](model.tower(h)) * (h[:, None] * weight).mean(1)
+    weight.data = clean
+    return model.tower(h)
+
+
+class Momentum(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = Net(lambda model, h: h), Net(lambda model, h: h).requires_grad_(False)
+
+    def forward(self, x):
+        loss = self.query(x)
+        with torch.no_grad():
+            for query, key in zip(self.query.parameters(), self.key.parameters(), strict=True):
+                if key.dim() == 1:
+                    key.lerp_(query, 0.5)
+                else:
+                    key.data = key.data * 0.9 + query.data * 0.2
+            target = self.key(x)
+        return loss * target
+
+
+def written_weights(spec):
+    def train(model):
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(2):
+            optimizer.zero_grad()
+            (loss := model(own(5, 4, seed=step - 100 * dist.get_rank() * (spec == TP)))).backward()
+            optimizer.step()
+        ours = hasattr(model, "full_state_dict")
+        return loss.detach(), dict(model.full_state_dict() if ours else model.module.state_dict())
+
+    for body in (zeroing, writing_late, with_noise):
+        assert_like_ddp(lambda body=body: Net(body), train, spec)
+    if spec != TP:
+        assert_like_ddp(Momentum, train, spec)
+
+
+@pytest.mark.parametrize("spec", [FSDP, *(pytest.param(spec, marks=pytest.mark.slow) for spec in (DP, TP))])
+def test_forward_may_write_to_its_weights_as_under_ddp(spec):
+    ranks.run(2, written_weights, spec)
+
+
 def checkpointed_with_a_seed():
     def dropping(model, h):
         return nn.functional.dropout(h, 0.5, model.training)
@@ -476,20 +572,23 @@ def refused():
     sharded.module.body = read
     sharded(own(5, 4)).backward()
 
-    def writing(model, h):
+    def assigning_after_use(model, h):
+        h = model.tower(h)
+        model.tower.up.weight.data = model.tower.up.weight.data * 2
+        return h
+
+    def halving(model, h):
         model.tower.up.weight.data.mul_(0.5)
-        return h
+        return model.tower(h)
 
-    with pytest.raises(shardfx.RunError, match=r"changed the parameter tower\.up\.weight"):
-        ported(Net(writing))(own(5, 4))
-
-    def averaging(model, h):
-        first, second = (next(layer.parameters()) for layer in model.layers[:2])
-        first.data.lerp_(second.data, 0.5)  # reading the second has released the first
-        return h
-
-    with pytest.raises(shardfx.RunError, match=r"changed the parameter layers\.0\."):
-        ported(Net(averaging))(own(5, 4))
+    for how, body, spec in [
+        ("differently", lambda model, h: h + model.tower.up.weight[0].data.add_(h[0].detach()), FSDP),
+        ("in another dtype", halving, f"{FSDP}\nprecision compute=bf16 params=bf16"),
+        ("by assigning", assigning_after_use, FSDP),
+        ("during backward", lambda model, h: checkpoint(halving, model, h, use_reentrant=True), FSDP),
+    ]:
+        with pytest.raises(shardfx.RunError, match=rf"changed the parameter tower\.up\.weight {how}"):
+            ported(Net(body), spec)(own(5, 4)).backward()
     loss = sharded(own(5, 4))
     torch.optim.SGD(sharded.parameters(), lr=0.1).step()
     with pytest.raises(shardfx.RunError, match="between a forward call and its backward"):
