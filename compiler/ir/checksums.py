@@ -12,7 +12,7 @@ import torch
 from shardfx.compiler.errors import RunError
 
 _CHUNK_BYTES = 1 << 24
-_UNFOLDED_BYTES = 1 << 20
+_UNFOLDED_BYTES = 1 << 18
 _FIRST_WATCHED, _WATCH_PERIOD = 4096, 61  # a prime, so that each layer gets its turn
 _FOLD_COLUMNS = 4093  # a prime, so that the columns do not line up with a dim of the tensor
 
@@ -116,4 +116,6 @@ def _folded(memory: torch.Tensor) -> torch.Tensor:
         memory = memory.clone()
     end = len(memory) - len(memory) % (8 * _FOLD_COLUMNS)
     words = memory[:end].view(torch.int64).view(-1, _FOLD_COLUMNS)
-    return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), memory[end:]])
+    parts = words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), memory[end:]
+    # Into zeros, because a null device runs no kernel and would give stale memory.
+    return torch.cat(parts, out=memory.new_zeros(sum(map(len, parts))))
