@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from shardfx.compiler.capture.functionalize import finish
+from shardfx.compiler.capture.interrupts import deferring_interrupts
 from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.capture.symbolic import Symbols
 from shardfx.compiler.ir.graph import Origin, operands, result_types, tensor_type
@@ -43,6 +44,7 @@ def _arguments(node: fx.Node, replace: Callable[[fx.Node], Any]) -> Any:
     return fx.map_arg((node.args, node.kwargs), replace)
 
 
+@deferring_interrupts()
 def _trace(
     function: Callable[..., Any], node: fx.Node, device: torch.device, symbols: Symbols | None
 ) -> fx.Graph | None:

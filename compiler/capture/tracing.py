@@ -15,6 +15,7 @@ from torch import Tensor, fx, nn
 from shardfx.compiler.capture.call import Call, Loss
 from shardfx.compiler.capture.errors import PlacedError, refusal, untraceable
 from shardfx.compiler.capture.functionalize import finish
+from shardfx.compiler.capture.interrupts import deferring_interrupts
 from shardfx.compiler.capture.kernels import failing_functions
 from shardfx.compiler.capture.repeatable import activations, check_repeatable
 from shardfx.compiler.capture.run_model import ModelRun
@@ -123,6 +124,7 @@ def _refuse_writes_in_backward(graph: fx.Graph, ports: Sequence[Port]) -> None:
             )
 
 
+@deferring_interrupts()
 def capture(
     model: nn.Module,
     call: Call,

@@ -235,8 +235,6 @@ import shardfx
 
 spec = "mesh dp=2\\ninput x (dp, _)\\nfsdp dp"
 sharded = shardfx.compile(torch.nn.Linear(4, 4), spec, loss=lambda model, x: model(x).sum(), timeout=60)
-# Interrupted inside a trace, torch itself may abort. So no audit must be running when the signal comes.
-sharded._steps.audits["train"].due = float("inf")
 for step in range(10**9):
     sharded.forward_backward(torch.ones(4, 4))
     if step == 1 and os.environ["TORCHELASTIC_RESTART_COUNT"] == "0" and os.environ["RANK"] == "1":

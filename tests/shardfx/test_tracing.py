@@ -2,6 +2,7 @@
 
 import copy
 import random
+import signal
 import threading
 
 import pytest
@@ -13,6 +14,7 @@ import shardfx
 from shardfx.compiler.torch_private import tracing_settings
 from tests.support import ranks
 from tests.support.models import build
+from tests.support.simulated import compile_call
 from tests.support.traces import custom
 
 DP = "mesh dp=*\ninput ** (dp, ...)\n"
@@ -119,3 +121,20 @@ def test_threads_that_trace_at_once_leave_torchs_switches_as_they_were():
         assert first_out.wait(10)
     thread.join()
     assert torch.backends.mkldnn.enabled and not torch.compiler.is_compiling()
+
+
+def test_ctrl_c_is_raised_after_the_trace_and_not_inside_torch():
+    def loss(model, x):
+        signal.raise_signal(signal.SIGINT)
+        total = model(x).sum()
+        finished.set()
+        return total
+
+    model, finished = nn.Linear(2, 2), threading.Event()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            compile_call(model, "mesh dp=1", {"x": torch.ones(2, 2)}, loss)
+    finally:
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    assert finished.is_set() and type(model.weight) is nn.Parameter
