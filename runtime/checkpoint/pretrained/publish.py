@@ -41,7 +41,7 @@ class Staging:
     def add(self, files: Mapping[str, bytes]) -> None:
         for name, data in files.items():
             self._file(name).write(data)
-            if name in _CONFIGS:
+            if name.rpartition("/")[2] in _CONFIGS:
                 self._configs[name] = json.loads(data)
 
     def add_weights(self, files: Mapping[str, Tensors], is_transformers: bool) -> Writer:
@@ -52,18 +52,17 @@ class Staging:
     def publish(self) -> None:
         """Give the files their final names."""
         existing = self._folder.names()
-        changed = [
-            name for name, config in self._configs.items() if name in existing and not self._has(name, config)
-        ]
+        changed = [name for name, config in self._configs.items() if self._has_other(name, config)]
+        is_redirected = bool(changed) and self._config_can_redirect
+        if not is_redirected:
+            for name in changed:
+                (self._folder / name).delete()  # so that the new weights cannot load with the old config
         for name in list(self._hidden):
             if name not in (self._single, *self._weights, *changed):
                 self._move(name)
-        if is_redirected := bool(changed) and self._config_can_redirect:
+        if is_redirected:
             (index := self._file(self._index)).write(_json(self._index_contents(hidden=True)))
             self._replace("config.json", self._configs["config.json"] | {WEIGHTS_KEY: index.name})
-        else:
-            for name in changed:
-                (self._folder / name).delete()  # so that the new weights cannot load with the old config
         if len(self._weights) > 1:
             self._replace(self._index, self._index_contents(hidden=True))
             self._delete_old_weights(existing, self._single)
@@ -71,7 +70,7 @@ class Staging:
                 self._file(name).copy_to(self._folder / name)
                 self._progress()
             self._replace(self._index, self._index_contents(hidden=False))
-        else:
+        elif self._single in self._hidden:  # PEFT writes adapters other than "default" to subfolders
             source = self._file(self._single)
             if is_redirected:  # the config still refers to the hidden name
                 source = self._file("copy")
@@ -122,11 +121,13 @@ class Staging:
             if re.fullmatch(rf"{self._stem}-\d{{5}}-of-\d{{5}}\.safetensors", name):
                 (self._folder / name).delete()
 
-    def _has(self, name: str, config: Any) -> bool:
+    def _has_other(self, name: str, config: Any) -> bool:
+        """Whether the folder has the file `name`, with other contents than `config`."""
+        file = self._folder / name
         try:
-            return bool(_unordered(json.loads((self._folder / name).read())) == _unordered(config))
+            return file.is_file() and _unordered(json.loads(file.read())) != _unordered(config)
         except (ValueError, AttributeError):
-            return False
+            return True
 
     def _move(self, name: str) -> None:
         target = self._folder / name

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import shardfx
+from shardfx.runtime.checkpoint.pretrained.publish import Staging
+from shardfx.runtime.checkpoint.storage import locate
 from tests.support import ranks
 from tests.support.models import build
 from tests.support.scripts import ROOT
@@ -80,3 +82,31 @@ def test_the_recipe_for_new_adapters_starts_from_the_base_models_outputs(tmp_pat
     base, batch, _ = build("llama", seed=1)
     base.save_pretrained(tmp_path)
     torch.testing.assert_close(ranks.run(2, follow_the_docs, tmp_path)[1], base(batch["input_ids"]).logits)
+
+
+def export_named_adapter(folder):
+    config = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj"])
+    model = peft.get_peft_model(build("llama")[0], config, adapter_name="style")
+    model.save_pretrained(folder / f"expected {torch.distributed.get_rank()}")
+    shardfx.save_safetensors(folder / "exported", shardfx.compile(model, FSDP))
+
+
+def test_an_adapter_with_a_name_of_its_own_is_exported_to_its_subfolder(tmp_path):
+    ranks.run(2, export_named_adapter, tmp_path)
+    exported, expected = (tmp_path / name for name in ("exported", "expected 0"))
+    assert {file.name for file in exported.iterdir()} == {file.name for file in expected.iterdir()}
+    assert_same(*(peft.load_peft_weights(str(folder / "style"), "cpu") for folder in (exported, expected)))
+
+
+def test_an_adapter_in_a_subfolder_never_has_the_config_of_another_export(tmp_path):
+    config, weights = "style/adapter_config.json", "style/adapter_model.safetensors"
+
+    def check():
+        if (tmp_path / config).exists():
+            assert (tmp_path / config).read_bytes() == (tmp_path / weights).read_bytes()
+
+    for contents, progress in ((b'{"r": 2}', lambda: None), (b'{"r": 4}', check)):
+        staging = Staging(locate(tmp_path), "adapter_model", progress)
+        staging.add({config: contents, weights: contents})
+        staging.publish()
+        assert (tmp_path / config).read_bytes() == contents
