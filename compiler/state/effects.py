@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import operator
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.pytrees import flatten, unflatten
-from shardfx.compiler.state.places import Location
+from shardfx.compiler.state.places import Location, Scope
 from shardfx.compiler.state.python_state import State, differences
 from shardfx.compiler.state.summaries import ABSENT, Substitute, is_array, is_cache
 from shardfx.compiler.torch_private import FakeTensor, module_tables, without_torch_function
@@ -86,10 +86,16 @@ class Snapshot:
     def __init__(self, state: State) -> None:
         self.state = state
         self._contents = [
-            (container, path, scope, _contents(container))
-            for container, path, scope in state.walk.containers
-            if not is_array(container) or container.nbytes <= _LARGEST_COPY_BYTES
+            [None if _is_large_array(container) else _contents(container) for container in group]
+            for group, _, _ in state.walk.containers
         ]
+
+    def _changed(self) -> Iterator[tuple[Any, str, Scope, Any]]:
+        """Yield each container that has changed, with its path, its scope and its former contents."""
+        for (group, path, scope), copies in zip(self.state.walk.containers, self._contents, strict=True):
+            for container, contents in zip(group, copies, strict=True):
+                if contents is not None and _differs(container, contents):
+                    yield container, path, scope, contents
 
     def writes(
         self, is_activation: Callable[[Tensor], bool], value_of: Callable[[Tensor], Tensor | None]
@@ -137,9 +143,7 @@ class Snapshot:
 
     def _changes(self) -> list[tuple[Write, str, Any]]:
         changes = []
-        for container, path, scope, contents in self._contents:
-            if not _differs(container, contents):
-                continue
+        for container, path, scope, contents in self._changed():
             if not isinstance(container, dict):
                 changes.append((Write(container, ABSENT, _contents(container)), path, scope))
                 continue
@@ -164,7 +168,7 @@ class Snapshot:
 
     def restore(self, everything: bool = False) -> None:
         """Undo the changes to modules and inputs, and all other changes too if any stored a substitute."""
-        for container, _, scope, contents in self._contents:
+        for container, _, scope, contents in self._changed():
             if scope.owned:
                 _refill(container, contents)
         before, after = self.state, self.state.now()
@@ -173,7 +177,7 @@ class Snapshot:
                 cache.cache_clear()  # type: ignore[union-attr]
         new = (value for path, value in after.values.items() if value is not before.values.get(path))
         if everything or any(map(_is_substitute, new)):
-            for container, _, _, contents in self._contents:
+            for container, _, _, contents in self._changed():
                 _refill(container, contents)
             for path, place in self._rebound(after).items():
                 if path in before.values or holds_substitute(after.values[path]):
@@ -195,6 +199,10 @@ def _caches_substitutes(cache: object) -> bool:
     return holds_substitute([referent for referent in gc.get_referents(cache) if not callable(referent)])
 
 
+def _is_large_array(container: Any) -> bool:
+    return is_array(container) and container.nbytes > _LARGEST_COPY_BYTES
+
+
 def _contents(container: Any) -> Any:
     if isinstance(container, dict):
         return dict(container.items())
@@ -202,11 +210,11 @@ def _contents(container: Any) -> Any:
 
 
 def _differs(container: Any, contents: Any) -> bool:
-    if is_array(container):
+    if not isinstance(contents, dict | list):  # an array
         return bool(container.tobytes() != contents.tobytes())
     if len(container) != len(contents) or any(map(operator.is_not, container, contents)):
         return True
-    return isinstance(contents, Mapping) and any(map(operator.is_not, container.values(), contents.values()))
+    return isinstance(contents, dict) and any(map(operator.is_not, container.values(), contents.values()))
 
 
 def _refill(container: Any, contents: Any) -> None:

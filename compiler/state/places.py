@@ -45,7 +45,8 @@ class Places:
         self.unnamed: set[str] = set()
         self._queue: deque[tuple[str, Scope]] = deque()
         self._names: set[str] = set()  # in the bytecode seen so far
-        self._waiting: defaultdict[str, list[Callable[[], None]]] = defaultdict(list)  # by name
+        # By name: what to call, or the path of a deferred place.
+        self._waiting: defaultdict[str, list[Callable[[], None] | str]] = defaultdict(list)
         self._deferred: dict[str, Scope] = {}  # the places whose keys no code has named yet
 
     def _learn(self, names: tuple[str, ...]) -> None:
@@ -53,7 +54,10 @@ class Places:
             if name not in self._names and (not name.startswith("__") or name in IMPLICIT):
                 self._names.add(name)
                 for action in self._waiting.pop(name, ()):
-                    action()
+                    if isinstance(action, str):
+                        self._resume(action)
+                    else:
+                        action()
 
     def _if_named(self, name: str, action: Callable[[], Any]) -> None:
         if name in self._names:
@@ -79,7 +83,7 @@ class Places:
             self._queue.append((path, scope))
         else:
             self._deferred[path] = scope
-            self._waiting[key].append(partial(self._resume, path))
+            self._waiting[key].append(path)
 
     def _resume(self, path: str) -> None:
         self.unnamed.discard(path)

@@ -80,7 +80,7 @@ class State:
 
     @functools.cached_property
     def container_ids(self) -> set[int]:
-        return {id(container) for container, _, _ in self.walk.containers}
+        return {id(container) for group, _, _ in self.walk.containers for container in group}
 
     @functools.cached_property
     def _flag_paths(self) -> list[str]:

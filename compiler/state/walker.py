@@ -109,7 +109,8 @@ class Walk(Places):
         self.value_guards: dict[str, Callable[[], Hashable]] = {}  # read again, since they change in place
         self.unopened: dict[str, bool] = {}  # too large or deep to follow, and whether each is `in_library`
         self.entangled: set[str] = set()  # the tensors that have other paths, or attributes
-        self.containers: list[tuple[Any, str, Scope]] = []
+        # A module has a dozen, which share a path and a scope.
+        self.containers: list[tuple[list[Any], str, Scope]] = []
         self.generators: dict[str, Callable[[], Any]] = {}
         self.codes: dict[types.CodeType, str] = {}  # with the module that each was found through
         self._classes: set[type] = set()
@@ -194,12 +195,13 @@ class Walk(Places):
         fields = vars(module)
         self.structure_guards.append(partial(_module_layout, module))
         self._class(type(module), scope)
-        self.containers.append((fields, prefix[:-1], scope))
+        containers: list[Any] = [fields]
+        self.containers.append((containers, prefix[:-1], scope))
         for key, value in fields.items():
             if key not in _BOOKKEEPING:
                 self._entry(prefix + key, module, fields, key, scope, sure=False)
             elif isinstance(value, dict | set):
-                self.containers.append((value, prefix[:-1], scope))
+                containers.append(value)
         for table in module_tables(fields):
             for key, member in table.items():
                 if self.modules.get(id(member)) == prefix + key:
@@ -313,7 +315,7 @@ class Walk(Places):
             self.unopened[path] = scope.in_library
             return self._value_guard(path, lambda: Outline(f"{len(container)} items", id(container)))
         if isinstance(container, dict | list | deque | set):
-            self.containers.append((container, path, scope))
+            self.containers.append(([container], path, scope))
         if isinstance(container, set | frozenset):
             return self._value_guard(path, lambda: Outline(kind.__name__, frozenset(keys_summary(container))))
         items = container.values() if isinstance(container, Mapping) else container
@@ -347,7 +349,7 @@ class Walk(Places):
                     f"{path}.{name.strip('_')}", value, None, name, partial(getattr, value, name), scope
                 )
         elif is_array(value):
-            self.containers.append((value, path, scope))
+            self.containers.append(([value], path, scope))
             if value.nbytes > LARGEST_ARRAY_BYTES:
                 self.unopened[path] = scope.in_library
             return self._value_guard(path, partial(array_summary, value))
@@ -391,7 +393,7 @@ class Walk(Places):
             return bool(slots)
         fields = vars(value)
         self.structure_guards.append(partial(_layout, value))
-        self.containers.append((fields, path, scope))
+        self.containers.append(([fields], path, scope))
         is_collection = isinstance(value, UserDict | UserList | ChainMap)
         for key in list(fields):
             self._entry(f"{path}.{key}", value, fields, key, scope, sure=is_collection or key in _WRAPPED)
