@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from shardfx.compiler.errors import RunError
+from shardfx.compiler.ir.checksums import WriteWatch
 from shardfx.compiler.ir.operands import map_tensors
 from shardfx.compiler.torch_private import version
 from shardfx.runtime.cluster.lone_reads import Wanted
@@ -27,6 +28,7 @@ from shardfx.runtime.model.tensor import ShardedTensor, as_parameter, averaged_g
 
 # How much of a GPU's free memory, or of a rank's part of the host's memory, the full weights may take.
 _GPU_FRACTION, _HOST_FRACTION = 0.5, 0.25
+_WATCH = WriteWatch()  # for writes through `.data`, which change no version
 
 
 class ForwardRead(TensorRead):
@@ -165,15 +167,17 @@ def _with_full_weights(model: nn.Module, full_tensors: Mapping[int, Tensor], cal
                 if full.requires_grad:
                     full.register_hook(functools.partial(_pass_gradient_on, parameter))
                 replaced.append((member, full))
-    versions = [version(full) for _, full in replaced]
+    stamps = [((version(full), full.data_ptr()), _WATCH.before(full)) for _, full in replaced]
     with substituted(replaced):
         yield
-    for (member, full), version_before in zip(replaced, versions, strict=True):
-        if version(full) != version_before:
-            raise RunError(
-                f"{call} wrote to {member.names[0]}, but it runs on a gathered copy of the weights. Run it "
-                "on every rank, inside `with sharded.unsharded(write_back=True) as model:`."
-            )
+    for (member, full), (stamp, fingerprint) in zip(replaced, stamps, strict=True):
+        message = (
+            f"{call} wrote to {member.names[0]}, but it runs on a gathered copy of the weights. Run it "
+            "on every rank, inside `with sharded.unsharded(write_back=True) as model:`."
+        )
+        is_changed = (version(full), full.data_ptr()) != stamp
+        if is_changed or (fingerprint and _WATCH.has_changed(full, fingerprint, message)):
+            raise RunError(message)
 
 
 def _pass_gradient_on(parameter: ShardedTensor, gradient: Tensor) -> None:

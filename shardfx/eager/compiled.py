@@ -178,6 +178,7 @@ class CompiledModule:
         used = self._used.setdefault(step, (step.request.used & own) or own or step.request.used)
         run.executable = step.executables.get(used) or self.cache.executable_for(step, used, choice.sizes)
         if step.differentiable:
+            self._weights.writes.compiled.update(self.compiler.first_names.values())
             results = list(_Node.apply(run, list(tensors), *tensors.values()))  # type: ignore[no-untyped-call]
         else:
             results = run.results(tensors)
@@ -226,8 +227,6 @@ class CompiledStack(CompiledModule):
 
     def weight_inputs(self, step: Step) -> dict[Port, Tensor]:
         token = self._weights.call.token
-        if step.differentiable:
-            self._weights.writes.regathered.update(self.compiler.first_names.values())
         return {_TOKEN: token} if token is not None and step.written["grad"] else {}
 
     def program_weights(self, call: CallContext, tensors: Mapping[Port, Tensor]) -> Mapping[str, Tensor]:

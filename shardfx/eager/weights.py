@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardfx.compiler.ir.tensor_classes import class_of
 from shardfx.compiler.quantized import quantized_weights
@@ -35,6 +36,7 @@ from shardfx.runtime.model.tensor import attributes_of
 from shardfx.steps.calls import Steps
 
 Key = tuple[str, bool]  # a parameter's first name, and whether this is its full or its local layout
+_PARAMETERS = WeakIdKeyDictionary()  # the one that each weight stands for
 
 
 class Weight(nn.Parameter):
@@ -47,6 +49,15 @@ class Weight(nn.Parameter):
     @data.setter
     def data(self, value: Tensor) -> None:
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    @property
+    def grad(self) -> Any:
+        """The parameter's own, since this tensor lives for one call."""
+        return Tensor.grad.__get__(_PARAMETERS.get(self, self))  # type: ignore[union-attr]
+
+    @grad.setter
+    def grad(self, value: Any) -> None:
+        Tensor.grad.__set__(_PARAMETERS.get(self, self), value)  # type: ignore[union-attr]
 
 
 @dataclass(eq=False)
@@ -175,7 +186,7 @@ class Weights:
             else:
                 weights = self._track(unit, held)
         for weight_key, weight in weights.items():
-            parameter = self._shards.parameters[weight_key[0]]
+            parameter = _PARAMETERS[weight] = self._shards.parameters[weight_key[0]]
             vars(weight).update(attributes_of(parameter))
             weight.__class__ = class_of(parameter) or Weight
             held.weights[weight_key] = self._alive.setdefault(weight_key, weight)

@@ -16,6 +16,7 @@ from torch import Tensor
 from shardfx.compiler.capture.subclasses import plain
 from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.checksums import Fingerprint, WriteWatch
+from shardfx.compiler.ir.tensor_classes import is_packed
 from shardfx.compiler.torch_private import has_views, storage_id, version
 from shardfx.runtime.model.shards import Shards
 
@@ -30,27 +31,34 @@ def refusal(name: str, how: str) -> RunError:
 class _Loan:
     """A full weight that the code has read."""
 
+    parameter: Tensor
     weight: Tensor | None  # None once the code holds at most aliases of it
     values: Tensor
     version: int | None  # None if `values` is the stored tensor, which takes writes directly
     fingerprint: Fingerprint | None
     assigned: Tensor | None = None  # the memory that `weight.data = x` has put in the place of `values`
     is_written: bool = False  # in place
+    is_unfrozen: bool = False
 
     @property
     def current(self) -> Tensor:
         return self.values if self.assigned is None else self.assigned
 
-    def follow_assignment(self) -> None:
+    def follow_weight(self) -> None:
+        """Take over what the code has assigned to the weight's `.data` and other attributes."""
         if self.weight is not None:
             self.assigned = None if (now := plain(self.weight)).is_set_to(self.values) else now
+            self.is_unfrozen |= self.weight.requires_grad and not self.parameter.requires_grad
+            if not is_packed(self.weight):  # whose attributes are gathered parts
+                vars(self.parameter).update(vars(self.weight))
 
 
 class Writes:
     def __init__(self, shards: Shards) -> None:
         self._shards, self._watch = shards, WriteWatch()
         self._loans: dict[str, _Loan] = {}
-        self.regathered: set[str] = set()  # the weights that backward will gather again
+        # The weights that backward will gather again, for eager code and for a compiled module.
+        self.regathered, self.compiled = set[str](), set[str]()
 
     def lend(self, name: str, weight: Tensor, stored: Tensor | None) -> None:
         if name in self._loans:
@@ -58,7 +66,7 @@ class Writes:
         elif (values := plain(weight)).numel():
             is_copy = stored is None or storage_id(values) != storage_id(stored)
             before = (version(values), self._watch.before(values)) if is_copy else (None, None)
-            self._loans[name] = _Loan(weight, values, *before)
+            self._loans[name] = _Loan(self._shards.parameters[name], weight, values, *before)
 
     def lent(self, name: str) -> Tensor | None:
         """Return the memory that the code still holds for a weight, or has written to."""
@@ -67,7 +75,7 @@ class Writes:
     def free_unused(self) -> None:
         for name, loan in list(self._loans.items()):
             if loan.weight is not None:
-                loan.follow_assignment()
+                loan.follow_weight()
                 reference, loan.weight = weakref.ref(loan.weight), None
                 loan.weight = reference()
             if loan.weight is None and not has_views(loan.values) and not self._is_written(name):
@@ -81,12 +89,15 @@ class Writes:
         written = {name: loan.current for name, loan in self._loans.items() if self._is_written(name)}
         memories = [storage_id(loan.current) for loan in self._loans.values()]
         for name, values in written.items():
-            parameter, is_assigned = self._shards.parameters[name], self._loans[name].assigned is not None
-            if (values.shape, values.dtype) != (parameter.shape, parameter.dtype):
+            loan = self._loans[name]
+            if loan.is_unfrozen:
+                raise refusal(name, "to require a gradient")
+            if (values.shape, values.dtype) != (loan.parameter.shape, loan.parameter.dtype):
                 raise refusal(name, "in another dtype or shape than it is stored in")
-            if is_assigned and name in self.regathered:
-                raise refusal(name, "by assigning to .data, but backward needs the old values")
-            if is_assigned and memories.count(storage_id(values)) > 1:
+            # As in PyTorch, the backward of eager code sees a write in place, but not an assignment.
+            if name in self.compiled or (loan.assigned is not None and name in self.regathered):
+                raise refusal(name, "after using it, but backward needs the old values")
+            if loan.assigned is not None and memories.count(storage_id(values)) > 1:
                 raise refusal(name, "to share memory with another")
         self.clear()
         return written
@@ -94,12 +105,13 @@ class Writes:
     def clear(self) -> None:
         self._loans.clear()
         self.regathered.clear()
+        self.compiled.clear()
 
     def _is_written(self, name: str) -> bool:
         loan = self._loans[name]
-        loan.follow_assignment()
+        loan.follow_weight()
         loan.is_written |= loan.version not in (None, version(loan.values))
         if loan.fingerprint and not loan.is_written:
             late = refusal(name, "by a route that torch does not count, and on a GPU that write was lost")
             loan.is_written = self._watch.has_changed(loan.values, loan.fingerprint, str(late))
-        return loan.is_written or loan.assigned is not None
+        return loan.is_written or loan.is_unfrozen or loan.assigned is not None

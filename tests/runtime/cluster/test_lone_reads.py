@@ -413,9 +413,9 @@ def test_generate_gathers_once_and_may_stop_early_or_run_on_one_rank_like_save_p
 
 
 class Sampler(torch.nn.Linear):
-    def generate(self, x, writes=False):
-        if writes:
-            self.bias.detach().zero_()
+    def generate(self, x, write=None):
+        if write:
+            write(self.bias)
         return self(x)
 
 
@@ -425,8 +425,13 @@ def generating_with_side_effects():
     for each in (model, reference):
         each.generate(X).square().sum().backward()
     assert_close(model.weight.grad.full_tensor(), reference.weight.grad)
-    with pytest.raises(shardfx.RunError, match="generate wrote to bias"):
-        model.generate(X, writes=True)
+    for write in (
+        lambda bias: bias.detach().zero_(),
+        lambda bias: bias[0].data.zero_(),
+        lambda bias: setattr(bias, "data", bias.data * 2),
+    ):
+        with pytest.raises(shardfx.RunError, match="generate wrote to bias"):
+            model.generate(X, write)
     assert_close(pickle.loads(pickle.dumps(model)).generate(X), reference(X))
 
 

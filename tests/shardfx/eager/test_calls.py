@@ -418,6 +418,14 @@ def with_noise(model, h):
     return model.tower(h)
 
 
+def binarizing(model, h):
+    """Keeps the real values in an attribute, and reads the gradient that an earlier step has left."""
+    weight = model.tower.up.weight
+    weight.original = getattr(weight, "original", weight.data.clone()) - 0.2
+    weight.data = weight.original.sign()
+    return model.tower(h) * (1 if weight.grad is None else 2)
+
+
 class Momentum(nn.Module):
     def __init__(self):
         super().__init__()
@@ -439,13 +447,13 @@ def written_weights(spec):
     def train(model):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for step in range(2):
-            optimizer.zero_grad()
+            optimizer.zero_grad(set_to_none=False)
             (loss := model(own(5, 4, seed=step - 100 * dist.get_rank() * (spec == TP)))).backward()
             optimizer.step()
         ours = hasattr(model, "full_state_dict")
         return loss.detach(), dict(model.full_state_dict() if ours else model.module.state_dict())
 
-    for body in (zeroing, writing_late, with_noise):
+    for body in (zeroing, writing_late, with_noise, binarizing):
         assert_like_ddp(lambda body=body: Net(body), train, spec)
     if spec != TP:
         assert_like_ddp(Momentum, train, spec)
@@ -584,7 +592,7 @@ def refused():
     for how, body, spec in [
         ("differently", lambda model, h: h + model.tower.up.weight[0].data.add_(h[0].detach()), FSDP),
         ("in another dtype", halving, f"{FSDP}\nprecision compute=bf16 params=bf16"),
-        ("by assigning", assigning_after_use, FSDP),
+        ("after using it", assigning_after_use, FSDP),
         ("during backward", lambda model, h: checkpoint(halving, model, h, use_reentrant=True), FSDP),
     ]:
         with pytest.raises(shardfx.RunError, match=rf"changed the parameter tower\.up\.weight {how}"):
