@@ -132,8 +132,8 @@ def _gpu(
         fusion=1.0,
         dispatch_us=22.0,
         softmax=64.0,
-        network_latency_us=20.0,
-        congestion=0.5,
+        network_latency_us=100.0,
+        congestion=0.15,
     )
 
 

@@ -210,10 +210,27 @@ def collective_seconds(
     kind: str, sent_bytes: float, size: int, in_host: int, hardware: Hardware, world_size: int
 ) -> float:
     """Return the time of a collective of `size` ranks, of which `in_host` are on this rank's host."""
+    latency_us = _hops(kind, size) * hardware.latency_us
+    if in_host < size:
+        latency_us += _hops(kind, math.ceil(size / in_host)) * hardware.network_latency_us
+        in_host = 1 if kind == "all_to_all" else in_host
+    return latency_us * 1e-6 + sent_bytes / bytes_per_second(size, in_host, hardware, world_size)
+
+
+def bytes_per_second(size: int, in_host: int, hardware: Hardware, world_size: int) -> float:
+    """Return the bandwidth of a ring or a tree. Between hosts, it has the network of all its ranks on one.
+
+    It runs at the pace of its slowest link, and the more hosts a job has, the more flows share a link.
+    """
+    doublings = math.log2(max(1, world_size / hardware.ranks_per_host / 2))
+    network_gb_per_s = in_host * hardware.network_gb_per_s / (1 + hardware.congestion * doublings)
+    return 1e9 * min(hardware.link_gb_per_s, network_gb_per_s if in_host < size else math.inf)
+
+
+def _hops(kind: str, members: int) -> int:
+    """Return the length of a collective's longest path through so many ranks, or hosts."""
     # NCCL reduces along trees where rings would be slow, but gathers and scatters only in rings.
-    hops = {"all_reduce": 2 * math.ceil(math.log2(size)), "all_to_all": 1}.get(kind, size - 1)
-    in_host = 1 if kind == "all_to_all" and in_host < size else in_host
-    return ring_seconds(sent_bytes, hops, size, in_host, hardware, world_size)
+    return {"all_reduce": 2 * math.ceil(math.log2(members)), "all_to_all": 1}.get(kind, members - 1)
 
 
 def packing_seconds(what: Exchange, hardware: Hardware) -> float:
@@ -222,21 +239,6 @@ def packing_seconds(what: Exchange, hardware: Hardware) -> float:
     copied_bytes = sum(hint(math.prod(cut.view)) * dtype.itemsize for cut, dtype in cuts)
     seconds = 2 * copied_bytes / (hardware.memory_gb_per_s * 1e9) + 4 * len(cuts) * hardware.launch_us * 1e-6
     return hardware.packing * seconds
-
-
-def ring_seconds(
-    sent_bytes: float, hops: float, size: int, in_host: int, hardware: Hardware, world_size: int
-) -> float:
-    """hops * latency + bytes / bandwidth. Between hosts, a ring has the network of all its ranks on one.
-
-    A ring runs at the pace of its slowest link, and the more hosts a job has, the more flows share a link.
-    """
-    gb_per_s, latency_us = hardware.link_gb_per_s, hardware.latency_us
-    if in_host < size:
-        doublings = math.log2(max(1, world_size / hardware.ranks_per_host / 2))
-        gb_per_s = min(gb_per_s, in_host * hardware.network_gb_per_s / (1 + hardware.congestion * doublings))
-        latency_us += hardware.network_latency_us / in_host
-    return hops * latency_us * 1e-6 + sent_bytes / (gb_per_s * 1e9)
 
 
 def by_block(program: Program, cost: Callable[[fx.Node], _Cost]) -> list[_Cost | int]:

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.op_cost import OPS_PER_EXCHANGE, ring_seconds, straddles
+from shardfx.compiler.cost.op_cost import OPS_PER_EXCHANGE, collective_seconds, straddles
 from shardfx.passes.search.plan_candidates import Candidate
 from shardfx.passes.search.plan_profile import StepFigures
 
@@ -92,32 +92,38 @@ class _BusiestRank:
     def _activation_seconds(self) -> float:
         plan, model = self._plan, self._model
         passes = 3 if plan.recomputed == "all" else 2
-        own, rings = passes * self._fraction / plan.pp, passes * plan.microbatches * self._layers
+        own, calls = passes * self._fraction / plan.pp, passes * plan.microbatches * self._layers
         return (
-            self._traffic(2 * model.summed_bytes * own, plan.tp, 1, 4 * rings)
-            + self._traffic(2 * model.routed_bytes * own, plan.ep, plan.tp, 2 * rings)
-            + self._traffic(model.stream_bytes * own * plan.cp / 2, plan.cp, plan.tp * plan.ep, 2 * rings)
+            self._traffic(2 * model.summed_bytes * own, plan.tp, 1, 4 * calls)
+            + self._traffic(2 * model.routed_bytes * own, plan.ep, plan.tp, 2 * calls, "all_to_all")
+            + self._traffic(model.stream_bytes * own * plan.cp / 2, plan.cp, plan.tp * plan.ep, 2 * calls)
         )
 
     def _weight_seconds(self) -> float:
         plan, model, count = self._plan, self._model, self._plan.microbatches
         gathers, scatters = ((1, 1), (1, 1), (1, count), (2 * count, count))[plan.stage]
         times = gathers * (model.cast_fraction if plan.stage else 1) + scatters * model.trainable_fraction
-        over, rings = self._shards if plan.stage else self._data, (gathers + scatters) * self._layers
+        over = self._shards if plan.stage else self._data
+        kind, calls = ("all_gather", gathers + scatters) if plan.stage else ("all_reduce", 1)
+        calls_a_step, expert_bytes = calls * self._layers, self._expert_bytes / plan.ep
         replicated = 2 * self._used_bytes * model.trainable_fraction / self._shards
+        replicas = plan.rep if plan.stage else 1
         return (
-            self._traffic(times * self._dense_bytes, over, plan.tp, rings)
-            + self._traffic(times * self._expert_bytes / plan.ep, over // plan.ep, plan.tp * plan.ep, rings)
-            + self._traffic(replicated, plan.rep if plan.stage else 1, plan.tp * self._shards, 2)
+            self._traffic(times * self._dense_bytes, over, plan.tp, calls_a_step, kind)
+            + self._traffic(times * expert_bytes, over // plan.ep, plan.tp * plan.ep, calls_a_step, kind)
+            + self._traffic(replicated, replicas, plan.tp * self._shards, 1, "all_reduce")
         )
 
-    def _traffic(self, total_bytes: float, size: int, stride: int, rings: float) -> float:
-        """Return the time of `rings` gathers or scatters, of `total_bytes` in all, at this rank `stride`."""
+    def _traffic(
+        self, total_bytes: float, size: int, stride: int, calls: float, kind: str = "all_gather"
+    ) -> float:
+        """Return the time of `calls` collectives, of `total_bytes` in all, among ranks `stride` apart."""
+        if size < 2:
+            return 0.0
         host, world_size = self._hardware.ranks_per_host, math.prod(self._plan.mesh)
         in_host = 1 if straddles(size * stride, world_size, host) else max(1, min(size, host // stride))
-        return ring_seconds(
-            total_bytes * (size - 1) / size, rings * (size - 1), size, in_host, self._hardware, world_size
-        )
+        sent_bytes = total_bytes / calls * (size - 1) / size
+        return calls * collective_seconds(kind, sent_bytes, size, in_host, self._hardware, world_size)
 
     def _memory_seconds(self, moved_bytes: float) -> float:
         return moved_bytes / (self._hardware.memory_gb_per_s * 1e9)

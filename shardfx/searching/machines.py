@@ -64,7 +64,11 @@ def measure_hardware(device: torch.device | str | None = None) -> Hardware:
     with world.abort_on_error("measuring the hardware"):
         measured = _device_figures(timer)
         for axis in reversed([axis for axis in mesh.axes if mesh.size(axis) > 1]):
-            measured |= _link_figures(world, mesh, axis, timer)
+            link = _link_figures(world, mesh, axis, timer)
+            if axis == "network":
+                hop_us = link.pop("latency_us")
+                link["network_latency_us"] = max(0.0, hop_us - measured.setdefault("latency_us", hop_us))
+            measured |= link
     with world.consistency_check("measure_hardware") as check:
         check.payload = measured | {"memory_gb": hardware_at_hand(world.device).memory_gb}
     medians = {name: statistics.median(own[name] for own in check.payloads) for name in check.payload}

@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import torch
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.op_cost import ring_seconds
+from shardfx.compiler.cost.op_cost import bytes_per_second
 from shardfx.compiler.ir.graph import argument, shape, tensor_type
 from shardfx.compiler.ir.layout import Split, chunk, normalize_splits
 from shardfx.compiler.ir.mesh import MICROBATCH, Mesh
@@ -114,8 +114,10 @@ class _SplitAttention:
         # Only a gather spreads what leaves a host over the network links of all its ranks.
         in_host = 1 if option.method != "gather" and in_host < self.count else in_host
         ranks = self.mesh.world_size // self.mesh.size(MICROBATCH)
-        hidden = ring_seconds(option.hidden_bytes, 0, self.count, in_host, hardware, ranks)
-        exposed = ring_seconds(option.sent_bytes, option.launches, self.count, in_host, hardware, ranks)
+        rate = bytes_per_second(self.count, in_host, hardware, ranks)
+        latency_us = hardware.latency_us + hardware.network_latency_us * (in_host < self.count)
+        hidden = option.hidden_bytes / rate
+        exposed = option.sent_bytes / rate + option.launches * latency_us * 1e-6
         return max(option.work * self._balanced_seconds(hardware), hidden) + exposed
 
     def _balanced_seconds(self, hardware: Hardware) -> float:

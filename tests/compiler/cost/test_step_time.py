@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from shardfx.compiler.cost.hardware import Hardware
-from shardfx.compiler.cost.op_cost import ring_seconds
+from shardfx.compiler.cost.op_cost import collective_seconds
 from shardfx.compiler.cost.step_time import simulate
 from tests.support.handwritten import Writer
 
@@ -45,10 +45,19 @@ def test_contention_slows_the_compute_beside_a_collective_and_not_the_collective
     assert simulate([write.program()], replace(SLOW, contention=0.5)).step_seconds == pytest.approx(seconds)
 
 
-def test_only_rings_between_hosts_pay_for_the_network_s_latency_and_congestion():
+def test_only_collectives_between_hosts_pay_for_the_network_s_latency_and_congestion():
     network = replace(SLOW, network_gb_per_s=1e-9, network_latency_us=1e6, congestion=0.5)
-    in_host, between = ([ring_seconds(4, 1, 2, own, network, ranks) for ranks in (16, 64)] for own in (2, 1))
+    in_host, between = (
+        [collective_seconds("all_gather", 4, 2, own, network, ranks) for ranks in (16, 64)] for own in (2, 1)
+    )
     assert (in_host, between) == (pytest.approx([4, 4]), pytest.approx([1 + 4, 1 + 8]))
+
+
+@pytest.mark.parametrize("in_host", [1, 8])
+@pytest.mark.parametrize(("kind", "crossings"), [("all_gather", 15), ("all_reduce", 8), ("all_to_all", 1)])
+def test_the_network_s_latency_depends_on_the_hosts_and_not_on_the_ranks_in_each(kind, crossings, in_host):
+    network = replace(SLOW, network_latency_us=1e6)
+    assert collective_seconds(kind, 0, 16 * in_host, in_host, network, 128) == pytest.approx(crossings)
 
 
 def test_a_stage_waits_for_the_transfer_from_the_one_before():

@@ -25,6 +25,7 @@ def test_all_ranks_get_the_same_figures_of_the_links_that_the_job_has(hosts, mea
     assert first == second and first.ranks_per_host == hosts.count("a")
     assert getattr(first, f"{kept}_gb_per_s") == getattr(named, f"{kept}_gb_per_s")
     assert getattr(first, f"{measured}_gb_per_s") != getattr(named, f"{measured}_gb_per_s")
+    assert first.latency_us != named.latency_us and first.network_latency_us == 0
 
 
 def refuse_as_hosts(names):
