@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 import torch
+from torch.autograd.graph import increment_version
 from torch.distributed.tensor import DTensor
 
 from shardfx.compiler.errors import RunError
@@ -43,7 +44,8 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
     for name, shard in gradients.items():
         parameter = shards.parameters[name]
         if parameter.grad is None:
-            parameter.grad = as_gradient(shards, name, shard)
+            parameter.grad = gradient = as_gradient(shards, name, shard)
+            gradient.lineage.mix(shards.grid.calls)
             continue
         if is_unsharded_gradient(parameter):
             parameter.grad.add_(as_gradient(shards, name, shard))  # which gathers it
@@ -56,8 +58,22 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
             terms.append(shard)
     if totals:
         foreach_add_(totals, terms)
+    count_write(shards, gradients)
     mark_missing_gradients()
     shards.world.reads.expect_update(always=False)
+
+
+def count_write(shards: Shards, names: Iterable[str]) -> None:
+    """Tell autograd that the shards of these `.grad`s were written, in case it has saved one."""
+    gradients = (shards.parameters[name].grad for name in names)
+    increment_version([gradient for gradient in gradients if gradient is not None])
+
+
+def forget_histories(shards: Shards, names: Iterable[str]) -> None:
+    """Restart the lineages of these `.grad`s, since an average over all ranks makes them equal."""
+    for name in names:
+        if isinstance(gradient := shards.parameters[name].grad, ShardedTensor):
+            gradient.lineage.root.restart(gradient.sharding.new_lineage())
 
 
 def count_hooks(shards: Shards) -> int:
@@ -169,4 +185,5 @@ def clip(shards: Shards, max_norm: float, norm_type: float) -> torch.Tensor:
         factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
         for device in {shard.device for shard in gradients.values()}:
             foreach_mul_([shard for shard in gradients.values() if shard.device == device], factor.to(device))
+        count_write(shards, gradients)
     return total

@@ -5,20 +5,21 @@ from __future__ import annotations
 import functools
 import gc
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from shardfx.compiler.errors import RunError
+from shardfx.runtime.cluster.world import World
 from shardfx.runtime.model import replaced_parameters
 from shardfx.runtime.model.reads import allow_lone_saves
 from shardfx.runtime.model.tensor import ShardedTensor, laid_out_like
 
 # Each optimizer's `state` and number of parameters when it was last looked at. Loading replaces the state.
 _SEEN: weakref.WeakKeyDictionary[Optimizer, tuple[object, int]] = weakref.WeakKeyDictionary()
-# Objects with gradients that are not averaged yet. Any optimizer's step calls their `settle_before_step()`.
+# By the number of a model's world: what has `settle_before_step()`, for gradients that are not averaged yet.
 BEFORE_NEXT_STEP: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -60,10 +61,11 @@ def _watch_optimizers() -> None:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for key in sorted(BEFORE_NEXT_STEP):
-        BEFORE_NEXT_STEP.pop(key).settle_before_step()
-    if not torch.compiler.is_compiling():
-        _serve_readers(optimizer)
+    if BEFORE_NEXT_STEP:
+        for number in sorted({world.number for world in _worlds(optimizer)}.intersection(BEFORE_NEXT_STEP)):
+            BEFORE_NEXT_STEP.pop(number).settle_before_step()
+    if not torch.compiler.is_compiling() and (first := next(_worlds(optimizer), None)):
+        first.reads.before_update()
     count = sum(len(group["params"]) for group in optimizer.param_groups)
     seen_state, seen_count = _SEEN.get(optimizer, (None, 0))
     if seen_state is optimizer.state and seen_count == count:
@@ -80,12 +82,11 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     allow_lone_saves(optimizer)
 
 
-def _serve_readers(optimizer: Optimizer) -> None:
+def _worlds(optimizer: Optimizer) -> Iterator[World]:
     for group in optimizer.param_groups:
         for parameter in group["params"]:
             if isinstance(parameter, ShardedTensor):
-                parameter.sharding.grid.world.reads.before_update()
-                return
+                yield parameter.sharding.grid.world
 
 
 def shard_optimizer(optimizer: Optimizer) -> None:

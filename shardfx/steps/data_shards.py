@@ -27,7 +27,12 @@ from shardfx.compiler.torch_private import after_this_backward, running_autograd
 from shardfx.runtime.execute.channel import Channel
 from shardfx.runtime.execute.executor import Executor
 from shardfx.runtime.execute.forward_backward import Half
-from shardfx.runtime.model.gradients import is_unsharded_gradient, local_gradient
+from shardfx.runtime.model.gradients import (
+    count_write,
+    forget_histories,
+    is_unsharded_gradient,
+    local_gradient,
+)
 from shardfx.runtime.model.members import buffers_of
 from shardfx.runtime.model.optimizers import BEFORE_NEXT_STEP
 from shardfx.runtime.model.shards import Shards, write_buffer
@@ -160,10 +165,13 @@ class DataShards:
         if self._unsynced:
             with self._world.abort_on_error("averaging the gradients of no_sync"):
                 partial: defaultdict[Axes, dict[str, Tensor | None]] = defaultdict(dict)
-                for name, gradient in self.take_unsynced(self._unsynced).items():
-                    partial[self._replica_axes(name)][name] = gradient
-                for name, mean in self._finish_sums(partial).items():
-                    local_gradient(self._shards, name).copy_(mean)
+                gradients = self.take_unsynced(names := list(self._unsynced))
+                for name in names:  # also those that this rank has set to None
+                    partial[self._replica_axes(name)][name] = gradients.get(name)
+                means = self._finish_sums(partial)
+                for name, gradient in gradients.items():
+                    gradient.copy_(means[name])
+                count_write(self._shards, gradients)
 
     def settle_before_step(self) -> None:
         if self._unsynced and running_autograd_number() is not None:
@@ -383,7 +391,13 @@ class DataShards:
 
     def take_unsynced(self, names: Iterable[str]) -> dict[str, Tensor]:
         """Return the shards of these `.grad`s that have not been averaged, and forget that they have not."""
-        return self._gradients_of([name for name in list(names) if self._unsynced.pop(name, True) is None])
+        taken = [name for name in names if self._unsynced.pop(name, True) is None]
+        # Until now, each data shard could do with its own gradients as it liked.
+        if taken and len(self.counterparts) == self._world.size:
+            forget_histories(self._shards, taken)
+            if running_backward_id() is not None:  # in which autograd may yet write to them
+                after_this_backward(functools.partial(forget_histories, self._shards, taken))
+        return self._gradients_of(taken)
 
     def _gradients_of(self, names: Iterable[str]) -> dict[str, Tensor]:
         parameters = self._shards.parameters

@@ -482,6 +482,16 @@ def test_a_backward_through_calls_inside_and_outside_no_sync_averages_both(branc
     ranks.run(2, two_calls_in_one_backward, branches)
 
 
+def between_backwards(habit, parameters, is_first):
+    if habit == "a probe on one rank" and is_first:
+        torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=0.1).step()
+    for parameter in parameters:
+        if habit == "own divisors":
+            parameter.grad.div_(2 + dist.get_rank())
+        if habit == "one rank drops its gradients" and is_first:
+            parameter.grad = None
+
+
 def trained_with_habit(model, habit):
     """Two steps of two backwards each. Return the weights, and what the script has logged."""
     optimizer, parameters, logged = torch.optim.SGD(model.parameters(), lr=0.1), list(model.parameters()), []
@@ -499,6 +509,7 @@ def trained_with_habit(model, habit):
             output, scale = model(own(5, 3, seed=step))
             (output * scale).square().mean().backward()
         if not step % 2:
+            between_backwards(habit, parameters, is_first)
             continue
         if habit == "flat gradients":
             is_ddp = isinstance(model, DistributedDataParallel)
@@ -534,10 +545,29 @@ def habit_against_ddp(spec, habit, branches):
         (FSDP, "hook on one rank", False),
         (FSDP, "hook on one rank", True),
         (FSDP, "ranks step in turn", False),
+        (DP, "a probe on one rank", False),
+        (DP, "own divisors", False),
+        (DP, "own divisors", True),
+        (DP, "one rank drops its gradients", False),
+        (DP, "one rank drops its gradients", True),
     ],
 )
 def test_a_ddp_scripts_habits_give_ddps_numbers(spec, habit, branches):
     ranks.run(2, habit_against_ddp, spec, habit, branches)
+
+
+def saved_gradient():
+    model, scale = ported(nn.Linear(3, 4), DP), torch.ones(4, 3, requires_grad=True)
+    model(own(5, 3)).sum().backward()
+    for write in (lambda: model(own(5, 3)).sum().backward(), lambda: model.clip_grad_norm_(0.1)):
+        product = (scale * model.weight.grad).sum()
+        write()
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            product.backward()
+
+
+def test_autograd_notices_a_write_to_a_gradient_that_it_has_saved():
+    ranks.run(2, saved_gradient)
 
 
 def compressed_under_autocast():
