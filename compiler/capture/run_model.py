@@ -52,7 +52,7 @@ from shardfx.compiler.torch_private import (
 KEY = Port("key", "key")
 _DIRECT_READS = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _READ_ONLY = {
-    "param": "this changes the parameter {name} in place. Change parameters between steps, under no_grad.",
+    "param": "this changes the parameter {name} in place. Change parameters between steps instead.",
     "input": "this changes the input {name} in place, which the caller would not see. Use {name}.clone().",
 }
 

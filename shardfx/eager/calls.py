@@ -59,6 +59,7 @@ Gradients = dict[str, Tensor | None]
 class _Call(CallContext):
     number: int = 0
     versions: dict[str, tuple[int, int]] = field(default_factory=dict)  # of the parameters, after forward
+    needed: set[str] = field(default_factory=set)  # the weights whose changes autograd would not notice
     backward: contextlib.ExitStack | None = None  # while that runs
     # The parameters whose gradients the caller takes, if none go to `.grad`.
     returned: Sequence[str] | None = None
@@ -75,6 +76,8 @@ class EagerCalls:
         self._buffer_types: dict[str, Any] = {}
         self._split_stacks: dict[Mode, set[str]] = {}
         self._empty_results: dict[Mode, Any] = {}
+        self._has_run: set[Mode] = set()
+        self._awaiting_backward: weakref.WeakSet[_Call] = weakref.WeakSet()
 
     def call(
         self,
@@ -105,7 +108,7 @@ class EagerCalls:
         padded = steps.inputs.padded(given)
         is_trial = parameters is not None or padded.is_empty
         with copies_of_buffers(shards.model) if is_trial else contextlib.nullcontext():
-            with self._forward(call):
+            with self._undoing_refusals_on_error(mode), self._forward(call):
                 # A batch without samples needs only the structure of a result.
                 if not (padded.is_empty and mode in self._empty_results):
                     result, loss = (
@@ -190,15 +193,31 @@ class EagerCalls:
         return result
 
     @contextlib.contextmanager
+    def _undoing_refusals_on_error(self, mode: Mode) -> Iterator[None]:
+        """If the code also fails eagerly, the batch may be at fault, so the next one is traced again."""
+        refusals, compiler = dict(self.modules.refusals), self._steps.compiler
+        try:
+            yield
+        except Exception as error:
+            if not ends_recomputation(error):
+                self.modules.refusals = refusals
+                if not (mode in self._has_run or compiler.eager or compiler.pipelined):
+                    self._steps.refusals.pop(mode, None)
+            raise
+        self._has_run.add(mode)
+
+    @contextlib.contextmanager
     def _forward(self, call: _Call) -> Iterator[None]:
         """Around the model's code. If that fails on one rank, all raise."""
         interrupted = self._weights.call if self._installs else None
         self._forwards += 1
+        before = self._versions() if self._awaiting_backward else {}
         try:
             with self._installed():
                 self._weights.switch_to(call)
                 try:
                     yield
+                    call.needed = self._weights.writes.regathered | self._weights.writes.compiled
                     written = self._weights.take_writes()
                     if written and call.gradients is not None:
                         raise refusal(min(written), "under value_and_grad")
@@ -209,6 +228,13 @@ class EagerCalls:
                         self._rounds.fail(error)
                     raise
                 self._end_forward(call, written)
+            # As in PyTorch, a forward may write to weights that an earlier one's backward does not read.
+            for earlier in self._awaiting_backward:
+                for name in before.keys() - earlier.needed:
+                    if earlier.versions[name] == before[name]:
+                        earlier.versions[name] = call.versions[name]
+            if call.token is not None:
+                self._awaiting_backward.add(call)
         finally:
             self._forwards -= 1
             self._shards.accept_writes(self._buffer_types)
@@ -241,8 +267,8 @@ class EagerCalls:
         for name, now in self._versions().items():
             if now != call.versions[name]:
                 raise RunError(
-                    f"{name} was changed in place between a forward call and its backward. Step the "
-                    "optimizer after backward."
+                    f"{name} was changed in place between a forward call and its backward. Change it, or "
+                    "step the optimizer, after backward."
                 )
         assert call.token is not None
         call.returned = returned_parameters(call.token.grad_fn) if call.gradients is None else None
@@ -268,6 +294,7 @@ class EagerCalls:
     def _finish(self, call: _Call) -> tuple[Gradients, set[str]]:
         """End a backward. Return the gradients' shards, and the names of those that are this shard's own."""
         self._resume(call)
+        self._awaiting_backward.discard(call)
         with call.backward or contextlib.nullcontext():
             gradients, unsynced, averaged = self._rounds.gradients(
                 f"the end of the backward of call {call.number}"

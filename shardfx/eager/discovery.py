@@ -18,7 +18,7 @@ from shardfx.compiler.errors import CompileError, ShardfxError
 from shardfx.compiler.state.effects import Snapshot
 from shardfx.compiler.state.python_state import State
 from shardfx.compiler.torch_private import call_unredirected, redirect_calls, unobserved
-from shardfx.eager.parts import PartCompiler, compilable_modules, parameter_bytes
+from shardfx.eager.parts import PartCompiler, compilable_modules, parameter_bytes, size_and_trainable
 from shardfx.frontend import Arguments, Compiler
 from shardfx.passes.pipeline.assign_stages import Stages
 from shardfx.runtime.model.members import copies_of_buffers
@@ -99,7 +99,7 @@ def traceable_parts(whole: Compiler, call: Call, reason: str, only_largest: bool
     finally:
         snapshot.restore(everything=True)
         rewind()
-    ordered = [parts[name] for name in sorted(parts, key=lambda name: -sizes[name])]
+    ordered = sorted(parts.values(), key=lambda part: size_and_trainable(part.compiler.model), reverse=True)
     if ordered and whole.spec.pipeline:
         ordered[0] = ordered[0]._replace(compiler=PartCompiler(whole, ordered[0].compiler.name, True))
     return ordered
@@ -125,7 +125,12 @@ def decide_stages(whole: Compiler, call: Call) -> None:
 
     def cut_largest(reason: str) -> None:
         part, example = largest_part(whole, call, reason)
-        part.decide_stages(part.bind_example(example))
+        try:
+            part.decide_stages(part.bind_example(example))
+        except ShardfxError as error:
+            cause = f"The model has eager modules, so the pipeline can cut only {part.path}.\n{reason}"
+            error.args = (f"{error}\n{cause}".strip(),)
+            raise
         assert part.stages
         stages = {part.first_names[name]: stage for name, stage in part.stages.params.items()}
         whole.stages, whole.pipelined = Stages(part.stages.cuts, stages), (part.name, reason)

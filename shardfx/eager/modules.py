@@ -32,7 +32,13 @@ from shardfx.compiler.torch_private import (
     redirect_calls,
 )
 from shardfx.eager.compiled import CompiledModule, CompiledStack, forward_flops
-from shardfx.eager.parts import PartCompiler, compilable_modules, parameter_bytes, weight_units
+from shardfx.eager.parts import (
+    PartCompiler,
+    compilable_modules,
+    parameter_bytes,
+    size_and_trainable,
+    weight_units,
+)
 from shardfx.eager.weights import Weights
 from shardfx.plans import Plan
 from shardfx.steps.calls import Steps
@@ -67,7 +73,7 @@ class Modules:
         self.redirects = {module: _Redirect(self, name, module, weights) for name, module in modules.items()}
         self._compiled: dict[str, CompiledModule] = {}
         self._twins: defaultdict[str, deque[Step]] = defaultdict(lambda: deque(maxlen=_TWINS_KEPT))
-        self._refusals: dict[str, str] = {}  # by module; the reason is empty if it is not worth a warning
+        self.refusals: dict[str, str] = {}  # by module; the reason is empty if it is not worth a warning
         self._counter: _FlopCounter | None = None
         self._has_warned = False
 
@@ -79,7 +85,7 @@ class Modules:
         return [
             name
             for name, module in self._stacks.items()
-            if name in self._refusals
+            if name in self.refusals
             or self.redirects[module].has_inner_hooks()
             or (re.search(rf": in {re.escape(name)}[.:]", reason) and not any(module_hooks(vars(module))))
         ]
@@ -98,13 +104,13 @@ class Modules:
     def plan(self) -> Plan | None:
         """The plan of the largest compiled module."""
         modules = [compiled for compiled in self._compiled.values() if compiled.cache.latest]
-        largest = max(modules, key=lambda compiled: parameter_bytes(compiled.compiler.model), default=None)
+        largest = max(modules, key=lambda compiled: size_and_trainable(compiled.compiler.model), default=None)
         return list(largest.cache.latest.values())[-1].executable.plan if largest else None
 
     @contextlib.contextmanager
     def warning_once(self, reason: str) -> Iterator[None]:
         """Around a forward: say which code was refused, and what share of the FLOPs runs eagerly."""
-        if self._has_warned or not (reason or any(self._refusals.values())):
+        if self._has_warned or not (reason or any(self.refusals.values())):
             yield
             return
         self._counter = counter = _FlopCounter(self._weights)
@@ -116,7 +122,7 @@ class Modules:
         self._has_warned = True
         # One for each line, with the innermost module that it was refused in.
         reasons = {
-            text.partition(": in ")[0]: text for text in filter(None, (reason, *self._refusals.values()))
+            text.partition(": in ")[0]: text for text in filter(None, (reason, *self.refusals.values()))
         }
         share = counter.eager / max(1, counter.eager + counter.compiled)
         warn(
@@ -130,7 +136,7 @@ class Modules:
         name, module = redirect.name, redirect.module
         if (
             not self._weights.gathers_on_access
-            or name in self._refusals
+            or name in self.refusals
             or name in self._weights.call.split_stacks
             or (name != self._pipelined and redirect.has_inner_hooks())
             or redirect.has_other_weights()
@@ -180,7 +186,7 @@ class Modules:
         return self._compiled[name]
 
     def _refuse(self, name: str, reason: str) -> None:
-        self._refusals[name] = reason
+        self.refusals[name] = reason
         self._compiled.pop(name, None)
 
 

@@ -43,6 +43,11 @@ def parameter_bytes(module: nn.Module) -> int:
     return sum(parameter.numel() * parameter.element_size() for parameter in module.parameters())
 
 
+def size_and_trainable(module: nn.Module) -> tuple[int, bool]:
+    """Return a key for finding the largest module, by which a frozen copy comes after its original."""
+    return parameter_bytes(module), any(parameter.requires_grad for parameter in module.parameters())
+
+
 def weight_units(model: nn.Module) -> dict[str, bool]:
     """Return the modules whose weights are gathered together, and whether that includes their descendants'.
 

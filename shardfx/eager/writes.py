@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from shardfx.compiler.capture.subclasses import plain
@@ -99,8 +100,16 @@ class Writes:
                 raise refusal(name, "after using it, but backward needs the old values")
             if loan.assigned is not None and memories.count(storage_id(values)) > 1:
                 raise refusal(name, "to share memory with another")
+            if loan.assigned is not None and loan.version is None:
+                self._leave_old_values(name)
         self.clear()
         return written
+
+    @torch.inference_mode(False)
+    def _leave_old_values(self, name: str) -> None:
+        """Move a stored tensor to new memory, as an assignment does, since autograd may have saved a view."""
+        stored = self._shards.local(name)
+        stored.data = stored.clone()
 
     def clear(self) -> None:
         self._loans.clear()

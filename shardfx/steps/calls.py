@@ -245,6 +245,8 @@ class Steps:
                 raise RunError(
                     "A sharded model's backward cannot be differentiated, as create_graph=True asks. Put "
                     "the penalty in shardfx.compile(..., loss=function), and call forward_backward."
+                    + " Or keep the loop, and add `eager **` to the spec."
+                    * self.inputs.per_rank
                 )
             run.check_unchanged()
             self.shards.lone_copies.compare(check)

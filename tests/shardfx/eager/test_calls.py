@@ -426,6 +426,21 @@ def binarizing(model, h):
     return model.tower(h) * (1 if weight.grad is None else 2)
 
 
+def decaying(model, h):
+    model.layers[0].up.weight.data = model.layers[0].up.weight.data / 2
+    return h
+
+
+def assigning_after_use(model, h):
+    h = model.tower(h)
+    model.tower.up.weight.data = model.tower.up.weight.data * 2
+    return h
+
+
+def two_forwards(model):
+    (model(own(5, 4)) + model(own(5, 4, seed=1))).backward()
+
+
 class Momentum(nn.Module):
     def __init__(self):
         super().__init__()
@@ -457,11 +472,42 @@ def written_weights(spec):
         assert_like_ddp(lambda body=body: Net(body), train, spec)
     if spec != TP:
         assert_like_ddp(Momentum, train, spec)
+        assert_like_ddp(Momentum, two_forwards, spec)
 
 
 @pytest.mark.parametrize("spec", [FSDP, *(pytest.param(spec, marks=pytest.mark.slow) for spec in (DP, TP))])
 def test_forward_may_write_to_its_weights_as_under_ddp(spec):
     ranks.run(2, written_weights, spec)
+
+
+def old_values():
+    def in_place(model, h):
+        model.layers[0].up.weight.data.mul_(0.5)
+        return h
+
+    assert_like_ddp(lambda: Net(assigning_after_use), two_forwards, f"{DP}\neager **")
+    assert_like_ddp(lambda: Net(decaying), two_forwards)
+    with pytest.raises(shardfx.RunError, match=r"layers\.0\.up\.weight was changed in place between"):
+        two_forwards(ported(Net(in_place)))
+
+
+def test_backward_gets_a_weights_old_values_after_an_assignment_or_raises():
+    ranks.run(2, old_values)
+
+
+def bad_batch():
+    for body in (lambda model, h: h, read):
+        model = shardfx.compile(Net(body), FSDP, per_rank=True, autograd=True, timeout=20)
+        with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+            model(own(5, 4), images=own(2, 3))
+        with warnings.catch_warnings(record=True, action="always", category=shardfx.ShardfxWarning) as warned:
+            model(own(5, 4), images=own(2, 4)).backward()
+        messages = [str(warning.message) for warning in warned]
+        assert len(messages) == (body is read) and not any("in tower" in message for message in messages)
+
+
+def test_a_batch_that_fails_in_eager_code_too_leaves_later_calls_compiled():
+    ranks.run(2, bad_batch)
 
 
 def checkpointed_with_a_seed():
@@ -580,11 +626,6 @@ def refused():
     sharded.module.body = read
     sharded(own(5, 4)).backward()
 
-    def assigning_after_use(model, h):
-        h = model.tower(h)
-        model.tower.up.weight.data = model.tower.up.weight.data * 2
-        return h
-
     def halving(model, h):
         model.tower.up.weight.data.mul_(0.5)
         return model.tower(h)
@@ -635,3 +676,19 @@ def test_plan_verify_and_tensor_take_the_largest_compiled_module():
     with pytest.raises(shardfx.CompileError, match="meta device"):
         shardfx.plan(copy.deepcopy(model).to("meta"), FSDP, world_size=2, **options)
     parity.assert_close(model.state_dict(), before)
+
+
+def test_a_plan_takes_the_trained_one_of_two_copies():
+    model = Momentum()
+    model.query, model.key = model.key, model.query
+    with pytest.warns(shardfx.ShardfxWarning, match="covers only key"):
+        shardfx.plan(model, FSDP, world_size=2, example=(torch.randn(5, 4),), per_rank=True)
+
+
+def too_little_to_cut():
+    with pytest.raises(shardfx.SpecError, match=r"(?s)enough modules.*can cut only inner.*\.item\(\)"):
+        ported(Outer(), "mesh pp=2\npipeline pp schedule=interleaved chunks=20", example=(torch.ones(5, 4),))
+
+
+def test_a_pipeline_that_eager_code_leaves_too_little_to_cut_names_that_code():
+    ranks.run(2, too_little_to_cut)
