@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shardfx.compiler.capture.module_calls import is_callable
 from shardfx.compiler.errors import CompileError, SpecError
 from shardfx.compiler.ir.constraint import Constrain
 from shardfx.compiler.ir.mesh import Axes, Mesh
@@ -24,13 +25,17 @@ class Constraints:
         self.mesh, self.spec = mesh, spec
         self._names: dict[int, tuple[str, ...]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
-            # Containers like ModuleList are never called.
-            if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+            if is_callable(module):
                 self._names[id(module)] = (*self._names.get(id(module), ()), name)
         names = [name for aliases in self._names.values() for name in aliases]
         for annotation in spec.outputs:
             if not any(map(annotation.pattern.matches, names)):
                 raise annotation.pattern.unmatched([name for name in names if name], "module")
+        self.modules = {  # those that an `output` statement matches, by their first name
+            aliases[0]
+            for aliases in self._names.values()
+            if any(annotation.pattern.matches(name) for annotation in spec.outputs for name in aliases)
+        }
 
     def apply(self, x: Tensor, dims: tuple[Axes, ...]) -> Tensor:
         if dims not in self.sites:
@@ -38,11 +43,9 @@ class Constraints:
         constrained: Tensor = Constrain.apply(x, self.sites.index(dims))  # type: ignore[no-untyped-call]
         return constrained
 
-    def on_output(self, module: nn.Module, args: Any, output: Any) -> Any:
-        """A forward hook that applies the spec's `output` statements."""
-        names = self._names.get(id(module), ())
-        if not any(annotation.pattern.matches(name) for annotation in self.spec.outputs for name in names):
-            return None
+    def on_output(self, _: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
+        """A hook that applies the spec's `output` statements to one of `modules`."""
+        names = self._names[id(module)]
         leaves: dict[str, Any] = {}
         tree = flatten(output, "output", leaves)
         first = first_tensor(leaves)

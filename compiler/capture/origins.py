@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from shardfx.compiler.capture.module_calls import FORWARD_CALL, forward_code
 from shardfx.compiler.ir.graph import Origin, Phase
 from shardfx.compiler.state.code import is_users
 from shardfx.compiler.torch_private import MODULE_CALL, next_autograd_number, running_autograd_number
@@ -23,11 +24,16 @@ class _CallSite(NamedTuple):
     is_users: bool = False
 
 
+def _is_called_by_torch(frame: FrameType) -> bool:
+    """Whether `nn.Module.__call__` is the caller, which spares reading the frame's variables."""
+    return frame.f_back is not None and frame.f_back.f_code.co_filename == MODULE_CALL.co_filename
+
+
 class Origins:
     """Follows a running model by reading Python's stack, as far out as the function `entry`.
 
     Forward hooks cannot stand in for that. While it compiles, torch skips them for a module that raises, as
-    every module does that checkpointing stops early.
+    every module does that checkpointing stops early. Nor do they run for `module.forward(x)`.
     """
 
     def __init__(self, model: nn.Module, entry: CodeType) -> None:
@@ -35,6 +41,8 @@ class Origins:
         self.latest = Origin()
         self._entry = entry
         self._names = {id(module): name for name, module in model.named_modules()}
+        self._forwards = {id(code): code for code in map(forward_code, model.modules()) if code}
+        self.unhooked: dict[str, Origin] = {}  # where the forward pass entered a module past any hooks
         self._calls: dict[FrameType | None, _CallSite] = {}
         self._by_line: dict[tuple[str, str, int], list[Origin]] = {}
         self._by_number: dict[int, Origin] = {}
@@ -64,11 +72,22 @@ class Origins:
                 if name := self._names.get(id(frame.f_locals["self"])):
                     site = site._replace(modules=(*site.modules, name))
                 self._calls[frame] = site
-            elif is_users(frame.f_globals.get("__name__")):
+            elif code is FORWARD_CALL:
+                site = self._calls[frame] = self._entered(site, frame)
+            elif id(code) in self._forwards and not _is_called_by_torch(frame):
+                outer, site = site, self._entered(site, frame)
+                if site is not outer and self.phase == "forward":
+                    self.unhooked[site.modules[-1]] = self._place(outer)
+            if is_users(frame.f_globals.get("__name__")):
                 site = _CallSite(site.modules, code.co_filename, line, True)
             elif not site.is_users and code.co_name == "forward" and "torch" in code.co_filename:
                 site = _CallSite(site.modules, code.co_filename, line)
         return site
+
+    def _entered(self, site: _CallSite, frame: FrameType) -> _CallSite:
+        """Add the module whose `forward` runs in `frame`, unless the call has entered it already."""
+        name = self._names.get(id(frame.f_locals.get(frame.f_code.co_varnames[0])))
+        return site._replace(modules=(*site.modules, name)) if name and name not in site.modules else site
 
     def _place(self, site: _CallSite, op: str = "") -> Origin:
         return Origin("forward", site.modules, op, site.file, site.line, self.latest.position + 1)

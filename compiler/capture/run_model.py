@@ -20,6 +20,7 @@ from shardfx.compiler.capture.errors import refusal
 from shardfx.compiler.capture.gradients import Gradients
 from shardfx.compiler.capture.grouped_matmuls import GroupedMatmuls
 from shardfx.compiler.capture.kernels import OpaqueFunctions
+from shardfx.compiler.capture.module_calls import forward_code, hooked
 from shardfx.compiler.capture.origins import Origins
 from shardfx.compiler.capture.overrides import Replacements
 from shardfx.compiler.capture.precision import parameter_dtype, precision
@@ -55,6 +56,10 @@ _READ_ONLY = {
     "param": "this changes the parameter {name} in place. Change parameters between steps instead.",
     "input": "this changes the input {name} in place, which the caller would not see. Use {name}.clone().",
 }
+_UNHOOKED = (
+    "this calls the forward of {name} through its class or a method that was stored earlier, where the "
+    "spec's `output` statement cannot reach its result. Call the module, or use shardfx.constrain."
+)
 
 
 def _refuse_pointer(tensor: Tensor) -> int:
@@ -160,8 +165,6 @@ class ModelRun:
         self.grads_read: dict[str, None] = {}
         self.opaque_functions: Collection[type] = ()
         self.collectives.replace_sync_batch_norms(model)
-        for module in model.modules() if spec.outputs else ():
-            module.register_forward_hook(self.constraints.on_output)
 
     def close(self) -> None:
         """A run lies in reference cycles, which would keep a whole model alive after it has been sharded."""
@@ -275,8 +278,15 @@ class ModelRun:
         replacements |= grads.replacements | {
             function: functools.partial(self._reading, function) for function in _DIRECT_READS
         }
+        modules = dict(self.model.named_modules())
         try:
             with (
+                # A `forward` that is not a plain method needs a wrapper, for `Origins` to see its module.
+                hooked(item for item in modules.items() if item[0] and not forward_code(item[1])),
+                hooked(
+                    (item for item in modules.items() if item[0] in self.constraints.modules),
+                    leave=self.constraints.on_output,
+                ),
                 reads.following(),
                 tracing_settings(),
                 torch.set_grad_enabled(self.call.mode in WITH_BACKWARD),
@@ -310,6 +320,9 @@ class ModelRun:
             with precision(self.spec, self.recorder.fake_device), watch or contextlib.nullcontext():
                 result, loss = run_model(self.model, self.loss, self.call.with_tensors(inputs))
             self._refuse_hooks(self.fakes_by_port)
+            for name, origin in self.origins.unhooked.items():
+                if name in self.constraints.modules:
+                    raise refusal(origin, _UNHOOKED.format(name=name))
             checked = reads.with_checks(result)
             buffers = [self.recorder.node(value) for value in self.changed_buffers().values()]
             exchanged = list(self.collectives.results)

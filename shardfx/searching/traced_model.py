@@ -11,6 +11,7 @@ from dataclasses import replace
 from torch import fx, nn
 
 from shardfx.compiler.capture import capture
+from shardfx.compiler.capture.module_calls import hooked
 from shardfx.compiler.cost.hardware import Hardware
 from shardfx.compiler.errors import ShardfxWarning
 from shardfx.compiler.ir.layout import Shape
@@ -125,13 +126,11 @@ def _first_outputs(model: nn.Module) -> Iterator[dict[str, set[Shape]]]:
     """By module, the shapes of the tensor that an `output` statement would be about."""
     shapes: dict[str, set[Shape]] = {}
 
-    def record(name: str, module: nn.Module, args: object, output: object) -> None:
+    def record(name: str, module: nn.Module, args: object, kwargs: object, output: object) -> None:
         flatten(output, "output", leaves := dict[str, object]())
         first = first_tensor(leaves)
         shapes.setdefault(name, set()).add(() if first is None else tuple(first.shape))
 
-    with contextlib.ExitStack() as hooks:
-        for name, module in model.named_modules():
-            if name and any(True for _ in module.children()):
-                hooks.enter_context(module.register_forward_hook(functools.partial(record, name)))
+    parents = ((name, module) for name, module in model.named_modules() if name and [*module.children()])
+    with hooked(parents, leave=record):
         yield shapes

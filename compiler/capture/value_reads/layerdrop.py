@@ -8,9 +8,8 @@ by tracing the model's own code under outcomes that show every pair of branches 
 from __future__ import annotations
 
 import contextlib
-import functools
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +19,7 @@ from torch import Tensor, fx, nn
 from shardfx.compiler.capture.call import Call
 from shardfx.compiler.capture.constant_values import reads_operands
 from shardfx.compiler.capture.errors import NotLayerDrop, PlacedError, refusal
+from shardfx.compiler.capture.module_calls import hooked
 from shardfx.compiler.capture.random_ops import branch_off
 from shardfx.compiler.capture.recorder import Recorder
 from shardfx.compiler.errors import CompileError
@@ -72,7 +72,7 @@ class Branches:
             if self._waiting or phase(node) == "backward" or (drop.outcomes and number >= len(drop.outcomes)):
                 raise NotLayerDrop(_OTHER)
             if not number:
-                self._hooks.enter_context(_hooked(self._model.named_modules(), self._enter, self._leave))
+                self._hooks.enter_context(hooked(self._model.named_modules(), self._enter, self._leave))
             skips = bool(drop.literal and drop.outcomes and drop.outcomes[number])
             self._answers[node] = drop.runs_on != skips
             self._waiting = None if skips else (number, condition)
@@ -124,20 +124,7 @@ class _Streams:
 def drawing_as_traced(model: nn.Module, skips: Skips | None) -> contextlib.AbstractContextManager[None]:
     """Return a context in which an eager run draws the same random values as the trace."""
     streams, names = _Streams(), skips.modules if skips else ()
-    return _hooked([(name, model.get_submodule(name)) for name in names], streams.enter, streams.leave)
-
-
-@contextlib.contextmanager
-def _hooked(modules: Iterable[tuple[str, nn.Module]], enter: Any, leave: Any) -> Iterator[None]:
-    with contextlib.ExitStack() as handles:
-        for name, module in modules:
-            handles.enter_context(
-                module.register_forward_pre_hook(functools.partial(enter, name), prepend=True)
-            )
-            handles.enter_context(
-                module.register_forward_hook(functools.partial(leave, name), with_kwargs=True)
-            )
-        yield
+    return hooked([(name, model.get_submodule(name)) for name in names], streams.enter, streams.leave)
 
 
 def trace_with_skips(trace: Callable[[Call, LayerDrop, bool], Trace], call: Call, checked: bool) -> Trace:

@@ -59,6 +59,14 @@ def test_it_gives_one_process_s_numbers_with_no_gradient_for_a_skipped_layer(ste
     assert 4 < with_gradient < 4 + 5 * 4
 
 
+def test_a_layer_that_is_called_through_forward_is_skipped_too():
+    model = Stack(lambda layer, x, _: x if torch.rand(()) < 0.5 else layer.forward(x))
+    del model.layers[2:]
+    report = shardfx.verify(model, f"mesh dp=2\n{DATA}", example=X)
+    assert report.ok, report
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
 def skipped_by_step(spec):
     sharded = shardfx.compile(Stack(skip, nn.BatchNorm1d), spec, seed=3)
     steps, programs = [], []
