@@ -99,16 +99,32 @@ class World:
             return read is not None and read.is_alone
 
         exchange = functools.partial(self.reads.exchange, call=call, read=read)
-        if self.recorder is not None:
+        if self.recorder is not None and call != "compiling":
             exchange = self.recorder.waiting_in(exchange)
         try:
-            with consistency_check(
-                self.control, call, [self._identity, *late], self.deferred, exchange, is_alone
-            ) as check:
+            with (
+                self.compiling() if call == "compiling" else contextlib.nullcontext(),
+                consistency_check(
+                    self.control, call, [self._identity, *late], self.deferred, exchange, is_alone
+                ) as check,
+            ):
                 yield check
         finally:
             if is_alone():  # the other ranks still have theirs to compare
                 connections.late_values = late + connections.late_values
+
+    @contextlib.contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Enclose work that a steady step does not do. A profile records it as one span."""
+        recorder, self.recorder = self.recorder, None
+        if recorder is not None:
+            recorder.end_span("script", "")
+        try:
+            yield
+        finally:
+            self.recorder = recorder
+            if recorder is not None:
+                recorder.end_span("compile", "")
 
     def serve_reads(self, has_shards: bool = True) -> None:
         """Let ranks read alone from now on. All ranks must call this."""
@@ -237,12 +253,13 @@ class World:
         self, mesh: Mesh, groups: Iterable[Axes], links: Iterable[tuple[int, int]], pipeline_axis: str | None
     ) -> None:
         """Make the groups over these axes, and between these stages. All ranks call this together."""
-        for axes in groups:
-            self.over(mesh, axes)
-        for link in links:
-            assert pipeline_axis is not None
-            self._link(mesh, pipeline_axis, link)
-            self._links.add(link)
+        with self.compiling():
+            for axes in groups:
+                self.over(mesh, axes)
+            for link in links:
+                assert pipeline_axis is not None
+                self._link(mesh, pipeline_axis, link)
+                self._links.add(link)
 
     def group_for(self, mesh: Mesh, exchange: Exchange) -> Group:
         collective = exchange.collective

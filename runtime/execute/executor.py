@@ -101,7 +101,8 @@ class Executor:
 
     def _run_recorded(self, code: Sequence[Instruction], values: list[Any], recorder: Recorder) -> None:
         if self not in recorder.functions:
-            recorder.functions[self] = [BlockFunction(block, recorder) for block in self._program.blocks]
+            with self._world.compiling():
+                recorder.functions[self] = [BlockFunction(block, recorder) for block in self._program.blocks]
         for port, value in zip(self._program.inputs, values, strict=False):
             recorder.track(value, module_of([port.name]) if port.kind in ("param", "buffer") else "")
         recorder.end_span("script", "")

@@ -23,8 +23,9 @@ from shardfx.compiler.ir.operands import tensors_in
 from shardfx.compiler.ir.program import FusedKernel
 from shardfx.compiler.torch_private import OpOverload, TorchDispatchMode
 
-# "check" is a wait in a consistency check, and "script" is everything else outside the compiled step.
-Kind = Literal["op", "start", "wait", "check", "script"]
+# Outside the compiled step, "check" is a wait in a consistency check, "compile" is shardfx's compiling and
+# auditing, and "script" is everything else.
+Kind = Literal["op", "start", "wait", "check", "compile", "script"]
 
 
 class Span(NamedTuple):
@@ -118,9 +119,11 @@ class Recorder:
         """Return `exchange`, which carries a consistency check's messages, with a span around it."""
 
         def timed(*args: Any) -> Any:
+            # Right after its own audit, a rank waits for those of the others.
+            kind: Kind = "compile" if self._ends[-1][0] == "compile" else "check"
             self.end_span("script", "")
             result = exchange(*args)
-            self.end_span("check", "")
+            self.end_span(kind, "")
             return result
 
         return timed

@@ -17,7 +17,11 @@ from shardfx.compiler.report.summary import short_cause, table
 from shardfx.runtime.execute.recorder import Span
 
 _ROWS = 12
-_OUTSIDE = {"script": "the script and the optimizer", "check": "waiting for other ranks between calls"}
+_OUTSIDE = {
+    "script": "the script and the optimizer",
+    "check": "waiting for other ranks between calls",
+    "compile": "shardfx's compiling and audits",
+}
 
 
 @dataclass
@@ -60,7 +64,7 @@ class RankProfile:
 
     @property
     def busy_seconds(self) -> float:
-        """The time in which this rank was not waiting for others."""
+        """The time in which this rank was neither waiting for others, nor compiling or auditing."""
         return self.seconds_in("op", "start", "script")
 
 
@@ -73,7 +77,7 @@ class Profile:
 
     @property
     def slowest_rank(self) -> int:
-        """The rank that spent the most time on anything but waiting for others."""
+        """The rank that spent the most time on anything but waiting for others, compiling and auditing."""
         if not self.busy_seconds:
             raise RunError("The profile has not ended. Read the report after its `with` block.")
         return self.busy_seconds.index(max(self.busy_seconds))

@@ -166,7 +166,10 @@ class Steps:
                 self._agenda(choice, padded, key, syncs, parameters is None) if choice and padded else None
             )
             latest = max(valid.values(), key=lambda step: step.last_use, default=None)
-            wait = audits.run(latest.guard) if latest and audits.is_due else 0
+            wait = 0
+            if latest and audits.is_due:
+                with self._world.compiling():
+                    wait = audits.run(latest.guard)
             sizes = self.inputs.sizes(given) if self.inputs.are_joined else ()
             digest, skips = agenda.digest if agenda else "", bool(choice and choice.step.trace.skips)
             addresses = self._addresses(parameters) if self.compiler.options.backend.replayed else 0

@@ -58,7 +58,8 @@ class Executable:
 
     @functools.cached_property
     def executor(self) -> Executor:
-        return Executor(self.program, self._world)
+        with self._world.compiling():
+            return Executor(self.program, self._world)
 
     @functools.cached_property
     def first_communication(self) -> str:

@@ -113,3 +113,26 @@ def test_a_slow_loader_is_named_and_the_measured_memory_is_the_plan_s():
     modules = report.ranks[0].modules.values()
     planned = sum(figures.planned_nbytes for figures in modules)
     assert sum(figures.nbytes for figures in modules) == pytest.approx(planned, rel=0.2)
+
+
+def slow_traces():
+    reports = []
+
+    def loss(model, x, y):
+        time.sleep(DELAY_SECONDS * dist.get_rank())
+        return mse(model, x, y)
+
+    _, sharded = compiled(FSDP, nn.Linear(6, 1), loss=loss)
+    sharded.forward_backward(X, Y)
+    for step in (sharded.forward_backward, sharded.evaluate):  # an audit, and a compile
+        with sharded.profile() as report:
+            step(X, Y)
+        reports.append(report)
+    return reports
+
+
+def test_audits_and_compiles_have_a_row_of_their_own():
+    for report in ranks.run(2, slow_traces)[0]:
+        assert max(report.busy_seconds) < DELAY_SECONDS and "compiling and audits" in str(report)
+        for profile in report.ranks.values():
+            assert profile.seconds_in("compile") > DELAY_SECONDS / 2 > profile.seconds_in("check")
