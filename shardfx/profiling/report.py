@@ -17,6 +17,8 @@ from shardfx.compiler.report.summary import short_cause, table
 from shardfx.runtime.execute.recorder import Span
 
 _ROWS = 12
+# Ranks are level if their busy times differ by less than this share, or by less than these seconds.
+_NOISE_SHARE, _NOISE_SECONDS = 0.1, 0.005
 _OUTSIDE = {
     "script": "the script and the optimizer",
     "check": "waiting for other ranks between calls",
@@ -105,6 +107,12 @@ class Profile:
 
     def _slowest(self, rank: int) -> list[str]:
         """Compare the slowest rank with the others, or with the plan where no other runs a module."""
+        least, most = min(self.busy_seconds), self.busy_seconds[rank]
+        if most - least < max(_NOISE_SHARE * most, _NOISE_SECONDS):
+            return [
+                f"The ranks are level: they are busy for {seconds_text(least)} to {seconds_text(most)}.",
+                f"The figures below are those of rank {rank}.",
+            ]
         profile, others = self.ranks[rank], [self.ranks[other] for other in self.ranks if other != rank]
         script = profile.seconds_in("script"), [other.seconds_in("script") for other in others]
         places = [(_OUTSIDE["script"], *script, script[0])]
@@ -117,8 +125,8 @@ class Profile:
         )
         usual = seconds_text(statistics.median(peer_seconds or [planned]))
         return [
-            f"The slowest rank is rank {rank}: it is busy for {seconds_text(self.busy_seconds[rank])}, "
-            f"and the fastest for {seconds_text(min(self.busy_seconds))}.",
+            f"The slowest rank is rank {rank}: it is busy for {seconds_text(most)}, "
+            f"and the fastest for {seconds_text(least)}.",
             f"It loses the most time in {place}: {seconds_text(seconds)}, against {usual} "
             f"{'on other ranks' if peer_seconds else 'in the plan'}.",
         ]

@@ -10,6 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 import shardfx
+from shardfx.profiling.report import Profile, RankProfile
+from shardfx.runtime.execute.recorder import Span
 from tests.support import ranks
 from tests.support.habits import FSDP, PIPELINE, X, Y, compiled, mse
 
@@ -136,3 +138,16 @@ def test_audits_and_compiles_have_a_row_of_their_own():
         assert max(report.busy_seconds) < DELAY_SECONDS and "compiling and audits" in str(report)
         for profile in report.ranks.values():
             assert profile.seconds_in("compile") > DELAY_SECONDS / 2 > profile.seconds_in("check")
+
+
+@pytest.mark.parametrize(
+    ("seconds", "is_level"), [([0.687, 0.701], True), ([0.002, 0.004], True), ([0.6, 0.7], False)]
+)
+def test_ranks_that_differ_by_noise_are_level(seconds, is_level):
+    report = Profile()
+    report.busy_seconds = seconds
+    report.ranks = {
+        rank: RankProfile([Span("script", "", "", "", 0, it, 0)]) for rank, it in enumerate(seconds)
+    }
+    assert str(report).startswith("The ranks are level") == is_level
+    assert ("loses the most time" in str(report)) != is_level
