@@ -23,6 +23,11 @@ from shardfx.compiler.errors import RunError
 from shardfx.compiler.ir.collectives import Kind
 from shardfx.compiler.ir.mesh import Axes
 
+_TOO_FEW_TOKENS = (
+    "A data shard seems to have too few tokens for `overlap on`, which cuts them in two for each layer of "
+    "experts. Give every shard at least two tokens, or remove that statement.\n"
+)
+
 
 class AgendaItem(NamedTuple):
     """A collective between data shards, in terms that are the same on all of them."""
@@ -94,10 +99,10 @@ def union(names: Iterable[Iterable[str]]) -> tuple[str, ...]:
 Merged = list[tuple[AgendaItem, set[int]]]
 
 
-def merge(sequences: Sequence[Sequence[AgendaItem]]) -> Merged:
+def merge(sequences: Sequence[Sequence[AgendaItem]], overlap: bool = False) -> Merged:
     """Return a short order that contains each of `sequences`. All must have what cannot be served."""
     anchors = [[item for item in sequence if not item.params] for sequence in sequences]
-    _require_equal(anchors)
+    _require_equal(anchors, overlap)
     merged: Merged = []
     for parts, anchor in itertools.zip_longest(
         zip(*map(_between_anchors, sequences), strict=True), anchors[0]
@@ -142,13 +147,15 @@ def _interleave(order: Merged, sequence: Sequence[AgendaItem], number: int) -> M
     return merged
 
 
-def _require_equal(anchors: Sequence[Sequence[AgendaItem]]) -> None:
+def _require_equal(anchors: Sequence[Sequence[AgendaItem]], overlap: bool) -> None:
     for items in itertools.zip_longest(*anchors):
         if len(set(items)) > 1:
             sides = "\n  ".join(dict.fromkeys(str(item or "nothing") for item in items))
+            # A shard that cuts its tokens in two sends them twice as often.
+            sends = {sum(item.kind == "all_to_all" for item in sequence) for sequence in anchors} - {0}
             raise RunError(
-                f"The data shards would run different collectives at the same time:\n  {sides}\n"
+                (_TOO_FEW_TOKENS if overlap and len(sends) > 1 else "")
+                + f"The data shards would run different collectives at the same time:\n  {sides}\n"
                 "Every shard must make the model's own torch.distributed calls, with equal shapes, and must "
-                "call every SyncBatchNorm and every layer of experts that is split over data shards. With "
-                "`overlap on`, each shard also needs enough tokens there to cut them in two."
+                "call every SyncBatchNorm and every layer of experts that is split over data shards."
             )

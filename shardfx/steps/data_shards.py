@@ -60,6 +60,7 @@ class DataShards:
         self._pipeline = (
             spec.pipeline.axis if spec.pipeline and self._mesh.size(spec.pipeline.axis) > 1 else None
         )
+        self._overlap = bool(spec.overlap and spec.overlap.on)
         self.counterparts = self._mesh.group(self._axes, self._world.rank)  # one rank of each data shard
         self._exchanges = ParameterExchanges(shards, self._axes)
         self._starts: weakref.WeakKeyDictionary[Half, _Starts] = weakref.WeakKeyDictionary()
@@ -304,7 +305,8 @@ class DataShards:
         kinds = {rank: tuple(digests[peer] for peer in peers) for peers in self._peer_sets for rank in peers}
         by_kind = {kinds[rank]: agendas[rank] for rank in self.counterparts}
         own, different = list(by_kind).index(kinds[self._world.rank]), list(by_kind.values())
-        merged = (take_turns if self._pipeline else merge)([agenda.items for agenda in different])
+        sequences = [agenda.items for agenda in different]
+        merged = take_turns(sequences) if self._pipeline else merge(sequences, self._overlap)
         served: defaultdict[int, list[AgendaItem]] = defaultdict(list)
         index = 0
         for item, owners in merged:

@@ -134,6 +134,19 @@ def test_tokens_go_to_their_experts_and_no_expert_travels():
     ranks.run(2, experts)
 
 
+def one_token_to_halve():
+    model, example, _ = build("mixtral", num_hidden_layers=1)
+    sharded = ported(model, "mesh ep=2\ninput ** (ep, ...)\nparam **.experts.* (ep, ...)\noverlap on")
+    with pytest.raises(
+        shardfx.RunError, match=r"^A data shard seems to have too few tokens for `overlap on`"
+    ):
+        sharded(example["input_ids"][:1, : 1 if dist.get_rank() else 4]).logits.sum().backward()
+
+
+def test_a_shard_with_too_few_tokens_for_overlap_is_told_so_first():
+    ranks.run(2, one_token_to_halve)
+
+
 def net_and_batch(rows):
     torch.manual_seed(0)
     return Net(["none"] * 2, normed=False, tied=False), {"x": own(rows, 8), "index": torch.zeros(rows).long()}
