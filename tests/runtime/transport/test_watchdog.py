@@ -31,7 +31,7 @@ def test_the_first_collective_that_a_gpu_does_not_finish_is_printed_once(capsys)
 def test_ctrl_c_is_heard_in_a_process_with_over_a_thousand_open_files():
     limits, breaker = resource.getrlimit(resource.RLIMIT_NOFILE), FailureBreaker(0, 2, dist.HashStore())
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 2048), limits[1]))
-    files, breaker.cut = (
+    files, breaker.disconnect = (
         [os.open(os.devnull, os.O_RDONLY) for _ in range(1024)],
         (cut := threading.Event()).set,
     )
