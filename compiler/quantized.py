@@ -262,7 +262,12 @@ def _prepare_bitsandbytes(module: Any, undo: contextlib.ExitStack) -> None:
 def take_apart(model: nn.Module, undo: contextlib.ExitStack) -> None:
     """Register the parts of all quantized weights in `model`. Closing `undo` puts the weights back."""
     parts_by_id, weights = dict[int, Tensor](), []
-    for module in model.modules():
+    for name, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CompileError(
+                f"{name or 'The model'} is a TorchScript module, whose parameters cannot be replaced by "
+                "shards. Use the module itself, without torch.jit.script or torch.jit.trace."
+            )
         _prepare_bitsandbytes(module, undo)
         weights += [(module, *item) for item in own_parameters(module).items() if _is_quantized(item[1])]
     for module, key, weight in weights:

@@ -144,7 +144,11 @@ class CompiledModule:
         choice = cache.choose(cache.valid(call_state, lengths), (), lengths) if is_alone else None
         choice = choice or cache.find_or_compile(call_state, call, lengths)
         audits, guard = self._audits[call.mode], choice.step.guard
-        audits.count_call(audits.run(guard) if audits.is_due else 0)
+        wait = 0
+        if audits.is_due:
+            with self._world.compiling():
+                wait = audits.run(guard)
+        audits.count_call(wait)
         self.is_unsteady = self.cache.compiles[call.mode] >= _MOST_COMPILES or guard.misses >= _MOST_TRACES
         return choice
 

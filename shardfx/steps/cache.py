@@ -82,17 +82,19 @@ class StepCache:
 
     def find_or_compile(self, call_state: CallState, call: Call, lengths: Lengths) -> Choice:
         """Return a step for a call that missed the cache. All peers must call this together."""
+        world = self._shards.world
         with self._check() as check:
             valid, miss = self.valid(call_state, lengths), Miss([], frozenset())
             if not valid:
-                adopted, miss = self._guards.adopt(
-                    self._fitting(call_state, lengths), call_state.state, lengths
-                )
+                with world.compiling():
+                    fitting = self._fitting(call_state, lengths)
+                    adopted, miss = self._guards.adopt(fitting, call_state.state, lengths)
                 valid = self._labelled(adopted, call_state)
             check.payload = list(valid)
         if choice := self.choose(valid, check.payloads, lengths):
             return choice
-        step = self._compile(call_state, call, lengths, miss)
+        with world.compiling():
+            step = self._compile(call_state, call, lengths, miss)
         sizes = step.shape_guards.bind(lengths)
         assert sizes is not None
         return Choice(step, sizes)
@@ -187,8 +189,9 @@ class StepCache:
 
     def _executable(self, request: CompileRequest) -> Executable:
         world = self._shards.world
-        request, compiled = self._compiler.compile_rank(request, world.rank)
-        return Executable(request, compiled.program, compiled.outputs, world)
+        with world.compiling():
+            request, compiled = self._compiler.compile_rank(request, world.rank)
+            return Executable(request, compiled.program, compiled.outputs, world)
 
     def _add(self, step: Step) -> None:
         """Keep a new step, and drop those that were used longest ago to make room for it."""

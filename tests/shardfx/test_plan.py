@@ -142,3 +142,10 @@ def test_a_warning_points_at_the_line_that_called_shardfx():
     with pytest.warns(shardfx.ShardfxWarning) as caught:
         plan_of("mesh dp=2")
     assert {it.filename for it in caught if it.category is shardfx.ShardfxWarning} == {__file__}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_torchscript_module_is_refused_by_name():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.jit.script(torch.nn.GELU()))
+    with pytest.raises(shardfx.CompileError, match="1 is a TorchScript module"):
+        shardfx.plan(model, "mesh dp=1", example=(torch.ones(2, 3),), loss=lambda model, x: model(x).sum())

@@ -3,6 +3,7 @@
 import inspect
 import json
 import time
+import warnings
 
 import pytest
 import torch
@@ -131,6 +132,32 @@ def slow_traces():
             step(X, Y)
         reports.append(report)
     return reports
+
+
+def compiling_inside_eager_code():
+    model = nn.Sequential(nn.Linear(6, 1), Reading())
+    model[0].forward = slow_linear.__get__(model[0])
+    with warnings.catch_warnings(action="ignore", category=shardfx.ShardfxWarning):
+        sharded = shardfx.compile(model, FSDP, per_rank=True, autograd=True)
+        sharded(X).sum().backward()
+        with sharded.profile() as report:  # an audit of the compiled module
+            sharded(X).sum().backward()
+    return report
+
+
+class Reading(nn.Module):
+    def forward(self, x):
+        return x * x.detach().max().item()
+
+
+def slow_linear(self, x):
+    time.sleep(DELAY_SECONDS)
+    return nn.Linear.forward(self, x)
+
+
+def test_the_audit_of_a_module_inside_eager_code_is_not_the_scripts_time():
+    report = ranks.run(2, compiling_inside_eager_code)[0]
+    assert max(report.busy_seconds) < DELAY_SECONDS < report.ranks[0].seconds_in("compile")
 
 
 def test_audits_and_compiles_have_a_row_of_their_own():
