@@ -19,7 +19,8 @@ from shardfx.runtime.model.tensor import ShardedTensor, laid_out_like
 
 # Each optimizer's `state` and number of parameters when it was last looked at. Loading replaces the state.
 _SEEN: weakref.WeakKeyDictionary[Optimizer, tuple[object, int]] = weakref.WeakKeyDictionary()
-# By the number of a model's world: what has `settle_before_step()`, for gradients that are not averaged yet.
+# For each model with unaveraged gradients, by its world's number: the object whose `settle_before_step()`
+# averages them.
 BEFORE_NEXT_STEP: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 

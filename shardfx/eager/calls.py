@@ -194,7 +194,7 @@ class EagerCalls:
 
     @contextlib.contextmanager
     def _undoing_refusals_on_error(self, mode: Mode) -> Iterator[None]:
-        """If the code also fails eagerly, the batch may be at fault, so the next one is traced again."""
+        """Forget why tracing failed if the eager run fails too. The batch may be at fault, not the model."""
         refusals, compiler = dict(self.modules.refusals), self._steps.compiler
         try:
             yield

@@ -44,7 +44,7 @@ def parameter_bytes(module: nn.Module) -> int:
 
 
 def size_and_trainable(module: nn.Module) -> tuple[int, bool]:
-    """Return a key for finding the largest module, by which a frozen copy comes after its original."""
+    """Return a sort key: the module's size and, to break ties, whether any of it is trained."""
     return parameter_bytes(module), any(parameter.requires_grad for parameter in module.parameters())
 
 

@@ -107,7 +107,7 @@ class Writes:
 
     @torch.inference_mode(False)
     def _leave_old_values(self, name: str) -> None:
-        """Move a stored tensor to new memory, as an assignment does, since autograd may have saved a view."""
+        """Give a weight new memory, as assigning `.data` does, so that saved views keep the old values."""
         stored = self._shards.local(name)
         stored.data = stored.clone()
 
