@@ -57,6 +57,11 @@ class _Request(NamedTuple):
     agenda: tuple[str, bool, bool] | None = None  # of a stack's program: its digest, `syncs` and `reduces`
     payload: Any = None
 
+    @property
+    def turn(self) -> tuple[str, bool, bool]:
+        """Requests with equal turns are granted together. One place can have several kinds of request."""
+        return self.place, self.remaining is None, self.agenda is None
+
 
 class _Use(NamedTuple):
     """One use of a unit's weights in a forward or a backward."""
@@ -222,10 +227,10 @@ class Rounds:
             first = [request for request in requests if request.remaining == most]
             # A request with an agenda has the round to itself.
             stack = next((request for request in first if request.agenda), None)
-            places = {stack.place} if stack else {request.place for request in first}
+            turns = {stack.turn} if stack else {request.turn for request in first}
             with self._world.abort_on_error(ROUND):
-                self._serve([request for request in requests if request.place in places], wanted)
-            if own.place in places:
+                self._serve([request for request in requests if request.turn in turns], wanted)
+            if own.turn in turns:
                 return requests
             if stack:
                 agreement = self._agreement(stack, requests, None)
@@ -240,7 +245,7 @@ class Rounds:
         assert stack.agenda
         empty = Agenda((), (), syncs=stack.agenda[1], reduces=stack.agenda[2])
         digests = [
-            request.agenda[0] if request.agenda and request.place == stack.place else empty.digest
+            request.agenda[0] if request.agenda and request.turn == stack.turn else empty.digest
             for request in requests
         ]
         with self._failing_together():

@@ -13,3 +13,9 @@ DRAWS = int(os.environ.get("SHARDFX_DRAWS", 3))
 @pytest.mark.parametrize("seed", range(DRAWS))
 def test_every_step_has_ddps_numbers(seed, world_size):
     ranks.run(world_size, per_rank.check, seed, draw=eager.draw)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [1028, 1112])
+def test_one_shard_may_reach_a_stack_while_the_ranks_of_another_compare_its_arguments(seed):
+    ranks.run(4, per_rank.check, seed, draw=eager.draw)
