@@ -62,9 +62,10 @@ def fill(
     storage = storage_id(bucket)
     for tensor, offset in zip(tensors, offsets, strict=True):
         if not (
-            storage_id(tensor) == storage and tensor.storage_offset() == offset and tensor.is_contiguous()
+            tensor.storage_offset() == offset and storage_id(tensor) == storage and tensor.is_contiguous()
         ):
-            target = bucket[offset : offset + tensor.numel()].view(tensor.shape)
+            target = slot(bucket, (tensor.numel(),), (1,), offset)
+            target = target if tensor.dim() == 1 else target.view(tensor.shape)
             target.add_(tensor) if accumulates and offset not in totals else target.copy_(tensor)
     return bucket
 

@@ -19,7 +19,7 @@ import threading
 import types
 import weakref
 from collections import ChainMap, UserDict, UserList, deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -81,10 +81,12 @@ def _layout(value: object) -> tuple[type, int, int]:
     return type(value), id(vars(value)), len(vars(value))
 
 
-def _module_layout(module: nn.Module) -> Hashable:
-    fields = vars(module)
-    tables = (*module_tables(fields), *module_hooks(fields))
-    return type(module), id(fields), len(fields), *map(id, tables), *map(tuple, tables)
+def _module_layouts(modules: Sequence[nn.Module]) -> Hashable:
+    """Take all modules at once, since a Python call for each would be most of the time."""
+    fields = list(map(vars, modules))
+    tables = list(itertools.chain(*map(module_tables, fields), *map(module_hooks, fields)))
+    dicts, keys = fields + tables, itertools.chain.from_iterable(filter(None, tables))
+    return *map(type, modules), *map(id, dicts), *map(len, dicts), *keys
 
 
 def _generator_state(value: Any) -> Callable[[], Any] | None:
@@ -104,8 +106,9 @@ class Walk(Places):
     def __init__(self, model: nn.Module, loss: object, inputs: Mapping[str, object]) -> None:
         super().__init__()
         self.summaries: dict[str, Hashable] = {}
+        self._all_modules: list[nn.Module] = []
         # If one of these returns something new, the walk is outdated.
-        self.structure_guards: list[Callable[[], Hashable]] = []
+        self.structure_guards: list[Callable[[], Hashable]] = [partial(_module_layouts, self._all_modules)]
         self.value_guards: dict[str, Callable[[], Hashable]] = {}  # read again, since they change in place
         self.unopened: dict[str, bool] = {}  # too large or deep to follow, and whether each is `in_library`
         self.entangled: set[str] = set()  # the tensors that have other paths, or attributes
@@ -193,7 +196,7 @@ class Walk(Places):
 
     def _module(self, module: nn.Module, prefix: str, scope: Scope) -> Hashable:
         fields = vars(module)
-        self.structure_guards.append(partial(_module_layout, module))
+        self._all_modules.append(module)
         self._class(type(module), scope)
         containers: list[Any] = [fields]
         self.containers.append((containers, prefix[:-1], scope))

@@ -5,7 +5,7 @@ keeps a value, up to the order of rounding, and moves no work across a communica
 
     pow(x, 1)  =>  x                          add(t, mm(a, b))  =>  addmm(t, a, b)
     div(expand(x), 8)  =>  expand(div(x, 8))  add(t, mul(a, b))  =>  addcmul(t, a, b)
-    accumulate(t, mm(a, b))  =>  mm_into(t, a, b)
+    mul(expand(x), y)  =>  mul(x, y)          accumulate(t, mm(a, b))  =>  mm_into(t, a, b)
     add(slice_backward(a, 0:4), slice_backward(b, 4:8))  =>  cat([a, b])
 """
 
@@ -41,15 +41,16 @@ from shardfx.compiler.ops.grouped import GROUPED_OUTER, outer_into
 
 aten = torch.ops.aten
 _INTO: dict[Any, Callable[..., Any]] = {aten.mm.default: mm_into, GROUPED_OUTER: outer_into}
-_SCALINGS = (aten.mul.Tensor, aten.mul.Scalar)
-_NEUTRAL = dict.fromkeys((*_SCALINGS, aten.div.Tensor, aten.div.Scalar, aten.pow.Tensor_Scalar), 1)
+_SCALINGS, _DIVISIONS = (aten.mul.Tensor, aten.mul.Scalar), (aten.div.Tensor, aten.div.Scalar)
+_NEUTRAL = dict.fromkeys((*_SCALINGS, *_DIVISIONS, aten.pow.Tensor_Scalar), 1)
+_LARGEST_SCALE = 2**30  # so that the product of two is far from float32's limits
 
 
 def peephole(graph: fx.Graph, same_ops: bool) -> None:
     """Apply the rewrites, and move each `getitem` next to its op. Sums are fused only under `same_ops`."""
     remove_dead(graph)
     for rewrites in (
-        (_identity, _before_expand, _join_slices, _widen_rows_first),
+        (_identity, _before_expand, _broadcast, _join_slices, _widen_rows_first),
         (_fuse_sum, _fuse_accumulation) if same_ops else (),
     ):
         for node in body(graph):
@@ -114,6 +115,24 @@ def _before_expand(node: fx.Node) -> fx.Node | None:
     small = source.all_input_nodes[0]
     done = _add(node, node.target, small, node.args[1], sizes=shape(small))  # type: ignore[arg-type]
     return _add(node, aten.expand.default, done, list(shape(node)))
+
+
+def _broadcast(node: fx.Node) -> fx.Node | None:
+    """Leave an operand's `expand` to the op, if another operand has the result's shape."""
+    if node.target not in POINTWISE or all(
+        value.target is not aten.expand.default for value in operands(node)
+    ):
+        return None
+    small = {
+        value: value.all_input_nodes[0] if value.target is aten.expand.default else value
+        for value in operands(node)
+    }
+    # Without dims, an operand has less say in the result's dtype.
+    if any(tensor_type(value).dtype != tensor_type(node).dtype for value in small):
+        return None
+    if shape(node) not in map(shape, small.values()):
+        return None
+    return _add(node, node.target, *fx.map_arg(node.args, small.__getitem__), **node.kwargs)  # type: ignore[arg-type]
 
 
 def _widen_rows_first(node: fx.Node) -> fx.Node | None:
@@ -205,10 +224,16 @@ def _fuse_accumulation(node: fx.Node) -> fx.Node | None:
 
 
 def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:
-    """A factor as a tensor and a number, if it was scaled just before its only use."""
-    number = _number(node) if node.target in _SCALINGS and list(node.users) == [node.next] else None
-    source = next(iter(node.all_input_nodes), None)
-    return (source, number) if number is not None and source and same_type(source, node) else (node, 1)
+    """A factor as a tensor and a number, if only pointwise ops lie between its scaling and its only use."""
+    number = _number(node) if node.target in (*_SCALINGS, *_DIVISIONS) and len(node.users) == 1 else None
+    if not number or not 1 / _LARGEST_SCALE < abs(number) < _LARGEST_SCALE:
+        return node, 1
+    source, later = node.all_input_nodes[0], node.next
+    while later not in node.users and later.target in POINTWISE:
+        later = later.next
+    if later not in node.users or not same_type(source, node):
+        return node, 1
+    return source, 1 / number if node.target in _DIVISIONS else number
 
 
 def _are_factors(factors: Sequence[object], node: fx.Node) -> bool:

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.nn import functional
 
 from shardfx.compiler.ir.graph import body, info, is_getitem, outputs, placeholders
 from shardfx.compiler.ir.inplace import OVERWRITING
@@ -32,6 +33,10 @@ _BINDINGS: dict[Any, Callable[..., torch.Tensor]] = OVERWRITING | {
     aten.cat.default: torch.cat,
     aten.reshape.default: torch.reshape,
     aten.permute.default: torch.permute,
+    aten.expand.default: torch.Tensor.expand,
+    aten.sum.dim_IntList: torch.sum,
+    aten.mean.dim: torch.mean,
+    aten.silu.default: functional.silu,
 }
 _FIRST_CALL_LINE = 3
 

@@ -40,13 +40,14 @@ def as_gradient(shards: Shards, name: str, shard: torch.Tensor | None) -> Sharde
 
 def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> None:
     """Add each shard to its parameter's `.grad`. A shard that lies in `.grad`'s memory was added already."""
-    totals, terms = [], []
+    totals, terms, written = [], [], []
     for name, shard in gradients.items():
         parameter = shards.parameters[name]
         if parameter.grad is None:
             parameter.grad = gradient = as_gradient(shards, name, shard)
             gradient.lineage.mix(shards.grid.calls)
             continue
+        written.append(name)
         if is_unsharded_gradient(parameter):
             parameter.grad.add_(as_gradient(shards, name, shard))  # which gathers it
             continue
@@ -58,7 +59,7 @@ def accumulate(shards: Shards, gradients: Mapping[str, torch.Tensor | None]) -> 
             terms.append(shard)
     if totals:
         foreach_add_(totals, terms)
-    count_write(shards, gradients)
+    count_write(shards, written)
     mark_missing_gradients()
     shards.world.reads.expect_update(always=False)
 

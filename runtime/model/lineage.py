@@ -184,22 +184,24 @@ def _record_foreach(shared: _Call, lists: list[list[Any]], targets: list[list[An
             columns.append(list(map(_DIGEST, operands)))
             is_marked = any(itertools.chain(map(_MARKS[0], operands), map(_MARKS[1], operands)))
         except AttributeError:  # numbers, plain tensors or a mixture
-            columns.append(list(map(_digest_of, operands)))
-            is_marked = any(isinstance(operand, HasLineage) for operand in operands)
+            columns.append(_digests_of(operands))
+            is_marked = any(issubclass(kind, HasLineage) for kind in set(map(type, operands)))
         marked_lists += [operands] * is_marked
     count = len(targets[0]) if targets else 0
-    for index, digest in enumerate(map(hash, zip([shared.digest] * count, *columns, strict=False))):
-        marked = shared.marked
-        if marked_lists:
-            marked = marked + [
-                values[index].lineage for values in marked_lists if isinstance(values[index], HasLineage)
-            ]
-        for tensors in targets:
-            if isinstance(tensors[index], HasLineage):
-                shared.write(tensors[index].lineage.root, digest, marked)
+    digests = list(map(hash, zip([shared.digest] * count, *columns, strict=False)))
+    marks = [shared.marked] * count
+    for operands in marked_lists:
+        marks = [
+            [*marked, operand.lineage] if isinstance(operand, HasLineage) else marked
+            for marked, operand in zip(marks, operands, strict=False)
+        ]
+    for tensors in targets:
+        for tensor, digest, marked in zip(tensors, digests, marks, strict=False):
+            if isinstance(tensor, HasLineage):
+                shared.write(tensor.lineage.root, digest, marked)
 
 
-_DIGEST = operator.attrgetter("lineage.digest")
+_DIGEST, _IS_CPU = operator.attrgetter("lineage.digest"), operator.attrgetter("is_cpu")
 _MARKS = operator.attrgetter("lineage.from_all_ranks"), operator.attrgetter("lineage.device_values")
 
 
@@ -244,10 +246,17 @@ def _number_text(operand: Any) -> str:
     return repr(operand) if isinstance(operand, _NUMBERS) else ""
 
 
-def _digest_of(operand: Any) -> int:
-    if isinstance(operand, HasLineage):
-        return operand.lineage.digest
-    return zlib.crc32(_number_text(operand).encode())
+def _digests_of(operands: list[Any]) -> list[int]:
+    # A fused optimizer passes each parameter's step count like this.
+    are_on_host = set(map(type, operands)) == {Tensor} and all(map(_IS_CPU, operands))
+    if are_on_host and not any(map(Tensor.dim, operands)) and not torch.compiler.is_compiling():
+        return list(map(zlib.crc32, map(str.encode, map(repr, map(Tensor.item, operands)))))
+    return [
+        operand.lineage.digest
+        if isinstance(operand, HasLineage)
+        else zlib.crc32(_number_text(operand).encode())
+        for operand in operands
+    ]
 
 
 def _device_value(scalar: Tensor) -> list[DeviceValue]:

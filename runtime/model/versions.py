@@ -8,7 +8,6 @@ parameters, gradients, optimizer state and copies alike. A tensor that only the 
 from __future__ import annotations
 
 import functools
-import itertools
 import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +24,6 @@ from shardfx.runtime.model.lineage import Lineage
 _MAX_OPS = 8
 _PLACEMENT_OPTIONS = ("device", "layout", "memory_format", "pin_memory", "non_blocking")
 _SCALARS = (bool, int, float, str, type(None), torch.dtype)
-_serials = itertools.count()
 
 Op = tuple[OpOverload, Sequence[Any], Mapping[str, Any]]
 
@@ -44,11 +42,11 @@ class Versions:
 
     def __init__(self, reads: LoneReads) -> None:
         self.number = reads.add_source(self)
-        self._lineages: weakref.WeakValueDictionary[int, Lineage] = weakref.WeakValueDictionary()
+        self._lineages: dict[weakref.ref[Lineage], None] = {}  # a weak set that keeps its order
 
     def add(self, lineage: Lineage, shard: Tensor) -> None:
         lineage.home = self, weakref.ref(shard)
-        self._lineages[next(_serials)] = lineage
+        self._lineages[weakref.ref(lineage, self._lineages.pop)] = None
 
     def describe(self, lineage: Lineage, ops: Sequence[Op] = ()) -> list[Any]:
         """Return the JSON-like argument with which `find` gives the same tensor on another rank."""
@@ -75,7 +73,7 @@ class Versions:
         return twins[position], functools.partial(functools.reduce, _apply, ops)
 
     def _shards_with(self, digest: int, dtype: str) -> list[Tensor]:
-        lineages = (reference() for reference in self._lineages.valuerefs())
+        lineages = (reference() for reference in list(self._lineages))
         shards = (shard_of(lineage) for lineage in lineages if lineage and lineage.digest == digest)
         return [shard for shard in shards if type(shard) is Tensor and str(shard.dtype) == dtype]
 

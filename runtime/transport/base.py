@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from shardfx.compiler.ir.collectives import Exchange
+from shardfx.compiler.ir.collectives import Exchange, TensorSpec
 from shardfx.runtime.transport.pending import Group, PendingOps
 
 Finish = Callable[[], list[torch.Tensor]]
@@ -36,11 +36,8 @@ class Transport(ABC):
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
         """Post the operations. Return a function that builds the results, to call after waiting for them."""
 
-    def empty_results(self) -> list[torch.Tensor]:
-        return [
-            torch.empty(tensor_spec.shape, dtype=tensor_spec.dtype, device=self.device)
-            for tensor_spec in self.tensor_specs
-        ]
+    def empty_result(self, tensor_spec: TensorSpec) -> torch.Tensor:
+        return torch.empty(tensor_spec.shape, dtype=tensor_spec.dtype, device=self.device)
 
     def reduce_op(self) -> dist.ReduceOp.RedOpType:
         reduction = self.exchange.collective.reduction

@@ -153,7 +153,7 @@ class AllToAll(Transport):
         def finish() -> list[torch.Tensor]:
             if self._incoming.in_place:
                 return [incoming.view(self.tensor_specs[0].shape)]
-            results = self.empty_results()
+            results = list(map(self.empty_result, self.tensor_specs))
             self._incoming.into(results, incoming)
             return results
 

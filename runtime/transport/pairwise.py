@@ -49,9 +49,7 @@ class _Pairwise(Transport):
             else:
                 received[message.indices[0]] = buffer
         return [
-            received[index].view(tensor_spec.shape)
-            if index in received
-            else torch.empty(tensor_spec.shape, dtype=tensor_spec.dtype, device=self.device)
+            received[index].view(tensor_spec.shape) if index in received else self.empty_result(tensor_spec)
             for index, tensor_spec in enumerate(self.tensor_specs)
         ]
 
@@ -154,7 +152,7 @@ class ReduceScatter(_Scattering):
                             totals[index], term, out=None if message.packed else term
                         )
             return [
-                total.view(tensor_spec.shape) if tensor_spec.nbytes else total.new_empty(tensor_spec.shape)
+                total.view(tensor_spec.shape) if total.numel() else total.new_empty(tensor_spec.shape)
                 for total, tensor_spec in zip(totals, self.tensor_specs, strict=True)
             ]
 
@@ -165,10 +163,16 @@ class AllToAll(_Scattering):
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
         super().__init__(exchange, group, device)
         self.incoming = [self.messages(pieces) for pieces in self.received]
+        self.concatenated: set[int] = set()  # the results that one `cat` makes from flat pieces, at the end
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
         own = self.scatter(pending, operands)
-        results, staged = self.empty_results(), []
+        parts, staged = {index: [own[index]] * self.count for index in self.concatenated}, []
+        results = {
+            index: self.empty_result(tensor_spec)
+            for index, tensor_spec in enumerate(self.tensor_specs)
+            if index not in parts
+        }
         for peer in self.peers:
             for message in self.incoming[peer]:
                 first = message.indices[0]
@@ -177,14 +181,19 @@ class AllToAll(_Scattering):
                 else:
                     staged.append((peer, message, buffer := message.empty(self.device)))
                     pending.receive(buffer, peer)
-        for piece, result, values in zip(self.received[self.member], results, own, strict=True):
-            piece.put(result, values)
+        for index, result in results.items():
+            self.received[self.member][index].put(result, own[index])
 
         def finish() -> list[torch.Tensor]:
             for peer, message, buffer in staged:
                 for index, values in message.unpack(buffer):
-                    self.received[peer][index].put(results[index], values)
-            return results
+                    if index in parts:
+                        parts[index][peer] = values
+                    else:
+                        self.received[peer][index].put(results[index], values)
+            for index, pieces in parts.items():
+                results[index] = torch.cat(pieces).view(self.tensor_specs[index].shape)
+            return [results[index] for index in range(len(results))]
 
         return finish
 
@@ -192,9 +201,21 @@ class AllToAll(_Scattering):
 class AllGather(AllToAll):
     """An all-to-all in which every peer's piece is the entire operand."""
 
+    def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
+        super().__init__(exchange, group, device)
+        in_order = {at for at, spec in enumerate(self.tensor_specs) if spec.receive and spec.receive.in_order}
+        packed = (
+            [index for message in messages if message.packed for index in message.indices]
+            for messages in self.incoming
+        )
+        self.concatenated = in_order.intersection(*packed)
+
     def scatter(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        own = list(operands)
         for message in self.incoming[self.member]:
             buffer = message.pack(operands)
             for peer in self.peers:
                 pending.send(buffer, peer)
-        return list(operands)
+            for index, values in message.unpack(buffer):
+                own[index] = values
+        return own

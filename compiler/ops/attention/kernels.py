@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from shardfx.compiler.ops.attention.problem import Problem, additive
+from shardfx.compiler.torch_private import bare_call
 
-aten = torch.ops.aten
+_CPU_FORWARD = bare_call(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default)
+_CPU_BACKWARD = bare_call(torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default)
 
 
 class AttentionKernel(NamedTuple):
@@ -68,15 +70,11 @@ def _cpu_options(p: Problem) -> dict[str, Any]:
 
 
 def _cpu_flash(p: Problem) -> Any:
-    return aten._scaled_dot_product_flash_attention_for_cpu.default(
-        p.query, p.key, p.value, 0.0, p.causal, **_cpu_options(p)
-    )
+    return _CPU_FORWARD(p.query, p.key, p.value, 0.0, p.causal, **_cpu_options(p))
 
 
 def _cpu_flash_backward(p: Problem, grad: Tensor, out: Tensor, logsumexp: Tensor) -> tuple[Any, ...]:
-    grads = aten._scaled_dot_product_flash_attention_for_cpu_backward.default(
-        grad, p.query, p.key, p.value, out, logsumexp, 0.0, p.causal, **_cpu_options(p)
-    )
+    grads = _CPU_BACKWARD(grad, p.query, p.key, p.value, out, logsumexp, 0.0, p.causal, **_cpu_options(p))
     return *grads, None
 
 

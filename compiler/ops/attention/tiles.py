@@ -6,6 +6,7 @@ the mask, and the memory is linear in the sequence.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -31,11 +32,17 @@ class Tile(NamedTuple):
 def choose(p: Problem) -> AttentionKernel | None:
     if p.query.is_cuda:
         return cuda.choose(p)
-    fits = p.query.is_cpu and p.query.shape[-1] == p.value.shape[-1] and not (p.dropout or p.mask_grad)
     if not p.is_plain:
         return None
-    wanted = next((name for name in allowed_backends(p.backends) if name in ("flash", "math")), "flash")
-    return CPU_FLASH if fits and wanted == "flash" else MATH
+    fits = p.query.is_cpu and p.query.shape[-1] == p.value.shape[-1] and not (p.dropout or p.mask_grad)
+    return CPU_FLASH if fits and _prefers_flash(p.backends) else MATH
+
+
+@functools.cache
+def _prefers_flash(backends: str | None) -> bool:
+    return (
+        next((name for name in allowed_backends(backends) if name in ("flash", "math")), "flash") == "flash"
+    )
 
 
 def tiles(p: Problem) -> Iterator[Tile]:

@@ -62,7 +62,28 @@ def test_the_gradient_of_a_mean_square_takes_one_pass_at_full_size():
     nodes = checked(lambda y: y + y.pow(2).mean(-1, keepdim=True))
     full = [it for it in nodes if info(it).origin.phase == "backward" and it.name.startswith(("pow", "div"))]
     assert all(shape(node) != (4, 6) for node in full)
-    assert [node.kwargs for node in nodes if op_name(node) == "addcmul"] == [{"value": 2.0}]
+    assert [node.kwargs for node in nodes if op_name(node) == "addcmul"] == [{"value": 2 / 6}]
+    (addcmul,) = (node for node in nodes if op_name(node) == "addcmul")
+    assert sorted(map(shape, addcmul.args)) == [(4, 1), (4, 6), (4, 6)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: y[:1].expand(4, 6) * y[:, :1].expand(4, 6),
+        lambda y: y.double().sum().expand(4, 6) * y + (y.double() + 2**-40),
+        lambda y: y.sum().expand(4, 6) * y.detach().half(),
+    ],
+    ids=["nothing has the shape", "wider", "wider than half"],
+)
+def test_an_expand_stays_where_the_result_s_type_depends_on_it(function):
+    product = next(it for it in checked(function) if op_name(it) == "mul")
+    assert op_name(product.args[0]) == "expand"
+
+
+@pytest.mark.parametrize("divisor", [3.0, 1e-30, 1e30, float("inf")])
+def test_a_factor_of_any_size_keeps_its_value_in_a_sum(divisor):
+    checked(lambda y: y.cos() + (y * min(divisor, 1) / divisor) * (y.tanh() * min(divisor, 1) / divisor))
 
 
 def test_joining_with_an_empty_tensor_copies_nothing():
