@@ -96,6 +96,14 @@ def test_backward_gathers_and_reductions_interleave_as_asked(plans, name, order)
     assert (steps.index("G1") < steps.index("R3")) == (name == "pre")
 
 
+def test_the_head_and_the_final_norm_are_gathered_once_and_a_layer_s_norm_twice():
+    model, example, loss = build("llama", num_hidden_layers=2, vocab_size=512, tie_word_embeddings=False)
+    plan = shardfx.plan(model, f"mesh dp=2\n{DP}fsdp dp", example=example, loss=loss, device="cpu")
+    gathered = [name for it in plan.collectives() if it.kind == "all_gather" for name in it.params]
+    names = "lm_head.weight", "model.norm.weight", "model.layers.1.post_attention_layernorm.weight"
+    assert list(map(gathered.count, names)) == [1, 1, 2]
+
+
 def test_pre_post_and_off_each_give_their_own_order(plans):
     orders = [[(it.kind, it.params) for it in plans[name].collectives()] for name in ("pre", "post", "off")]
     assert all(a != b and sorted(a) == sorted(b) for a, b in itertools.combinations(orders, 2))
