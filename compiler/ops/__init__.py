@@ -5,8 +5,10 @@ from typing import Any
 
 from shardfx.compiler.ops import attention, random, routing
 
-# For Inductor, which can fuse these ops once they are written in ATen's.
+# For Inductor, which can fuse these ops, or call them at less cost, once they are written in ATen's.
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
+    attention.ATTENTION: attention.decomposed,
+    attention.ATTENTION_BACKWARD: attention.decomposed_backward,
     random.SITE_KEY: random.site_key,
     random.RANDOM_BITS: random.random_bits,
     routing.DISPATCH: routing.dispatch,

@@ -15,6 +15,7 @@ from torch import Tensor
 from shardfx.compiler.ir.library import define
 from shardfx.compiler.ops.attention import tiles
 from shardfx.compiler.ops.attention.double_backward import differentiable_backward
+from shardfx.compiler.ops.attention.kernels import CPU_FLASH
 from shardfx.compiler.ops.attention.problem import Problem, heads_inside, upload
 
 
@@ -95,6 +96,26 @@ ATTENTION_BACKWARD = define(
     _backward_type,
 )
 ATTENTION_OPS = (ATTENTION, ATTENTION_BACKWARD)
+
+
+def decomposed(*args: Any, **kwargs: Any) -> Any:
+    """Call `ATTENTION`, or else its kernel if that is known while compiling, which saves the host time."""
+    is_known = not kwargs and not any(args[13:]) and _is_cpu_flash(*args[:13])
+    return _attention(*args) if is_known else ATTENTION(*args, **kwargs)
+
+
+def decomposed_backward(*args: Any, **kwargs: Any) -> Any:
+    is_known = not kwargs and _is_cpu_flash(*args[1:8], *args[10:])
+    return _backward(*args) if is_known else ATTENTION_BACKWARD(*args, **kwargs)
+
+
+def _is_cpu_flash(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
+    """Whether the arguments show that one call of that kernel does it all, whatever the tensors hold."""
+    parts = (*query.shape, *key.shape, *value.shape, *rest)
+    if any(isinstance(part, Tensor | torch.SymInt) for part in parts) or not query.is_cpu:
+        return False
+    problem = problem_of(query, key, value, *rest)
+    return problem.is_one_tile and tiles.choose(problem) is CPU_FLASH
 
 
 class Attention(torch.autograd.Function):

@@ -3,17 +3,20 @@
 import functools
 import pickle
 import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch._dynamo.utils import counters
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import shardfx
 from shardfx.compiler.ir import collectives
 from shardfx.compiler.ir.graph import body, info
+from shardfx.compiler.ops.attention import tiles
 from shardfx.compiler.torch_private import inductor_compile, inductor_fake_mode
 from shardfx.passes.rank import fuse as inductor
 from shardfx.passes.request import Backend
@@ -253,6 +256,24 @@ def test_one_set_of_kernels_serves_all_sizes():
         ours.check({"x": torch.randn(rows, length, 5)})
     ((_, _, (program, _)),) = ours.steps
     assert any(isinstance(node.target, inductor.FusedKernel) for node in program.graph.nodes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["causal", "strided", "masked", "narrow values"])
+def test_a_region_calls_the_attention_kernel_itself_where_no_tensor_decides_it(case):
+    def loss(model, x):
+        heads = model(x).tanh().unflatten(-1, (2, 4)).transpose(1, 2)
+        query = heads.mT.contiguous().mT.cos() if case == "strided" else heads.cos()
+        key, value = heads[:, :1].sin(), heads[:, 1:, :, : 2 if case == "narrow values" else 4]
+        options = {"attn_mask": x[:, None] > -1} if case == "masked" else {"is_causal": True}
+        mixed = nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True, **options)
+        return mixed.sin().square().mean()
+
+    model, example = nn.Linear(8, 8), {"x": torch.randn(4, 8, 8)}
+    with mock.patch.object(tiles, "forward", wraps=tiles.forward) as forward:
+        simulated.assert_parity(model, DP, example, loss, backend=FUSED)
+    is_real = [not is_fake(call.args[0].query) for call in forward.call_args_list]
+    assert any(is_real) == (case in ("masked", "narrow values"))
 
 
 @pytest.mark.slow
