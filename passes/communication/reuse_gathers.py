@@ -1,7 +1,8 @@
 """Drop a gather of a weight that has only just been gathered.
 
 Needs a scheduled graph. The weight that forward uses last is the first that backward needs, and prefetching
-would fetch it a second time while the first copy is still alive. So it would the final norm before a head.
+would fetch it a second time while the first copy is still alive. The same holds for a far smaller weight just
+before it, such as the final norm's.
 
     w1 = all_gather(w); y = mm(x, w1); ...; w2 = all_gather(w); dx = mm(dy, w2)   =>   ...; dx = mm(dy, w1)
 """

@@ -119,20 +119,15 @@ def _before_expand(node: fx.Node) -> fx.Node | None:
 
 def _broadcast(node: fx.Node) -> fx.Node | None:
     """Leave an operand's `expand` to the op, if another operand has the result's shape."""
-    if node.target not in POINTWISE or all(
-        value.target is not aten.expand.default for value in operands(node)
-    ):
+    values = operands(node) if node.target in POINTWISE else []
+    sources = {value: value.all_input_nodes[0] for value in values if value.target is aten.expand.default}
+    if not sources or shape(node) not in (shape(sources.get(value, value)) for value in values):
         return None
-    small = {
-        value: value.all_input_nodes[0] if value.target is aten.expand.default else value
-        for value in operands(node)
-    }
     # Without dims, an operand has less say in the result's dtype.
-    if any(tensor_type(value).dtype != tensor_type(node).dtype for value in small):
+    if not _have_dtype_of(values, node):
         return None
-    if shape(node) not in map(shape, small.values()):
-        return None
-    return _add(node, node.target, *fx.map_arg(node.args, small.__getitem__), **node.kwargs)  # type: ignore[arg-type]
+    args = fx.map_arg(node.args, lambda value: sources.get(value, value))
+    return _add(node, node.target, *args, **node.kwargs)  # type: ignore[arg-type]
 
 
 def _widen_rows_first(node: fx.Node) -> fx.Node | None:
@@ -192,7 +187,7 @@ def _fuse_sum(node: fx.Node) -> fx.Node | None:
         with node.graph.inserting_before(product):
             matrix = _reshaped(total, shape(product), product)
             return _reshaped(_add(product, aten.addmm.default, matrix, *factors), shape(node), product)
-    if product is term and product.target is aten.mul.Tensor and _are_factors(factors, node):
+    if product is term and product.target is aten.mul.Tensor and _have_dtype_of(factors, node):
         (left, scale), (right, other_scale) = map(_unscaled, operands(product))
         with node.graph.inserting_before(product):
             return _add(product, aten.addcmul.default, total, left, right, value=scale * other_scale)
@@ -236,9 +231,9 @@ def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:
     return source, 1 / number if node.target in _DIVISIONS else number
 
 
-def _are_factors(factors: Sequence[object], node: fx.Node) -> bool:
+def _have_dtype_of(values: Sequence[object], node: fx.Node) -> bool:
     dtype = tensor_type(node).dtype
-    return all(isinstance(factor, fx.Node) and tensor_type(factor).dtype == dtype for factor in factors)
+    return all(isinstance(value, fx.Node) and tensor_type(value).dtype == dtype for value in values)
 
 
 def _reshaped(value: fx.Node, sizes: Shape, near: fx.Node) -> fx.Node:

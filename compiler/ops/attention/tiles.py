@@ -40,9 +40,8 @@ def choose(p: Problem) -> AttentionKernel | None:
 
 @functools.cache
 def _prefers_flash(backends: str | None) -> bool:
-    return (
-        next((name for name in allowed_backends(backends) if name in ("flash", "math")), "flash") == "flash"
-    )
+    on_cpu = (name for name in allowed_backends(backends) if name in ("flash", "math"))
+    return next(on_cpu, "flash") == "flash"
 
 
 def tiles(p: Problem) -> Iterator[Tile]:
