@@ -52,7 +52,7 @@ def pairwise_staging(what: Exchange) -> Staging:
     small = [tensor_spec.nbytes for tensor_spec in what.tensor_specs if tensor_spec.nbytes < PACK_BELOW_BYTES]
     unpacks = len(small) > 1 and what.collective.kind in ("all_reduce", "reduce_scatter")
     nbytes = sum(_pairwise_bytes(tensor_spec, len(what.group)) for tensor_spec in what.tensor_specs)
-    return Staging(nbytes, unpacking_bytes=sum(small) * unpacks)
+    return Staging(nbytes, late=what.concatenated(), unpacking_bytes=sum(small) * unpacks)
 
 
 def _pairwise_bytes(tensor_spec: TensorSpec, count: int) -> int:

@@ -162,6 +162,17 @@ class Exchange:
         """Whether two ranks may swap their terms. That has half a ring's latency, but is not in place."""
         return len(self.group) == 2 and self.collective.role != "gradient"
 
+    def concatenated(self) -> set[int]:
+        """The results of a pairwise gather that its wait makes with one `cat`, from packed messages."""
+        by_dtype: dict[torch.dtype, list[int]] = {}
+        gathered = self.tensor_specs if self.collective.kind == "all_gather" else ()
+        for index, tensor_spec in enumerate(gathered):
+            cut, dtype = tensor_spec.receive, tensor_spec.dtype
+            is_small = cut and cut.in_order and cut.width * dtype.itemsize < PACK_BELOW_BYTES
+            if cut and is_small and all(map(cut.numel, range(len(self.group)))):
+                by_dtype.setdefault(dtype, []).append(index)
+        return {index for indices in by_dtype.values() if len(indices) > 1 for index in indices}
+
     def flattened(self) -> list[int]:
         """The tensors that share a flat buffer on NCCL, in a gather or a reduction."""
         small = []

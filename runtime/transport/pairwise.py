@@ -163,11 +163,11 @@ class AllToAll(_Scattering):
     def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
         super().__init__(exchange, group, device)
         self.incoming = [self.messages(pieces) for pieces in self.received]
-        self.concatenated: set[int] = set()  # the results that one `cat` makes from flat pieces, at the end
+        self._concatenated = exchange.concatenated()
 
     def start(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> Finish:
         own = self.scatter(pending, operands)
-        parts, staged = {index: [own[index]] * self.count for index in self.concatenated}, []
+        parts, staged = {index: [own[index]] * self.count for index in self._concatenated}, []
         results = {
             index: self.empty_result(tensor_spec)
             for index, tensor_spec in enumerate(self.tensor_specs)
@@ -200,15 +200,6 @@ class AllToAll(_Scattering):
 
 class AllGather(AllToAll):
     """An all-to-all in which every peer's piece is the entire operand."""
-
-    def __init__(self, exchange: Exchange, group: Group, device: torch.device) -> None:
-        super().__init__(exchange, group, device)
-        in_order = {at for at, spec in enumerate(self.tensor_specs) if spec.receive and spec.receive.in_order}
-        packed = (
-            [index for message in messages if message.packed for index in message.indices]
-            for messages in self.incoming
-        )
-        self.concatenated = in_order.intersection(*packed)
 
     def scatter(self, pending: PendingOps, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         own = list(operands)
