@@ -277,8 +277,9 @@ class Rounds:
         self._averaged.update(names)
         terms = {name: self._pending.pop(name, None) for name in names}
         terms = {name: term for name, term in terms.items() if self._shards.regions[name] is not None}
-        # What `no_sync` has left in `.grad` is averaged along with these.
-        for name, earlier in self._steps.data_shards.take_unsynced(terms if self.accumulates else ()).items():
+        # What `no_sync` has left in `.grad` is averaged along with these, unless a stack has scattered it.
+        whole = [name for name in terms if self.accumulates and name in self._transfers.replicated]
+        for name, earlier in self._steps.data_shards.take_unsynced(whole).items():
             terms[name] = earlier.clone() if (term := terms[name]) is None else earlier + term
             earlier.zero_()
         return self._transfers.reduce(terms)

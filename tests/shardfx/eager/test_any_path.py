@@ -19,3 +19,8 @@ def test_every_step_has_ddps_numbers(seed, world_size):
 @pytest.mark.parametrize("seed", [1028, 1112])
 def test_one_shard_may_reach_a_stack_while_the_ranks_of_another_compare_its_arguments(seed):
     ranks.run(4, per_rank.check, seed, draw=eager.draw)
+
+
+@pytest.mark.slow
+def test_eager_code_may_add_to_a_gradient_that_a_stack_has_scattered_under_no_sync():
+    ranks.run(4, per_rank.check, 2054, draw=eager.draw)
