@@ -163,7 +163,7 @@ class Exchange:
         return len(self.group) == 2 and self.collective.role != "gradient"
 
     def concatenated(self) -> set[int]:
-        """The results of a pairwise gather that its wait makes with one `cat`, from packed messages."""
+        """Return the indices of the small results that a gather on Gloo makes only in `wait`, by `cat`."""
         by_dtype: dict[torch.dtype, list[int]] = {}
         gathered = self.tensor_specs if self.collective.kind == "all_gather" else ()
         for index, tensor_spec in enumerate(gathered):

@@ -82,7 +82,7 @@ def _layout(value: object) -> tuple[type, int, int]:
 
 
 def _module_layouts(modules: Sequence[nn.Module]) -> Hashable:
-    """Take all modules at once, since a Python call for each would be most of the time."""
+    """Summarize the modules' classes, members and hooks. One call for all is faster than one for each."""
     fields = list(map(vars, modules))
     tables = list(itertools.chain(*map(module_tables, fields), *map(module_hooks, fields)))
     dicts, keys = fields + tables, itertools.chain.from_iterable(filter(None, tables))

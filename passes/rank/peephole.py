@@ -118,7 +118,7 @@ def _before_expand(node: fx.Node) -> fx.Node | None:
 
 
 def _broadcast(node: fx.Node) -> fx.Node | None:
-    """Leave an operand's `expand` to the op, if another operand has the result's shape."""
+    """Drop the `expand` of an operand that the pointwise op would broadcast anyway."""
     values = operands(node) if node.target in POINTWISE else []
     sources = {value: value.all_input_nodes[0] for value in values if value.target is aten.expand.default}
     if not sources or shape(node) not in (shape(sources.get(value, value)) for value in values):

@@ -99,7 +99,7 @@ ATTENTION_OPS = (ATTENTION, ATTENTION_BACKWARD)
 
 
 def decomposed(*args: Any, **kwargs: Any) -> Any:
-    """Call `ATTENTION`, or else its kernel if that is known while compiling, which saves the host time."""
+    """Call the CPU's flash kernel directly if it is sure to be chosen, and `ATTENTION` otherwise."""
     is_known = not kwargs and not any(args[13:]) and _is_cpu_flash(*args[:13])
     return _attention(*args) if is_known else ATTENTION(*args, **kwargs)
 
@@ -110,7 +110,7 @@ def decomposed_backward(*args: Any, **kwargs: Any) -> Any:
 
 
 def _is_cpu_flash(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> bool:
-    """Whether the arguments show that one call of that kernel does it all, whatever the tensors hold."""
+    """Whether one call of the CPU's flash kernel computes the result, judging by fixed sizes alone."""
     parts = (*query.shape, *key.shape, *value.shape, *rest)
     if any(isinstance(part, Tensor | torch.SymInt) for part in parts) or not query.is_cpu:
         return False
